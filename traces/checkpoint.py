@@ -1,0 +1,93 @@
+"""What can be known about a model without its weights."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from .job import EngineError
+from .source import Source
+
+# Architectures whose tree is tested against plain hooks. Any other runs literally.
+_ONE_MASK = {"gpt2", "llama", "mistral"}
+_MASK_BY_TYPE = {"gemma2", "gemma3_text", "qwen2", "qwen3"}
+TREE_ARCHITECTURES = _ONE_MASK | _MASK_BY_TYPE
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    source: Source
+    tokenizer: Any
+    architecture: str
+    blocks: int
+    width: int
+    vocabulary: int
+    context: int | None  # the most positions that it was built for
+    parameters: int
+    takes_positions: bool  # false for recurrent and ALiBi models, where a gap simply closes
+    windows: dict[str, int | None]
+    layout: dict[str, Any]  # module paths for the kernel
+
+    @property
+    def runs_as_tree(self) -> bool:
+        return self.architecture in TREE_ARCHITECTURES
+
+    @property
+    def memory(self) -> float:
+        """Bytes for the float32 weights, and an allowance for activations and the runtime."""
+        return 4 * self.parameters * 1.05 + 1e9
+
+
+def describe(source: Source) -> Checkpoint:
+    transformers.logging.set_verbosity_error()
+    try:
+        config = transformers.AutoConfig.from_pretrained(source.location, revision=source.commit)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source.location, revision=source.commit)
+        with torch.device("meta"):
+            module = transformers.AutoModelForCausalLM.from_config(config)
+        text = config.get_text_config()
+        layout = _layout(module, text)
+    except Exception as error:  # transformers raises many types for a damaged or unsupported checkpoint
+        reason = str(error).strip().split("\n")[0] or type(error).__name__
+        raise EngineError(
+            f"{source.location} cannot be read as a causal language model with a tokenizer: {reason}"
+        ) from error
+    window = getattr(text, "sliding_window", None)
+    windows = {"full_attention": window}
+    if text.model_type in _MASK_BY_TYPE:
+        windows = {kind: window if kind == "sliding_attention" else None for kind in text.layer_types}
+    return Checkpoint(
+        source=source,
+        tokenizer=tokenizer,
+        architecture=text.model_type,
+        blocks=text.num_hidden_layers,
+        width=text.hidden_size,
+        vocabulary=text.vocab_size,
+        context=getattr(text, "max_position_embeddings", None),
+        parameters=sum(parameter.numel() for parameter in module.parameters()),
+        takes_positions="position_ids" in inspect.signature(module.forward).parameters
+        and not getattr(text, "alibi", False),
+        windows=windows,
+        layout=layout,
+    )
+
+
+def _layout(module: Any, text: Any) -> dict[str, Any]:
+    paths = {child: path for path, child in module.named_modules()}
+    decoder = module.get_decoder()  # in a multimodal model, the language model and not the vision tower
+    stacks = [child for child in decoder.modules() if isinstance(child, torch.nn.ModuleList)]
+    blocks = next((stack for stack in stacks if len(stack) == text.num_hidden_layers), None)
+    if blocks is None:
+        raise ValueError("it has no stack of decoder blocks")
+    attention = getattr(blocks[0], "self_attn", None) or getattr(blocks[0], "attn", None)
+    return {
+        "decoder": paths[decoder],
+        "blocks": paths[blocks],
+        "head": paths[module.get_output_embeddings()],
+        "attention": paths[attention] if text.model_type in TREE_ARCHITECTURES else None,
+        "mask_by_type": text.model_type in _MASK_BY_TYPE,
+    }

@@ -1,0 +1,51 @@
+"""A loaded model, local or remote, that scores jobs by either method."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from . import kernel, literal, tree
+from .checkpoint import Checkpoint
+from .job import Job, Score
+
+
+class Backend(Protocol):
+    @property
+    def stems(self) -> dict[Any, Any]: ...
+    def call(self, function: Any, *arguments: Any) -> Any: ...
+    def hardware(self) -> dict[str, Any]: ...
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Numerics:
+    """As observed where the model runs."""
+
+    dtype: str
+    eager_attention: bool
+    true_float32: bool  # its matrix products keep more bits than TF32 does
+    device: str
+    commit: str | None
+
+
+class Engine:
+    def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
+        self.checkpoint, self.backend = checkpoint, backend
+        seen = backend.call(kernel.observe, checkpoint.layout)
+        # The probe's gain is 1 in float32 and 0 where its perturbation is rounded away.
+        exact = abs(seen["gain"] - 1) < 0.25
+        self.numerics = Numerics(seen["dtype"], seen["eager"], exact, seen["device"], seen["commit"])
+
+    def score(self, jobs: Sequence[Job], method: str) -> list[list[Score]]:
+        """Score jobs in one call to the backend. `method` is "tree" or "literal"."""
+        model = self.checkpoint
+        plans = [
+            tree.plan(job, model.width, model.windows) if method == "tree" else literal.plan(job, model.width)
+            for job in jobs
+        ]
+        layout = {**model.layout, "dtype": self.numerics.dtype}
+        messages = [plan.message() for plan in plans]
+        results = self.backend.call(kernel.run, layout, messages, self.backend.stems)
+        return [plan.scores(result) for plan, result in zip(plans, results, strict=True)]

@@ -1,0 +1,71 @@
+"""Which weights a model's name means. Needs no torch, so a wrong name is refused at once."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from .job import EngineError
+
+_MODEL_FILES = {".json", ".safetensors", ".bin", ".model", ".txt"}
+
+
+@dataclass(frozen=True)
+class Source:
+    location: str  # a hub id, or a folder's absolute path
+    revision: str  # the hub commit, or "sha256:" and a hash of the folder's model files
+    requested: str | None = None  # the hub revision that was asked for, if any
+
+    @property
+    def is_folder(self) -> bool:
+        return self.revision.startswith("sha256:")
+
+    @property
+    def commit(self) -> str | None:
+        return None if self.is_folder else self.revision
+
+
+def resolve(name: str, revision: str | None = None) -> Source:
+    folder = Path(name).expanduser()
+    if (folder / "config.json").is_file():
+        return Source(str(folder.resolve()), _hash_folder(folder))
+    if folder.is_dir() or folder.is_absolute() or name.startswith("."):
+        raise EngineError(f"{name} is not a model folder: it has no config.json. Check the path.")
+    return Source(name, _hub_commit(name, revision), revision)
+
+
+def _hash_folder(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(folder.iterdir()):
+        if path.suffix in _MODEL_FILES and path.is_file():
+            with path.open("rb") as file:
+                digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
+    return f"sha256:{digest.hexdigest()}"
+
+
+def _hub_commit(name: str, revision: str | None) -> str:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+    except errors.HFValidationError:
+        raise EngineError(f"{name!r} is neither a folder nor a hub id of the form owner/model.") from None
+    except OSError as error:
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+        access = f"accept its licence at https://huggingface.co/{name} and run `hf auth login`"
+        if isinstance(cause, errors.GatedRepoError):
+            problem = f"{name} is a gated model, and you have no access: {access}."
+        elif isinstance(cause, errors.RevisionNotFoundError):
+            problem = f"{name} has no revision {revision}. Check it on the hub."
+        elif isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
+            problem = (
+                f"The hub gives no access to {name} (HTTP {cause.response.status_code}), and no folder has "
+                f"that name. Check the spelling; if the model is gated or private, {access}."
+            )
+        else:
+            problem = (
+                f"{name} is not in the local cache and the hub cannot be reached. "
+                "Check the spelling, the connection and HF_HUB_OFFLINE, or pass a model folder."
+            )
+        raise EngineError(problem) from None
