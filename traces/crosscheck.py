@@ -23,7 +23,7 @@ def sample(jobs: Sequence[Job], seed: int) -> Job:
     def strength(query: Query) -> tuple[bool, ...]:
         patch = query.patch
         foreign = patch is not None and patch.donor.prompt != query.prompt
-        return patch is not None, foreign, query.prompt.has_gap, foreign and bool(patch and patch.toward is None)
+        return (patch is not None, foreign, query.prompt.has_gap, foreign and bool(patch and patch.toward is None))
 
     queries = [query for job in jobs for query in job.queries]
     best = max(map(strength, queries))

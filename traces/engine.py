@@ -27,13 +27,14 @@ class Numerics:
     eager_attention: bool
     true_float32: bool  # its matrix products keep more bits than TF32 does
     device: str
-    commit: str | None
+    commit: str | None  # what the requested hub revision means in that machine's cache
 
 
 class Engine:
     def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
         self.checkpoint, self.backend = checkpoint, backend
-        seen = backend.call(kernel.observe, checkpoint.layout)
+        source = checkpoint.source
+        seen = backend.call(kernel.observe, checkpoint.layout, source.location, source.requested)
         # The probe's gain is 1 in float32 and 0 where its perturbation is rounded away.
         exact = abs(seen["gain"] - 1) < 0.25
         self.numerics = Numerics(seen["dtype"], seen["eager"], exact, seen["device"], seen["commit"])

@@ -10,6 +10,10 @@ import numpy as np
 class EngineError(Exception):
     """A model could not be found, loaded or trusted. The message names the cause and the remedy."""
 
+    def __init__(self, message: str, outcome: str = "model error") -> None:
+        super().__init__(message)
+        self.outcome = outcome  # for a run's history, which must hold no host or key
+
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
@@ -33,8 +37,7 @@ class Prompt:
     def without(self, gap: range) -> Prompt:
         """Drop the tokens at these indices; the rest keep their position ids."""
         return Prompt(
-            self.tokens[: gap.start] + self.tokens[gap.stop :],
-            self.positions[: gap.start] + self.positions[gap.stop :],
+            self.tokens[: gap.start] + self.tokens[gap.stop :], self.positions[: gap.start] + self.positions[gap.stop :]
         )
 
 
@@ -78,6 +81,11 @@ class Query:
     def __post_init__(self) -> None:
         if self.patch and any(len(span.at) != len(self.patch.at) for span in self.patch.sources):
             raise ValueError("a patch and its donor must cover the same number of tokens")
+
+    @property
+    def is_identity(self) -> bool:
+        patch = self.patch
+        return patch is not None and patch.toward is None and patch.donor == Span(self.prompt, patch.at)
 
     @property
     def unpatched(self) -> Query:

@@ -11,6 +11,7 @@ from typing import Any
 import nnsight
 import torch
 from transformers import DynamicCache
+from transformers.utils import cached_file
 
 
 def on_server(model: Any, function: Any, arguments: tuple[Any, ...]) -> Any:
@@ -20,10 +21,9 @@ def on_server(model: Any, function: Any, arguments: tuple[Any, ...]) -> Any:
     return result["value"]
 
 
-def observe(model: Any, layout: dict[str, Any]) -> dict[str, Any]:
+def observe(model: Any, layout: dict[str, Any], name: str, revision: str | None) -> dict[str, Any]:
     """Read the numerics off activations: in a sandbox the weights are stand-ins that misreport them."""
-    seen: dict[str, Any] = {"commit": getattr(model.config, "_commit_hash", None)}
-    seen["eager"] = model.config._attn_implementation == "eager"
+    seen: dict[str, Any] = {"eager": model.config._attn_implementation == "eager"}
     with torch.no_grad(), model.trace(input_ids=torch.tensor([[1, 2]]), use_cache=False):
         if layout["attention"]:
             seen["eager"] = model.get(layout["attention"]).output[1] is not None  # only eager has weights
@@ -36,6 +36,10 @@ def observe(model: Any, layout: dict[str, Any]) -> dict[str, Any]:
         head.input = ones
         product = head.output[0].double()
         seen["gain"] = ((product[-1] - product[0]) @ product[0] / (product[0] @ product[0]) * 2**13).item()
+    try:  # a loaded model does not keep its commit, but the cache that it came from does
+        seen["commit"] = cached_file(name, "config.json", revision=revision, local_files_only=True).split("/")[-2]
+    except OSError:
+        seen["commit"] = None
     return seen
 
 

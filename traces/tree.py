@@ -114,7 +114,7 @@ class _Planner:
         past = np.array(self.past, dtype=int)
         # A row's own nodes may also stand in the trunk, unpatched; it must not see those copies.
         contexts = [
-            np.flatnonzero(self.ancestry[np.ix_(row, past)].any(axis=0) & ~np.isin(past, row)) for row in rows
+            np.flatnonzero(self.ancestry[np.ix_(np.array(row), past)].any(axis=0) & ~np.isin(past, row)) for row in rows
         ]
         length, behind = max(map(len, rows)), max(map(len, contexts))
         tokens, positions = np.zeros((2, len(rows), length), dtype=np.int64)
