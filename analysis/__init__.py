@@ -1,0 +1,24 @@
+"""Datasets in; Datasets, figures and reports out. Loads no torch.
+
+The names in `__all__`, and those of `patchstudy.analysis.figures`, are the public API.
+"""
+
+from .cells import ResultError
+from .intervals import bootstrap, supplementary
+from .runs import Run, open_run
+from .v4.contrasts import accuracy, contrasts, effects, flips
+from .v4.gate import diagnose, gate
+
+__all__ = [
+    "ResultError",
+    "Run",
+    "accuracy",
+    "bootstrap",
+    "contrasts",
+    "diagnose",
+    "effects",
+    "flips",
+    "gate",
+    "open_run",
+    "supplementary",
+]

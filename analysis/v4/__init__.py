@@ -1,0 +1,1 @@
+"""The gate and the contrasts of V4-style studies."""

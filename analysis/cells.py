@@ -1,0 +1,62 @@
+"""xarray skips missing cells and joins on shared labels, both silently. These checks do neither."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+
+class ResultError(ValueError):
+    """Results are missing, damaged or unfit for what was asked."""
+
+
+def labelled(values: xr.DataArray, long_name: str, units: str = "1") -> xr.DataArray:
+    return values.drop_attrs(deep=False).assign_attrs(long_name=long_name, units=units)
+
+
+def first_cell(mask: xr.DataArray) -> str:
+    """Name the first true cell, and count the rest."""
+    cells = np.argwhere(np.atleast_1d(mask.values))
+    where = ", ".join(f"{dim}={mask[dim].values[i]}" for dim, i in zip(mask.dims, cells[0], strict=False))
+    return (where or "its one value") + (f" (and {len(cells) - 1} more)" if len(cells) > 1 else "")
+
+
+def complete(values: xr.DataArray, **labels: Collection[Any] | None) -> xr.DataArray:
+    """Require these dimensions, with exactly these labels where given, and a number in every cell."""
+    name = values.name or "the array"
+    for dim, expected in labels.items():
+        if dim not in values.dims or not values.sizes[dim]:
+            raise ResultError(f"{name} needs a {dim} dimension, and has {', '.join(map(str, values.dims))}.")
+        found = values[dim].values.tolist()
+        if len(set(found)) < len(found):
+            raise ResultError(f"{name} repeats a {dim} label: {found}.")
+        if expected is not None and set(found) != set(expected):
+            raise ResultError(f"{name} has missing or unknown cells: {dim} is {found}, not {list(expected)}.")
+    if not (finite := xr.apply_ufunc(np.isfinite, values)).all():
+        raise ResultError(f"{name} has a missing cell at {first_cell(~finite)}.")
+    return values
+
+
+def disagreements(dataset: xr.Dataset, recomputed: xr.Dataset, source: str) -> list[str]:
+    """Name each stored variable that is not what `source` gives."""
+    problems = []
+    for name, expected in recomputed.data_vars.items():
+        if name not in dataset:
+            problems.append(f"{name} is missing")
+            continue
+        stored, expected = xr.align(dataset[name], expected, join="outer")
+        if expected.dtype.kind in "biuf":
+            agree = abs(stored.astype(float) - expected.astype(float)) <= 1e-9
+        else:
+            agree = stored == expected
+        if (wrong := ~(agree | (stored.isnull() & expected.isnull()))).any():
+            problems.append(f"{name} differs from {source} at {first_cell(wrong)}")
+    return problems
+
+
+def beyond(values: xr.DataArray, limit: Any, what: str) -> list[str]:
+    wrong = ~(abs(values) <= limit)
+    return [f"{what} at {first_cell(wrong)}"] if wrong.any() else []

@@ -1,0 +1,76 @@
+"""Uncertainty over families, items or entities."""
+
+from __future__ import annotations
+
+import numpy as np
+import xarray as xr
+
+from .cells import ResultError, complete, labelled
+
+MOST_EXACT = 16  # families up to which every pattern of signs is enumerated
+
+
+def bootstrap(values: xr.DataArray, *, dim: str = "family", seed: int = 0, replicates: int = 10_000) -> xr.Dataset:
+    """The `mean` over `dim`, with the protocol's 95% percentile interval from `low` to `high`.
+
+    Labels are sorted first, and every estimate gets the draws of a fresh `default_rng(seed)`.
+    """
+    values = _sample(values, dim)
+    means = values.values @ resamples(values.sizes[dim], seed, replicates).T / values.sizes[dim]
+    low, high = np.quantile(means, [0.025, 0.975], axis=-1)
+    return _like(values.mean(dim), mean=values.mean(dim).values, low=low, high=high)
+
+
+def resamples(size: int, seed: int, replicates: int) -> np.ndarray:
+    """How often each of `size` units is drawn, in each replicate."""
+    draws = np.random.default_rng(seed).integers(size, size=(replicates, size))
+    draws += size * np.arange(replicates)[:, None]
+    return np.bincount(draws.ravel(), minlength=draws.size).reshape(draws.shape).astype(float)
+
+
+def supplementary(values: xr.DataArray, *, dim: str = "family") -> xr.Dataset:
+    """Small-sample companions to `bootstrap`, which are no part of the protocol.
+
+    `t_low` and `t_high` bound the 95% t interval. `sign_flip_p` is the two-sided sign-flip test of a zero
+    mean: exact up to 16 families, and from 9,999 seeded flips beyond. `leave_one_out_low` and
+    `leave_one_out_high` are the extremes of the mean without one family.
+    """
+    from scipy import stats
+
+    values = _sample(values, dim)
+    sample, size = values.values, values.sizes[dim]
+    mean = sample.mean(axis=-1)
+    half = stats.t.ppf(0.975, size - 1) * stats.sem(sample, axis=-1)
+    flipped = stats.permutation_test(
+        (sample,),
+        np.mean,
+        permutation_type="samples",
+        n_resamples=np.inf if size <= MOST_EXACT else 9_999,
+        batch=2_000,
+        axis=-1,
+        random_state=0,
+    )
+    others = (sample.sum(axis=-1, keepdims=True) - sample) / (size - 1)
+    result = _like(
+        values.mean(dim),
+        t_low=mean - half,
+        t_high=mean + half,
+        sign_flip_p=flipped.pvalue,
+        leave_one_out_low=others.min(axis=-1),
+        leave_one_out_high=others.max(axis=-1),
+    )
+    result["sign_flip_p"].attrs["units"] = "1"
+    return result
+
+
+def _sample(values: xr.DataArray, dim: str) -> xr.DataArray:
+    if complete(values, **{dim: None}).sizes[dim] < 2:
+        raise ResultError(f"An interval needs at least two values along {dim}.")
+    return values.isel({dim: np.argsort(values[dim].values)}).transpose(..., dim).astype(float)
+
+
+def _like(template: xr.DataArray, **arrays: np.ndarray) -> xr.Dataset:
+    units = template.attrs.get("units", "1")
+    return xr.Dataset(
+        {name: labelled(template.copy(data=array), name.replace("_", " "), units) for name, array in arrays.items()}
+    )

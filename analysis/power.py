@@ -1,0 +1,30 @@
+"""What a study of a given size can show."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy import stats
+
+from .cells import ResultError
+from .v4.gate import families_required
+
+MOST_FAMILIES = 100_000
+
+
+def families_needed(spread: float, effect: float, power: float = 0.8) -> int:
+    """The fewest confirmation families for which a 95% t interval excludes zero with this probability."""
+    if not (np.isfinite([spread, effect]).all() and spread > 0 and effect != 0 and 0 < power < 1):
+        raise ResultError("Power needs pilot values that vary, an effect other than 0 and a power between 0 and 1.")
+    for sizes in (np.arange(2, 1_000), np.arange(1_000, MOST_FAMILIES + 1)):
+        shift, critical = abs(effect) / spread * np.sqrt(sizes), stats.t.ppf(0.975, sizes - 1)
+        chance = stats.nct.sf(critical, sizes - 1, shift) + np.nan_to_num(stats.nct.sf(critical, sizes - 1, -shift))
+        if (chance >= power).any():
+            return int(sizes[np.argmax(chance >= power)])
+    raise ResultError(f"An effect of {effect:g} would need more than {MOST_FAMILIES:,} families.")
+
+
+def gate_chance(accuracy: float, families: int = 6, strata: int = 8, fraction: float = 0.75) -> float:
+    """The chance of passing for a model that gets each prompt right, independently, with this probability."""
+    if not 0 <= accuracy <= 1:
+        raise ResultError("Give the accuracy as a share from 0 to 1, such as 0.9.")
+    return float(stats.binom.sf(families_required(families, fraction) - 1, families, accuracy**2) ** strata)

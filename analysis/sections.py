@@ -1,0 +1,113 @@
+"""A result as headings, sentences, tables and plots. The terminal, the report and `export` all show these."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+
+
+@dataclass(frozen=True)
+class Notice:
+    """What a reader must not miss."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str  # in exported files' names
+    caption: str
+    frame: pd.DataFrame
+    folded: bool = False  # long, so the report shows it on request
+    digits: int = 4
+
+    @property
+    def header(self) -> list[str]:
+        return [str(column) for column in self.frame.columns]
+
+    @property
+    def numeric(self) -> list[bool]:
+        return [pd.api.types.is_numeric_dtype(dtype) for dtype in self.frame.dtypes]
+
+    @property
+    def rows(self) -> list[list[str]]:
+        return [[show(cell, self.digits) for cell in row] for row in self.frame.itertuples(index=False)]
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str  # of its function in `figures`, which is imported only when something is drawn
+    caption: str
+    dataset: xr.Dataset
+
+    def draw(self) -> Any:
+        from . import figures
+
+        return getattr(figures, self.name)(self.dataset)
+
+
+Part = Heading | Notice | Table | Plot | str
+
+
+def show(value: Any, digits: int) -> str:
+    if value is None or (isinstance(value, float | np.floating) and np.isnan(value)):
+        return ""
+    if isinstance(value, float | np.floating):
+        return "0" if value == 0 else f"{value:.1e}" if abs(value) < 10**-digits else f"{value:.{digits}f}"
+    return str(value)
+
+
+def frame(data: xr.Dataset | xr.DataArray, *dims: str) -> pd.DataFrame:
+    """One row for each combination of `dims`, in the data's own order."""
+    dataset = data.to_dataset() if isinstance(data, xr.DataArray) else data
+    return dataset.reset_coords(drop=True).to_dataframe(dims).reset_index()
+
+
+def stamp(dataset: xr.Dataset) -> list[Part]:
+    """What must stand beside a result wherever it is shown."""
+    attrs = dataset.attrs
+    layer = f", block {attrs['layer']}" if "layer" in attrs else ""
+    parts: list[Part] = [Heading(f"{attrs['title']}: {attrs['protocol']} on {attrs['model']}{layer}")]
+    if attrs["evidence"] == "exploratory":
+        parts.append(Notice("EXPLORATORY: not a confirmatory result."))
+    else:
+        parts.append(f"Evidence: {attrs['evidence']}.")
+    if attrs["deviations"] != "none":
+        parts.append(Notice("Deviations from the shipped protocol:\n- " + attrs["deviations"].replace("\n", "\n- ")))
+    if attrs["reruns"] != "none":
+        parts.append(Notice(f"Rerun after unfinished attempts: {attrs['reruns']}."))
+    if attrs["engine_note"] != "none":
+        parts.append(Notice(attrs["engine_note"]))
+    return parts
+
+
+def numerical_checks(dataset: xr.Dataset, **more: tuple[float, float]) -> Table:
+    attrs = dataset.attrs
+    checks = {
+        "identity patch (nats)": (attrs["identity_error"], attrs["tolerance_identity"]),
+        "causal prefix (logits)": (attrs["causal_prefix_error"], attrs["tolerance_causal_prefix"]),
+        "tree against literal engine (nats)": (attrs["engine_difference"], attrs["tolerance_engines"]),
+        **{name.replace("_", " "): pair for name, pair in more.items()},
+    }
+    rows = [(name, f"{seen:.2g}", f"{limit:g}") for name, (seen, limit) in checks.items() if not np.isnan(seen)]
+    caption = f"Numerical checks ({attrs['engine']} engine; {attrs['numerics']})"
+    return Table("checks", caption, pd.DataFrame(rows, columns=["check", "largest error", "tolerance"]))
+
+
+def how(dataset: xr.Dataset) -> str:
+    """The opening of every methods paragraph."""
+    attrs = dataset.attrs
+    return (
+        f"We ran the protocol “{attrs['protocol']}” on {attrs['model']} (revision {attrs['revision']}) with "
+        f"{attrs['software']}, using the {attrs['engine']} engine ({attrs['numerics']}). Deviations from the shipped "
+        f"protocol: {attrs['deviations'].replace(chr(10), '; ')}. Unfinished earlier attempts: {attrs['reruns']}."
+    )

@@ -1,0 +1,102 @@
+"""V4's estimands: E, C and D, the contrasts, flips and accuracy."""
+
+from __future__ import annotations
+
+import numpy as np
+import xarray as xr
+
+from ..cells import ResultError, complete, labelled
+from ..intervals import bootstrap
+from .protocol import CANDIDATES, CONDITIONS, DIRECTIONS, KINDS, RECIPIENT, REVERSALS, carried, log_odds
+
+_ITEM = {"family": None, "construction": None, "question": None, "reversal": REVERSALS}
+
+
+def recipient(baseline: xr.DataArray) -> xr.DataArray:
+    """Each direction's baseline: that of the condition that receives the patch."""
+    conditions = xr.DataArray(list(RECIPIENT.values()), {"direction": DIRECTIONS})
+    return baseline.sel(condition=conditions).drop_vars("condition")
+
+
+def toward_clean(patched: xr.DataArray, baseline: xr.DataArray) -> xr.DataArray:
+    """The patch-induced change, with gap-to-clean reversed, averaged over directions and reversals."""
+    complete(baseline, condition=CONDITIONS, **_ITEM)
+    complete(patched, direction=DIRECTIONS, **_ITEM)
+    change = (patched - recipient(baseline)) * xr.DataArray([1, -1], {"direction": DIRECTIONS})
+    return change.mean(["direction", "reversal"])
+
+
+def _log_odds(dataset: xr.Dataset, name: str) -> xr.DataArray:
+    if name not in dataset:
+        raise ResultError(f"This Dataset has no {name}: pass the result of `confirm`, `explore` or `map`.")
+    return log_odds(complete(dataset[name], candidate=CANDIDATES)).rename(name)
+
+
+def _effect(dataset: xr.Dataset) -> xr.DataArray:
+    return toward_clean(_log_odds(dataset, "patched_logp"), _log_odds(dataset, "baseline_logp"))
+
+
+def _weights(dataset: xr.Dataset, name: str, over: list[str]) -> xr.DataArray:
+    weights = complete(carried(dataset, name))
+    if not np.allclose(abs(weights).sum(over), 1):
+        raise ResultError(f"Cells are missing: {name} no longer sums to one over {' and '.join(over)}.")
+    return weights
+
+
+def effects(dataset: xr.Dataset) -> xr.Dataset:
+    """`E` for each family, construction, question and kind, and the study's components (`C` and `D`)."""
+    effect = _effect(dataset)
+    parts = xr.dot(effect, _weights(dataset, "component_weight", ["question"]), dim="question")
+    result = {name: labelled(part, f"component {name}", "nats") for name, part in parts.to_dataset("component").items()}
+    return xr.Dataset({**result, "E": labelled(effect, "effect on first-versus-second log odds", "nats")})
+
+
+def contrasts(dataset: xr.Dataset) -> xr.Dataset:
+    """`family_effect`, `effect_mean`, `effect_low` and `effect_high`, by estimate and contrast."""
+    over = ["construction", "question"]
+    by_kind = xr.dot(_effect(dataset), _weights(dataset, "contrast_weight", over), dim=over)
+    complete(by_kind, kind=None if dataset.attrs.get("result") == "map" else KINDS)  # a map may omit controls
+    estimates = by_kind.to_dataset("kind")
+    for control in ("lexical", "random"):
+        if control in estimates:
+            estimates[f"cross_minus_{control}"] = estimates["cross"] - estimates[control]
+    values = estimates.to_dataarray("estimate").transpose(..., "estimate", "contrast", "family")
+    interval = resample(values, dataset)
+    return xr.Dataset(
+        {
+            "family_effect": labelled(values, "contrast within one family", "nats"),
+            "effect_mean": labelled(interval["mean"], "contrast, mean over families", "nats"),
+            "effect_low": labelled(interval["low"], "lower end of the 95% bootstrap interval", "nats"),
+            "effect_high": labelled(interval["high"], "upper end of the 95% bootstrap interval", "nats"),
+        }
+    )
+
+
+def resample(values: xr.DataArray, dataset: xr.Dataset) -> xr.Dataset:
+    """The bootstrap, with the seed and replicates of the dataset's study."""
+    seed, replicates = (dataset.attrs.get("bootstrap_seed", 0), dataset.attrs.get("bootstrap_replicates", 10_000))
+    return bootstrap(values, seed=int(seed), replicates=int(replicates))
+
+
+def ancillary(dataset: xr.Dataset) -> xr.Dataset:
+    """The patch's effect on the ancillary contrast, by kind and construction."""
+    return resample(toward_clean(dataset["patched_ancillary"], dataset["baseline_ancillary"]).mean("question"), dataset)
+
+
+def flips(dataset: xr.Dataset) -> xr.DataArray:
+    """How many patches changed the preferred answer, by kind and direction; for several random directions, the mean."""
+    before = recipient(_log_odds(dataset, "baseline_logp"))
+
+    def count(name: str) -> xr.DataArray:
+        return (np.sign(_log_odds(dataset, name)) != np.sign(before)).sum(list(_ITEM))
+
+    counts = count("patched_logp")
+    if "random_logp" in dataset:
+        counts = counts.where(counts["kind"] != "random", count("random_logp").mean("draw"))
+    return labelled(counts.rename("flips"), "preferred-answer flips")
+
+
+def accuracy(dataset: xr.Dataset) -> xr.DataArray:
+    """The share of unpatched prompts answered rightly, over families and reversals. Ties are wrong."""
+    margin = _log_odds(dataset, "baseline_logp") * carried(dataset, "answer_sign")
+    return labelled((margin > 0).mean(["family", "reversal"]).rename("accuracy"), "baseline accuracy")

@@ -1,0 +1,68 @@
+"""The development gate, and why a model failed it."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import xarray as xr
+
+from ..cells import ResultError, complete, labelled
+from .protocol import CANDIDATES, GATE_FRACTION, REVERSALS, carried, log_odds
+
+STRATUM = ("construction", "question")
+
+
+def families_required(families: int, fraction: float) -> int:
+    return math.ceil(round(fraction * families, 9))  # 0.7 × 10 must be 7, not 7.000000000000001
+
+
+def gate(baseline_logp: xr.DataArray) -> xr.Dataset:
+    """Whether enough families are right, under both reversals, in each construction × question. Ties fail.
+
+    Returns `families_correct`, `families_required`, `stratum_passed`, `passed` and each prompt's `margin`
+    (log odds of the right answer). Other dimensions, such as `model`, are kept.
+    """
+    if "condition" in baseline_logp.dims:
+        baseline_logp = baseline_logp.sel(condition="clean", drop=True)
+    complete(baseline_logp, family=None, construction=None, question=None, reversal=REVERSALS, candidate=CANDIDATES)
+    sign = complete(carried(baseline_logp, "answer_sign"))
+    if sign.size != sign.attrs.get("strata", sign.size):
+        raise ResultError(
+            f"The gate needs all {sign.attrs['strata']} strata, and cells are missing: {sign.size} are here."
+        )
+    margin = log_odds(baseline_logp) * sign
+    correct = (margin > 0).all("reversal").sum("family").transpose(..., *STRATUM)
+    required = families_required(margin.sizes["family"], sign.attrs.get("gate_fraction", GATE_FRACTION))
+    return xr.Dataset(
+        {
+            "families_correct": labelled(correct, "families right under both reversals"),
+            "families_required": labelled(xr.DataArray(required), "families that each stratum needs"),
+            "stratum_passed": labelled(correct >= required, "the stratum has enough families right"),
+            "passed": labelled((correct >= required).all(STRATUM), "every stratum passed"),
+            "margin": labelled(margin, "log odds of the right answer", "nats"),
+        }
+    )
+
+
+def diagnose(baseline_logp: xr.DataArray) -> xr.Dataset:
+    """`gate`'s result, with what explains it.
+
+    `candidate_mass` is each prompt's probability on its two candidates. `chose_first` and `chose_second`
+    count a construction's prompts by the participant preferred. `position_bias` flags a stratum that passes
+    while the model also gives that same position to most of the construction's prompts where it is wrong.
+    """
+    result = gate(baseline_logp)
+    if "condition" in baseline_logp.dims:
+        baseline_logp = baseline_logp.sel(condition="clean", drop=True)
+    odds, sign = log_odds(baseline_logp), carried(baseline_logp, "answer_sign")
+    prompts = ["family", "question", "reversal"]
+    wrongly_first, wrongly_second = ((result["margin"] < 0).where(sign == s).mean(prompts) for s in (-1, 1))
+    biased = xr.where(sign > 0, wrongly_first, wrongly_second) > 0.5
+    mass = xr.apply_ufunc(np.exp, baseline_logp).sum("candidate")
+    return result.assign(
+        candidate_mass=labelled(mass, "probability on the two candidates"),
+        chose_first=labelled((odds > 0).sum(prompts), "prompts answered with the first participant"),
+        chose_second=labelled((odds < 0).sum(prompts), "prompts answered with the second participant"),
+        position_bias=labelled(result["stratum_passed"] & biased, "passes only through a position bias"),
+    )

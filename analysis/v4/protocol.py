@@ -1,0 +1,55 @@
+"""V4's labels, signs and weights. The last two are for bare arrays: stored results carry their own."""
+
+from __future__ import annotations
+
+import xarray as xr
+
+from ..cells import ResultError
+
+REVERSALS = [0, 1]
+CANDIDATES = ["first", "second"]
+CONDITIONS = ["clean", "gap"]
+KINDS = ["cross", "identity", "lexical", "random"]
+RECIPIENT = {"clean_to_gap": "gap", "gap_to_clean": "clean"}
+DIRECTIONS = list(RECIPIENT)
+GATE_FRACTION = 0.75
+
+_CONSTRUCTIONS = ["active", "passive", "object_relative", "passive_relative"]
+
+
+def _by_construction(*signs: int) -> xr.DataArray:
+    return xr.DataArray(list(signs), {"construction": _CONSTRUCTIONS}) / 4
+
+
+_C, _D = (xr.DataArray([0.5, sign / 2], {"question": ["agent", "patient"]}) for sign in (1, -1))
+_CONTRASTS = {
+    "first_mention": _by_construction(+1, +1, +1, +1) * _C,
+    "event_subject": _by_construction(+1, +1, -1, -1) * _C,
+    "semantic_agent": _by_construction(+1, -1, -1, +1) * _C,
+    "construction_interaction": _by_construction(+1, -1, +1, -1) * _C,
+    "role_selective": _by_construction(+1, -1, -1, +1) * _D,
+}
+_V4 = xr.Dataset(
+    {
+        "answer_sign": 8 * _CONTRASTS["role_selective"],
+        "component_weight": xr.Dataset({"C": _C, "D": _D}).to_dataarray("component"),
+        "contrast_weight": xr.Dataset(_CONTRASTS).to_dataarray("contrast"),
+    }
+)
+
+
+def carried(data: xr.DataArray | xr.Dataset, name: str) -> xr.DataArray:
+    """The signs or weights that travel with the data, or V4's where the labels are exactly V4's."""
+    if name in data.coords or (isinstance(data, xr.Dataset) and name in data):
+        return data[name].reset_coords(drop=True)
+    if any(set(data[dim].values) != set(_V4[dim].values) for dim in ("construction", "question")):
+        raise ResultError(
+            f"These are not V4's constructions and questions, so V4's {name} does not apply. "
+            f"Attach your own as the coordinate {name}, or use a result file's variables."
+        )
+    return _V4[name].sel({dim: data[dim].values for dim in ("construction", "question") if dim in _V4[name].dims})
+
+
+def log_odds(logp: xr.DataArray) -> xr.DataArray:
+    """First-participant versus second-participant answer log probability."""
+    return logp.sel(candidate="first", drop=True) - logp.sel(candidate="second", drop=True)

@@ -1,0 +1,156 @@
+"""V4's results in words and tables. With `full` false, only what suits a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import pandas as pd
+import xarray as xr
+
+from ..intervals import MOST_EXACT, supplementary
+from ..sections import Heading, Notice, Part, Plot, Table, frame, how, numerical_checks
+from .contrasts import accuracy, ancillary, effects, flips, resample
+from .gate import diagnose
+
+_SCORING = "Each candidate was scored as the sum of its tokens' log probabilities."
+LIMITS = (
+    "This design does not separate first mention from every grammatical subject, and the constructions differ "
+    "in complexity. The shipped materials are model-written and have not been validated by people. Each item's "
+    "random control is fixed, so intervals leave out uncertainty over random seeds. Every contrast is "
+    "reported, with no adjustment for multiplicity and no claim of discovery. A question-dependent effect is "
+    "not by itself proof of an abstract role circuit. Null, failed-competence and non-specific-control "
+    "outcomes are reportable endpoints."
+)
+
+
+def development(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
+    families = dataset.sizes["family"]
+    for index, model in enumerate(dataset["model"].values):
+        found = diagnose(dataset["baseline_logp"].isel(model=index, drop=True))
+        cells = found["families_correct"].to_pandas().map(lambda count: f"{count}/{families}")
+        cells += found["stratum_passed"].to_pandas().map(lambda passed: " pass" if passed else " FAIL")
+        caption = (
+            f"Gate {'PASSED' if found['passed'] else 'FAILED'} for {model}. Families right under both reversals, "
+            f"in {found['margin'].size} baselines; each cell needs {found['families_required'].item()}."
+        )
+        yield Table(f"gate-{index + 1}", caption, cells.reset_index())
+        yield from explain(found)
+        if full:
+            yield from _diagnosis_tables(found, str(model), index + 1)
+    if full:
+        yield Plot("gate_grid", "The gate, by construction and question.", dataset)
+        yield Plot("gate_margins", "Each prompt's margin. A family needs both of its points above zero.", dataset)
+        yield numerical_checks(dataset)
+        yield Heading("Methods: the gate")
+        yield (
+            f"{how(dataset)} {_SCORING} The gate used the clean condition of {families} development families, and "
+            f"required {dataset['answer_sign'].attrs['gate_fraction']:.0%} of them to be answered correctly under both "
+            "participant reversals in every construction and question; ties failed."
+        )
+
+
+def explain(found: xr.Dataset) -> Iterator[Part]:
+    """The diagnosis of one model, in sentences."""
+    prompts = found["margin"].size // found.sizes["construction"]
+    for name in found["construction"].values:
+        own = found.sel(construction=name)
+        position = "first" if own["chose_first"] >= own["chose_second"] else "second"
+        if not own["stratum_passed"].all():
+            yield f"{name} drew the {position} participant {own[f'chose_{position}'].item()} times in {prompts}."
+        for question in own["question"].values[own["position_bias"].values]:
+            yield Notice(
+                f"{name}/{question} passes only through a position bias: "
+                "the model gives the same position where it is the wrong answer."
+            )
+    mass = found["candidate_mass"]
+    yield (
+        f"{(found['margin'] > 0).mean().item():.0%} of prompts were answered rightly. The two candidates held a "
+        f"median {mass.median().item():.1%} of the probability, and at least {mass.min().item():.1%}."
+    )
+
+
+def _diagnosis_tables(found: xr.Dataset, model: str, number: int) -> Iterator[Part]:
+    stratum = ("construction", "question")
+    choices = frame(found[["chose_first", "chose_second"]], "construction")
+    yield Table(f"choices-{number}", f"Choice by order of mention, {model}", choices)
+    failed = frame((found["margin"] <= 0).any("reversal"), *stratum, "family").query("margin")
+    if len(failed):
+        names = failed.groupby(list(stratum), sort=False)["family"].agg(", ".join).reset_index()
+        yield Table(f"failed-families-{number}", f"Families that failed, {model}", names)
+    prompts = frame(found[["margin", "candidate_mass"]], *stratum, "family", "reversal")
+    yield Table(f"margins-{number}", f"Margin (nats) and candidate mass of each prompt, {model}", prompts, folded=True)
+
+
+def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
+    sizes, attrs = dataset.sizes, dataset.attrs
+    yield (
+        f"{sizes['family']} families: {dataset['baseline_logp'].size // 2} baselines and {attrs['interventions']} "
+        "interventions. Positive first-versus-second effects mean that the clean state favours the first participant."
+    )
+    yield Table("contrasts", "Contrasts in nats, with 95% family-bootstrap intervals", _intervals(dataset))
+    counts = flips(dataset).transpose("kind", "direction").to_pandas().map("{:g}".format).reset_index()
+    each = dataset["patch_norm"].size // (sizes["kind"] * sizes["direction"])
+    flipped = Table("flips", f"Preferred-answer flips, of {each} patches each", counts)
+    if not full:
+        right = accuracy(dataset).mean(["construction", "question"])
+        yield from (flipped, "Baseline accuracy: {:.0%} clean, {:.0%} gap.".format(*right.values))
+        yield numerical_checks(dataset)
+        return
+    yield Plot("forest", "Every contrast with its controls. Small points are families.", dataset)
+    yield Heading("Supplementary statistics")
+    yield (
+        "The bootstrap interval above is the protocol's, and is primary. With few families it is too narrow: "
+        "with six it covers about 87% of the time. These are outside the protocol. The sign-flip test is "
+        + ("exact." if sizes["family"] <= MOST_EXACT else "estimated from 9,999 seeded flips.")
+    )
+    extra = frame(supplementary(dataset["family_effect"]), "contrast", "estimate")
+    yield Table("supplementary", "95% t interval, sign-flip p and leave-one-family-out range (nats)", extra)
+    yield Heading("Effects, flips and accuracy")
+    yield Plot("effects_by_cell", "E, before the contrasts combine it. Small points are families.", dataset)
+    cells = frame(resample(effects(dataset)["E"], dataset), "kind", "construction", "question")
+    yield Table("effects", "E by kind, construction and question (nats)", cells, folded=True)
+    yield flipped
+    shares = accuracy(dataset).to_dataset("condition")
+    yield Table("accuracy", "Baseline accuracy", frame(shares, "construction", "question"))
+    if "patched_ancillary" in dataset:
+        table = frame(ancillary(dataset), "construction", "kind")
+        unreal = dataset["construction"].values[dataset["ancillary_counterfactual"].values == 1]
+        table["note"] = ["counterfactual" if name in unreal else "" for name in table["construction"]]
+        yield Heading("Ancillary contrast")
+        yield "This is no primary endpoint. Where it is marked counterfactual, the sentence does not go on that way."
+        yield Table("ancillary", f"Effect on {dataset['patched_ancillary'].attrs['long_name']} (nats)", table)
+    norm = dataset["patch_norm"]
+    mismatch = abs(norm.sel(kind=["lexical", "random"]) - norm.sel(kind="cross")) / (1 + norm.sel(kind="cross"))
+    yield numerical_checks(dataset, relative_norm_mismatch=(mismatch.max().item(), attrs["tolerance_norm"]))
+    yield Heading("Methods: patching")
+    yield (
+        f"{how(dataset)} {_SCORING} In {sizes['family']} {attrs['split']} families we patched the output of "
+        f"zero-based block {attrs['layer']} at the last token of the region “{attrs['region']}”, in both directions "
+        "between the clean prompt and one with the marked tokens removed and all other position ids preserved. "
+        f"Controls were the identity, a lexical replacement and {sizes.get('draw', 1)} seeded random direction(s), "
+        "the last two matched to the cross patch's L2 norm. Effects on the first-versus-second log odds were "
+        "averaged over directions (gap-to-clean reversed) and participant reversals within each family. Intervals are "
+        f"95% percentile intervals from {attrs['bootstrap_replicates']:,} family resamples, seed "
+        f"{attrs['bootstrap_seed']}. No family was excluded. The analysis is {attrs['evidence']}."
+    )
+    yield from (Heading("Limits of the protocol"), LIMITS)
+
+
+def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
+    cells = _intervals(dataset.sel(estimate="cross", drop=True), "contrast", "region", "layer")
+    peaks = cells.loc[cells["mean"].abs().groupby([cells["contrast"], cells["region"]], sort=False).idxmax()]
+    yield Table("peaks", "The block with the largest cross effect (nats), for each contrast and region", peaks)
+    yield (
+        "A peak picked from many cells overstates its effect, and its interval makes no allowance for the search. "
+        "To test a site, freeze it in an amended study and confirm on unseen families."
+    )
+    if full:
+        yield Plot("map_heatmaps", "The cross patch's effect at each region's last token, block by block.", dataset)
+        every = _intervals(dataset, "contrast", "estimate", "region", "layer")
+        yield Table("cells", "Every cell of the map (nats)", every, folded=True)
+    yield numerical_checks(dataset)
+
+
+def _intervals(dataset: xr.Dataset, *dims: str) -> pd.DataFrame:
+    ends = xr.Dataset({end: dataset[f"effect_{end}"] for end in ("mean", "low", "high")})
+    return frame(ends, *(dims or ("contrast", "estimate")))

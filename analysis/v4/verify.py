@@ -1,0 +1,49 @@
+"""Recompute a V4 result from its raw scores, and name what does not hold."""
+
+from __future__ import annotations
+
+import xarray as xr
+
+from ..cells import beyond, complete, disagreements
+from .contrasts import contrasts, recipient
+from .gate import gate
+
+
+def development(dataset: xr.Dataset) -> list[str]:
+    return _sums(dataset) + disagreements(dataset, gate(dataset["baseline_logp"]), "the gate on the raw scores")
+
+
+def patching(dataset: xr.Dataset) -> list[str]:
+    problems = _sums(dataset) + disagreements(dataset, contrasts(dataset), "the value recomputed from the raw scores")
+    tolerance = dataset.attrs["tolerance_identity"]
+    for name, error in identity_errors(dataset).items():
+        problems += beyond(error, tolerance, f"the identity patch moves {name} by more than {tolerance:g}")
+    return problems + norm_problems(dataset["patch_norm"], dataset.attrs["tolerance_norm"])
+
+
+def norm_problems(norm: xr.DataArray, tolerance: float) -> list[str]:
+    cross = complete(norm).sel(kind="cross", drop=True)
+    error = norm - cross * (norm["kind"] != "identity")
+    return beyond(error, tolerance * (1 + cross), "patch_norm is not matched to the cross patch's (0 for identity)")
+
+
+def identity_errors(dataset: xr.Dataset) -> dict[str, xr.DataArray]:
+    names = [name for name in ("logp", "ancillary") if f"patched_{name}" in dataset and "identity" in dataset["kind"]]
+    return {
+        f"patched_{name}": dataset[f"patched_{name}"].sel(kind="identity") - recipient(dataset[f"baseline_{name}"])
+        for name in names
+    }
+
+
+def _sums(dataset: xr.Dataset) -> list[str]:
+    sums = xr.Dataset()
+    for stage in ("baseline", "patched"):
+        if f"{stage}_logp" in dataset:
+            complete(dataset[f"{stage}_logp"])
+            tokens = dataset[f"{stage}_token_logp"].where(dataset["candidate_token"] >= 0, 0)
+            sums[f"{stage}_logp"] = complete(tokens).sum("token")
+    problems = disagreements(dataset, sums, "the sum over its tokens")
+    if "random_logp" in dataset:
+        error = dataset["random_logp"].mean("draw") - dataset["patched_logp"].sel(kind="random")
+        problems += beyond(error, 1e-9, "patched_logp is not the mean of random_logp")
+    return problems
