@@ -1,0 +1,1 @@
+"""V4 and the studies that users derive from it."""

@@ -1,0 +1,83 @@
+"""A V4-style study with its materials: everything that is frozen but the model."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import Refusal, refuse_any
+from ..files import TextFile, read_table, repeats
+from ..start import Kind, Request
+from .schema import Study
+
+MAX_DEMONSTRATION_CHARACTERS = 10_000
+
+Family = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Design:
+    study: Study
+    families: list[Family]  # in the order of the split
+    demonstrations: str
+
+    @classmethod
+    def parse(cls, files: dict[str, TextFile]) -> Design:
+        study = Study.parse(files["study.toml"])
+        return cls(study, _families(files["families.csv"], study), _demonstrations(files["demonstrations.txt"]))
+
+    @classmethod
+    def shipped(cls) -> Design:
+        return cls.parse(V4.gather(Request()))
+
+    @property
+    def development(self) -> list[Family]:
+        return sorted(self.families[: len(self.families) // 2], key=lambda family: family["event"])
+
+    @property
+    def confirmation(self) -> list[Family]:
+        return sorted(self.families[len(self.families) // 2 :], key=lambda family: family["event"])
+
+    @property
+    def materials(self) -> dict[str, Any]:
+        return {"families": sorted(self.families, key=lambda f: f["event"]), "demonstrations": self.demonstrations}
+
+
+V4 = Kind(
+    "v4",
+    Path(__file__).parent,
+    ("families.csv", "demonstrations.txt"),
+    Design.parse,
+    laptop="  make rehearse  (patchstudy dev-gate --model rehearsal)\n"
+    "  make demo      (patchstudy dev-gate --model HuggingFaceTB/SmolLM2-135M)",
+)
+
+
+def _families(file: TextFile, study: Study) -> list[Family]:
+    table = read_table(file, study.columns)
+    problems = repeats({number: row["event"] for number, row in table.items()}, "event")
+    for number, row in table.items():
+        for one, other in [("participant_a", "participant_b"), *study.controls.lexical.items()]:
+            if row.get(one, "").casefold() == row[other].casefold():
+                problems.append(f"row {number} has {row[other]!r} as both {one} and {other}: they must differ")
+    if len(table) % 2 or len(table) < 4:
+        problems.append(
+            f"there are {len(table)} families, ending at row {max(table)}: "
+            "the split into halves needs an even number, from four up"
+        )
+    refuse_any(f"{file.path} cannot be used:", problems)
+    return sorted(
+        table.values(), key=lambda row: hashlib.sha256((study.seeds.split + row["event"]).encode()).hexdigest()
+    )
+
+
+def _demonstrations(file: TextFile) -> str:
+    text = re.sub(r"\n{3,}", "\n\n", "\n".join(file.lines)).strip()
+    if not text:
+        raise Refusal(f"{file.path} is empty. It should hold the worked examples that precede each item.")
+    if len(text) > MAX_DEMONSTRATION_CHARACTERS:
+        raise Refusal(f"{file.path} is over the limit of {MAX_DEMONSTRATION_CHARACTERS} characters. Shorten it.")
+    return text

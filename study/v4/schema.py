@@ -1,0 +1,191 @@
+"""The V4 study file. The shipped study.toml explains each key."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from fractions import Fraction
+from typing import Any, Literal
+
+import numpy as np
+import xarray as xr
+from pydantic import Field, field_validator
+
+from ..files import column_name
+from ..settings import FIELD, Settings, Table
+
+_SLOT = re.compile(r"(first|second)(?:_(.+))?")
+
+
+def column_for(field: str, reversal: int) -> str:
+    """{first} is participant_a under reversal 0, and {first_article} is article_a."""
+    slot = _SLOT.fullmatch(field)
+    if not slot:
+        return field
+    return f"{slot[2] or 'participant'}_{'ab'[(slot[1] == 'second') ^ reversal]}"
+
+
+class Wording(Table):
+    item: str
+    candidate: str
+
+
+class Construction(Table):
+    sentence: str = Field(max_length=500)
+    answers: dict[str, Literal["first", "second"]]
+
+
+class Gate(Table):
+    fraction: float = Field(gt=0, le=1)
+
+
+class Site(Table):
+    region: str
+    layer: int | str
+
+    @field_validator("layer", mode="before")
+    @classmethod
+    def _block_or_fraction(cls, value: Any) -> Any:
+        parts = re.fullmatch(r"(\d+)/([1-9]\d*)", value) if isinstance(value, str) else None
+        if (type(value) is int and value >= 0) or (parts and int(parts[1]) <= int(parts[2])):
+            return value
+        raise ValueError('give a block\'s number, such as 20, or a fraction in quotes, such as "17/25"')
+
+    def block(self, blocks: int) -> int:
+        return self.layer if isinstance(self.layer, int) else round(Fraction(self.layer) * (blocks - 1))
+
+
+class Controls(Table):
+    lexical: dict[str, str] = Field(min_length=1)
+    random_directions: int = Field(ge=1, le=100)
+
+
+class Ancillary(Table):
+    tokens: list[str] = Field(min_length=2, max_length=2)
+    counterfactual: list[str] = Field(default_factory=list)
+
+
+class Seeds(Table):
+    split: str
+    random: str
+    bootstrap: int = Field(ge=0, lt=2**31)
+    replicates: int = Field(ge=1_000, le=100_000)
+
+
+class Study(Settings):
+    prompt: Wording
+    questions: dict[str, str] = Field(min_length=1, max_length=16)
+    constructions: dict[str, Construction] = Field(min_length=1, max_length=32)
+    gate: Gate
+    site: Site
+    controls: Controls
+    components: dict[str, dict[str, float]] = Field(min_length=1)
+    contrasts: dict[str, dict[str, dict[str, float]]] = Field(min_length=1)
+    ancillary: Ancillary | None = None
+    seeds: Seeds
+
+    @property
+    def columns(self) -> list[str]:
+        """What the families file must hold."""
+        templates = [*(c.sentence for c in self.constructions.values()), *self.questions.values()]
+        fields = [field for template in templates for field in FIELD.findall(template)]
+        used = [column_for(field, reversal) for field in fields for reversal in (0, 1)]
+        return list(dict.fromkeys(["event", "participant_a", "participant_b", *used, *self.controls.lexical.values()]))
+
+    @property
+    def regions(self) -> list[str]:
+        """The places that every sentence has."""
+        sentences = [FIELD.findall(c.sentence) for c in self.constructions.values()]
+        return [*(field for field in sentences[0] if all(fields.count(field) == 1 for fields in sentences)), "end"]
+
+    @property
+    def regions_after_gap(self) -> list[str]:
+        """Before the gap, the two conditions' states are the same."""
+        leads = [c.sentence.partition("[")[0] for c in self.constructions.values()]
+        return [region for region in self.regions if not any(f"{{{region}}}" in lead for lead in leads)]
+
+    def answer_sign(self) -> xr.DataArray:
+        signs = [[1 if c.answers[q] == "first" else -1 for q in self.questions] for c in self.constructions.values()]
+        return xr.DataArray(signs, {"construction": list(self.constructions), "question": list(self.questions)})
+
+    def weights(self) -> xr.DataArray:
+        weights = np.array([self._weights(name) for name in self.contrasts])
+        coords = {"contrast": [*self.contrasts], "construction": [*self.constructions], "question": [*self.questions]}
+        return xr.DataArray(weights / np.abs(weights).sum(axis=(1, 2), keepdims=True), coords)
+
+    def _weights(self, contrast: str) -> np.ndarray:
+        [(component, signs)] = self.contrasts[contrast].items()
+        over_questions = [self.components[component].get(name, 0) for name in self.questions]
+        return np.outer([signs.get(name, 0) for name in self.constructions], over_questions)
+
+    def problems(self) -> list[str]:
+        return [*self._template_problems(), *self._site_problems(), *self._contrast_problems()]
+
+    def _template_problems(self) -> list[str]:
+        problems = []
+        if sorted(FIELD.findall(self.prompt.item)) != ["question", "sentence"]:
+            problems.append("prompt.item must hold {sentence} and {question}, once each, and no other field")
+        if FIELD.findall(self.prompt.candidate) != ["name"]:
+            problems.append("prompt.candidate must hold {name} once, and no other field")
+        templates = {f"questions.{name}": text for name, text in self.questions.items()}
+        for name, construction in self.constructions.items():
+            key, sentence = f"constructions.{name}", construction.sentence
+            templates[f"{key}.sentence"] = sentence
+            if not re.fullmatch(r"[^\[\]]+\[[^\[\]{}]+\][^\[\]]+", sentence):
+                problems.append(f"{key}.sentence must mark what the gap removes, once, as in [,]")
+            if [field for field in FIELD.findall(sentence) if field in ("first", "second")] != ["first", "second"]:
+                problems.append(f"{key}.sentence must mention {{first}} and then {{second}}, once each")
+            problems += _mismatch(f"{key}.answers", construction.answers, self.questions, "question")
+        for key, template in templates.items():
+            fields = FIELD.findall(template)
+            if re.search("[{}]", FIELD.sub("", template)) or any(not f or f != column_name(f) for f in fields):
+                problems.append(f"{key}: write each field as a lower-case column name in braces, as in {{event}}")
+        return problems
+
+    def _site_problems(self) -> list[str]:
+        problems = []
+        if self.site.region not in self.regions_after_gap:
+            choices = ", ".join(self.regions_after_gap)
+            problems.append(f"site.region must follow the gap in every sentence: choose from {choices}")
+        for name, construction in self.constructions.items():
+            before_site, _, _ = construction.sentence.partition(f"{{{self.site.region}}}")
+            if not set(self.controls.lexical) <= set(FIELD.findall(before_site)):
+                problems.append(f"controls.lexical must replace a field that comes before the site in {name}")
+        if self.ancillary:
+            unknown = [name for name in self.ancillary.counterfactual if name not in self.constructions]
+            problems += [f"ancillary.counterfactual: {name} is not a construction: delete it" for name in unknown]
+        return problems
+
+    def _contrast_problems(self) -> list[str]:
+        problems = []
+        for name, signs in self.components.items():
+            problems += _mismatch(f"components.{name}", signs, self.questions, "question")
+            if name == "E" or not any(signs.values()):
+                problems.append(f"components.{name} needs a name other than E, and a weight other than 0")
+        earlier: dict[str, np.ndarray] = {}
+        for name, contrast in self.contrasts.items():
+            if len(contrast) != 1 or not set(contrast) <= set(self.components):
+                problems.append(f"contrasts.{name} must use one component, from: {', '.join(self.components)}")
+                continue
+            [(component, signs)] = contrast.items()
+            problems += _mismatch(f"contrasts.{name}.{component}", signs, self.constructions, "construction")
+            weights = self._weights(name).ravel()
+            if not weights.any():
+                problems.append(f"contrasts.{name} has only zero weights: delete it")
+            elif np.linalg.matrix_rank(np.array([*earlier.values(), weights])) > len(earlier):
+                earlier[name] = weights
+            else:
+                mix = np.linalg.lstsq(np.array(list(earlier.values())).T, weights)[0]
+                others = ", ".join(other for other, share in zip(earlier, mix, strict=True) if abs(share) > 1e-9)
+                problems.append(
+                    f"contrasts.{name}: these constructions cannot separate it from {others}. "
+                    "Delete one of those contrasts, or add a construction"
+                )
+        return problems
+
+
+def _mismatch(key: str, given: Collection[str], expected: Collection[str], what: str) -> list[str]:
+    return [
+        *(f"{key} has no entry for the {what} {name}: add one" for name in expected if name not in given),
+        *(f"{key}.{name} is not a {what}: delete it" for name in given if name not in expected),
+    ]
