@@ -1,0 +1,1 @@
+"""Garden-path costs, and the effects of patches on them."""

@@ -1,0 +1,1 @@
+"""Surprisal at the disambiguating word, and patches with it as their outcome."""
