@@ -1,0 +1,1 @@
+"""ADDRESS-BUILD-1's measures, readers and verdicts."""

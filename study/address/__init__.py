@@ -1,0 +1,1 @@
+"""ADDRESS-BUILD-1: at what depth do two phrasings of a fact become interchangeable?"""

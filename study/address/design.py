@@ -1,0 +1,130 @@
+"""An ADDRESS-style study with its facts and wordings. The shipped study.toml explains each key."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from ..errors import refuse_any
+from ..files import MAX_CELL, TextFile, column_name, read_table, repeats
+from ..settings import FIELD, Settings, Table
+from ..start import Kind
+
+MIN_ENTITIES, MIN_RECIPIENTS, MAX_PROMPTS = 8, 48, 5_000
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Continent(Table):
+    phrase: str
+    example: dict[str, str]
+
+
+class SameLayerGate(Table):
+    relation: Share
+    entity: Share
+    binding: Share
+
+
+class Readers(Table):
+    folds: int = Field(ge=2, le=20)
+    components: int = Field(ge=1)
+    ridge: float = Field(gt=0)
+    min_examples: int = Field(ge=2)
+    counts_at: SameLayerGate
+
+
+class Verdicts(Table):
+    endpoint: Share
+    gain: Share
+    neutral: Share
+    lead: Share
+    t4_retention: Share
+    loss: Share
+    recovery: Share
+    controls: Share
+
+
+class Study(Settings):
+    recipients: int = Field(ge=MIN_RECIPIENTS, le=MAX_PROMPTS)
+    seed: int = Field(ge=0, lt=2**31)
+    depths: list[int] = Field(min_length=2, max_length=12)
+    depths_of: int = Field(ge=2)
+    relations: dict[str, str] = Field(min_length=2, max_length=10)
+    continent: Continent | None = None
+    readers: Readers
+    verdicts: Verdicts
+
+    def scaled_depths(self, blocks: int) -> list[int]:
+        return sorted({min(max(round(depth * blocks / self.depths_of), 1), blocks - 1) for depth in self.depths})
+
+    def problems(self) -> list[str]:
+        problems = [
+            f"relations.{name}: name it as a lower-case column of facts.csv, other than entity"
+            for name in self.relations
+            if name != column_name(name) or name == "entity"
+        ]
+        if len(set(self.relations.values())) < len(self.relations):
+            problems.append("relations: each needs a text of its own")
+        if not all(0 < depth < self.depths_of for depth in self.depths):
+            problems.append("depths must lie between 1 and depths_of − 1")
+        return problems
+
+
+@dataclass(frozen=True)
+class Design:
+    study: Study
+    facts: list[dict[str, str]]
+    wordings: list[str]
+
+    @classmethod
+    def parse(cls, files: dict[str, TextFile]) -> Design:
+        study = Study.parse(files["study.toml"])
+        design = cls(study, _facts(files["facts.csv"], study), _wordings(files["wordings.txt"], study))
+        prompts = len(design.facts) * len(study.relations) * len(design.wordings)
+        if not study.recipients <= prompts <= MAX_PROMPTS:
+            limits = f"from {study.recipients} (the recipients) to the limit of {MAX_PROMPTS}"
+            refuse_any("The study cannot be used:", [f"its facts and wordings make {prompts} prompts, not {limits}"])
+        return design
+
+    @property
+    def materials(self) -> dict[str, Any]:
+        return {"facts": self.facts, "wordings": self.wordings}
+
+
+ADDRESS = Kind(
+    "address",
+    Path(__file__).parent,
+    ("facts.csv", "wordings.txt"),
+    Design.parse,
+    laptop="  make address MODEL=HuggingFaceTB/SmolLM2-360M  (patchstudy address --model ...)",
+)
+
+
+def _facts(file: TextFile, study: Study) -> list[dict[str, str]]:
+    table = read_table(file, ["entity", *study.relations], optional=["continent"])
+    problems = repeats({number: row["entity"] for number, row in table.items()}, "entity")
+    if len(table) < MIN_ENTITIES:
+        problems.append(f"there are {len(table)} entities, and the study needs {MIN_ENTITIES}")
+    refuse_any(f"{file.path} cannot be used:", problems)
+    return sorted(table.values(), key=lambda row: row["entity"])
+
+
+def _wordings(file: TextFile, study: Study) -> list[str]:
+    lines = {
+        number: FIELD.sub(lambda field: f"{{{column_name(field[1])}}}", line)
+        for number, line in enumerate(file.lines, 1)
+        if line
+    }
+    problems = repeats(lines, "wording")
+    for number, line in lines.items():
+        if sorted(FIELD.findall(line)) != ["entity", "relation"]:
+            problems.append(f"row {number} must hold {{entity}} and {{relation}}, once each, and no other field")
+        if len(line) > MAX_CELL:
+            problems.append(f"row {number} is over the limit of {MAX_CELL} characters")
+    if len(lines) < study.readers.folds:
+        problems.append(f"there are {len(lines)} wordings, and readers.folds needs {study.readers.folds}")
+    refuse_any(f"{file.path} cannot be used:", problems)
+    return sorted(lines.values())
