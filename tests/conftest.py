@@ -1,0 +1,85 @@
+import os
+import shutil
+
+# Before nnsight is imported: its default host is the public service.
+os.environ["NDIF_HOST"] = "http://127.0.0.1:9"
+os.environ.pop("NDIF_API_KEY", None)
+os.environ.pop("PATCHSTUDY_DEBUG", None)
+
+import pytest
+from hypothesis import settings
+
+import tiny
+from support import ok
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """The folder of a tiny model with random weights, by architecture."""
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(name="llama"):
+        if not (root / name).exists():
+            tiny.save(tiny.build(name), root / name)
+        return root / name
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def _confirmed(tmp_path_factory):
+    run = tmp_path_factory.mktemp("confirmed") / "run"
+    ok("dev-gate", "--run", run, "--model", "rehearsal")
+    shutil.copytree(run, run.with_name("passed"))
+    ok("confirm", "--run", run)
+    return run
+
+
+@pytest.fixture
+def confirmed(_confirmed, tmp_path):
+    """A rehearsal run, gated and confirmed."""
+    return shutil.copytree(_confirmed, tmp_path / "confirmed")
+
+
+@pytest.fixture
+def passed(_confirmed, tmp_path):
+    """The same run, before confirmation."""
+    return shutil.copytree(_confirmed.with_name("passed"), tmp_path / "passed")
+
+
+@pytest.fixture(scope="session")
+def _failed(tmp_path_factory, model):
+    run = tmp_path_factory.mktemp("failed") / "run"
+    ok("dev-gate", "--run", run, "--model", model())
+    return run
+
+
+@pytest.fixture
+def failed(_failed, tmp_path):
+    """A run whose one model failed the gate."""
+    return shutil.copytree(_failed, tmp_path / "failed")
+
+
+@pytest.fixture(scope="session")
+def geographer(tmp_path_factory):
+    return tiny.geographer(tmp_path_factory.mktemp("geographer"))
+
+
+@pytest.fixture(scope="session")
+def _addressed(tmp_path_factory, geographer):
+    run = tmp_path_factory.mktemp("addressed") / "run"
+    ok("address", "--run", run, "--model", geographer, "--entity-splice")
+    return run
+
+
+@pytest.fixture
+def addressed(_addressed, tmp_path):
+    return shutil.copytree(_addressed, tmp_path / "addressed")

@@ -1,0 +1,110 @@
+"""The protocols in plain PyTorch hooks, one unpadded forward at a time. Uses nothing from the product."""
+
+import hashlib
+
+import numpy as np
+import torch
+import transformers
+
+SENTENCES = {
+    "active": "While the {actor} {verb}, the {first}| {event} the {second}.",
+    "passive": "While the {actor} {verb}, the {first}| was {event} by the {second}.",
+    "object_relative": "While the {actor} {verb}, the {first}| whom the {second} {event} smiled.",
+    "passive_relative": "While the {actor} {verb}, the {first}| by whom the {second} was {event} smiled.",
+}
+QUESTIONS = {"agent": "Who {event} someone?", "patient": "Who was {event}?"}
+
+
+class Hooked:
+    def __init__(self, folder):
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, attn_implementation="eager"
+        ).requires_grad_(False)
+        body = self.model.base_model
+        body = getattr(body, "language_model", body)
+        self.blocks = body.h if hasattr(body, "h") else body.layers
+
+    def forward(self, tokens, positions=None, layer=0, at=0, state=None, before=False):
+        """Log-probabilities, and the output (or the input) of one block at some indices, perhaps replaced."""
+        seen = []
+
+        def swap(hidden):
+            seen.append(hidden[0, at].clone())
+            if state is not None:
+                hidden[0, at] = state
+
+        block = self.blocks[layer]
+        if before:
+            hook = block.register_forward_pre_hook(lambda _, inputs: swap(inputs[0]))
+        else:
+            hook = block.register_forward_hook(lambda _, __, out: swap(out[0] if isinstance(out, tuple) else out))
+        with hook:
+            ids, places = torch.tensor([tokens]), torch.tensor([positions or range(len(tokens))])
+            logits = self.model(input_ids=ids, position_ids=places, attention_mask=torch.ones_like(ids)).logits
+        return logits[0].double().log_softmax(-1), seen[0]
+
+
+def control(own, donor, direction):
+    return own + (donor - own).norm() * direction / direction.norm()
+
+
+def normal(text, width):
+    seed = int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "big")
+    return torch.from_numpy(np.random.default_rng(seed).normal(size=width).astype(np.float32))
+
+
+def v4_cell(hooked, family, template, reversal, layer=None, candidate=" {}.", seed="v4", keep_positions=True):
+    """(condition, or direction and kind) -> the two candidates' log p, and then the was/comma contrast.
+
+    The template is a whole prompt, with | after the site. The gap removes the last comma before it.
+    """
+    encode = hooked.tokenizer.encode
+    layer = round(17 / 25 * (len(hooked.blocks) - 1)) if layer is None else layer
+    names = [family["participant_a"], family["participant_b"]][:: -1 if reversal else 1]
+    was, comma = encode(" was")[-1], encode(",")[-1]
+
+    def run(condition, actor="actor", state=None):
+        words = family | {"first": names[0], "second": names[1], "actor": family[actor]}
+        head, tail = template.format(**words).split("|")
+        site, start = len(encode(head)) - 1, len(encode(head + tail))
+        gap = len(encode(head[: head.rindex(",")]))
+        scores = []
+        for name in names:
+            tokens = encode(head + tail + candidate.format(name))
+            kept = [i for i in range(len(tokens)) if condition == "clean" or i != gap]
+            positions = kept if keep_positions else None
+            logp, own = hooked.forward([tokens[i] for i in kept], positions, layer, kept.index(site), state)
+            scores.append(sum(logp[kept.index(i) - 1, tokens[i]].item() for i in range(start, len(tokens))))
+        return [*scores, (logp[kept.index(site), was] - logp[kept.index(site), comma]).item()], own
+
+    found, states = {}, {}
+    for condition in ("clean", "gap"):
+        found[condition], states[condition] = run(condition)
+    for donor, recipient in (("clean", "gap"), ("gap", "clean")):
+        direction, own = f"{donor}_to_{recipient}", states[recipient]
+        random = normal(f"{seed}:{family['event']}:{reversal}:{direction}", len(own))
+        patches = {
+            "cross": states[donor],
+            "identity": own,
+            "lexical": control(own, states[donor], run(recipient, "lexical_actor")[1] - own),
+            "random": control(own, states[donor], random),
+        }
+        found |= {(direction, kind): run(recipient, state=state)[0] for kind, state in patches.items()}
+    return found
+
+
+def v4_template(demonstrations, construction, question):
+    return f"{demonstrations}\n\nSentence: {SENTENCES[construction]}\nQuestion: {QUESTIONS[question]}\nAnswer: the"
+
+
+def distance(cell, expected):
+    """The largest difference between one cell of a patching result and `v4_cell`'s."""
+    errors = []
+    for key, values in expected.items():
+        stage, labels = ("baseline", ["condition"]) if isinstance(key, str) else ("patched", ["direction", "kind"])
+        own = cell.sel(dict(zip(labels, np.atleast_1d(key), strict=True)))
+        errors += [*(own[f"{stage}_logp"].sel(candidate=["first", "second"]).values - values[:2])]
+        if f"{stage}_ancillary" in own:
+            errors.append(own[f"{stage}_ancillary"].item() - values[2])
+    return np.abs(errors).max()

@@ -1,0 +1,99 @@
+"""Run the command as a user does, and edit files as a user might."""
+
+import csv
+import json
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+import xarray as xr
+from typer.testing import CliRunner
+
+from patchstudy.study.cli import app
+
+ROOT = Path(__file__).parents[1]
+V4, ADDRESS = ROOT / "study" / "v4", ROOT / "study" / "address"
+REHEARSAL = V4 / "rehearsal"
+
+# Names of several words and tokens, and two actors of unequal length.
+FAMILIES = """event,participant_a,participant_b,verb,actor,lexical_actor
+assisted,chief surgeon,dentist,watched,guard,night watchman
+praised,baker,maître d'hôtel,served,old waiter,servant
+followed,zoologist,soldier,fought,boxer,wrestler
+warned,pilot,bus driver,phoned,manager,director
+"""
+PAIRS = """item,construction,ambiguous,unambiguous,disambiguator
+a,NPZ,While the guard watched the surgeon left the room.,"While the guard watched, the surgeon left the room.",left
+b,NPZ,While the boxer fought the zoologist vanished again.,"While the boxer fought, the zoologist vanished again.",vanished
+c,NPZ,While the dean paid the poet smiled at us.,"While the dean paid, the singer smiled at us.",smiled
+a,MVRR,The pilot sent the file smiled at last.,The pilot who was sent the file smiled at last.,smiled
+d,MVRR,The baker paid the fee left the shop.,The baker who was paid the fee left the shop.,left
+"""
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
+
+
+def ok(*arguments):
+    result = invoke(*arguments)
+    assert result.exit_code == 0, result.stderr
+    return result.stdout
+
+
+def refused(*arguments):
+    """The one message of a command that must fail."""
+    result = invoke(*arguments)
+    assert result.exit_code != 0, result.stdout
+    _, message = result.stderr.split("patchstudy: ")
+    assert "Traceback" not in message and "Unexpected" not in message, message
+    return message
+
+
+def write(name, text):
+    Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return Path(name).resolve()
+
+
+def edit(path, old, new):
+    text = Path(path).read_text()
+    assert old in text
+    Path(path).write_text(text.replace(old, new))
+
+
+def rows(text):
+    return list(csv.DictReader(text.splitlines()))
+
+
+def load(run, name):
+    return xr.load_dataset(Path(run) / f"{name}.nc")
+
+
+def events(run, kind=None):
+    found = [json.loads(line) for line in (Path(run) / "history.jsonl").read_text().splitlines()]
+    return [event for event in found if kind in (None, event["event"])]
+
+
+def outcomes(run):
+    return [event["outcome"] for event in events(run, "ended")]
+
+
+def outside(name):
+    """Other people's data, which this repository may not hold."""
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"../shared/data/{name} is absent")
+    return path
+
+
+def install(requirement, folder):
+    """The command of a new environment that has this environment's libraries, but not the checkout."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    python = Path(folder) / "bin" / "python"
+    pip = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-deps", requirement]
+    subprocess.run(pip, check=True)
+    [packages] = Path(folder).glob("lib/*/site-packages")
+    (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    return python.with_name("patchstudy")

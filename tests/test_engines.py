@@ -1,0 +1,118 @@
+"""Both engines against plain hooks, through the command line."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+
+import reference
+from patchstudy.study.v4 import datasets, items, schema
+from patchstudy.traces import job
+from patchstudy.traces.checkpoint import TREE_ARCHITECTURES
+from support import FAMILIES, edit, load, ok, refused, rows, write
+
+LEAD = "Sentence: The queen thanked the knight.\nQuestion: Who was thanked?\nAnswer: the knight."
+CELLS = [
+    ("active", "agent", 0),
+    ("passive", "patient", 1),
+    ("object_relative", "patient", 0),
+    ("passive_relative", "agent", 1),
+]
+
+
+def explore(folder, *flags, run="run"):
+    materials = "--families", write("families.csv", FAMILIES), "--demonstrations", write("lead.txt", LEAD)
+    ok("dev-gate", "--run", run, "--model", folder, *materials, *flags)
+    ok("explore", "--run", run)
+    return load(run, "exploration")
+
+
+def distance(folder, result):
+    hooked, families = reference.Hooked(folder), {row["event"]: row for row in rows(FAMILIES)}
+    errors = []
+    for event, (construction, question, reversal) in zip(itertools.cycle(result["family"].values), CELLS, strict=False):
+        if construction in result["construction"]:
+            cell = result.sel(family=event, construction=construction, question=question, reversal=reversal)
+            template = reference.v4_template(LEAD, construction, question)
+            errors.append(reference.distance(cell, reference.v4_cell(hooked, families[event], template, reversal)))
+    return max(errors)
+
+
+def one_construction():
+    """A quarter of V4, since the literal engine is slow."""
+    ok("init", "study")
+    with open("study/study.toml") as file:  # noqa: PTH123
+        dropped = ("active.", "passive.", "object_relative.", "event_", "semantic", "construction_", "counterfactual")
+        text = "".join(line for line in file if not line.startswith(dropped))
+    write("study/study.toml", text)
+    for signs in ("active = 1, passive = 1, object_relative = 1, ", "active = 1, passive = -1, object_relative = -1, "):
+        edit("study/study.toml", signs, "")
+    return "--study", "study"
+
+
+@pytest.mark.parametrize("name", [*sorted(TREE_ARCHITECTURES), "gemma3"])
+def test_tree_agrees_with_hooks(model, name):
+    result = explore(model(name))
+    assert result.attrs["engine"] == "tree"
+    assert distance(model(name), result) < 1e-4
+    assert abs(result["patched_logp"].sel(kind="cross") - result["patched_logp"].sel(kind="identity")).max() > 0.01
+    assert (result["candidate_token"] >= 0).sum("token").max() > 4
+
+
+@pytest.mark.parametrize("name", ["gemma3_text", "gemma3", "llama", "gpt2"])
+def test_literal_agrees_with_hooks(model, name):
+    result = explore(model(name), "--engine", "literal", *one_construction())
+    assert result.attrs["engine"] == "literal"
+    assert result.attrs["causal_prefix_error"] <= 1e-5
+    assert distance(model(name), result) < 1e-4
+
+
+def test_an_alibi_model_runs_literally_and_says_so(model):
+    result = explore(model("bloom"), *one_construction())
+    assert "ran literally" in ok("explore", "--run", "run")
+    assert "no position ids" in result.attrs["deviations"]
+    assert distance(model("bloom"), result) < 1e-4
+
+
+def wrong_layer(patch):
+    patch.setattr(schema.Site, "block", lambda site, blocks: round(17 / 25 * (blocks - 1)) - 1)
+
+
+def wrong_site(patch):
+    site = items.Pair.site
+    patch.setattr(items.Pair, "site", lambda *args: replace(site(*args), at=(site(*args).at[0] - 1,)))
+
+
+def closed_gap(patch):
+    without = job.Prompt.without
+    patch.setattr(job.Prompt, "without", lambda *args: job.Prompt.of(without(*args).tokens))
+    patch.setattr(items.Pair, "site", lambda p, c, region: job.Span(p.prompts[c], (p.sites[region] - (c == "gap"),)))
+
+
+def wrong_seed(patch):
+    seed = datasets.random_seed
+    patch.setattr(datasets, "random_seed", lambda *args: int.from_bytes(seed(*args).to_bytes(8, "big"), "little"))
+
+
+@pytest.mark.parametrize("fault", [wrong_layer, wrong_site, closed_gap, wrong_seed])
+def test_the_reference_catches_a_fault_planted_in_the_product(model, monkeypatch, fault):
+    fault(monkeypatch)
+    assert distance(model("gemma3_text"), explore(model("gemma3_text"))) > 1e-3
+
+
+def test_the_cross_check_stops_a_tree_that_ignores_the_sliding_window(model, monkeypatch):
+    from patchstudy.traces import tree
+
+    plan = tree.plan
+    monkeypatch.setattr(tree, "plan", lambda job, width, windows: plan(job, width, dict.fromkeys(windows)))
+    assert "engines differ" in refused("dev-gate", "--run", "run", "--model", model("gemma3_text"))
+    assert "no development result" in refused("power", "run", "--accuracy", 0.9)
+
+
+@pytest.mark.parametrize(
+    "flags", [("--batch-size", 2), ("--device-map", "auto", "--max-memory", "cpu=250KB")], ids=["batch", "disk"]
+)
+def test_placement_and_batching_change_no_number(model, flags):
+    plain, other = explore(model()), explore(model(), *flags, run="other")
+    assert abs(plain["patched_logp"] - other["patched_logp"]).max() < 1e-4
+    assert ("over cpu, disk" in other.attrs["deviations"]) == ("--device-map" in flags)

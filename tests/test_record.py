@@ -1,0 +1,175 @@
+"""What is frozen stays frozen, and the audit names whatever has not."""
+
+import http.server
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xarray as xr
+
+import tiny
+from patchstudy import analysis
+from patchstudy.study import folder
+from support import REHEARSAL, ROOT, V4, edit, events, load, ok, refused, write
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "words"),
+    [
+        ("study/study.toml", '"17/25"', "2", "site.layer: '17/25' → 2"),
+        ("study/families.csv", "dentist", "doctor", "the families"),
+        ("study/demonstrations.txt", "queen", "king", "the demonstrations"),
+        ("model/config.json", '"sliding_window": 48', '"sliding_window": 49', "The model model has changed"),
+    ],
+)
+def test_confirm_names_what_changed_since_the_gate(name, old, new, words):
+    ok("init", "study")
+    shutil.copytree(REHEARSAL, "model")
+    ok("dev-gate", "--run", "run", "--study", "study", "--model", "model")
+    edit(name, old, new)
+    assert words in refused("confirm", "--run", "run")
+    assert len(events("run", "started")) == 1
+
+
+def test_flags_cannot_change_a_frozen_run(passed, model):
+    other = write("other.csv", (V4 / "families.csv").read_text().replace("dentist", "doctor"))
+    assert "the families" in refused("confirm", "--run", passed, "--families", other)
+    assert "the model" in refused("dev-gate", "--run", passed, "--model", model())
+    assert "the engine" in refused("confirm", "--run", passed, "--engine", "literal")
+    assert "another kind" in refused("address", "--run", passed)
+
+
+def test_changed_source_needs_a_disclosure_which_is_kept(passed, monkeypatch):
+    changed = folder._source_files() | {"study/new.py": b""}
+    monkeypatch.setattr(folder, "_source_files", lambda: changed)
+    assert "--disclose" in refused("confirm", "--run", passed)
+    ok("confirm", "--run", passed, "--disclose", "fixed a typo")
+    assert "fixed a typo" in load(passed, "confirmation").attrs["deviations"]
+    assert len(list(passed.glob("source/*.zip"))) == 2
+    ok("audit", passed)
+
+
+def test_a_finished_stage_is_shown_and_not_overwritten(confirmed):
+    def contents():
+        return {path: path.read_bytes() for path in confirmed.rglob("*.*") if path.name != ".lock"}
+
+    before = contents()
+    assert "first_mention" in ok("confirm", "--run", confirmed)
+    assert "PASSED" in ok("dev-gate", "--run", confirmed)
+    assert contents() == before
+
+
+def test_the_history_has_each_attempts_facts_and_no_secret(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    monkeypatch.setenv("NDIF_API_KEY", "ndif_secret")
+    ok("dev-gate", "--run", "run", "--model", "rehearsal")
+    [started], [observed], [ended] = (events("run", name) for name in ("started", "observed", "ended"))
+    assert {"torch", "nnsight", "transformers"} <= set(started["versions"])
+    assert (observed["dtype"], observed["eager_attention"], observed["true_float32"]) == ("float32", True, True)
+    assert ended["peak_bytes"] > 1e8 and ended["seconds"] > 0
+    assert not any(b"_secret" in path.read_bytes() for path in Path("run").rglob("*.*"))
+
+
+def change(run, name, value, **cell):
+    dataset = load(run, "confirmation")
+    dataset[name].loc[{dim: dataset[dim].values[0] for dim in dataset[name].dims} | cell] += value
+    dataset.to_netcdf(run / "confirmation.nc")
+
+
+def swap_stages(run):
+    lines = (run / "history.jsonl").read_text().splitlines(keepends=True)
+    at = next(index for index, line in enumerate(lines) if '"confirmation"' in line)
+    (run / "history.jsonl").write_text("".join([lines[0], *lines[at:], *lines[1:at]]))
+
+
+TAMPERING = {
+    "patched_logp differs from the sum over its tokens at family=": lambda run: change(run, "patched_logp", 0.01),
+    "effect_low differs": lambda run: change(run, "effect_low", 0.01),
+    "baseline_logp has a missing cell at family=": lambda run: change(run, "baseline_logp", np.nan),
+    "patch_norm is not matched": lambda run: change(run, "patch_norm", 0.1, kind="random"),
+    "the identity patch moves patched_ancillary": lambda run: change(run, "patched_ancillary", 1e-3, kind="identity"),
+    "frozen/families.csv is missing or has changed": lambda run: edit(run / "frozen/families.csv", "poet", "bard"),
+    "missing or unknown cells, in the families": lambda run: (
+        load(run, "confirmation").isel(family=slice(1, None)).to_netcdf(run / "confirmation.nc")
+    ),
+    "the history was reordered": swap_stages,
+    "before that model had passed the gate": swap_stages,
+    "line 2 was edited": lambda run: edit(run / "history.jsonl", '"stage": "development"', '"stage": "other"'),
+    "record.json has changed": lambda run: edit(run / "record.json", "dry run", "real run"),
+    ".zip is missing or has changed": lambda run: next(run.glob("source/*")).unlink(),
+    "confirmation.nc is missing": lambda run: (run / "confirmation.nc").unlink(),
+}
+
+
+@pytest.mark.parametrize("words", TAMPERING)
+def test_the_audit_names_each_change(confirmed, words):
+    TAMPERING[words](confirmed)
+    assert words in refused("audit", confirmed)
+
+
+@pytest.mark.parametrize("command", [["audit"], ["report"], ["export"], ["confirm", "--run"]])
+def test_a_missing_or_damaged_folder_gets_one_message(passed, command):
+    assert "no run folder" in refused(*command, "absent")
+    (passed / "record.json").write_text("{")
+    assert "record.json is missing or damaged" in refused(*command, passed)
+
+
+def test_a_model_too_large_for_the_machine_is_refused_from_its_config(tmp_path):
+    folder = tiny.save(tiny.build("llama"), tmp_path / "model")
+    edit(folder / "config.json", '"intermediate_size": 48', '"intermediate_size": 4000000000')
+    assert "GB in float32" in refused("dev-gate", "--model", folder)
+    assert "no config.json" in refused("dev-gate", "--model", "./absent")
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.send_response(403 if "gemma" in self.path else 404)
+        self.send_header("X-Error-Code", "GatedRepo" if "gemma" in self.path else "RepoNotFound")
+        self.end_headers()
+
+    do_GET = do_HEAD
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"), [([], ["gated model", "hf auth login", "make demo"]), (["--model", "no/such"], ["spelling"])]
+)
+def test_a_gated_or_mistyped_model_gets_one_message(tmp_path, flags, words):
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        own = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_HOME": str(tmp_path),
+            "PATH": os.environ["PATH"],
+        }
+        command = [Path(sys.executable).with_name("patchstudy"), "dev-gate", *flags]
+        done = subprocess.run(command, env=own, capture_output=True, text=True, check=False)
+        hub.shutdown()
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert all(word in done.stderr for word in words), done.stderr
+
+
+@pytest.mark.parametrize("name", ["v4", "address", "surprisal"])
+def test_a_stored_run_of_format_version_1_opens_whole(tmp_path, name):
+    """These were written by the first release. Never write them again: add a fixture for each new version."""
+    shutil.unpack_archive(ROOT / "tests" / "data" / "format-1.tar.xz", tmp_path, filter="data")
+    run = analysis.open_run(name)
+    for result, expected in json.loads(Path("expected.json").read_text())[name].items():
+        for variable, (shape, total) in expected.items():
+            assert list(run[result][variable].shape) == shape
+            assert np.nansum(run[result][variable].values) == pytest.approx(total, rel=1e-12)
+    assert "audit passed" in ok("audit", name)
+    ok("report", name)
+    if name == "v4":
+        xr.testing.assert_allclose(analysis.contrasts(run.patching)["effect_low"], run.patching["effect_low"])
+        assert "first_mention" in ok("confirm", "--run", name)
+
+
+def test_a_later_format_is_refused_by_name(passed):
+    edit(passed / "record.json", '"format_version": 1', '"format_version": 2')
+    assert "Upgrade" in refused("report", passed)

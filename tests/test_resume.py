@@ -1,0 +1,155 @@
+"""Whatever stops a run, the same command continues it to the same numbers."""
+
+import errno
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import filelock
+import pytest
+import xarray as xr
+
+from patchstudy.study import storage
+from patchstudy.traces.engine import Engine
+from support import edit, events, load, ok, outcomes, refused
+
+# One interpreter forks every attempt, so that torch is imported once. It has run no threads by then.
+KILLER = """
+import itertools, json, os, random, signal, sys
+import nnsight, transformers.models.gemma3.modeling_gemma3, transformers.models.auto.modeling_auto, torch
+from patchstudy.study.cli import app
+import patchstudy.study.v4.stages, patchstudy.traces.engine, patchstudy.traces.local
+
+def attempt(command, point):
+    if pid := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    calls = itertools.count(1)
+    def dying(function):
+        def call(*args):
+            if next(calls) == point:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return function(*args)
+        return call
+    os.fsync, os.replace = dying(os.fsync), dying(os.replace)
+    os._exit(app(command, standalone_mode=False) or 0)
+
+rng, kills = random.Random(0), []
+for run in itertools.count():
+    for command in (["dev-gate", "--model", "rehearsal"], ["confirm"]):
+        while status := attempt([*command, "--run", f"run{run}"], rng.randint(1, 45) if len(kills) < 20 else 0):
+            assert status == -signal.SIGKILL, status
+            kills.append(command[0])
+    if len(kills) == 20:
+        break
+json.dump(kills, open("kills.json", "w"))
+"""
+
+
+def assert_same_as_unbroken(run, unbroken):
+    for name in ("development", "confirmation"):
+        xr.testing.assert_equal(load(run, name), load(unbroken, name))
+    assert "audit passed" in ok("audit", run)
+
+
+def test_killed_at_twenty_seeded_points(confirmed):
+    done = subprocess.run([sys.executable, "-c", KILLER], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    kills, runs = json.loads(Path("kills.json").read_text()), list(Path().glob("run?"))
+    assert len(kills) == 20 and set(kills) == {"dev-gate", "confirm"}
+    assert any("killed" in outcomes(run) for run in runs)
+    for run in runs:
+        assert_same_as_unbroken(run, confirmed)
+
+
+def fail_on_call(patch, owner, name, number, error):
+    function, calls = getattr(owner, name), []
+
+    def failing(*args, **kwargs):
+        calls.append(args)
+        if len(calls) in number:
+            error()
+        return function(*args, **kwargs)
+
+    patch.setattr(owner, name, failing)
+    return calls
+
+
+def throw(error):
+    def call():
+        raise error
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("error", "words", "outcome"),
+    [
+        (throw(KeyboardInterrupt()), "Interrupted", "interrupted"),
+        (lambda: os.kill(os.getpid(), 15), "Interrupted", "interrupted"),
+        (throw(MemoryError()), "Out of memory", "out of memory"),
+    ],
+    ids=["ctrl-c", "sigterm", "memory"],
+)
+def test_an_interruption_is_recorded_and_only_the_rest_is_run(passed, confirmed, monkeypatch, error, words, outcome):
+    calls = fail_on_call(monkeypatch, Engine, "score", [5], error)
+    assert words in refused("confirm", "--run", passed)
+    assert len(calls) == 5  # no automatic retry
+    ok("report", passed)
+    assert "confirmation unfinished" in (passed / "report.html").read_text()
+    assert f"confirmation, {outcome}" in ok("confirm", "--run", passed)
+    assert len(calls) == 8  # the cross-check and six families, one of them twice
+    assert outcomes(passed) == ["finished", outcome, "finished"]
+    assert_same_as_unbroken(passed, confirmed)
+
+
+@pytest.mark.parametrize("first", [1, 9, 14, 33, 35])
+def test_a_disk_that_fills_and_stays_full_loses_nothing(passed, confirmed, monkeypatch, first):
+    with monkeypatch.context() as patch:
+        fail_on_call(patch, os, "fsync", range(first, 999), throw(OSError(errno.ENOSPC, "No space left on device")))
+        assert "disk is full" in refused("confirm", "--run", passed)
+    ok("confirm", "--run", passed)
+    assert_same_as_unbroken(passed, confirmed)
+
+
+def test_a_file_that_a_notebook_has_open_is_replaced_whole(tmp_path):
+    path = tmp_path / "result.nc"
+    storage.write_dataset(path, xr.Dataset({"x": ("label", [1.0])}, {"label": ["active"]}))
+    with xr.open_dataset(path) as held:
+        storage.write_dataset(
+            path,
+            xr.concat(
+                [xr.load_dataset(path), xr.Dataset({"x": ("label", [2.0])}, {"label": ["passive_relative"]})], "label"
+            ),
+        )
+        assert held["x"].values.tolist() == [1]
+    assert xr.load_dataset(path)["label"].values.tolist() == ["active", "passive_relative"]
+
+
+def test_the_time_limit_stops_each_attempt_and_each_makes_progress(confirmed):
+    ok("init", "study")
+    edit("study/study.toml", "time_limit_minutes = 30", "time_limit_minutes = 0.00001")
+    command = "dev-gate", "--run", "run", "--study", "study", "--model", "rehearsal", "--batch-size", 3
+    for _ in range(2):
+        assert "time limit" in refused(*command)
+    ok(*command)
+    assert outcomes("run") == ["time limit", "time limit", "finished"]
+    xr.testing.assert_allclose(
+        load("run", "development")["margin"], load(confirmed, "development")["margin"], atol=1e-4
+    )
+
+
+def test_a_damaged_saved_part_is_scored_again(passed, confirmed, monkeypatch):
+    fail_on_call(monkeypatch, Engine, "score", [4], throw(KeyboardInterrupt()))
+    refused("confirm", "--run", passed)
+    for part in passed.glob("parts/*/*"):
+        part.write_bytes(part.read_bytes().replace(b"[-", b"[ "))
+    ok("confirm", "--run", passed)
+    assert_same_as_unbroken(passed, confirmed)
+
+
+def test_a_second_process_is_refused(passed):
+    with filelock.FileLock(passed / ".lock"):
+        assert "Another patchstudy process" in refused("confirm", "--run", passed)
+    assert len(events(passed, "started")) == 1
