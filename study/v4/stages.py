@@ -150,25 +150,26 @@ def explore(request: Request) -> None:
 def _patch(run: Opened[Design], model: Model, stage: str, evidence: str, deviations: list[str]) -> None:
     if run.folder._finished(stage):  # by another process, while this one waited to start
         return
-    design, split = run.design, "confirmation" if stage == "confirmation" else "development"
-    checkpoint, site = run.checkpoint(model), design.study.site
-    families = align(design, model, getattr(design, split))
-    patching = datasets.Patching(design, site.region, [site.block(checkpoint.blocks)], KINDS, ancillary=True)
+    split = "confirmation" if stage == "confirmation" else "development"
+    run.checkpoint(model)
+    families = align(run.design, model, getattr(run.design, split))
     with attempt(run, stage, model) as scorer:
-        jobs = [patching.job(family) for family in families]
-        scores = scorer.score(jobs, f"{split.capitalize()} families")
-        dataset = patching.shared(families).assign(
-            patching.scores(families, scores, Encoder(checkpoint)).squeeze("layer", drop=True)
-        )
-        dataset = dataset.assign(contrasts(dataset)).assign_attrs(
-            result="patching",
-            title=stage.capitalize(),
-            split=split,
-            layer=patching.layers[0],
-            region=site.region,
-            interventions=sum(query.patch is not None for job in jobs for query in job.queries),
-        )
+        dataset = patch(run.design, families, scorer).assign_attrs(title=stage.capitalize(), split=split)
         run.folder.publish(stage, verified(stamp(dataset, scorer, model, evidence, deviations)))
+
+
+def patch(design: Design, families: datasets.Families, scorer: Scorer) -> xr.Dataset:
+    """The patching stage at the study's site."""
+    checkpoint, site = scorer.engine.checkpoint, design.study.site
+    layer = site.block(checkpoint.blocks)
+    patching = datasets.Patching(design, site.region, [layer], KINDS, ancillary=True)
+    jobs = [patching.job(family) for family in families]
+    scores = patching.scores(families, scorer.score(jobs, "Families"), Encoder(checkpoint))
+    dataset = patching.shared(families).assign(scores.squeeze("layer", drop=True))
+    count = sum(query.patch is not None for job in jobs for query in job.queries)
+    return dataset.assign(contrasts(dataset)).assign_attrs(
+        result="patching", layer=layer, region=site.region, interventions=count
+    )
 
 
 def patch_map(request: Request, regions: Sequence[str], controls: bool) -> None:

@@ -1,0 +1,88 @@
+# Settings: RUN=folder  MODEL="id ..."  STUDY=file  REMOTE=1  DISCLOSE="reason"  ARGS="other flags"
+PYTHON ?= python3
+BIN := .venv/bin
+PATCHSTUDY := $(BIN)/patchstudy
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+SMALL := HuggingFaceTB/SmolLM2-135M
+
+# Users' text reaches the shell as one quoted word, and make does not expand it.
+quote = '$(subst ','\'',$(1))'
+given = $(if $(filter command line,$(origin $(1))),$(value $(1)))
+flag = $(if $(call given,$(2)),$(1) $(call quote,$(call given,$(2))))
+unexport RUN MODEL STUDY DISCLOSE
+models = $(if $(shell test -d $(call quote,$(call given,MODEL)) && echo folder),$(call flag,--model,MODEL),\
+	$(foreach name,$(call given,MODEL),--model $(call quote,$(name))))
+where = $(call flag,--run,RUN) $(if $(filter-out 0,$(REMOTE)),--remote) $(call flag,--disclose,DISCLOSE)
+flags = $(strip $(models) $(call flag,--study,STUDY)) $(where) $(ARGS)
+folder = $(call quote,$(or $(call given,RUN),runs/latest))
+
+.NOTPARALLEL:
+.PHONY: help install dev-gate address surprisal check confirm explore map report audit export notebook \
+	demo rehearse test lint test-remote bench
+
+help:
+	@echo 'Try:      make demo, make rehearse'
+	@echo 'Run:      make check, dev-gate, confirm, explore, map, address, surprisal'
+	@echo 'Read:     make report, notebook, audit, export'
+	@echo 'Develop:  make test, test-remote, bench'
+	@sed -n '1s/^# //p' Makefile
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: set PYTHON=")'
+	@echo 'Installing into .venv, which takes a few minutes the first time'
+	@$(PYTHON) -m venv .venv
+	@$(PIP) --editable .
+	@mkdir -p build/typing/patchstudy
+	@for name in study traces analysis; do ln -sfn ../../../$$name build/typing/patchstudy/$$name; done
+	@touch $@
+
+.venv/.with-%: .venv/.installed
+	$(PIP) --editable '.[$*]'
+	@touch $@
+
+dev-gate address surprisal: install
+	@$(PATCHSTUDY) $@ $(flags) --latest
+
+check confirm explore map: install
+	@$(PATCHSTUDY) $@ $(flags)
+
+report audit export: install
+	@$(PATCHSTUDY) $@ $(folder) $(ARGS)
+
+# A copy, so that your edits and outputs stay out of the repository.
+notebook: .venv/.with-notebook
+	@mkdir -p runs
+	@test -e runs/results.ipynb || cp docs/results.ipynb runs/results.ipynb
+	PATCHSTUDY_RUN=$(folder) PATCHSTUDY_HOME="$$PWD" $(BIN)/jupyter lab runs/results.ipynb $(ARGS)
+
+demo: install
+	@$(PATCHSTUDY) dev-gate $(if $(call given,MODEL),,--model $(SMALL)) $(flags) --latest
+	@$(PATCHSTUDY) explore $(where)
+	@$(PATCHSTUDY) report $(folder)
+
+rehearse: install
+	@$(PATCHSTUDY) dev-gate --model rehearsal $(where) --latest
+	@$(PATCHSTUDY) confirm $(where)
+
+test: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
+
+lint: .venv/.with-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	MYPYPATH=build/typing $(BIN)/mypy -p patchstudy
+	PYTHONPATH=build/typing $(BIN)/lint-imports --no-cache
+
+test-remote: .venv/.with-test
+	bash tests/remote/run.sh $(ARGS)
+
+# PEERS=1 adds TransformerLens, in an environment of its own since it pins an older transformers.
+bench: $(if $(PEERS),build/peers/.installed,install)
+	$(if $(PEERS),build/peers,.venv)/bin/python -m benchmarks.patching $(call flag,--model,MODEL) $(ARGS)
+
+build/peers/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv build/peers
+	build/peers/bin/pip install --quiet --constraint constraints.txt --editable '.[peers]'
+	@touch $@

@@ -1,0 +1,53 @@
+"""The least time in which this machine could do a job's matrix products."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from patchstudy.traces.checkpoint import Checkpoint
+from patchstudy.traces.job import Job, Prompt
+
+
+def matrix_rate(device: str) -> float:
+    """Float32 operations a second: the best of ten large products."""
+    size = 2048 if device == "cpu" else 8192
+    one, other = torch.randn(2, size, size, device=device)
+    times = []
+    for _ in range(10):
+        started = time.perf_counter()
+        torch.nn.functional.linear(one, other)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return 2 * size**3 / min(times)
+
+
+def operations(jobs: Sequence[Job], checkpoint: Checkpoint, module: Any) -> float:
+    """Each distinct token in context once through the weights, and again after each patch that reaches it.
+
+    The head counts only where a score is read. Attention's own products and the cross-check do not count.
+    """
+    unpatched: set[Any] = set()
+    patched: set[Any] = set()
+    reads: set[Any] = set()
+
+    def node(prompt: Prompt, index: int) -> int:
+        return hash((prompt.tokens[: index + 1], prompt.positions[: index + 1]))
+
+    for query in (query for job in jobs for query in job.queries):
+        patch, edit = query.patch, None
+        if patch:
+            toward = patch.toward if isinstance(patch.toward, int) else None
+            edit = (patch.layer, toward, *(node(span.prompt, span.at[0]) for span in patch.sources))
+            unpatched |= {node(span.prompt, i) for span in patch.sources for i in range(span.at[0] + 1)}
+        for tokens in query.candidates:
+            whole = query.prompt.followed_by(tokens[:-1])
+            nodes = [node(whole, index) for index in range(len(whole.tokens))]
+            unpatched.update(nodes)
+            patched.update((edit, each) for each in nodes[patch.at[0] if patch else len(nodes) :])
+            reads.update((edit, each) for each in [*nodes[-len(tokens) :], *(nodes[i] for i, _ in query.probes)])
+    block = sum(p.numel() for p in module.get_submodule(checkpoint.layout["blocks"])[0].parameters() if p.dim() == 2)
+    passes = len(unpatched) * checkpoint.blocks + sum(checkpoint.blocks - 1 - edit[0] for edit, _ in patched)
+    return 2.0 * (passes * block + len(reads) * checkpoint.width * checkpoint.vocabulary)

@@ -1,0 +1,140 @@
+"""Time V4's patching stage: the tree engine, the literal one, two peers, and the machine's floor."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from patchstudy.analysis.v4.protocol import KINDS
+from patchstudy.study import folder, models
+from patchstudy.study.options import Options
+from patchstudy.study.scoring import Scorer
+from patchstudy.study.tokens import Encoder
+from patchstudy.study.v4 import datasets, items, stages
+from patchstudy.study.v4.design import Design
+from patchstudy.traces import local
+from patchstudy.traces.checkpoint import Checkpoint
+from patchstudy.traces.engine import Engine
+
+from . import floor, peers
+
+# Gemma 3's shapes, which cost what the real weights do: blocks, width, MLP, heads, key-value heads, head width.
+SHAPES = {"gemma-12b-shape": (48, 3840, 15360, 16, 8, 256), "gemma-27b-shape": (62, 5376, 21504, 32, 16, 128)}
+LITERAL_CELLS = 4
+
+
+def load(name: str, blocks: int | None, device: str, scratch: Path) -> tuple[Checkpoint, local.Local]:
+    if name not in SHAPES:
+        checkpoint = models.describe(models.Model.named(name))
+        return checkpoint, local.Local.load(checkpoint, device)
+    fields = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim"
+    shape = dict(zip(fields.split(), (blocks or SHAPES[name][0], *SHAPES[name][1:]), strict=True))
+    config = transformers.Gemma3TextConfig(vocab_size=262_208, sliding_window=1024, **shape)
+    config.save_pretrained(scratch)
+    for path in models.REHEARSAL.glob("tokenizer*"):  # a token a word, much as Gemma's gives
+        shutil.copy(path, scratch)
+    with torch.device(device):
+        module = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    return models.describe(models.Model.named(str(scratch))), local.Local(module)
+
+
+def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    started = time.perf_counter()
+    result = work()
+    return time.perf_counter() - started, result
+
+
+def tree_stage(design: Design, engine: Engine, batch_size: int | None, scratch: Path) -> Any:
+    """From text to contrasts, with every check and with each family saved."""
+    path = Path(tempfile.mkdtemp(dir=scratch))
+    folder.freeze(path, {}, dict.fromkeys(["kind", "models", "settings", "protocol", "study"]))
+    tolerances = design.study.tolerances.model_dump()
+    scorer = Scorer(engine, folder.RunFolder(path), "bench", Options(batch_size=batch_size), tolerances, lambda: None)
+    families = items.build(design, design.development, Encoder(engine.checkpoint), [design.study.site.region])
+    return stages.patch(design, families, scorer)
+
+
+def whole_process(name: str, device: str, scratch: Path) -> float:
+    def run(*arguments: str) -> None:
+        command = [Path(sys.executable).with_name("patchstudy"), *arguments, "--run", scratch / "run"]
+        subprocess.run(command, check=True, capture_output=True)
+
+    run("dev-gate", "--model", name, "--device", device)
+    return timed(partial(run, "explore"))[0]
+
+
+def measure(options: argparse.Namespace, scratch: Path) -> None:
+    design, device = Design.shipped(), local.choose_device(options.device)
+    rows = {}
+    if options.model not in SHAPES and not options.tree_only:
+        rows["whole `explore` process"] = whole_process(options.model, device, scratch), "all", None
+    checkpoint, backend = load(options.model, options.blocks, device, scratch)
+    engine, site = Engine(checkpoint, backend), design.study.site
+    layer = site.block(checkpoint.blocks)
+    families = items.build(design, design.development, Encoder(checkpoint), [site.region])
+    patching = datasets.Patching(design, site.region, [layer], KINDS, ancillary=True)
+    runs = []
+    for _ in range(3):
+        backend.stems.clear()
+        runs.append(timed(partial(tree_stage, design, engine, options.batch_size, scratch))[0])
+    tree = float(np.median(runs))
+    rows["tree, checks included"] = tree, f"all; median of {', '.join(f'{s:.1f}' for s in runs)}", None
+    usage = backend.hardware()
+
+    def compare(name: str, sample: list[items.Item], scoring: Callable[[Any], Any]) -> None:
+        job, cells = patching.job(sample), sum(map(len, families))
+        seconds, totals = timed(partial(scoring, job))
+        difference = np.abs(np.subtract(totals, [score.totals for score in engine.score([job], "tree")[0]])).max()
+        rows[name] = seconds * cells / len(sample), f"{len(sample)} of {cells} cells", difference
+
+    if not options.tree_only:
+        spread = [families[i][i * len(families[i]) // LITERAL_CELLS] for i in range(LITERAL_CELLS)]
+        compare("literal", spread, lambda job: [score.totals for score in engine.score([job], "literal")[0]])
+        forwards = {"hand-batched nnsight": peers.with_nnsight(backend.model, checkpoint, layer)}
+        if importlib.util.find_spec("transformer_lens") and options.model not in SHAPES:
+            forwards["TransformerLens"] = peers.with_transformer_lens(checkpoint, layer, device)
+        for name, forward in forwards.items():
+            compare(name, families[0], partial(peers.score, forward=forward))
+    work = floor.operations([patching.job(family) for family in families], checkpoint, backend.model._module)
+    rate = floor.matrix_rate(device)
+    print(
+        f"{options.model}, {checkpoint.blocks} blocks; torch {torch.__version__}, transformers {transformers.__version__}; {usage}\n"
+    )
+    print("| | seconds | × tree | timed on | largest difference from tree (nats) |\n|---|--:|--:|---|--:|")
+    for name, (seconds, sample, difference) in sorted(rows.items(), key=lambda row: -row[1][0]):
+        print(
+            f"| {name} | {seconds:.1f} | {seconds / tree:.1f} | {sample} | {'' if difference is None else f'{difference:.1e}'} |"
+        )
+    print(
+        f"| floor | {work / rate:.1f} | {work / rate / tree:.2f} | {work / 1e12:.2f} TFLOP at {rate / 1e9:.0f} GFLOP/s | |"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M", help=f"a hub id, a folder, or {' or '.join(SHAPES)}"
+    )
+    parser.add_argument("--blocks", type=int, help="fewer blocks for a shape, to fit a small machine")
+    parser.add_argument("--device")
+    parser.add_argument("--batch-size", type=int)
+    parser.add_argument("--tree-only", action="store_true")
+    with tempfile.TemporaryDirectory() as scratch:
+        measure(parser.parse_args(), Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,150 @@
+"""The installed wheel as the client of a real, sandboxed NDIF."""
+
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xarray as xr
+from huggingface_hub import constants
+from server import CLOSED, Server
+
+from support import PAIRS, ROOT, events, install, load, outcomes, write
+
+SMALL = "HuggingFaceTB/SmolLM2-135M"
+KEY = "a-secret-key"
+
+
+@pytest.fixture(scope="module")
+def server():
+    server = Server()
+    yield server
+    server.kill()
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    home = tmp_path_factory.mktemp("client")
+    command = install(next((ROOT / "build" / "wheel").glob("*.whl")), home / "venv")
+    environment = CLOSED | {
+        "HOME": home,
+        "HF_HUB_CACHE": constants.HF_HUB_CACHE,
+        "OMP_NUM_THREADS": "1",
+        "NDIF_API_KEY": KEY,
+    }
+
+    def start(*arguments):
+        return subprocess.Popen(
+            [command, *map(str, arguments)],
+            env=environment,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    return start
+
+
+def ok(process):
+    said = process.communicate()[1]
+    assert process.returncode == 0, said
+
+
+def refused(process):
+    said = process.communicate()[1]
+    assert process.returncode == 1 and "Traceback" not in said and KEY not in said, said
+    return said
+
+
+def assert_close(run, other, name, variable):
+    np.testing.assert_allclose(load(run, name)[variable], load(other, name)[variable], atol=1e-4, rtol=0)
+
+
+def test_a_server_that_is_down(server, client):
+    server.kill()
+    assert "No NDIF server answers" in refused(client("dev-gate", "--run", "run", "--model", "rehearsal", "--remote"))
+    assert outcomes("run") == ["server down"]
+
+
+def test_gate_and_explore_agree_with_a_local_run(server, client):
+    server.ensure()
+    for run, flag in (("here", "--local"), ("there", "--remote")):
+        ok(client("dev-gate", "--run", run, "--model", SMALL, flag))
+        ok(client("explore", "--run", run))
+    assert_close("here", "there", "development", "baseline_logp")
+    assert_close("here", "there", "exploration", "patched_logp")
+    here, there = (events(run, "ended")[-1] for run in ("here", "there"))
+    print(f"patching: {here['seconds']} s locally, {there['seconds']} s in {there['remote_jobs']} remote jobs")
+    assert there["remote_jobs"] <= 8
+    assert events("there", "observed")[-1]["commit"] == load("there", "exploration").attrs["revision"]
+    stored = b"".join(path.read_bytes() for path in Path("there").rglob("*.*"))
+    assert KEY.encode() not in stored and b"127.0.0.1" not in stored
+    ok(client("audit", "there"))
+
+
+def test_a_model_that_the_server_lacks(server, client, tmp_path):
+    server.ensure()
+    folder = tmp_path / "model"
+    folder.mkdir()
+    for path in (ROOT / "study" / "v4" / "rehearsal").glob("*.json"):
+        (folder / path.name).write_bytes(path.read_bytes())
+    assert "has not deployed" in refused(client("dev-gate", "--run", "run", "--model", folder, "--remote"))
+
+
+def test_address_and_surprisal_agree_with_local_runs(server, client, geographer):
+    server.ensure()
+    for run, flag in (("here", "--local"), ("there", "--remote")):
+        ok(client("address", "--run", f"a-{run}", "--model", geographer, flag))
+        ok(
+            client(
+                "surprisal", "--run", run, "--model", "rehearsal", "--items", write("items.csv", PAIRS), "--map", flag
+            )
+        )
+    assert_close("a-here", "a-there", "address", "kl")
+    assert_close("a-here", "a-there", "address", "state")
+    assert_close("here", "there", "patches", "patched_surprisal")
+
+
+def test_confirmation_survives_the_servers_death(server, client, confirmed):
+    server.ensure()
+    for run in ("unbroken", "run"):
+        ok(client("dev-gate", "--run", run, "--model", "rehearsal", "--remote"))
+    ok(client("confirm", "--run", "unbroken"))
+    before, process = len(events("run", "saved")), client("confirm", "--run", "run")
+    while process.poll() is None and len(events("run", "saved")) < before + 3:
+        time.sleep(0.01)
+    server.kill()
+    assert "was lost" in refused(process)
+    server.ensure()
+    ok(client("confirm", "--run", "run"))
+    assert outcomes("run") == ["finished", "server lost", "finished"]
+    assert events("run", "ended")[-1]["remote_jobs"] < events("unbroken", "ended")[-1]["remote_jobs"]
+    xr.testing.assert_equal(load("run", "confirmation"), load("unbroken", "confirmation"))
+    assert_close("run", confirmed, "confirmation", "patched_logp")
+    ok(client("audit", "run"))
+
+
+def test_bfloat16_is_refused_before_any_score_unless_allowed(server, client):
+    server.ensure(NDIF_DEFAULT_DTYPE="bfloat16")
+    command = "dev-gate", "--run", "run", "--model", "rehearsal", "--remote"
+    assert "NDIF_DEFAULT_DTYPE=float32" in refused(client(*command))
+    assert not events("run", "saved")
+    ok(client(*command, "--allow-reduced-precision"))
+    ok(client("confirm", "--run", "run", "--allow-reduced-precision"))
+    attrs = load("run", "confirmation").attrs
+    assert attrs["evidence"] == "exploratory" and "bfloat16" in attrs["deviations"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "outcome"),
+    [
+        ({"NDIF_DEFAULT_EXECUTION_TIMEOUT_SECONDS": "1"}, "job timed out"),
+        ({"NDIF_POSTGRES_URL": "postgresql://127.0.0.1:9/keys"}, "key rejected"),  # its form fails before any lookup
+    ],
+    ids=["timeout", "key"],
+)
+def test_a_server_that_says_no(server, client, settings, outcome):
+    server.ensure(**settings)
+    refused(client("dev-gate", "--run", "run", "--model", SMALL, "--remote"))
+    assert outcomes("run") == [outcome]
