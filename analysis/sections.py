@@ -62,7 +62,7 @@ def show(value: Any, digits: int) -> str:
     if value is None or (isinstance(value, float | np.floating) and np.isnan(value)):
         return ""
     if isinstance(value, float | np.floating):
-        return "0" if value == 0 else f"{value:.1e}" if abs(value) < 10**-digits else f"{value:.{digits}f}"
+        return "0" if value == 0 else f"{value:.1e}" if abs(value) < 1e-4 else f"{value:z.{digits}f}"
     return str(value)
 
 

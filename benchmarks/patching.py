@@ -110,17 +110,13 @@ def measure(options: argparse.Namespace, scratch: Path) -> None:
             compare(name, families[0], partial(peers.score, forward=forward))
     work = floor.operations([patching.job(family) for family in families], checkpoint, backend.model._module)
     rate = floor.matrix_rate(device)
-    print(
-        f"{options.model}, {checkpoint.blocks} blocks; torch {torch.__version__}, transformers {transformers.__version__}; {usage}\n"
-    )
+    rows["floor"] = work / rate, f"{work / 1e12:.2f} TFLOP at {rate / 1e9:.0f} GFLOP/s", None
+    print(f"{options.model}, {checkpoint.blocks} blocks; {usage}")
+    print(f"torch {torch.__version__}, transformers {transformers.__version__}\n")
     print("| | seconds | × tree | timed on | largest difference from tree (nats) |\n|---|--:|--:|---|--:|")
     for name, (seconds, sample, difference) in sorted(rows.items(), key=lambda row: -row[1][0]):
-        print(
-            f"| {name} | {seconds:.1f} | {seconds / tree:.1f} | {sample} | {'' if difference is None else f'{difference:.1e}'} |"
-        )
-    print(
-        f"| floor | {work / rate:.1f} | {work / rate / tree:.2f} | {work / 1e12:.2f} TFLOP at {rate / 1e9:.0f} GFLOP/s | |"
-    )
+        agreement = "" if difference is None else f"{difference:.1e}"
+        print(f"| {name} | {seconds:.1f} | {seconds / tree:.2f} | {sample} | {agreement} |")
 
 
 def main() -> None:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from patchstudy.traces.engine import Engine
 
 REMOTE_JOBS = 4  # by default a stage's scoring is split into at most this many
+LOCAL_BATCH = {"tree": 2, "literal": 1}  # in a tree, two families were 5% faster than one, and six no faster
 _CAUSES = {
     "identity": "An identity patch moved a score",
     "causal_prefix": "The causal-prefix assertion failed: a candidate moved its prompt's logits",
@@ -67,13 +68,15 @@ class Scorer:
         done = {index: scores for index, key in enumerate(keys) if (scores := self._load(key))}
         for index, scores in done.items():
             self._check(jobs[index], scores, method)
-        todo = [index for index in range(len(jobs)) if index not in done]
-        size = self.options.batch_size or (math.ceil(len(jobs) / REMOTE_JOBS) if self.options.remote else 1)
-        with terminal.progress(label, len(jobs), len(done)) as advance:
-            for start in range(0, len(todo), size):
+        usual = math.ceil(len(jobs) / REMOTE_JOBS) if self.options.remote else LOCAL_BATCH[method]
+        size = self.options.batch_size or usual
+        # A resumed run forms the same batches as an unbroken one, so that it rounds alike.
+        batches = [range(len(jobs))[start : start + size] for start in range(0, len(jobs), size)]
+        todo = [batch for batch in batches if not all(index in done for index in batch)]
+        with terminal.progress(label, len(jobs), len(jobs) - sum(map(len, todo))) as advance:
+            for batch in todo:
                 if self.progressed:
                     self.checkpoint()
-                batch = todo[start : start + size]
                 for index, scores in zip(batch, self._run([jobs[i] for i in batch], method), strict=True):
                     self._check(jobs[index], scores, method)
                     self._save(keys[index], scores)

@@ -26,7 +26,7 @@ warned,pilot,bus driver,phoned,manager,director
 """
 PAIRS = """item,construction,ambiguous,unambiguous,disambiguator
 a,NPZ,While the guard watched the surgeon left the room.,"While the guard watched, the surgeon left the room.",left
-b,NPZ,While the boxer fought the zoologist vanished again.,"While the boxer fought, the zoologist vanished again.",vanished
+b,NPZ,As the boxer fought the zoologist vanished again.,"As the boxer fought, the zoologist vanished again.",vanished
 c,NPZ,While the dean paid the poet smiled at us.,"While the dean paid, the singer smiled at us.",smiled
 a,MVRR,The pilot sent the file smiled at last.,The pilot who was sent the file smiled at last.,smiled
 d,MVRR,The baker paid the fee left the shop.,The baker who was paid the fee left the shop.,left

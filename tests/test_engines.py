@@ -110,7 +110,7 @@ def test_the_cross_check_stops_a_tree_that_ignores_the_sliding_window(model, mon
 
 
 @pytest.mark.parametrize(
-    "flags", [("--batch-size", 2), ("--device-map", "auto", "--max-memory", "cpu=250KB")], ids=["batch", "disk"]
+    "flags", [("--batch-size", 1), ("--device-map", "auto", "--max-memory", "cpu=250KB")], ids=["batch", "disk"]
 )
 def test_placement_and_batching_change_no_number(model, flags):
     plain, other = explore(model()), explore(model(), *flags, run="other")

@@ -59,7 +59,8 @@ def test_a_german_study_runs_from_files_alone_and_agrees_with_hooks(model):
     result, hooked = load("run", "exploration"), reference.Hooked(model("gemma3_text"))
     template = (
         lead
-        + "\n\nSatz: Als {actor} rief, wurde {artikel_b} {first}| von {second} {event}.\nFrage: Wem wurde {event}?\nAntwort:"
+        + "\n\nSatz: Als {actor} rief, wurde {artikel_b} {first}| von {second} {event}."
+        + "\nFrage: Wem wurde {event}?\nAntwort:"
     )
     first_draw = result["patched_logp"].where(result["kind"] != "random", result["random_logp"].isel(draw=0))
     for family in rows(FAMILIEN.replace(";", ",")):

@@ -93,13 +93,13 @@ def throw(error):
     ids=["ctrl-c", "sigterm", "memory"],
 )
 def test_an_interruption_is_recorded_and_only_the_rest_is_run(passed, confirmed, monkeypatch, error, words, outcome):
-    calls = fail_on_call(monkeypatch, Engine, "score", [5], error)
+    calls = fail_on_call(monkeypatch, Engine, "score", [3], error)
     assert words in refused("confirm", "--run", passed)
-    assert len(calls) == 5  # no automatic retry
+    assert len(calls) == 3  # no automatic retry
     ok("report", passed)
     assert "confirmation unfinished" in (passed / "report.html").read_text()
     assert f"confirmation, {outcome}" in ok("confirm", "--run", passed)
-    assert len(calls) == 8  # the cross-check and six families, one of them twice
+    assert len(calls) == 5  # the cross-check and three batches, one of them twice
     assert outcomes(passed) == ["finished", outcome, "finished"]
     assert_same_as_unbroken(passed, confirmed)
 

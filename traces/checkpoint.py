@@ -89,5 +89,6 @@ def _layout(module: Any, text: Any) -> dict[str, Any]:
         "blocks": paths[blocks],
         "head": paths[module.get_output_embeddings()],
         "attention": paths[attention] if text.model_type in TREE_ARCHITECTURES else None,
+        "head_is_last": text.model_type in TREE_ARCHITECTURES and not getattr(text, "final_logit_softcapping", None),
         "mask_by_type": text.model_type in _MASK_BY_TYPE,
     }

@@ -45,10 +45,11 @@ def observe(model: Any, layout: dict[str, Any], name: str, revision: str | None)
 
 def run(model: Any, layout: dict[str, Any], plans: list[list[dict]], stems: dict) -> list[list[dict]]:
     """Run each plan's steps in order. `stems` keeps the latest stem's keys and values between plans."""
-    results = []
+    results, last = [], len(model.get(layout["blocks"])) - 1
     with torch.no_grad():
         for steps in plans:
             memory: dict[str, Any] = {"past": [], "states": {}, "resume": {}, "logits": {}}
+            memory["trim"] = not any(last in (step["layer"], *step["capture"]) for step in steps)
             results.append([_step(model, layout, step, memory, stems) for step in steps])
     return results
 
@@ -62,6 +63,7 @@ def _step(model: Any, layout: dict[str, Any], step: dict, memory: dict, stems: d
     inputs = {"input_ids": step["tokens"], "position_ids": step["positions"], "attention_mask": step["real"]}
     with model.trace(**inputs, use_cache=False):
         _intervene(model, layout, step, memory, out)
+        model.output = ()  # a sandbox would be sent it, cache and all; tracer.stop() there breaks the next trace
     if step["stem"]:
         stems.clear()
         stems[step["stem"]] = memory["past"]
@@ -89,14 +91,16 @@ def _intervene(model: Any, layout: dict[str, Any], step: dict, memory: dict, out
         nodes = step["capture"].get(index, [])
         slots = [(step["number"], node) for node in nodes]
         memory["states"].setdefault(index, {}).update(zip(slots, hidden.flatten(0, 1)[nodes], strict=True))
-    if tree:
-        head = model.get(layout["head"])
-        head.input = head.input.flatten(0, 1)[step["reads"] or [0]][None]
-    output = model.output
+    if tree and step["reads"] and memory["trim"] and step["tokens"].numel() >= 256:  # below that it saves nothing
+        _trim(blocks[-1].mlp, step["reads"])
+    if step["export"]:
+        wanted = [memory["states"][index][step["number"], node] for index, node in step["export"]]
+        out["states"] = torch.stack([state.float().cpu() for state in wanted])
     if step["extends_past"]:
+        output = model.get(layout["decoder"]).output
         cache = next(value for value in output.values() if isinstance(value, DynamicCache))
         memory["past"] = _extend(memory["past"], cache, step["tokens"].shape[1])
-    logits = output.logits[0]
+    logits = _logits(model, layout, step["reads"] if tree else None)
     if step["prefix"]:
         prefix = logits[: step["prefix"]]
         if step["first_candidate"]:
@@ -104,9 +108,6 @@ def _intervene(model: Any, layout: dict[str, Any], step: dict, memory: dict, out
         out["prefix_error"] = (prefix - memory["prefix"]).abs().max().item()
     if step["reads"]:
         _read((logits if tree else logits[step["reads"]]).float(), step, memory["logits"], out)
-    if step["export"]:
-        wanted = [memory["states"][index][step["number"], node] for index, node in step["export"]]
-        out["states"] = torch.stack([state.float().cpu() for state in wanted])
 
 
 def _enter_tree(decoder: Any, layout: dict[str, Any], step: dict, past: list) -> None:
@@ -126,6 +127,28 @@ def _enter_tree(decoder: Any, layout: dict[str, Any], step: dict, past: list) ->
     name = "cache" if "cache" in kwargs else "past_key_values"  # transformers is renaming it
     mask = masks if layout["mask_by_type"] else next(iter(masks.values()))
     decoder.inputs = (args, {**kwargs, "attention_mask": mask, name: cache, "use_cache": True})
+
+
+def _trim(mlp: Any, reads: list[int]) -> None:
+    """Nothing attends to the last block's output, so its MLP is needed only where a score is read."""
+    whole = mlp.input
+    shape, flat = whole.shape, whole.flatten(0, 1)
+    mlp.input = flat[reads][None]
+    flat[reads] = mlp.output[0]
+    mlp.output = flat.view(shape)
+
+
+def _logits(model: Any, layout: dict[str, Any], nodes: list[int] | None) -> torch.Tensor:
+    """At these nodes, or else at all."""
+    head = model.get(layout["head"])
+    hidden = head.input if nodes is None else head.input.flatten(0, 1)[nodes][None]
+    if not layout["head_is_last"]:
+        head.input = hidden
+        return model.output.logits[0]
+    # A call's result crosses a sandbox's socket once. A value that is read crosses it twice.
+    logits = head(hidden)
+    head.skip(logits[..., :1].clone())
+    return logits[0]
 
 
 def _extend(past: list, cache: Any, length: int) -> list:
@@ -157,7 +180,9 @@ def _patch(hidden: torch.Tensor, edits: list[dict], states: dict) -> tuple[torch
 def _read(logits: torch.Tensor, step: dict, kept: dict, out: dict) -> None:
     """Reduce the logits where the model runs, so that only scores travel."""
     peak = logits.amax(dim=-1, keepdim=True)
-    total = (logits - peak).exp_().sum(dim=-1).double().log() + peak[:, 0].double()
+    # In parts that stay in the processor's cache.
+    sums = [(part - top).exp_().sum(dim=-1) for part, top in zip(logits.split(8), peak.split(8), strict=True)]
+    total = torch.cat(sums).double().log() + peak[:, 0].double()
     rows, tokens = step["target_rows"], step["target_tokens"]
     out["logp"] = (logits[rows, tokens].double() - total[rows]).tolist()
     if not step["summaries"]:

@@ -23,10 +23,11 @@ _FAILURES = [
      f"A job ran past the server's time limit. Lower --batch-size. {_AGAIN}"),
     (r"out of memory", "server out of memory",
      f"The server ran out of memory. Lower --batch-size. {_AGAIN}"),
-    (r"provision|hotswap|starting model|(cannot|could not|failed to) deploy|not deployed", "model not deployed",
+    (r"provision|hotswap|starting model|(not|to) deploy", "model not deployed",
      "The NDIF server has not deployed {model}, and could not. "
      "`nnsight.status()` lists what it has; docs/remote.md shows how to host your own."),
-    (r"failed to send request|actor|unavailable|evicted|submitting request", "server lost", f"The NDIF server was lost during a job. {_AGAIN}"),
+    (r"failed to send request|actor|unavailable|evicted|submitting request", "server lost",
+     f"The NDIF server was lost during a job. {_AGAIN}"),
 ]  # fmt: skip
 
 

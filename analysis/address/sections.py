@@ -52,6 +52,12 @@ def address(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     verdicts = frame(dataset[["verdict", "verdict_basis"]], "component", "condition")
     yield Table("verdicts", "The gate conditions", verdicts)
     yield Table("outcomes", "The record's outcomes", frame(dataset["outcome"], "component"))
+    unrelated = depths["retention"].sel(arm="T4")[0].item()
+    if dataset["outcome"].str.startswith("already").any() and unrelated > dataset.attrs["verdict_t4_retention"]:
+        yield Notice(
+            f"At the earliest depth an unrelated donor is also harmless (T4 retention {unrelated:.2f}), so "
+            "“already neutral” may mean only that the last position does not matter yet."
+        )
     if full:
         yield from _details(dataset)
     yield numerical_checks(dataset, **{"splice floor (logits)": (dataset["splice_floor"].max().item(), 0)})

@@ -97,6 +97,7 @@ def _item(design: Design, family: Family, cell: tuple[str, str, int], encoder: E
     swapped = family | {field: family[column] for field, column in study.controls.lexical.items()}
     wording, lexical = word(design, family, *cell), word(design, swapped, *cell)
     clean = encoder.encode(wording.text)
+    pair = _pair(wording, clean, encoder, regions)
     candidates = tuple(encoder.continuation(clean, text) for text in wording.candidates)
     if candidates[0] == candidates[1]:
         raise Misaligned("the two candidates have the same tokens")
@@ -113,7 +114,7 @@ def _item(design: Design, family: Family, cell: tuple[str, str, int], encoder: E
         event=family["event"],
         reversal=cell[2],
         texts={"clean": wording.text[start + 2 :], "gap": wording.gapped[start + 2 :]},
-        pair=_pair(wording, clean, encoder, regions),
+        pair=pair,
         lexical=_pair(lexical, encoder.encode(lexical.text), encoder, regions),
         candidates=candidates,
         ancillary=tuple(ancillary),

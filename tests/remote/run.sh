@@ -19,7 +19,7 @@ if [ ! -e "$server/.installed" ]; then
 fi
 .venv/bin/hf download --quiet HuggingFaceTB/SmolLM2-135M --include '*.json' --include '*.txt' --include 'model.safetensors'
 rm -rf build/lib build/wheel
-.venv/bin/python -m build --wheel --outdir build/wheel >/dev/null
+.venv/bin/python -m build --wheel --outdir build/wheel --quiet --quiet
 
 # When pytest ends, its process namespace takes every server process with it.
 user=$([ "$(id -u)" = 0 ] || echo --map-root-user)

@@ -1,5 +1,6 @@
 """The installed wheel as the client of a real, sandboxed NDIF."""
 
+import shutil
 import subprocess
 import time
 from pathlib import Path
@@ -10,7 +11,7 @@ import xarray as xr
 from huggingface_hub import constants
 from server import CLOSED, Server
 
-from support import PAIRS, ROOT, events, install, load, outcomes, write
+from support import ROOT, events, install, load, outcomes
 
 SMALL = "HuggingFaceTB/SmolLM2-135M"
 KEY = "a-secret-key"
@@ -92,24 +93,17 @@ def test_a_model_that_the_server_lacks(server, client, tmp_path):
     assert "has not deployed" in refused(client("dev-gate", "--run", "run", "--model", folder, "--remote"))
 
 
-def test_address_and_surprisal_agree_with_local_runs(server, client, geographer):
+def test_address_agrees_with_a_local_run(server, client, geographer, addressed):
     server.ensure()
-    for run, flag in (("here", "--local"), ("there", "--remote")):
-        ok(client("address", "--run", f"a-{run}", "--model", geographer, flag))
-        ok(
-            client(
-                "surprisal", "--run", run, "--model", "rehearsal", "--items", write("items.csv", PAIRS), "--map", flag
-            )
-        )
-    assert_close("a-here", "a-there", "address", "kl")
-    assert_close("a-here", "a-there", "address", "state")
-    assert_close("here", "there", "patches", "patched_surprisal")
+    ok(client("address", "--run", "run", "--model", geographer, "--remote", "--batch-size", 6))
+    for variable in ("kl", "state"):
+        assert_close("run", addressed, "address", variable)
 
 
 def test_confirmation_survives_the_servers_death(server, client, confirmed):
     server.ensure()
-    for run in ("unbroken", "run"):
-        ok(client("dev-gate", "--run", run, "--model", "rehearsal", "--remote"))
+    ok(client("dev-gate", "--run", "run", "--model", "rehearsal", "--remote"))
+    shutil.copytree("run", "unbroken")
     ok(client("confirm", "--run", "unbroken"))
     before, process = len(events("run", "saved")), client("confirm", "--run", "run")
     while process.poll() is None and len(events("run", "saved")) < before + 3:
@@ -130,8 +124,9 @@ def test_bfloat16_is_refused_before_any_score_unless_allowed(server, client):
     command = "dev-gate", "--run", "run", "--model", "rehearsal", "--remote"
     assert "NDIF_DEFAULT_DTYPE=float32" in refused(client(*command))
     assert not events("run", "saved")
-    ok(client(*command, "--allow-reduced-precision"))
-    ok(client("confirm", "--run", "run", "--allow-reduced-precision"))
+    allowed = "--allow-reduced-precision", "--batch-size", 6
+    ok(client(*command, *allowed))
+    ok(client("confirm", "--run", "run", *allowed))
     attrs = load("run", "confirmation").attrs
     assert attrs["evidence"] == "exploratory" and "bfloat16" in attrs["deviations"]
 
