@@ -10,7 +10,7 @@ import nnsight
 import psutil
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import snapshot_download, try_to_load_from_cache
 
 from .checkpoint import Checkpoint
 from .job import EngineError
@@ -33,7 +33,9 @@ def free_memory(device: str) -> int:
 def download(checkpoint: Checkpoint) -> None:
     """Fetch the weights ahead of loading, so that the wait is not charged to a run's time limit."""
     source = checkpoint.source
-    if not source.is_folder:
+    if source.is_folder:
+        return
+    if not isinstance(try_to_load_from_cache(source.location, "model.safetensors", revision=source.commit), str):
         try:
             snapshot_download(source.location, revision=source.commit, allow_patterns=["model*.safetensors*"])
         except OSError as error:

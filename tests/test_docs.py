@@ -1,0 +1,54 @@
+"""The tutorial, the notebook and the Makefile, run as written."""
+
+import os
+import re
+import shlex
+import subprocess
+
+import nbclient
+import nbformat
+import pytest
+
+from patchstudy import analysis
+from support import PAIRS, ROOT, ok, write
+
+
+def test_the_tutorial():
+    for block in re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.S):
+        for program, *arguments in map(shlex.split, block.splitlines()):
+            ok(*arguments) if program == "patchstudy" else subprocess.run([program, *arguments], check=True)
+    first, second, final = (analysis.open_run(f"runs/{name}") for name in ("first-try", "second-try", "final"))
+    assert (first.state, second.state) == ("gate failed", "gate passed, map finished")
+    attrs = final.patching.attrs
+    assert (attrs["evidence"], attrs["protocol"], attrs["layer"]) == ("confirmatory", "Three constructions", 3)
+    assert final.patching["effect_mean"].sel(estimate="cross").values == pytest.approx([1, 0, 0, 0], abs=0.15)
+
+
+@pytest.fixture
+def surprised():
+    ok("surprisal", "--run", "run", "--model", "rehearsal", "--items", write("items.csv", PAIRS), "--map")
+    return "run"
+
+
+@pytest.mark.parametrize(("run", "figures"), [("confirmed", 5), ("failed", 2), ("addressed", 2), ("surprised", 2)])
+def test_the_notebook_runs_on_each_kind_of_run(request, monkeypatch, run, figures):
+    monkeypatch.setenv("PATCHSTUDY_RUN", os.path.realpath(request.getfixturevalue(run)))
+    notebook = nbclient.execute(nbformat.read(ROOT / "docs" / "results.ipynb", as_version=4))
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == figures
+
+
+def test_make_passes_users_text_as_text():
+    awkward = "it's a $(shell touch x) `touch y` run"
+    settings = [f"RUN={awkward}", "MODEL=one two", "STUDY=my study.toml", "REMOTE=1", r"PATCHSTUDY=printf '%s\n'"]
+    command = ["make", "--silent", "--file", ROOT / "Makefile", "--assume-old=install", "dev-gate", *settings]
+    words = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
+    assert words[:7] == ["dev-gate", "--model", "one", "--model", "two", "--study", "my study.toml"]
+    assert words[7:] == ["--run", awkward, "--remote", "--latest"]
+    assert not os.listdir()  # noqa: PTH208
+
+
+def test_links_between_the_docs_lead_somewhere():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    targets = [page.parent / link for page in pages for link in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text())]
+    assert targets and [target for target in targets if not target.exists()] == []
