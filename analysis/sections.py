@@ -59,11 +59,12 @@ Part = Heading | Notice | Table | Plot | str
 
 
 def show(value: Any, digits: int) -> str:
-    if value is None or (isinstance(value, float | np.floating) and np.isnan(value)):
+    if not isinstance(value, float | np.floating):
+        return "" if value is None else str(value)
+    number = float(value)
+    if np.isnan(number):
         return ""
-    if isinstance(value, float | np.floating):
-        return "0" if value == 0 else f"{value:.1e}" if abs(value) < 1e-4 else f"{value:z.{digits}f}"
-    return str(value)
+    return "0" if number == 0 else f"{number:.1e}" if abs(number) < 1e-4 else f"{number:z.{digits}f}"
 
 
 def frame(data: xr.Dataset | xr.DataArray, *dims: str) -> pd.DataFrame:
