@@ -19,6 +19,8 @@ def test_the_tutorial():
             ok(*arguments) if program == "patchstudy" else subprocess.run([program, *arguments], check=True)
     first, second, final = (analysis.open_run(f"runs/{name}") for name in ("first-try", "second-try", "final"))
     assert (first.state, second.state) == ("gate failed", "gate passed, map finished")
+    assert "first_mention and event_subject" in ok("map", "--run", second.path)
+    assert "other: event_subject and semantic_agent." in ok("confirm", "--run", final.path)
     attrs = final.patching.attrs
     assert (attrs["evidence"], attrs["protocol"], attrs["layer"]) == ("confirmatory", "Three constructions", 3)
     assert final.patching["effect_mean"].sel(estimate="cross").values == pytest.approx([1, 0, 0, 0], abs=0.15)

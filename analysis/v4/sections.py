@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 import pandas as pd
@@ -88,6 +89,7 @@ def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         "interventions. Positive first-versus-second effects mean that the clean state favours the first participant."
     )
     yield Table("contrasts", "Contrasts in nats, with 95% family-bootstrap intervals", _intervals(dataset))
+    yield from _overlaps(dataset)
     counts = flips(dataset).transpose("kind", "direction").to_pandas().map("{:g}".format).reset_index()
     each = dataset["patch_norm"].size // (sizes["kind"] * sizes["direction"])
     flipped = Table("flips", f"Preferred-answer flips, of {each} patches each", counts)
@@ -140,6 +142,7 @@ def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     cells = _intervals(dataset.sel(estimate="cross", drop=True), "contrast", "region", "layer")
     peaks = cells.loc[cells["mean"].abs().groupby([cells["contrast"], cells["region"]], sort=False).idxmax()]
     yield Table("peaks", "The block with the largest cross effect (nats), for each contrast and region", peaks)
+    yield from _overlaps(dataset)
     yield (
         "A peak picked from many cells overstates its effect, and its interval makes no allowance for the search. "
         "To test a site, freeze it in an amended study and confirm on unseen families."
@@ -149,6 +152,14 @@ def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         every = _intervals(dataset, "contrast", "estimate", "region", "layer")
         yield Table("cells", "Every cell of the map (nats)", every, folded=True)
     yield numerical_checks(dataset)
+
+
+def _overlaps(dataset: xr.Dataset) -> Iterator[Part]:
+    """V4's weights are orthogonal. A user's may not be, as after dropping a construction."""
+    weights = {name: dataset["contrast_weight"].sel(contrast=name) for name in dataset["contrast"].values}
+    pairs = [f"{a} and {b}" for a, b in itertools.combinations(weights, 2) if abs(weights[a].dot(weights[b])) > 1e-9]
+    if pairs:
+        yield Notice(f"These weights are not orthogonal, so one's effect also shows in the other: {'; '.join(pairs)}.")
 
 
 def _intervals(dataset: xr.Dataset, *dims: str) -> pd.DataFrame:
