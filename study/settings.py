@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import tomllib
 from typing import Any, Self
@@ -69,12 +70,18 @@ def _flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     """Compare two flattened study files, key by key."""
-    return [
-        f"{key} added"
-        if key not in old
-        else f"{key} removed"
-        if key not in new
-        else f"{key}: {old[key]!r} → {new[key]!r}"
-        for key in {**old, **new}
-        if key not in old or key not in new or old[key] != new[key]
-    ]
+    found = []
+    for key in old | new:
+        if key not in old:
+            found.append(f"{_outermost(key, old)} added")
+        elif key not in new:
+            found.append(f"{_outermost(key, new)} removed")
+        elif old[key] != new[key]:
+            found.append(f"{key}: {old[key]!r} → {new[key]!r}")
+    return list(dict.fromkeys(found))
+
+
+def _outermost(key: str, others: dict[str, Any]) -> str:
+    """A whole table that the other file lacks is named once."""
+    tables = itertools.accumulate(key.split("."), "{}.{}".format)
+    return next((table for table in tables if not any(other.startswith(f"{table}.") for other in others)), key)

@@ -78,20 +78,13 @@ def _align(pair: Pair, ambiguous: Reading, clean: Reading, before: Sequence[int]
 
 
 def score(aligned: Sequence[Aligned], before: Sequence[int], layers: Sequence[int], scorer: Scorer) -> xr.Dataset:
-    """Each site has its own baselines, so that they have the shape of its patched passes."""
+    """Each site is scored apart, so that its baselines have the shape of its patched passes."""
     cells = list(itertools.product(layers, DIRECTIONS, KINDS))
-    jobs = [
-        Job(
-            tuple(
-                query
-                for own in aligned[at : at + PER_JOB]
-                for query in (*map(own.query, CONDITIONS), *(own.patched(count, *cell) for cell in cells))
-            )
-        )
-        for count in before
-        for at in range(0, len(aligned), PER_JOB)
-    ]
-    scores = [(-score.totals[0], score.norm) for job in scorer.score(jobs, "Patches") for score in job]
+    scores = []
+    for count in before:
+        queries = [(*map(own.query, CONDITIONS), *(own.patched(count, *cell) for cell in cells)) for own in aligned]
+        jobs = [Job(tuple(itertools.chain(*queries[at : at + PER_JOB]))) for at in range(0, len(aligned), PER_JOB)]
+        scores += [(-score.totals[0], score.norm) for job in scorer.score(jobs, "Patches") for score in job]
     surprisal, norm = np.reshape(scores, (len(before), len(aligned), -1, 2)).transpose(3, 1, 0, 2)
     keys = [(own.pair.construction, own.pair.item) for own in aligned]
     site = {"words_before": list(before)}

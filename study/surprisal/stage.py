@@ -44,8 +44,8 @@ def surprisal(request: Request, layers: Sequence[int], every_layer: bool, before
             raise Refusal("Patches need pairs. Add --ambiguous, --unambiguous and --critical-region.")
         return design, read_all(design, checkpoint, choices["bos"], choices["leading_space"])
 
-    def describe(_design: Design, ladder: list[Model], _files: dict[str, TextFile]) -> dict[str, Any]:
-        return {"protocol": "surprisal", "deviations": [models.DRY_RUN] * ladder[0].is_rehearsal}
+    def describe(design: Design, ladder: list[Model], _files: dict[str, TextFile]) -> dict[str, Any]:
+        return {"protocol": design.study.name, "deviations": [models.DRY_RUN] * ladder[0].is_rehearsal}
 
     run = start.begin(SURPRISAL, request, align, describe)
     folder, model, stage = run.folder, run.ladder[0], "surprisal"
