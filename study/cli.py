@@ -1,6 +1,7 @@
 """The `patchstudy` command. Each subcommand imports what it needs, so that --help stays quick."""
 
 import os
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -291,4 +292,5 @@ def power(
 
 def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     app()

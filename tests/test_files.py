@@ -2,7 +2,11 @@
 
 import csv
 import io
+import os
+import subprocess
+import sys
 import unicodedata
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -96,3 +100,10 @@ def test_init_overwrites_nothing():
     ok("init", "study")
     write("study/families.csv", "mine")
     assert "already exists" in refused("init", "study")
+
+
+def test_accents_reach_a_terminal_that_has_only_ascii():
+    command = [Path(sys.executable).with_name("patchstudy"), "check", "--model", "rehearsal"]
+    command += ["--families", write("families.csv", FAMILIES)]
+    shown = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, text=True)
+    assert r"ma\xeetre" in shown and "All 4 families align" in shown

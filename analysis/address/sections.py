@@ -83,7 +83,8 @@ def _native(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     if "splice_recipient" in dataset.dims:
         left = [text for text in dataset["recipient"].values if text not in dataset["splice_recipient"].values]
         if left:
-            yield Notice(f"Left out of the entity splice, for want of an entity of as many tokens: {'; '.join(left)}")
+            names = "; ".join(text.splitlines()[-1] for text in left)  # without any worked example
+            yield Notice(f"Left out of the entity splice, for want of an entity of as many tokens: {names}")
 
 
 def _reader_notices(dataset: xr.Dataset) -> Iterator[Part]:
