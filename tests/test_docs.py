@@ -44,7 +44,7 @@ def test_make_passes_users_text_as_text():
     awkward = "it's a $(shell touch x) `touch y` run"
     settings = [f"RUN={awkward}", "MODEL=one two", "STUDY=my study.toml", "REMOTE=1", r"PATCHSTUDY=printf '%s\n'"]
     command = ["make", "--silent", "--file", ROOT / "Makefile", "--assume-old=install", "dev-gate", *settings]
-    words = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
+    words = subprocess.check_output(command, env={"PATH": os.environ["PATH"]}, text=True).splitlines()
     assert words[:7] == ["dev-gate", "--model", "one", "--model", "two", "--study", "my study.toml"]
     assert words[7:] == ["--run", awkward, "--remote", "--latest"]
     assert not os.listdir()  # noqa: PTH208
