@@ -102,7 +102,7 @@ def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     yield Heading("Supplementary statistics")
     yield (
         "The bootstrap interval above is the protocol's, and is primary. With few families it is too narrow: "
-        "with six it covers about 87% of the time. These are outside the protocol. The sign-flip test is "
+        "with six it covers about 86% of the time. These are outside the protocol. The sign-flip test is "
         + ("exact." if sizes["family"] <= MOST_EXACT else "estimated from 9,999 seeded flips.")
     )
     extra = frame(supplementary(dataset["family_effect"]), "contrast", "estimate")
