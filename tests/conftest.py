@@ -16,6 +16,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    import nnsight
+
+    # In pyproject.toml this filter would import nnsight before the host is set.
+    config.addinivalue_line("filterwarnings", "error::nnsight.NNsightDeprecationWarning")
+    assert os.environ["NDIF_HOST"] == nnsight.CONFIG.API.HOST
+
+
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -131,15 +131,17 @@ def test_value_transport_is_read_from_the_donor_answer_rate():
 
 
 @pytest.mark.parametrize(
-    ("t1", "passes", "words"),
+    ("t1", "passes", "expected"),
     [
-        ([0.9, 1], 0, "already neutral"),
-        ([0.2, 0.8], 0, "never neutral"),
-        ([0.5, 1], 5, "through changing representations"),
-        ([0.5, 1], 4, "changing charts unresolved"),
+        ([0.9, 1], 0, "already neutral: the address is established earlier than supposed"),
+        ([0.2, 0.8], 0, "never neutral before the endpoint band: trajectories stay distinct"),
+        ([0.5, 1], 5, "progressive construction through changing representations supported"),
+        ([0.5, 1], 4, "progressive functional convergence supported, changing charts unresolved"),
+        ([0.5, 1], 3, "progressive functional convergence supported, changing charts unresolved"),
+        ([0.5, 1], 2, "unresolved"),
         ([0.5, 1], 1, "unresolved"),
     ],
 )
-def test_the_records_outcomes(t1, passes, words):
+def test_the_records_outcomes(t1, passes, expected):
     findings = [("pass" if index < passes else "fail", "") for index in range(6)]
-    assert words in verdicts.outcome(np.array(t1), findings, RULE)
+    assert verdicts.outcome(np.array(t1), findings, RULE) == expected

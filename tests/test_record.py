@@ -16,7 +16,7 @@ import xarray as xr
 import tiny
 from patchstudy import analysis
 from patchstudy.study import folder
-from support import REHEARSAL, ROOT, V4, edit, events, load, ok, refused, write
+from support import REHEARSAL, ROOT, V4, edit, events, load, ok, outcomes, refused, write
 
 
 @pytest.mark.parametrize(
@@ -65,15 +65,33 @@ def test_a_finished_stage_is_shown_and_not_overwritten(confirmed):
     assert contents() == before
 
 
-def test_the_history_has_each_attempts_facts_and_no_secret(monkeypatch):
-    monkeypatch.setenv("HF_TOKEN", "hf_secret")
-    monkeypatch.setenv("NDIF_API_KEY", "ndif_secret")
+def test_the_history_has_each_attempts_facts():
     ok("dev-gate", "--run", "run", "--model", "rehearsal")
     [started], [observed], [ended] = (events("run", name) for name in ("started", "observed", "ended"))
     assert {"torch", "nnsight", "transformers"} <= set(started["versions"])
     assert (observed["dtype"], observed["eager_attention"], observed["true_float32"]) == ("float32", True, True)
     assert ended["peak_bytes"] > 1e8 and ended["seconds"] > 0
-    assert not any(b"_secret" in path.read_bytes() for path in Path("run").rglob("*.*"))
+
+
+@pytest.mark.parametrize(("remote_error", "outcome"), [(True, "key rejected"), (False, "server down")])
+def test_a_key_and_a_host_that_an_error_repeats_stay_out_of_the_run(monkeypatch, remote_error, outcome):
+    import nnsight
+    from nnsight.intervention.backends.remote import RemoteError
+
+    from patchstudy.traces import kernel
+
+    def echo(*_):
+        settings = nnsight.CONFIG.API
+        raise (RemoteError if remote_error else OSError)(f"{settings.HOST} says: bad API key {settings.APIKEY}")
+
+    monkeypatch.setattr(nnsight.CONFIG.API, "APIKEY", "ndif_secret")
+    monkeypatch.setattr(kernel, "on_server", echo)
+    message = refused("dev-gate", "--run", "run", "--model", "rehearsal", "--remote")
+    assert "bad API key (your key)" in message and "127.0.0.1" in message
+    assert outcomes("run") == [outcome]
+    ok("report", "run")
+    stored = b"".join(path.read_bytes() for path in Path("run").rglob("*.*"))
+    assert b"ndif_secret" not in stored and b"127.0.0.1" not in stored
 
 
 def change(run, name, value, **cell):

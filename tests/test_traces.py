@@ -48,18 +48,34 @@ def spans(draw, size):
 def queries(draw):
     size = draw(st.integers(1, 2))
     own = draw(spans(size))
-    patch = Patch(draw(st.integers(0, 7)), own.at, draw(spans(size)), draw(st.none() | st.integers(0, 9)))
-    candidates = tuple(draw(st.lists(tokens, max_size=2)))
-    return Query(own.prompt, candidates, ((own.at[0], 3),), draw(st.sampled_from([patch, patch, None])), True)
+    # Its own first word, so that a lexical direction is never zero.
+    lexical = Span(Prompt.of((*STEM, 4, *draw(tokens), 7)), tuple(range(4, 4 + size)))
+    toward = draw(st.sampled_from([None, lexical, draw(st.integers(0, 9))]))
+    patch = draw(st.sampled_from([Patch(draw(st.integers(0, 7)), own.at, draw(spans(size)), toward)] * 2 + [None]))
+    candidates, capture = tuple(draw(st.lists(tokens, max_size=2))), tuple(draw(st.sets(st.integers(0, 7), max_size=2)))
+    return Query(own.prompt, candidates, ((own.at[0], 3),), patch, True, capture)
 
 
-@given(st.lists(queries(), min_size=1, max_size=4), st.sampled_from([0, 2]))
-def test_any_job_scores_alike_in_both_engines(engine, some, stem):
-    [packed], [literal] = (engine.score([Job(tuple(some), stem)], method) for method in ("tree", "literal"))
-    for one, other in zip(packed, literal, strict=True):
-        assert crosscheck.difference(one, other) < 1e-4
-        assert one.kl == pytest.approx(other.kl, abs=1e-4)
-        assert one.norm == pytest.approx(other.norm, abs=1e-3)
+def test_any_job_scores_alike_in_both_engines(engine, monkeypatch):
+    reached, trim = set(), kernel._trim
+    monkeypatch.setattr(kernel, "TRIM_FROM", 0)
+    monkeypatch.setattr(kernel, "_trim", lambda *args: (reached.add("trim"), trim(*args)))
+
+    @given(st.lists(queries(), min_size=1, max_size=4), st.sampled_from([0, 2]))
+    def alike(some, stem):
+        [packed], [literal] = (engine.score([Job(tuple(some), stem)], method) for method in ("tree", "literal"))
+        for query, one, other in zip(some, packed, literal, strict=True):
+            assert crosscheck.difference(one, other) < 1e-4
+            assert one.kl == pytest.approx(other.kl, abs=1e-4)
+            assert one.norm == pytest.approx(other.norm, abs=1e-3)
+            if query.capture:
+                assert one.states == pytest.approx(other.states, abs=1e-3)
+                reached.add("capture")
+            if query.patch:
+                reached.add(type(query.patch.toward).__name__)
+
+    alike()
+    assert reached == {"trim", "capture", "Span", "int", "NoneType"}
 
 
 @pytest.mark.parametrize("method", ["tree", "literal"])

@@ -13,6 +13,8 @@ import torch
 from transformers import DynamicCache
 from transformers.utils import cached_file
 
+TRIM_FROM = 256  # tokens in a forward; below that, trimming saves nothing
+
 
 def on_server(model: Any, function: Any, arguments: tuple[Any, ...]) -> Any:
     """Run one of this module's functions as a single remote job."""
@@ -91,7 +93,7 @@ def _intervene(model: Any, layout: dict[str, Any], step: dict, memory: dict, out
         nodes = step["capture"].get(index, [])
         slots = [(step["number"], node) for node in nodes]
         memory["states"].setdefault(index, {}).update(zip(slots, hidden.flatten(0, 1)[nodes], strict=True))
-    if tree and step["reads"] and memory["trim"] and step["tokens"].numel() >= 256:  # below that it saves nothing
+    if tree and step["reads"] and memory["trim"] and step["tokens"].numel() >= TRIM_FROM:
         _trim(blocks[-1].mlp, step["reads"])
     if step["export"]:
         wanted = [memory["states"][index][step["number"], node] for index, node in step["export"]]
