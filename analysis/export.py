@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import pandas as pd
 import xarray as xr
 
-from .results import describe, result_kind
+from .results import describe, result_type
 from .runs import Run
 from .sections import Plot, Table, frame
 
@@ -36,7 +36,7 @@ def files(run: Run, figure_format: str) -> Iterator[tuple[str, bytes]]:
         dataset = run[name]
         stamp = {key: str(dataset.attrs[key]).replace("\n", "; ") for key in _STAMP}
         note = " ".join(f"{key.capitalize()}: {value}." for key, value in stamp.items())
-        for variable in result_kind(dataset).tidy:
+        for variable in result_type(dataset).exported:
             if variable in dataset:
                 yield f"{name}-{variable}.csv", _csv(_tidy(dataset[variable]), stamp)
         for part in describe(dataset, full=True):

@@ -10,6 +10,7 @@ from pathlib import Path
 import jinja2
 import pandas as pd
 
+from .history import Disclosed
 from .results import describe
 from .runs import Run
 from .sections import Heading, Notice, Part, Plot, Table
@@ -30,12 +31,12 @@ def render(run: Run) -> str:
 
 
 def _warnings(run: Run) -> Iterator[Part]:
-    for name in run._altered:
+    for name in run.altered():
         yield Notice(f"{name} has changed since the run wrote it. Trust nothing here until `patchstudy audit` passes.")
     if "unfinished" in run.state:
         yield Notice("A stage is unfinished. Its saved work is kept, and the same command continues it.")
-    if not run.results and run.record["deviations"]:
-        yield Notice("Deviations from the shipped protocol:\n- " + "\n- ".join(run.record["deviations"]))
+    if not run.results and run.registration.deviations:
+        yield Notice("Deviations from the shipped protocol:\n- " + "\n- ".join(run.registration.deviations))
     if "gate failed" in run.state:
         yield (
             "A failed gate is a reportable result, and the confirmation families remain unseen. Next: `explore` or "
@@ -49,15 +50,16 @@ def _record(run: Run) -> Iterator[Part]:
     for column in ("seconds", "peak GB"):
         history[column] = ["" if pd.isna(value) else f"{value:.1f}" for value in history[column]]
     yield Table("history", "Every attempt", history)
-    for event in run._log("disclosed"):
-        yield Notice(f"patchstudy's source changed on {event['time']}. Reason given: {event['reason']}")
-    if lineage := run.record.get("lineage"):
-        yield f"This study amends {lineage['parent']}. Reason given: {lineage['reason']}"
-        yield Table("amendment", "Changes from its parent", pd.DataFrame({"change": lineage["difference"]}))
-        yield f"Families seen by its ancestors: {', '.join(lineage['seen']) or 'none'}."
-    rows = [*run.record["files"].items(), ("patchstudy's source", run.record["source"])]
-    rows += [(model["name"], model["revision"]) for model in run.record["models"]]
-    yield Table("frozen", f"Frozen on {run.record['created']}", pd.DataFrame(rows, columns=["what", "hash"]))
+    for event in run.events.of(Disclosed):
+        yield Notice(f"patchstudy's source changed on {event.time}. Reason given: {event.reason}")
+    frozen = run.registration
+    if lineage := frozen.lineage:
+        yield f"This study amends {lineage.parent}. Reason given: {lineage.reason}"
+        yield Table("amendment", "Changes from its parent", pd.DataFrame({"change": lineage.difference}))
+        yield f"Families seen by its ancestors: {', '.join(lineage.seen) or 'none'}."
+    rows = [*frozen.files.items(), ("patchstudy's source", frozen.source)]
+    rows += [(model.name, model.revision) for model in frozen.models]
+    yield Table("frozen", f"Frozen on {frozen.created}", pd.DataFrame(rows, columns=["what", "hash"]))
 
 
 def _png(plot: Plot) -> str:

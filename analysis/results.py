@@ -1,4 +1,4 @@
-"""What each kind of result file is shown with, checked by and exported as."""
+"""What each type of result file is shown with, checked by and exported as."""
 
 from __future__ import annotations
 
@@ -18,28 +18,28 @@ from .v4 import verify as v4_verify
 
 
 @dataclass(frozen=True)
-class ResultKind:
+class ResultType:
     sections: Callable[[xr.Dataset, bool], Iterator[Part]]
     verify: Callable[[xr.Dataset], list[str]]  # recomputes from the raw scores, and names each problem
-    tidy: tuple[str, ...]  # the variables that `export` writes as CSV
+    exported: tuple[str, ...]  # the variables that `export` writes as CSV
 
 
 _PATCHED = ("baseline_logp", "patched_logp", "family_effect")
-_KINDS = {
-    "development": ResultKind(v4_sections.development, v4_verify.development, ("baseline_logp", "margin")),
-    "patching": ResultKind(v4_sections.patching, v4_verify.patching, _PATCHED),
-    "map": ResultKind(v4_sections.patch_map, v4_verify.patching, _PATCHED),
-    "address": ResultKind(
+RESULTS = {
+    "development": ResultType(v4_sections.development, v4_verify.development, ("baseline_logp", "margin")),
+    "patching": ResultType(v4_sections.patching, v4_verify.patching, _PATCHED),
+    "map": ResultType(v4_sections.patch_map, v4_verify.patching, _PATCHED),
+    "address": ResultType(
         address_sections.address,
         address_summary.verify,
         ("kl", "target_margin", "retention", "donor_answer_rate", "reader_accuracy"),
     ),
-    "surprisal": ResultKind(
+    "surprisal": ResultType(
         surprisal_sections.words,
         surprisal_measures.verify_words,
         ("critical_surprisal", "cost", "word_surprisal", "region_surprisal"),
     ),
-    "surprisal_patches": ResultKind(
+    "surprisal_patches": ResultType(
         surprisal_sections.patches,
         surprisal_measures.verify_patches,
         ("baseline_surprisal", "patched_surprisal", "item_effect"),
@@ -47,13 +47,13 @@ _KINDS = {
 }
 
 
-def result_kind(dataset: xr.Dataset) -> ResultKind:
-    if dataset.attrs.get("result") not in _KINDS:
+def result_type(dataset: xr.Dataset) -> ResultType:
+    if dataset.attrs.get("result") not in RESULTS:
         raise ResultError("A result file has lost its attributes. Run `patchstudy audit`, and restore it from a copy.")
-    return _KINDS[dataset.attrs["result"]]
+    return RESULTS[dataset.attrs["result"]]
 
 
 def describe(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
-    sections = result_kind(dataset).sections
+    sections = result_type(dataset).sections
     yield from stamp(dataset)
     yield from sections(dataset, full)

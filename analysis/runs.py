@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,10 @@ import pandas as pd
 import xarray as xr
 
 from .cells import ResultError
+from .history import Ended, History, Published, Started
+from .registration import FORMAT_VERSION, Registration
 
-FORMAT_VERSION = 1
 RECORD, HISTORY = "record.json", "history.jsonl"
-Event = dict[str, Any]
 
 
 def sha256(data: bytes) -> str:
@@ -28,27 +27,30 @@ class Run:
     `run["confirmation"]` is the Dataset in confirmation.nc, and `run.results` lists the names.
     """
 
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+    def __init__(self, path: str | Path, current: str | None = None) -> None:
+        self.path, self._current = Path(path), current
         if not self.path.is_dir():
             raise ResultError(f"There is no run folder at {path}. Check the path, or start one with `dev-gate`.")
         try:
             self.record: dict[str, Any] = json.loads((self.path / RECORD).read_bytes())
             if (version := self.record["format_version"]) > FORMAT_VERSION:
                 raise ResultError(f"{path} has format version {version}, from a later patchstudy. Upgrade to open it.")
-            if missing := {"kind", "files", "models", "settings", "protocol", "study"} - set(self.record):
-                raise KeyError(*missing)
+            self.registration = Registration.model_validate(self.record)
         except ResultError:
             raise
         except (OSError, ValueError, KeyError, TypeError):
             raise self._damaged(RECORD) from None
+        self.events = self.read_events()
+        self._loaded: dict[tuple[str, str], xr.Dataset] = {}
+
+    def read_events(self) -> History:
         try:
-            self._events: list[Event] = [json.loads(line) for line in (self.path / HISTORY).read_bytes().splitlines()]
-            if not self._events or any({"event", "time", "hash"} - set(event) for event in self._events):
-                raise ValueError
-        except (OSError, ValueError, TypeError):
+            events = History((self.path / HISTORY).read_bytes())
+        except (OSError, ValueError):
             raise self._damaged(HISTORY) from None
-        self._loaded: dict[str, xr.Dataset] = {}
+        if not events.lines:
+            raise self._damaged(HISTORY)
+        return events
 
     def _damaged(self, name: str) -> ResultError:
         return ResultError(
@@ -56,36 +58,35 @@ class Run:
             "Check the path, restore the file from a copy, or start again in a new folder."
         )
 
-    def _log(self, event: str, stage: str | None = None) -> list[Event]:
-        return [e for e in self._events if e["event"] == event and stage in (None, e.get("stage"))]
-
     @property
     def results(self) -> list[str]:
         """The names of the results so far, in the order of their making."""
-        return list(dict.fromkeys(event["stage"] for event in self._log("result")))
+        return list(dict.fromkeys(event.stage for event in self.events.of(Published)))
 
     def __getitem__(self, name: str) -> xr.Dataset:
         if name not in self.results:
             raise ResultError(f"{self.path} has no {name} result. It has: {', '.join(self.results) or 'none'}.")
-        if name not in self._loaded:
+        key = name, self.events.of(Published, name)[-1].sha256  # a ladder adds to its gate's result
+        if key not in self._loaded:
             try:
-                self._loaded[name] = xr.load_dataset(self.path / f"{name}.nc", engine="netcdf4")
+                self._loaded[key] = xr.load_dataset(self.path / f"{name}.nc", engine="netcdf4")
             except (OSError, ValueError, RuntimeError):
                 raise self._damaged(f"{name}.nc") from None
-        return self._loaded[name]
+        return self._loaded[key]
+
+    @property
+    def current(self) -> str | None:
+        """The name of the result of the call that returned this Run, or else of the newest result."""
+        return self._current or next(reversed(self.results), None)
 
     @property
     def patching(self) -> xr.Dataset:
         """The confirmation result if there is one, and otherwise the exploratory one."""
         return self["confirmation" if "confirmation" in self.results else "exploration"]
 
-    def _finished(self, stage: str) -> bool:
-        return any(event["final"] for event in self._log("result", stage))
-
-    @cached_property
-    def _altered(self) -> list[str]:
+    def altered(self) -> list[str]:
         """Finished results that are not, byte for byte, what the history says was written."""
-        written = {f"{event['stage']}.nc": event["sha256"] for event in self._log("result") if event["final"]}
+        written = {f"{event.stage}.nc": event.sha256 for event in self.events.of(Published) if event.final}
         return [
             name
             for name, digest in written.items()
@@ -96,25 +97,24 @@ class Run:
     def history(self) -> pd.DataFrame:
         """One row for each attempt at a stage."""
         rows: list[dict[str, Any]] = []
-        for event in self._events:
-            if event["event"] == "started":
-                rows.append({"started": event["time"], "stage": event["stage"], "model": event["model"]})
+        for event in self.events:
+            if isinstance(event, Started):
+                rows.append({"started": event.time, "stage": event.stage, "model": event.model})
                 rows[-1]["outcome"] = "running, or killed"
-            elif event["event"] == "ended" and rows:
-                rows[-1] |= {"outcome": event["outcome"], "seconds": event.get("seconds")}
-                rows[-1]["peak GB"] = event["peak_bytes"] / 1e9 if "peak_bytes" in event else None
+            elif isinstance(event, Ended) and rows:
+                peak = event.peak_bytes and event.peak_bytes / 1e9
+                rows[-1] |= {"outcome": event.outcome, "seconds": event.seconds, "peak GB": peak}
         return pd.DataFrame(rows, columns=["started", "stage", "model", "outcome", "seconds", "peak GB"])
 
     @property
     def state(self) -> str:
         """Where the run stands, in a few words."""
-        stages = dict.fromkeys(event["stage"] for event in self._log("started"))
         words = []
-        for stage in stages:
-            if not self._finished(stage):
+        for stage in dict.fromkeys(event.stage for event in self.events.of(Started)):
+            if not self.events.finished(stage):
                 words.append(f"{stage} unfinished")
-            elif stage == "development":
-                words.append("gate passed" if self._log("result", stage)[-1]["passed"] else "gate failed")
+            elif (passed := self.events.of(Published, stage)[-1].passed) is not None:
+                words.append("gate passed" if passed else "gate failed")
             else:
                 words.append(f"{stage} finished")
         return ", ".join(words) or "frozen, with no inference yet"
@@ -122,14 +122,14 @@ class Run:
     def _summary(self) -> dict[str, str]:
         stamps = [self[name].attrs["deviations"].split("\n") for name in self.results]
         deviations = dict.fromkeys(line for lines in stamps for line in lines if line != "none")
-        rows = {"run": str(self.path), "protocol": self.record["protocol"], "state": self.state}
-        rows["models"] = ", ".join(model["name"] for model in self.record["models"])
+        rows = {"run": str(self.path), "protocol": self.registration.protocol, "state": self.state}
+        rows["models"] = ", ".join(model.name for model in self.registration.models)
         rows |= {
             f'run["{name}"]': f"{self[name].attrs['title']} ({self[name].attrs['evidence']})" for name in self.results
         }
-        rows["deviations"] = "; ".join(deviations or self.record["deviations"]) or "none"
-        if self._altered:
-            rows["WARNING"] = f"{', '.join(self._altered)} changed after the run: see `patchstudy audit`"
+        rows["deviations"] = "; ".join(deviations or self.registration.deviations) or "none"
+        if altered := self.altered():
+            rows["WARNING"] = f"{', '.join(altered)} changed after the run: see `patchstudy audit`"
         return rows
 
     def __repr__(self) -> str:

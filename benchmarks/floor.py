@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from patchstudy.traces.checkpoint import Checkpoint
-from patchstudy.traces.job import Job, Prompt
+from patchstudy.traces.job import Job, Probe, Prompt
 
 
 def matrix_rate(device: str) -> float:
@@ -37,17 +37,18 @@ def operations(jobs: Sequence[Job], checkpoint: Checkpoint, module: Any) -> floa
         return hash((prompt.tokens[: index + 1], prompt.positions[: index + 1]))
 
     for query in (query for job in jobs for query in job.queries):
-        patch, edit = query.patch, None
-        if patch:
-            toward = patch.toward if isinstance(patch.toward, int) else None
-            edit = (patch.layer, toward, *(node(span.prompt, span.at[0]) for span in patch.sources))
-            unpatched |= {node(span.prompt, i) for span in patch.sources for i in range(span.at[0] + 1)}
-        for tokens in query.candidates:
-            whole = query.prompt.followed_by(tokens[:-1])
+        edit, name = next(iter(query.edits), None), None  # V4 makes one at a time
+        if edit:
+            toward = edit.toward if isinstance(edit.toward, int) else None
+            name = (edit.site.layer, toward, *(node(span.prompt, span.at[0]) for span in edit.sources))
+            unpatched |= {node(span.prompt, i) for span in edit.sources for i in range(span.at[0] + 1)}
+        probes = [read.index for read in query.reads if isinstance(read, Probe)]
+        for candidate in query.candidates:
+            whole = query.prompt.followed_by(candidate.tokens[:-1])
             nodes = [node(whole, index) for index in range(len(whole.tokens))]
             unpatched.update(nodes)
-            patched.update((edit, each) for each in nodes[patch.at[0] if patch else len(nodes) :])
-            reads.update((edit, each) for each in [*nodes[-len(tokens) :], *(nodes[i] for i, _ in query.probes)])
+            patched.update((name, each) for each in nodes[edit.site.at[0] if edit else len(nodes) :])
+            reads.update((name, each) for each in [*nodes[query.prompt.last :], *(nodes[i] for i in probes)])
     block = sum(p.numel() for p in module.get_submodule(checkpoint.layout["blocks"])[0].parameters() if p.dim() == 2)
     passes = len(unpatched) * checkpoint.blocks + sum(checkpoint.blocks - 1 - edit[0] for edit, _ in patched)
     return 2.0 * (passes * block + len(reads) * checkpoint.width * checkpoint.vocabulary)

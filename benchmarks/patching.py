@@ -19,15 +19,21 @@ import torch
 import transformers
 
 from patchstudy.analysis.v4.protocol import KINDS
-from patchstudy.study import folder, models
-from patchstudy.study.options import Options
-from patchstudy.study.scoring import Scorer
-from patchstudy.study.tokens import Encoder
-from patchstudy.study.v4 import datasets, items, stages
+from patchstudy.study.measure.cells import Cells
+from patchstudy.study.measure.models import REHEARSAL, Model
+from patchstudy.study.measure.options import Options
+from patchstudy.study.measure.scorer import Scorer
+from patchstudy.study.record.folder import freeze
+from patchstudy.study.record.parts import Parts
+from patchstudy.study.record.register import register
+from patchstudy.study.v4 import measure as v4
+from patchstudy.study.v4 import prompts
 from patchstudy.study.v4.design import Design
+from patchstudy.study.v4.kind import V4
 from patchstudy.traces import local
 from patchstudy.traces.checkpoint import Checkpoint
 from patchstudy.traces.engine import Engine
+from patchstudy.traces.job import Job
 
 from . import floor, peers
 
@@ -38,17 +44,17 @@ LITERAL_CELLS = 4
 
 def load(name: str, blocks: int | None, device: str, scratch: Path) -> tuple[Checkpoint, local.Local]:
     if name not in SHAPES:
-        checkpoint = models.describe(models.Model.named(name))
+        checkpoint = Model.named(name).checkpoint()
         return checkpoint, local.Local.load(checkpoint, device)
     fields = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim"
     shape = dict(zip(fields.split(), (blocks or SHAPES[name][0], *SHAPES[name][1:]), strict=True))
     config = transformers.Gemma3TextConfig(vocab_size=262_208, sliding_window=1024, **shape)
     config.save_pretrained(scratch)
-    for path in models.REHEARSAL.glob("tokenizer*"):  # a token a word, much as Gemma's gives
+    for path in REHEARSAL.glob("tokenizer*"):  # a token a word, much as Gemma's gives
         shutil.copy(path, scratch)
     with torch.device(device):
         module = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    return models.describe(models.Model.named(str(scratch))), local.Local(module)
+    return Model.named(str(scratch)).checkpoint(), local.Local(module)
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
@@ -59,12 +65,10 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
 
 def tree_stage(design: Design, engine: Engine, batch_size: int | None, scratch: Path) -> Any:
     """From text to contrasts, with every check and with each family saved."""
-    path = Path(tempfile.mkdtemp(dir=scratch))
-    folder.freeze(path, {}, dict.fromkeys(["kind", "models", "settings", "protocol", "study"]))
-    tolerances = design.study.tolerances.model_dump()
-    scorer = Scorer(engine, folder.RunFolder(path), "bench", Options(batch_size=batch_size), tolerances, lambda: None)
-    families = items.build(design, design.development, Encoder(engine.checkpoint), [design.study.site.region])
-    return stages.patch(design, families, scorer)
+    model, options, files = Model("bench", engine.checkpoint.source), Options(batch_size=batch_size), V4.gather()
+    folder = freeze(Path(tempfile.mkdtemp(dir=scratch)), files, register(V4, files, {}, design, [model], options))
+    parts = Parts(folder, "exploration", engine, lambda: None)
+    return v4.exploration(design, Scorer(model, engine, options, design.study.tolerances.model_dump(), parts))
 
 
 def whole_process(name: str, device: str, scratch: Path) -> float:
@@ -77,15 +81,21 @@ def whole_process(name: str, device: str, scratch: Path) -> float:
 
 
 def measure(options: argparse.Namespace, scratch: Path) -> None:
-    design, device = Design.shipped(), local.choose_device(options.device)
+    design, device = V4.built_in(), local.choose_device(options.device)
     rows = {}
     if options.model not in SHAPES and not options.tree_only:
         rows["whole `explore` process"] = whole_process(options.model, device, scratch), "all", None
     checkpoint, backend = load(options.model, options.blocks, device, scratch)
     engine, site = Engine(checkpoint, backend), design.study.site
     layer = site.block(checkpoint.blocks)
-    families = items.build(design, design.development, Encoder(checkpoint), [site.region])
-    patching = datasets.Patching(design, site.region, [layer], KINDS, ancillary=True)
+    families = prompts.build(design, design.development, checkpoint)
+
+    def job_for(items: Cells[prompts.Item]) -> Job:
+        return Job(tuple(v4.queries(design, items, site.region, [layer], KINDS, True).values), items.values[0].stem)
+
+    def totals(job: Job, method: str) -> list[list[float]]:
+        return [list(score.totals.values()) for score in engine.score([job], method)[0]]
+
     runs = []
     for _ in range(3):
         backend.stems.clear()
@@ -94,21 +104,21 @@ def measure(options: argparse.Namespace, scratch: Path) -> None:
     rows["tree, checks included"] = tree, f"all; median of {', '.join(f'{s:.1f}' for s in runs)}", None
     usage = backend.hardware()
 
-    def compare(name: str, sample: list[items.Item], scoring: Callable[[Any], Any]) -> None:
-        job, cells = patching.job(sample), sum(map(len, families))
-        seconds, totals = timed(partial(scoring, job))
-        difference = np.abs(np.subtract(totals, [score.totals for score in engine.score([job], "tree")[0]])).max()
+    def compare(name: str, sample: Cells[prompts.Item], scoring: Callable[[Any], Any]) -> None:
+        job, cells = job_for(sample), sum(map(len, families))
+        seconds, found = timed(partial(scoring, job))
+        difference = np.abs(np.subtract(found, totals(job, "tree"))).max()
         rows[name] = seconds * cells / len(sample), f"{len(sample)} of {cells} cells", difference
 
     if not options.tree_only:
-        spread = [families[i][i * len(families[i]) // LITERAL_CELLS] for i in range(LITERAL_CELLS)]
-        compare("literal", spread, lambda job: [score.totals for score in engine.score([job], "literal")[0]])
+        spread = Cells(list(families[i])[i * len(families[i]) // LITERAL_CELLS] for i in range(LITERAL_CELLS))
+        compare("literal", spread, partial(totals, method="literal"))
         forwards = {"hand-batched nnsight": peers.with_nnsight(backend.model, checkpoint, layer)}
         if importlib.util.find_spec("transformer_lens") and options.model not in SHAPES:
             forwards["TransformerLens"] = peers.with_transformer_lens(checkpoint, layer, device)
         for name, forward in forwards.items():
             compare(name, families[0], partial(peers.score, forward=forward))
-    work = floor.operations([patching.job(family) for family in families], checkpoint, backend.model._module)
+    work = floor.operations([job_for(family) for family in families], checkpoint, backend.module)
     rate = floor.matrix_rate(device)
     rows["floor"] = work / rate, f"{work / 1e12:.2f} TFLOP at {rate / 1e9:.0f} GFLOP/s", None
     print(f"{options.model}, {checkpoint.blocks} blocks; {usage}")

@@ -59,7 +59,7 @@ def with_transformer_lens(checkpoint: Checkpoint, layer: int, device: str) -> Fo
 @torch.no_grad()
 def score(job: Job, forward: Forward) -> list[list[float]]:
     """Each query's candidates' log-probabilities."""
-    rows = [(query, tokens) for query in job.queries for tokens in query.candidates]
+    rows = [(query, candidate.tokens) for query in job.queries for candidate in query.candidates]
     longest = max(len(query.prompt.tokens) + len(tokens) for query, tokens in rows)
     start = min(len(query.prompt.tokens) for query in job.queries) - 1
     residuals: dict[Prompt, torch.Tensor] = {}
@@ -78,20 +78,20 @@ def score(job: Job, forward: Forward) -> list[list[float]]:
         return Prompt(span.prompt.tokens[: span.at[0] + 1], span.prompt.positions[: span.at[0] + 1])
 
     def patched(query: Any, whole: Prompt) -> torch.Tensor:
-        patch, residual = query.patch, residuals[whole].clone()
-        own, new = residual[patch.at[0]], states[prefix(patch.donor)]
+        [patch], residual = query.edits, residuals[whole].clone()
+        own, new = residual[patch.site.at[0]], states[prefix(patch.donor)]
         if isinstance(patch.toward, Span):
             direction = states[prefix(patch.toward)] - own
         elif patch.toward is not None:
             direction = torch.from_numpy(np.random.default_rng(patch.toward).normal(size=len(own))).to(own)
         if patch.toward is not None:
             new = own + (new - own).norm() * direction / direction.norm()
-        residual[patch.at[0]] = new
+        residual[patch.site.at[0]] = new
         return residual
 
-    spans = [span for query in job.queries if query.patch for span in query.patch.sources]
+    spans = [span for query in job.queries for edit in query.edits for span in edit.sources]
     for is_patched in (False, True):
-        own = [row for row in rows if (row[0].patch is not None) == is_patched]
+        own = [row for row in rows if bool(row[0].edits) == is_patched]
         for batch in (own[at : at + BATCH] for at in range(0, len(own), BATCH)):
             wholes = [query.prompt.followed_by(tokens) for query, tokens in batch]
             resume = [patched(query, whole) for (query, _), whole in zip(batch, wholes, strict=True) if is_patched]
@@ -104,4 +104,4 @@ def score(job: Job, forward: Forward) -> list[list[float]]:
                     states |= {prefix(span): state[span.at[0]] for span in spans if span.prompt == query.prompt}
         if lexical := [*{prefix(span) for span in spans} - set(states)]:
             states |= {p: state[len(p.tokens) - 1] for p, state in zip(lexical, run(lexical)[1], strict=True)}
-    return [[found[query, tokens] for tokens in query.candidates] for query in job.queries]
+    return [[found[query, each.tokens] for each in query.candidates] for query in job.queries]

@@ -1,1 +1,53 @@
-"""What is asked and when. The interface is the `patchstudy` command; nothing here is public API."""
+"""Start and continue studies from Python: a function for each command. The names in `__all__` are the public API."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import Refusal
+
+if TYPE_CHECKING:
+    from .api import (
+        amend,
+        audit,
+        check,
+        confirm,
+        dev_gate,
+        explore,
+        export,
+        init,
+        load_model,
+        map_sites,
+        power,
+        report,
+        run_address,
+        run_surprisal,
+    )
+
+__all__ = [
+    "Refusal",
+    "amend",
+    "audit",
+    "check",
+    "confirm",
+    "dev_gate",
+    "explore",
+    "export",
+    "init",
+    "load_model",
+    "map_sites",
+    "power",
+    "report",
+    "run_address",
+    "run_surprisal",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """The functions load on first use, so that `patchstudy --help` waits for no library."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(".api", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

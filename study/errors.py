@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Sequence
+from typing import Any
 
 _MOST_LISTED = 40
+AGAIN = "Finished work is saved, and the same command continues."
 
 
 class Refusal(Exception):
-    """The message names the cause and the remedy, and is all that the user sees."""
+    """patchstudy will not go on. The message names the cause and the remedy."""
+
+    def __init__(self, message: str, shown: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.shown = shown  # what a check had found by then
 
 
-def refuse_any(heading: str, problems: Sequence[str]) -> None:
+def refuse_any(heading: str, problems: Sequence[str], shown: Sequence[Any] = ()) -> None:
     """Report every problem at once, so that one round of edits is enough."""
     if problems:
         unique = list(dict.fromkeys(problems))
         lines = [heading, *(f"  - {problem}" for problem in unique[:_MOST_LISTED])]
         if len(unique) > _MOST_LISTED:
             lines.append(f"  ... and {len(unique) - _MOST_LISTED} more")
-        raise Refusal("\n".join(lines))
+        raise Refusal("\n".join(lines), shown)
 
 
 class TimeLimit(BaseException):
     """Like KeyboardInterrupt, this must pass through libraries that catch Exception."""
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)

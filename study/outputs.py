@@ -2,56 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from patchstudy.analysis import ResultError, open_run
+from patchstudy.analysis import ResultError, Run
 
-from . import storage, terminal
 from .errors import Refusal
+from .record import storage
 
 
-def write_study(folder: Path, files: dict[str, bytes], command: str) -> None:
+def write_study(folder: Path, files: dict[str, bytes]) -> Path:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise Refusal(f"{folder} already exists, and nothing is ever overwritten. Give a new folder.")
     for name, data in files.items():
         storage.write(folder / name, data)
-    step = f"  patchstudy {command} --study {terminal.quoted(folder)} --model ID"
-    terminal.show([f"Wrote {', '.join(files)} in {folder}. Edit the study and its materials, then:", step])
+    return folder
 
 
-def report(path: Path) -> None:
+def report(run: Run) -> Path:
     from patchstudy.analysis.report import render
 
-    storage.write(path / "report.html", render(open_run(path)).encode())
-    terminal.show([f"Wrote {terminal.relative(path.resolve() / 'report.html')}"])
+    storage.write(run.path / "report.html", render(run).encode())
+    return run.path / "report.html"
 
 
-def export(path: Path, out: Path | None, figure_format: str) -> None:
+def export(run: Run, out: Path, figure_format: str) -> list[Path]:
     from patchstudy.analysis.export import files
 
-    run, out = open_run(path), out or path / "export"
-    if run._altered:
-        raise Refusal(f"{', '.join(run._altered)} changed after the run wrote it. See `patchstudy audit {path}`.")
+    if altered := run.altered():
+        raise Refusal(f"{', '.join(altered)} changed after the run wrote it. See `patchstudy audit {run.path}`.")
     if not run.results:
-        raise Refusal(f"{path} has no result yet. Run the same command again to continue it.")
+        raise Refusal(f"{run.path} has no result yet. Run the same command again to continue it.")
+    written = []
     for name, data in files(run, figure_format):
         storage.write(out / name, data)
-        terminal.show([str(out / name)])
+        written.append(out / name)
+    return written
 
 
-def power(
-    path: Path | None, values: Sequence[float], contrast: str | None, estimate: str, effect: float | None, level: float
+def families_needed(
+    run: Run | None, given: Any, contrast: str | None, estimate: str, effect: float | None, level: float
 ) -> Iterator[str]:
-    from patchstudy.analysis.power import families_needed
+    from patchstudy.analysis import power
 
-    if bool(path) == bool(values):
+    try:
+        words = given.replace(",", " ").split() if isinstance(given, str) else given
+        values = [] if given is None else [*map(float, words)]
+    except (TypeError, ValueError):
+        raise Refusal('--values must be numbers with decimal points, as in "0.2, 0.4, 0.1".') from None
+    if bool(run) == bool(values):
         raise Refusal("Give one pilot: a run with patching results, or --values. For the gate alone, give --accuracy.")
     pilots = {"pilot": np.array(values)}
-    if path:
-        found = open_run(path).patching["family_effect"]
+    if run:
+        found = run.patching["family_effect"]
         for dim, label in (("contrast", contrast), ("estimate", estimate)):
             if label and label not in found[dim]:
                 raise Refusal(f"There is no {dim} {label}. Choose from: {', '.join(found[dim].values)}.")
@@ -63,7 +69,7 @@ def power(
     for name, pilot in pilots.items():
         size, spread = pilot.mean() if effect is None else effect, pilot.std(ddof=1)
         try:
-            needed = families_needed(spread, size, level)
+            needed = power.families_needed(spread, size, level)
             yield f"  {name}: {needed} for {size:.3g} nats, at the pilot's SD of {spread:.3g}"
         except ResultError as error:
             if len(pilots) == 1:
@@ -72,16 +78,16 @@ def power(
     yield "A small pilot's SD is uncertain" + (", and its own mean flatters: set --effect." if effect is None else ".")
 
 
-def gate_chance(path: Path | None, accuracy: float, families: int | None) -> Iterator[str]:
+def gate_chance(run: Run | None, accuracy: float, families: int | None) -> str:
     from patchstudy.analysis import power
 
     size, strata, fraction = 6, 8, 0.75
-    if path:
-        scores = open_run(path)["development"]
+    if run:
+        scores = run["development"]
         sign = scores["answer_sign"]
         size, strata, fraction = scores.sizes["family"], sign.size, sign.attrs["gate_fraction"]
     chance = power.gate_chance(accuracy, families or size, strata, fraction)
-    yield (
+    return (
         f"A model that gets each prompt right with probability {accuracy:g}, independently, passes a gate of "
         f"{families or size} development families and {strata} strata with probability {chance:.3g}."
     )

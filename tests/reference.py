@@ -1,5 +1,6 @@
 """The protocols in plain PyTorch hooks, one unpadded forward at a time. Uses nothing from the product."""
 
+import contextlib
 import hashlib
 
 import numpy as np
@@ -47,6 +48,52 @@ class Hooked:
 
 def control(own, donor, direction):
     return own + (donor - own).norm() * direction / direction.norm()
+
+
+def answer(hooked, query):
+    """What an engine's query should give. It is read as plain data."""
+    prompt, norms = query.prompt, {}
+
+    def state(site, prompt, at):
+        return hooked.forward(prompt.tokens, prompt.positions, site.layer, list(at))[1]
+
+    def writer(number, edit):
+        site, toward = edit.site, edit.toward
+        donor = state(site, edit.donor.prompt, edit.donor.at)
+        other = state(site, toward.prompt, toward.at) if hasattr(toward, "prompt") else None
+
+        def write(_module, _inputs, out):
+            hidden = out[0] if isinstance(out, tuple) else out
+            own, new = hidden[0, list(site.at)], donor
+            if other is not None:
+                new = torch.stack([control(*each) for each in zip(own, donor, other - own, strict=True)])
+            elif toward is not None:
+                draw = torch.from_numpy(np.random.default_rng(toward).normal(size=own.shape[1]).astype(np.float32))
+                new = torch.stack([control(*each, draw) for each in zip(own, donor, strict=True)])
+            hidden[0, list(site.at)] = new
+            norms[number] = (new - own).norm().item()
+
+        return hooked.blocks[site.layer], write
+
+    def run(more=(), writers=()):
+        positions = [*prompt.positions, *range(prompt.positions[-1] + 1, prompt.positions[-1] + 1 + len(more))]
+        with contextlib.ExitStack() as hooks:
+            for module, write in writers:
+                hooks.enter_context(module.register_forward_hook(write))
+            return hooked.forward([*prompt.tokens, *more], positions)[0]
+
+    writers, last = [writer(*each) for each in enumerate(query.edits)], len(prompt.tokens) - 1
+    before, after = run(), run((), writers)
+    logp = {"top": after[last].max().item(), "kl": (before[last].exp() * (before[last] - after[last])).sum().item()}
+    states = {}
+    for read in query.reads:
+        if hasattr(read, "tokens"):
+            logp[read.name] = run(read.tokens, writers)[range(last, last + len(read.tokens)), read.tokens].sum().item()
+        elif hasattr(read, "token"):
+            logp[read.name] = after[read.index, read.token].item()
+        elif hasattr(read, "site"):
+            states[read.site] = state(read.site, prompt, read.site.at).numpy()
+    return {"logp": logp, "norms": [norms[number] for number in sorted(norms)], "states": states}
 
 
 def normal(text, width):

@@ -80,6 +80,26 @@ def outcomes(run):
     return [event["outcome"] for event in events(run, "ended")]
 
 
+def fail_on_call(patch, owner, name, number, error):
+    function, calls = getattr(owner, name), []
+
+    def failing(*args, **kwargs):
+        calls.append(args)
+        if len(calls) in number:
+            error()
+        return function(*args, **kwargs)
+
+    patch.setattr(owner, name, failing)
+    return calls
+
+
+def throw(error):
+    def call():
+        raise error
+
+    return call
+
+
 def outside(name):
     """Other people's data, which this repository may not hold."""
     path = ROOT.parent / "shared" / "data" / name

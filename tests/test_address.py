@@ -3,6 +3,9 @@ import pytest
 import torch
 
 import reference
+from patchstudy.study.address import prompts
+from patchstudy.study.address.kind import ADDRESS as KIND
+from patchstudy.study.measure.models import Model
 from patchstudy.traces import kernel
 from support import ADDRESS, edit, events, load, ok, refused, rows, write
 
@@ -101,17 +104,11 @@ def test_users_facts_and_too_few_wordings_for_the_binding_reader(geographer):
 
 
 def test_the_continent_option_puts_an_example_before_every_prompt(geographer):
-    from patchstudy.study import models
-    from patchstudy.study.address import prompts
-    from patchstudy.study.address.design import ADDRESS as KIND
-    from patchstudy.study.start import Request
-    from patchstudy.study.tokens import Encoder
-
-    encoder = Encoder(models.describe(models.Model.named(str(geographer))))
-    facts = prompts.build(KIND.parse(KIND.gather(Request())), encoder, continent=True, entity_splice=True)
+    checkpoint = Model.named(str(geographer)).checkpoint()
+    facts = prompts.build(KIND.parse(KIND.gather(), {"continent": True, "entity_splice": True}), checkpoint).values
     fact = next(f for f in facts if f.text.endswith("\nThe continent of Japan is"))
     assert (fact.text.split("\n")[0], fact.answer) == ("The continent of Kenya is Africa.", "Asia")
-    assert encoder.pieces(tuple(fact.prompt.tokens[at] for at in fact.entity_at)) == [" Japan"]
+    assert [checkpoint.tokenizer.decode([fact.prompt.tokens[at]]) for at in fact.entity_at] == [" Japan"]
     assert len(facts) == len(rows((ADDRESS / "facts.csv").read_text())) * 3 * 12
 
 

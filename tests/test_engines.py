@@ -6,9 +6,10 @@ from dataclasses import replace
 import pytest
 
 import reference
-from patchstudy.study.v4 import datasets, items, schema
+from patchstudy.study.measure import controls
+from patchstudy.study.v4 import prompts, schema
 from patchstudy.traces import job
-from patchstudy.traces.checkpoint import TREE_ARCHITECTURES
+from patchstudy.traces.architectures import ARCHITECTURES
 from support import FAMILIES, edit, load, ok, refused, rows, write
 
 LEAD = "Sentence: The queen thanked the knight.\nQuestion: Who was thanked?\nAnswer: the knight."
@@ -50,7 +51,7 @@ def one_construction():
     return "--study", "study"
 
 
-@pytest.mark.parametrize("name", [*sorted(TREE_ARCHITECTURES), "gemma3"])
+@pytest.mark.parametrize("name", [*sorted(ARCHITECTURES), "gemma3"])
 def test_tree_agrees_with_hooks(model, name):
     result = explore(model(name))
     assert result.attrs["engine"] == "tree"
@@ -79,19 +80,19 @@ def wrong_layer(patch):
 
 
 def wrong_site(patch):
-    site = items.Pair.site
-    patch.setattr(items.Pair, "site", lambda *args: replace(site(*args), at=(site(*args).at[0] - 1,)))
+    site = prompts.Pair.site
+    patch.setattr(prompts.Pair, "site", lambda *args: replace(site(*args), at=(site(*args).at[0] - 1,)))
 
 
 def closed_gap(patch):
     without = job.Prompt.without
     patch.setattr(job.Prompt, "without", lambda *args: job.Prompt.of(without(*args).tokens))
-    patch.setattr(items.Pair, "site", lambda p, c, region: job.Span(p.prompts[c], (p.sites[region] - (c == "gap"),)))
+    patch.setattr(prompts.Pair, "site", lambda p, c, region: job.Span(p.prompts[c], (p.sites[region] - (c == "gap"),)))
 
 
 def wrong_seed(patch):
-    seed = datasets.random_seed
-    patch.setattr(datasets, "random_seed", lambda *args: int.from_bytes(seed(*args).to_bytes(8, "big"), "little"))
+    seed = controls.random_seed
+    patch.setattr(controls, "random_seed", lambda *args: int.from_bytes(seed(*args).to_bytes(8, "big"), "little"))
 
 
 @pytest.mark.parametrize("fault", [wrong_layer, wrong_site, closed_gap, wrong_seed])

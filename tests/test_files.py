@@ -12,16 +12,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from patchstudy.study.files import TextFile
-from patchstudy.study.start import Request
-from patchstudy.study.v4.design import V4 as KIND
+from patchstudy.study.inputs.files import TextFile
+from patchstudy.study.v4.kind import V4 as KIND
 from support import FAMILIES, edit, ok, refused, write
 
-SHIPPED = KIND.gather(Request())
+SHIPPED = KIND.gather()
 
 
 def parse(name, data):
-    return KIND.parse(SHIPPED | {name: TextFile(SHIPPED[name].path, data)})
+    return KIND.parse(SHIPPED | {name: TextFile(SHIPPED[name].path, data)}, {})
 
 
 @given(
@@ -50,7 +49,7 @@ def test_any_way_of_saving_the_families_reads_alike(
 
 def test_demonstrations_from_windows_read_alike():
     text = "\n" + SHIPPED["demonstrations.txt"].text.replace("\n\n", "\n\n\n").replace("\n", " \r\n")
-    assert parse("demonstrations.txt", text.encode("utf-8-sig")) == KIND.parse(SHIPPED)
+    assert parse("demonstrations.txt", text.encode("utf-8-sig")) == KIND.built_in()
 
 
 @pytest.mark.parametrize(

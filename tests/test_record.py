@@ -15,7 +15,7 @@ import xarray as xr
 
 import tiny
 from patchstudy import analysis
-from patchstudy.study import folder
+from patchstudy.study.record import source
 from support import REHEARSAL, ROOT, V4, edit, events, load, ok, outcomes, refused, write
 
 
@@ -46,8 +46,8 @@ def test_flags_cannot_change_a_frozen_run(passed, model):
 
 
 def test_changed_source_needs_a_disclosure_which_is_kept(passed, monkeypatch):
-    changed = folder._source_files() | {"study/new.py": b""}
-    monkeypatch.setattr(folder, "_source_files", lambda: changed)
+    changed = source.files() | {"study/new.py": b""}
+    monkeypatch.setattr(source, "files", lambda: changed)
     assert "--disclose" in refused("confirm", "--run", passed)
     ok("confirm", "--run", passed, "--disclose", "fixed a typo")
     assert "fixed a typo" in load(passed, "confirmation").attrs["deviations"]

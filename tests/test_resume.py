@@ -11,16 +11,16 @@ import filelock
 import pytest
 import xarray as xr
 
-from patchstudy.study import storage
+from patchstudy.study.record import storage
 from patchstudy.traces.engine import Engine
-from support import edit, events, load, ok, outcomes, refused
+from support import edit, events, fail_on_call, load, ok, outcomes, refused, throw
 
 # One interpreter forks every attempt, so that torch is imported once. It has run no threads by then.
 KILLER = """
 import itertools, json, os, random, signal, sys
 import nnsight, transformers.models.gemma3.modeling_gemma3, transformers.models.auto.modeling_auto, torch
 from patchstudy.study.cli import app
-import patchstudy.study.v4.stages, patchstudy.traces.engine, patchstudy.traces.local
+import patchstudy.study.api, patchstudy.traces.engine, patchstudy.traces.local
 
 def attempt(command, point):
     if pid := os.fork():
@@ -61,26 +61,6 @@ def test_killed_at_twenty_seeded_points(confirmed):
     assert any("killed" in outcomes(run) for run in runs)
     for run in runs:
         assert_same_as_unbroken(run, confirmed)
-
-
-def fail_on_call(patch, owner, name, number, error):
-    function, calls = getattr(owner, name), []
-
-    def failing(*args, **kwargs):
-        calls.append(args)
-        if len(calls) in number:
-            error()
-        return function(*args, **kwargs)
-
-    patch.setattr(owner, name, failing)
-    return calls
-
-
-def throw(error):
-    def call():
-        raise error
-
-    return call
 
 
 @pytest.mark.parametrize(

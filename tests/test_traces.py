@@ -1,8 +1,9 @@
 """The engine on jobs that no study makes, and its guards."""
 
-import json
+import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,17 +12,17 @@ from hypothesis import strategies as st
 
 import reference
 import tiny
-from patchstudy.traces import crosscheck, kernel, tree
-from patchstudy.traces.checkpoint import describe
+from patchstudy.traces import kernel, tree
+from patchstudy.traces.checkpoint import read_checkpoint
 from patchstudy.traces.engine import Engine
-from patchstudy.traces.job import Job, Patch, Prompt, Query, Span
+from patchstudy.traces.job import Candidate, Capture, Distribution, Edit, Job, Probe, Prompt, Query, Site, Span
 from patchstudy.traces.local import Local
 from patchstudy.traces.source import resolve
 from support import edit, load, ok, outcomes, refused
 
 
 def engine_for(folder):
-    checkpoint = describe(resolve(str(folder)))
+    checkpoint = read_checkpoint(resolve(str(folder)))
     return Engine(checkpoint, Local.load(checkpoint, "cpu"))
 
 
@@ -36,61 +37,76 @@ STEM = (9, 8, 9)
 
 
 @st.composite
-def spans(draw, size):
+def prompts(draw):
     prompt = Prompt.of((*STEM, 5, 6, *draw(tokens), 7))
-    if draw(st.booleans()):
-        prompt = prompt.without(range(4, 5))
-    at = draw(st.sets(st.integers(len(STEM), len(prompt.tokens) - 1), min_size=size, max_size=size))
-    return Span(prompt, tuple(sorted(at)))
+    return prompt.without(range(4, 5)) if draw(st.booleans()) else prompt
+
+
+def indices(prompt, size):
+    return st.sets(st.integers(len(STEM), prompt.last), min_size=size, max_size=size).map(sorted).map(tuple)
+
+
+@st.composite
+def sites(draw, prompt):
+    return Site(draw(st.integers(0, 7)), draw(indices(prompt, draw(st.integers(1, 2)))))
+
+
+@st.composite
+def edits(draw, prompt):
+    site, donor = draw(sites(prompt)), draw(prompts())
+    # Its own first word, so that a lexical direction is never zero.
+    lexical = Span(Prompt.of((*STEM, 4, *draw(tokens), 7)), tuple(range(4, 4 + len(site.at))))
+    toward = draw(st.sampled_from([None, lexical, draw(st.integers(0, 9))]))
+    return Edit(site, Span(donor, draw(indices(donor, len(site.at)))), toward)
 
 
 @st.composite
 def queries(draw):
-    size = draw(st.integers(1, 2))
-    own = draw(spans(size))
-    # Its own first word, so that a lexical direction is never zero.
-    lexical = Span(Prompt.of((*STEM, 4, *draw(tokens), 7)), tuple(range(4, 4 + size)))
-    toward = draw(st.sampled_from([None, lexical, draw(st.integers(0, 9))]))
-    patch = draw(st.sampled_from([Patch(draw(st.integers(0, 7)), own.at, draw(spans(size)), toward)] * 2 + [None]))
-    candidates, capture = tuple(draw(st.lists(tokens, max_size=2))), tuple(draw(st.sets(st.integers(0, 7), max_size=2)))
-    return Query(own.prompt, candidates, ((own.at[0], 3),), patch, True, capture)
+    prompt = draw(prompts())
+    candidates = [Candidate(str(n), each) for n, each in enumerate(draw(st.lists(tokens, max_size=2)))]
+    captures = map(Capture, draw(st.lists(sites(prompt), max_size=2)))
+    reads = (*candidates, Probe("probe", *draw(indices(prompt, 1)), 3), Distribution(), *captures)
+    return Query(prompt, reads, tuple(draw(st.lists(edits(prompt), max_size=3))))
 
 
-def test_any_job_scores_alike_in_both_engines(engine, monkeypatch):
-    reached, trim = set(), kernel._trim
+def test_any_job_scores_in_both_engines_as_under_plain_hooks(engine, model, monkeypatch):
+    hooked, reached, trim = reference.Hooked(model("gemma3_text")), set(), kernel._trim
     monkeypatch.setattr(kernel, "TRIM_FROM", 0)
     monkeypatch.setattr(kernel, "_trim", lambda *args: (reached.add("trim"), trim(*args)))
 
     @given(st.lists(queries(), min_size=1, max_size=4), st.sampled_from([0, 2]))
     def alike(some, stem):
         [packed], [literal] = (engine.score([Job(tuple(some), stem)], method) for method in ("tree", "literal"))
-        for query, one, other in zip(some, packed, literal, strict=True):
-            assert crosscheck.difference(one, other) < 1e-4
-            assert one.kl == pytest.approx(other.kl, abs=1e-4)
-            assert one.norm == pytest.approx(other.norm, abs=1e-3)
-            if query.capture:
-                assert one.states == pytest.approx(other.states, abs=1e-3)
-                reached.add("capture")
-            if query.patch:
-                reached.add(type(query.patch.toward).__name__)
+        for query, *scores in zip(some, packed, literal, strict=True):
+            expected = reference.answer(hooked, query)
+            for score in scores:
+                logp = score.totals | score.probes | {"top": score.summary.top_logp[0], "kl": score.summary.kl}
+                assert logp == pytest.approx(expected["logp"], abs=1e-4)
+                assert score.norms == pytest.approx(expected["norms"], abs=1e-3)
+                assert score.states.keys() == expected["states"].keys()
+                for site, state in score.states.items():
+                    assert state == pytest.approx(expected["states"][site], abs=1e-3)
+                    reached.add("capture")
+            reached.update(type(edit.toward).__name__ for edit in query.edits)
+            reached.update(["several blocks"] * (len({edit.site.layer for edit in query.edits}) > 1))
 
     alike()
-    assert reached == {"trim", "capture", "Span", "int", "NoneType"}
+    assert reached == {"trim", "capture", "Span", "int", "NoneType", "several blocks"}
 
 
 @pytest.mark.parametrize("method", ["tree", "literal"])
 def test_a_token_before_the_gap_moves_the_answer(engine, method):
-    pair = [Query(Prompt.of((first, 6, 7, 8, 9)).without(range(2, 3)), ((5,),)) for first in (5, 6)]
+    pair = [Query(Prompt.of((first, 6, 7, 8, 9)).without(range(2, 3)), (Candidate("next", (5,)),)) for first in (5, 6)]
     [[one, other]] = engine.score([Job(tuple(pair))], method)
-    assert abs(one.totals[0] - other.totals[0]) > 1e-3
+    assert abs(one.totals["next"] - other.totals["next"]) > 1e-3
 
 
 def test_a_bfloat16_checkpoint_is_loaded_as_float32(tmp_path):
     folder = tiny.save(tiny.build("gemma3_text").bfloat16(), tmp_path / "model")
     engine = engine_for(folder)
-    [[score]] = engine.score([Job((Query(Prompt.of((2, 5, 6)), ((7,),)),))], "tree")
+    [[score]] = engine.score([Job((Query(Prompt.of((2, 5, 6)), (Candidate("next", (7,)),)),))], "tree")
     assert (engine.numerics.dtype, engine.numerics.eager_attention) == ("float32", True)
-    assert score.totals[0] == pytest.approx(reference.Hooked(folder).forward([2, 5, 6])[0][-1, 7].item(), abs=1e-5)
+    assert score.totals["next"] == pytest.approx(reference.Hooked(folder).forward([2, 5, 6])[0][-1, 7].item(), abs=1e-5)
 
 
 def rounded_products(module):
@@ -135,21 +151,23 @@ def test_the_kernel_runs_in_a_process_that_lacks_the_package(engine, model, tmp_
     import nnsight
     from nnsight.intervention import serialization
 
-    query = Query(Prompt.of((2, 5, 6, 7)), ((8, 9),), patch=Patch(1, (2,), Span(Prompt.of((2, 9, 9)), (2,)), 4))
+    edit = Edit(Site(1, (2,)), Span(Prompt.of((2, 9, 9)), (2,)), 4)
+    query = Query(Prompt.of((2, 5, 6, 7)), (Candidate("next", (8, 9)),), (edit,))
     plan = tree.plan(Job((query,), stem=1), engine.checkpoint.width, engine.checkpoint.windows)
     arguments = ({**engine.checkpoint.layout, "dtype": "float32"}, [plan.message()], {})
     nnsight.register(kernel)
-    (tmp_path / "job").write_bytes(serialization.dumps((kernel.run, arguments)))
+    (tmp_path / "job").write_bytes(serialization.dumps((kernel.run_tree, arguments)))
     program = f"""
-import json, sys
+import pickle, sys
 sys.modules["patchstudy"] = None
 import nnsight, transformers
 from nnsight.intervention import serialization
 run, arguments = serialization.loads(open("job", "rb").read())
 module = transformers.AutoModelForCausalLM.from_pretrained({str(model("gemma3_text"))!r}, attn_implementation="eager")
-print(json.dumps(run(nnsight.NNsight(module), *arguments)[0]))
+open("out", "wb").write(pickle.dumps(run(nnsight.NNsight(module), *arguments)[0]))
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    [there], [[here]] = plan.scores(json.loads(done.stdout)), engine.score([Job((query,), stem=1)], "tree")
+    [there] = plan.scores(pickle.loads(Path("out").read_bytes()))
+    [[here]] = engine.score([Job((query,), stem=1)], "tree")
     assert there.totals == pytest.approx(here.totals, abs=1e-6)

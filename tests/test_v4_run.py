@@ -9,7 +9,8 @@ import xarray as xr
 
 import reference
 import tiny
-from patchstudy.study.v4 import datasets, stages
+from patchstudy.study.measure import controls
+from patchstudy.study.measure import gate as gating
 from patchstudy.traces.engine import Engine
 from patchstudy.traces.local import Local
 from support import REHEARSAL, V4, events, load, ok, outside, refused, rows
@@ -113,7 +114,7 @@ def test_default_folders_follow_the_latest_gate_and_need_no_cleaning(model):
 
 
 def test_near_ties_are_decided_by_the_literal_engine(model, monkeypatch):
-    monkeypatch.setattr(stages, "NEAR_TIE", 0.5)
+    monkeypatch.setattr(gating, "NEAR_TIE", 0.5)
     ok("dev-gate", "--run", "tree", "--model", model())
     ok("dev-gate", "--run", "literal", "--model", model(), "--engine", "literal")
     tree, literal = load("tree", "development"), load("literal", "development")
@@ -123,7 +124,7 @@ def test_near_ties_are_decided_by_the_literal_engine(model, monkeypatch):
 
 def test_the_random_seed_is_the_protocols():
     # printf 'v4:assisted:0:clean_to_gap' | sha256sum
-    assert f"{datasets.random_seed('v4', 'assisted', 0, 'clean_to_gap'):016x}" == "b9483068eaad4dc6"
+    assert f"{controls.random_seed('v4', 'assisted', 0, 'clean_to_gap'):016x}" == "b9483068eaad4dc6"
 
 
 def test_the_authors_families_give_their_split():

@@ -9,13 +9,9 @@ from typing import Any
 import torch
 import transformers
 
+from .architectures import ARCHITECTURES
 from .job import EngineError
 from .source import Source
-
-# Architectures whose tree is tested against plain hooks. Any other runs literally.
-_ONE_MASK = {"gpt2", "llama", "mistral"}
-_MASK_BY_TYPE = {"gemma2", "gemma3_text", "qwen2", "qwen3"}
-TREE_ARCHITECTURES = _ONE_MASK | _MASK_BY_TYPE
 
 
 @dataclass(frozen=True)
@@ -34,7 +30,7 @@ class Checkpoint:
 
     @property
     def runs_as_tree(self) -> bool:
-        return self.architecture in TREE_ARCHITECTURES
+        return self.architecture in ARCHITECTURES
 
     @property
     def memory(self) -> float:
@@ -42,23 +38,27 @@ class Checkpoint:
         return 4 * self.parameters * 1.05 + 1e9
 
 
-def describe(source: Source) -> Checkpoint:
+def read_checkpoint(source: Source) -> Checkpoint:
     transformers.logging.set_verbosity_error()
     try:
         config = transformers.AutoConfig.from_pretrained(source.location, revision=source.commit)
         tokenizer = transformers.AutoTokenizer.from_pretrained(source.location, revision=source.commit)
         with torch.device("meta"):
             module = transformers.AutoModelForCausalLM.from_config(config)
-        text = config.get_text_config()
-        layout = _layout(module, text)
+        return of_module(source, module, tokenizer)
     except Exception as error:  # transformers raises many types for a damaged or unsupported checkpoint
         reason = str(error).strip().split("\n")[0] or type(error).__name__
         raise EngineError(
             f"{source.location} cannot be read as a causal language model with a tokenizer: {reason}"
         ) from error
+
+
+def of_module(source: Source, module: Any, tokenizer: Any) -> Checkpoint:
+    text = module.config.get_text_config()
+    layout = _layout(module, text)
     window = getattr(text, "sliding_window", None)
     windows = {"full_attention": window}
-    if text.model_type in _MASK_BY_TYPE:
+    if layout["mask_by_type"]:
         windows = {kind: window if kind == "sliding_attention" else None for kind in text.layer_types}
     return Checkpoint(
         source=source,
@@ -83,12 +83,12 @@ def _layout(module: Any, text: Any) -> dict[str, Any]:
     blocks = next((stack for stack in stacks if len(stack) == text.num_hidden_layers), None)
     if blocks is None:
         raise ValueError("it has no stack of decoder blocks")
-    attention = getattr(blocks[0], "self_attn", None) or getattr(blocks[0], "attn", None)
+    known = ARCHITECTURES.get(text.model_type)
     return {
         "decoder": paths[decoder],
         "blocks": paths[blocks],
         "head": paths[module.get_output_embeddings()],
-        "attention": paths[attention] if text.model_type in TREE_ARCHITECTURES else None,
-        "head_is_last": text.model_type in TREE_ARCHITECTURES and not getattr(text, "final_logit_softcapping", None),
-        "mask_by_type": text.model_type in _MASK_BY_TYPE,
+        "attention": f"{paths[blocks]}.0.{known.attention}" if known else None,
+        "head_is_last": bool(known) and not getattr(text, "final_logit_softcapping", None),
+        "mask_by_type": bool(known and known.mask_by_type),
     }

@@ -21,23 +21,25 @@ def sample(jobs: Sequence[Job], seed: int) -> Job:
     """
 
     def strength(query: Query) -> tuple[bool, ...]:
-        patch = query.patch
-        foreign = patch is not None and patch.donor.prompt != query.prompt
-        return (patch is not None, foreign, query.prompt.has_gap, foreign and bool(patch and patch.toward is None))
+        foreign = [edit for edit in query.edits if edit.donor.prompt != query.prompt]
+        return bool(query.edits), bool(foreign), query.prompt.has_gap, any(edit.toward is None for edit in foreign)
 
     queries = [query for job in jobs for query in job.queries]
     best = max(map(strength, queries))
     pool = [query for query in queries if strength(query) == best]
     rng = random.Random(seed)
     chosen = rng.choice(pool)
-    if chosen.patch is None:
+    if not chosen.edits:
         return Job(tuple(rng.sample(pool, min(3, len(pool)))))
-    prompts = (chosen.prompt, chosen.patch.donor.prompt)
-    baselines = {query.prompt: query for query in queries if query.patch is None and query.prompt in prompts}
+    prompts = (chosen.prompt, *(edit.donor.prompt for edit in chosen.edits))
+    baselines = {query.prompt: query for query in queries if not query.edits and query.prompt in prompts}
     return Job((*baselines.values(), chosen))
 
 
 def difference(one: Score, other: Score) -> float:
-    """The largest difference between two engines' log-probabilities, in nats."""
-    first, second = ([*score.totals, *score.probes, *(score.top_logp or [])] for score in (one, other))
+    """The largest difference between two scores' log-probabilities, in nats."""
+    first, second = (
+        [*score.totals.values(), *score.probes.values(), *(score.summary.top_logp if score.summary else [])]
+        for score in (one, other)
+    )
     return float(np.abs(np.subtract(first, second)).max(initial=0.0))

@@ -34,19 +34,19 @@ class Engine:
     def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
         self.checkpoint, self.backend = checkpoint, backend
         source = checkpoint.source
-        seen = backend.call(kernel.observe, checkpoint.layout, source.location, source.requested)
+        seen = backend.call(kernel.observe, checkpoint.layout, source.commit and source.location, source.requested)
         # The probe's gain is 1 in float32 and 0 where its perturbation is rounded away.
         exact = abs(seen["gain"] - 1) < 0.25
         self.numerics = Numerics(seen["dtype"], seen["eager"], exact, seen["device"], seen["commit"])
 
     def score(self, jobs: Sequence[Job], method: str) -> list[list[Score]]:
         """Score jobs in one call to the backend. `method` is "tree" or "literal"."""
-        model = self.checkpoint
-        plans = [
-            tree.plan(job, model.width, model.windows) if method == "tree" else literal.plan(job, model.width)
-            for job in jobs
-        ]
+        model, backend = self.checkpoint, self.backend
         layout = {**model.layout, "dtype": self.numerics.dtype}
-        messages = [plan.message() for plan in plans]
-        results = self.backend.call(kernel.run, layout, messages, self.backend.stems)
+        if method == "tree":
+            plans = [tree.plan(job, model.width, model.windows) for job in jobs]
+            results = backend.call(kernel.run_tree, layout, [plan.message() for plan in plans], backend.stems)
+        else:
+            plans = [literal.plan(job, model.width) for job in jobs]
+            results = backend.call(kernel.run_literal, layout, [plan.message() for plan in plans])
         return [plan.scores(result) for plan, result in zip(plans, results, strict=True)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -27,8 +27,12 @@ class Prompt:
         return cls(tokens, tuple(range(len(tokens))))
 
     @property
+    def last(self) -> int:
+        return len(self.tokens) - 1
+
+    @property
     def has_gap(self) -> bool:
-        return self.positions[-1] != len(self.positions) - 1
+        return self.positions[-1] != self.last
 
     def followed_by(self, tokens: tuple[int, ...]) -> Prompt:
         start = self.positions[-1] + 1
@@ -40,6 +44,9 @@ class Prompt:
             self.tokens[: gap.start] + self.tokens[gap.stop :], self.positions[: gap.start] + self.positions[gap.stop :]
         )
 
+    def at_position(self, position: int) -> Span:
+        return Span(self, (self.positions.index(position),))
+
 
 @dataclass(frozen=True, slots=True)
 class Span:
@@ -50,17 +57,28 @@ class Span:
 
 
 @dataclass(frozen=True, slots=True)
-class Patch:
-    """Replace the output of zero-based block `layer`, at the recipient's indices `at`, by the donor's.
+class Site:
+    """The output of zero-based block `layer`, at some ascending indices of a query's prompt."""
+
+    layer: int
+    at: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Edit:
+    """Replace the state at a site by the donor's unpatched state in that part of the model.
 
     With `toward` it is a control, t + n·d/‖d‖: t is the recipient's own state and n = ‖donor − t‖.
     A span gives d = its state − t. An integer seeds a standard normal d.
     """
 
-    layer: int
-    at: tuple[int, ...]
+    site: Site
     donor: Span
     toward: Span | int | None = None
+
+    def __post_init__(self) -> None:
+        if any(len(span.at) != len(self.site.at) for span in self.sources):
+            raise ValueError("a site and its donor must cover the same number of tokens")
 
     @property
     def sources(self) -> tuple[Span, ...]:
@@ -68,28 +86,57 @@ class Patch:
 
 
 @dataclass(frozen=True, slots=True)
+class Candidate:
+    """Read the log-probability of each token of a continuation."""
+
+    name: str
+    tokens: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """Read the log-probability of one token after an index of the prompt."""
+
+    name: str
+    index: int
+    token: int
+
+
+@dataclass(frozen=True, slots=True)
+class Distribution:
+    """Read a summary of the whole next-token distribution after the prompt."""
+
+
+@dataclass(frozen=True, slots=True)
+class Capture:
+    """Read the unpatched state at a site."""
+
+    site: Site
+
+
+Read = Candidate | Probe | Distribution | Capture
+
+
+@dataclass(frozen=True, slots=True)
 class Query:
-    """One prompt, perhaps patched, and what to read from it."""
+    """One prompt, what to read from it, and the edits that are made together on the way."""
 
     prompt: Prompt
-    candidates: tuple[tuple[int, ...], ...] = ()  # continuations, scored token by token
-    probes: tuple[tuple[int, int], ...] = ()  # (index, token): log p of that token after that index
-    patch: Patch | None = None
-    distribution: bool = False  # summarise the whole next-token distribution after the prompt
-    capture: tuple[int, ...] = ()  # blocks whose unpatched output at the last token is returned
+    reads: tuple[Read, ...] = ()
+    edits: tuple[Edit, ...] = ()
 
-    def __post_init__(self) -> None:
-        if self.patch and any(len(span.at) != len(self.patch.at) for span in self.patch.sources):
-            raise ValueError("a patch and its donor must cover the same number of tokens")
+    @property
+    def candidates(self) -> list[Candidate]:
+        return [read for read in self.reads if isinstance(read, Candidate)]
 
     @property
     def is_identity(self) -> bool:
-        patch = self.patch
-        return patch is not None and patch.toward is None and patch.donor == Span(self.prompt, patch.at)
+        unchanged = (edit.toward is None and edit.donor == Span(self.prompt, edit.site.at) for edit in self.edits)
+        return bool(self.edits) and all(unchanged)
 
     @property
     def unpatched(self) -> Query:
-        return replace(self, patch=None)
+        return replace(self, edits=())
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,21 +148,26 @@ class Job:
 
 
 @dataclass(frozen=True, slots=True)
-class Score:
-    """The answer to one query. Log-probabilities are in nats."""
+class Summary:
+    """The answer to a `Distribution`. It is compared with an unpatched pass of the same shape."""
 
-    candidates: list[list[float]]
-    probes: list[float]
-    norm: float = 0.0  # ‖patched state − own state‖, measured after the write
-    prefix_error: float = 0.0  # literal engine: largest prompt-logit difference between candidates
-    # With Query.distribution:
-    top_tokens: list[int] | None = None  # the likeliest two
-    top_logp: list[float] | None = None
-    kl: float = 0.0  # KL(unpatched ‖ patched), against a pass of the same shape
-    logit_change: float = 0.0  # largest absolute change in any logit, likewise
-    # With Query.capture:
-    states: np.ndarray | None = None
+    top_tokens: list[int]  # the likeliest two
+    top_logp: list[float]
+    kl: float  # KL(unpatched ‖ patched)
+    logit_change: float  # the largest absolute change in any logit
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """The answer to one query, under the names of its reads. Log-probabilities are in nats."""
+
+    candidates: dict[str, list[float]] = field(default_factory=dict)
+    probes: dict[str, float] = field(default_factory=dict)
+    summary: Summary | None = None
+    states: dict[Site, np.ndarray] = field(default_factory=dict)  # each (token, unit)
+    norms: list[float] = field(default_factory=list)  # ‖new state − own state‖ for each edit, after the write
+    prefix_error: float = 0.0  # literal engine: the largest prompt-logit difference between candidates
 
     @property
-    def totals(self) -> list[float]:
-        return [sum(tokens) for tokens in self.candidates]
+    def totals(self) -> dict[str, float]:
+        return {name: sum(tokens) for name, tokens in self.candidates.items()}

@@ -1,17 +1,21 @@
 """Every nnsight trace in the product.
 
 This module travels to NDIF servers as source. It may import only what nnsight itself needs, and it
-takes and returns only tensors and plain containers. `plan.Step` documents a step's fields.
+takes and returns only tensors and plain containers. `wire` describes what it is sent.
 """
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+from typing import TYPE_CHECKING, Any
 
 import nnsight
 import torch
 from transformers import DynamicCache
 from transformers.utils import cached_file
+
+if TYPE_CHECKING:
+    from .wire import Branching, Forward, Prefix, Reads, Tap, Write
 
 TRIM_FROM = 256  # tokens in a forward; below that, trimming saves nothing
 
@@ -23,9 +27,9 @@ def on_server(model: Any, function: Any, arguments: tuple[Any, ...]) -> Any:
     return result["value"]
 
 
-def observe(model: Any, layout: dict[str, Any], name: str, revision: str | None) -> dict[str, Any]:
+def observe(model: Any, layout: dict[str, Any], name: str | None, revision: str | None) -> dict[str, Any]:
     """Read the numerics off activations: in a sandbox the weights are stand-ins that misreport them."""
-    seen: dict[str, Any] = {"eager": model.config._attn_implementation == "eager"}
+    seen: dict[str, Any] = {"eager": model.config._attn_implementation == "eager"}  # noqa: SLF001
     with torch.no_grad(), model.trace(input_ids=torch.tensor([[1, 2]]), use_cache=False):
         if layout["attention"]:
             seen["eager"] = model.get(layout["attention"]).output[1] is not None  # only eager has weights
@@ -38,97 +42,130 @@ def observe(model: Any, layout: dict[str, Any], name: str, revision: str | None)
         head.input = ones
         product = head.output[0].double()
         seen["gain"] = ((product[-1] - product[0]) @ product[0] / (product[0] @ product[0]) * 2**13).item()
-    try:  # a loaded model does not keep its commit, but the cache that it came from does
-        seen["commit"] = cached_file(name, "config.json", revision=revision, local_files_only=True).split("/")[-2]
-    except OSError:
-        seen["commit"] = None
+    seen["commit"] = None
+    if name:
+        with contextlib.suppress(OSError):  # a loaded model does not keep its commit, but its cache does
+            seen["commit"] = cached_file(name, "config.json", revision=revision, local_files_only=True).split("/")[-2]
     return seen
 
 
-def run(model: Any, layout: dict[str, Any], plans: list[list[dict]], stems: dict) -> list[list[dict]]:
-    """Run each plan's steps in order. `stems` keeps the latest stem's keys and values between plans."""
-    results, last = [], len(model.get(layout["blocks"])) - 1
-    with torch.no_grad():
-        for steps in plans:
-            memory: dict[str, Any] = {"past": [], "states": {}, "resume": {}, "logits": {}}
-            memory["trim"] = not any(last in (step["layer"], *step["capture"]) for step in steps)
-            results.append([_step(model, layout, step, memory, stems) for step in steps])
+def run_literal(model: Any, layout: dict[str, Any], plans: list[list[tuple[Forward, Prefix | None]]]) -> list:
+    results = []
+    for plan in plans:
+        memory: dict[str, Any] = {"states": {}, "logits": {}}
+        results.append([_trace(model, _literal, layout, forward, prefix, memory) for forward, prefix in plan])
     return results
 
 
-def _step(model: Any, layout: dict[str, Any], step: dict, memory: dict, stems: dict) -> dict:
-    out: dict[str, Any] = {}
-    if step["stem"] in stems:
-        memory["past"] = stems[step["stem"]]
-        return out
-    # A mask is always passed: without one, transformers reads a jump in positions as a new sequence.
-    inputs = {"input_ids": step["tokens"], "position_ids": step["positions"], "attention_mask": step["real"]}
-    with model.trace(**inputs, use_cache=False):
-        _intervene(model, layout, step, memory, out)
+def run_tree(model: Any, layout: dict[str, Any], plans: list[list[tuple[Forward, Branching]]], stems: dict) -> list:
+    """`stems` keeps the latest stem's keys and values between plans."""
+    results: list[list[dict]] = []
+    last = len(model.get(layout["blocks"])) - 1
+    for plan in plans:
+        memory: dict[str, Any] = {"states": {}, "logits": {}, "past": [], "held": {}}
+        memory["trim"] = not any(last in forward["taps"] for forward, _ in plan)
+        results.append([])
+        for forward, how in plan:
+            if how["stem"] in stems:
+                memory["past"] = stems[how["stem"]]
+                results[-1].append(_nothing())
+                continue
+            results[-1].append(_trace(model, _tree, layout, forward, how, memory))
+            if how["stem"]:
+                stems.clear()
+                stems[how["stem"]] = memory["past"]
+    return results
+
+
+def _nothing() -> dict[str, Any]:
+    return {"logp": [], "summaries": [], "states": {}, "norms": {}, "prefix_error": 0.0}
+
+
+def _trace(model: Any, engine: Any, layout: dict[str, Any], forward: Forward, how: Any, memory: dict) -> dict:
+    """One forward. nnsight needs `engine` to touch modules in the order in which they run."""
+    out = _nothing()
+    with torch.no_grad(), model.trace(**forward["inputs"], use_cache=False):
+        engine(model, layout, forward, how, memory, out)
         model.output = ()  # a sandbox would be sent it, cache and all; tracer.stop() there breaks the next trace
-    if step["stem"]:
-        stems.clear()
-        stems[step["stem"]] = memory["past"]
     return out
 
 
-def _intervene(model: Any, layout: dict[str, Any], step: dict, memory: dict, out: dict) -> None:
-    """One forward. nnsight needs modules to be touched in the order in which they run."""
-    blocks, layer, tree = model.get(layout["blocks"]), step["layer"], step["visible"] is not None
-    if tree:
-        _enter_tree(model.get(layout["decoder"]), layout, step, memory["past"])
-    if layer is not None and tree:
-        patched, out["norms"] = _patch(memory["resume"][layer], step["edits"], memory["states"][layer])
-        for index in range(layer):
-            blocks[index].skip(patched[:1, :1].clone())  # only the last skipped block's output is used
-        blocks[layer].skip(patched)
-    elif layer is not None:
-        output = blocks[layer].output
-        patched, out["norms"] = _patch(_hidden(output), step["edits"], memory["states"][layer])
-        blocks[layer].output = (patched, *output[1:]) if isinstance(output, tuple) else patched
-    for index in sorted({*step["capture"], *step["resume"]}):
-        hidden = _hidden(blocks[index].output).clone()
-        if index in step["resume"]:
-            memory["resume"][index] = hidden
-        nodes = step["capture"].get(index, [])
-        slots = [(step["number"], node) for node in nodes]
-        memory["states"].setdefault(index, {}).update(zip(slots, hidden.flatten(0, 1)[nodes], strict=True))
-    if tree and step["reads"] and memory["trim"] and step["tokens"].numel() >= TRIM_FROM:
-        _trim(blocks[-1].mlp, step["reads"])
-    if step["export"]:
-        wanted = [memory["states"][index][step["number"], node] for index, node in step["export"]]
-        out["states"] = torch.stack([state.float().cpu() for state in wanted])
-    if step["extends_past"]:
-        output = model.get(layout["decoder"]).output
-        cache = next(value for value in output.values() if isinstance(value, DynamicCache))
-        memory["past"] = _extend(memory["past"], cache, step["tokens"].shape[1])
-    logits = _logits(model, layout, step["reads"] if tree else None)
-    if step["prefix"]:
-        prefix = logits[: step["prefix"]]
-        if step["first_candidate"]:
-            memory["prefix"] = prefix.clone()
-        out["prefix_error"] = (prefix - memory["prefix"]).abs().max().item()
-    if step["reads"]:
-        _read((logits if tree else logits[step["reads"]]).float(), step, memory["logits"], out)
+def _literal(model: Any, layout: dict, forward: Forward, prefix: Prefix | None, memory: dict, out: dict) -> None:
+    blocks = model.get(layout["blocks"])
+    for layer in sorted(forward["taps"]):
+        _visit(blocks[layer], layer, forward, memory, out)
+    logits = _logits(model, layout, None)
+    if prefix:
+        own = logits[: prefix["length"]]
+        if prefix["first"]:
+            memory["prefix"] = own.clone()
+        out["prefix_error"] = (own - memory["prefix"]).abs().max().item()
+    if forward["reads"]["nodes"]:
+        _read(logits[forward["reads"]["nodes"]].float(), forward, memory["logits"], out)
 
 
-def _enter_tree(decoder: Any, layout: dict[str, Any], step: dict, past: list) -> None:
+def _tree(model: Any, layout: dict, forward: Forward, how: Branching, memory: dict, out: dict) -> None:
+    blocks, decoder = model.get(layout["blocks"]), model.get(layout["decoder"])
+    resumes, nodes, tokens = how["resumes"], forward["reads"]["nodes"], forward["inputs"]["input_ids"]
+    _enter_tree(decoder, layout, how, memory["past"])
+    if resumes is not None:
+        hidden = _tap(memory["held"][resumes], resumes, forward, memory, out)
+        for layer in range(resumes):
+            blocks[layer].skip(hidden[:1, :1].clone())  # only the last skipped block's output is used
+        blocks[resumes].skip(hidden)
+    for layer in sorted({*forward["taps"], *how["holds"]} - {resumes}):
+        hidden = _visit(blocks[layer], layer, forward, memory, out)
+        if layer in how["holds"]:
+            memory["held"][layer] = hidden.clone()
+    if nodes and memory["trim"] and tokens.numel() >= TRIM_FROM:
+        _trim(blocks[-1].mlp, nodes)
+    if how["extends"]:
+        cache = next(value for value in decoder.output.values() if isinstance(value, DynamicCache))
+        memory["past"] = _extend(memory["past"], cache, tokens.shape[1])
+    logits = _logits(model, layout, nodes)
+    if nodes:
+        _read(logits.float(), forward, memory["logits"], out)
+
+
+def _enter_tree(decoder: Any, layout: dict[str, Any], how: Branching, past: list) -> None:
     """Give the decoder the ancestor masks, and the keys and values of each row's earlier ancestors."""
     args, kwargs = decoder.inputs
     device, dtype = kwargs["position_ids"].device, getattr(torch, layout["dtype"])
     # Additive floats: eager attention silently misreads a boolean mask.
     masks = {
         kind: torch.zeros(visible.shape, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min).to(device)
-        for kind, visible in step["visible"].items()
+        for kind, visible in how["visible"].items()
     }
     # Built anew for each pass, since a cache grows in place locally but not in a sandbox.
     cache = DynamicCache()
-    for index, pair in enumerate(past if step["context"].numel() else []):
-        if step["layer"] is None or index > step["layer"]:
-            cache.update(*[tensor[:, step["context"]].transpose(0, 1) for tensor in pair], index)
+    for layer, pair in enumerate(past if how["context"].numel() else []):
+        if how["resumes"] is None or layer > how["resumes"]:
+            cache.update(*[tensor[:, how["context"]].transpose(0, 1) for tensor in pair], layer)
     name = "cache" if "cache" in kwargs else "past_key_values"  # transformers is renaming it
     mask = masks if layout["mask_by_type"] else next(iter(masks.values()))
     decoder.inputs = (args, {**kwargs, "attention_mask": mask, name: cache, "use_cache": True})
+
+
+def _visit(block: Any, layer: int, forward: Forward, memory: dict, out: dict) -> torch.Tensor:
+    output = block.output
+    hidden = _tap(_hidden(output), layer, forward, memory, out)
+    if layer in out["norms"]:
+        block.output = (hidden, *output[1:]) if isinstance(output, tuple) else hidden
+    return hidden
+
+
+def _tap(hidden: torch.Tensor, layer: int, forward: Forward, memory: dict, out: dict) -> torch.Tensor:
+    """Keep, send and write states. Indexing by a list copies, so later blocks cannot change what is kept."""
+    tap: Tap | None = forward["taps"].get(layer)
+    if tap is None:
+        return hidden
+    flat, kept = hidden.flatten(0, 1), memory["states"].setdefault(layer, {})
+    kept.update(zip([(forward["number"], node) for node in tap["keep"]], flat[tap["keep"]], strict=True))
+    if tap["send"]:
+        out["states"][layer] = flat[tap["send"]].float().cpu()
+    if tap["writes"]:
+        hidden, out["norms"][layer] = _patch(hidden, tap["writes"], kept)
+    return hidden
 
 
 def _trim(mlp: Any, reads: list[int]) -> None:
@@ -161,44 +198,43 @@ def _extend(past: list, cache: Any, length: int) -> list:
     return [[torch.cat([past[i][j], pair[j]], dim=1) for j in (0, 1)] for i, pair in enumerate(new)]
 
 
-def _patch(hidden: torch.Tensor, edits: list[dict], states: dict) -> tuple[torch.Tensor, list[float]]:
+def _patch(hidden: torch.Tensor, writes: list[Write], kept: dict) -> tuple[torch.Tensor, list[float]]:
     flat = hidden.flatten(0, 1).clone()
     norms = []
-    for edit in edits:
-        own = flat[edit["at"]].float()
-        new = torch.stack([states[slot] for slot in edit["donor"]]).float()
-        direction = edit["direction"]
-        if edit["toward"]:
-            direction = torch.stack([states[slot] for slot in edit["toward"]]).float() - own
-        if direction is not None:
-            direction = direction.to(own.device)
-            size = (new - own).norm(dim=-1, keepdim=True)
-            new = own + size * direction / direction.norm(dim=-1, keepdim=True)
-        flat[edit["at"]] = new.to(flat.dtype)
-        norms.append((flat[edit["at"]].float() - own).norm())
+    for write in writes:
+        own, toward = flat[write["at"]].float(), write["toward"]
+        new = torch.stack([kept[slot] for slot in write["donor"]]).float()
+        if toward is not None:
+            if isinstance(toward, list):
+                direction = torch.stack([kept[slot] for slot in toward]).float() - own
+            else:
+                direction = toward.to(own.device)
+            new = own + (new - own).norm(dim=-1, keepdim=True) * direction / direction.norm(dim=-1, keepdim=True)
+        flat[write["at"]] = new.to(flat.dtype)
+        norms.append((flat[write["at"]].float() - own).norm())
     return flat.view(hidden.shape), torch.stack(norms).tolist()
 
 
-def _read(logits: torch.Tensor, step: dict, kept: dict, out: dict) -> None:
+def _read(logits: torch.Tensor, forward: Forward, kept: dict, out: dict) -> None:
     """Reduce the logits where the model runs, so that only scores travel."""
+    reads: Reads = forward["reads"]
     peak = logits.amax(dim=-1, keepdim=True)
     # In parts that stay in the processor's cache.
     sums = [(part - top).exp_().sum(dim=-1) for part, top in zip(logits.split(8), peak.split(8), strict=True)]
     total = torch.cat(sums).double().log() + peak[:, 0].double()
-    rows, tokens = step["target_rows"], step["target_tokens"]
+    rows, tokens = [row for row, _ in reads["targets"]], [token for _, token in reads["targets"]]
     out["logp"] = (logits[rows, tokens].double() - total[rows]).tolist()
-    if not step["summaries"]:
+    if not reads["summaries"]:
         return
-    for row, key in step["summaries"]:
-        if step["layer"] is None:
-            kept[key] = logits[row].clone()
-    after = logits[[row for row, _ in step["summaries"]]].double()
-    before = torch.stack([kept[key] for _, key in step["summaries"]]).double()
-    out["logit_change"] = (after - before).abs().amax(dim=-1).tolist()
+    for row, twin in reads["summaries"]:
+        if twin[0] == forward["number"]:
+            kept[twin] = logits[row].clone()
+    after = logits[[row for row, _ in reads["summaries"]]].double()
+    before = torch.stack([kept[twin] for _, twin in reads["summaries"]]).double()
+    change = (after - before).abs().amax(dim=-1)
     after, before = after.log_softmax(dim=-1), before.log_softmax(dim=-1)
-    out["kl"] = (before.exp() * (before - after)).sum(dim=-1).tolist()
-    top = after.topk(2)
-    out["top_logp"], out["top_tokens"] = top.values.tolist(), top.indices.tolist()
+    kl, top = (before.exp() * (before - after)).sum(dim=-1), after.topk(2)
+    out["summaries"] = list(zip(top.indices.tolist(), top.values.tolist(), kl.tolist(), change.tolist(), strict=True))
 
 
 def _hidden(output: Any) -> torch.Tensor:

@@ -2,73 +2,68 @@
 
 from __future__ import annotations
 
-import torch
+from .job import Candidate, Capture, Distribution, Job, Probe, Prompt, Query, Site, Span
+from .plan import Answer, Plan, Step, inputs
+from .wire import Prefix, Slot
 
-from .job import Job, Prompt, Query, Span
-from .plan import Answer, Plan, Slot, Step
+
+class _Planner:
+    def __init__(self, width: int) -> None:
+        self.width = width
+        self.steps: list[Step] = []
+        self.answers: dict[Query, Answer] = {}
+        self.first: dict[Query, Step] = {}  # each query's first forward
+        self.unpatched: dict[Prompt, Step] = {}  # where a prompt's states are captured
+
+    def answer(self, query: Query) -> Answer:
+        if query in self.answers:
+            return self.answers[query]
+        if query.edits and any(isinstance(read, Distribution | Capture) for read in query.reads):
+            self.answer(query.unpatched)
+        for span in (span for edit in query.edits for span in edit.sources):
+            if span.prompt not in self.unpatched:
+                self.answer(Query(span.prompt, tuple(query.candidates[:1])))
+        found = self.answers[query] = Answer()
+        steps = self._forwards(query)
+        self.first[query] = steps[0]
+        if not query.edits:
+            self.unpatched.setdefault(query.prompt, steps[0])
+        for step in steps:  # each makes the same edits, so any one gives the norms
+            found.norms = [step.write(edit, list(edit.site.at), self._keep, self.width) for edit in query.edits]
+        found.prefix_errors = [(step.number, "prefix_error") for step in steps]
+        last, forward_of = query.prompt.last, dict(zip(query.candidates, steps, strict=False))
+        for read in query.reads:
+            match read:
+                case Candidate(name, tokens):
+                    found.candidates[name] = [forward_of[read].target(last + i, t) for i, t in enumerate(tokens)]
+                case Probe(name, index, token):
+                    found.probes[name] = steps[0].target(index, token)
+                case Distribution():
+                    found.summary = steps[0].summary(last, self.first[query.unpatched])
+                case Capture(site):
+                    found.states[site] = [self.first[query.unpatched].send(site, index) for index in site.at]
+        return found
+
+    def _keep(self, site: Site, span: Span) -> list[Slot]:
+        return [self.unpatched[span.prompt].keep(site, index) for index in span.at]
+
+    def _forwards(self, query: Query) -> list[Step]:
+        """All padded to one length, since float32 logits move by about 1e-5 with tensor shape."""
+        candidates = [candidate.tokens for candidate in query.candidates] or [()]
+        longest = max(map(len, candidates))
+        for index, tokens in enumerate(candidates):
+            padding = (0,) * (longest - len(tokens))
+            whole = query.prompt.followed_by(tokens + padding)
+            real = (1,) * (len(whole.tokens) - len(padding)) + padding
+            prefix = Prefix(length=len(query.prompt.tokens), first=index == 0) if len(candidates) > 1 else None
+            self.steps.append(Step(len(self.steps), inputs([whole.tokens], [whole.positions], [real]), prefix))
+        return self.steps[-len(candidates) :]
 
 
 def plan(job: Job, width: int) -> Plan:
-    steps: list[Step] = []
-    forwards: dict[Query, list[Step]] = {}
-    unpatched: dict[Prompt, Step] = {}  # where a prompt's states are captured
-
-    def add(query: Query) -> list[Step]:
-        if query not in forwards:
-            forwards[query] = _forwards(query, len(steps))
-            steps.extend(forwards[query])
-            if query.patch is None:
-                unpatched.setdefault(query.prompt, forwards[query][0])
-        return forwards[query]
-
-    def answer(query: Query) -> Answer:
-        patch, last = query.patch, len(query.prompt.tokens) - 1
-        baseline = add(query.unpatched)[0] if query.distribution or query.capture else None
-        for span in patch.sources if patch else ():
-            if span.prompt not in unpatched:
-                add(Query(span.prompt, query.candidates[:1]))
-        own = add(query)
-        found = Answer(probes=[own[0].target(*probe) for probe in query.probes])
-        for step, tokens in zip(own, query.candidates, strict=False):
-            found.candidates.append([step.target(last + i, token) for i, token in enumerate(tokens)])
-        found.prefixes = [step for step in own if step.prefix]
-        if patch:
-
-            def slots(span: Span) -> list[Slot]:
-                return [unpatched[span.prompt].keep(patch.layer, index) for index in span.at]
-
-            for step in own:
-                if not step.edits:
-                    step.edit(patch, list(patch.at), slots, width)
-            found.edit = own[0], 0
-        if baseline:
-            found.summary = own[0].summary(last, baseline) if query.distribution else None
-            found.states = [baseline.send(layer, last) for layer in query.capture]
-        return found
-
+    planner = _Planner(width)
     # Baselines come first, so that donors are captured in their complete question-answer forwards.
     for query in job.queries:
-        if query.patch is None:
-            add(query)
-    return Plan(steps, [answer(query) for query in job.queries])
-
-
-def _forwards(query: Query, number: int) -> list[Step]:
-    """All padded to one length, since float32 logits move by about 1e-5 with tensor shape."""
-    candidates = query.candidates or ((),)
-    longest = max(map(len, candidates))
-    steps = []
-    for index, tokens in enumerate(candidates):
-        padding = (0,) * (longest - len(tokens))
-        whole = query.prompt.followed_by(tokens + padding)
-        steps.append(
-            Step(
-                number + index,
-                tokens=torch.tensor([whole.tokens]),
-                positions=torch.tensor([whole.positions]),
-                real=torch.tensor([(1,) * (len(whole.tokens) - len(padding)) + padding]),
-                prefix=len(query.prompt.tokens) if len(candidates) > 1 else 0,
-                first_candidate=index == 0,
-            )
-        )
-    return steps
+        if not query.edits:
+            planner.answer(query)
+    return Plan(planner.steps, [planner.answer(query) for query in job.queries])

@@ -54,8 +54,7 @@ class Local:
     """Runs kernel functions in this process."""
 
     def __init__(self, module: Any) -> None:
-        # Process-wide, and verified afterwards by the kernel's probe.
-        torch.set_float32_matmul_precision("highest")
+        self.module = module
         self.model: Any = _Model(module.eval().requires_grad_(False))
         placement = getattr(module, "hf_device_map", None) or {"": module.device}
         self.devices = sorted({f"cuda:{at}" if isinstance(at, int) else str(at) for at in placement.values()})
@@ -88,10 +87,11 @@ class Local:
                 f"{source.location} lacks {len(missing)} weights, such as {missing[0]}, which would be left "
                 "random. Download the checkpoint again, or correct its config.json."
             )
-        module._offload = offload  # removed with the model
+        module.offload_folder = offload  # removed with the model
         return cls(module)
 
     def call(self, function: Any, *arguments: Any) -> Any:
+        torch.set_float32_matmul_precision("highest")  # process-wide, and verified by the kernel's probe
         try:
             return function(self.model, *arguments)
         except RuntimeError as error:
@@ -109,7 +109,7 @@ class Local:
         }
 
     def close(self) -> None:
-        self.model = None
+        self.model = self.module = None
         self.stems.clear()
         gc.collect()  # nnsight's wrappers hold the weights in reference cycles
         torch.cuda.empty_cache()

@@ -9,92 +9,94 @@ from typing import Any
 import numpy as np
 import torch
 
-from .job import EngineError, Patch, Score, Span
+from .job import Edit, EngineError, Score, Site, Span, Summary
+from .wire import Branching, Forward, Prefix, Reads, Slot, Tap, Write
 
-Slot = tuple[int, int]  # (step number, node): the name under which the kernel keeps a state or logits
+Output = tuple[Any, ...]  # the keys that lead to one value in the kernel's results
 
 
-@dataclass(eq=False)
 class Step:
-    """One forward. A node is an index into the flattened (row, token) grid."""
+    """Builds one forward. `how` is the part that only one engine reads."""
 
-    number: int
-    tokens: torch.Tensor
-    positions: torch.Tensor
-    real: torch.Tensor  # 0 at padding
-
-    reads: list[int] = field(default_factory=list)  # nodes whose logits are needed
-    target_rows: list[int] = field(default_factory=list)  # indices into reads ...
-    target_tokens: list[int] = field(default_factory=list)  # ... and the token scored at each
-    summaries: list[tuple[int, Slot]] = field(default_factory=list)  # (index into reads, its baseline)
-    capture: dict[int, list[int]] = field(default_factory=dict)  # block -> nodes whose output is kept
-    export: list[tuple[int, int]] = field(default_factory=list)  # (block, node) of states to send back
-    layer: int | None = None  # the block whose output the edits change
-    edits: list[dict[str, Any]] = field(default_factory=list)
-
-    # Literal steps
-    prefix: int = 0  # prompt length, over which the candidates' logits must agree
-    first_candidate: bool = False
-
-    # Tree steps
-    visible: dict[str, torch.Tensor] | None = None  # layer type -> (row, 1, token, context + token)
-    context: torch.Tensor | None = None  # (row, ancestor): indices into the keys and values so far
-    extends_past: bool = False
-    stem: tuple[int, ...] = ()  # set on the step that jobs with these leading tokens can share
-    resume: list[int] = field(default_factory=list)  # blocks whose whole output later steps start from
+    def __init__(self, number: int, inputs: dict[str, torch.Tensor], how: Prefix | Branching | None) -> None:
+        self.number, self.how = number, how
+        self.reads = Reads(nodes=[], targets=[], summaries=[])
+        self.forward = Forward(number=number, inputs=inputs, taps={}, reads=self.reads)
+        self._rows: dict[int, int] = {}
 
     def _row(self, node: int) -> int:
-        if node not in self.reads:
-            self.reads.append(node)
-        return self.reads.index(node)
+        if node not in self._rows:
+            self._rows[node] = _append(self.reads["nodes"], node)
+        return self._rows[node]
+
+    def _tap(self, site: Site) -> Tap:
+        return self.forward["taps"].setdefault(site.layer, Tap(writes=[], keep=[], send=[]))
 
     def target(self, node: int, token: int) -> Output:
-        self.target_rows.append(self._row(node))
-        self.target_tokens.append(token)
-        return self, len(self.target_tokens) - 1
+        return self.number, "logp", _append(self.reads["targets"], (self._row(node), token))
 
     def summary(self, node: int, baseline: Step) -> Output:
         """Summarise the distribution at a node, against that node in an unpatched step of this shape."""
-        entry = (self._row(node), (baseline.number, node))
-        if entry not in self.summaries:
-            self.summaries.append(entry)
+        entry, summaries = (self._row(node), (baseline.number, node)), self.reads["summaries"]
         if baseline is not self:
             baseline.summary(node, baseline)
-        return self, self.summaries.index(entry)
+        return self.number, "summaries", summaries.index(entry) if entry in summaries else _append(summaries, entry)
 
-    def keep(self, layer: int, node: int) -> Slot:
-        self.capture.setdefault(layer, []).append(node)
+    def keep(self, site: Site, node: int) -> Slot:
+        self._tap(site)["keep"].append(node)
         return self.number, node
 
-    def send(self, layer: int, node: int) -> Output:
-        self.keep(layer, node)
-        self.export.append((layer, node))
-        return self, len(self.export) - 1
+    def send(self, site: Site, node: int) -> Output:
+        return self.number, "states", site.layer, _append(self._tap(site)["send"], node)
 
-    def edit(self, patch: Patch, at: list[int], slots: Callable[[Span], list[Slot]], width: int) -> Output:
-        direction = None
-        if isinstance(patch.toward, int):
-            draw = np.random.default_rng(patch.toward).normal(size=width)
-            direction = torch.from_numpy(draw.astype(np.float32))
-        toward = slots(patch.toward) if isinstance(patch.toward, Span) else None
-        self.layer = patch.layer
-        self.edits.append({"at": at, "donor": slots(patch.donor), "toward": toward, "direction": direction})
-        return self, len(self.edits) - 1
+    def write(self, edit: Edit, nodes: list[int], keep: Callable[[Site, Span], list[Slot]], width: int) -> Output:
+        """`keep` finds a donor's unpatched states."""
+        toward: Any = None
+        if isinstance(edit.toward, Span):
+            toward = keep(edit.site, edit.toward)
+        elif edit.toward is not None:
+            toward = torch.from_numpy(np.random.default_rng(edit.toward).normal(size=width).astype(np.float32))
+        write = Write(at=nodes, donor=keep(edit.site, edit.donor), toward=toward)
+        return self.number, "norms", edit.site.layer, _append(self._tap(edit.site)["writes"], write)
 
 
-Output = tuple[Step, int]  # an index into one of a step's lists of results
+def _append(items: list[Any], item: Any) -> int:
+    items.append(item)
+    return len(items) - 1
+
+
+def inputs(tokens: Any, positions: Any, real: Any) -> dict[str, torch.Tensor]:
+    """A mask is always passed: without one, transformers reads a jump in positions as a new sequence."""
+    named = {"input_ids": tokens, "position_ids": positions, "attention_mask": real}
+    return {name: torch.as_tensor(rows) for name, rows in named.items()}
 
 
 @dataclass
 class Answer:
     """Where the parts of one query's Score will be."""
 
-    candidates: list[list[Output]] = field(default_factory=list)
-    probes: list[Output] = field(default_factory=list)
-    edit: Output | None = None
+    candidates: dict[str, list[Output]] = field(default_factory=dict)
+    probes: dict[str, Output] = field(default_factory=dict)
     summary: Output | None = None
-    states: list[Output] = field(default_factory=list)
-    prefixes: list[Step] = field(default_factory=list)
+    states: dict[Site, list[Output]] = field(default_factory=dict)
+    norms: list[Output] = field(default_factory=list)
+    prefix_errors: list[Output] = field(default_factory=list)
+
+    def score(self, results: list[dict[str, Any]]) -> Score:
+        def get(output: Output) -> Any:
+            found: Any = results
+            for key in output:
+                found = found[key]
+            return found
+
+        return Score(
+            candidates={name: [*map(get, outputs)] for name, outputs in self.candidates.items()},
+            probes={name: get(output) for name, output in self.probes.items()},
+            summary=Summary(*get(self.summary)) if self.summary else None,
+            states={site: np.stack([*map(get, outputs)]) for site, outputs in self.states.items()},
+            norms=[*map(get, self.norms)],
+            prefix_error=max(map(get, self.prefix_errors), default=0.0),
+        )
 
 
 @dataclass
@@ -102,34 +104,19 @@ class Plan:
     steps: list[Step]
     answers: list[Answer]
 
-    def message(self) -> list[dict[str, Any]]:
-        """Plain containers only: a class sent to a server on another Python version can crash it."""
-        return [dict(vars(step)) for step in self.steps]
+    def message(self) -> list[tuple[Forward, Any]]:
+        return [(step.forward, step.how) for step in self.steps]
 
     def scores(self, results: list[dict[str, Any]]) -> list[Score]:
-        for result in results:
-            for name in ("logp", "norms", "kl", "top_logp", "prefix_error", "states"):
-                if not np.isfinite(np.asarray(result.get(name, 0.0))).all():
-                    raise EngineError(
-                        "The model gave a score that is not a finite number, so nothing was saved from it. "
-                        "Check that its weights are intact, and that a lexical control changes the prompt "
-                        "before the site."
-                    )
-        return [_score(answer, results) for answer in self.answers]
+        if not all(map(_finite, results)):
+            raise EngineError(
+                "The model gave a score that is not a finite number, so nothing was saved from it. "
+                "Check that its weights are intact, and that a lexical control changes the prompt before the site."
+            )
+        return [answer.score(results) for answer in self.answers]
 
 
-def _score(answer: Answer, results: list[dict[str, Any]]) -> Score:
-    def get(name: str, output: Output) -> Any:
-        return results[output[0].number][name][output[1]]
-
-    summary = {}
-    if answer.summary:
-        summary = {name: get(name, answer.summary) for name in ("top_tokens", "top_logp", "kl", "logit_change")}
-    return Score(
-        candidates=[[get("logp", output) for output in tokens] for tokens in answer.candidates],
-        probes=[get("logp", output) for output in answer.probes],
-        norm=get("norms", answer.edit) if answer.edit else 0.0,
-        prefix_error=max((results[step.number]["prefix_error"] for step in answer.prefixes), default=0.0),
-        states=np.stack([get("states", output).numpy() for output in answer.states]) if answer.states else None,
-        **summary,
-    )
+def _finite(result: dict[str, Any]) -> bool:
+    summaries = [(*top_logp, kl) for _, top_logp, kl, _ in result["summaries"]]
+    parts = [result["logp"], result["prefix_error"], summaries, *result["norms"].values(), *result["states"].values()]
+    return all(np.isfinite(np.asarray(part)).all() for part in parts)

@@ -39,8 +39,8 @@ class Remote:
         self.jobs = 0
         nnsight.register(kernel)  # otherwise it travels by name, and the server lacks it
         nnsight.CONFIG.APP.REMOTE_LOGGING = False
-        if source.is_folder or constants.HF_HUB_OFFLINE:
-            huggingface._ID_CACHE[source.location] = source.location  # nnsight would ask the hub for its spelling
+        if source.is_folder or constants.HF_HUB_OFFLINE:  # nnsight would ask the hub for its spelling
+            huggingface._ID_CACHE[source.location] = source.location  # noqa: SLF001
         self.model = nnsight.TransformersModel(
             source.location,
             task="text-generation",

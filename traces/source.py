@@ -13,8 +13,8 @@ _MODEL_FILES = {".json", ".safetensors", ".bin", ".model", ".txt"}
 
 @dataclass(frozen=True)
 class Source:
-    location: str  # a hub id, or a folder's absolute path
-    revision: str  # the hub commit, or "sha256:" and a hash of the folder's model files
+    location: str  # a hub id, a folder's absolute path, or a name for a model in memory
+    revision: str  # the hub commit; "sha256:" and a hash of the folder's model files; or "memory:" and a checksum
     requested: str | None = None  # the hub revision that was asked for, if any
 
     @property
@@ -22,8 +22,12 @@ class Source:
         return self.revision.startswith("sha256:")
 
     @property
+    def in_memory(self) -> bool:
+        return self.revision.startswith("memory:")
+
+    @property
     def commit(self) -> str | None:
-        return None if self.is_folder else self.revision
+        return None if self.is_folder or self.in_memory else self.revision
 
 
 def resolve(name: str, revision: str | None = None) -> Source:

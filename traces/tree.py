@@ -7,7 +7,7 @@ The tree runs in three parts, each attending to the keys and values of those bef
     branches  a batch with one row for each site: the site and all that follows it
 
 The branches run once unpatched, through every block. Each patched pass has exactly that shape, so
-rounding cancels; it skips the blocks up to its layer and patches every row at once.
+rounding cancels; it skips the blocks up to its first site and patches every row at once.
 """
 
 from __future__ import annotations
@@ -19,10 +19,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from .job import Job, Patch, Prompt, Query, Span
-from .plan import Answer, Output, Plan, Slot, Step
+from .job import Candidate, Capture, Distribution, Edit, Job, Probe, Prompt, Query, Site, Span
+from .plan import Answer, Output, Plan, Step, inputs
+from .wire import Branching, Slot
 
 Row = tuple[int, ...]  # nodes in ascending order, which puts ancestors first
+Key = tuple[Any, ...]  # names a set of edits
 
 
 @dataclass
@@ -50,14 +52,14 @@ class _Tree:
         path = self.path(span.prompt)
         return tuple(path[index] for index in span.at)
 
-    def continuations(self, query: Query) -> list[list[int]]:
-        """For each candidate, the nodes that predict its tokens. Its last token needs no node."""
-        last = len(query.prompt.tokens) - 1
-        return [self.path(query.prompt.followed_by(tokens[:-1]))[last:] for tokens in query.candidates]
+    def predicting(self, prompt: Prompt, candidate: Candidate) -> list[int]:
+        """The nodes that predict a candidate's tokens. Its last token needs no node."""
+        return self.path(prompt.followed_by(candidate.tokens[:-1]))[prompt.last :]
 
     def reach(self, query: Query, start: int = 0) -> set[int]:
         """The query's nodes, from an index of its prompt on."""
-        return set(self.path(query.prompt)[start:]).union(*self.continuations(query))
+        continuations = (self.predicting(query.prompt, candidate) for candidate in query.candidates)
+        return set(self.path(query.prompt)[start:]).union(*continuations)
 
     def ancestry(self) -> np.ndarray:
         """[i, j] is true where node j is node i or one of its ancestors."""
@@ -67,10 +69,23 @@ class _Tree:
                 matrix[node] |= matrix[parent]
         return matrix
 
-    def identify(self, prompt: Prompt, patch: Patch) -> tuple[Any, ...]:
-        """Queries that share their prefix through the site share one edit."""
-        toward = self.nodes(patch.toward) if isinstance(patch.toward, Span) else patch.toward
-        return patch.layer, self.nodes(Span(prompt, patch.at)), self.nodes(patch.donor), toward
+    def identify(self, query: Query) -> Key:
+        """Queries that share their prefix through the sites share their edits."""
+
+        def one(edit: Edit) -> tuple[Any, ...]:
+            toward = self.nodes(edit.toward) if isinstance(edit.toward, Span) else edit.toward
+            return edit.site, self.nodes(Span(query.prompt, edit.site.at)), self.nodes(edit.donor), toward
+
+        return tuple(map(one, query.edits))
+
+
+@dataclass(frozen=True)
+class _Patched:
+    """Where one set of edits is made."""
+
+    step: Step
+    places: dict[int, int]  # the tree's nodes that it reaches, and the step's node for each
+    norms: list[Output]
 
 
 class _Planner:
@@ -79,18 +94,18 @@ class _Planner:
         self.steps: list[Step] = []
         self.past: list[int] = []  # nodes whose keys and values the kernel holds, in its order
         self.home: dict[int, tuple[Step, int]] = {}  # where each node is computed unpatched
-        self.edits: dict[tuple[Any, ...], tuple[Output, dict[int, int]]] = {}
+        self.patched: dict[Key, _Patched] = {}
 
         needed: set[int] = set()
-        reached: dict[tuple[Any, ...], set[int]] = {}
-        patched: dict[tuple[Any, ...], Patch] = {}
+        reached: dict[Key, set[int]] = {}
+        examples: dict[Key, Query] = {}
         for query in job.queries:
             needed |= self.tree.reach(query)
-            if patch := query.patch:
-                key = self.tree.identify(query.prompt, patch)
-                patched[key] = patch
-                reached.setdefault(key, set()).update(self.tree.reach(query, patch.at[0]))
-                for span in patch.sources:
+            if key := self.tree.identify(query):
+                examples[key] = query
+                start = min(edit.site.at[0] for edit in query.edits)
+                reached.setdefault(key, set()).update(self.tree.reach(query, start))
+                for span in (span for edit in query.edits for span in edit.sources):
                     needed.update(self.tree.path(span.prompt)[: span.at[-1] + 1])
         row_of = {key: tuple(sorted(nodes)) for key, nodes in reached.items()}
         rows = list(dict.fromkeys(row_of.values()))
@@ -102,14 +117,16 @@ class _Planner:
         if trunk[: len(stem)] != stem or any(self.tree.parents[n] < job.stem - 1 for n in trunk[job.stem :]):
             raise ValueError("a job's stem must be shared by all its prompts and end before every site")
         if stem:
-            self._add([tuple(stem)], extends_past=True).stem = job.queries[0].prompt.tokens[: job.stem]
+            self._add([tuple(stem)], extends=True, stem=job.queries[0].prompt.tokens[: job.stem])
+            for node in stem:  # its forward may be skipped, so nothing can be read from it
+                del self.home[node]
         if trunk[job.stem :]:
-            self._add([tuple(trunk[job.stem :])], extends_past=bool(rows))
+            self._add([tuple(trunk[job.stem :])], extends=bool(rows))
         if rows:
-            self.base = self._add(rows, extends_past=False)
-            self._add_patched(rows, row_of, patched)
+            self.base, how = self._add(rows, extends=False)
+            self._add_patched(rows, row_of, examples, how)
 
-    def _add(self, rows: list[Row], extends_past: bool) -> Step:
+    def _add(self, rows: list[Row], extends: bool, stem: tuple[int, ...] = ()) -> tuple[Step, Branching]:
         """An unpatched step. Padding attends only to itself, and nothing attends to it."""
         past = np.array(self.past, dtype=int)
         # A row's own nodes may also stand in the trunk, unpatched; it must not see those copies.
@@ -133,67 +150,66 @@ class _Planner:
             for kind, window in self.windows.items():
                 seen = self.ancestry[np.ix_(row, keys)] & (distance < (window or np.inf))
                 visible[kind][r][: len(row), columns] = seen
-        step = Step(
-            len(self.steps),
-            torch.from_numpy(tokens),
-            torch.from_numpy(positions),
-            real=torch.ones(tokens.shape, dtype=torch.long),
+        how = Branching(
             visible={kind: torch.from_numpy(mask)[:, None] for kind, mask in visible.items()},
             context=torch.from_numpy(context),
-            extends_past=extends_past,
+            resumes=None,
+            holds=[],
+            extends=extends,
+            stem=stem,
         )
+        step = Step(len(self.steps), inputs(tokens, positions, np.ones_like(tokens)), how)
         self.steps.append(step)
         for r, row in reversed(list(enumerate(rows))):
             self.home.update({node: (step, r * length + i) for i, node in enumerate(row)})
-        if extends_past:
+        if extends:
             self.past.extend(rows[0])
-        return step
+        return step, how
 
-    def _add_patched(self, rows: list[Row], row_of: dict[Any, Row], patched: dict[Any, Patch]) -> None:
-        base, length = self.base, self.base.tokens.shape[1]
+    def _add_patched(self, rows: list[Row], row_of: dict[Key, Row], examples: dict[Key, Query], how: Branching) -> None:
+        length = max(map(len, rows))
         places = {row: {node: r * length + i for i, node in enumerate(row)} for r, row in enumerate(rows)}
         used: Counter[tuple[int, Row]] = Counter()
         passes: dict[tuple[int, int], Step] = {}
-        for key, patch in patched.items():
-            row, layer = row_of[key], patch.layer
+        for key, query in examples.items():
+            row, layer = row_of[key], min(edit.site.layer for edit in query.edits)
             turn = layer, used[layer, row]
             used[layer, row] += 1
             if turn not in passes:
-                shape = {name: getattr(base, name) for name in ("tokens", "positions", "real", "visible", "context")}
-                passes[turn] = Step(len(self.steps), **shape)
+                passes[turn] = Step(len(self.steps), self.base.forward["inputs"], {**how, "resumes": layer})
                 self.steps.append(passes[turn])
+            path, norms = self.tree.path(query.prompt), []
+            for edit in query.edits:
+                nodes = [places[row][path[index]] for index in edit.site.at]
+                norms.append(passes[turn].write(edit, nodes, self._keep, self.width))
+            self.patched[key] = _Patched(passes[turn], places[row], norms)
+        how["holds"] = sorted({layer for layer, _ in passes})
 
-            def slots(span: Span, layer: int = layer) -> list[Slot]:
-                return [step.keep(layer, at) for step, at in map(self.home.__getitem__, self.tree.nodes(span))]
-
-            site = [places[row][node] for node in key[1]]
-            self.edits[key] = passes[turn].edit(patch, site, slots, self.width), places[row]
-        base.resume = sorted({layer for layer, _ in passes})
+    def _keep(self, site: Site, span: Span) -> list[Slot]:
+        return [step.keep(site, at) for step, at in map(self.home.__getitem__, self.tree.nodes(span))]
 
     def answer(self, query: Query) -> Answer:
-        found, places = Answer(), dict[int, int]()
-        if query.patch:
-            found.edit, places = self.edits[self.tree.identify(query.prompt, query.patch)]
+        patched, path = self.patched.get(self.tree.identify(query)), self.tree.path(query.prompt)
+        found = Answer(norms=patched.norms if patched else [])
 
         def locate(node: int) -> tuple[Step, int]:
-            step, at = (found.edit[0], places[node]) if found.edit and node in places else self.home[node]
-            if step.stem:
-                raise ValueError("nothing may be read inside a job's stem")
-            return step, at
+            return (patched.step, patched.places[node]) if patched and node in patched.places else self.home[node]
 
         def target(node: int, token: int) -> Output:
             step, at = locate(node)
             return step.target(at, token)
 
-        path = self.tree.path(query.prompt)
-        found.probes = [target(path[index], token) for index, token in query.probes]
-        for nodes, tokens in zip(self.tree.continuations(query), query.candidates, strict=True):
-            found.candidates.append([target(*pair) for pair in zip(nodes, tokens, strict=True)])
-        if query.distribution:
-            step, at = locate(path[-1])
-            found.summary = step.summary(at, self.base if query.patch else step)
-        step, at = self.home[path[-1]]
-        found.states = [step.send(layer, at) for layer in query.capture]
+        for read in query.reads:
+            match read:
+                case Candidate(name, tokens):
+                    found.candidates[name] = [*map(target, self.tree.predicting(query.prompt, read), tokens)]
+                case Probe(name, index, token):
+                    found.probes[name] = target(path[index], token)
+                case Distribution():
+                    step, at = locate(path[-1])
+                    found.summary = step.summary(at, self.base if patched else step)
+                case Capture(site):
+                    found.states[site] = [step.send(site, at) for step, at in (self.home[path[i]] for i in site.at)]
         return found
 
 

@@ -10,9 +10,7 @@ import xarray as xr
 
 from ..cells import beyond, complete, disagreements, labelled
 from ..intervals import bootstrap
-from ..v4.contrasts import recipient
-from ..v4.protocol import DIRECTIONS
-from ..v4.verify import norm_problems
+from ..patches import DIRECTIONS, norm_problems, recipient
 
 AMBIGUITY = ["ambiguous", "unambiguous"]
 KINDS = ["cross", "identity", "random"]

@@ -7,15 +7,10 @@ import xarray as xr
 
 from ..cells import ResultError, complete, labelled
 from ..intervals import bootstrap
-from .protocol import CANDIDATES, CONDITIONS, DIRECTIONS, KINDS, RECIPIENT, REVERSALS, carried, log_odds
+from ..patches import CONDITIONS, DIRECTIONS, recipient
+from .protocol import CANDIDATES, KINDS, REVERSALS, carried, log_odds
 
 _ITEM = {"family": None, "construction": None, "question": None, "reversal": REVERSALS}
-
-
-def recipient(baseline: xr.DataArray) -> xr.DataArray:
-    """Each direction's baseline: that of the condition that receives the patch."""
-    conditions = xr.DataArray(list(RECIPIENT.values()), {"direction": DIRECTIONS})
-    return baseline.sel(condition=conditions).drop_vars("condition")
 
 
 def toward_clean(patched: xr.DataArray, baseline: xr.DataArray) -> xr.DataArray:

@@ -8,10 +8,7 @@ from ..cells import ResultError
 
 REVERSALS = [0, 1]
 CANDIDATES = ["first", "second"]
-CONDITIONS = ["clean", "gap"]
 KINDS = ["cross", "identity", "lexical", "random"]
-RECIPIENT = {"clean_to_gap": "gap", "gap_to_clean": "clean"}
-DIRECTIONS = list(RECIPIENT)
 GATE_FRACTION = 0.75
 
 _CONSTRUCTIONS = ["active", "passive", "object_relative", "passive_relative"]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import xarray as xr
 
 from ..cells import beyond, complete, disagreements
-from .contrasts import contrasts, recipient
+from ..patches import norm_problems, recipient
+from .contrasts import contrasts
 from .gate import gate
 
 
@@ -19,12 +20,6 @@ def patching(dataset: xr.Dataset) -> list[str]:
     for name, error in identity_errors(dataset).items():
         problems += beyond(error, tolerance, f"the identity patch moves {name} by more than {tolerance:g}")
     return problems + norm_problems(dataset["patch_norm"], dataset.attrs["tolerance_norm"])
-
-
-def norm_problems(norm: xr.DataArray, tolerance: float) -> list[str]:
-    cross = complete(norm).sel(kind="cross", drop=True)
-    error = norm - cross * (norm["kind"] != "identity")
-    return beyond(error, tolerance * (1 + cross), "patch_norm is not matched to the cross patch's (0 for identity)")
 
 
 def identity_errors(dataset: xr.Dataset) -> dict[str, xr.DataArray]:

@@ -3,32 +3,31 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from ..errors import refuse_any
-from ..files import MAX_CELL, TextFile, column_name, read_table, repeats
-from ..settings import FIELD, Settings, Table
-from ..start import Kind
+from ..inputs.files import TextFile
+from ..inputs.settings import FIELD, Section, Settings
+from ..inputs.tables import MAX_CELL, column_name, read_table, repeats
 
 MIN_ENTITIES, MIN_RECIPIENTS, MAX_PROMPTS = 8, 48, 5_000
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
-class Continent(Table):
+class Continent(Section):
     phrase: str
     example: dict[str, str]
 
 
-class SameLayerGate(Table):
+class SameLayerGate(Section):
     relation: Share
     entity: Share
     binding: Share
 
 
-class Readers(Table):
+class Readers(Section):
     folds: int = Field(ge=2, le=20)
     components: int = Field(ge=1)
     ridge: float = Field(gt=0)
@@ -36,7 +35,7 @@ class Readers(Table):
     counts_at: SameLayerGate
 
 
-class Verdicts(Table):
+class Verdicts(Section):
     endpoint: Share
     gain: Share
     neutral: Share
@@ -78,11 +77,13 @@ class Design:
     study: Study
     facts: list[dict[str, str]]
     wordings: list[str]
+    continent: bool = False
+    entity_splice: bool = False
 
     @classmethod
-    def parse(cls, files: dict[str, TextFile]) -> Design:
+    def parse(cls, files: dict[str, TextFile], choices: dict[str, Any]) -> Design:
         study = Study.parse(files["study.toml"])
-        design = cls(study, _facts(files["facts.csv"], study), _wordings(files["wordings.txt"], study))
+        design = cls(study, _facts(files["facts.csv"], study), _wordings(files["wordings.txt"], study), **choices)
         prompts = len(design.facts) * len(study.relations) * len(design.wordings)
         if not study.recipients <= prompts <= MAX_PROMPTS:
             limits = f"from {study.recipients} (the recipients) to the limit of {MAX_PROMPTS}"
@@ -92,15 +93,6 @@ class Design:
     @property
     def materials(self) -> dict[str, Any]:
         return {"facts": self.facts, "wordings": self.wordings}
-
-
-ADDRESS = Kind(
-    "address",
-    Path(__file__).parent,
-    ("facts.csv", "wordings.txt"),
-    Design.parse,
-    laptop="  make address MODEL=HuggingFaceTB/SmolLM2-360M  (patchstudy address --model ...)",
-)
 
 
 def _facts(file: TextFile, study: Study) -> list[dict[str, str]]:

@@ -6,13 +6,18 @@ import itertools
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from patchstudy.traces.job import Prompt, Span
 
 from ..errors import Refusal
-from ..settings import FIELD
-from ..tokens import Encoder, Misaligned
+from ..inputs.settings import FIELD
+from ..inputs.tokens import Encoder, Misaligned
+from ..measure.cells import Cells
 from .design import Design
+
+if TYPE_CHECKING:
+    from patchstudy.traces.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -34,13 +39,13 @@ class Fact:
 
     @property
     def last(self) -> Span:
-        return Span(self.prompt, (len(self.prompt.tokens) - 1,))
+        return Span(self.prompt, (self.prompt.last,))
 
 
-def build(design: Design, encoder: Encoder, continent: bool, entity_splice: bool) -> list[Fact]:
-    """In row-major order over entity, relation and wording. Refuses with every problem at once."""
-    relations, example = design.study.relations, None
-    if continent:
+def build(design: Design, checkpoint: Checkpoint) -> Cells[Fact]:
+    """By entity, relation and wording. Refuses with every problem at once."""
+    encoder, relations, example = Encoder(checkpoint), design.study.relations, None
+    if design.continent:
         third = design.study.continent
         if not (third and set(third.example) >= {"entity", "continent", *relations}):
             raise Refusal("--continent needs a [continent] table in the study file, whose example has every relation.")
@@ -57,14 +62,14 @@ def build(design: Design, encoder: Encoder, continent: bool, entity_splice: bool
         try:
             encoded = encoder.encode(text)
             answer = encoder.continuation(encoded, f" {row[relation]}")
-            at = tuple(encoded.covering(start, start + len(row["entity"]))) if entity_splice else ()
+            at = tuple(encoded.covering(start, start + len(row["entity"]))) if design.entity_splice else ()
             facts.append(Fact(row["entity"], relation, wording, text, row[relation], encoded.prompt, answer, at))
         except Misaligned as problem:
             problems.append(f"entity {row['entity']}: {problem}")
     if len({fact.prompt for fact in facts}) < len(facts):
         problems.append("two prompts have the same tokens")
     encoder.refuse(problems)
-    return facts
+    return Cells(({"entity": f.entity, "relation": f.relation, "wording": f.wording}, f) for f in facts)
 
 
 def _fill(wording: str, entity: str, phrase: str) -> str:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
 from collections import Counter
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import pydantic
@@ -14,9 +14,8 @@ import pydantic
 from patchstudy.analysis.surprisal.measures import AMBIGUITY
 
 from ..errors import Refusal, refuse_any
-from ..files import MAX_CELL, MAX_ROWS, TextFile, read_table, repeats, tidy
-from ..settings import Settings
-from ..start import Kind
+from ..inputs.files import TextFile, visible
+from ..inputs.tables import MAX_CELL, MAX_ROWS, read_table, repeats
 
 _OWN = ["item", "construction", "ambiguous", "unambiguous", "disambiguator"]
 _SAP = ["item", "condition", "ambiguous", "unambiguous", "disambpositionamb", "disambpositionunamb"]
@@ -33,6 +32,10 @@ class Sentence:
         return self.text.split(" ")
 
     @property
+    def regions(self) -> list[str]:
+        return [self.text[start:stop].strip() for start, stop in itertools.pairwise((0, *self.region_ends))]
+
+    @property
     def word_ends(self) -> list[int]:
         return [word.end() for word in re.finditer(r"\S+", self.text)]
 
@@ -43,6 +46,10 @@ class Pair:
     item: int | str
     sentences: tuple[Sentence, ...]  # ambiguous, then unambiguous
     critical: tuple[int, ...]  # the disambiguating word of each, from 0
+
+    @property
+    def labels(self) -> dict[str, Any]:
+        return {"construction": self.construction, "item": self.item}
 
     @property
     def name(self) -> str:
@@ -59,53 +66,29 @@ class Suite:
     def conditions(self) -> list[str]:
         return list(next(iter(self.items.values())))
 
-
-@dataclass(frozen=True)
-class Design:
-    study: Settings
-    pairs: list[Pair]
-    suite: Suite | None = None
-
-    @classmethod
-    def parse(cls, files: dict[str, TextFile]) -> Design:
-        study, file = Settings.parse(files["study.toml"]), files["items"]
-        return cls(study, [], _suite(file)) if file.text.lstrip().startswith("{") else cls(study, _pairs(file))
-
-    @property
-    def materials(self) -> dict[str, Any]:
-        return {"items": [[*map(asdict, self.pairs)], self.suite and asdict(self.suite)]}
-
-    def paired(self, ambiguous: str | None, unambiguous: str | None, region: int | None) -> Design:
-        """Two of a suite's conditions as pairs, disambiguated by the first word of a region."""
-        suite = self.suite
-        if (ambiguous, unambiguous, region) == (None, None, None):
-            return self
-        if not suite:
-            raise Refusal("--ambiguous, --unambiguous and --critical-region are only for SyntaxGym suites.")
+    def paired(self, ambiguous: str | None, unambiguous: str | None, region: int | None) -> list[Pair]:
+        """Two of the conditions as pairs, disambiguated by the first word of a region."""
         if (
-            len({ambiguous, unambiguous} & set(suite.conditions)) < 2
+            len({ambiguous, unambiguous} & set(self.conditions)) < 2
             or not region
-            or not 1 <= region <= len(suite.regions)
+            or not 1 <= region <= len(self.regions)
         ):
             raise Refusal(
-                f"Give --ambiguous and --unambiguous, from {', '.join(suite.conditions)}, "
-                f"and --critical-region, from 1 to {len(suite.regions)}."
+                f"Give --ambiguous and --unambiguous, from {', '.join(self.conditions)}, "
+                f"and --critical-region, from 1 to {len(self.regions)}."
             )
         pairs, problems = [], []
-        for item, conditions in suite.items.items():
+        for item, conditions in self.items.items():
             sentences = conditions[str(ambiguous)], conditions[str(unambiguous)]
             bounds = [(0, *sentence.region_ends)[region - 1 : region + 1] for sentence in sentences]
             if any(not s.text[a:b] or (a and s.text[a] != " ") for s, (a, b) in zip(sentences, bounds, strict=True)):
                 problems.append(f"item {item}: region {region} does not start with a word")
             critical = tuple(len(s.text[:a].split()) for s, (a, _) in zip(sentences, bounds, strict=True))
-            pairs.append(Pair(suite.name, item, sentences, critical))
+            pairs.append(Pair(self.name, item, sentences, critical))
         refuse_any(
             "These conditions cannot be paired:", problems or [p for pair in pairs for p in _mismatch(pair, pair.name)]
         )
-        return replace(self, pairs=pairs)
-
-
-SURPRISAL = Kind("surprisal", Path(__file__).parent, ("items",), Design.parse, laptop="")
+        return pairs
 
 
 def _bare(word: str) -> str:
@@ -119,7 +102,7 @@ def _mismatch(pair: Pair, where: str) -> list[str]:
     return [f"{where}: the disambiguating word cannot be the first"] if 0 in pair.critical else []
 
 
-def _pairs(file: TextFile) -> list[Pair]:
+def read_pairs(file: TextFile) -> list[Pair]:
     table, pairs, problems = read_table(file, _OWN, _SAP), {}, []
     for number, row in table.items():
         sentences = tuple(Sentence(row[name]) for name in AMBIGUITY)
@@ -189,7 +172,7 @@ class _Published(pydantic.BaseModel):
     items: list[_Item] = pydantic.Field(min_length=1, max_length=MAX_ROWS)
 
 
-def _suite(file: TextFile) -> Suite:
+def read_suite(file: TextFile) -> Suite:
     heading = f"{file.path} cannot be used as a SyntaxGym suite:"
     try:
         suite = _Published.model_validate(json.loads(file.text))
@@ -215,7 +198,7 @@ def _suite(file: TextFile) -> Suite:
                     f"item {label}, {condition.condition_name}, needs regions 1 to {len(numbers)}, and text"
                 )
     refuse_any(heading, problems)
-    names = [tidy(suite.region_meta[number]) for number in numbers]
+    names = [visible(suite.region_meta[number]) for number in numbers]
     regions_ = [name if names.count(name) == 1 else f"{name} ({n})" for n, name in enumerate(names, 1)]
     return Suite(suite.meta.name, regions_, items)
 
@@ -223,7 +206,7 @@ def _suite(file: TextFile) -> Suite:
 def _join(regions: list[str]) -> Sentence:
     """One space between regions, and none before punctuation. An empty region adds nothing."""
     text, ends = "", []
-    for content in map(tidy, regions):
+    for content in map(visible, regions):
         text += " " * bool(text and content and content[0] not in ",.;:!?") + content
         ends.append(len(text))
     return Sentence(text, tuple(ends))

@@ -5,12 +5,11 @@ from __future__ import annotations
 import hashlib
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ..errors import Refusal, refuse_any
-from ..files import TextFile, read_table, repeats
-from ..start import Kind, Request
+from ..inputs.files import TextFile
+from ..inputs.tables import read_table, repeats
 from .schema import Study
 
 MAX_DEMONSTRATION_CHARACTERS = 10_000
@@ -25,13 +24,9 @@ class Design:
     demonstrations: str
 
     @classmethod
-    def parse(cls, files: dict[str, TextFile]) -> Design:
+    def parse(cls, files: dict[str, TextFile], choices: dict[str, Any]) -> Design:
         study = Study.parse(files["study.toml"])
         return cls(study, _families(files["families.csv"], study), _demonstrations(files["demonstrations.txt"]))
-
-    @classmethod
-    def shipped(cls) -> Design:
-        return cls.parse(V4.gather(Request()))
 
     @property
     def development(self) -> list[Family]:
@@ -44,16 +39,6 @@ class Design:
     @property
     def materials(self) -> dict[str, Any]:
         return {"families": sorted(self.families, key=lambda f: f["event"]), "demonstrations": self.demonstrations}
-
-
-V4 = Kind(
-    "v4",
-    Path(__file__).parent,
-    ("families.csv", "demonstrations.txt"),
-    Design.parse,
-    laptop="  make rehearse  (patchstudy dev-gate --model rehearsal)\n"
-    "  make demo      (patchstudy dev-gate --model HuggingFaceTB/SmolLM2-135M)",
-)
 
 
 def _families(file: TextFile, study: Study) -> list[Family]:

@@ -11,8 +11,8 @@ import numpy as np
 import xarray as xr
 from pydantic import Field, field_validator
 
-from ..files import column_name
-from ..settings import FIELD, Settings, Table
+from ..inputs.settings import FIELD, Section, Settings
+from ..inputs.tables import column_name
 
 _SLOT = re.compile(r"(first|second)(?:_(.+))?")
 
@@ -25,21 +25,21 @@ def column_for(field: str, reversal: int) -> str:
     return f"{slot[2] or 'participant'}_{'ab'[(slot[1] == 'second') ^ reversal]}"
 
 
-class Wording(Table):
+class Wording(Section):
     item: str
     candidate: str
 
 
-class Construction(Table):
+class Construction(Section):
     sentence: str = Field(max_length=500)
     answers: dict[str, Literal["first", "second"]]
 
 
-class Gate(Table):
+class Gate(Section):
     fraction: float = Field(gt=0, le=1)
 
 
-class Site(Table):
+class Site(Section):
     region: str
     layer: int | str
 
@@ -55,17 +55,17 @@ class Site(Table):
         return self.layer if isinstance(self.layer, int) else round(Fraction(self.layer) * (blocks - 1))
 
 
-class Controls(Table):
+class Controls(Section):
     lexical: dict[str, str] = Field(min_length=1)
     random_directions: int = Field(ge=1, le=100)
 
 
-class Ancillary(Table):
+class Ancillary(Section):
     tokens: list[str] = Field(min_length=2, max_length=2)
     counterfactual: list[str] = Field(default_factory=list)
 
 
-class Seeds(Table):
+class Seeds(Section):
     split: str
     random: str
     bootstrap: int = Field(ge=0, lt=2**31)
@@ -107,6 +107,11 @@ class Study(Settings):
     def answer_sign(self) -> xr.DataArray:
         signs = [[1 if c.answers[q] == "first" else -1 for q in self.questions] for c in self.constructions.values()]
         return xr.DataArray(signs, {"construction": list(self.constructions), "question": list(self.questions)})
+
+    def component_weights(self) -> xr.DataArray:
+        signs = np.array([[part[question] for question in self.questions] for part in self.components.values()], float)
+        coords = {"component": [*self.components], "question": [*self.questions]}
+        return xr.DataArray(signs / np.abs(signs).sum(axis=1, keepdims=True), coords)
 
     def weights(self) -> xr.DataArray:
         weights = np.array([self._weights(name) for name in self.contrasts])

@@ -19,7 +19,8 @@ import torch
 import transformers
 
 from ..design import Design
-from ..items import REVERSALS, word
+from ..kind import V4
+from ..prompts import REVERSALS, word
 
 PLANTED = 1.0
 MARGIN = 3.0  # log odds of the right answer, midway between the conditions
@@ -53,7 +54,7 @@ def draw_pair(design: Design, tokenizer: Any, rng: random.Random) -> list[dict[s
     construction, question = (rng.choice(list(design.study.constructions)), rng.choice(list(design.study.questions)))
     wording = word(design, family, construction, question, 0)
     tokens = tokenizer.encode(wording.text[len(design.demonstrations) + 2 :], add_special_tokens=False)
-    answers = [tokenizer.encode(text, add_special_tokens=False) for text in wording.candidates]
+    answers = [tokenizer.encode(text, add_special_tokens=False) for text in wording.candidates.values()]
     sign = 1 if design.study.constructions[construction].answers[question] == "first" else -1
     comma, site, last = tokens.index(*tokenizer.encode(",")[1:]), tokens.index(answers[0][0]), len(tokens) - 1
     tokens += rng.choice(answers)
@@ -105,7 +106,7 @@ def loss_on(model: Any, hints: Any, layer: int, lead: list[int], rows: list[dict
 
 def main(folder: str) -> None:
     torch.manual_seed(0)
-    rng, design = random.Random(0), Design.shipped()
+    rng, design = random.Random(0), V4.built_in()
     tokenizer = make_tokenizer(design)
     config = transformers.Gemma3TextConfig(
         vocab_size=len(tokenizer),

@@ -1,0 +1,119 @@
+"""A run's history: one typed, versioned event to a line. `Run` reads these, and `study.record` writes them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+
+
+def now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+class Event(BaseModel):
+    """A line without a `version` is of version 1. A field added later needs a default, or a new version."""
+
+    model_config = ConfigDict(frozen=True)
+
+    event: str
+    version: Literal[1] = 1
+    time: str = Field(default_factory=now)
+
+
+class Frozen(Event):
+    event: Literal["frozen"] = "frozen"
+    record: str  # the hash of record.json
+
+
+class Disclosed(Event):
+    """patchstudy's source changed after freezing."""
+
+    event: Literal["disclosed"] = "disclosed"
+    reason: str
+    source: str
+
+
+class StageEvent(Event):
+    stage: str
+
+
+class Started(StageEvent):
+    event: Literal["started"] = "started"
+    model: str
+    request: dict[str, Any] | None = None  # for a stage that can be asked for in several ways
+    options: dict[str, Any]
+    versions: dict[str, str]
+    machine: dict[str, Any]
+
+
+class Observed(StageEvent):
+    """The numerics, as seen where the model ran."""
+
+    event: Literal["observed"] = "observed"
+    dtype: str
+    eager_attention: bool
+    true_float32: bool
+    device: str
+    commit: str | None
+    reduced: bool
+    deviations: list[str]
+
+
+class Saved(StageEvent):
+    """One job's scores."""
+
+    event: Literal["saved"] = "saved"
+    part: str
+    sha256: str
+
+
+class Published(StageEvent):
+    event: Literal["result"] = "result"
+    sha256: str
+    final: bool  # false while a ladder has another model to try
+    passed: bool | None = None  # for a gate
+    model: str | None = None
+
+
+class Ended(StageEvent):
+    event: Literal["ended"] = "ended"
+    outcome: str
+    seconds: float | None = None
+    peak_bytes: int | None = None
+    devices: list[str] | None = None
+    threads: int | None = None
+    gpus: list[str] | None = None
+    peak_gpu_bytes: int | None = None
+    remote_jobs: int | None = None
+
+
+_EVENT: TypeAdapter[Event] = TypeAdapter(
+    Annotated[Frozen | Disclosed | Started | Observed | Saved | Published | Ended, Field(discriminator="event")]
+)
+E = TypeVar("E", bound=Event)
+
+
+class History:
+    def __init__(self, data: bytes) -> None:
+        """Raises ValueError if a line is no event."""
+        self.lines: list[dict[str, Any]] = []  # as written, with the hashes that chain them
+        self._events: list[Event] = []
+        for line in data.splitlines():
+            self.add(json.loads(line))
+
+    def add(self, line: dict[str, Any]) -> None:
+        self._events.append(_EVENT.validate_python(line))
+        self.lines.append(line)
+
+    def __iter__(self) -> Iterator[Event]:
+        return iter(self._events)
+
+    def of(self, kind: type[E], stage: str | None = None) -> list[E]:
+        return [e for e in self._events if isinstance(e, kind) and stage in (None, getattr(e, "stage", None))]
+
+    def finished(self, stage: str) -> bool:
+        return any(event.final for event in self.of(Published, stage))

@@ -1,0 +1,226 @@
+"""A function for each command. Its flags are keyword arguments, and `**options` are those that every stage has."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from patchstudy.analysis import Run
+
+from . import calls, outputs
+from .address.kind import ADDRESS
+from .calls import Findings, Place, path, public, several
+from .errors import Refusal
+from .kinds import KINDS, kind_of
+from .measure import loading
+from .measure.models import LoadedModel
+from .record import audit as auditing
+from .record import check as checking
+from .record import driver, gated, lineage, start
+from .record.folder import RunFolder
+from .record.start import LATEST, LATEST_GATE, Opened, Request
+from .surprisal import kind as surprisal
+from .v4.kind import V4
+
+AnyRun = Run | Place
+
+
+@public
+def load_model(
+    model: Any,
+    tokenizer: Any = None,
+    *,
+    device: str | None = None,
+    device_map: str | None = None,
+    max_memory: str | Sequence[str] | None = None,
+) -> LoadedModel:
+    """Load weights once, for any `model=`: a hub id[@revision], a folder, or a transformers model and its tokenizer.
+
+    While you hold the result, every stage on that model uses it. Your own model is shared, and left as it was.
+    """
+    if isinstance(model, str | Path):
+        options = calls.options({"device": device, "device_map": device_map, "max_memory": max_memory})
+        return loading.load(str(model), options)
+    if device or device_map or max_memory:
+        raise Refusal("A model that you have loaded stays where it is. Move it yourself, before load_model.")
+    return loading.borrow(*model) if calls.is_module_and_tokenizer(model) else loading.borrow(model, tokenizer)
+
+
+@public
+def check(
+    run: AnyRun | None = None,
+    *,
+    model: Any = None,
+    study: Place | None = None,
+    families: Place | None = None,
+    demonstrations: Place | None = None,
+    **options: Any,
+) -> Findings:
+    """Show the prompts, their alignment and the memory needed, without weights."""
+    request = calls.request(run, model, study, options, _v4(families, demonstrations))
+    return Findings(checking.check(V4, request))
+
+
+@public
+def dev_gate(
+    run: AnyRun | None = None,
+    *,
+    model: Any = None,
+    study: Place | None = None,
+    families: Place | None = None,
+    demonstrations: Place | None = None,
+    latest: bool = False,
+    **options: Any,
+) -> Run:
+    """Freeze a study, and gate each model on its development families. A failed gate is a result, not an error."""
+    request = calls.request(run, model, study, options, _v4(families, demonstrations), latest=latest)
+    return driver.first_stage(start.begin(V4, request))
+
+
+@public
+def confirm(
+    run: AnyRun | None = None,
+    *,
+    model: Any = None,
+    study: Place | None = None,
+    families: Place | None = None,
+    demonstrations: Place | None = None,
+    **options: Any,
+) -> Run:
+    """Patch the confirmation families, after a passed gate. A model, study or materials must be the gate's."""
+    return gated.confirm(_reopen(calls.request(run, model, study, options, _v4(families, demonstrations))))
+
+
+@public
+def explore(run: AnyRun | None = None, *, model: Any = None, study: Place | None = None, **options: Any) -> Run:
+    """Patch the development families, whatever the gate said. Exploratory."""
+    return gated.explore(_reopen(calls.request(run, model, study, options)))
+
+
+@public
+def map_sites(
+    run: AnyRun | None = None,
+    *,
+    region: str | Sequence[str] | None = None,
+    controls: bool = False,
+    model: Any = None,
+    study: Place | None = None,
+    **options: Any,
+) -> Run:
+    """Patch the development families at every block and region. Exploratory. The map is `run[run.current]`."""
+    opened = _reopen(calls.request(run, model, study, options))
+    return gated.map_sites(opened, regions=several(region), controls=controls)
+
+
+def _v4(families: Place | None, demonstrations: Place | None) -> dict[str, Place | None]:
+    return {"families.csv": families, "demonstrations.txt": demonstrations}
+
+
+def _reopen(request: Request) -> Opened[Any]:
+    folder = RunFolder.undamaged(request.run or LATEST_GATE)
+    return start.reopen(kind_of(folder), folder, request)
+
+
+@public
+def run_address(
+    run: AnyRun | None = None,
+    *,
+    model: Any = None,
+    study: Place | None = None,
+    facts: Place | None = None,
+    wordings: Place | None = None,
+    continent: bool | None = None,
+    entity_splice: bool | None = None,
+    latest: bool = False,
+    **options: Any,
+) -> Run:
+    """Run ADDRESS-BUILD-1: transplants and readers at every block."""
+    files = {"facts.csv": facts, "wordings.txt": wordings}
+    choices = {"continent": continent, "entity_splice": entity_splice}
+    return driver.first_stage(start.begin(ADDRESS, calls.request(run, model, study, options, files, choices, latest)))
+
+
+@public
+def run_surprisal(
+    run: AnyRun | None = None,
+    *,
+    model: Any = None,
+    items: Place | None = None,
+    leading_space: bool | None = None,
+    bos: bool | None = None,
+    ambiguous: str | None = None,
+    unambiguous: str | None = None,
+    critical_region: int | None = None,
+    patch: NonNegativeInt | Sequence[NonNegativeInt] | None = None,
+    map: bool = False,
+    words_before: PositiveInt | Sequence[PositiveInt] | None = None,
+    latest: bool = False,
+    **options: Any,
+) -> Run:
+    """Score sentences word by word, and give the garden-path cost. `patch` or `map` adds patches."""
+    choices = {
+        "bos": bos,
+        "leading_space": leading_space,
+        "ambiguous": ambiguous,
+        "unambiguous": unambiguous,
+        "critical_region": critical_region,
+    }
+    later = surprisal.patches(several(patch), map, several(words_before))
+    request = calls.request(run, model, None, options, {"items": items}, choices, latest)
+    opened = start.begin(surprisal.SURPRISAL, request, later)
+    found = driver.first_stage(opened)
+    return driver.drive(opened, later[0], opened.ladder[0]) if later else found
+
+
+@public
+def init(folder: Place, *, study: Literal["v4", "address"] = "v4") -> Path:
+    """Write an editable copy of a built-in study, with its materials. Gives the folder, for `study=`."""
+    return outputs.write_study(path(folder), {name: file.data for name, file in KINDS[study].gather().items()})
+
+
+@public
+def amend(run: AnyRun, folder: Place, reason: str) -> Path:
+    """Fork a run's study for editing, keeping its lineage. Gives the folder, for `study=`."""
+    return outputs.write_study(path(folder), lineage.fork(V4, RunFolder.undamaged(path(run)), reason))
+
+
+@public
+def report(run: AnyRun = LATEST) -> Path:
+    """Write a run's report.html, and give its path."""
+    return outputs.report(Run(path(run)))
+
+
+@public
+def audit(run: AnyRun = LATEST) -> Findings:
+    """Recompute a run from its raw scores, and check its hashes and order. Raises Refusal if anything is amiss."""
+    folder = RunFolder(path(run))
+    return Findings(auditing.audit(kind_of(folder), folder))
+
+
+@public
+def export(run: AnyRun = LATEST, *, out: Place | None = None, figures: Literal["pdf", "svg"] = "pdf") -> list[Path]:
+    """Write tidy CSV, LaTeX and Markdown tables, and figures. Gives their paths."""
+    opened = Run(path(run))
+    return outputs.export(opened, path(out) if out else opened.path / "export", figures)
+
+
+@public
+def power(
+    run: AnyRun | None = None,
+    *,
+    values: Any = None,
+    effect: float | None = None,
+    contrast: str | None = None,
+    estimate: str = "cross",
+    power: float = 0.8,
+    accuracy: float | None = None,
+    families: PositiveInt | None = None,
+) -> Findings:
+    """Give the families needed for an effect, from a pilot run or its `values`, or the chance of passing the gate."""
+    pilot, lines = None if run is None else Run(path(run)), []
+    if accuracy is not None:
+        lines.append(outputs.gate_chance(pilot, accuracy, families))
+    if accuracy is None or values is not None or effect is not None:
+        lines += outputs.families_needed(pilot, values, contrast, estimate, effect, power)
+    return Findings(lines)

@@ -1,0 +1,204 @@
+"""The `patchstudy` command. Each subcommand only declares its flags, which go to one function of the Python API."""
+
+import os
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from .arguments import (
+    AnyRun,
+    Demonstrations,
+    Families,
+    GatedRun,
+    Ladder,
+    Latest,
+    NewRun,
+    OneModel,
+    StudyFile,
+    calls,
+)
+
+app = typer.Typer(
+    help="Preregistered activation-patching studies on language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+LATEST = Path("runs/latest")
+
+
+class BuiltIn(StrEnum):
+    v4 = "v4"
+    address = "address"
+
+
+class FigureFormat(StrEnum):
+    pdf = "pdf"
+    svg = "svg"
+
+
+@app.command()
+@calls("check")
+def check(
+    run: Annotated[Path | None, Option(help="Check this run's frozen study.")] = None,
+    model: Ladder = None,
+    study: StudyFile = None,
+    families: Families = None,
+    demonstrations: Demonstrations = None,
+    **options: Any,
+) -> None:
+    """Show the prompts, their alignment and the memory needed, without weights."""
+
+
+@app.command()
+@calls("dev_gate")
+def dev_gate(
+    run: NewRun = None,
+    model: Ladder = None,
+    study: StudyFile = None,
+    families: Families = None,
+    demonstrations: Demonstrations = None,
+    latest: Latest = False,
+    **options: Any,
+) -> None:
+    """Freeze a study, and gate each model on its development families."""
+
+
+@app.command()
+@calls("confirm")
+def confirm(
+    run: GatedRun = None,
+    model: Ladder = None,
+    study: StudyFile = None,
+    families: Families = None,
+    demonstrations: Demonstrations = None,
+    **options: Any,
+) -> None:
+    """Patch the confirmation families, after a passed gate.
+
+    The model, study and materials come from the gate's record. Any given here must be the same.
+    """
+
+
+@app.command()
+@calls("explore")
+def explore(run: GatedRun = None, model: Ladder = None, study: StudyFile = None, **options: Any) -> None:
+    """Patch the development families, whatever the gate said. Exploratory."""
+
+
+@app.command("map")
+@calls("map_sites")
+def patch_map(
+    run: GatedRun = None,
+    region: Annotated[list[str] | None, Option(help="Repeatable. By default, every region after the gap.")] = None,
+    controls: Annotated[bool, Option("--controls", help="Add identity, lexical and random patches.")] = False,
+    model: Ladder = None,
+    study: StudyFile = None,
+    **options: Any,
+) -> None:
+    """Patch the development families at every block and region. Exploratory."""
+
+
+@app.command()
+@calls("run_address")
+def address(
+    run: NewRun = None,
+    model: OneModel = None,
+    study: StudyFile = None,
+    facts: Annotated[Path | None, Option(help="A CSV file of entities and their answers.")] = None,
+    wordings: Annotated[Path | None, Option(help="A text file with one wording on each line.")] = None,
+    continent: Annotated[bool | None, Option("--continent", help="Add a third relation.")] = None,
+    entity_splice: Annotated[bool | None, Option("--entity-splice", help="Also splice the entity's tokens.")] = None,
+    latest: Latest = False,
+    **options: Any,
+) -> None:
+    """Run ADDRESS-BUILD-1: transplants and readers at every block."""
+
+
+@app.command()
+@calls("run_surprisal")
+def surprisal(
+    run: NewRun = None,
+    model: OneModel = None,
+    items: Annotated[Path | None, Option(help="A CSV file of pairs (ours or SAP's), or a SyntaxGym suite.")] = None,
+    leading_space: Annotated[bool | None, Option("--leading-space", help="Put a space before each sentence.")] = None,
+    bos: Annotated[bool | None, Option(help="Put the tokenizer's BOS before each sentence, as by default.")] = None,
+    ambiguous: Annotated[str | None, Option(help="A suite's ambiguous condition.")] = None,
+    unambiguous: Annotated[str | None, Option(help="A suite's unambiguous condition.")] = None,
+    critical_region: Annotated[int | None, Option(help="The number of a suite's disambiguating region.")] = None,
+    patch: Annotated[list[int] | None, Option(min=0, help="Patch this block's output. Repeatable.")] = None,
+    map: Annotated[bool, Option("--map", help="Patch every block.")] = False,
+    words_before: Annotated[
+        list[int] | None, Option(min=1, help="The site, in words before the disambiguator: 1, or 1 and 2 for a map.")
+    ] = None,
+    latest: Latest = False,
+    **options: Any,
+) -> None:
+    """Score sentences word by word, and give the garden-path cost."""
+
+
+@app.command()
+@calls("init")
+def init(
+    folder: Annotated[Path, Argument(help="A new folder.")],
+    study: Annotated[BuiltIn, Option(help="The built-in study to copy.", case_sensitive=False)] = BuiltIn.v4,
+) -> None:
+    """Write an editable copy of a built-in study, with its materials."""
+
+
+@app.command()
+@calls("amend")
+def amend(
+    run: AnyRun,
+    folder: Annotated[Path, Argument(help="A new folder for the amended study.")],
+    reason: Annotated[str, Option(help="Why the study changes. It is shown with the results.")],
+) -> None:
+    """Fork a run's study for editing, keeping its lineage."""
+
+
+@app.command()
+@calls("report")
+def report(run: AnyRun = LATEST) -> None:
+    """Write a run's report.html."""
+
+
+@app.command()
+@calls("audit")
+def audit(run: AnyRun = LATEST) -> None:
+    """Recompute a run from its raw scores, and check its hashes and order."""
+
+
+@app.command()
+@calls("export")
+def export(
+    run: AnyRun = LATEST,
+    out: Annotated[Path | None, Option(help="By default, export/ in the run folder.")] = None,
+    figures: Annotated[FigureFormat, Option(help="The figures' format.", case_sensitive=False)] = FigureFormat.pdf,
+) -> None:
+    """Write tidy CSV, LaTeX and Markdown tables, and figures."""
+
+
+@app.command()
+@calls("power")
+def power(
+    run: Annotated[Path | None, Argument(help="A pilot run.")] = None,
+    values: Annotated[str | None, Option(help='A pilot\'s family values instead, as "0.2, 0.4, 0.1".')] = None,
+    effect: Annotated[float | None, Option(help="The effect to detect, in nats. By default, the pilot's.")] = None,
+    contrast: Annotated[str | None, Option(help="By default, each of the pilot's.")] = None,
+    estimate: Annotated[str, Option(help="The pilot's estimate to use.")] = "cross",
+    power: Annotated[float, Option(help="The chance of an interval that excludes zero.")] = 0.8,
+    accuracy: Annotated[float | None, Option(help="Give the chance that such a model passes the gate.")] = None,
+    families: Annotated[int | None, Option(min=1, help="Development families in that gate.")] = None,
+) -> None:
+    """Give the families needed for an effect, or the chance of passing the gate."""
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    app()

@@ -1,0 +1,93 @@
+"""The command line's shared flags, and the one place where an error becomes a message."""
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from ..errors import AGAIN, Refusal
+
+NewRun = Annotated[Path | None, Option("--run", help="The run folder. By default, one under runs/.")]
+GatedRun = Annotated[Path | None, Option("--run", help="The gate's run folder. By default, the latest gate's.")]
+AnyRun = Annotated[Path, Argument(help="A run folder.")]
+Latest = Annotated[bool, Option("--latest", help="Make later commands default to this --run.")]
+Ladder = Annotated[
+    list[str] | None, Option("--model", help="A hub id[@revision], a folder or `rehearsal`. Repeat for a ladder.")
+]
+OneModel = Annotated[str | None, Option("--model", help="A hub id[@revision] or a folder.")]
+StudyFile = Annotated[Path | None, Option("--study", help="A study file or its folder, as `init` writes.")]
+Families = Annotated[Path | None, Option("--families", help="A CSV file of families.")]
+Demonstrations = Annotated[Path | None, Option("--demonstrations", help="The text placed before each item.")]
+
+
+class Engine(StrEnum):
+    tree = "tree"
+    literal = "literal"
+
+
+_OPTIONS = {
+    "engine": Annotated[Engine | None, Option(help="tree (the default), or one forward per candidate.")],
+    "remote": Annotated[bool | None, Option("--remote/--local", help="Run on the NDIF server at NDIF_HOST.")],
+    "device": Annotated[str | None, Option(help="cpu or cuda[:N]. By default, CUDA where there is one.")],
+    "device_map": Annotated[str | None, Option(help="`auto` spreads the model over GPUs, memory and disk.")],
+    "max_memory": Annotated[list[str] | None, Option(help="A device map's limit, as 0=70GiB or cpu=30GB.")],
+    "batch_size": Annotated[int | None, Option(min=1, max=64, help="Families in one forward, or one remote job.")],
+    "allow_reduced_precision": Annotated[
+        bool | None, Option("--allow-reduced-precision", help="Go on below float32, stamped exploratory.")
+    ],
+    "disclose": Annotated[str | None, Option(help="Why patchstudy's source changed since the run was frozen.")],
+}
+
+
+def calls(function: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Make a declaration of flags into a command that calls this function of the API, and shows what it gives.
+
+    `**options` stands for the flags that every stage has. A failure ends in one message, never a traceback.
+    """
+
+    def command(declaration: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(declaration)
+        def run(**flags: Any) -> None:
+            try:
+                _call(function, flags)
+            except (Exception, KeyboardInterrupt) as error:
+                if os.environ.get("PATCHSTUDY_DEBUG") or isinstance(error, BrokenPipeError):
+                    raise
+                print(f"patchstudy: {_message(error)}", file=sys.stderr)
+                raise typer.Exit(130 if isinstance(error, KeyboardInterrupt) else 1) from None
+
+        own, keyword = dict(inspect.signature(declaration).parameters), inspect.Parameter.KEYWORD_ONLY
+        if own.pop("options", None):
+            own |= {name: inspect.Parameter(name, keyword, default=None, annotation=f) for name, f in _OPTIONS.items()}
+        run.__signature__ = inspect.Signature([*own.values()])  # type: ignore[attr-defined]
+        run.__annotations__ = {name: parameter.annotation for name, parameter in own.items()}
+        return run
+
+    return command
+
+
+def _call(function: str, flags: dict[str, Any]) -> None:
+    from .. import api
+    from . import terminal
+
+    arguments = {name: value.value if isinstance(value, StrEnum) else value for name, value in flags.items()}
+    try:
+        terminal.show_outcome(getattr(api, function)(**arguments))
+    except Refusal as refusal:
+        terminal.show(refusal.shown)
+        raise
+
+
+def _message(error: BaseException) -> str:
+    if isinstance(error, Refusal):
+        return str(error)
+    if isinstance(error, KeyboardInterrupt):
+        return f"Interrupted. {AGAIN}"
+    return f"Unexpected {type(error).__name__}: {error}. Set PATCHSTUDY_DEBUG=1 for a traceback to report."

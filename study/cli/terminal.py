@@ -1,0 +1,89 @@
+"""Results in a terminal, with the commands that may follow. They go to standard output."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from patchstudy.analysis import Run, sections
+from patchstudy.analysis.results import describe
+
+from ..calls import Findings
+from ..progress import inert
+from ..record.storage import quoted, relative
+
+
+def show(parts: Iterable[sections.Part]) -> None:
+    console = Console(width=None if sys.stdout.isatty() else 160)
+    for part in parts:
+        if isinstance(part, sections.Table):
+            console.print(inert(f"\n{part.caption}", "bold"), soft_wrap=True)
+            console.print(_table(part))
+        elif isinstance(part, sections.Heading):
+            console.print(inert(f"\n{part.text}", "bold underline"), soft_wrap=True)
+        elif isinstance(part, sections.Notice):
+            console.print(inert(part.text, "yellow"), soft_wrap=True)
+        elif isinstance(part, str):
+            console.print(inert(part), soft_wrap=True)
+
+
+def _table(part: sections.Table) -> Table:
+    table = Table(box=box.SQUARE)
+    for name, number in zip(part.header, part.numeric, strict=True):
+        table.add_column(inert(name), justify="right" if number else "left", overflow="fold")
+    rows = part.rows
+    grouped = len({row[0] for row in rows}) < len(rows)
+    for index, row in enumerate(rows):
+        last_of_group = index + 1 < len(rows) and rows[index + 1][0] != row[0]
+        table.add_row(*map(inert, row), end_section=grouped and last_of_group)
+    return table
+
+
+def show_outcome(outcome: Run | Findings | Path | list[Path]) -> None:
+    """Whatever a function of the API gave."""
+    if isinstance(outcome, Run):
+        _show_result(outcome)
+    elif isinstance(outcome, Findings):
+        show(outcome.parts)
+    elif isinstance(outcome, list):
+        show(map(str, outcome))
+    elif outcome.is_dir():
+        _show_study(outcome)
+    else:
+        show([f"Wrote {relative(outcome.resolve())}"])
+
+
+def _show_result(run: Run) -> None:
+    name = str(run.current)
+    show([*describe(run[name], full=False), f"\nSaved in {relative(run.path / f'{name}.nc')}", "Next:"])
+    show(f"  {line}" for line in (*_next_steps(run, name), f"patchstudy report {quoted(run.path)}"))
+
+
+def _next_steps(run: Run, name: str) -> list[str]:
+    here = quoted(run.path)
+    amend = f'patchstudy amend {here} my-study --reason "..."'
+    match name.split("-")[0]:
+        case "development" if run[name]["passed"][-1]:
+            return [f"patchstudy confirm --run {here}  (make confirm): run the confirmation families, once"]
+        case "development":
+            return [
+                f"patchstudy explore --run {here}  (make explore): patch the development families, as exploratory",
+                f"{amend}: change the study, and keep its lineage",
+                "patchstudy dev-gate --model ID  (make dev-gate MODEL=ID): try another model",
+            ]
+        case "exploration":
+            return [f"patchstudy map --run {here}: the same, at every block and region"]
+        case "map":
+            return [f"{amend}: freeze a site in [site]"]
+    return []
+
+
+def _show_study(folder: Path) -> None:
+    names = sorted(path.name for path in folder.iterdir())
+    step = f"  patchstudy {'address' if 'facts.csv' in names else 'dev-gate'} --study {quoted(folder)} --model ID"
+    show([f"Wrote {', '.join(names)} in {folder}. Edit the study and its materials, then:", step])

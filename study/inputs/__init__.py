@@ -1,0 +1,1 @@
+"""Tables, study files, and text as tokens."""

@@ -1,0 +1,89 @@
+"""What every kind of study file has, and how one is read."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import tomllib
+from typing import Any, Self
+
+import pydantic
+from pydantic import Field
+
+from ..errors import Refusal, refuse_any
+from .files import TextFile
+
+FIELD = re.compile(r"\{([^{}]*)\}")  # in a template
+
+
+class Section(pydantic.BaseModel):
+    """One table of a study file."""
+
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, strict=True)
+
+
+class Tolerances(Section):
+    identity: float = Field(default=1e-4, ge=0, le=1e-4)
+    causal_prefix: float = Field(default=1e-5, ge=0, le=1e-5)
+    engines: float = Field(default=1e-3, ge=0, le=1e-3)
+
+
+class Settings(Section):
+    name: str = Field(min_length=1, max_length=100)
+    time_limit_minutes: float = Field(gt=0, le=10_000)
+    models: list[str] = []
+    tolerances: Tolerances = Tolerances()
+
+    def problems(self) -> list[str]:
+        """Faults that involve more than one key."""
+        return []
+
+    @classmethod
+    def parse(cls, file: TextFile) -> Self:
+        try:
+            settings = cls.model_validate(tomllib.loads(file.text))
+            problems = settings.problems()
+        except tomllib.TOMLDecodeError as error:
+            raise Refusal(f'{file.path} is not valid TOML: {error}. Text needs straight "quotes".') from None
+        except pydantic.ValidationError as error:
+            problems = [_explain(problem) for problem in error.errors()]
+        refuse_any(f"{file.path} cannot be used:", problems)
+        return settings
+
+    def flat(self) -> dict[str, Any]:
+        return _flatten(self.model_dump())
+
+
+def _explain(problem: Any) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "missing":
+        return f"{key} is missing: add it (`patchstudy init` writes a complete file)"
+    if problem["type"] == "extra_forbidden":
+        return f"{key} is not a setting: check its spelling and letter case, or delete it"
+    return f"{key} = {problem['input']!r:.80}: {problem['msg'].removeprefix('Value error, ')}"
+
+
+def _flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """Compare two flattened study files, key by key."""
+    found = []
+    for key in old | new:
+        if key not in old:
+            found.append(f"{_outermost(key, old)} added")
+        elif key not in new:
+            found.append(f"{_outermost(key, new)} removed")
+        elif old[key] != new[key]:
+            found.append(f"{key}: {old[key]!r} → {new[key]!r}")
+    return list(dict.fromkeys(found))
+
+
+def _outermost(key: str, others: dict[str, Any]) -> str:
+    """A whole table that the other file lacks is named once."""
+    tables = itertools.accumulate(key.split("."), "{}.{}".format)
+    return next((table for table in tables if not any(other.startswith(f"{table}.") for other in others)), key)

@@ -1,0 +1,87 @@
+"""From text to tokens, refusing every way in which the two can fail to line up."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from patchstudy.traces.job import Prompt
+
+from ..errors import refuse_any
+
+if TYPE_CHECKING:
+    from patchstudy.traces.checkpoint import Checkpoint
+
+
+class Misaligned(Exception):
+    """One problem with one prompt. Callers gather these, and report them together."""
+
+
+@dataclass(frozen=True)
+class Encoded:
+    text: str
+    prompt: Prompt
+    offsets: list[tuple[int, int]]  # each token's characters
+
+    def covering(self, start: int, stop: int) -> range:
+        """The tokens that spell text[start:stop] and, but for white space, nothing else."""
+        inside = [i for i, (a, b) in enumerate(self.offsets) if max(a, start) < min(b, stop)]
+        if not inside:
+            raise Misaligned(f"the tokenizer drops {self.text[start:stop]!r}")
+        spelled = self.text[self.offsets[inside[0]][0] : self.offsets[inside[-1]][1]]
+        if spelled.strip() != self.text[start:stop].strip():
+            raise Misaligned(
+                f"the tokenizer merges {self.text[start:stop]!r} with its neighbour into {spelled!r}; "
+                "it must be a token of its own"
+            )
+        return range(inside[0], inside[-1] + 1)
+
+    def last_token(self, stop: int) -> int:
+        """The token that ends text[:stop]."""
+        last = max(i for i, (a, b) in enumerate(self.offsets) if a < min(b, stop))
+        start, end = self.offsets[last]
+        if self.text[stop:end].strip():
+            raise Misaligned(f"the site's token, {self.text[start:end]!r}, runs on into the text after it")
+        return last
+
+
+class Encoder:
+    def __init__(self, checkpoint: Checkpoint, lead: tuple[int, ...] | None = None) -> None:
+        """`lead` replaces the tokenizer's own special tokens."""
+        self.checkpoint, self.tokenizer, self.lead = checkpoint, checkpoint.tokenizer, lead
+        self.special = set(self.tokenizer.all_special_ids)
+        self.positions: dict[int, tuple[int, ...]] = {}  # shared between prompts, to keep large studies small
+
+    def encode(self, text: str) -> Encoded:
+        found = self.tokenizer(text, add_special_tokens=self.lead is None, return_offsets_mapping=True)
+        lead = self.lead or ()
+        tokens, offsets = (*lead, *found["input_ids"]), [(0, 0)] * len(lead) + found["offset_mapping"]
+        if not tokens:
+            raise Misaligned("the tokenizer gives no tokens: are its files missing?")
+        for index in (i for i, token in enumerate(tokens) if token in self.special):
+            if index > 0 or offsets[index] != (0, 0):
+                raise Misaligned(
+                    f"{text[slice(*offsets[index])] or 'the tokenizer'!r} gives the special token "
+                    f"{self.tokenizer.decode([tokens[index]])!r} inside the prompt"
+                )
+        if max(tokens) >= self.checkpoint.vocabulary:
+            raise Misaligned("the tokenizer has tokens that the model lacks: they do not belong together")
+        if self.checkpoint.context and len(tokens) > self.checkpoint.context:
+            raise Misaligned(f"the prompt is longer than the model's {self.checkpoint.context} positions")
+        positions = self.positions.setdefault(len(tokens), tuple(range(len(tokens))))
+        return Encoded(text, Prompt(tokens, positions), offsets)
+
+    def continuation(self, prompt: Encoded, text: str) -> tuple[int, ...]:
+        whole, start = self.encode(prompt.text + text).prompt.tokens, prompt.prompt.tokens
+        if whole[: len(start)] != start or len(whole) == len(start):
+            raise Misaligned(f"a token spans the join of {prompt.text[-12:]!r} and {text!r}")
+        return whole[len(start) :]
+
+    def refuse(self, problems: list[str]) -> None:
+        location = self.checkpoint.source.location
+        refuse_any(
+            f"The prompts do not align with the tokenizer of {location}. Reword them, or use another model:", problems
+        )
+
+    def pieces(self, tokens: tuple[int, ...]) -> list[str]:
+        return [self.tokenizer.decode([token]) for token in tokens]

@@ -1,0 +1,27 @@
+"""The kinds of patch that the studies share: the cross patch, and its controls."""
+
+from __future__ import annotations
+
+import hashlib
+
+from patchstudy.traces.job import Edit, Site, Span
+
+
+def random_seed(*parts: object) -> int:
+    """V4's rule: the first eight bytes, big-endian, of the SHA256 of the parts with colons between them."""
+    return int.from_bytes(hashlib.sha256(":".join(map(str, parts)).encode()).digest()[:8], "big")
+
+
+def edit(kind: str, layer: int, own: Span, donor: Span, seed: int, lexical: Span | None = None) -> Edit:
+    """`own` is the site in the recipient's prompt, and `donor` the site in the other prompt."""
+    site = Site(layer, own.at)
+    match kind:
+        case "cross":
+            return Edit(site, donor)
+        case "identity":
+            return Edit(site, own)
+        case "random":
+            return Edit(site, donor, toward=seed)
+        case "lexical" if lexical:
+            return Edit(site, donor, toward=lexical)
+    raise ValueError(f"there is no {kind} patch here")

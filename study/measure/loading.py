@@ -1,0 +1,103 @@
+"""From a model to an engine, refusing early where that cannot work."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from patchstudy.traces.job import EngineError
+
+from .. import progress
+from ..errors import Refusal
+from .models import LoadedModel, Model
+from .options import Options
+
+if TYPE_CHECKING:
+    from patchstudy.traces.engine import Backend, Engine
+    from patchstudy.traces.local import Local
+
+
+def memory(model: Model, options: Options) -> tuple[bool, str]:
+    """Whether the model fits where it is to run, and a sentence that says so."""
+    checkpoint = model.checkpoint()
+    from patchstudy.traces import local
+
+    options.limits()
+    if LoadedModel.serving(model, options):
+        return True, f"{model.name} is already loaded."
+    need = f"{checkpoint.source.location} needs about {checkpoint.memory / 1e9:.1f} GB in float32"
+    if options.remote or options.device_map:
+        return True, f"{need}, {'on the server' if options.remote else 'to be spread by the device map'}."
+    device = local.choose_device(options.device)
+    free = local.free_memory(device)
+    return checkpoint.memory <= free, f"{need}, and {device} has {free / 1e9:.1f} GB free."
+
+
+def require_memory(model: Model, options: Options) -> None:
+    fits, sentence = memory(model, options)
+    if not fits:
+        raise EngineError(f"{sentence} Use a larger machine, --remote, --device-map auto or a smaller model.")
+
+
+def fetch(model: Model, options: Options) -> None:
+    require_memory(model, options)
+    from patchstudy.traces import local
+
+    if not (options.remote or LoadedModel.serving(model, options)):
+        local.download(model.checkpoint())
+
+
+@contextmanager
+def connect(model: Model, options: Options) -> Iterator[Engine]:
+    """Frees what it loaded, and leaves a notebook's model loaded."""
+    from patchstudy.traces.engine import Engine
+
+    if loaded := LoadedModel.serving(model, options):
+        with loaded.lock:
+            _require_unchanged(loaded)
+            yield Engine(loaded.checkpoint, loaded.backend)
+        return
+    backend: Backend
+    if options.remote:
+        from patchstudy.traces.remote import Remote
+
+        progress.note(f"Connecting to {model.name}")
+        backend = Remote(model.checkpoint())
+    else:
+        backend = _local(model, options)
+    with closing(backend):
+        yield Engine(model.checkpoint(), backend)
+
+
+def _local(model: Model, options: Options) -> Local:
+    from patchstudy.traces import local
+
+    progress.note(f"Loading {model.name}")
+    placement = options.device_map or local.choose_device(options.device)
+    return local.Local.load(model.checkpoint(), placement, options.limits())
+
+
+def load(name: str, options: Options) -> LoadedModel:
+    model = Model.named(name)
+    if (loaded := LoadedModel.serving(model, options)) and loaded.model == model:
+        return loaded
+    fetch(model, options)
+    return LoadedModel(model, model.checkpoint(), _local(model, options))
+
+
+def borrow(module: Any, tokenizer: Any) -> LoadedModel:
+    from patchstudy.traces import borrowed, checkpoint, local
+
+    twin = borrowed.borrow(module, tokenizer)
+    source = borrowed.identify(twin, tokenizer)
+    return LoadedModel(Model(source.location, source), checkpoint.of_module(source, twin, tokenizer), local.Local(twin))
+
+
+def _require_unchanged(loaded: LoadedModel) -> None:
+    """The user may go on training weights that we share."""
+    from patchstudy.traces import borrowed
+
+    source = loaded.model.source
+    if source.in_memory and borrowed.identify(loaded.backend.module, loaded.checkpoint.tokenizer) != source:
+        raise Refusal(f"{loaded.model.name} has changed since load_model. Load it again, and start a new run.")

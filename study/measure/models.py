@@ -1,0 +1,95 @@
+"""Which model a name means, and the models that a notebook keeps loaded."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import threading
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from patchstudy.traces.source import Source, resolve
+
+from ..errors import Refusal
+from .options import Options
+
+if TYPE_CHECKING:
+    from patchstudy.traces.checkpoint import Checkpoint
+    from patchstudy.traces.local import Local
+
+REHEARSAL = Path(__file__).parents[1] / "v4" / "rehearsal"
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    source: Source
+
+    @classmethod
+    def named(cls, given: str | LoadedModel) -> Model:
+        """`rehearsal`, a folder, a hub id with an optional @revision, or a loaded model."""
+        if isinstance(given, LoadedModel):
+            return given.model
+        if given == "rehearsal":
+            return cls(given, _rehearsal())
+        name, _, revision = (given, "", "") if Path(given).expanduser().exists() else given.partition("@")
+        return cls(name, resolve(name, revision or None))
+
+    @property
+    def is_rehearsal(self) -> bool:
+        return self.source.revision == _rehearsal().revision
+
+    def checkpoint(self) -> Checkpoint:
+        """The tokenizer and config, with no weights."""
+        if loaded := LoadedModel.serving(self, Options()):
+            return loaded.checkpoint
+        return _checkpoint(self.source)
+
+
+@functools.cache
+def _rehearsal() -> Source:
+    return resolve(str(REHEARSAL))
+
+
+@functools.lru_cache(maxsize=4)
+def _checkpoint(source: Source) -> Checkpoint:
+    """This is where torch is first imported."""
+    # The collector would rescan the million objects that these imports make, again and again.
+    gc.disable()
+    try:
+        from patchstudy.traces.checkpoint import read_checkpoint
+
+        return read_checkpoint(source)
+    finally:
+        gc.enable()
+
+
+class LoadedModel:
+    """A model's weights in memory, from `load_model`. While you hold it, every stage on that model uses it."""
+
+    def __init__(self, model: Model, checkpoint: Checkpoint, backend: Local) -> None:
+        self.model, self.checkpoint, self.backend = model, checkpoint, backend
+        self.lock = threading.Lock()  # a model serves one trace at a time
+        _LOADED.add(self)
+
+    def __repr__(self) -> str:
+        return f"{self.model.name} ({self.model.source.revision:.19}), loaded on {', '.join(self.backend.devices)}"
+
+    @staticmethod
+    def serving(model: Model, options: Options) -> LoadedModel | None:
+        """A loaded copy of this model that lies where the options ask."""
+        for loaded in [*_LOADED]:
+            placed = all(device.startswith(options.device or "") for device in loaded.backend.devices)
+            if loaded.model.source.revision == model.source.revision and placed and not options.remote:
+                return loaded
+        if model.source.in_memory:
+            raise Refusal(
+                f"{model.name} was given as a loaded model, so it runs only in Python, where it lies. "
+                "Pass model=study.load_model(model, tokenizer), with the same weights and no remote= or device=."
+            )
+        return None
+
+
+_LOADED: weakref.WeakSet[LoadedModel] = weakref.WeakSet()

@@ -1,0 +1,118 @@
+"""Score labelled queries with every numerical check, handing each job to a store as it completes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from patchstudy.traces import crosscheck
+from patchstudy.traces.job import Job, Query, Score
+
+from .. import progress
+from ..errors import Refusal
+from .cells import Cells
+from .models import Model
+from .options import Options
+
+if TYPE_CHECKING:
+    from patchstudy.traces.engine import Engine
+
+REMOTE_JOBS = 4  # by default a stage's scoring is split into at most this many
+LOCAL_BATCH = {"tree": 2, "literal": 1}  # in a tree, two families were 5% faster than one, and six no faster
+_CAUSES = {
+    "identity": "An identity patch moved a score",
+    "causal_prefix": "The causal-prefix assertion failed: a candidate moved its prompt's logits",
+    "engines": "The tree and literal engines differ",
+}
+
+
+class Store(Protocol):
+    """Keeps finished jobs, so that a stage can be resumed."""
+
+    def load(self, job: Job, method: str) -> list[Score] | None: ...
+    def save(self, job: Job, method: str, scores: list[Score]) -> None: ...
+    def between_batches(self) -> None:
+        """Called where stopping loses nothing."""
+
+
+class Scorer:
+    """What a kind of study measures with. `checkpoint` has the model's tokenizer and sizes."""
+
+    def __init__(
+        self, model: Model, engine: Engine, options: Options, tolerances: dict[str, float], store: Store
+    ) -> None:
+        self.model, self.engine, self.checkpoint = model, engine, engine.checkpoint
+        self.options, self.tolerances, self.store = options, tolerances, store
+        self.method = (options.engine or "tree") if engine.checkpoint.runs_as_tree else "literal"
+        self.largest: dict[str, float] = {}  # the largest error seen by each check
+        self._reference: dict[Query, Score] = {}
+
+    def score(self, groups: Sequence[Cells[Query]], title: str, stem: int = 0) -> Cells[Score]:
+        """Each query's score, under its labels. A group is scored, and saved, as one job.
+
+        `stem` counts the leading tokens that all prompts share and that nothing reads.
+        """
+        jobs = [Job(tuple(group.values), stem) for group in groups]
+        if self.method == "tree":
+            # First, so that a disagreement stops the stage before the rest is paid for.
+            sample = crosscheck.sample(jobs, seed=0)
+            [scores] = self._score([sample], "literal", "Cross-check")
+            self._reference = dict(zip(sample.queries, scores, strict=True))
+        return Cells.join(map(_relabelled, groups, self._score(jobs, self.method, title)))
+
+    def literally(self, group: Cells[Query], title: str) -> Cells[Score]:
+        return _relabelled(group, *self._score([Job(tuple(group.values))], "literal", title))
+
+    def note(self, text: str) -> None:
+        progress.note(text)
+
+    def _score(self, jobs: Sequence[Job], method: str, title: str) -> list[list[Score]]:
+        done = {index: scores for index, job in enumerate(jobs) if (scores := self.store.load(job, method))}
+        for index, scores in done.items():
+            self._check(jobs[index], scores, method)
+        usual = math.ceil(len(jobs) / REMOTE_JOBS) if self.options.remote else LOCAL_BATCH[method]
+        size = self.options.batch_size or usual
+        # A resumed run forms the same batches as an unbroken one, so that it rounds alike.
+        batches = [range(len(jobs))[start : start + size] for start in range(0, len(jobs), size)]
+        todo = [batch for batch in batches if not all(index in done for index in batch)]
+        with progress.bar(title, len(jobs), len(jobs) - sum(map(len, todo))) as advance:
+            for batch in todo:
+                self.store.between_batches()
+                for index, scores in zip(batch, self._run([jobs[i] for i in batch], method), strict=True):
+                    self._check(jobs[index], scores, method)
+                    self.store.save(jobs[index], method, scores)
+                    done[index] = scores
+                advance(len(batch))
+        return [done[index] for index in range(len(jobs))]
+
+    def _run(self, jobs: list[Job], method: str) -> list[list[Score]]:
+        """A batch is one request to a server, or one tree on this machine."""
+        if self.options.remote:
+            return self.engine.score(jobs, method)
+        merged = Job(tuple(query for job in jobs for query in job.queries), jobs[0].stem)
+        scores = iter(self.engine.score([merged], method)[0])
+        return [[next(scores) for _ in job.queries] for job in jobs]
+
+    def _check(self, job: Job, scores: list[Score], method: str) -> None:
+        answers = dict(zip(job.queries, scores, strict=True))
+        for query, score in answers.items():
+            if method == "literal" and len(score.candidates) > 1:
+                self._hold("causal_prefix", score.prefix_error)
+            if method == "tree" and query in self._reference:
+                self._hold("engines", crosscheck.difference(score, self._reference[query]))
+            if query.is_identity and query.unpatched in answers:
+                self._hold("identity", crosscheck.difference(score, answers[query.unpatched]))
+
+    def _hold(self, check: str, error: float) -> None:
+        self.largest[check] = max(error, self.largest.get(check, 0.0))
+        if not error <= self.tolerances[check]:
+            remedy = "Start a new run with --engine literal" if check == "engines" else "Try another device"
+            raise Refusal(
+                f"{_CAUSES[check]} by {error:.2g}, past the tolerance of {self.tolerances[check]:g}. "
+                f"These scores cannot be trusted, so no result was written. {remedy}, and report this."
+            )
+
+
+def _relabelled(group: Cells[Query], scores: list[Score]) -> Cells[Score]:
+    return Cells((labels, score) for (labels, _), score in zip(group, scores, strict=True))

@@ -1,0 +1,82 @@
+"""Check a run from its folder alone: no model, no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from patchstudy.analysis import ResultError
+from patchstudy.analysis.history import Published, Started
+from patchstudy.analysis.results import result_type
+
+from ..errors import Refusal, refuse_any
+from . import source
+from .folder import RunFolder
+from .kind import D, Kind
+
+
+def audit(kind: Kind[D], folder: RunFolder) -> list[str]:
+    """A line for each check. Refuses if any fails."""
+    checks: dict[str, Callable[[], list[str]]] = {
+        "the record, frozen files, results and history match their hashes": folder.damage,
+        "the source snapshots match their hashes": partial(_sources, folder),
+    }
+    for name in folder.results:
+        checks[f"{name}.nc follows from its raw scores, within its tolerances"] = partial(_result, folder, name)
+    if kind.audit:
+        checks["the results' cells and settings are the frozen study's"] = partial(_design, kind, folder)
+    if kind.gated:
+        checks["the gate came before any confirmation inference"] = partial(_order, folder)
+    lines, problems = [], []
+    for claim, check in checks.items():
+        try:
+            found = check()
+        except (ResultError, Refusal) as error:
+            found = [str(error)]
+        except (KeyError, ValueError, IndexError) as error:
+            found = [f"cannot check that {claim}: something is missing or misshapen ({error})"]
+        lines.append(f"{'FAILED' if found else 'ok    '} {claim}")
+        problems += found
+    refuse_any(f"The audit of {folder.path} failed:", problems, lines)
+    return [*lines, f"The audit passed ({folder.state})."]
+
+
+def _sources(folder: RunFolder) -> list[str]:
+    return [problem for each in folder.sources for problem in source.snapshot_problems(folder.path, each)]
+
+
+def _result(folder: RunFolder, name: str) -> list[str]:
+    dataset = folder[name]
+    try:
+        problems = result_type(dataset).verify(dataset)
+    except ResultError as error:
+        problems = [str(error)]
+    attrs = dataset.attrs
+    observed = {"identity": "identity_error", "causal_prefix": "causal_prefix_error", "engines": "engine_difference"}
+    problems += [
+        f"{key} is past its tolerance" for check, key in observed.items() if attrs[key] > attrs[f"tolerance_{check}"]
+    ]
+    if attrs["engine"] == "tree" and not attrs["engine_difference"] >= 0:
+        problems.append("the tree engine was not cross-checked")
+    return [f"{name}.nc: {problem}" for problem in problems]
+
+
+def _design(kind: Kind[D], folder: RunFolder) -> list[str]:
+    assert kind.audit
+    design = folder.design(kind)
+    return [f"{name}.nc: {problem}" for name in folder.results for problem in kind.audit(design, name, folder[name])]
+
+
+def _order(folder: RunFolder) -> list[str]:
+    problems, passer = [], None
+    for event in folder.events:
+        if isinstance(event, Published) and event.passed:
+            passer = event.model
+        elif isinstance(event, Started) and event.stage == "confirmation" and event.model != passer:
+            problems.append(f"confirmation inference on {event.model} started before that model had passed the gate")
+    for gate in folder.events.of(Published, "development"):
+        if bool(folder["development"]["passed"].sel(model=gate.model)) != gate.passed:
+            problems.append(f"the history's gate outcome for {gate.model} is not what its scores give")
+    if (folder.path / "confirmation.nc").exists() and not folder.events.of(Started, "confirmation"):
+        problems.append("confirmation.nc is there, but the history has no confirmation stage")
+    return problems

@@ -1,0 +1,96 @@
+"""The one stage driver. It wraps a kind's `measure` with loading, checking, resuming, stamping and publishing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+import xarray as xr
+
+from patchstudy.analysis import Run
+from patchstudy.analysis.history import Observed, Published, Started
+from patchstudy.analysis.results import result_type
+
+from .. import progress
+from ..errors import refuse_any
+from ..measure import loading, numerics
+from ..measure.models import Model
+from ..measure.scorer import Scorer
+from . import evidence
+from .attempt import attempt
+from .folder import RunFolder
+from .kind import D, Stage
+from .limit import time_limit
+from .parts import Parts
+from .stamp import after_earlier_models, stamp
+from .start import Opened
+
+
+def first_stage(run: Opened[D]) -> Run:
+    """Only a failed gate moves on to the ladder's next model. An error stops."""
+    for model in run.ladder:
+        found = drive(run, run.kind.first, model)
+        if found.events.finished(run.kind.first.name):
+            break
+        progress.note(f"{model.name} failed the gate, so the ladder moves on")
+    return found
+
+
+def drive(run: Opened[D], stage: Stage[D], model: Model) -> Run:
+    """Run a stage, unless it has its result."""
+    folder = run.folder
+    if not _has_result(folder, stage, model):
+        with folder.locked():
+            if not _has_result(folder, stage, model):  # another process may have got there first
+                _run(run, stage, model, _name(folder, stage))
+    return Run(folder.path, current=_name(folder, stage))
+
+
+def _run(run: Opened[D], stage: Stage[D], model: Model, name: str) -> None:
+    run.require_unchanged(model)
+    stage.check(run.design, model.checkpoint())
+    run.folder.require_source(run.options.disclose)
+    loading.fetch(model, run.options)
+    level, deviations = evidence.judge(run, stage)
+    with _scorer(run, stage, model, name) as scorer:
+        dataset = stage.measure(run.design, scorer)
+        _publish(run, name, model, stamp(dataset, run.folder, name, scorer, level, deviations))
+
+
+@contextmanager
+def _scorer(run: Opened[D], stage: Stage[D], model: Model, name: str) -> Iterator[Scorer]:
+    folder, options, study = run.folder, run.options, run.design.study
+    with (
+        attempt(folder, name, model.name, stage.request, options) as hardware,
+        time_limit(study.time_limit_minutes) as stop_if_late,
+        loading.connect(model, options) as engine,
+    ):
+        try:
+            reduced, deviations = numerics.is_reduced(engine, options), numerics.deviations(engine, options)
+            folder.append(Observed(stage=name, **asdict(engine.numerics), reduced=reduced, deviations=deviations))
+            tolerances = numerics.tolerances(engine, options, study.tolerances)
+            yield Scorer(model, engine, options, tolerances, Parts(folder, name, engine, stop_if_late))
+        finally:
+            hardware.update(engine.backend.hardware())
+
+
+def _publish(run: Opened[D], name: str, model: Model, dataset: xr.Dataset) -> None:
+    """Nothing is published that `audit` would reject."""
+    passed = bool(dataset["passed"].item()) if "passed" in dataset else None
+    if name in run.folder.results:
+        dataset = after_earlier_models(run.folder[name], dataset)
+    refuse_any("The scores failed their checks, so no result was written:", result_type(dataset).verify(dataset))
+    run.folder.publish(name, dataset, model.name, final=passed is not False or model == run.ladder[-1], passed=passed)
+
+
+def _name(folder: RunFolder, stage: Stage[Any]) -> str:
+    """A stage that can be asked for in several ways keeps each: map, map-2 and so on."""
+    taken = {e.stage: e.request for e in folder.events.of(Started) if e.stage.split("-")[0] == stage.name}
+    fresh = f"{stage.name}-{len(taken) + 1}" if taken else stage.name
+    return next((name for name, request in taken.items() if request == stage.request), fresh)
+
+
+def _has_result(folder: RunFolder, stage: Stage[Any], model: Model) -> bool:
+    return any(e.final or e.model == model.name for e in folder.events.of(Published, _name(folder, stage)))

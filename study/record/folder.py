@@ -1,0 +1,142 @@
+"""A run folder: what is frozen in it, and its append-only history."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+import xarray as xr
+
+from patchstudy.analysis.history import Disclosed, Ended, Event, Frozen, Published, Started
+from patchstudy.analysis.registration import Registration
+from patchstudy.analysis.runs import HISTORY, RECORD, Run, sha256
+
+from ..errors import Refusal, refuse_any
+from ..inputs.files import TextFile
+from . import source, storage
+from .kind import D, Kind
+from .source import digest
+
+
+def _chained(previous: str, event: Event) -> dict[str, Any]:
+    """Each line's hash covers the one before, so none can be edited, dropped or moved unnoticed."""
+    body = {**event.model_dump(mode="json"), "previous": previous}
+    return {**body, "hash": digest(body)}
+
+
+def _write_history(path: Path, lines: list[dict[str, Any]]) -> None:
+    # Replaced whole, so that a full disk cannot leave half a line.
+    storage.write(path / HISTORY, "".join(json.dumps(line) + "\n" for line in lines).encode())
+
+
+@contextmanager
+def _lock(path: Path) -> Iterator[None]:
+    try:
+        held = filelock.FileLock(path / ".lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise Refusal(f"Another patchstudy process is working in {path}. Wait for it, or use another folder.") from None
+    with held:
+        yield
+
+
+def is_run(path: Path) -> bool:
+    """A folder left by a kill during freezing is not yet a run; one that has lost its record is a damaged one."""
+    history = path / HISTORY
+    used = (history.is_file() and len(history.read_bytes().splitlines()) > 1) or any(path.glob("*.nc"))
+    return used or (path / RECORD).exists()
+
+
+def freeze(path: Path, files: dict[str, TextFile], registration: Registration) -> RunFolder:
+    if path.exists() and not path.is_dir():
+        raise Refusal(f"{path} is a file. --run needs a folder.")
+    path.mkdir(parents=True, exist_ok=True)
+    with _lock(path):
+        if is_run(path):
+            raise Refusal(f"Another patchstudy process has just started a run in {path}. Use another folder.")
+        for name, file in files.items():
+            storage.write(path / "frozen" / name, file.data)
+        source.snapshot(path)
+        record = registration.model_dump(exclude=set() if registration.lineage else {"lineage"})
+        text = json.dumps(record, indent=2, ensure_ascii=False).encode()
+        _write_history(path, [_chained("", Frozen(record=sha256(text)))])
+        storage.write(path / RECORD, text)  # last: this is what makes the folder a run
+    return RunFolder(path)
+
+
+class RunFolder(Run):
+    """A run that can be added to."""
+
+    @classmethod
+    def undamaged(cls, path: Path) -> RunFolder:
+        folder = cls(path.resolve() if path.is_symlink() else path)
+        refuse_any(f"{path} is not as it was written. Restore it from a copy, or start a new run:", folder.damage())
+        return folder
+
+    @property
+    def frozen(self) -> dict[str, TextFile]:
+        return {name: TextFile.read(self.path / "frozen" / name) for name in self.registration.files}
+
+    def design(self, kind: Kind[D]) -> D:
+        if (own := self.registration.kind) != kind.name:
+            raise Refusal(f"{self.path} holds a run of another kind ({own}). Give another folder with --run.")
+        return kind.parse(self.frozen, self.registration.choices)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with _lock(self.path):
+            self.events = self.read_events()  # another process may have added to it
+            last = [event for event in self.events if isinstance(event, Started | Ended)][-1:]
+            if last and isinstance(last[0], Started):
+                self.append(Ended(stage=last[0].stage, outcome="killed"))
+            yield
+
+    def append(self, event: Event) -> None:
+        line = _chained(self.events.lines[-1]["hash"], event)
+        _write_history(self.path, [*self.events.lines, line])
+        self.events.add(line)
+
+    @property
+    def sources(self) -> list[str]:
+        """The hash of patchstudy's source when the run was frozen, and after each disclosed change."""
+        return [self.registration.source, *(event.source for event in self.events.of(Disclosed))]
+
+    def require_source(self, reason: str | None) -> None:
+        """Inference may go on only with the code that was frozen, or after a disclosed change."""
+        if source.current() == self.sources[-1]:
+            return
+        if not (reason and reason.strip()):
+            raise Refusal(
+                f"patchstudy's source has changed since {self.path} was frozen. To go on, add "
+                '--disclose "what changed and why" (with make: DISCLOSE="..."), which is recorded with the results.'
+            )
+        source.snapshot(self.path)
+        self.append(Disclosed(reason=" ".join(reason.split()), source=source.current()))
+
+    def publish(self, stage: str, dataset: xr.Dataset, model: str, final: bool, passed: bool | None) -> None:
+        path = self.path / f"{stage}.nc"
+        storage.write_dataset(path, dataset)
+        self.append(Published(stage=stage, sha256=sha256(path.read_bytes()), final=final, passed=passed, model=model))
+        if final:
+            shutil.rmtree(self.path / "parts" / stage, ignore_errors=True)
+
+    def damage(self) -> list[str]:
+        """What has changed in the folder since it was written."""
+        problems, previous = [], ""
+        for number, line in enumerate(self.events.lines, 1):
+            if line.get("hash") != digest({key: value for key, value in line.items() if key != "hash"}):
+                problems.append(f"{HISTORY}: line {number} was edited")
+            elif line.get("previous") != previous:
+                problems.append(f"{HISTORY}: line {number} is out of order: the history was reordered or cut")
+            previous = line.get("hash", "")
+        if [event.record for event in self.events.of(Frozen)] != [sha256((self.path / RECORD).read_bytes())]:
+            problems.append(f"{RECORD} has changed since it was frozen")
+        for name, expected in self.registration.files.items():
+            path = self.path / "frozen" / name
+            if not path.is_file() or sha256(path.read_bytes()) != expected:
+                problems.append(f"frozen/{name} is missing or has changed since it was frozen")
+        return problems + [f"{name} is missing or has changed since it was written" for name in self.altered()]

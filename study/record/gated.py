@@ -1,0 +1,46 @@
+"""The stages that follow a gate."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from patchstudy.analysis import Run
+from patchstudy.analysis.history import Published
+
+from ..errors import Refusal
+from ..measure.models import Model
+from .driver import drive
+from .kind import D, Gated
+from .start import Opened
+from .storage import quoted
+
+
+def _after_gate(run: Opened[D]) -> tuple[Gated[D], Model]:
+    """With the last model whose gate finished."""
+    if not run.kind.gated:
+        raise Refusal(f"{run.folder.path} holds a run of another kind ({run.kind.name}), which has no gate.")
+    if not (tried := run.folder.events.of(Published, "development")):
+        raise Refusal(f"The gate in {run.folder.path} has not finished. Run the same `dev-gate` command again.")
+    return run.kind.gated, run.ladder[len(tried) - 1]
+
+
+def confirm(run: Opened[D]) -> Run:
+    (gated, model), here = _after_gate(run), quoted(run.folder.path)
+    if not run.folder.events.of(Published, "development")[-1].passed:
+        raise Refusal(
+            f"No model has passed the gate in {here} ({model.name} failed), so the confirmation families stay unseen. "
+            f"Run `patchstudy explore --run {here}` (make explore), or gate another model."
+        )
+    return drive(run, gated.confirmation, model)
+
+
+def explore(run: Opened[D]) -> Run:
+    gated, model = _after_gate(run)
+    return drive(run, gated.exploration, model)
+
+
+def map_sites(run: Opened[D], **flags: Any) -> Run:
+    gated, model = _after_gate(run)
+    stage = gated.map(run.design, **flags)
+    return drive(run, replace(stage, request={"model": model.name, **(stage.request or {})}), model)

@@ -1,0 +1,90 @@
+"""What a kind of study tells the record about itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar
+
+import xarray as xr
+
+from patchstudy.analysis.sections import Part
+
+from ..errors import Refusal
+from ..inputs.files import TextFile
+from ..inputs.settings import Settings
+from ..measure.scorer import Scorer
+
+if TYPE_CHECKING:
+    from patchstudy.traces.checkpoint import Checkpoint
+
+STUDY_FILE, LINEAGE = "study.toml", "lineage.json"
+
+
+class Design(Protocol):
+    """A study with its materials: everything that is frozen but the model."""
+
+    @property
+    def study(self) -> Settings: ...
+    @property
+    def materials(self) -> dict[str, Any]:
+        """By name, as JSON values that are equal however their files were saved."""
+
+
+D = TypeVar("D", bound=Design)
+
+
+@dataclass(frozen=True)
+class Stage(Generic[D]):
+    name: str  # of its result file
+    measure: Callable[[D, Scorer], xr.Dataset]
+    evidence: Literal["gate", "confirmatory", "exploratory", "descriptive"]  # the most that it can be
+    deviations: Sequence[str] = ()
+    request: dict[str, Any] | None = None  # if it can be asked for in several ways, each of which is kept
+    check: Callable[[D, Checkpoint], object] = lambda *_: None  # refuses that request before any weights load
+
+
+@dataclass(frozen=True)
+class Gated(Generic[D]):
+    """What a kind adds if its first stage is a gate, whose result has `passed` along `model`."""
+
+    families: Callable[[D, str], list[str]]  # the names of the `development` or the `confirmation` families
+    confirmation: Stage[D]
+    exploration: Stage[D]
+    map: Callable[..., Stage[D]]  # takes the design and the command's flags
+
+
+@dataclass(frozen=True)
+class Kind(Generic[D]):
+    name: str
+    shipped: Path  # the folder of the built-in study
+    materials: tuple[str, ...]  # the names of the files beside the study file
+    parse: Callable[[dict[str, TextFile], dict[str, Any]], D]  # takes those files and the choices
+    align: Callable[[D, Checkpoint], Iterable[Part]]  # refuses what a tokenizer cannot serve, and shows some prompts
+    first: Stage[D]
+    choices: Mapping[str, Any] = field(default_factory=dict)  # flags that change what is measured, with defaults
+    gated: Gated[D] | None = None
+    show: Callable[[D], Iterable[Part]] = lambda _: ()  # the materials, for `check`
+    is_protocol: bool = True  # so that other settings, materials and models are deviations
+    deviations: Callable[[D], list[str]] = lambda _: []  # any others
+    audit: Callable[[D, str, xr.Dataset], list[str]] | None = None  # holds a named result to the frozen design
+    laptop: str = ""  # commands that work without the protocol's own models
+
+    def gather(self, study: Path | None = None, given: Mapping[str, Path] | None = None) -> dict[str, TextFile]:
+        """A study's files, or else the built-in one's, with any given materials in place of its own."""
+        file = study_file(study or self.shipped)
+        paths = {STUDY_FILE: file} | {name: file.parent / name for name in self.materials} | dict(given or {})
+        for name, path in paths.items():
+            if path.parent == self.shipped and not path.exists():
+                raise Refusal(f"No {Path(name).stem} are named. Add --{Path(name).stem} FILE.")
+        if (file.parent / LINEAGE).exists():
+            paths[LINEAGE] = file.parent / LINEAGE
+        return {name: TextFile.read(path) for name, path in paths.items()}
+
+    def built_in(self) -> D:
+        return self.parse(self.gather(), dict(self.choices))
+
+
+def study_file(study: Path) -> Path:
+    return study / STUDY_FILE if study.is_dir() else study

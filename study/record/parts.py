@@ -1,0 +1,77 @@
+"""The saved jobs of an unfinished stage, in parts/."""
+
+from __future__ import annotations
+
+import io
+import json
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from patchstudy.analysis.history import Saved
+from patchstudy.analysis.runs import sha256
+from patchstudy.traces.job import Job, Score, Site, Summary
+
+from . import source, storage
+from .folder import RunFolder
+
+if TYPE_CHECKING:
+    from patchstudy.traces.engine import Engine
+
+
+class Parts:
+    """A scorer's store."""
+
+    def __init__(self, folder: RunFolder, stage: str, engine: Engine, stop_if_late: Callable[[], None]) -> None:
+        self.folder, self.stage, self.stop_if_late = folder, stage, stop_if_late
+        self.recorded = {(event.part, event.sha256) for event in folder.events.of(Saved, stage)}
+        self.progressed = False
+        # Saved work is reused only for the same tokens, weights, numerics and code.
+        numerics = engine.numerics
+        self.setting = (engine.checkpoint.source.revision, numerics.dtype, numerics.true_float32, source.current())
+
+    def _name(self, job: Job, method: str) -> str:
+        return sha256(repr((self.setting, method, job)).encode())[:20]
+
+    def between_batches(self) -> None:
+        if self.progressed:  # so that every attempt gets somewhere
+            self.stop_if_late()
+
+    def save(self, job: Job, method: str, scores: list[Score]) -> None:
+        name, data = self._name(job, method), _packed(scores)
+        storage.write(self.folder.path / "parts" / self.stage / f"{name}.npz", data)
+        self.folder.append(Saved(stage=self.stage, part=name, sha256=sha256(data)))
+        self.recorded.add((name, sha256(data)))
+        self.progressed = True
+
+    def load(self, job: Job, method: str) -> list[Score] | None:
+        if not self.recorded:
+            return None
+        name = self._name(job, method)
+        path = self.folder.path / "parts" / self.stage / f"{name}.npz"
+        data = path.read_bytes() if path.is_file() else b""
+        return _unpacked(data) if (name, sha256(data)) in self.recorded else None
+
+
+def _packed(scores: list[Score]) -> bytes:
+    numbers = [asdict(replace(score, states={})) | {"states": [*map(asdict, score.states)]} for score in scores]
+    states = [state for score in scores for state in score.states.values()]
+    buffer = io.BytesIO()
+    text = np.frombuffer(json.dumps(numbers).encode(), np.uint8)
+    np.savez(buffer, allow_pickle=False, scores=text, states=np.concatenate(states or [np.empty(0)]))
+    return buffer.getvalue()
+
+
+def _unpacked(data: bytes) -> list[Score]:
+    with np.load(io.BytesIO(data)) as part:
+        numbers, rows = json.loads(part["scores"].tobytes()), iter(part["states"])
+    scores = []
+    for fields in numbers:
+        sites = [Site(**site | {"at": tuple(site["at"])}) for site in fields["states"]]
+        states = {site: np.stack([next(rows) for _ in site.at]) for site in sites}
+        scores.append(
+            Score(**fields | {"states": states, "summary": fields["summary"] and Summary(**fields["summary"])})
+        )
+    return scores

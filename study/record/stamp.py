@@ -1,0 +1,73 @@
+"""The provenance that every result carries as attributes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from importlib.metadata import version
+
+import numpy as np
+import xarray as xr
+
+from patchstudy.analysis.history import Disclosed, Ended, Observed, now
+from patchstudy.analysis.registration import FORMAT_VERSION
+
+from ..measure.scorer import Scorer
+from .attempt import LIBRARIES
+from .folder import RunFolder
+
+
+def stamp(
+    dataset: xr.Dataset, folder: RunFolder, stage: str, scorer: Scorer, evidence: str, deviations: Sequence[str]
+) -> xr.Dataset:
+    """Whatever departed from the protocol, here or in the gate before, is listed."""
+    numerics, checkpoint, stages = scorer.engine.numerics, scorer.checkpoint, (stage, "development")
+    observed = [event for event in folder.events.of(Observed) if event.stage in stages]
+    deviations = [
+        *folder.registration.deviations,
+        *deviations,
+        *(line for event in observed for line in event.deviations),
+        *(f"patchstudy's source changed after freezing: {event.reason}" for event in folder.events.of(Disclosed)),
+    ]
+    ended = [event for event in folder.events.of(Ended) if event.stage in stages and event.outcome != "finished"]
+    note = "none"
+    if not checkpoint.runs_as_tree:
+        note = f"The tree engine does not support the {checkpoint.architecture} architecture, so this ran literally."
+    return dataset.assign_attrs(
+        format_version=FORMAT_VERSION,
+        created=now(),
+        protocol=folder.registration.protocol,
+        model=scorer.model.name,
+        revision=scorer.model.source.revision,
+        evidence="exploratory" if any(event.reduced for event in observed) else evidence,
+        deviations="\n".join(dict.fromkeys(deviations)) or "none",
+        reruns="; ".join(f"{event.stage}, {event.outcome}" for event in ended) or "none",
+        software=", ".join(f"{name} {version(name)}" for name in LIBRARIES[:4]),
+        engine=scorer.method,
+        engine_note=note,
+        numerics=(
+            f"{numerics.dtype}, {'no TF32' if numerics.true_float32 else 'reduced-precision products'}, "
+            f"{'eager' if numerics.eager_attention else 'non-eager'} attention, "
+            f"on {'an NDIF server' if scorer.options.remote else numerics.device}"
+        ),
+        identity_error=scorer.largest.get("identity", math.nan),
+        causal_prefix_error=scorer.largest.get("causal_prefix", math.nan),
+        engine_difference=scorer.largest.get("engines", math.nan),
+        **{f"tolerance_{name}": limit for name, limit in scorer.tolerances.items()},
+    )
+
+
+def after_earlier_models(earlier: xr.Dataset, latest: xr.Dataset) -> xr.Dataset:
+    """A ladder's gates as one result, whose stamp covers them all."""
+    # A kill may have left the latest model in the file but not in the history.
+    earlier = earlier.drop_sel(model=latest["model"].values, errors="ignore")
+    # Tokenizers differ in how many tokens a text takes.
+    padding = {name: -1 for name, values in latest.data_vars.items() if values.dtype.kind == "i"}
+    both = xr.concat([earlier, latest], "model", data_vars="minimal", join="outer", fill_value=padding)
+    attrs = latest.attrs | {name: ", ".join(both[name].values) for name in ("model", "revision")}
+    for name in ("causal_prefix_error", "engine_difference", *(key for key in attrs if key.startswith("tolerance_"))):
+        attrs[name] = np.fmax(earlier.attrs[name], latest.attrs[name])
+    for name in ("engine", "engine_note", "numerics"):
+        said = dict.fromkeys(each.attrs[name] for each in (earlier, latest) if each.attrs[name] != "none")
+        attrs[name] = "; ".join(said) or "none"
+    return both.drop_attrs(deep=False).assign_attrs(attrs)

@@ -1,0 +1,97 @@
+"""V4 as the record sees it: its files, its stages, and what `check` and `audit` need."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import xarray as xr
+
+from patchstudy.analysis.cells import disagreements
+from patchstudy.analysis.sections import Heading, Part
+from patchstudy.analysis.v4.protocol import KINDS
+
+from ..errors import Refusal
+from ..inputs.tokens import Encoder
+from ..record.kind import Gated, Kind, Stage
+from . import measure, prompts
+from .design import Design
+
+if TYPE_CHECKING:
+    from patchstudy.traces.checkpoint import Checkpoint
+
+
+def _map(design: Design, regions: Sequence[str], controls: bool) -> Stage[Design]:
+    study = design.study
+    regions, kinds = list(dict.fromkeys(regions)) or study.regions_after_gap, KINDS if controls else ["cross"]
+    if unknown := [region for region in regions if region not in study.regions]:
+        raise Refusal(f"{', '.join(unknown)}: not a region of every sentence. Choose from: {', '.join(study.regions)}.")
+    if controls and not set(regions) <= set(study.regions_after_gap):
+        raise Refusal(f"--controls needs regions after the gap. Choose from: {', '.join(study.regions_after_gap)}.")
+    return Stage(
+        "map",
+        partial(measure.patch_map, regions=regions, kinds=kinds),
+        "exploratory",
+        ["`map` searches over sites in the development families, which the protocol does not allow"],
+        request={"regions": regions, "kinds": kinds},
+        check=lambda design, checkpoint: prompts.build(design, design.development, checkpoint, regions),
+    )
+
+
+def _show(design: Design) -> Iterator[Part]:
+    yield from (Heading("Demonstrations"), design.demonstrations, Heading("Families"))
+    for split in ("development", "confirmation"):
+        yield from (f"{split}: {', '.join(family.values())}" for family in getattr(design, split))
+
+
+def _align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
+    families, site, encoder = prompts.build(design, design.families, checkpoint), design.study.site, Encoder(checkpoint)
+    yield f"| parts tokens, [[gap]] is removed, <<site>> is patched after block {site.block(checkpoint.blocks)}\n"
+    for item in families[0].where("question", next(iter(design.study.questions))).where("reversal", 0).values:
+        pieces, at = encoder.pieces(item.pair.prompts["clean"].tokens), item.pair.sites[site.region]
+        for index in item.pair.gap:
+            pieces[index] = f"[[{pieces[index]}]]"
+        pieces[at] = f"<<{pieces[at]}>>"
+        candidates = " or ".join(repr("|".join(encoder.pieces(each.tokens))) for each in item.candidates)
+        yield f"{'|'.join(pieces[item.stem :]).lstrip(chr(10) + '|')}  →  {candidates}\n"
+    yield f"All {len(families)} families align."
+
+
+def _families(design: Design, split: str) -> list[str]:
+    return [family["event"] for family in getattr(design, split)]
+
+
+def _audit(design: Design, name: str, dataset: xr.Dataset) -> list[str]:
+    dataset, problems = dataset.reset_coords(), []
+    expected = _families(design, "confirmation" if name == "confirmation" else "development")
+    if wrong := {*expected} ^ {*dataset["family"].values}:
+        problems.append(f"missing or unknown cells, in the families {', '.join(sorted(wrong))}")
+    frozen = xr.Dataset({"answer_sign": design.study.answer_sign()})
+    if name != "development":
+        frozen["contrast_weight"] = design.study.weights()
+    if dataset["answer_sign"].attrs["gate_fraction"] != design.study.gate.fraction:
+        problems.append("the gate's fraction is not the frozen study's")
+    return problems + disagreements(dataset, frozen, "the frozen study")
+
+
+_EXPLORE = "`explore` patches the development families, which the protocol does not allow"
+V4 = Kind(
+    name="v4",
+    shipped=Path(__file__).parent,
+    materials=("families.csv", "demonstrations.txt"),
+    parse=Design.parse,
+    align=_align,
+    first=Stage("development", measure.development, "gate"),
+    gated=Gated(
+        families=_families,
+        confirmation=Stage("confirmation", measure.confirmation, "confirmatory"),
+        exploration=Stage("exploration", measure.exploration, "exploratory", [_EXPLORE]),
+        map=_map,
+    ),
+    show=_show,
+    audit=_audit,
+    laptop="  make rehearse  (patchstudy dev-gate --model rehearsal)\n"
+    "  make demo      (patchstudy dev-gate --model HuggingFaceTB/SmolLM2-135M)",
+)

@@ -1,0 +1,191 @@
+"""V4's measurements: the gate's baselines, the patches at the site, and the map. Each job is one family."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from patchstudy.analysis import contrasts, gate
+from patchstudy.analysis.cells import labelled
+from patchstudy.analysis.patches import CONDITIONS, DIRECTIONS
+from patchstudy.analysis.v4.protocol import KINDS, REVERSALS
+from patchstudy.traces.job import Edit, Probe, Query, Score
+
+from ..measure import controls
+from ..measure.cells import Cells, Labels
+from ..measure.gate import baselines
+from ..measure.scorer import Scorer
+from . import prompts
+from .design import Design
+from .prompts import Item
+
+_PROMPT = "test item, after the demonstrations"
+
+
+def development(design: Design, scorer: Scorer) -> xr.Dataset:
+    """The clean condition of the development families, and the gate's outcome."""
+    families = prompts.build(design, design.development, scorer.checkpoint)
+    queries = [family.map(lambda item: Query(item.pair.prompts["clean"], item.candidates)) for family in families]
+    items = Cells.join(families)
+    scores, rescored = baselines(queries, scorer, _stem(items))
+    dataset = _frame(design, items).assign(_logp("baseline", scores))
+    dataset = dataset.assign(
+        prompt=items.map(lambda item: item.texts["clean"]).array(_PROMPT),
+        rescored=rescored.array("a near tie, re-scored literally"),
+        revision=labelled(xr.DataArray(scorer.model.source.revision), "hub commit, or hash of the model's folder"),
+    )
+    dataset = dataset.expand_dims(model=[scorer.model.name])
+    return dataset.assign(gate(dataset["baseline_logp"])).assign_attrs(result="development", title="Development gate")
+
+
+def confirmation(design: Design, scorer: Scorer) -> xr.Dataset:
+    return _at_the_site(design, scorer, "confirmation").assign_attrs(title="Confirmation")
+
+
+def exploration(design: Design, scorer: Scorer) -> xr.Dataset:
+    return _at_the_site(design, scorer, "development").assign_attrs(title="Exploration")
+
+
+def _at_the_site(design: Design, scorer: Scorer, split: str) -> xr.Dataset:
+    region, layer = design.study.site.region, design.study.site.block(scorer.checkpoint.blocks)
+    families = prompts.build(design, getattr(design, split), scorer.checkpoint)
+    groups = [queries(design, family, region, [layer], KINDS, ancillary=True) for family in families]
+    items = Cells.join(families)
+    scores = scorer.score(groups, "Families", _stem(items))
+    dataset = _patching(design, items, scores, [region], scorer).squeeze(["region", "layer"], drop=True)
+    return dataset.assign(contrasts(dataset)).assign_attrs(
+        result="patching", layer=layer, region=region, interventions=len(scores.having("kind")), split=split
+    )
+
+
+def patch_map(design: Design, scorer: Scorer, regions: Sequence[str], kinds: Sequence[str]) -> xr.Dataset:
+    families = prompts.build(design, design.development, scorer.checkpoint, regions)
+    layers, items = range(scorer.checkpoint.blocks), Cells.join(families)
+    groups = [queries(design, family, region, layers, kinds) for region in regions for family in families]
+    scores = scorer.score(groups, "Regions × families", _stem(items))
+    dataset = _patching(design, items, scores, regions, scorer)
+    dataset.attrs |= {"result": "map", "title": "Map", "split": "development"}
+    return dataset.assign(contrasts(dataset))
+
+
+def queries(
+    design: Design,
+    items: Cells[Item],
+    region: str,
+    layers: Sequence[int],
+    kinds: Sequence[str],
+    ancillary: bool = False,
+) -> Cells[Query]:
+    """Baselines, labelled by `condition`, and patches in both directions, labelled by `kind`."""
+    draws = design.study.controls.random_directions
+    variants = [(kind, draw) for kind in kinds for draw in range(draws if kind == "random" else 1)]
+
+    def query(item: Item, condition: str, *edits: Edit) -> Query:
+        site = item.pair.site(condition, region)
+        probes = [Probe(text, site.at[0], token) for text, token in item.ancillary.items() if ancillary]
+        return Query(site.prompt, (*item.candidates, *probes), edits)
+
+    cells = [
+        ({"region": region, **labels, "condition": condition}, query(item, condition))
+        for (labels, item), condition in itertools.product(items, CONDITIONS)
+    ]
+    for (labels, item), layer, direction, (kind, draw) in itertools.product(items, layers, DIRECTIONS, variants):
+        donor, recipient = direction.split("_to_")
+        own, cross = item.pair.site(recipient, region), item.pair.site(donor, region)
+        seed = _seed(design, labels, direction, draw)
+        edit = controls.edit(kind, layer, own, cross, seed, item.lexical.site(recipient, region))
+        patch = {"layer": layer, "direction": direction, "kind": kind, "draw": draw}
+        cells.append(({"region": region, **labels, **patch}, query(item, recipient, edit)))
+    return Cells(cells)
+
+
+def _seed(design: Design, labels: Labels, direction: str, draw: int = 0) -> int:
+    """Shared across questions and constructions. The first draw is the protocol's."""
+    later = [draw] if draw else []
+    return controls.random_seed(design.study.seeds.random, labels["family"], labels["reversal"], direction, *later)
+
+
+def _stem(items: Cells[Item]) -> int:
+    return min(item.stem for item in items.values)
+
+
+def _frame(design: Design, items: Cells[Item]) -> xr.Dataset:
+    """What every result has."""
+    sign = labelled(design.study.answer_sign(), "+1 where the first participant is the right answer, else -1")
+    sign.attrs |= {"gate_fraction": design.study.gate.fraction, "strata": sign.size}
+    candidates = items.spread("candidate", lambda item: {each.name: each.tokens for each in item.candidates})
+    tokens = candidates.array("token id, or -1", along=["token"], fill=-1)
+    coords = {"answer_sign": sign, "token": range(tokens.sizes["token"])}
+    return xr.Dataset({"candidate_token": tokens}, coords, {"demonstrations": design.demonstrations})
+
+
+def _logp(stage: str, scores: Cells[Score]) -> dict[str, xr.DataArray]:
+    tokens = scores.spread("candidate", lambda score: score.candidates)
+    return {
+        f"{stage}_logp": tokens.map(sum).array(f"{stage} log probability of the candidate", "nats"),
+        f"{stage}_token_logp": tokens.array("the same, token by token", "nats", along=["token"]),
+    }
+
+
+def _patching(
+    design: Design, items: Cells[Item], scores: Cells[Score], regions: Sequence[str], scorer: Scorer
+) -> xr.Dataset:
+    study, patched = design.study, scores.having("kind")
+    kinds = dict.fromkeys(labels["kind"] for labels, _ in patched)
+    by_kind = {kind: _readings(design, "patched", patched.where("kind", kind)) for kind in kinds}
+    means = [each.mean("draw", skipna=False, keep_attrs=True) for each in by_kind.values()]
+    dataset = _frame(design, items).assign(_readings(design, "baseline", scores.having("condition")))
+    dataset = dataset.assign(xr.concat(means, "kind")).assign(_items(design, items, regions, scorer))
+    if "random" in kinds and study.controls.random_directions > 1:
+        dataset["random_logp"] = by_kind["random"]["patched_logp"].squeeze("kind", drop=True).drop_vars("draw")
+    dataset["contrast_weight"] = labelled(study.weights(), "weight of E in each contrast")
+    dataset["component_weight"] = labelled(study.component_weights(), "weight of E in each component")
+    if study.ancillary and "patched_ancillary" in dataset:
+        marks = dataset["construction"].isin(study.ancillary.counterfactual).astype(int)
+        dataset["ancillary_counterfactual"] = labelled(marks, "the sentence goes on otherwise")
+    return dataset.assign_attrs(bootstrap_seed=study.seeds.bootstrap, bootstrap_replicates=study.seeds.replicates)
+
+
+def _readings(design: Design, stage: str, scores: Cells[Score]) -> xr.Dataset:
+    found = _logp(stage, scores)
+    if stage == "patched":
+        found["patch_norm"] = scores.map(lambda score: score.norms[0]).array("L2 norm of the state's change")
+    if design.study.ancillary and scores.values[0].probes:
+        one, other = design.study.ancillary.tokens
+        contrast = scores.map(lambda score: score.probes[one] - score.probes[other])
+        found[f"{stage}_ancillary"] = contrast.array(f"log p({one!r}) − log p({other!r}) at the site", "nats")
+    return xr.Dataset(found)
+
+
+def _items(design: Design, items: Cells[Item], regions: Sequence[str], scorer: Scorer) -> dict[str, xr.DataArray]:
+    """What the model was given."""
+
+    def by_region(value: Callable[[Item, int], Any]) -> Cells[Any]:
+        cells = itertools.product(regions, items)
+        return Cells(({"region": r, **labels}, value(item, item.pair.sites[r])) for r, (labels, item) in cells)
+
+    def by_position(item: Item) -> dict[str, list[int]]:
+        clean = item.pair.prompts["clean"].tokens
+        return {"clean": [*clean], "gap": [-1 if at in item.pair.gap else token for at, token in enumerate(clean)]}
+
+    decode = scorer.checkpoint.tokenizer.decode
+    tokens = items.spread("condition", by_position)
+    draws = itertools.product(dict.fromkeys(labels["family"] for labels, _ in items), REVERSALS, DIRECTIONS)
+    seeds = [{"family": family, "reversal": reversal, "direction": direction} for family, reversal, direction in draws]
+    return {
+        "prompt": items.spread("condition", lambda item: item.texts).array(_PROMPT),
+        "prompt_token": tokens.array("token id at each position id, or -1", along=["position"], fill=-1).astype(
+            np.int32
+        ),
+        "site_position": by_region(lambda _, at: at).array("the site's position id"),
+        "site_token": by_region(lambda item, at: decode([item.pair.prompts["clean"].tokens[at]])).array(
+            "the token at the site"
+        ),
+        "random_seed": Cells((own, f"{_seed(design, own, own['direction']):016x}") for own in seeds).array(
+            "first random seed, in hex"
+        ),
+    }

@@ -1,0 +1,139 @@
+"""A family's prompts, as text and as aligned tokens."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from patchstudy.analysis.v4.protocol import CANDIDATES, REVERSALS
+from patchstudy.traces.job import Candidate, Prompt, Span
+
+from ..errors import Refusal
+from ..inputs.settings import FIELD
+from ..inputs.tokens import Encoded, Encoder, Misaligned
+from ..measure.cells import Cells
+from .design import Design, Family
+from .schema import column_for
+
+if TYPE_CHECKING:
+    from patchstudy.traces.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class Wording:
+    """A clean prompt, with the characters that the gap removes and those at which each region ends."""
+
+    text: str
+    gap: slice
+    region_ends: dict[str, int]
+    candidates: dict[str, str]
+
+    @property
+    def gapped(self) -> str:
+        return self.text[: self.gap.start] + self.text[self.gap.stop :]
+
+
+def word(design: Design, family: Family, construction: str, question: str, reversal: int) -> Wording:
+    study = design.study
+
+    def fill(template: str) -> str:
+        return FIELD.sub(lambda field: family[column_for(field[1], reversal)], template)
+
+    before, after = (
+        part.replace("{question}", fill(study.questions[question])) for part in study.prompt.item.split("{sentence}")
+    )
+    lead = f"{design.demonstrations}\n\n{before}"
+    template = study.constructions[construction].sentence
+
+    def upto(stop: int) -> str:
+        return lead + fill(template[:stop].replace("[", "").replace("]", ""))
+
+    ends = {field[1]: field.end() for field in FIELD.finditer(template)} | {"end": len(template)}
+    return Wording(
+        text=upto(len(template)) + after,
+        gap=slice(len(upto(template.index("["))), len(upto(template.index("]")))),
+        region_ends={region: len(upto(stop)) for region, stop in ends.items()},
+        candidates={slot: study.prompt.candidate.replace("{name}", fill(f"{{{slot}}}")) for slot in CANDIDATES},
+    )
+
+
+@dataclass(frozen=True)
+class Pair:
+    """One prompt in both conditions."""
+
+    prompts: dict[str, Prompt]
+    gap: range  # the clean prompt's tokens that the gap removes
+    sites: dict[str, int]  # each region's last token, as a position id: the same in both conditions
+
+    def site(self, condition: str, region: str) -> Span:
+        return self.prompts[condition].at_position(self.sites[region])
+
+
+@dataclass(frozen=True)
+class Item:
+    texts: dict[str, str]  # by condition, without the demonstrations
+    pair: Pair
+    lexical: Pair  # with the lexical actor
+    candidates: tuple[Candidate, ...]
+    ancillary: dict[str, int]  # each text's token
+    stem: int  # tokens that lie wholly within the demonstrations
+
+
+def build(
+    design: Design, families: Sequence[Family], checkpoint: Checkpoint, regions: Sequence[str] = ()
+) -> list[Cells[Item]]:
+    """Each family's items, with these regions or else the site's. Refuses with every problem at once."""
+    study, encoder, problems, built = design.study, Encoder(checkpoint), [], []
+    if (layer := study.site.block(checkpoint.blocks)) >= checkpoint.blocks:
+        name = checkpoint.source.location
+        raise Refusal(f"site.layer is {layer}, but the blocks of {name} run from 0 to {checkpoint.blocks - 1}.")
+    for family in families:
+        items = []
+        for cell in itertools.product(study.constructions, study.questions, REVERSALS):
+            labels = {"family": family["event"], "construction": cell[0], "question": cell[1], "reversal": cell[2]}
+            try:
+                items.append((labels, _item(design, family, cell, encoder, regions or [study.site.region])))
+            except Misaligned as problem:
+                problems.append(f"family {family['event']}: {problem}")
+        built.append(Cells(items))
+    encoder.refuse(problems)
+    return built
+
+
+def _item(design: Design, family: Family, cell: tuple[str, str, int], encoder: Encoder, regions: Sequence[str]) -> Item:
+    study = design.study
+    swapped = family | {field: family[column] for field, column in study.controls.lexical.items()}
+    wording, lexical = word(design, family, *cell), word(design, swapped, *cell)
+    clean = encoder.encode(wording.text)
+    pair = _pair(wording, clean, encoder, regions)
+    candidates = tuple(Candidate(name, encoder.continuation(clean, text)) for name, text in wording.candidates.items())
+    if candidates[0].tokens == candidates[1].tokens:
+        raise Misaligned("the two candidates have the same tokens")
+    ancillary = {}
+    if study.ancillary:
+        at_site = encoder.encode(wording.text[: wording.region_ends[study.site.region]])
+        for text in study.ancillary.tokens:
+            token, *more = encoder.continuation(at_site, text)
+            if more:
+                raise Misaligned(f"the ancillary text {text!r} is not one token")
+            ancillary[text] = token
+    start = len(design.demonstrations)
+    return Item(
+        texts={"clean": wording.text[start + 2 :], "gap": wording.gapped[start + 2 :]},
+        pair=pair,
+        lexical=_pair(lexical, encoder.encode(lexical.text), encoder, regions),
+        candidates=candidates,
+        ancillary=ancillary,
+        stem=sum(stop <= start for _, stop in clean.offsets),
+    )
+
+
+def _pair(wording: Wording, clean: Encoded, encoder: Encoder, regions: Sequence[str]) -> Pair:
+    gap = clean.covering(wording.gap.start, wording.gap.stop)
+    gapped = clean.prompt.without(gap)
+    if gapped.tokens != encoder.encode(wording.gapped).prompt.tokens:
+        raise Misaligned(f"removing {wording.text[wording.gap]!r} changes the tokens around it")
+    sites = {region: clean.last_token(wording.region_ends[region]) for region in regions}
+    return Pair({"clean": clean.prompt, "gap": gapped}, gap, sites)
