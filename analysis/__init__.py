@@ -5,6 +5,7 @@ The names in `__all__`, and those of `patchstudy.analysis.figures`, are the publ
 
 from .cells import ResultError
 from .intervals import bootstrap, supplementary
+from .reshape import combine, tidy
 from .runs import Run, open_run
 from .v4.contrasts import accuracy, contrasts, effects, flips
 from .v4.gate import diagnose, gate
@@ -14,6 +15,7 @@ __all__ = [
     "Run",
     "accuracy",
     "bootstrap",
+    "combine",
     "contrasts",
     "diagnose",
     "effects",
@@ -21,4 +23,5 @@ __all__ = [
     "gate",
     "open_run",
     "supplementary",
+    "tidy",
 ]
