@@ -43,7 +43,7 @@ install: .venv/.installed
 	@touch $@
 
 dev-gate address surprisal: install
-	@$(PATCHSTUDY) $@ $(flags) --latest
+	@$(PATCHSTUDY) $@ $(flags)
 
 check confirm explore map: install
 	@$(PATCHSTUDY) $@ $(flags)
@@ -58,12 +58,12 @@ notebook: .venv/.with-notebook
 	PATCHSTUDY_RUN=$(folder) PATCHSTUDY_HOME="$$PWD" $(BIN)/jupyter lab runs/results.ipynb $(ARGS)
 
 demo: install
-	@$(PATCHSTUDY) dev-gate $(if $(call given,MODEL),,--model $(SMALL)) $(flags) --latest
+	@$(PATCHSTUDY) dev-gate $(if $(call given,MODEL),,--model $(SMALL)) $(flags)
 	@$(PATCHSTUDY) explore $(where)
 	@$(PATCHSTUDY) report $(folder)
 
 rehearse: install
-	@$(PATCHSTUDY) dev-gate --model rehearsal $(where) --latest
+	@$(PATCHSTUDY) dev-gate --model rehearsal $(where)
 	@$(PATCHSTUDY) confirm $(where)
 
 test: lint

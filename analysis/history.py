@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -59,8 +61,17 @@ class Observed(StageEvent):
     true_float32: bool
     device: str
     commit: str | None
+    weights: str | None = None  # a checksum, by which a copy of the model is known
     reduced: bool
     deviations: list[str]
+
+
+class Judged(StageEvent):
+    """What the rules of evidence found for a confirmation, before it scored, and again if that changed."""
+
+    event: Literal["judged"] = "judged"
+    against: list[str]
+    disclosed: list[str]
 
 
 class Saved(StageEvent):
@@ -69,6 +80,7 @@ class Saved(StageEvent):
     event: Literal["saved"] = "saved"
     part: str
     sha256: str
+    families: list[str] | None = None  # not known in format 1
 
 
 class Published(StageEvent):
@@ -92,9 +104,31 @@ class Ended(StageEvent):
 
 
 _EVENT: TypeAdapter[Event] = TypeAdapter(
-    Annotated[Frozen | Disclosed | Started | Observed | Saved | Published | Ended, Field(discriminator="event")]
+    Annotated[
+        Frozen | Disclosed | Started | Observed | Judged | Saved | Published | Ended, Field(discriminator="event")
+    ]
 )
 E = TypeVar("E", bound=Event)
+
+
+@dataclass
+class Attempt:
+    """One try at a stage on one model: a `Started` event, and those that follow it."""
+
+    started: Started
+    observed: Observed | None = None
+    judged: list[Judged] = field(default_factory=list)
+    saved: list[Saved] = field(default_factory=list)
+    published: Published | None = None
+    ended: Ended | None = None
+
+    @property
+    def stage(self) -> str:
+        return self.started.stage
+
+    @property
+    def model(self) -> str:
+        return self.started.model
 
 
 class History:
@@ -102,8 +136,12 @@ class History:
         """Raises ValueError if a line is no event."""
         self.lines: list[dict[str, Any]] = []  # as written, with the hashes that chain them
         self._events: list[Event] = []
-        for line in data.splitlines():
+        *lines, last = data.split(b"\n")
+        for line in filter(bytes.strip, lines):
             self.add(json.loads(line))
+        self.is_torn = bool(last)
+        with suppress(ValueError):  # a kill or a full disk may have left half a line, which never happened
+            self.add(json.loads(last))
 
     def add(self, line: dict[str, Any]) -> None:
         self._events.append(_EVENT.validate_python(line))
@@ -117,3 +155,21 @@ class History:
 
     def finished(self, stage: str) -> bool:
         return any(event.final for event in self.of(Published, stage))
+
+    def attempts(self) -> list[Attempt]:
+        found: list[Attempt] = []
+        for event in self._events:
+            match event:
+                case Started():
+                    found.append(Attempt(event))
+                case Observed() if found:
+                    found[-1].observed = event
+                case Judged() if found:
+                    found[-1].judged.append(event)
+                case Saved() if found:
+                    found[-1].saved.append(event)
+                case Published() if found:
+                    found[-1].published = event
+                case Ended() if found:
+                    found[-1].ended = event
+        return found

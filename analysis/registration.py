@@ -1,4 +1,4 @@
-"""record.json: what was frozen before any inference."""
+"""record.json: what was frozen before any inference. Its paths are relative to the run, or absolute in format 1."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from pydantic import BaseModel, Field
 
 from .history import now
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # of a run folder
+RESULT_FORMAT_VERSION = 1  # of a result file
 
 
 class FrozenModel(BaseModel):
@@ -19,16 +20,19 @@ class FrozenModel(BaseModel):
 
 
 class Amendment(BaseModel):
-    parent: str  # its protocol and the hash of its record
+    parent: str  # its protocol and id
     reason: str
     seen: list[str]
-    runs: dict[str, str]  # ancestors' folders and their records' hashes
+    runs: dict[str, str]  # where each ancestor lay, and its id
     difference: list[str]
+    inherited: list[str] = []  # earlier reasons, and the warnings of earlier gates
+    sides: dict[str, str] = {}  # of the split, that its ancestors gave their families
 
 
 class Registration(BaseModel):
     format_version: int = FORMAT_VERSION
     created: str = Field(default_factory=now)
+    nonce: str | None = None  # so that twins frozen in the same second have different ids
     kind: str
     study: dict[str, Any]  # the study file, flattened
     choices: dict[str, Any]  # flags that change what is measured
@@ -40,3 +44,7 @@ class Registration(BaseModel):
     settings: dict[str, Any]  # where and how the models run
     files: dict[str, str]  # the hash of each frozen file
     source: str  # the hash of patchstudy's source
+
+    @property
+    def ancestors(self) -> dict[str, str]:
+        return self.lineage.runs if self.lineage else {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jinja2
@@ -16,13 +16,16 @@ from .runs import Run
 from .sections import Heading, Notice, Part, Plot, Table
 
 
-def render(run: Run) -> str:
+def render(run: Run, unrecorded: Sequence[str] = ()) -> str:
     template = (Path(__file__).parent / "report.html.j2").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     chapters = [list(describe(run[name], full=True)) for name in run.results]
+    for name, chapter in zip(run.results, chapters, strict=True):
+        if name in run.superseded():
+            chapter.insert(1, Notice("This is of an earlier model of the ladder, not of the last one gated."))
     return environment.from_string(template).render(
         run=run,
-        warnings=list(_warnings(run)),
+        warnings=list(_warnings(run, unrecorded)),
         chapters=[*chapters, list(_record(run))],
         kind=lambda part: type(part).__name__,
         png=_png,
@@ -30,7 +33,9 @@ def render(run: Run) -> str:
     )
 
 
-def _warnings(run: Run) -> Iterator[Part]:
+def _warnings(run: Run, unrecorded: Sequence[str]) -> Iterator[Part]:
+    for name in unrecorded:
+        yield Notice(f"{name}.nc is in the folder but not in the history, so it is left out. See `patchstudy audit`.")
     for name in run.altered():
         yield Notice(f"{name} has changed since the run wrote it. Trust nothing here until `patchstudy audit` passes.")
     if "unfinished" in run.state:

@@ -76,7 +76,7 @@ def combine(runs: Iterable[Run | str | Path], result: str | None = None) -> xr.D
 def _result(run: Run, name: str | None) -> xr.Dataset:
     if altered := run.altered():
         raise ResultError(f"{', '.join(altered)} changed after the run wrote it. See `patchstudy audit {run.path}`.")
-    if name is None and {"confirmation", "exploration"} & set(run.results):
+    if name is None and {"confirmation", "exploration"} & {each.split("-")[0] for each in run.results}:
         return run.patching
     return run[name or run.current or "finished"]
 

@@ -10,6 +10,8 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
+from . import links
+from .address.verdicts import with_t1_relabelled
 from .cells import ResultError
 from .history import Ended, History, Published, Started
 from .registration import FORMAT_VERSION, Registration
@@ -27,8 +29,9 @@ class Run:
     `run["confirmation"]` is the Dataset in confirmation.nc, and `run.results` lists the names.
     """
 
-    def __init__(self, path: str | Path, current: str | None = None) -> None:
-        self.path, self._current = Path(path), current
+    def __init__(self, path: str | Path, current: str | None = None, outlook: str | None = None) -> None:
+        self.path, self._current = links.follow(Path(path)), current
+        self.outlook = outlook  # from `dev_gate`: the stamp that a confirmation would get, and why
         if not self.path.is_dir():
             raise ResultError(f"There is no run folder at {path}. Check the path, or start one with `dev-gate`.")
         try:
@@ -38,7 +41,7 @@ class Run:
             self.registration = Registration.model_validate(self.record)
         except ResultError:
             raise
-        except (OSError, ValueError, KeyError, TypeError):
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
             raise self._damaged(RECORD) from None
         self.events = self.read_events()
         self._loaded: dict[tuple[str, str], xr.Dataset] = {}
@@ -46,7 +49,7 @@ class Run:
     def read_events(self) -> History:
         try:
             events = History((self.path / HISTORY).read_bytes())
-        except (OSError, ValueError):
+        except (OSError, ValueError, RecursionError):
             raise self._damaged(HISTORY) from None
         if not events.lines:
             raise self._damaged(HISTORY)
@@ -69,7 +72,7 @@ class Run:
         key = name, self.events.of(Published, name)[-1].sha256  # a ladder adds to its gate's result
         if key not in self._loaded:
             try:
-                self._loaded[key] = xr.load_dataset(self.path / f"{name}.nc", engine="netcdf4")
+                self._loaded[key] = with_t1_relabelled(xr.load_dataset(self.path / f"{name}.nc", engine="netcdf4"))
             except (OSError, ValueError, RuntimeError):
                 raise self._damaged(f"{name}.nc") from None
         return self._loaded[key]
@@ -81,12 +84,31 @@ class Run:
 
     @property
     def patching(self) -> xr.Dataset:
-        """The confirmation result if there is one, and otherwise the exploratory one."""
-        return self["confirmation" if "confirmation" in self.results else "exploration"]
+        """The confirmation result if there is one, and otherwise the exploratory one, on the last model gated."""
+        if "confirmation" in self.results:
+            return self["confirmation"]
+        explored = [name for name in self.results if name.split("-")[0] == "exploration"]
+        if explored and not set(explored) - set(self.superseded()):
+            raise ResultError(
+                f"The exploration in {self.path} is of {self[explored[-1]].attrs['model']}, and the ladder has moved "
+                f'on. Run `explore` again, or ask for run["{explored[-1]}"].'
+            )
+        return self[explored[-1] if explored else "exploration"]
+
+    def superseded(self) -> list[str]:
+        """Results on a model that the ladder has since left behind."""
+        gated = [event.model for event in self.events.of(Published, "development")]
+        later = [each for each in self.events.attempts() if each.published and each.stage != "development"]
+        return [each.stage for each in later if each.model in gated[:-1]]
 
     def altered(self) -> list[str]:
-        """Finished results that are not, byte for byte, what the history says was written."""
-        written = {f"{event.stage}.nc": event.sha256 for event in self.events.of(Published) if event.final}
+        """Results that are not, byte for byte, what the history says was written."""
+        written: dict[str, str] = {}
+        for event in self.events:
+            if isinstance(event, Published):
+                written[f"{event.stage}.nc"] = event.sha256
+            elif isinstance(event, Started) and not self.events.finished(event.stage):
+                written.pop(f"{event.stage}.nc", None)  # a ladder's next model may be in the file already
         return [
             name
             for name, digest in written.items()
@@ -96,15 +118,13 @@ class Run:
     @property
     def history(self) -> pd.DataFrame:
         """One row for each attempt at a stage."""
-        rows: list[dict[str, Any]] = []
-        for event in self.events:
-            if isinstance(event, Started):
-                rows.append({"started": event.time, "stage": event.stage, "model": event.model})
-                rows[-1]["outcome"] = "running, or killed"
-            elif isinstance(event, Ended) and rows:
-                peak = event.peak_bytes and event.peak_bytes / 1e9
-                rows[-1] |= {"outcome": event.outcome, "seconds": event.seconds, "peak GB": peak}
-        return pd.DataFrame(rows, columns=["started", "stage", "model", "outcome", "seconds", "peak GB"])
+        rows = []
+        for each in self.events.attempts():
+            end = each.ended or Ended(stage=each.stage, outcome="running, or killed")
+            peak = end.peak_bytes and end.peak_bytes / 1e9
+            rows.append((each.started.time, each.stage, each.model, end.outcome, end.seconds, peak))
+        table = pd.DataFrame(rows, columns=["started", "stage", "model", "outcome", "seconds", "peak GB"])
+        return table.astype({"seconds": float, "peak GB": float})
 
     @property
     def state(self) -> str:
@@ -124,9 +144,12 @@ class Run:
         deviations = dict.fromkeys(line for lines in stamps for line in lines if line != "none")
         rows = {"run": str(self.path), "protocol": self.registration.protocol, "state": self.state}
         rows["models"] = ", ".join(model.name for model in self.registration.models)
-        rows |= {
-            f'run["{name}"]': f"{self[name].attrs['title']} ({self[name].attrs['evidence']})" for name in self.results
-        }
+        for name in self.results:
+            attrs = self[name].attrs
+            earlier = f", on an earlier model: {attrs['model']}" * (name in self.superseded())
+            rows[f'run["{name}"]'] = f"{attrs['title']} ({attrs['evidence']}){earlier}"
+        if self.outlook:
+            rows["outlook"] = self.outlook
         rows["deviations"] = "; ".join(deviations or self.registration.deviations) or "none"
         if altered := self.altered():
             rows["WARNING"] = f"{', '.join(altered)} changed after the run: see `patchstudy audit`"

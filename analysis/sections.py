@@ -97,6 +97,10 @@ def numerical_checks(dataset: xr.Dataset, **more: tuple[float, float]) -> Table:
         "identity patch (nats)": (attrs["identity_error"], attrs["tolerance_identity"]),
         "causal prefix (logits)": (attrs["causal_prefix_error"], attrs["tolerance_causal_prefix"]),
         "tree against literal engine (nats)": (attrs["engine_difference"], attrs["tolerance_engines"]),
+        "the same, in states and norms (relative)": (
+            attrs.get("state_difference") or np.nan,
+            attrs["tolerance_engines"],
+        ),
         **{name.replace("_", " "): pair for name, pair in more.items()},
     }
     rows = [(name, f"{seen:.2g}", f"{limit:g}") for name, (seen, limit) in checks.items() if not np.isnan(seen)]
@@ -112,3 +116,9 @@ def how(dataset: xr.Dataset) -> str:
         f"{attrs['software']}, using the {attrs['engine']} engine ({attrs['numerics']}). Deviations from the shipped "
         f"protocol: {attrs['deviations'].replace(chr(10), '; ')}. Unfinished earlier attempts: {attrs['reruns']}."
     )
+
+
+def shipped_materials(dataset: xr.Dataset, *names: str) -> list[str]:
+    """A sentence about those of these materials that are patchstudy's own, if any is."""
+    own = [name for name in names if f"the {name} are not the shipped ones" not in dataset.attrs["deviations"]]
+    return [f"The shipped {' and '.join(own)} are model-written and have not been validated by people."] if own else []

@@ -66,7 +66,8 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
 def tree_stage(design: Design, engine: Engine, batch_size: int | None, scratch: Path) -> Any:
     """From text to contrasts, with every check and with each family saved."""
     model, options, files = Model("bench", engine.checkpoint.source), Options(batch_size=batch_size), V4.gather()
-    folder = freeze(Path(tempfile.mkdtemp(dir=scratch)), files, register(V4, files, {}, design, [model], options))
+    path = Path(tempfile.mkdtemp(dir=scratch))
+    folder = freeze(path, files, register(V4, files, {}, design, [model], options, path))
     parts = Parts(folder, "exploration", engine, lambda: None)
     return v4.exploration(design, Scorer(model, engine, options, design.study.tolerances.model_dump(), parts))
 

@@ -1,4 +1,7 @@
-"""A function for each command. Its flags are keyword arguments, and `**options` are those that every stage has."""
+"""A function for each command. Its flags are keyword arguments, and `**options` are those that every stage has.
+
+`latest` has no effect, since every run that starts or continues becomes the latest.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,19 +10,21 @@ from typing import Any, Literal
 from pydantic import NonNegativeInt, PositiveInt
 
 from patchstudy.analysis import Run
+from patchstudy.analysis.links import LATEST, LATEST_GATE
 
 from . import calls, outputs
 from .address.kind import ADDRESS
 from .calls import Findings, Place, path, public, several
 from .errors import Refusal
-from .kinds import KINDS, kind_of
+from .kinds import KINDS, kind_for, kind_of
 from .measure import loading
 from .measure.models import LoadedModel
 from .record import audit as auditing
 from .record import check as checking
-from .record import driver, gated, lineage, start
-from .record.folder import RunFolder
-from .record.start import LATEST, LATEST_GATE, Opened, Request
+from .record import driver, gated, lineage, paths, start
+from .record.folder import RunFolder, is_run
+from .record.kind import Kind
+from .record.start import Opened, Request
 from .surprisal import kind as surprisal
 from .v4.kind import V4
 
@@ -55,11 +60,16 @@ def check(
     study: Place | None = None,
     families: Place | None = None,
     demonstrations: Place | None = None,
+    facts: Place | None = None,
+    wordings: Place | None = None,
     **options: Any,
 ) -> Findings:
-    """Show the prompts, their alignment and the memory needed, without weights."""
-    request = calls.request(run, model, study, options, _v4(families, demonstrations))
-    return Findings(checking.check(V4, request))
+    """Show the prompts, their alignment, the memory needed and the stamp to expect, without weights."""
+    files = _v4(families, demonstrations) | {"facts.csv": facts, "wordings.txt": wordings}
+    request = calls.request(run, model, study, options, files)
+    if request.run and is_run(folder := paths.followed(request.run)):
+        return Findings(checking.check(kind_of(Run(folder)), request))
+    return Findings(checking.check(kind_for(request.study, ADDRESS if facts or wordings else V4), request))
 
 
 @public
@@ -74,8 +84,8 @@ def dev_gate(
     **options: Any,
 ) -> Run:
     """Freeze a study, and gate each model on its development families. A failed gate is a result, not an error."""
-    request = calls.request(run, model, study, options, _v4(families, demonstrations), latest=latest)
-    return driver.first_stage(start.begin(V4, request))
+    request = calls.request(run, model, study, options, _v4(families, demonstrations))
+    return driver.first_stage(_begin(V4, request))
 
 
 @public
@@ -117,9 +127,21 @@ def _v4(families: Place | None, demonstrations: Place | None) -> dict[str, Place
     return {"families.csv": families, "demonstrations.txt": demonstrations}
 
 
+def _begin(kind: Kind[Any], request: Request) -> Opened[Any]:
+    if (other := kind_for(request.study, kind)) is not kind:
+        raise Refusal(
+            f"{request.study} is a study for `patchstudy {'dev-gate' if other.gated else other.name}`. Run that."
+        )
+    return start.begin(kind, request)
+
+
 def _reopen(request: Request) -> Opened[Any]:
-    folder = RunFolder.undamaged(request.run or LATEST_GATE)
+    folder = _folder(request.run or LATEST_GATE)
     return start.reopen(kind_of(folder), folder, request)
+
+
+def _folder(run: AnyRun) -> RunFolder:
+    return RunFolder(paths.followed(path(run)))
 
 
 @public
@@ -138,7 +160,7 @@ def run_address(
     """Run ADDRESS-BUILD-1: transplants and readers at every block."""
     files = {"facts.csv": facts, "wordings.txt": wordings}
     choices = {"continent": continent, "entity_splice": entity_splice}
-    return driver.first_stage(start.begin(ADDRESS, calls.request(run, model, study, options, files, choices, latest)))
+    return driver.first_stage(_begin(ADDRESS, calls.request(run, model, study, options, files, choices)))
 
 
 @public
@@ -167,7 +189,7 @@ def run_surprisal(
         "critical_region": critical_region,
     }
     later = surprisal.patches(several(patch), map, several(words_before))
-    request = calls.request(run, model, None, options, {"items": items}, choices, latest)
+    request = calls.request(run, model, None, options, {"items": items}, choices)
     opened = start.begin(surprisal.SURPRISAL, request, later)
     found = driver.first_stage(opened)
     return driver.drive(opened, later[0], opened.ladder[0]) if later else found
@@ -182,26 +204,30 @@ def init(folder: Place, *, study: Literal["v4", "address"] = "v4") -> Path:
 @public
 def amend(run: AnyRun, folder: Place, reason: str) -> Path:
     """Fork a run's study for editing, keeping its lineage. Gives the folder, for `study=`."""
-    return outputs.write_study(path(folder), lineage.fork(V4, RunFolder.undamaged(path(run)), reason))
+    parent = _folder(run)
+    if not (kind := kind_of(parent)).marker:
+        raise Refusal(f"A {kind.name} run has no study file to amend. Start a new run.")
+    return outputs.write_study(path(folder), lineage.fork(kind, parent.undamaged(kind), path(folder), reason))
 
 
 @public
-def report(run: AnyRun = LATEST) -> Path:
-    """Write a run's report.html, and give its path."""
-    return outputs.report(Run(path(run)))
+def report(run: AnyRun = LATEST, *, out: Place | None = None) -> Path:
+    """Write a run's report.html in its folder, or in the folder or .html file `out`. Gives its path."""
+    folder = _folder(run)
+    return outputs.report(folder, folder.path if out is None else path(out), folder.unrecorded(kind_of(folder)))
 
 
 @public
 def audit(run: AnyRun = LATEST) -> Findings:
     """Recompute a run from its raw scores, and check its hashes and order. Raises Refusal if anything is amiss."""
-    folder = RunFolder(path(run))
+    folder = _folder(run)
     return Findings(auditing.audit(kind_of(folder), folder))
 
 
 @public
 def export(run: AnyRun = LATEST, *, out: Place | None = None, figures: Literal["pdf", "svg"] = "pdf") -> list[Path]:
     """Write tidy CSV, LaTeX and Markdown tables, and figures. Gives their paths."""
-    opened = Run(path(run))
+    opened = _folder(run)
     return outputs.export(opened, path(out) if out else opened.path / "export", figures)
 
 

@@ -93,7 +93,6 @@ def request(
     given: dict[str, Any],
     files: dict[str, Place | None] | None = None,
     choices: dict[str, Any] | None = None,
-    latest: bool = False,
 ) -> Request:
     """None means not given."""
     return Request(
@@ -103,7 +102,6 @@ def request(
         files={name: path(place) for name, place in (files or {}).items() if place is not None},
         choices={name: value for name, value in (choices or {}).items() if value is not None},
         options=options(given),
-        latest=latest,
     )
 
 

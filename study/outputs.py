@@ -10,23 +10,36 @@ import numpy as np
 
 from patchstudy.analysis import ResultError, Run
 
-from .errors import Refusal
+from .errors import Refusal, is_disk_full
 from .record import storage
+from .record.kind import LINEAGE, STUDY_FILE
 
 
 def write_study(folder: Path, files: dict[str, bytes]) -> Path:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise Refusal(f"{folder} already exists, and nothing is ever overwritten. Give a new folder.")
-    for name, data in files.items():
-        storage.write(folder / name, data)
+    try:
+        # The study file comes last, so that not even a kill leaves a study without its lineage.
+        for name in sorted(files, key=lambda name: (name != LINEAGE, name == STUDY_FILE)):
+            storage.write(folder / name, files[name])
+    except BaseException:
+        for name in files if folder.is_dir() else ():
+            (folder / name).unlink(missing_ok=True)
+        raise
     return folder
 
 
-def report(run: Run) -> Path:
+def report(run: Run, out: Path, unrecorded: list[str]) -> Path:
     from patchstudy.analysis.report import render
 
-    storage.write(run.path / "report.html", render(run).encode())
-    return run.path / "report.html"
+    file = out if out.suffix.lower() == ".html" else out / "report.html"
+    try:
+        storage.write(file, render(run, unrecorded).encode())
+    except OSError as error:
+        if is_disk_full(error):
+            raise
+        raise Refusal(f"{file} cannot be written: {error.strerror}. Choose another place with --out.") from None
+    return file
 
 
 def export(run: Run, out: Path, figure_format: str) -> list[Path]:

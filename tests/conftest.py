@@ -24,6 +24,12 @@ def pytest_configure(config):
     assert os.environ["NDIF_HOST"] == nnsight.CONFIG.API.HOST
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _away_from_the_checkout(tmp_path_factory):
+    """Shared runs move runs/latest too."""
+    os.chdir(tmp_path_factory.mktemp("shared"))
+
+
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -40,6 +46,12 @@ def model(tmp_path_factory):
         return root / name
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def twins(tmp_path_factory):
+    """Two more models that pass the gate, and do not count as rehearsals."""
+    return [tiny.nudged_rehearsal(tmp_path_factory.mktemp("twin"), seed) for seed in (1, 2)]
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,8 @@
 
 import csv
 import json
+import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -16,6 +18,7 @@ from patchstudy.study.cli import app
 ROOT = Path(__file__).parents[1]
 V4, ADDRESS = ROOT / "study" / "v4", ROOT / "study" / "address"
 REHEARSAL = V4 / "rehearsal"
+CONSTRUCTIONS = ["active", "passive", "object_relative", "passive_relative"]
 
 # Names of several words and tokens, and two actors of unequal length.
 FAMILIES = """event,participant_a,participant_b,verb,actor,lexical_actor
@@ -61,6 +64,34 @@ def edit(path, old, new):
     text = Path(path).read_text()
     assert old in text
     Path(path).write_text(text.replace(old, new))
+
+
+def small_study(folder, construction="active"):
+    """V4 with one construction and four families, which the rehearsal model passes."""
+    ok("init", folder)
+    file, others = Path(folder, "study.toml"), "|".join({*CONSTRUCTIONS} - {construction})
+    dropped = rf"^({others}|event_subject|semantic_agent|construction_interaction)\..*\n|^counterfactual.*\n"
+    text = re.sub(dropped, "", file.read_text(), flags=re.M)
+    file.write_text(re.sub(r"\{ active = .*\}", f"{{ {construction} = 1 }}", text))
+    set_families(folder, range(4))
+    return folder
+
+
+def set_families(folder, numbers):
+    """Some of the shipped families. Gives their events."""
+    header, *lines = (V4 / "families.csv").read_text().splitlines(keepends=True)
+    write(Path(folder, "families.csv"), header + "".join(lines[number] for number in numbers))
+    return [lines[number].split(",")[0] for number in numbers]
+
+
+def set_site(folder, layer):
+    file = Path(folder, "study.toml")
+    file.write_text(re.sub(r"^layer = .*", f"layer = {layer}", file.read_text(), flags=re.M))
+
+
+def stored_runs(version, folder="."):
+    """Written by the first release of that format. Never write them again: add a file for each new version."""
+    shutil.unpack_archive(ROOT / "tests" / "data" / f"format-{version}.tar.xz", folder, filter="data")
 
 
 def rows(text):

@@ -124,3 +124,14 @@ def test_a_faulty_study_is_refused_by_row_or_key(geographer, name, old, new, wor
     ok("init", "study", "--study", "address")
     edit(f"study/{name}", old, new)
     assert words in refused("address", "--study", "study", "--model", geographer)
+
+
+def test_a_run_resumes_without_its_flags_and_can_be_checked_and_amended(addressed, geographer):
+    assert "whole_matrix" in ok("address", "--run", addressed)
+    assert "the choice continent" in refused("address", "--run", addressed, "--continent")
+    assert "All 288 prompts align" in ok("check", "--run", addressed)
+    assert "patchstudy address --study child" in ok("amend", addressed, "child", "--reason", "fewer wordings")
+    write("child/wordings.txt", "\n".join((ADDRESS / "wordings.txt").read_text().splitlines()[:3]))
+    assert "All 72 prompts align" in ok("check", "--study", "child", "--model", geographer)
+    assert "patchstudy address" in refused("dev-gate", "--study", "child", "--model", geographer)
+    assert "An amendment of ADDRESS-BUILD-1: fewer wordings" in ok("address", "--study", "child", "--model", geographer)

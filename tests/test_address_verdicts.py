@@ -130,6 +130,14 @@ def test_value_transport_is_read_from_the_donor_answer_rate():
     assert reading.sel(arm="T3", layer=8) == "address-level incompatibility"
 
 
+def test_t1_is_never_read_as_transport_since_its_donors_answer_is_the_recipients():
+    retention = RETENTION.where(RETENTION["arm"] != "T1", 0.4)
+    reading = verdicts.transport(retention, retention.where(retention["arm"] == "T1", 0.9))
+    assert set(reading.sel(arm="T1").values) == {"answer lost"}
+    stored = xr.Dataset({"transport": reading.where(reading["arm"] != "T1", "value transport")})
+    xr.testing.assert_equal(verdicts.with_t1_relabelled(stored)["transport"], reading)
+
+
 @pytest.mark.parametrize(
     ("t1", "passes", "expected"),
     [

@@ -50,7 +50,7 @@ def test_a_loaded_model_serves_every_stage_and_gives_the_commands_numbers(confir
         "confirmation",
     )
     xr.testing.assert_equal(run.patching, load(confirmed, "confirmation"))
-    assert run.patching.attrs["deviations"] == load(confirmed, "confirmation").attrs["deviations"]
+    assert run.patching.attrs["deviations"].startswith(load(confirmed, "confirmation").attrs["deviations"])
     first, second = (study.run_surprisal("s", model=model, items=write("i.csv", PAIRS), patch=n) for n in (1, [2, 3]))
     assert (first.current, second.current, study.run_surprisal("s", patch=1).current) == (
         "patches",

@@ -46,7 +46,7 @@ def test_make_passes_users_text_as_text():
     command = ["make", "--silent", "--file", ROOT / "Makefile", "--assume-old=install", "dev-gate", *settings]
     words = subprocess.check_output(command, env={"PATH": os.environ["PATH"]}, text=True).splitlines()
     assert words[:7] == ["dev-gate", "--model", "one", "--model", "two", "--study", "my study.toml"]
-    assert words[7:] == ["--run", awkward, "--remote", "--latest"]
+    assert words[7:] == ["--run", awkward, "--remote"]
     assert not os.listdir()  # noqa: PTH208
 
 

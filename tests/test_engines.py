@@ -4,13 +4,16 @@ import itertools
 from dataclasses import replace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import reference
 from patchstudy.study.measure import controls
 from patchstudy.study.v4 import prompts, schema
-from patchstudy.traces import job
+from patchstudy.traces import crosscheck, job, kernel
 from patchstudy.traces.architectures import ARCHITECTURES
-from support import FAMILIES, edit, load, ok, refused, rows, write
+from patchstudy.traces.engine import Engine
+from support import FAMILIES, events, fail_on_call, load, ok, refused, rows, small_study, write
 
 LEAD = "Sentence: The queen thanked the knight.\nQuestion: Who was thanked?\nAnswer: the knight."
 CELLS = [
@@ -41,14 +44,7 @@ def distance(folder, result):
 
 def one_construction():
     """A quarter of V4, since the literal engine is slow."""
-    ok("init", "study")
-    with open("study/study.toml") as file:  # noqa: PTH123
-        dropped = ("active.", "passive.", "object_relative.", "event_", "semantic", "construction_", "counterfactual")
-        text = "".join(line for line in file if not line.startswith(dropped))
-    write("study/study.toml", text)
-    for signs in ("active = 1, passive = 1, object_relative = 1, ", "active = 1, passive = -1, object_relative = -1, "):
-        edit("study/study.toml", signs, "")
-    return "--study", "study"
+    return "--study", small_study("study", "passive_relative")
 
 
 @pytest.mark.parametrize("name", [*sorted(ARCHITECTURES), "gemma3"])
@@ -108,6 +104,49 @@ def test_the_cross_check_stops_a_tree_that_ignores_the_sliding_window(model, mon
     monkeypatch.setattr(tree, "plan", lambda job, width, windows: plan(job, width, dict.fromkeys(windows)))
     assert "engines differ" in refused("dev-gate", "--run", "run", "--model", model("gemma3_text"))
     assert "no development result" in refused("power", "run", "--accuracy", 0.9)
+
+
+def test_a_maps_cross_check_has_a_patch_that_moves_and_comes_before_any_saving(failed, monkeypatch):
+    calls = fail_on_call(monkeypatch, Engine, "score", [], None)
+    write = kernel._patch
+    monkeypatch.setattr(
+        kernel,
+        "_patch",
+        lambda hidden, *rest: write(hidden, *rest) if len(hidden) == 1 else (hidden, write(hidden, *rest)[1]),
+    )
+    saved = len(events(failed, "saved"))
+    assert "engines differ" in refused("map", "--run", failed, "--region", "first")
+    assert [method for *_, method in calls] == ["tree", "literal"] and len(events(failed, "saved")) == saved
+
+
+@given(st.integers(0, 1000))
+def test_the_cross_check_draws_only_patches_that_move_below_the_last_block(seed):
+    own, donor = (job.Prompt.of((1, token, 3)) for token in (5, 6))
+    answers = {job.Query(own): job.Score({"a": [0.0]})}
+    for layer, logp in enumerate([0.0, -1.0, 1e-5, -1.0]):
+        edit = job.Edit(job.Site(layer, (1,)), job.Span(donor, (1,)))
+        answers[job.Query(own, edits=(edit,))] = job.Score({"a": [logp]})
+    sample, moved = crosscheck.sample(answers, 4, seed)
+    assert moved and sample.queries[-1].edits[0].site.layer == 1
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda score: replace(score, summary=replace(score.summary, kl=score.summary.kl + 0.01)),
+        lambda score: replace(score, norms=[1.01 * norm for norm in score.norms]),
+        lambda score: replace(score, states={site: 1.01 * state for site, state in score.states.items()}),
+    ],
+    ids=["kl", "norms", "states"],
+)
+def test_the_cross_check_covers_every_quantity(geographer, monkeypatch, spoil):
+    score = Engine.score
+
+    def spoiled(engine, jobs, method):
+        return [[spoil(each) if method == "tree" else each for each in own] for own in score(engine, jobs, method)]
+
+    monkeypatch.setattr(Engine, "score", spoiled)
+    assert "engines differ" in refused("address", "--model", geographer)
 
 
 @pytest.mark.parametrize(

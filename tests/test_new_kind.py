@@ -35,7 +35,7 @@ def test_a_new_kind_is_frozen_resumed_audited_and_reported(run_words, monkeypatc
         run_words(files=mine)
     assert Path("run/frozen/words.txt").read_text() == "tailor barber zoologist"
     result = run_words()["words"]
-    assert len(calls) == 5  # the cross-check and three words, one of them twice
+    assert len(calls) == 6  # three words, one of them twice, and each attempt's cross-check
     assert outcomes("run") == ["interrupted", "finished"]
 
     hooked = reference.Hooked(REHEARSAL)

@@ -8,7 +8,8 @@ import xarray as xr
 
 import reference
 from patchstudy import analysis
-from support import V4, edit, load, ok, refused, rows, write
+from patchstudy.traces.local import Local
+from support import FAMILIES, V4, edit, fail_on_call, load, ok, refused, rows, small_study, throw, write
 
 GERMAN = """
 name = "Komma"
@@ -79,9 +80,9 @@ def test_a_german_study_runs_from_files_alone_and_agrees_with_hooks(model):
 
 def test_the_shipped_study_through_init_gives_identical_numbers(confirmed):
     ok("init", "study")
-    ok("dev-gate", "--run", "run", "--study", "study/study.toml", "--model", "rehearsal")
-    ok("confirm", "--run", "run")
-    ours, shipped = load("run", "confirmation"), load(confirmed, "confirmation")
+    ok("dev-gate", "--study", "study/study.toml", "--model", "rehearsal")
+    ok("confirm")
+    ours, shipped = load("runs/latest", "confirmation"), load(confirmed, "confirmation")
     xr.testing.assert_equal(ours, shipped)
     assert (ours.attrs["protocol"], ours.attrs["deviations"]) == ("V4", shipped.attrs["deviations"])
 
@@ -124,11 +125,37 @@ def test_families_that_any_ancestor_saw_are_not_confirmatory(passed):
     assert attrs["evidence"] == "exploratory" and "already seen" in attrs["deviations"]
 
 
-def test_a_new_split_that_moves_a_development_family_is_not_confirmatory(passed):
-    ok("amend", passed, "child", "--reason", "another split")
-    write("child/study.toml", (V4 / "study.toml").read_text().replace('split = "gps-v4:"', 'split = "other:"'))
-    ok("dev-gate", "--run", "run", "--study", "child", "--model", "rehearsal")
-    assert "EXPLORATORY" in ok("confirm", "--run", "run")
+def test_a_subset_of_a_custom_studys_variables_never_gets_v4s_weights(model, confirmed):
+    ok("init", "study")
+    edit("study/study.toml", "first_mention.C = { active = 1,", "first_mention.C = { active = 3,")
+    write("study/families.csv", FAMILIES)
+    ok("dev-gate", "--study", "study", "--model", model())
+    ok("explore")
+    names, custom, v4 = ["baseline_logp", "patched_logp"], analysis.open_run().patching, load(confirmed, "confirmation")
+    unmarked = custom.assign_coords(answer_sign=custom["answer_sign"].drop_attrs())  # as in a run of format 1
+    for subset in (custom[names], xr.Dataset({name: custom[name] for name in names}), unmarked[names]):
+        with pytest.raises(analysis.ResultError, match="weights of its own"):
+            analysis.contrasts(subset)
+    for subset in (v4[names], xr.Dataset({name: v4[name] for name in names})):
+        xr.testing.assert_allclose(analysis.contrasts(subset)["effect_low"], v4["effect_low"])
+    ok("report")
+    page = Path("runs/latest/report.html").read_text()
+    assert "grammatical subject" not in page and "The shipped demonstrations are" in page and "multiplicity" in page
+
+
+def test_an_exploration_of_an_earlier_model_of_the_ladder_is_not_current(model, monkeypatch):
+    ladder = "--study", small_study("study"), "--model", model(), "--model", "rehearsal"
+    with monkeypatch.context() as patch:
+        fail_on_call(patch, Local, "load", [2], throw(MemoryError()))
+        refused("dev-gate", *ladder)
+    assert f"on {model()}" in ok("explore")
+    ok("dev-gate", *ladder)
+    with pytest.raises(analysis.ResultError, match="the ladder has moved on"):
+        _ = analysis.open_run().patching
+    assert "on rehearsal" in ok("explore")
+    run = analysis.open_run()
+    assert run.patching.attrs["model"] == "rehearsal" and "on an earlier model" in repr(run)
+    assert "audit passed" in ok("audit")
 
 
 def test_the_maps_cell_at_the_site_is_explores_result(failed):

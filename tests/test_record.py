@@ -16,7 +16,7 @@ import xarray as xr
 import tiny
 from patchstudy import analysis
 from patchstudy.study.record import source
-from support import REHEARSAL, ROOT, V4, edit, events, load, ok, outcomes, refused, write
+from support import REHEARSAL, V4, edit, events, load, ok, outcomes, refused, small_study, stored_runs, write
 
 
 @pytest.mark.parametrize(
@@ -173,9 +173,8 @@ def test_a_gated_or_mistyped_model_gets_one_message(tmp_path, flags, words):
 
 
 @pytest.mark.parametrize("name", ["v4", "address", "surprisal"])
-def test_a_stored_run_of_format_version_1_opens_whole(tmp_path, name):
-    """These were written by the first release. Never write them again: add a fixture for each new version."""
-    shutil.unpack_archive(ROOT / "tests" / "data" / "format-1.tar.xz", tmp_path, filter="data")
+def test_a_stored_run_of_format_version_1_opens_whole(name):
+    stored_runs(1)
     run = analysis.open_run(name)
     for result, expected in json.loads(Path("expected.json").read_text())[name].items():
         for variable, (shape, total) in expected.items():
@@ -188,6 +187,24 @@ def test_a_stored_run_of_format_version_1_opens_whole(tmp_path, name):
         assert "first_mention" in ok("confirm", "--run", name)
 
 
+def test_two_revisions_of_one_model_make_a_ladder(model, tmp_path, monkeypatch):
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    repository = tmp_path / "hub" / "models--lab--model"
+    (repository / "refs").mkdir(parents=True)
+    for tag, commit, folder in (("step1", "a" * 40, model()), ("step2", "b" * 40, REHEARSAL)):
+        shutil.copytree(folder, repository / "snapshots" / commit)
+        write(repository / "refs" / tag, commit)
+    ladder = "--model", "lab/model@step1", "--model", "lab/model@step2"
+    ok("dev-gate", "--study", small_study("study"), *ladder)
+    gate = load("runs/latest", "development")
+    assert gate["passed"].to_series().to_dict() == {"lab/model@step1": False, "lab/model@step2": True}
+    assert "lab/model@step2" in ok("confirm", *ladder) and "audit passed" in ok("audit")
+    assert "named twice" in refused("dev-gate", *ladder[:2], "--model", f"lab/model@{'a' * 40}")
+
+
 def test_a_later_format_is_refused_by_name(passed):
-    edit(passed / "record.json", '"format_version": 1', '"format_version": 2')
+    edit(passed / "record.json", '"format_version": 2', '"format_version": 3')
     assert "Upgrade" in refused("report", passed)

@@ -38,7 +38,7 @@ def attempt(command, point):
 rng, kills = random.Random(0), []
 for run in itertools.count():
     for command in (["dev-gate", "--model", "rehearsal"], ["confirm"]):
-        while status := attempt([*command, "--run", f"run{run}"], rng.randint(1, 45) if len(kills) < 20 else 0):
+        while status := attempt([*command, "--run", f"run{run}"], rng.randint(1, 36) if len(kills) < 20 else 0):
             assert status == -signal.SIGKILL, status
             kills.append(command[0])
     if len(kills) == 20:
@@ -79,12 +79,12 @@ def test_an_interruption_is_recorded_and_only_the_rest_is_run(passed, confirmed,
     ok("report", passed)
     assert "confirmation unfinished" in (passed / "report.html").read_text()
     assert f"confirmation, {outcome}" in ok("confirm", "--run", passed)
-    assert len(calls) == 5  # the cross-check and three batches, one of them twice
+    assert len(calls) == 6  # three batches, one of them twice, and each attempt's cross-check
     assert outcomes(passed) == ["finished", outcome, "finished"]
     assert_same_as_unbroken(passed, confirmed)
 
 
-@pytest.mark.parametrize("first", [1, 9, 14, 33, 35])
+@pytest.mark.parametrize("first", [1, 4, 9, 22, 24])
 def test_a_disk_that_fills_and_stays_full_loses_nothing(passed, confirmed, monkeypatch, first):
     with monkeypatch.context() as patch:
         fail_on_call(patch, os, "fsync", range(first, 999), throw(OSError(errno.ENOSPC, "No space left on device")))
@@ -110,7 +110,7 @@ def test_a_file_that_a_notebook_has_open_is_replaced_whole(tmp_path):
 def test_the_time_limit_stops_each_attempt_and_each_makes_progress(confirmed):
     ok("init", "study")
     edit("study/study.toml", "time_limit_minutes = 30", "time_limit_minutes = 0.00001")
-    command = "dev-gate", "--run", "run", "--study", "study", "--model", "rehearsal", "--batch-size", 3
+    command = "dev-gate", "--run", "run", "--study", "study", "--model", "rehearsal", "--batch-size", 2
     for _ in range(2):
         assert "time limit" in refused(*command)
     ok(*command)

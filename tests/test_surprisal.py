@@ -25,6 +25,7 @@ def test_every_word_agrees_with_hooks(model, flags):
         "<bos>" if bos else "none",
         "yes" if space else "no",
     )
+    assert "Garden-path cost" in ok("surprisal", "--run", "run")  # with no flag repeated
     for row in rows(PAIRS):
         cell, critical = result.sel(construction=row["construction"], item=row["item"]), []
         for ambiguity in ("ambiguous", "unambiguous"):

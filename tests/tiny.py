@@ -60,6 +60,13 @@ def save(model, folder, tokenizer=None):
     return folder
 
 
+def nudged_rehearsal(folder, seed):
+    model = transformers.AutoModelForCausalLM.from_pretrained(REHEARSAL)
+    torch.manual_seed(seed)
+    model.model.norm.weight.data += 1e-3 * torch.randn(model.config.hidden_size)
+    return save(model, folder)
+
+
 def word_tokenizer(texts, pattern=r" ?\w+|\W"):
     """One token for each match of the pattern in these texts."""
     splitter = tokenizers.pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")

@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from .job import EngineError
+from .local import checksum
 from .source import Source
 
 
@@ -37,18 +38,3 @@ def identify(module: Any, tokenizer: Any) -> Source:
     name = module.name_or_path or module.config.model_type
     name = Path(name).name if Path(name).is_dir() else name
     return Source(f"{name} (in memory)", f"memory:{hashlib.sha256(content.encode()).hexdigest()}")
-
-
-def checksum(module: Any) -> str | None:
-    """The same for the same weights, on any device. None if some are offloaded.
-
-    It hashes the exact sums of each row's and column's bits, so no weight has to leave a GPU.
-    """
-    digest = hashlib.sha256()
-    for weight in module.parameters():
-        if weight.is_meta:
-            return None
-        for rows in torch.atleast_2d(weight.detach()).flatten(0, -2).split(256):
-            bits = rows.float().contiguous().view(torch.int32).long()
-            digest.update(torch.cat([bits.sum(0), bits.sum(1)]).cpu().numpy().tobytes())
-    return digest.hexdigest()

@@ -7,39 +7,65 @@ patch cannot reveal a wrong mask. Re-scoring a few rows literally tests both.
 from __future__ import annotations
 
 import random
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from .job import Job, Query, Score
+from .job import Job, Prompt, Query, Score
+
+MOVES = 1e-3  # nats: a patch that does less would pass the check even if it were ignored
 
 
-def sample(jobs: Sequence[Job], seed: int) -> Job:
+def is_foreign(query: Query) -> bool:
+    return any(edit.donor.prompt != query.prompt for edit in query.edits)
+
+
+def sample(answers: dict[Query, Score], blocks: int, seed: int) -> tuple[Job, bool]:
     """A patched row with its recipient's and its donor's baselines, or else three unpatched rows.
 
-    Where the jobs have them, the patch comes from another prompt and goes into one with a gap.
+    Where there is one, the patch moves its score, has blocks after it, and goes from another prompt into
+    one with a gap. The second result says whether it moves.
     """
+    baselines: dict[Prompt, Query] = {query.prompt: query for query in answers if not query.edits}
+
+    def moves(query: Query) -> bool:
+        twin = baselines.get(query.prompt)
+        return is_foreign(query) and twin is not None and difference(answers[query], answers[twin]) > MOVES
 
     def strength(query: Query) -> tuple[bool, ...]:
-        foreign = [edit for edit in query.edits if edit.donor.prompt != query.prompt]
-        return bool(query.edits), bool(foreign), query.prompt.has_gap, any(edit.toward is None for edit in foreign)
+        early = any(edit.site.layer < blocks - 1 for edit in query.edits)
+        cross = any(edit.toward is None for edit in query.edits)
+        return bool(query.edits), moves(query), is_foreign(query), early, query.prompt.has_gap, cross
 
-    queries = [query for job in jobs for query in job.queries]
-    best = max(map(strength, queries))
-    pool = [query for query in queries if strength(query) == best]
+    strengths = {query: strength(query) for query in answers}
+    best = max(strengths.values())
+    pool = [query for query, own in strengths.items() if own == best]
     rng = random.Random(seed)
     chosen = rng.choice(pool)
     if not chosen.edits:
-        return Job(tuple(rng.sample(pool, min(3, len(pool)))))
-    prompts = (chosen.prompt, *(edit.donor.prompt for edit in chosen.edits))
-    baselines = {query.prompt: query for query in queries if not query.edits and query.prompt in prompts}
-    return Job((*baselines.values(), chosen))
+        return Job(tuple(rng.sample(pool, min(3, len(pool))))), False
+    prompts = dict.fromkeys((chosen.prompt, *(edit.donor.prompt for edit in chosen.edits)))
+    return Job((*(baselines[prompt] for prompt in prompts if prompt in baselines), chosen)), moves(chosen)
 
 
 def difference(one: Score, other: Score) -> float:
-    """The largest difference between two scores' log-probabilities, in nats."""
-    first, second = (
-        [*score.totals.values(), *score.probes.values(), *(score.summary.top_logp if score.summary else [])]
-        for score in (one, other)
-    )
-    return float(np.abs(np.subtract(first, second)).max(initial=0.0))
+    """The largest difference in the log-probabilities and the KL that both scores have, in nats."""
+    gaps = [0.0]
+    for first, second in ((one.totals, other.totals), (one.probes, other.probes)):
+        gaps += [first[name] - second[name] for name in first.keys() & second.keys()]
+    for name in one.candidates.keys() & other.candidates.keys():
+        gaps += [a - b for a, b in zip(one.candidates[name], other.candidates[name], strict=False)]
+    if (a := one.summary) and (b := other.summary):
+        gaps += [a.kl - b.kl, *np.subtract(a.top_logp, b.top_logp)]
+        if a.top_tokens[0] != b.top_tokens[0]:  # which only a tie excuses
+            gaps.append(a.top_logp[0] - a.top_logp[1])
+    return float(np.abs(gaps).max())
+
+
+def relative_difference(one: Score, other: Score) -> float:
+    """The same for norms, states and logit changes, whose scale is the model's own: ‖a − b‖ / (1 + ‖b‖)."""
+    pairs: list[tuple[Any, Any]] = [*zip(one.norms, other.norms, strict=True)]
+    pairs += [(one.states[site], state) for site, state in other.states.items()]
+    if one.summary and other.summary:
+        pairs.append((one.summary.logit_change, other.summary.logit_change))
+    return max((float(np.linalg.norm(np.subtract(a, b)) / (1 + np.linalg.norm(b))) for a, b in pairs), default=0.0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import hashlib
 import tempfile
 from typing import Any
 
@@ -40,6 +41,26 @@ def download(checkpoint: Checkpoint) -> None:
             snapshot_download(source.location, revision=source.commit, allow_patterns=["model*.safetensors*"])
         except OSError as error:
             raise EngineError(f"The weights of {source.location} could not be downloaded: {error}") from error
+
+
+def checksum(module: Any) -> str | None:
+    """The same for the same weights, on any device. None if some are offloaded.
+
+    It hashes the exact sums of each row's and column's bits, so no weight has to leave a GPU.
+    """
+    digest = hashlib.sha256()
+    for weight in module.parameters():
+        if weight.is_meta:
+            return None
+        bits = torch.atleast_2d(weight.detach().float()).flatten(0, -2).contiguous().view(torch.int32)
+        # Wider than a weight, so that changed signs or exponents cannot cancel.
+        wide = (
+            bits.long()
+            if bits.shape[1] % 2
+            else (bits.clone() if bits.storage_offset() % 2 else bits).view(torch.int64)
+        )
+        digest.update(torch.cat([wide.sum(0), wide.sum(1)]).cpu().numpy().tobytes())
+    return digest.hexdigest()
 
 
 class _Model(nnsight.NNsight):
@@ -107,6 +128,9 @@ class Local:
             "gpus": [torch.cuda.get_device_name(device) for device in gpus],
             "peak_gpu_bytes": sum(torch.cuda.max_memory_allocated(device) for device in gpus),
         }
+
+    def checksum(self) -> str | None:
+        return checksum(self.module)
 
     def close(self) -> None:
         self.model = self.module = None

@@ -82,5 +82,8 @@ class Remote:
     def hardware(self) -> dict[str, Any]:
         return {"remote_jobs": self.jobs}
 
+    def checksum(self) -> None:
+        """A sandbox's weights are stand-ins."""
+
     def close(self) -> None:
         self.model = None

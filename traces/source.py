@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .job import EngineError
 
-_MODEL_FILES = {".json", ".safetensors", ".bin", ".model", ".txt"}
+_TEXT_FILES, _BINARY_FILES = {".json", ".txt"}, {".safetensors", ".bin", ".model"}
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,18 @@ def resolve(name: str, revision: str | None = None) -> Source:
     return Source(name, _hub_commit(name, revision), revision)
 
 
-def _hash_folder(folder: Path) -> str:
+def folder_has(folder: Path, revision: str) -> bool:
+    """Format 1 hashed a text file's line endings as they were."""
+    return folder.is_dir() and any(_hash_folder(folder, ending) == revision for ending in (b"\n", b"\r\n"))
+
+
+def _hash_folder(folder: Path, ending: bytes = b"\n") -> str:
+    """Git may have changed the line endings of its text files."""
     digest = hashlib.sha256()
-    for path in sorted(folder.iterdir()):
-        if path.suffix in _MODEL_FILES and path.is_file():
+    for path in filter(Path.is_file, sorted(folder.iterdir())):
+        if path.suffix in _TEXT_FILES:
+            digest.update(path.name.encode() + hashlib.sha256(path.read_bytes().replace(b"\r\n", ending)).digest())
+        elif path.suffix in _BINARY_FILES:
             with path.open("rb") as file:
                 digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
     return f"sha256:{digest.hexdigest()}"

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 import xarray as xr
 
-from ..sections import Heading, Notice, Part, Plot, Table, frame, how, numerical_checks
+from ..sections import Heading, Notice, Part, Plot, Table, frame, how, numerical_checks, shipped_materials
 from .summary import PROMPT, REPLICATES
 
 LIMITS = (
@@ -16,7 +16,7 @@ LIMITS = (
     "entity effect is late in that position only. In the endpoint band the state carries the answer, and nothing "
     "there is evidence about addresses. Norm-only transfer equals identity, since the reader normalises. With fewer "
     "prompts than dimensions Procrustes nearly refits the reader, so judge it against the noise-target control. The "
-    "verdicts' thresholds are patchstudy's, not the record's. The shipped facts and wordings are model-written."
+    "verdicts' thresholds are the study file's: the record gives none."
 )
 
 
@@ -62,7 +62,8 @@ def address(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         yield from _details(dataset)
     yield numerical_checks(dataset, **{"splice floor (logits)": (dataset["splice_floor"].max().item(), 0)})
     if full:
-        yield from (Heading("Methods"), _methods(dataset), Heading("Limits of the protocol"), LIMITS)
+        yield from (Heading("Methods"), _methods(dataset), Heading("Limits of the protocol"))
+        yield " ".join([LIMITS, *shipped_materials(dataset, "facts", "wordings")])
 
 
 def _span(layers: list[int]) -> str:

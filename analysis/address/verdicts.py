@@ -34,9 +34,23 @@ def endpoint_band(donor_answer_rate: xr.DataArray, threshold: float) -> xr.DataA
 
 
 def transport(retention: xr.DataArray, donor_answer_rate: xr.DataArray) -> xr.DataArray:
-    """What a transplant mostly does. Of those that lose the answer, do most give the donor's?"""
+    """What a transplant mostly does. Of those that lose the answer, do most give the donor's?
+
+    The record asks that of wrong-binding donors only, since T1's answer is the recipient's own.
+    """
     harm = xr.where(donor_answer_rate >= (1 - retention) / 2, "value transport", "address-level incompatibility")
-    return labelled(xr.where(retention >= 0.5, "answer retained", harm), "reading of the donor-answer rate")
+    reading = xr.where(retention >= 0.5, "answer retained", harm.where(harm["arm"] != "T1", "answer lost"))
+    return labelled(reading, "reading of the donor-answer rate")
+
+
+def with_t1_relabelled(dataset: xr.Dataset) -> xr.Dataset:
+    """A file from a run of format 1 may read T1's lost answers as a wrong-binding arm's."""
+    if "transport" not in dataset:
+        return dataset
+    stored = dataset["transport"]
+    return dataset.assign(
+        transport=stored.where((stored["arm"] != "T1") | (stored == "answer retained"), "answer lost")
+    )
 
 
 def causal(retention: xr.DataArray, rivals: Sequence[str], rule: Rule) -> list[Finding]:

@@ -69,7 +69,8 @@ def contrasts(dataset: xr.Dataset) -> xr.Dataset:
 
 def resample(values: xr.DataArray, dataset: xr.Dataset) -> xr.Dataset:
     """The bootstrap, with the seed and replicates of the dataset's study."""
-    seed, replicates = (dataset.attrs.get("bootstrap_seed", 0), dataset.attrs.get("bootstrap_replicates", 10_000))
+    attrs = (dataset["answer_sign"].attrs if "answer_sign" in dataset.coords else {}) | dataset.attrs
+    seed, replicates = attrs.get("bootstrap_seed", 0), attrs.get("bootstrap_replicates", 10_000)
     return bootstrap(values, seed=int(seed), replicates=int(replicates))
 
 

@@ -50,7 +50,8 @@ def diagnose(baseline_logp: xr.DataArray) -> xr.Dataset:
 
     `candidate_mass` is each prompt's probability on its two candidates. `chose_first` and `chose_second`
     count a construction's prompts by the participant preferred. `position_bias` flags a stratum that passes
-    while the model also gives that same position to most of the construction's prompts where it is wrong.
+    while the model also gives that same position to most of the construction's prompts where it is wrong,
+    or while that position is right in every stratum.
     """
     result = gate(baseline_logp)
     if "condition" in baseline_logp.dims:
@@ -59,6 +60,7 @@ def diagnose(baseline_logp: xr.DataArray) -> xr.Dataset:
     prompts = ["family", "question", "reversal"]
     wrongly_first, wrongly_second = ((result["margin"] < 0).where(sign == s).mean(prompts) for s in (-1, 1))
     biased = xr.where(sign > 0, wrongly_first, wrongly_second) > 0.5
+    biased |= bool(one_sided(sign))
     mass = xr.apply_ufunc(np.exp, baseline_logp).sum("candidate")
     return result.assign(
         candidate_mass=labelled(mass, "probability on the two candidates"),
@@ -66,3 +68,23 @@ def diagnose(baseline_logp: xr.DataArray) -> xr.Dataset:
         chose_second=labelled((odds < 0).sum(prompts), "prompts answered with the second participant"),
         position_bias=labelled(result["stratum_passed"] & biased, "passes only through a position bias"),
     )
+
+
+def one_sided(sign: xr.DataArray) -> list[str]:
+    """A warning if a model could pass by always giving the same position."""
+    if len(np.unique(sign)) > 1:
+        return []
+    position = "first" if sign.max() > 0 else "second"
+    return [f"every right answer is the {position} participant, so a position bias alone passes this gate"]
+
+
+def biased_strata(found: xr.Dataset) -> list[str]:
+    """From one model's diagnosis."""
+    flags = found["position_bias"].transpose(*STRATUM).to_series()
+    return [f"{construction}/{question}" for construction, question in flags.index[flags]]
+
+
+def bias_warnings(development: xr.Dataset) -> list[str]:
+    found = diagnose(development["baseline_logp"])
+    strata = {model: biased_strata(found.sel(model=model)) for model in found["model"].values}
+    return [f"{', '.join(own)} passed only through a position bias on {model}" for model, own in strata.items() if own]

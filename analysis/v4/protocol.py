@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
+
 import xarray as xr
 
-from ..cells import ResultError
+from ..cells import ResultError, disagreements
 
 REVERSALS = [0, 1]
 CANDIDATES = ["first", "second"]
@@ -39,12 +41,25 @@ def carried(data: xr.DataArray | xr.Dataset, name: str) -> xr.DataArray:
     """The signs or weights that travel with the data, or V4's where the labels are exactly V4's."""
     if name in data.coords or (isinstance(data, xr.Dataset) and name in data):
         return data[name].reset_coords(drop=True)
+    if name != "answer_sign" and _is_from_another_study(data):
+        raise ResultError(f"These variables are from a study with weights of its own. Keep its {name} among them.")
     if any(set(data[dim].values) != set(_V4[dim].values) for dim in ("construction", "question")):
         raise ResultError(
             f"These are not V4's constructions and questions, so V4's {name} does not apply. "
             f"Attach your own as the coordinate {name}, or use a result file's variables."
         )
     return _V4[name].sel({dim: data[dim].values for dim in ("construction", "question") if dim in _V4[name].dims})
+
+
+def are_v4s(**weights: xr.DataArray) -> bool:
+    return not disagreements(xr.Dataset(weights), _V4[list(weights)], "V4")
+
+
+def _is_from_another_study(data: xr.DataArray | xr.Dataset) -> bool:
+    """By the mark that travels with each variable or, in a file that lacks it, by the stamp."""
+    if "answer_sign" in data.coords and "weights" in data["answer_sign"].attrs:
+        return bool(data["answer_sign"].attrs["weights"] != "V4")
+    return bool(re.search(r"^Another study.*\b(contrasts|components)\b", str(data.attrs.get("deviations")), re.M))
 
 
 def log_odds(logp: xr.DataArray) -> xr.DataArray:

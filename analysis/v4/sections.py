@@ -9,18 +9,20 @@ import pandas as pd
 import xarray as xr
 
 from ..intervals import MOST_EXACT, supplementary
-from ..sections import Heading, Notice, Part, Plot, Table, frame, how, numerical_checks
+from ..sections import Heading, Notice, Part, Plot, Table, frame, how, numerical_checks, shipped_materials
 from .contrasts import accuracy, ancillary, effects, flips, resample
-from .gate import diagnose
+from .gate import biased_strata, diagnose, one_sided
+from .protocol import carried
 
 _SCORING = "Each candidate was scored as the sum of its tokens' log probabilities."
-LIMITS = (
+_V4_LIMITS = (
     "This design does not separate first mention from every grammatical subject, and the constructions differ "
-    "in complexity. The shipped materials are model-written and have not been validated by people. Each item's "
-    "random control is fixed, so intervals leave out uncertainty over random seeds. Every contrast is "
-    "reported, with no adjustment for multiplicity and no claim of discovery. A question-dependent effect is "
-    "not by itself proof of an abstract role circuit. Null, failed-competence and non-specific-control "
-    "outcomes are reportable endpoints."
+    "in complexity. A question-dependent effect is not by itself proof of an abstract role circuit."
+)
+_LIMITS = (
+    "Each item's random control is fixed, so intervals leave out uncertainty over random seeds. Every contrast is "
+    "reported, with no adjustment for multiplicity and no claim of discovery. Null, failed-competence and "
+    "non-specific-control outcomes are reportable endpoints."
 )
 
 
@@ -58,11 +60,13 @@ def explain(found: xr.Dataset) -> Iterator[Part]:
         position = "first" if own["chose_first"] >= own["chose_second"] else "second"
         if not own["stratum_passed"].all():
             yield f"{name} drew the {position} participant {own[f'chose_{position}'].item()} times in {prompts}."
-        for question in own["question"].values[own["position_bias"].values]:
-            yield Notice(
-                f"{name}/{question} passes only through a position bias: "
-                "the model gives the same position where it is the wrong answer."
-            )
+    for line in (warnings := one_sided(carried(found["margin"], "answer_sign"))):
+        yield Notice(f"Warning: {line}.")
+    for stratum in [] if warnings else biased_strata(found):
+        yield Notice(
+            f"{stratum} passes only through a position bias: "
+            "the model gives the same position where it is the wrong answer."
+        )
     mass = found["candidate_mass"]
     yield (
         f"{(found['margin'] > 0).mean().item():.0%} of prompts were answered rightly. The two candidates held a "
@@ -135,7 +139,9 @@ def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         f"95% percentile intervals from {attrs['bootstrap_replicates']:,} family resamples, seed "
         f"{attrs['bootstrap_seed']}. No family was excluded. The analysis is {attrs['evidence']}."
     )
-    yield from (Heading("Limits of the protocol"), LIMITS)
+    own = [_V4_LIMITS] if attrs["protocol"] == "V4" else []
+    yield Heading("Limits of the protocol" if own else "Limits of the method")
+    yield " ".join([*own, *shipped_materials(dataset, "families", "demonstrations"), _LIMITS])
 
 
 def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:

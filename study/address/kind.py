@@ -40,6 +40,7 @@ ADDRESS = Kind(
     align=_align,
     first=Stage("address", measure.address, "exploratory"),
     choices={"continent": False, "entity_splice": False},
+    marker="relations",
     deviations=_deviations,
     laptop="  make address MODEL=HuggingFaceTB/SmolLM2-360M  (patchstudy address --model ...)",
 )

@@ -12,6 +12,7 @@ from typer import Argument, Option
 from .arguments import (
     AnyRun,
     Demonstrations,
+    Facts,
     Families,
     GatedRun,
     Ladder,
@@ -19,6 +20,7 @@ from .arguments import (
     NewRun,
     OneModel,
     StudyFile,
+    Wordings,
     calls,
 )
 
@@ -50,9 +52,11 @@ def check(
     study: StudyFile = None,
     families: Families = None,
     demonstrations: Demonstrations = None,
+    facts: Facts = None,
+    wordings: Wordings = None,
     **options: Any,
 ) -> None:
-    """Show the prompts, their alignment and the memory needed, without weights."""
+    """Show the prompts, their alignment, the memory needed and the stamp to expect, without weights."""
 
 
 @app.command()
@@ -110,8 +114,8 @@ def address(
     run: NewRun = None,
     model: OneModel = None,
     study: StudyFile = None,
-    facts: Annotated[Path | None, Option(help="A CSV file of entities and their answers.")] = None,
-    wordings: Annotated[Path | None, Option(help="A text file with one wording on each line.")] = None,
+    facts: Facts = None,
+    wordings: Wordings = None,
     continent: Annotated[bool | None, Option("--continent", help="Add a third relation.")] = None,
     entity_splice: Annotated[bool | None, Option("--entity-splice", help="Also splice the entity's tokens.")] = None,
     latest: Latest = False,
@@ -163,7 +167,10 @@ def amend(
 
 @app.command()
 @calls("report")
-def report(run: AnyRun = LATEST) -> None:
+def report(
+    run: AnyRun = LATEST,
+    out: Annotated[Path | None, Option(help="A folder or an .html file. By default, the run folder.")] = None,
+) -> None:
     """Write a run's report.html."""
 
 

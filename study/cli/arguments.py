@@ -17,7 +17,8 @@ from ..errors import AGAIN, Refusal
 NewRun = Annotated[Path | None, Option("--run", help="The run folder. By default, one under runs/.")]
 GatedRun = Annotated[Path | None, Option("--run", help="The gate's run folder. By default, the latest gate's.")]
 AnyRun = Annotated[Path, Argument(help="A run folder.")]
-Latest = Annotated[bool, Option("--latest", help="Make later commands default to this --run.")]
+# Released, and now always so: every run that starts or continues becomes the latest.
+Latest = Annotated[bool, Option("--latest", hidden=True)]
 Ladder = Annotated[
     list[str] | None, Option("--model", help="A hub id[@revision], a folder or `rehearsal`. Repeat for a ladder.")
 ]
@@ -25,6 +26,8 @@ OneModel = Annotated[str | None, Option("--model", help="A hub id[@revision] or 
 StudyFile = Annotated[Path | None, Option("--study", help="A study file or its folder, as `init` writes.")]
 Families = Annotated[Path | None, Option("--families", help="A CSV file of families.")]
 Demonstrations = Annotated[Path | None, Option("--demonstrations", help="The text placed before each item.")]
+Facts = Annotated[Path | None, Option(help="A CSV file of entities and their answers.")]
+Wordings = Annotated[Path | None, Option(help="A text file with one wording on each line.")]
 
 
 class Engine(StrEnum):

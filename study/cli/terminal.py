@@ -15,7 +15,7 @@ from patchstudy.analysis.results import describe
 
 from ..calls import Findings
 from ..progress import inert
-from ..record.storage import quoted, relative
+from ..record.paths import quoted, relative
 
 
 def show(parts: Iterable[sections.Part]) -> None:
@@ -60,7 +60,9 @@ def show_outcome(outcome: Run | Findings | Path | list[Path]) -> None:
 
 def _show_result(run: Run) -> None:
     name = str(run.current)
-    show([*describe(run[name], full=False), f"\nSaved in {relative(run.path / f'{name}.nc')}", "Next:"])
+    show(describe(run[name], full=False))
+    show([f"\n{run.outlook}"] if run.outlook else [])
+    show([f"\nSaved in {relative(run.path / f'{name}.nc')}", "Next:"])
     show(f"  {line}" for line in (*_next_steps(run, name), f"patchstudy report {quoted(run.path)}"))
 
 

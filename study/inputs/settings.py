@@ -14,6 +14,7 @@ from ..errors import Refusal, refuse_any
 from .files import TextFile
 
 FIELD = re.compile(r"\{([^{}]*)\}")  # in a template
+MAX_STUDY_BYTES, MAX_TEXT, MAX_DEPTH = 200_000, 10_000, 100
 
 
 class Section(pydantic.BaseModel):
@@ -41,10 +42,8 @@ class Settings(Section):
     @classmethod
     def parse(cls, file: TextFile) -> Self:
         try:
-            settings = cls.model_validate(tomllib.loads(file.text))
+            settings = cls.model_validate(read_toml(file))
             problems = settings.problems()
-        except tomllib.TOMLDecodeError as error:
-            raise Refusal(f'{file.path} is not valid TOML: {error}. Text needs straight "quotes".') from None
         except pydantic.ValidationError as error:
             problems = [_explain(problem) for problem in error.errors()]
         refuse_any(f"{file.path} cannot be used:", problems)
@@ -52,6 +51,32 @@ class Settings(Section):
 
     def flat(self) -> dict[str, Any]:
         return _flatten(self.model_dump())
+
+
+def read_toml(file: TextFile) -> dict[str, Any]:
+    """The limits come first, since the parser's time and memory grow as the square of a key's parts."""
+    if len(file.data) > MAX_STUDY_BYTES:
+        raise Refusal(f"{file.path} is over the limit of {MAX_STUDY_BYTES // 1000} KB for a study file. Shorten it.")
+    too_deep = Refusal(f"{file.path} has keys, lists or tables nested past the limit of {MAX_DEPTH}. Flatten them.")
+    if any(len(re.findall(r"""\.[ \t]*[\w"'-]""", line)) > MAX_DEPTH for line in file.text.split("\n")):
+        raise too_deep
+    try:
+        settings = tomllib.loads(file.text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise Refusal(f'{file.path} is not valid TOML: {error}. Text needs straight "quotes".') from None
+    values: list[tuple[str, Any, int]] = [(key, value, 1) for key, value in settings.items()]
+    for key, value, depth in values:
+        if depth > MAX_DEPTH:
+            raise too_deep
+        if isinstance(value, str) and len(value) > MAX_TEXT:
+            raise Refusal(f"{file.path}: {key:.80} is over the limit of {MAX_TEXT:,} characters. Shorten it.")
+        if isinstance(value, dict):
+            values += [(f"{key:.80}.{name}", inner, depth + 1) for name, inner in value.items()]
+        elif isinstance(value, list):
+            values += [(key, inner, depth + 1) for inner in value]
+    return settings
 
 
 def _explain(problem: Any) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,8 @@ from ..errors import refuse_any
 
 if TYPE_CHECKING:
     from patchstudy.traces.checkpoint import Checkpoint
+
+MAX_PROMPT = 50_000  # characters
 
 
 class Misaligned(Exception):
@@ -25,7 +28,7 @@ class Encoded:
 
     def covering(self, start: int, stop: int) -> range:
         """The tokens that spell text[start:stop] and, but for white space, nothing else."""
-        inside = [i for i, (a, b) in enumerate(self.offsets) if max(a, start) < min(b, stop)]
+        inside = [i for i, (a, b) in enumerate(self.offsets) if b > start and a < stop and a < b]
         if not inside:
             raise Misaligned(f"the tokenizer drops {self.text[start:stop]!r}")
         spelled = self.text[self.offsets[inside[0]][0] : self.offsets[inside[-1]][1]]
@@ -38,7 +41,7 @@ class Encoded:
 
     def last_token(self, stop: int) -> int:
         """The token that ends text[:stop]."""
-        last = max(i for i, (a, b) in enumerate(self.offsets) if a < min(b, stop))
+        last = max(i for i, (a, b) in enumerate(self.offsets) if a < stop and a < b)
         start, end = self.offsets[last]
         if self.text[stop:end].strip():
             raise Misaligned(f"the site's token, {self.text[start:end]!r}, runs on into the text after it")
@@ -51,14 +54,26 @@ class Encoder:
         self.checkpoint, self.tokenizer, self.lead = checkpoint, checkpoint.tokenizer, lead
         self.special = set(self.tokenizer.all_special_ids)
         self.positions: dict[int, tuple[int, ...]] = {}  # shared between prompts, to keep large studies small
+        self.ready: dict[str, tuple[list[int], list[tuple[int, int]]]] = {}
+
+    def prepare(self, texts: Iterable[str]) -> None:
+        """Tokenize, in one call and once each, the texts that are about to be encoded."""
+        batch = [text for text in dict.fromkeys(texts) if len(text) <= MAX_PROMPT] or [""]
+        options = {"return_offsets_mapping": True, "return_attention_mask": False, "return_token_type_ids": False}
+        found = self.tokenizer(batch, add_special_tokens=self.lead is None, **options)
+        self.ready = dict(zip(batch, zip(found["input_ids"], found["offset_mapping"], strict=True), strict=True))
 
     def encode(self, text: str) -> Encoded:
-        found = self.tokenizer(text, add_special_tokens=self.lead is None, return_offsets_mapping=True)
-        lead = self.lead or ()
-        tokens, offsets = (*lead, *found["input_ids"]), [(0, 0)] * len(lead) + found["offset_mapping"]
+        if len(text) > MAX_PROMPT:
+            raise Misaligned(f"the prompt is over the limit of {MAX_PROMPT:,} characters")
+        if text not in self.ready:
+            self.prepare([text])
+        lead, (ids, offsets) = self.lead or (), self.ready[text]
+        tokens, offsets = (*lead, *ids), [(0, 0)] * len(lead) + offsets
         if not tokens:
             raise Misaligned("the tokenizer gives no tokens: are its files missing?")
-        for index in (i for i, token in enumerate(tokens) if token in self.special):
+        suspects = tokens[:1] if self.special.isdisjoint(tokens[1:]) else tokens
+        for index in (i for i, token in enumerate(suspects) if token in self.special):
             if index > 0 or offsets[index] != (0, 0):
                 raise Misaligned(
                     f"{text[slice(*offsets[index])] or 'the tokenizer'!r} gives the special token "
@@ -68,8 +83,9 @@ class Encoder:
             raise Misaligned("the tokenizer has tokens that the model lacks: they do not belong together")
         if self.checkpoint.context and len(tokens) > self.checkpoint.context:
             raise Misaligned(f"the prompt is longer than the model's {self.checkpoint.context} positions")
-        positions = self.positions.setdefault(len(tokens), tuple(range(len(tokens))))
-        return Encoded(text, Prompt(tokens, positions), offsets)
+        if len(tokens) not in self.positions:
+            self.positions[len(tokens)] = tuple(range(len(tokens)))
+        return Encoded(text, Prompt(tokens, self.positions[len(tokens)]), offsets)
 
     def continuation(self, prompt: Encoded, text: str) -> tuple[int, ...]:
         whole, start = self.encode(prompt.text + text).prompt.tokens, prompt.prompt.tokens

@@ -24,6 +24,7 @@ _CAUSES = {
     "identity": "An identity patch moved a score",
     "causal_prefix": "The causal-prefix assertion failed: a candidate moved its prompt's logits",
     "engines": "The tree and literal engines differ",
+    "states": "The tree and literal engines differ in a state or a norm, relative to its size,",
 }
 
 
@@ -31,7 +32,7 @@ class Store(Protocol):
     """Keeps finished jobs, so that a stage can be resumed."""
 
     def load(self, job: Job, method: str) -> list[Score] | None: ...
-    def save(self, job: Job, method: str, scores: list[Score]) -> None: ...
+    def save(self, job: Job, method: str, scores: Cells[Score]) -> None: ...
     def between_batches(self) -> None:
         """Called where stopping loses nothing."""
 
@@ -43,48 +44,51 @@ class Scorer:
         self, model: Model, engine: Engine, options: Options, tolerances: dict[str, float], store: Store
     ) -> None:
         self.model, self.engine, self.checkpoint = model, engine, engine.checkpoint
-        self.options, self.tolerances, self.store = options, tolerances, store
+        self.options, self.store = options, store
+        self.tolerances = tolerances | {"states": tolerances["engines"]}
         self.method = (options.engine or "tree") if engine.checkpoint.runs_as_tree else "literal"
         self.largest: dict[str, float] = {}  # the largest error seen by each check
-        self._reference: dict[Query, Score] = {}
 
     def score(self, groups: Sequence[Cells[Query]], title: str, stem: int = 0) -> Cells[Score]:
         """Each query's score, under its labels. A group is scored, and saved, as one job.
 
         `stem` counts the leading tokens that all prompts share and that nothing reads.
         """
-        jobs = [Job(tuple(group.values), stem) for group in groups]
-        if self.method == "tree":
-            # First, so that a disagreement stops the stage before the rest is paid for.
-            sample = crosscheck.sample(jobs, seed=0)
-            [scores] = self._score([sample], "literal", "Cross-check")
-            self._reference = dict(zip(sample.queries, scores, strict=True))
-        return Cells.join(map(_relabelled, groups, self._score(jobs, self.method, title)))
+        return self._score(groups, self.method, title, stem)
 
     def literally(self, group: Cells[Query], title: str) -> Cells[Score]:
-        return _relabelled(group, *self._score([Job(tuple(group.values))], "literal", title))
+        return self._score([group], "literal", title, 0)
 
     def note(self, text: str) -> None:
         progress.note(text)
 
-    def _score(self, jobs: Sequence[Job], method: str, title: str) -> list[list[Score]]:
+    def _score(self, groups: Sequence[Cells[Query]], method: str, title: str, stem: int) -> Cells[Score]:
+        jobs = [Job(tuple(group.values), stem) for group in groups]
         done = {index: scores for index, job in enumerate(jobs) if (scores := self.store.load(job, method))}
-        for index, scores in done.items():
-            self._check(jobs[index], scores, method)
         usual = math.ceil(len(jobs) / REMOTE_JOBS) if self.options.remote else LOCAL_BATCH[method]
         size = self.options.batch_size or usual
         # A resumed run forms the same batches as an unbroken one, so that it rounds alike.
         batches = [range(len(jobs))[start : start + size] for start in range(0, len(jobs), size)]
-        todo = [batch for batch in batches if not all(index in done for index in batch)]
+        todo = {batch for batch in batches if not all(index in done for index in batch)}
+        # Batches are cross-checked, before they are saved, until a patch has been seen to move its score.
+        unchecked = method == "tree"
+        must_move = any(crosscheck.is_foreign(query) for job in jobs for query in job.queries)
         with progress.bar(title, len(jobs), len(jobs) - sum(map(len, todo))) as advance:
-            for batch in todo:
-                self.store.between_batches()
-                for index, scores in zip(batch, self._run([jobs[i] for i in batch], method), strict=True):
-                    self._check(jobs[index], scores, method)
-                    self.store.save(jobs[index], method, scores)
-                    done[index] = scores
-                advance(len(batch))
-        return [done[index] for index in range(len(jobs))]
+            for batch in batches:
+                if is_new := batch in todo:
+                    self.store.between_batches()
+                    done |= zip(batch, self._run([jobs[index] for index in batch], method), strict=True)
+                answers = {
+                    q: score for index in batch for q, score in zip(jobs[index].queries, done[index], strict=True)
+                }
+                if unchecked:
+                    unchecked = not self._cross_check(answers) and must_move
+                self._check(answers, method)
+                if is_new:
+                    for index in batch:
+                        self.store.save(jobs[index], method, _relabelled(groups[index], done[index]))
+                    advance(len(batch))
+        return Cells.join(_relabelled(group, done[index]) for index, group in enumerate(groups))
 
     def _run(self, jobs: list[Job], method: str) -> list[list[Score]]:
         """A batch is one request to a server, or one tree on this machine."""
@@ -94,20 +98,27 @@ class Scorer:
         scores = iter(self.engine.score([merged], method)[0])
         return [[next(scores) for _ in job.queries] for job in jobs]
 
-    def _check(self, job: Job, scores: list[Score], method: str) -> None:
-        answers = dict(zip(job.queries, scores, strict=True))
+    def _cross_check(self, answers: dict[Query, Score]) -> bool:
+        """Whether one of the rows that it re-scored has a patch that moves its score."""
+        sample, moved = crosscheck.sample(answers, self.checkpoint.blocks, seed=0)
+        literal = dict(zip(sample.queries, self.engine.score([sample], "literal")[0], strict=True))
+        self._check(literal, "literal")
+        for query, score in literal.items():
+            self._hold("engines", crosscheck.difference(answers[query], score))
+            self._hold("states", crosscheck.relative_difference(answers[query], score))
+        return moved
+
+    def _check(self, answers: dict[Query, Score], method: str) -> None:
         for query, score in answers.items():
             if method == "literal" and len(score.candidates) > 1:
                 self._hold("causal_prefix", score.prefix_error)
-            if method == "tree" and query in self._reference:
-                self._hold("engines", crosscheck.difference(score, self._reference[query]))
             if query.is_identity and query.unpatched in answers:
                 self._hold("identity", crosscheck.difference(score, answers[query.unpatched]))
 
     def _hold(self, check: str, error: float) -> None:
         self.largest[check] = max(error, self.largest.get(check, 0.0))
         if not error <= self.tolerances[check]:
-            remedy = "Start a new run with --engine literal" if check == "engines" else "Try another device"
+            remedy = "Start a new run with --engine literal" if check in ("engines", "states") else "Try another device"
             raise Refusal(
                 f"{_CAUSES[check]} by {error:.2g}, past the tolerance of {self.tolerances[check]:g}. "
                 f"These scores cannot be trusted, so no result was written. {remedy}, and report this."

@@ -18,7 +18,7 @@ from .kind import D, Kind
 def audit(kind: Kind[D], folder: RunFolder) -> list[str]:
     """A line for each check. Refuses if any fails."""
     checks: dict[str, Callable[[], list[str]]] = {
-        "the record, frozen files, results and history match their hashes": folder.damage,
+        "the record, frozen files, results and history match their hashes": partial(_files, kind, folder),
         "the source snapshots match their hashes": partial(_sources, folder),
     }
     for name in folder.results:
@@ -41,6 +41,12 @@ def audit(kind: Kind[D], folder: RunFolder) -> list[str]:
     return [*lines, f"The audit passed ({folder.state})."]
 
 
+def _files(kind: Kind[D], folder: RunFolder) -> list[str]:
+    unfinished = [name for name in folder.unrecorded(kind) if folder.events.of(Started, name)]
+    again = "is there, but the history does not say that it was finished: run its command again"
+    return folder.damage(kind) + [f"{name}.nc {again}" for name in unfinished]
+
+
 def _sources(folder: RunFolder) -> list[str]:
     return [problem for each in folder.sources for problem in source.snapshot_problems(folder.path, each)]
 
@@ -53,6 +59,7 @@ def _result(folder: RunFolder, name: str) -> list[str]:
         problems = [str(error)]
     attrs = dataset.attrs
     observed = {"identity": "identity_error", "causal_prefix": "causal_prefix_error", "engines": "engine_difference"}
+    observed |= {"states": "state_difference"} if "state_difference" in attrs else {}
     problems += [
         f"{key} is past its tolerance" for check, key in observed.items() if attrs[key] > attrs[f"tolerance_{check}"]
     ]
@@ -74,9 +81,9 @@ def _order(folder: RunFolder) -> list[str]:
             passer = event.model
         elif isinstance(event, Started) and event.stage == "confirmation" and event.model != passer:
             problems.append(f"confirmation inference on {event.model} started before that model had passed the gate")
-    for gate in folder.events.of(Published, "development"):
+    for gate in (gates := folder.events.of(Published, "development")):
         if bool(folder["development"]["passed"].sel(model=gate.model)) != gate.passed:
             problems.append(f"the history's gate outcome for {gate.model} is not what its scores give")
-    if (folder.path / "confirmation.nc").exists() and not folder.events.of(Started, "confirmation"):
-        problems.append("confirmation.nc is there, but the history has no confirmation stage")
+    if "development" in folder.results and folder["development"].sizes["model"] > len(gates):
+        problems.append("development.nc has a model whose gate is not in the history: run `dev-gate` again")
     return problems

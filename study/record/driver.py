@@ -30,12 +30,15 @@ from .start import Opened
 
 def first_stage(run: Opened[D]) -> Run:
     """Only a failed gate moves on to the ladder's next model. An error stops."""
+    stage = run.kind.first
     for model in run.ladder:
-        found = drive(run, run.kind.first, model)
-        if found.events.finished(run.kind.first.name):
+        if run.kind.gated and not _has_result(run.folder, stage, model):
+            progress.note(evidence.forecast(run, model))
+        drive(run, stage, model)
+        if run.folder.events.finished(stage.name):
             break
         progress.note(f"{model.name} failed the gate, so the ladder moves on")
-    return found
+    return Run(run.path, stage.name, evidence.forecast(run, run.last_gated) if run.kind.gated else None)
 
 
 def drive(run: Opened[D], stage: Stage[D], model: Model) -> Run:
@@ -44,8 +47,8 @@ def drive(run: Opened[D], stage: Stage[D], model: Model) -> Run:
     if not _has_result(folder, stage, model):
         with folder.locked():
             if not _has_result(folder, stage, model):  # another process may have got there first
-                _run(run, stage, model, _name(folder, stage))
-    return Run(folder.path, current=_name(folder, stage))
+                _run(run, stage, model, _name(folder, stage, model))
+    return Run(folder.path, current=_name(folder, stage, model))
 
 
 def _run(run: Opened[D], stage: Stage[D], model: Model, name: str) -> None:
@@ -53,9 +56,12 @@ def _run(run: Opened[D], stage: Stage[D], model: Model, name: str) -> None:
     stage.check(run.design, model.checkpoint())
     run.folder.require_source(run.options.disclose)
     loading.fetch(model, run.options)
-    level, deviations = evidence.judge(run, stage)
+    judged = evidence.already_judged(run.folder)
     with _scorer(run, stage, model, name) as scorer:
+        if evidence.judge(run, stage, model, judged)[0] != stage.evidence:
+            progress.note(evidence.forecast(run, model))
         dataset = stage.measure(run.design, scorer)
+        level, deviations = evidence.judge(run, stage, model, judged)  # another run may have looked meanwhile
         _publish(run, name, model, stamp(dataset, run.folder, name, scorer, level, deviations))
 
 
@@ -69,7 +75,9 @@ def _scorer(run: Opened[D], stage: Stage[D], model: Model, name: str) -> Iterato
     ):
         try:
             reduced, deviations = numerics.is_reduced(engine, options), numerics.deviations(engine, options)
-            folder.append(Observed(stage=name, **asdict(engine.numerics), reduced=reduced, deviations=deviations))
+            weights = engine.backend.checksum() if stage.evidence == "gate" else None
+            seen = asdict(engine.numerics)
+            folder.append(Observed(stage=name, **seen, weights=weights, reduced=reduced, deviations=deviations))
             tolerances = numerics.tolerances(engine, options, study.tolerances)
             yield Scorer(model, engine, options, tolerances, Parts(folder, name, engine, stop_if_late))
         finally:
@@ -85,12 +93,17 @@ def _publish(run: Opened[D], name: str, model: Model, dataset: xr.Dataset) -> No
     run.folder.publish(name, dataset, model.name, final=passed is not False or model == run.ladder[-1], passed=passed)
 
 
-def _name(folder: RunFolder, stage: Stage[Any]) -> str:
-    """A stage that can be asked for in several ways keeps each: map, map-2 and so on."""
-    taken = {e.stage: e.request for e in folder.events.of(Started) if e.stage.split("-")[0] == stage.name}
+def _name(folder: RunFolder, stage: Stage[Any], model: Model) -> str:
+    """Each different request, and each model after a gate, keeps its own result: map, map-2 and so on."""
+    if stage.evidence == "gate":
+        return stage.name
+    started = [event for event in folder.events.of(Started) if event.stage.split("-")[0] == stage.name]
+    taken = {event.stage: (event.request or {}) | {"model": event.model} for event in started}
     fresh = f"{stage.name}-{len(taken) + 1}" if taken else stage.name
-    return next((name for name, request in taken.items() if request == stage.request), fresh)
+    return next(
+        (name for name, asked in taken.items() if asked == (stage.request or {}) | {"model": model.name}), fresh
+    )
 
 
 def _has_result(folder: RunFolder, stage: Stage[Any], model: Model) -> bool:
-    return any(e.final or e.model == model.name for e in folder.events.of(Published, _name(folder, stage)))
+    return any(e.final or e.model == model.name for e in folder.events.of(Published, _name(folder, stage, model)))

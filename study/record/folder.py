@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +18,12 @@ import xarray as xr
 from patchstudy.analysis.history import Disclosed, Ended, Event, Frozen, Published, Started
 from patchstudy.analysis.registration import Registration
 from patchstudy.analysis.runs import HISTORY, RECORD, Run, sha256
+from patchstudy.traces.source import Source
 
 from ..errors import Refusal, refuse_any
 from ..inputs.files import TextFile
-from . import source, storage
+from ..measure.models import REHEARSAL, Model
+from . import paths, source, storage
 from .kind import D, Kind
 from .source import digest
 
@@ -29,9 +34,17 @@ def _chained(previous: str, event: Event) -> dict[str, Any]:
     return {**body, "hash": digest(body)}
 
 
-def _write_history(path: Path, lines: list[dict[str, Any]]) -> None:
-    # Replaced whole, so that a full disk cannot leave half a line.
-    storage.write(path / HISTORY, "".join(json.dumps(line) + "\n" for line in lines).encode())
+def _as_text(lines: list[dict[str, Any]]) -> bytes:
+    return "".join(json.dumps(line) + "\n" for line in lines).encode()
+
+
+def _has_hash(path: Path, expected: str) -> bool:
+    """Git may have changed a text file's line endings, either way."""
+    if not path.is_file():
+        return False
+    data = path.read_bytes()
+    plain = data.replace(b"\r\n", b"\n")
+    return any(sha256(each) == expected for each in (data, plain, plain.replace(b"\n", b"\r\n")))
 
 
 @contextmanager
@@ -47,8 +60,9 @@ def _lock(path: Path) -> Iterator[None]:
 def is_run(path: Path) -> bool:
     """A folder left by a kill during freezing is not yet a run; one that has lost its record is a damaged one."""
     history = path / HISTORY
-    used = (history.is_file() and len(history.read_bytes().splitlines()) > 1) or any(path.glob("*.nc"))
-    return used or (path / RECORD).exists()
+    if (path / RECORD).exists() or any(path.glob("*.nc")):
+        return True
+    return history.is_file() and len(history.read_bytes().splitlines()) > 1
 
 
 def freeze(path: Path, files: dict[str, TextFile], registration: Registration) -> RunFolder:
@@ -61,9 +75,10 @@ def freeze(path: Path, files: dict[str, TextFile], registration: Registration) -
         for name, file in files.items():
             storage.write(path / "frozen" / name, file.data)
         source.snapshot(path)
+        storage.write(path / ".gitattributes", b"* -text\n")
         record = registration.model_dump(exclude=set() if registration.lineage else {"lineage"})
         text = json.dumps(record, indent=2, ensure_ascii=False).encode()
-        _write_history(path, [_chained("", Frozen(record=sha256(text)))])
+        storage.write(path / HISTORY, _as_text([_chained("", Frozen(record=sha256(text)))]))
         storage.write(path / RECORD, text)  # last: this is what makes the folder a run
     return RunFolder(path)
 
@@ -71,34 +86,51 @@ def freeze(path: Path, files: dict[str, TextFile], registration: Registration) -
 class RunFolder(Run):
     """A run that can be added to."""
 
-    @classmethod
-    def undamaged(cls, path: Path) -> RunFolder:
-        folder = cls(path.resolve() if path.is_symlink() else path)
-        refuse_any(f"{path} is not as it was written. Restore it from a copy, or start a new run:", folder.damage())
-        return folder
-
     @property
+    def id(self) -> str:
+        """The hash of its record, which no move or copy changes."""
+        return next((event.record for event in self.events.of(Frozen)), "")
+
+    @cached_property
     def frozen(self) -> dict[str, TextFile]:
         return {name: TextFile.read(self.path / "frozen" / name) for name in self.registration.files}
 
     def design(self, kind: Kind[D]) -> D:
         if (own := self.registration.kind) != kind.name:
             raise Refusal(f"{self.path} holds a run of another kind ({own}). Give another folder with --run.")
-        return kind.parse(self.frozen, self.registration.choices)
+        return kind.design(self.frozen, self.registration)
+
+    @property
+    def ladder(self) -> list[Model]:
+        """The frozen models, where they now lie."""
+        ladder = []
+        for model in self.registration.models:
+            found = Source(model.location or str(REHEARSAL), model.revision, model.requested)
+            if found.is_folder:
+                places = [paths.locate(hint, self.path, Path.is_dir) for hint in (found.location, model.name)]
+                found = replace(found, location=str(next(filter(None, places), self.path / found.location)))
+            ladder.append(Model(model.name, found))
+        return ladder
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         with _lock(self.path):
             self.events = self.read_events()  # another process may have added to it
-            last = [event for event in self.events if isinstance(event, Started | Ended)][-1:]
-            if last and isinstance(last[0], Started):
-                self.append(Ended(stage=last[0].stage, outcome="killed"))
+            if self.events.is_torn:
+                storage.write(self.path / HISTORY, _as_text(self.events.lines))
+            for last in self.events.attempts()[-1:]:
+                if not last.ended:
+                    self.append(Ended(stage=last.stage, outcome="killed"))
             yield
 
     def append(self, event: Event) -> None:
         line = _chained(self.events.lines[-1]["hash"], event)
-        _write_history(self.path, [*self.events.lines, line])
-        self.events.add(line)
+        try:
+            storage.append(self.path / HISTORY, _as_text([line]))
+            self.events.add(line)
+        except BaseException:  # an interruption may fall on either side of the write
+            self.events = self.read_events()
+            raise
 
     @property
     def sources(self) -> list[str]:
@@ -124,7 +156,18 @@ class RunFolder(Run):
         if final:
             shutil.rmtree(self.path / "parts" / stage, ignore_errors=True)
 
-    def damage(self) -> list[str]:
+    def unrecorded(self, kind: Kind[D]) -> list[str]:
+        """Results that lie in the folder with no event in the history."""
+        names = [path.stem for path in sorted(self.path.glob("*.nc"))]
+        return [name for name in names if re.sub(r"-\d+$", "", name) in kind.stages and name not in self.results]
+
+    def undamaged(self, kind: Kind[D]) -> RunFolder:
+        refuse_any(
+            f"{self.path} is not as it was written. Restore it from a copy, or start a new run:", self.damage(kind)
+        )
+        return self
+
+    def damage(self, kind: Kind[D]) -> list[str]:
         """What has changed in the folder since it was written."""
         problems, previous = [], ""
         for number, line in enumerate(self.events.lines, 1):
@@ -133,10 +176,14 @@ class RunFolder(Run):
             elif line.get("previous") != previous:
                 problems.append(f"{HISTORY}: line {number} is out of order: the history was reordered or cut")
             previous = line.get("hash", "")
-        if [event.record for event in self.events.of(Frozen)] != [sha256((self.path / RECORD).read_bytes())]:
+        if len(self.events.of(Frozen)) != 1 or not _has_hash(self.path / RECORD, self.id):
             problems.append(f"{RECORD} has changed since it was frozen")
         for name, expected in self.registration.files.items():
-            path = self.path / "frozen" / name
-            if not path.is_file() or sha256(path.read_bytes()) != expected:
+            if not _has_hash(self.path / "frozen" / name, expected):
                 problems.append(f"frozen/{name} is missing or has changed since it was frozen")
+        for name in self.unrecorded(kind):
+            if not self.events.of(Started, name):  # or else a kill fell between the file and its event
+                problems.append(
+                    f"{name}.nc has no event in {HISTORY}: the history was cut short, or the file is not this run's"
+                )
         return problems + [f"{name} is missing or has changed since it was written" for name in self.altered()]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from patchstudy.analysis import Run
@@ -12,17 +11,15 @@ from ..errors import Refusal
 from ..measure.models import Model
 from .driver import drive
 from .kind import D, Gated
+from .paths import quoted
 from .start import Opened
-from .storage import quoted
 
 
 def _after_gate(run: Opened[D]) -> tuple[Gated[D], Model]:
     """With the last model whose gate finished."""
     if not run.kind.gated:
         raise Refusal(f"{run.folder.path} holds a run of another kind ({run.kind.name}), which has no gate.")
-    if not (tried := run.folder.events.of(Published, "development")):
-        raise Refusal(f"The gate in {run.folder.path} has not finished. Run the same `dev-gate` command again.")
-    return run.kind.gated, run.ladder[len(tried) - 1]
+    return run.kind.gated, run.last_gated
 
 
 def confirm(run: Opened[D]) -> Run:
@@ -42,5 +39,4 @@ def explore(run: Opened[D]) -> Run:
 
 def map_sites(run: Opened[D], **flags: Any) -> Run:
     gated, model = _after_gate(run)
-    stage = gated.map(run.design, **flags)
-    return drive(run, replace(stage, request={"model": model.name, **(stage.request or {})}), model)
+    return drive(run, gated.map(run.design, **flags), model)

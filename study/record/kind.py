@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar
 
 import xarray as xr
 
+from patchstudy.analysis.registration import Registration
 from patchstudy.analysis.sections import Part
 
 from ..errors import Refusal
@@ -49,7 +50,10 @@ class Stage(Generic[D]):
 class Gated(Generic[D]):
     """What a kind adds if its first stage is a gate, whose result has `passed` along `model`."""
 
-    families: Callable[[D, str], list[str]]  # the names of the `development` or the `confirmation` families
+    # The `development` or the `confirmation` families by name. Two are the same if any of their keys is.
+    families: Callable[[D, str], dict[str, list[str]]]
+    keep_sides: Callable[[D, dict[str, str]], D]  # the design, with its ancestors' families where they had them
+    warnings: Callable[[xr.Dataset], list[str]]  # about a gate's result, which amendments inherit
     confirmation: Stage[D]
     exploration: Stage[D]
     map: Callable[..., Stage[D]]  # takes the design and the command's flags
@@ -65,6 +69,8 @@ class Kind(Generic[D]):
     first: Stage[D]
     choices: Mapping[str, Any] = field(default_factory=dict)  # flags that change what is measured, with defaults
     gated: Gated[D] | None = None
+    later: tuple[str, ...] = ()  # the names of any other stages
+    marker: str | None = None  # a setting that only its study files have, if users can write them
     show: Callable[[D], Iterable[Part]] = lambda _: ()  # the materials, for `check`
     is_protocol: bool = True  # so that other settings, materials and models are deviations
     deviations: Callable[[D], list[str]] = lambda _: []  # any others
@@ -78,9 +84,21 @@ class Kind(Generic[D]):
         for name, path in paths.items():
             if path.parent == self.shipped and not path.exists():
                 raise Refusal(f"No {Path(name).stem} are named. Add --{Path(name).stem} FILE.")
-        if (file.parent / LINEAGE).exists():
-            paths[LINEAGE] = file.parent / LINEAGE
+        # Materials taken from an amended study bring its lineage, with or without its study file.
+        if lineages := [path.parent / LINEAGE for path in paths.values() if (path.parent / LINEAGE).exists()]:
+            if len({path.read_bytes() for path in lineages}) > 1:
+                places = " and ".join(dict.fromkeys(str(path.parent) for path in lineages))
+                raise Refusal(f"{places} are different amendments. Take the study and its materials from one of them.")
+            paths[LINEAGE] = lineages[0]
         return {name: TextFile.read(path) for name, path in paths.items()}
+
+    def design(self, files: dict[str, TextFile], registration: Registration) -> D:
+        design, lineage = self.parse(files, registration.choices), registration.lineage
+        return self.gated.keep_sides(design, lineage.sides) if self.gated and lineage else design
+
+    @property
+    def stages(self) -> list[str]:
+        return [self.first.name, *self.later, *(("confirmation", "exploration", "map") if self.gated else ())]
 
     def built_in(self) -> D:
         return self.parse(self.gather(), dict(self.choices))

@@ -1,93 +1,147 @@
-"""Amendments: a study's parent, the reason for the change, and the families that its ancestors have seen."""
+"""Amendments: a study's ancestors, the reasons for each change, and what they had seen."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import pydantic
 
-from patchstudy.analysis import ResultError
-from patchstudy.analysis.history import Started
 from patchstudy.analysis.registration import Amendment
-from patchstudy.analysis.runs import RECORD, sha256
 
 from ..errors import Refusal
 from ..inputs.files import TextFile
 from ..inputs.settings import Section, differences
+from ..inputs.split import SIDES
 from ..measure.models import Model
-from .folder import RunFolder
+from . import paths
+from .folder import RunFolder, is_run
 from .kind import LINEAGE, D, Design, Kind
+from .sightings import Sighting, look_around, sightings
+from .source import digest
 
 
 class Lineage(Section):
-    """lineage.json, which `amend` writes beside the study file."""
+    """lineage.json, which `amend` writes beside the study file. Version 1 ends at `runs`."""
 
-    parent: str  # the parent's protocol and the hash of its record
+    version: Literal[1, 2] = 1
+    parent: str  # the parent's protocol and id
     reason: str
     study: dict[str, Any]  # the parent's, flattened
-    materials: dict[str, Any]
+    materials: dict[str, Any]  # a hash of each; in version 1, the content
     models: list[str]
-    seen: list[str]
-    runs: dict[str, str]  # ancestors' folders and their records' hashes, since they may yet see more
+    seen: list[str]  # the names of the families that its ancestors had scored
+    runs: dict[str, str]  # where each ancestor lay, from here, and its id
+    kind: str = "v4"
+    inherited: list[str] = pydantic.Field(default_factory=list)  # earlier reasons, and the warnings of earlier gates
+    sides: dict[str, str] = pydantic.Field(default_factory=dict)
+    sightings: list[Sighting] = pydantic.Field(default_factory=list)  # in case an ancestor is lost
+
+    @classmethod
+    def among(cls, files: dict[str, TextFile]) -> Lineage | None:
+        if not (file := files.get(LINEAGE)):
+            return None
+        try:
+            return cls.model_validate_json(file.text)
+        except pydantic.ValidationError:
+            raise Refusal(f"{file.path} is damaged. Run `patchstudy amend` again, and keep your study.toml.") from None
+
+    def remembered(self, found: set[str]) -> list[Sighting]:
+        """What its ancestors had seen by the amendment, given the ids of the runs that can still be read."""
+        if self.version > 1 or found >= set(self.runs.values()):
+            return self.sightings
+        unknown: dict[str, Any] = {"study": "", "revision": "", "weights": None, "model": ", ".join(self.models)}
+        parent, families = [*self.runs.values()][-1], {name: list[str]() for name in self.seen}
+        return [
+            Sighting(run=parent, name="now lost", rehearsal=self.models == ["rehearsal"], families=families, **unknown)
+        ]
 
 
-def _record_hash(folder: RunFolder) -> str:
-    return sha256((folder.path / RECORD).read_bytes())
+def amendment_line(parent: str, reason: str) -> str:
+    return f"An amendment of {parent.rpartition(' (')[0]}: {reason}"
 
 
-def _seen(kind: Kind[D], folder: RunFolder) -> list[str]:
-    """A family counts as seen once a stage that runs it has started."""
-    design, lineage = folder.design(kind), folder.registration.lineage
-    splits = {event.stage for event in folder.events.of(Started)} & {"development", "confirmation"}
-    own = [family for split in splits for family in kind.gated.families(design, split)] if kind.gated else []
-    return sorted({*own, *(lineage.seen if lineage else [])})
-
-
-def fork(kind: Kind[D], folder: RunFolder, reason: str) -> dict[str, bytes]:
-    """The files of an amended study: the run's frozen ones, and its lineage."""
+def fork(kind: Kind[D], parent: RunFolder, folder: Path, reason: str) -> dict[str, bytes]:
+    """The files of an amended study in `folder`: the run's frozen ones, and its lineage."""
     if not reason.strip():
         raise Refusal('An amendment needs a reason: --reason "why the study changes".')
-    design, frozen = folder.design(kind), folder.registration
+    design, frozen, earlier = parent.design(kind), parent.registration, Lineage.among(parent.frozen)
+    ancestors = [*_ancestors(kind, parent.path, frozen.ancestors), parent]
+    seen = [sighting for run in ancestors for sighting in sightings(kind, run)] if kind.gated else []
+    remembered = earlier.remembered({run.id for run in ancestors}) if earlier else []
+    seen += [sighting for sighting in remembered if sighting.run not in {run.id for run in ancestors}]
+    inherited, sides = _heritage(kind, ancestors)
     lineage = Lineage(
-        parent=f"{frozen.protocol} (record {_record_hash(folder)})",
+        version=2,
+        kind=kind.name,
+        parent=f"{frozen.protocol} (record {parent.id})",
         reason=" ".join(reason.split()),
         study=design.study.flat(),
-        materials=design.materials,
+        materials={name: digest(content) for name, content in design.materials.items()},
         models=[model.name for model in frozen.models],
-        seen=_seen(kind, folder),
-        runs=(frozen.lineage.runs if frozen.lineage else {}) | {str(folder.path.resolve()): _record_hash(folder)},
+        seen=sorted({family for sighting in seen for family in sighting.families}),
+        runs=_hints(frozen.ancestors, ancestors, folder),
+        inherited=inherited,
+        sides=sides,
+        sightings=seen,
     )
-    files = {name: file.data for name, file in folder.frozen.items()}
-    return files | {LINEAGE: lineage.model_dump_json(indent=2).encode()}
+    return {name: file.data for name, file in parent.frozen.items()} | {LINEAGE: lineage.model_dump_json().encode()}
 
 
-def amendment(design: Design, ladder: list[Model], files: dict[str, TextFile]) -> Amendment | None:
+def amendment(
+    kind: Kind[D], files: dict[str, TextFile], design: Design, ladder: list[Model], run: Path
+) -> Amendment | None:
     """The difference is taken when the amended study is frozen, which is after the user's edits."""
-    if not (file := files.get(LINEAGE)):
+    lineage = Lineage.among(files)
+    if not lineage or lineage.kind != kind.name:
         return None
-    try:
-        parent = Lineage.model_validate(json.loads(file.text))
-    except (json.JSONDecodeError, pydantic.ValidationError):
-        raise Refusal(f"{file.path} is damaged. Run `patchstudy amend` again, and keep your study.toml.") from None
-    difference = differences(parent.study, design.study.flat())
-    difference += [
-        f"other {name}" for name, content in design.materials.items() if parent.materials.get(name) != content
-    ]
-    difference += differences({"model": parent.models}, {"model": [model.name for model in ladder]})
-    return Amendment(**parent.model_dump(), difference=difference)
+    beside = files[LINEAGE].path.parent
+    located = {str(paths.locate(hint, beside, is_run) or beside / hint): own for hint, own in lineage.runs.items()}
+    ancestors = _ancestors(kind, run, located)
+    inherited, sides = (lineage.inherited, lineage.sides) if lineage.version > 1 else _heritage(kind, ancestors)
+    before = {name: digest(each) if lineage.version == 1 else each for name, each in lineage.materials.items()}
+    difference = differences(lineage.study, design.study.flat())
+    difference += [f"other {name}" for name, content in design.materials.items() if before.get(name) != digest(content)]
+    difference += differences({"model": lineage.models}, {"model": [model.name for model in ladder]})
+    lost = {paths.hint(Path(place), run): own for place, own in located.items()}
+    return Amendment(
+        **lineage.model_dump(include={"parent", "reason", "seen"}),
+        runs=_hints(lost, ancestors, run),
+        difference=difference,
+        inherited=inherited,
+        sides=sides,
+    )
 
 
-def seen_among(kind: Kind[D], folder: RunFolder, families: Sequence[str]) -> list[str]:
-    if not (lineage := folder.registration.lineage):
+def _ancestors(kind: Kind[D], path: Path, hints: dict[str, str]) -> list[RunFolder]:
+    """Those that can be found, oldest first. Of two copies, the one that has gone further."""
+    if not (hints and kind.gated):
         return []
-    seen = list(lineage.seen)
-    for path, expected in lineage.runs.items():
-        try:
-            ancestor = RunFolder(path)
-        except ResultError:
-            continue  # moved or deleted: what it had seen by the amendment still counts
-        if _record_hash(ancestor) == expected:
-            seen += _seen(kind, ancestor)
-    return [family for family in families if family.casefold() in map(str.casefold, seen)]
+    runs = sorted(look_around(kind, path, hints).runs, key=lambda run: len(run.events.lines))
+    by_id = {run.id: run for run in runs}
+    return [by_id[own] for own in dict.fromkeys(hints.values()) if own in by_id]
+
+
+def _hints(earlier: dict[str, str], found: list[RunFolder], base: Path) -> dict[str, str]:
+    by_id = {own: hint if not Path(hint).is_absolute() else own for hint, own in earlier.items()}
+    by_id |= {run.id: paths.hint(run.path, base) for run in found}
+    hints = [*by_id.values()]
+    # A run may lie where a deleted ancestor once did.
+    return {own if hint in hints[index + 1 :] else hint: own for index, (own, hint) in enumerate(by_id.items())}
+
+
+def _heritage(kind: Kind[D], ancestors: list[RunFolder]) -> tuple[list[str], dict[str, str]]:
+    """Their reasons and warnings, and the side that each gave its families."""
+    lines: list[str] = []
+    sides: dict[str, str] = {}
+    for run in ancestors:
+        if earlier := run.registration.lineage:
+            lines += [*earlier.inherited, amendment_line(earlier.parent, earlier.reason)]
+            sides |= earlier.sides
+        if kind.gated:
+            design = run.design(kind)
+            sides |= {name.casefold(): side for side in SIDES for name in kind.gated.families(design, side)}
+            if "development" in run.results:
+                warnings = kind.gated.warnings(run["development"])
+                lines += [f"Warning from an ancestor, {run.registration.protocol}: {line}" for line in warnings]
+    return list(dict.fromkeys(lines)), sides

@@ -6,6 +6,7 @@ import io
 import json
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,11 +15,14 @@ from patchstudy.analysis.history import Saved
 from patchstudy.analysis.runs import sha256
 from patchstudy.traces.job import Job, Score, Site, Summary
 
+from ..measure.cells import Cells
 from . import source, storage
 from .folder import RunFolder
 
 if TYPE_CHECKING:
     from patchstudy.traces.engine import Engine
+
+PART_FORMAT = 2
 
 
 class Parts:
@@ -28,9 +32,10 @@ class Parts:
         self.folder, self.stage, self.stop_if_late = folder, stage, stop_if_late
         self.recorded = {(event.part, event.sha256) for event in folder.events.of(Saved, stage)}
         self.progressed = False
-        # Saved work is reused only for the same tokens, weights, numerics and code.
-        numerics = engine.numerics
-        self.setting = (engine.checkpoint.source.revision, numerics.dtype, numerics.true_float32, source.current())
+        # Saved work is reused only for the same tokens, weights and numerics, and the same code beneath the scorer.
+        numerics, libraries = engine.numerics, [*map(version, ("nnsight", "torch", "transformers"))]
+        weights = engine.checkpoint.source.revision
+        self.setting = (PART_FORMAT, weights, numerics.dtype, numerics.true_float32, source.of_engine(), libraries)
 
     def _name(self, job: Job, method: str) -> str:
         return sha256(repr((self.setting, method, job)).encode())[:20]
@@ -39,10 +44,11 @@ class Parts:
         if self.progressed:  # so that every attempt gets somewhere
             self.stop_if_late()
 
-    def save(self, job: Job, method: str, scores: list[Score]) -> None:
-        name, data = self._name(job, method), _packed(scores)
+    def save(self, job: Job, method: str, scores: Cells[Score]) -> None:
+        name, data = self._name(job, method), _packed(scores.values)
+        families = sorted({labels["family"] for labels, _ in scores if "family" in labels})
         storage.write(self.folder.path / "parts" / self.stage / f"{name}.npz", data)
-        self.folder.append(Saved(stage=self.stage, part=name, sha256=sha256(data)))
+        self.folder.append(Saved(stage=self.stage, part=name, sha256=sha256(data), families=families))
         self.recorded.add((name, sha256(data)))
         self.progressed = True
 

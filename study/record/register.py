@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import re
+import secrets
 from pathlib import Path
 from typing import Any
 
 from patchstudy.analysis.registration import FrozenModel, Registration
 from patchstudy.analysis.runs import sha256
-from patchstudy.traces.source import Source
 
 from ..inputs.files import TextFile
-from ..inputs.settings import differences
-from ..measure.models import REHEARSAL, Model
+from ..measure.models import Model
 from ..measure.options import Options
-from . import lineage, source
+from . import changes, lineage, paths, source
 from .kind import D, Design, Kind
 from .source import digest
 
@@ -22,41 +21,42 @@ DRY_RUN = "Another model: the rehearsal. This is a dry run, and no evidence abou
 
 
 def register(
-    kind: Kind[D], files: dict[str, TextFile], choices: dict[str, Any], design: D, ladder: list[Model], options: Options
+    kind: Kind[D],
+    files: dict[str, TextFile],
+    choices: dict[str, Any],
+    design: D,
+    ladder: list[Model],
+    options: Options,
+    run: Path,
 ) -> Registration:
     protocol, deviations = _departures(kind, design, ladder)
-    if amendment := lineage.amendment(design, ladder, files):
-        deviations.append(f"An amendment of {amendment.parent.rpartition(' (')[0]}: {amendment.reason}")
+    if amendment := lineage.amendment(kind, files, design, ladder, run):
+        deviations += [*amendment.inherited, lineage.amendment_line(amendment.parent, amendment.reason)]
     return Registration(
+        nonce=secrets.token_hex(8),
         kind=kind.name,
         study=design.study.flat(),
         choices=choices,
         protocol=protocol,
         deviations=deviations,
         lineage=amendment,
-        origins={name: str(file.path.resolve()) for name, file in files.items() if file.path.parent != kind.shipped},
-        models=[_frozen(model) for model in ladder],
+        origins={name: paths.hint(file.path, run) for name, file in files.items() if file.path.parent != kind.shipped},
+        models=[_frozen(model, run) for model in ladder],
         settings=options.settings,
         files={name: sha256(file.data) for name, file in files.items()},
         source=source.current(),
     )
 
 
-def _frozen(model: Model) -> FrozenModel:
-    location = None if model.name == "rehearsal" else model.source.location
+def _frozen(model: Model, run: Path) -> FrozenModel:
+    own = model.source
+    location = paths.hint(Path(own.location), run) if own.is_folder else own.location
     return FrozenModel(
-        name=model.name, location=location, revision=model.source.revision, requested=model.source.requested
+        name=model.name,
+        location=None if model.name == "rehearsal" else location,
+        revision=own.revision,
+        requested=own.requested,
     )
-
-
-def thawed(model: FrozenModel) -> Model:
-    return Model(model.name, Source(model.location or str(REHEARSAL), model.revision, model.requested))
-
-
-def changes(old: Design, new: Design) -> tuple[list[str], list[str]]:
-    """The settings that differ, and the names of the materials that do."""
-    settings = differences(old.study.flat(), new.study.flat())
-    return settings, [name for name, content in old.materials.items() if new.materials[name] != content]
 
 
 def _departures(kind: Kind[D], design: D, ladder: list[Model]) -> tuple[str, list[str]]:
@@ -65,7 +65,7 @@ def _departures(kind: Kind[D], design: D, ladder: list[Model]) -> tuple[str, lis
     if not kind.is_protocol:
         return name, [DRY_RUN for model in ladder if model.is_rehearsal] + kind.deviations(design)
     shipped = kind.built_in()
-    settings, materials = changes(shipped, design)
+    settings, materials = changes.between(shipped, design)
     if settings:
         if re.sub(r"\W", "", name.casefold()) == re.sub(r"\W", "", shipped.study.name.casefold()):
             name = f"custom study {digest(design.study.flat())[:6]}"
@@ -82,9 +82,11 @@ def _departures(kind: Kind[D], design: D, ladder: list[Model]) -> tuple[str, lis
 
 def default_name(registration: Registration, design: Design, ladder: list[Model], options: Options) -> str:
     """After the run's content, so that repeating a command finds its earlier work."""
-    named = {"kind", "study", "choices", "protocol", "deviations", *(["lineage"] if registration.lineage else [])}
+    named = registration.model_dump(include={"kind", "study", "choices", "protocol", "deviations"})
+    if registration.lineage:
+        named["parent"] = registration.lineage.parent
     models = [[model.name, model.source.revision] for model in ladder]
     where = [options.engine or "tree", bool(options.remote), bool(options.allow_reduced_precision)]
-    content = digest([registration.model_dump(include=named), design.materials, models, where])
+    content = digest([named, design.materials, models, where])
     model = re.sub(r"[^\w.-]+", "-", Path(ladder[0].source.location).name).strip("-")
     return f"{registration.kind}-{model}-{content[:6]}"

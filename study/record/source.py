@@ -34,6 +34,11 @@ def current() -> str:
     return _hash(files())
 
 
+def of_engine() -> str:
+    """Of all that turns a job into scores. Whatever else could change a score would change its job."""
+    return _hash({name: data for name, data in files().items() if name.startswith("traces/")})
+
+
 def _hash(contents: dict[str, bytes]) -> str:
     return digest({name: sha256(data) for name, data in contents.items()})
 

@@ -9,8 +9,8 @@ from importlib.metadata import version
 import numpy as np
 import xarray as xr
 
-from patchstudy.analysis.history import Disclosed, Ended, Observed, now
-from patchstudy.analysis.registration import FORMAT_VERSION
+from patchstudy.analysis.history import Disclosed, now
+from patchstudy.analysis.registration import RESULT_FORMAT_VERSION
 
 from ..measure.scorer import Scorer
 from .attempt import LIBRARIES
@@ -20,21 +20,23 @@ from .folder import RunFolder
 def stamp(
     dataset: xr.Dataset, folder: RunFolder, stage: str, scorer: Scorer, evidence: str, deviations: Sequence[str]
 ) -> xr.Dataset:
-    """Whatever departed from the protocol, here or in the gate before, is listed."""
-    numerics, checkpoint, stages = scorer.engine.numerics, scorer.checkpoint, (stage, "development")
-    observed = [event for event in folder.events.of(Observed) if event.stage in stages]
+    """Whatever departed from the protocol in scoring this model, here or in the gate before, is listed."""
+    numerics, checkpoint = scorer.engine.numerics, scorer.checkpoint
+    attempts = [each for each in folder.events.attempts() if each.stage in (stage, "development")]
+    attempts = [each for each in attempts if each.model == scorer.model.name or stage == "development"]
+    observed = [each.observed for each in attempts if each.observed and (each.saved or each is attempts[-1])]
     deviations = [
         *folder.registration.deviations,
         *deviations,
         *(line for event in observed for line in event.deviations),
         *(f"patchstudy's source changed after freezing: {event.reason}" for event in folder.events.of(Disclosed)),
     ]
-    ended = [event for event in folder.events.of(Ended) if event.stage in stages and event.outcome != "finished"]
+    ended = [each.ended for each in attempts if each.ended and each.ended.outcome != "finished"]
     note = "none"
     if not checkpoint.runs_as_tree:
         note = f"The tree engine does not support the {checkpoint.architecture} architecture, so this ran literally."
     return dataset.assign_attrs(
-        format_version=FORMAT_VERSION,
+        format_version=RESULT_FORMAT_VERSION,
         created=now(),
         protocol=folder.registration.protocol,
         model=scorer.model.name,
@@ -53,6 +55,7 @@ def stamp(
         identity_error=scorer.largest.get("identity", math.nan),
         causal_prefix_error=scorer.largest.get("causal_prefix", math.nan),
         engine_difference=scorer.largest.get("engines", math.nan),
+        state_difference=scorer.largest.get("states", math.nan),
         **{f"tolerance_{name}": limit for name, limit in scorer.tolerances.items()},
     )
 
@@ -65,8 +68,13 @@ def after_earlier_models(earlier: xr.Dataset, latest: xr.Dataset) -> xr.Dataset:
     padding = {name: -1 for name, values in latest.data_vars.items() if values.dtype.kind == "i"}
     both = xr.concat([earlier, latest], "model", data_vars="minimal", join="outer", fill_value=padding)
     attrs = latest.attrs | {name: ", ".join(both[name].values) for name in ("model", "revision")}
-    for name in ("causal_prefix_error", "engine_difference", *(key for key in attrs if key.startswith("tolerance_"))):
-        attrs[name] = np.fmax(earlier.attrs[name], latest.attrs[name])
+    for name in (
+        "causal_prefix_error",
+        "engine_difference",
+        "state_difference",
+        *(key for key in attrs if key.startswith("tolerance_")),
+    ):
+        attrs[name] = np.fmax(earlier.attrs.get(name, math.nan), latest.attrs[name])
     for name in ("engine", "engine_note", "numerics"):
         said = dict.fromkeys(each.attrs[name] for each in (earlier, latest) if each.attrs[name] != "none")
         attrs[name] = "; ".join(said) or "none"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import os
-import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -50,17 +49,14 @@ def write_dataset(path: Path, dataset: xr.Dataset) -> None:
             raise OSError(errno.ENOSPC, f"{error}, most likely for lack of space", str(path)) from error
 
 
-def point(link: Path, target: Path) -> None:
-    link.parent.mkdir(parents=True, exist_ok=True)
-    partial = link.with_name(f".{link.name}.{os.getpid()}")
-    partial.symlink_to(os.path.relpath(target.resolve(), link.parent.resolve()))
-    partial.replace(link)
-
-
-def relative(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-
-
-def quoted(path: Path) -> str:
-    """As it would be typed in a command."""
-    return shlex.quote(str(relative(path)))
+def append(path: Path, data: bytes) -> None:
+    """What a full disk lets through is taken back, so that the next line does not join half of this one."""
+    with path.open("ab", buffering=0) as file:
+        size = file.tell()
+        try:
+            while data:
+                data = data[file.write(data) :]
+            os.fsync(file.fileno())
+        except OSError:
+            file.truncate(size)
+            raise

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -175,10 +174,11 @@ class _Published(pydantic.BaseModel):
 def read_suite(file: TextFile) -> Suite:
     heading = f"{file.path} cannot be used as a SyntaxGym suite:"
     try:
-        suite = _Published.model_validate(json.loads(file.text))
-    except json.JSONDecodeError as error:
-        raise Refusal(f"{file.path} is not valid JSON: {error}.") from None
+        suite = _Published.model_validate_json(file.text)
     except pydantic.ValidationError as error:
+        if error.errors()[0]["type"] == "json_invalid":
+            said = error.errors()[0]["ctx"]["error"].replace("recursion limit exceeded", "nested past the limit of 200")
+            raise Refusal(f"{file.path} is not valid JSON: {said}.") from None
         refuse_any(heading, [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()])
     numbers, first = ([*range(1, len(suite.region_meta) + 1)], [c.condition_name for c in suite.items[0].conditions])
     problems = [] if sorted(suite.region_meta) == numbers else ["region_meta must number its regions from 1"]

@@ -50,5 +50,6 @@ SURPRISAL = Kind(
     align=_align,
     first=Stage("surprisal", measure.words, "descriptive"),
     choices={"bos": True, "leading_space": False, "ambiguous": None, "unambiguous": None, "critical_region": None},
+    later=("patches",),
     is_protocol=False,
 )

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import Refusal, refuse_any
 from ..inputs.files import TextFile
+from ..inputs.split import SIDES, divide
 from ..inputs.tables import read_table, repeats
 from .schema import Study
 
@@ -22,19 +22,31 @@ class Design:
     study: Study
     families: list[Family]  # in the order of the split
     demonstrations: str
+    sides: dict[str, str]  # by event
 
     @classmethod
     def parse(cls, files: dict[str, TextFile], choices: dict[str, Any]) -> Design:
         study = Study.parse(files["study.toml"])
-        return cls(study, _families(files["families.csv"], study), _demonstrations(files["demonstrations.txt"]))
+        families = {row["event"]: row for row in _families(files["families.csv"], study)}
+        sides = divide(families, study.seeds.split, {})
+        return cls(study, [families[event] for event in sides], _demonstrations(files["demonstrations.txt"]), sides)
+
+    def keep_sides(self, kept: dict[str, str]) -> Design:
+        sides = divide(self.sides, self.study.seeds.split, kept)
+        for side in SIDES:
+            if [*sides.values()].count(side) < 2:
+                raise Refusal(
+                    f"An amendment keeps each family on its side of the split, which leaves fewer than two for {side}. "
+                    "Add new families."
+                )
+        return replace(self, sides=sides)
+
+    def side(self, name: str) -> list[Family]:
+        return sorted((f for f in self.families if self.sides[f["event"]] == name), key=lambda f: f["event"])
 
     @property
     def development(self) -> list[Family]:
-        return sorted(self.families[: len(self.families) // 2], key=lambda family: family["event"])
-
-    @property
-    def confirmation(self) -> list[Family]:
-        return sorted(self.families[len(self.families) // 2 :], key=lambda family: family["event"])
+        return self.side("development")
 
     @property
     def materials(self) -> dict[str, Any]:
@@ -54,9 +66,7 @@ def _families(file: TextFile, study: Study) -> list[Family]:
             "the split into halves needs an even number, from four up"
         )
     refuse_any(f"{file.path} cannot be used:", problems)
-    return sorted(
-        table.values(), key=lambda row: hashlib.sha256((study.seeds.split + row["event"]).encode()).hexdigest()
-    )
+    return list(table.values())
 
 
 def _demonstrations(file: TextFile) -> str:

@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING
 import xarray as xr
 
 from patchstudy.analysis.cells import disagreements
-from patchstudy.analysis.sections import Heading, Part
+from patchstudy.analysis.sections import Heading, Notice, Part
+from patchstudy.analysis.v4.gate import bias_warnings, one_sided
 from patchstudy.analysis.v4.protocol import KINDS
 
 from ..errors import Refusal
 from ..inputs.tokens import Encoder
 from ..record.kind import Gated, Kind, Stage
+from ..record.source import digest
 from . import measure, prompts
-from .design import Design
+from .design import Design, Family
 
 if TYPE_CHECKING:
     from patchstudy.traces.checkpoint import Checkpoint
@@ -43,7 +45,8 @@ def _map(design: Design, regions: Sequence[str], controls: bool) -> Stage[Design
 def _show(design: Design) -> Iterator[Part]:
     yield from (Heading("Demonstrations"), design.demonstrations, Heading("Families"))
     for split in ("development", "confirmation"):
-        yield from (f"{split}: {', '.join(family.values())}" for family in getattr(design, split))
+        yield from (f"{split}: {', '.join(family.values())}" for family in design.side(split))
+    yield from map(Notice, _deviations(design))
 
 
 def _align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
@@ -59,8 +62,20 @@ def _align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
     yield f"All {len(families)} families align."
 
 
-def _families(design: Design, split: str) -> list[str]:
-    return [family["event"] for family in getattr(design, split)]
+def _families(design: Design, split: str) -> dict[str, list[str]]:
+    """A family is its event and its participants, in either order. If the event is only a label, it is its words."""
+    fields = design.study.fields
+
+    def keys(family: Family) -> list[str]:
+        people = sorted(family[column].casefold() for column in ("participant_a", "participant_b"))
+        words = sorted(family[column].casefold() for column in fields)
+        return [digest(content)[:16] for content in ([family["event"].casefold(), people], words)]
+
+    return {family["event"]: keys(family) for family in design.side(split)}
+
+
+def _deviations(design: Design) -> list[str]:
+    return [f"Warning: {line}" for line in one_sided(design.study.answer_sign())]
 
 
 def _audit(design: Design, name: str, dataset: xr.Dataset) -> list[str]:
@@ -86,11 +101,15 @@ V4 = Kind(
     first=Stage("development", measure.development, "gate"),
     gated=Gated(
         families=_families,
+        keep_sides=Design.keep_sides,
+        warnings=bias_warnings,
         confirmation=Stage("confirmation", measure.confirmation, "confirmatory"),
         exploration=Stage("exploration", measure.exploration, "exploratory", [_EXPLORE]),
         map=_map,
     ),
+    marker="constructions",
     show=_show,
+    deviations=_deviations,
     audit=_audit,
     laptop="  make rehearse  (patchstudy dev-gate --model rehearsal)\n"
     "  make demo      (patchstudy dev-gate --model HuggingFaceTB/SmolLM2-135M)",

@@ -12,7 +12,7 @@ import xarray as xr
 from patchstudy.analysis import contrasts, gate
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.patches import CONDITIONS, DIRECTIONS
-from patchstudy.analysis.v4.protocol import KINDS, REVERSALS
+from patchstudy.analysis.v4.protocol import KINDS, REVERSALS, are_v4s
 from patchstudy.traces.job import Edit, Probe, Query, Score
 
 from ..measure import controls
@@ -52,7 +52,7 @@ def exploration(design: Design, scorer: Scorer) -> xr.Dataset:
 
 def _at_the_site(design: Design, scorer: Scorer, split: str) -> xr.Dataset:
     region, layer = design.study.site.region, design.study.site.block(scorer.checkpoint.blocks)
-    families = prompts.build(design, getattr(design, split), scorer.checkpoint)
+    families = prompts.build(design, design.side(split), scorer.checkpoint)
     groups = [queries(design, family, region, [layer], KINDS, ancillary=True) for family in families]
     items = Cells.join(families)
     scores = scorer.score(groups, "Families", _stem(items))
@@ -147,7 +147,11 @@ def _patching(
     if study.ancillary and "patched_ancillary" in dataset:
         marks = dataset["construction"].isin(study.ancillary.counterfactual).astype(int)
         dataset["ancillary_counterfactual"] = labelled(marks, "the sentence goes on otherwise")
-    return dataset.assign_attrs(bootstrap_seed=study.seeds.bootstrap, bootstrap_replicates=study.seeds.replicates)
+    bootstrap = {"bootstrap_seed": study.seeds.bootstrap, "bootstrap_replicates": study.seeds.replicates}
+    # A coordinate's attributes stay with any subset of the variables.
+    is_v4 = are_v4s(contrast_weight=study.weights(), component_weight=study.component_weights())
+    dataset["answer_sign"].attrs |= {"weights": "V4" if is_v4 else "the study's own", **bootstrap}
+    return dataset.assign_attrs(bootstrap)
 
 
 def _readings(design: Design, stage: str, scores: Cells[Score]) -> xr.Dataset:

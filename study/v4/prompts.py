@@ -90,11 +90,20 @@ def build(
         name = checkpoint.source.location
         raise Refusal(f"site.layer is {layer}, but the blocks of {name} run from 0 to {checkpoint.blocks - 1}.")
     for family in families:
+        swapped = family | {field: family[column] for field, column in study.controls.lexical.items()}
+        cells = itertools.product(study.constructions, study.questions, REVERSALS)
+        wordings = {cell: (word(design, family, *cell), word(design, swapped, *cell)) for cell in cells}
+        encoder.prepare(text for both in wordings.values() for text in _texts(design, *both))
         items = []
-        for cell in itertools.product(study.constructions, study.questions, REVERSALS):
-            labels = {"family": family["event"], "construction": cell[0], "question": cell[1], "reversal": cell[2]}
+        for (construction, question, reversal), both in wordings.items():
+            labels = {
+                "family": family["event"],
+                "construction": construction,
+                "question": question,
+                "reversal": reversal,
+            }
             try:
-                items.append((labels, _item(design, family, cell, encoder, regions or [study.site.region])))
+                items.append((labels, _item(design, *both, encoder, regions or [study.site.region])))
             except Misaligned as problem:
                 problems.append(f"family {family['event']}: {problem}")
         built.append(Cells(items))
@@ -102,10 +111,16 @@ def build(
     return built
 
 
-def _item(design: Design, family: Family, cell: tuple[str, str, int], encoder: Encoder, regions: Sequence[str]) -> Item:
+def _texts(design: Design, wording: Wording, lexical: Wording) -> list[str]:
+    """All that `_item` encodes."""
+    study, at_site = design.study, wording.text[: wording.region_ends[design.study.site.region]]
+    ancillary = [at_site + text for text in ("", *study.ancillary.tokens)] if study.ancillary else []
+    answered = [wording.text + text for text in wording.candidates.values()]
+    return [wording.text, wording.gapped, lexical.text, lexical.gapped, *answered, *ancillary]
+
+
+def _item(design: Design, wording: Wording, lexical: Wording, encoder: Encoder, regions: Sequence[str]) -> Item:
     study = design.study
-    swapped = family | {field: family[column] for field, column in study.controls.lexical.items()}
-    wording, lexical = word(design, family, *cell), word(design, swapped, *cell)
     clean = encoder.encode(wording.text)
     pair = _pair(wording, clean, encoder, regions)
     candidates = tuple(Candidate(name, encoder.continuation(clean, text)) for name, text in wording.candidates.items())

@@ -80,17 +80,22 @@ class Study(Settings):
     site: Site
     controls: Controls
     components: dict[str, dict[str, float]] = Field(min_length=1)
-    contrasts: dict[str, dict[str, dict[str, float]]] = Field(min_length=1)
+    contrasts: dict[str, dict[str, dict[str, float]]] = Field(min_length=1, max_length=512)
     ancillary: Ancillary | None = None
     seeds: Seeds
 
     @property
-    def columns(self) -> list[str]:
-        """What the families file must hold."""
+    def fields(self) -> list[str]:
+        """The columns that the sentences and questions use."""
         templates = [*(c.sentence for c in self.constructions.values()), *self.questions.values()]
         fields = [field for template in templates for field in FIELD.findall(template)]
-        used = [column_for(field, reversal) for field in fields for reversal in (0, 1)]
-        return list(dict.fromkeys(["event", "participant_a", "participant_b", *used, *self.controls.lexical.values()]))
+        return list(dict.fromkeys(column_for(field, reversal) for field in fields for reversal in (0, 1)))
+
+    @property
+    def columns(self) -> list[str]:
+        """What the families file must hold."""
+        lexical = self.controls.lexical.values()
+        return list(dict.fromkeys(["event", "participant_a", "participant_b", *self.fields, *lexical]))
 
     @property
     def regions(self) -> list[str]:

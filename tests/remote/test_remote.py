@@ -106,7 +106,7 @@ def test_confirmation_survives_the_servers_death(server, client, confirmed):
     shutil.copytree("run", "unbroken")
     ok(client("confirm", "--run", "unbroken"))
     before, process = len(events("run", "saved")), client("confirm", "--run", "run")
-    while process.poll() is None and len(events("run", "saved")) < before + 3:
+    while process.poll() is None and len(events("run", "saved")) < before + 2:
         time.sleep(0.01)
     server.kill()
     assert "was lost" in refused(process)
