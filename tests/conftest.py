@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -33,6 +34,8 @@ def _away_from_the_checkout(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    gc.collect()
+    gc.freeze()  # each stage ends with a collection, which would otherwise rescan all of torch
 
 
 @pytest.fixture(scope="session")

@@ -172,9 +172,11 @@ def test_a_gated_or_mistyped_model_gets_one_message(tmp_path, flags, words):
     assert all(word in done.stderr for word in words), done.stderr
 
 
-@pytest.mark.parametrize("name", ["v4", "address", "surprisal"])
-def test_a_stored_run_of_format_version_1_opens_whole(name):
-    stored_runs(1)
+@pytest.mark.parametrize(
+    ("version", "name"), [(1, "v4"), (1, "address"), (1, "surprisal"), (2, "parent"), (2, "v4"), (2, "surprisal")]
+)
+def test_a_stored_run_opens_whole(version, name):
+    stored_runs(version)
     run = analysis.open_run(name)
     for result, expected in json.loads(Path("expected.json").read_text())[name].items():
         for variable, (shape, total) in expected.items():
@@ -185,6 +187,20 @@ def test_a_stored_run_of_format_version_1_opens_whole(name):
     if name == "v4":
         xr.testing.assert_allclose(analysis.contrasts(run.patching)["effect_low"], run.patching["effect_low"])
         assert "first_mention" in ok("confirm", "--run", name)
+
+
+def test_a_run_that_an_earlier_release_gated_confirms_with_a_disclosure():
+    stored_runs(1)
+    expected, lines = load("v4", "confirmation"), Path("v4/history.jsonl").read_text().splitlines(keepends=True)
+    gated = next(index for index, line in enumerate(lines) if '"ended"' in line)
+    write("v4/history.jsonl", "".join(lines[: gated + 1]))
+    for name in ("confirmation", "map"):
+        Path(f"v4/{name}.nc").unlink()
+    assert "--disclose" in refused("confirm", "--run", "v4")
+    assert "Evidence: confirmatory" in ok("confirm", "--run", "v4", "--disclose", "an upgrade")
+    # The rehearsal's lexical direction is nearly zero, so it magnifies the rounding of another processor.
+    xr.testing.assert_allclose(*(d.drop_sel(kind="lexical") for d in (load("v4", "confirmation"), expected)), atol=1e-3)
+    assert "audit passed" in ok("audit", "v4")
 
 
 def test_two_revisions_of_one_model_make_a_ladder(model, tmp_path, monkeypatch):

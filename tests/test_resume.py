@@ -56,7 +56,7 @@ def assert_same_as_unbroken(run, unbroken):
 def test_killed_at_twenty_seeded_points(confirmed):
     done = subprocess.run([sys.executable, "-c", KILLER], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    kills, runs = json.loads(Path("kills.json").read_text()), list(Path().glob("run?"))
+    kills, runs = json.loads(Path("kills.json").read_text()), list(Path().glob("run[0-9]*"))
     assert len(kills) == 20 and set(kills) == {"dev-gate", "confirm"}
     assert any("killed" in outcomes(run) for run in runs)
     for run in runs:
