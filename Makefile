@@ -18,19 +18,22 @@ folder = $(call quote,$(or $(call given,RUN),runs/latest))
 
 .NOTPARALLEL:
 .PHONY: help install dev-gate address surprisal check confirm explore map report audit export notebook \
-	demo rehearse test lint test-remote bench
+	demo rehearse test lint test-remote test-gpu bench
 
 help:
 	@echo 'Try:      make demo, make rehearse'
 	@echo 'Run:      make check, dev-gate, confirm, explore, map, address, surprisal'
 	@echo 'Read:     make report, notebook, audit, export'
-	@echo 'Develop:  make test, test-remote, bench'
+	@echo 'Develop:  make test, test-remote, test-gpu, bench'
 	@sed -n '1s/^# //p' Makefile
 
 install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: set PYTHON=")'
+	@$(PYTHON) -c 'import platform, sys; version, _, chip = platform.mac_ver(); \
+		not version or (chip == "arm64" and int(version.split(".")[0]) >= 14) or \
+		sys.exit("PyTorch and netCDF4 need macOS 14 or later on Apple silicon, and an arm64 Python.")'
 	@echo 'Installing into .venv, which takes a few minutes the first time'
 	@$(PYTHON) -m venv .venv
 	@$(PIP) --editable .
@@ -77,6 +80,12 @@ lint: .venv/.with-test
 
 test-remote: .venv/.with-test
 	bash tests/remote/run.sh $(ARGS)
+
+test-gpu: .venv/.with-test
+	$(BIN)/pytest tests/gpu $(ARGS)
+	@if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
+		$(BIN)/python -m benchmarks.patching --model gemma-12b-shape --tree-only $(call flag,--blocks,BLOCKS); \
+	else echo 'The Gemma-12B-shaped stage is not timed: there is no CUDA device here.'; fi
 
 # PEERS=1 adds TransformerLens, in an environment of its own since it pins an older transformers.
 bench: $(if $(PEERS),build/peers/.installed,install)

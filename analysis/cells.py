@@ -8,6 +8,16 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+# Two float32 results may lie this many times further apart than the rounding that a small sample showed.
+ROUNDING_MARGIN = 8
+# Each check's attribute. Its tolerance is `tolerance_` and its name, and any test in float64 adds `_float64`.
+CHECKS = {
+    "identity": "identity_error",
+    "causal_prefix": "causal_prefix_error",
+    "engines": "engine_difference",
+    "states": "state_difference",
+}
+
 
 class ResultError(ValueError):
     """Results are missing, damaged or unfit for what was asked."""

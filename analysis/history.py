@@ -62,6 +62,11 @@ class Observed(StageEvent):
     device: str
     commit: str | None
     weights: str | None = None  # a checksum, by which a copy of the model is known
+    blocks: int | None = None
+    takes_positions: bool | None = None
+    one_stream: bool | None = None
+    future_effect: float | None = None
+    input_effect: float | None = None
     reduced: bool
     deviations: list[str]
 

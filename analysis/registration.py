@@ -17,6 +17,7 @@ class FrozenModel(BaseModel):
     location: str | None  # none for the rehearsal model, which moves with the install
     revision: str
     requested: str | None
+    chat_template: str | None = None  # its hash, if the run uses it
 
 
 class Amendment(BaseModel):

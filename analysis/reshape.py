@@ -11,7 +11,6 @@ import pandas as pd
 import xarray as xr
 
 from .cells import ResultError
-from .patches import recipient
 from .runs import Run
 
 
@@ -23,7 +22,7 @@ def tidy(dataset: xr.Dataset, *names: str) -> pd.DataFrame:
     """
     if not isinstance(dataset, xr.Dataset):
         raise ResultError('tidy takes one result and a variable\'s name, as in tidy(run.patching, "patched_logp").')
-    if not names or not set(names) <= set(dataset.data_vars):
+    if not names or not all(isinstance(name, str) and name in dataset.data_vars for name in names):
         raise ResultError(f"Name one or more of this result's variables: {', '.join(map(str, dataset.data_vars))}.")
     dims = dataset[names[0]].dims
     if other := next((name for name in names if set(dataset[name].dims) != set(dims)), None):
@@ -31,13 +30,23 @@ def tidy(dataset: xr.Dataset, *names: str) -> pd.DataFrame:
     columns = {}
     for name, values in dataset.reset_coords().data_vars.items():
         if name in dataset.coords or _is_text(values):
-            beside = recipient(values) if "condition" in values.dims and "direction" in dims else values
+            beside = values if "condition" in dims else _recipients(values, dataset)
             if set(beside.dims) <= set(dims) and name not in names:
                 columns[name] = beside
     cells = xr.Dataset(columns | {name: dataset[name].reset_coords(drop=True) for name in names})
     table = cells.to_dataframe(dims).reset_index() if dims else cells.expand_dims("row").to_dataframe()
     stamp = {key: dataset.attrs[key] for key in ("model", "evidence") if key in dataset.attrs and key not in table}
     return table.assign(**stamp).reset_index(drop=True)
+
+
+def _recipients(values: xr.DataArray, dataset: xr.Dataset) -> xr.DataArray:
+    """For each direction, the value in the condition that receives the patch, if the dataset still has that."""
+    if "condition" not in values.dims or "direction" not in dataset.coords:
+        return values
+    conditions = dataset["direction"].reset_coords(drop=True).str.replace(".*_to_", "")
+    if not conditions.isin(values["condition"]).all():
+        return values
+    return values.sel(condition=conditions).drop_vars("condition")
 
 
 def _is_text(values: xr.DataArray) -> bool:
@@ -50,18 +59,25 @@ def combine(runs: Iterable[Run | str | Path], result: str | None = None) -> xr.D
     `result` names the result. By default it is each run's `patching`, or else its `current` one. Where a run
     lacks a label that another has, its numbers are NaN and its text is empty.
     """
-    opened = [run if isinstance(run, Run) else Run(run) for run in runs]
-    paths = [run.path.resolve() for run in opened]
-    if not opened or len(set(paths)) < len(paths):
-        raise ResultError("combine takes a list of runs, each of them once.")
+    if isinstance(runs, Run | str | Path) or not (runs := list(runs)):
+        raise ResultError('combine takes a list of runs, as in combine(["runs/a", "runs/b"]).')
+    every = [run if isinstance(run, Run) else Run(run) for run in runs]
+    by_path = {run.path.resolve(): run for run in every}  # runs/latest repeats one of them
+    paths, opened = list(by_path), list(by_path.values())
     datasets = [_result(run, result) for run in opened]
     if len(types := dict.fromkeys(dataset.attrs["result"] for dataset in datasets)) > 1:
         raise ResultError(f"These are different types of result ({', '.join(types)}). Name one with result=.")
     names = [path.name for path in paths]
     names = names if len(set(names)) == len(names) else [str(run.path) for run in opened]
-    blanks = {name: "" for dataset in datasets for name, values in dataset.data_vars.items() if _is_text(values)}
-    options: dict[str, Any] = {"data_vars": "all", "coords": "different", "compat": "equals", "join": "exact"}
-    combined = xr.concat(_aligned(datasets, blanks), "run", fill_value=blanks, **options).assign_coords(run=names)
+    blanks = {
+        name: "" for each in datasets for name, values in each.reset_coords().data_vars.items() if _is_text(values)
+    }
+    along = list(dict.fromkeys(name for dataset in datasets for name in dataset.coords if name not in dataset.dims))
+    combined = xr.concat(_aligned(datasets, blanks), "run", data_vars="all", join="exact", fill_value=blanks)
+    for name in along:  # such as answer_sign, which needs no run dimension where the runs agree
+        first = combined[name].isel(run=0)
+        combined = combined.assign_coords({name: first if (combined[name] == first).all() else combined[name]})
+    combined = combined.assign_coords(run=names)
     combined.attrs = {}
     for key in dict.fromkeys(key for dataset in datasets for key in dataset.attrs):
         values = [dataset.attrs.get(key) for dataset in datasets]
@@ -84,7 +100,9 @@ def _result(run: Run, name: str | None) -> xr.Dataset:
 def _aligned(datasets: list[xr.Dataset], blanks: dict[Any, str]) -> list[xr.Dataset]:
     """On the union of their labels, in the order of first use. xarray's own join would sort them."""
     indexed = [
-        dataset.assign_coords({dim: range(size) for dim, size in dataset.sizes.items() if dim not in dataset.coords})
+        dataset.reset_coords().assign_coords(
+            {dim: range(size) for dim, size in dataset.sizes.items() if dim not in dataset.coords}
+        )
         for dataset in datasets
     ]
     labels: dict[Any, dict[Any, None]] = {}

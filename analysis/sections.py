@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from .cells import CHECKS
+
 
 @dataclass(frozen=True)
 class Heading:
@@ -93,16 +95,19 @@ def stamp(dataset: xr.Dataset) -> list[Part]:
 
 def numerical_checks(dataset: xr.Dataset, **more: tuple[float, float]) -> Table:
     attrs = dataset.attrs
-    checks = {
-        "identity patch (nats)": (attrs["identity_error"], attrs["tolerance_identity"]),
-        "causal prefix (logits)": (attrs["causal_prefix_error"], attrs["tolerance_causal_prefix"]),
-        "tree against literal engine (nats)": (attrs["engine_difference"], attrs["tolerance_engines"]),
-        "the same, in states and norms (relative)": (
-            attrs.get("state_difference") or np.nan,
-            attrs["tolerance_engines"],
-        ),
-        **{name.replace("_", " "): pair for name, pair in more.items()},
+    names = {
+        "identity": "identity patch (nats)",
+        "causal_prefix": "causal prefix (logits)",
+        "engines": "tree against literal engine (nats)",
+        "states": "the same, in states and norms (relative)",
     }
+    checks = {}
+    for check, key in CHECKS.items():
+        checks[names[check]] = attrs.get(key, np.nan), attrs.get(f"tolerance_{check}")
+        checks[f"{names[check]}, in float64"] = attrs.get(f"{key}_float64", np.nan), attrs.get(f"tolerance_{check}")
+    for key, name in {"probe_future": "later tokens' effect", "probe_inputs": "our positions and mask"}.items():
+        checks[f"at loading: {name} (relative)"] = attrs.get(key, np.nan), attrs.get("tolerance_probe")
+    checks |= {name.replace("_", " "): pair for name, pair in more.items()}
     rows = [(name, f"{seen:.2g}", f"{limit:g}") for name, (seen, limit) in checks.items() if not np.isnan(seen)]
     caption = f"Numerical checks ({attrs['engine']} engine; {attrs['numerics']})"
     return Table("checks", caption, pd.DataFrame(rows, columns=["check", "largest error", "tolerance"]))

@@ -30,7 +30,7 @@ from patchstudy.study.v4 import measure as v4
 from patchstudy.study.v4 import prompts
 from patchstudy.study.v4.design import Design
 from patchstudy.study.v4.kind import V4
-from patchstudy.traces import local
+from patchstudy.traces import devices, local
 from patchstudy.traces.checkpoint import Checkpoint
 from patchstudy.traces.engine import Engine
 from patchstudy.traces.job import Job
@@ -52,9 +52,15 @@ def load(name: str, blocks: int | None, device: str, scratch: Path) -> tuple[Che
     config.save_pretrained(scratch)
     for path in REHEARSAL.glob("tokenizer*"):  # a token a word, much as Gemma's gives
         shutil.copy(path, scratch)
+    checkpoint = Model.named(str(scratch)).checkpoint()
+    if checkpoint.memory > (free := devices.free_memory(device)):
+        sys.exit(
+            f"{name} needs {checkpoint.memory / 1e9:.0f} GB, and {device} has {free / 1e9:.0f} free. "
+            "Add --blocks N (with make test-gpu: BLOCKS=N)."
+        )
     with torch.device(device):
         module = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    return Model.named(str(scratch)).checkpoint(), local.Local(module)
+    return checkpoint, local.Local(module)
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
@@ -82,7 +88,7 @@ def whole_process(name: str, device: str, scratch: Path) -> float:
 
 
 def measure(options: argparse.Namespace, scratch: Path) -> None:
-    design, device = V4.built_in(), local.choose_device(options.device)
+    design, device = V4.built_in(), devices.choose_device(options.device)
     rows = {}
     if options.model not in SHAPES and not options.tree_only:
         rows["whole `explore` process"] = whole_process(options.model, device, scratch), "all", None

@@ -62,11 +62,12 @@ def check(
     demonstrations: Place | None = None,
     facts: Place | None = None,
     wordings: Place | None = None,
+    chat: bool | None = None,
     **options: Any,
 ) -> Findings:
     """Show the prompts, their alignment, the memory needed and the stamp to expect, without weights."""
     files = _v4(families, demonstrations) | {"facts.csv": facts, "wordings.txt": wordings}
-    request = calls.request(run, model, study, options, files)
+    request = calls.request(run, model, study, options, files, {"chat": chat})
     if request.run and is_run(folder := paths.followed(request.run)):
         return Findings(checking.check(kind_of(Run(folder)), request))
     return Findings(checking.check(kind_for(request.study, ADDRESS if facts or wordings else V4), request))
@@ -80,11 +81,12 @@ def dev_gate(
     study: Place | None = None,
     families: Place | None = None,
     demonstrations: Place | None = None,
+    chat: bool | None = None,
     latest: bool = False,
     **options: Any,
 ) -> Run:
     """Freeze a study, and gate each model on its development families. A failed gate is a result, not an error."""
-    request = calls.request(run, model, study, options, _v4(families, demonstrations))
+    request = calls.request(run, model, study, options, _v4(families, demonstrations), {"chat": chat})
     return driver.first_stage(_begin(V4, request))
 
 

@@ -7,11 +7,12 @@ os.environ["NDIF_HOST"] = "http://127.0.0.1:9"
 os.environ.pop("NDIF_API_KEY", None)
 os.environ.pop("PATCHSTUDY_DEBUG", None)
 
+import filelock
 import pytest
 from hypothesis import settings
 
 import tiny
-from support import ok
+from support import ok, small_study
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -91,9 +92,20 @@ def failed(_failed, tmp_path):
     return shutil.copytree(_failed, tmp_path / "failed")
 
 
+@pytest.fixture
+def small_failed(model):
+    """The same for a study of one construction, which maps quickly."""
+    ok("dev-gate", "--run", "failed", "--study", small_study("small", "passive"), "--model", model())
+    return "failed"
+
+
 @pytest.fixture(scope="session")
 def geographer(tmp_path_factory):
-    return tiny.geographer(tmp_path_factory.mktemp("geographer"))
+    """Trained once for all workers."""
+    root = tmp_path_factory.getbasetemp()
+    folder = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "geographer"
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        return folder if folder.exists() else tiny.geographer(folder)
 
 
 @pytest.fixture(scope="session")

@@ -23,7 +23,7 @@ class Hooked:
             folder, dtype=torch.float32, attn_implementation="eager"
         ).requires_grad_(False)
         body = self.model.base_model
-        body = getattr(body, "language_model", body)
+        body = getattr(body, "language_model", getattr(body, "decoder", body))
         self.blocks = body.h if hasattr(body, "h") else body.layers
 
     def forward(self, tokens, positions=None, layer=0, at=0, state=None, before=False):

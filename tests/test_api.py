@@ -21,7 +21,7 @@ import xarray as xr
 from patchstudy import analysis, study
 from patchstudy.study.cli import app
 from patchstudy.traces.local import Local
-from support import PAIRS, REHEARSAL, ROOT, edit, fail_on_call, load, outcomes, refused, write
+from support import PAIRS, REHEARSAL, ROOT, edit, fail_on_call, load, outcomes, refused, small_study, write
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +75,7 @@ def test_a_users_own_model_is_shared_and_left_as_it_was(confirmed):
     loaded = study.load_model(module, tokenizer)
     run = study.confirm(study.dev_gate("run", model=loaded))
     xr.testing.assert_equal(run.patching, load(confirmed, "confirmation"))
-    assert run.patching.attrs["model"] == "rehearsal (in memory)"
+    assert run.patching.attrs["model"] == "rehearsal (in memory)" and "dry run" in run.patching.attrs["deviations"]
     assert module.training and module.config._attn_implementation == "sdpa" and module.lm_head.weight.requires_grad
     assert {name: set(vars(child)) for name, child in module.named_modules()} == before
     assert loaded.backend.module.lm_head.weight.data_ptr() == module.lm_head.weight.data_ptr()
@@ -166,7 +166,10 @@ def test_tidy_gives_each_cell_its_labels_and_the_recipients_text(confirmed, addr
     assert len(analysis.tidy(result, "effect_mean", "effect_low", "effect_high")) == 30
     for dataset in (load(confirmed, "development"), load(addressed, "address")):
         assert all(len(analysis.tidy(dataset, name)) == values.size for name, values in dataset.data_vars.items())
-    for names in (["absent"], ["patched_logp", "effect_mean"], []):
+    one_way = analysis.tidy(result.sel(direction="clean_to_gap"), "patched_logp")
+    assert not one_way["prompt"].str.contains(",").any()
+    assert "prompt" not in analysis.tidy(result.sel(condition=["clean"]), "patched_logp")
+    for names in (["absent"], [["patched_logp"]], ["patched_logp", "effect_mean"], []):
         with pytest.raises(analysis.ResultError):
             analysis.tidy(result, *names)
 
@@ -189,3 +192,13 @@ def test_combine_keeps_each_runs_stamp_and_invents_no_cell(confirmed, failed):
     np.testing.assert_array_equal(gates["passed"], [[1, np.nan], [np.nan, 0]])
     with pytest.raises(analysis.ResultError, match="different types"):
         analysis.combine([confirmed, study.run_surprisal("s", model="rehearsal", items=write("i.csv", PAIRS))])
+
+
+def test_combine_takes_studies_of_different_shapes_in_any_order():
+    edit(f"{small_study('draws')}/study.toml", "random_directions = 1", "random_directions = 2")
+    for name in ("draws", small_study("passive", "passive")):
+        study.explore(study.dev_gate(f"runs/{name}", study=name, model="rehearsal"))
+    for runs in (sorted(Path("runs").glob("[!.]*")), ["runs/passive", "runs/draws"]):
+        both = analysis.combine(runs)
+        assert both.sizes["run"] == 2 and both["random_logp"].sel(run="passive").isnull().all()
+        assert both["answer_sign"].sel(run="passive", construction="passive", question="agent") == -1

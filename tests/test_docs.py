@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shlex
 import subprocess
 
@@ -10,6 +11,7 @@ import nbformat
 import pytest
 
 from patchstudy import analysis
+from patchstudy.traces import architectures
 from support import PAIRS, ROOT, ok, write
 
 
@@ -54,3 +56,8 @@ def test_links_between_the_docs_lead_somewhere():
     pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
     targets = [page.parent / link for page in pages for link in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text())]
     assert targets and [target for target in targets if not target.exists()] == []
+
+
+def test_the_manual_lists_the_table_of_architectures(capsys):
+    runpy.run_path(architectures.__file__, run_name="__main__")
+    assert capsys.readouterr().out in (ROOT / "docs" / "models.md").read_text()

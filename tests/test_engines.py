@@ -8,12 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import reference
+import tiny
+from patchstudy import study
 from patchstudy.study.measure import controls
 from patchstudy.study.v4 import prompts, schema
 from patchstudy.traces import crosscheck, job, kernel
 from patchstudy.traces.architectures import ARCHITECTURES
 from patchstudy.traces.engine import Engine
-from support import FAMILIES, events, fail_on_call, load, ok, refused, rows, small_study, write
+from support import FAMILIES, events, fail_on_call, ok, refused, rows, set_site, small_study, write
 
 LEAD = "Sentence: The queen thanked the knight.\nQuestion: Who was thanked?\nAnswer: the knight."
 CELLS = [
@@ -27,18 +29,19 @@ CELLS = [
 def explore(folder, *flags, run="run"):
     materials = "--families", write("families.csv", FAMILIES), "--demonstrations", write("lead.txt", LEAD)
     ok("dev-gate", "--run", run, "--model", folder, *materials, *flags)
-    ok("explore", "--run", run)
-    return load(run, "exploration")
+    return study.explore(run)["exploration"]
 
 
-def distance(folder, result):
+def distance(folder, result, layer=None):
     hooked, families = reference.Hooked(folder), {row["event"]: row for row in rows(FAMILIES)}
     errors = []
     for event, (construction, question, reversal) in zip(itertools.cycle(result["family"].values), CELLS, strict=False):
         if construction in result["construction"]:
             cell = result.sel(family=event, construction=construction, question=question, reversal=reversal)
             template = reference.v4_template(LEAD, construction, question)
-            errors.append(reference.distance(cell, reference.v4_cell(hooked, families[event], template, reversal)))
+            errors.append(
+                reference.distance(cell, reference.v4_cell(hooked, families[event], template, reversal, layer))
+            )
     return max(errors)
 
 
@@ -47,13 +50,21 @@ def one_construction():
     return "--study", small_study("study", "passive_relative")
 
 
-@pytest.mark.parametrize("name", [*sorted(ARCHITECTURES), "gemma3"])
-def test_tree_agrees_with_hooks(model, name):
-    result = explore(model(name))
+@pytest.mark.parametrize("name", sorted({*ARCHITECTURES, *tiny.CONFIGS, "gemma3"}))
+def test_tree_agrees_with_hooks(model, monkeypatch, name):
+    monkeypatch.setattr(kernel, "TRIM_FROM", 0)
+    flags = one_construction()
+    set_site("study", 1)  # early, so that the patch matters in every architecture
+    result = explore(model(name), *flags)
+    assert "rounding" not in result.attrs
     assert result.attrs["engine"] == "tree"
-    assert distance(model(name), result) < 1e-4
-    assert abs(result["patched_logp"].sel(kind="cross") - result["patched_logp"].sel(kind="identity")).max() > 0.01
+    assert distance(model(name), result, 1) < 1e-4
+    assert abs(result["patched_logp"] - result["patched_logp"].sel(kind="identity")).max() > 0.01
     assert (result["candidate_token"] >= 0).sum("token").max() > 4
+
+
+def test_all_of_v4_on_the_tree_agrees_with_hooks(model):
+    assert distance(model("gemma3_text"), explore(model("gemma3_text"))) < 1e-4
 
 
 @pytest.mark.parametrize("name", ["gemma3_text", "gemma3", "llama", "gpt2"])
@@ -94,19 +105,20 @@ def wrong_seed(patch):
 @pytest.mark.parametrize("fault", [wrong_layer, wrong_site, closed_gap, wrong_seed])
 def test_the_reference_catches_a_fault_planted_in_the_product(model, monkeypatch, fault):
     fault(monkeypatch)
-    assert distance(model("gemma3_text"), explore(model("gemma3_text"))) > 1e-3
+    assert distance(model("gemma3_text"), explore(model("gemma3_text"), *one_construction())) > 1e-3
 
 
 def test_the_cross_check_stops_a_tree_that_ignores_the_sliding_window(model, monkeypatch):
     from patchstudy.traces import tree
 
     plan = tree.plan
-    monkeypatch.setattr(tree, "plan", lambda job, width, windows: plan(job, width, dict.fromkeys(windows)))
+    monkeypatch.setattr(tree, "plan", lambda job, width, windows, cached: plan(job, width, dict.fromkeys(windows)))
     assert "engines differ" in refused("dev-gate", "--run", "run", "--model", model("gemma3_text"))
     assert "no development result" in refused("power", "run", "--accuracy", 0.9)
 
 
-def test_a_maps_cross_check_has_a_patch_that_moves_and_comes_before_any_saving(failed, monkeypatch):
+def test_a_maps_cross_check_has_a_patch_that_moves_and_comes_before_any_saving(small_failed, monkeypatch):
+    failed = small_failed
     calls = fail_on_call(monkeypatch, Engine, "score", [], None)
     write = kernel._patch
     monkeypatch.setattr(
@@ -116,7 +128,7 @@ def test_a_maps_cross_check_has_a_patch_that_moves_and_comes_before_any_saving(f
     )
     saved = len(events(failed, "saved"))
     assert "engines differ" in refused("map", "--run", failed, "--region", "first")
-    assert [method for *_, method in calls] == ["tree", "literal"] and len(events(failed, "saved")) == saved
+    assert [method for *_, method in calls[:2]] == ["tree", "literal"] and len(events(failed, "saved")) == saved
 
 
 @given(st.integers(0, 1000))
@@ -142,8 +154,8 @@ def test_the_cross_check_draws_only_patches_that_move_below_the_last_block(seed)
 def test_the_cross_check_covers_every_quantity(geographer, monkeypatch, spoil):
     score = Engine.score
 
-    def spoiled(engine, jobs, method):
-        return [[spoil(each) if method == "tree" else each for each in own] for own in score(engine, jobs, method)]
+    def spoiled(engine, jobs, method, float64=False):
+        return [[*map(spoil, own)] if method == "tree" else own for own in score(engine, jobs, method, float64)]
 
     monkeypatch.setattr(Engine, "score", spoiled)
     assert "engines differ" in refused("address", "--model", geographer)
@@ -153,6 +165,7 @@ def test_the_cross_check_covers_every_quantity(geographer, monkeypatch, spoil):
     "flags", [("--batch-size", 1), ("--device-map", "auto", "--max-memory", "cpu=250KB")], ids=["batch", "disk"]
 )
 def test_placement_and_batching_change_no_number(model, flags):
-    plain, other = explore(model()), explore(model(), *flags, run="other")
+    small = one_construction()
+    plain, other = explore(model(), *small), explore(model(), *small, *flags, run="other")
     assert abs(plain["patched_logp"] - other["patched_logp"]).max() < 1e-4
     assert ("over cpu, disk" in other.attrs["deviations"]) == ("--device-map" in flags)

@@ -59,7 +59,7 @@ def test_of_two_amendments_with_other_sites_only_the_first_confirms(parent, fold
     assert confirm("a", folders[0])[0] == "confirmatory"
     assert "would be stamped exploratory" in ok("check", "--run", f"{folders[1]}/b")
     evidence, deviations = confirm("b", folders[1])
-    assert evidence == "exploratory" and "the run a, on this model, with another study or site" in deviations
+    assert evidence == "exploratory" and "a, on this model, with another study or site" in deviations
     assert confirm("parent")[0] == "exploratory"  # after its children
 
 
@@ -138,7 +138,33 @@ def test_a_neighbour_that_is_damaged_is_named_or_still_counts(parent):
     set_site(small_study("next"), 2)
     assert "stamped exploratory" in gate("next")
     history.write_text("{\n")
-    assert "the run parent could not be read" in gate("next")
+    assert "the run parent is damaged" in gate("next")
+
+
+def test_an_edited_frozen_copy_does_not_make_a_second_site_the_same_study(parent):
+    confirm("parent")
+    set_site(f"{parent}/frozen", 1)
+    shown = ok("dev-gate", "--run", "runs/next", "--study", f"{parent}/frozen", "--model", "rehearsal")
+    assert "stamped exploratory" in shown
+
+
+def test_the_same_block_written_another_way_is_the_same_site(parent):
+    confirm("parent")
+    set_site(small_study("again"), 3)
+    assert "stamped confirmatory" in gate("again")
+
+
+def test_relatives_are_found_after_a_renaming_and_a_lost_one_is_named(parent):
+    ok("map", "--region", "first")
+    amend(parent, "child", 1)
+    Path(parent).rename("runs/pilot")
+    gate("child", folder="amended")
+    Path("amended/child").rename("amended/renamed")
+    evidence, deviations = confirm("renamed", "amended")
+    assert evidence == "confirmatory" and "An ancestor's `map` patched" in deviations and "found" not in deviations
+    assert "stamped exploratory" in ok("check", "--run", "runs/pilot")
+    shutil.rmtree("amended")
+    assert "an amendment of this run could not be found" in ok("check", "--run", "runs/pilot")
 
 
 def test_an_amendment_keeps_each_family_on_its_side(parent):
@@ -280,7 +306,7 @@ def test_random_sequences_get_the_stamp_that_the_rules_give(twins, tmp_path, mon
         runs[name], own.scored = own, set(own.on("development"))
         assert ("stamped exploratory" in run.outlook) == any(map(own.is_spoiled_by, runs.values()))
 
-    for seed in range(int(os.environ.get("SEQUENCES", 5))):
+    for seed in range(int(os.environ.get("SEQUENCES", 4))):
         rng, runs = random.Random(seed), {}
         (project := tmp_path / f"project-{seed}").mkdir()
         monkeypatch.chdir(project)

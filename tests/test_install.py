@@ -33,8 +33,9 @@ def test_the_wheel_holds_every_file_and_runs_the_rehearsal(source):
     [wheel] = Path("dist").resolve().iterdir()
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name} == expected
     command = install(wheel, Path("venv").resolve())
-    run(command, "dev-gate", "--model", "rehearsal")
-    run(command, "confirm")
+    run(
+        command.with_name("python"), "-c", "from patchstudy import study as s; s.confirm(s.dev_gate(model='rehearsal'))"
+    )
     assert load("runs/latest", "confirmation").attrs["interventions"] == 768
 
 

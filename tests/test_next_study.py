@@ -117,7 +117,8 @@ def test_an_amendment_keeps_its_lineage_and_is_not_called_v4(failed):
     assert lineage["seen"] == run["development"]["family"].values.tolist()
 
 
-def test_families_that_any_ancestor_saw_are_not_confirmatory(passed):
+def test_families_that_any_ancestor_saw_are_not_confirmatory():
+    ok("dev-gate", "--run", passed := "passed", "--study", small_study("study"), "--model", "rehearsal")
     ok("amend", passed, "early", "--reason", "forked before its parent was confirmed")
     ok("dev-gate", "--run", "early-run", "--study", "early", "--model", "rehearsal")
     ok("confirm", "--run", passed)
@@ -158,7 +159,8 @@ def test_an_exploration_of_an_earlier_model_of_the_ladder_is_not_current(model, 
     assert "audit passed" in ok("audit")
 
 
-def test_the_maps_cell_at_the_site_is_explores_result(failed):
+def test_the_maps_cell_at_the_site_is_explores_result(small_failed):
+    failed = small_failed
     ok("explore", "--run", failed)
     assert "EXPLORATORY" in ok("map", "--run", failed)
     ok("map", "--run", failed, "--region", "first", "--controls")
@@ -172,7 +174,8 @@ def test_the_maps_cell_at_the_site_is_explores_result(failed):
     ok("audit", failed)
 
 
-def test_a_map_at_another_region_agrees_with_hooks(failed, model):
+def test_a_map_at_another_region_agrees_with_hooks(small_failed, model):
+    failed = small_failed
     ok("map", "--run", failed, "--region", "second", "--controls")
     cell = (
         load(failed, "map")

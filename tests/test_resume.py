@@ -11,13 +11,14 @@ import filelock
 import pytest
 import xarray as xr
 
-from patchstudy.study.record import storage
+from patchstudy.study.errors import TimeLimit
+from patchstudy.study.record import limit, storage
 from patchstudy.traces.engine import Engine
-from support import edit, events, fail_on_call, load, ok, outcomes, refused, throw
+from support import edit, events, fail_on_call, load, ok, outcomes, refused, set_families, small_study, throw
 
 # One interpreter forks every attempt, so that torch is imported once. It has run no threads by then.
 KILLER = """
-import itertools, json, os, random, signal, sys
+import gc, itertools, json, os, random, signal, sys
 import nnsight, transformers.models.gemma3.modeling_gemma3, transformers.models.auto.modeling_auto, torch
 from patchstudy.study.cli import app
 import patchstudy.study.api, patchstudy.traces.engine, patchstudy.traces.local
@@ -35,9 +36,10 @@ def attempt(command, point):
     os.fsync, os.replace = dying(os.fsync), dying(os.replace)
     os._exit(app(command, standalone_mode=False) or 0)
 
+gc.freeze()
 rng, kills = random.Random(0), []
 for run in itertools.count():
-    for command in (["dev-gate", "--model", "rehearsal"], ["confirm"]):
+    for command in (["dev-gate", "--model", "rehearsal", "--study", "study"], ["confirm"]):
         while status := attempt([*command, "--run", f"run{run}"], rng.randint(1, 36) if len(kills) < 20 else 0):
             assert status == -signal.SIGKILL, status
             kills.append(command[0])
@@ -53,7 +55,10 @@ def assert_same_as_unbroken(run, unbroken):
     assert "audit passed" in ok("audit", run)
 
 
-def test_killed_at_twenty_seeded_points(confirmed):
+def test_killed_at_twenty_seeded_points():
+    set_families(small_study("study"), range(12))
+    ok("dev-gate", "--run", confirmed := "unbroken", "--study", "study", "--model", "rehearsal")
+    ok("confirm")
     done = subprocess.run([sys.executable, "-c", KILLER], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     kills, runs = json.loads(Path("kills.json").read_text()), list(Path().glob("run[0-9]*"))
@@ -118,6 +123,18 @@ def test_the_time_limit_stops_each_attempt_and_each_makes_progress(confirmed):
     xr.testing.assert_allclose(
         load("run", "development")["margin"], load(confirmed, "development")["margin"], atol=1e-4
     )
+
+
+def test_time_in_a_servers_queue_does_not_count(monkeypatch):
+    now = [0]
+    monkeypatch.setattr(limit.time, "monotonic", lambda: now[0])
+    clock = limit.Clock(minutes=1)
+    for now[0], is_waiting in ((30, True), (500, True), (1000, False), (1029, False)):
+        clock.stop_if_late()
+        clock.set_waiting(is_waiting)
+    now[0] = 1030
+    with pytest.raises(TimeLimit):
+        clock.stop_if_late()
 
 
 def test_a_damaged_saved_part_is_scored_again(passed, confirmed, monkeypatch):

@@ -62,7 +62,7 @@ def test_a_project_audits_and_carries_on_after_a_journey(project, monkeypatch, t
     edit("child/families.csv", "dentist", "doctor")
     assert "the families" in refused("confirm")
     edit("child/families.csv", "doctor", "dentist")
-    assert "its ancestor, the run parent" in ok("confirm")
+    assert "its ancestor, the run ../elsewhere/parent" in ok("confirm")
     assert load("runs/latest", "confirmation").attrs["evidence"] == "exploratory"
     ok("dev-gate", "--study", "child", "--model", "model")
     assert [path.name for path in Path("runs").glob("v4-*")] == [name]

@@ -26,15 +26,60 @@ VISION = {
     "num_attention_heads": 2,
     "image_size": 32,
 }
+PLAIN = {name: value for name, value in TEXT.items() if name != "head_dim"}
+UNGROUPED = {name: value for name, value in PLAIN.items() if name != "num_key_value_heads"}
+GPT = {"n_embd": 32, "n_layer": 8, "n_head": 4, "initializer_range": 0.25}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+FALCON = {name: value for name, value in UNGROUPED.items() if name != "intermediate_size"}
+# A name is a model_type, and then any variant after a colon. Each has its architecture's quirks switched on.
 CONFIGS = {
-    "llama": TEXT,
-    "mistral": TEXT | {"sliding_window": 24},
-    "qwen2": TEXT | WINDOWED | {"use_sliding_window": True},
-    "qwen3": TEXT | WINDOWED | {"use_sliding_window": True},
-    "gemma2": GEMMA,
+    "cohere": PLAIN | {"logit_scale": 0.6, "use_qk_norm": True},
+    "falcon": FALCON,
+    "falcon:grouped": FALCON | {"new_decoder_architecture": True, "num_kv_heads": 2},
+    "gemma": TEXT,
+    "gemma2": GEMMA | {"final_logit_softcapping": 3.0},
     "gemma3_text": GEMMA,
-    "gpt2": {"n_embd": 32, "n_layer": 8, "n_head": 4, "initializer_range": 0.25},
+    "gpt2": GPT | {"scale_attn_by_inverse_layer_idx": True, "initializer_range": 0.5},
+    "gpt_neox": UNGROUPED,
+    "gptj": GPT | {"rotary_dim": 4},
+    "granite": PLAIN | {"logits_scaling": 2.0, "residual_multiplier": 0.5, "attention_multiplier": 0.3},
+    "llama": TEXT | {"sliding_window": 7},  # which it ignores
+    "mistral": TEXT | {"sliding_window": 24},
+    "mixtral": TEXT | {"sliding_window": 24, "num_local_experts": 4},
+    "olmo": PLAIN | {"clip_qkv": 2.0},
+    "olmo2": PLAIN,
+    "opt": FALCON | {"ffn_dim": 48, "init_std": 0.25, "word_embed_proj_dim": 32},
+    "opt:350m": FALCON
+    | {
+        "ffn_dim": 48,
+        "init_std": 0.25,
+        "word_embed_proj_dim": 16,
+        "num_hidden_layers": 4,
+        "do_layer_norm_before": False,
+    },
+    "phi": PLAIN | {"qk_layernorm": True},
+    "phi3": PLAIN | {"sliding_window": 24},
+    "qwen2": TEXT | WINDOWED | {"use_sliding_window": True},
+    "qwen2_moe": PLAIN | WINDOWED | EXPERTS | {"use_sliding_window": True, "shared_expert_intermediate_size": 16},
+    "qwen3": TEXT | WINDOWED | {"use_sliding_window": True},
+    "qwen3_moe": TEXT | EXPERTS | {"use_sliding_window": True, "sliding_window": 24},
+    "smollm3": PLAIN | WINDOWED | {"use_sliding_window": True},
+    "stablelm": PLAIN | {"use_parallel_residual": True, "qk_layernorm": True},
+}
+LITERAL = {
     "bloom": {"hidden_size": 32, "n_layer": 8, "n_head": 4, "initializer_range": 0.25},  # ALiBi
+    "falcon:alibi": FALCON | {"alibi": True},
+    "gemma3n_text": TEXT
+    | WINDOWED
+    | {
+        "hidden_size_per_layer_input": 8,
+        "num_kv_shared_layers": 0,
+        "laurel_rank": 4,
+        "vocab_size_per_layer_input": 1000,
+        "activation_sparsity_pattern": [0.0] * 8,
+    },
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2},
+    "openai-gpt": GPT,
 }
 
 
@@ -44,14 +89,17 @@ def rehearsal_tokenizer():
 
 def build(name, **changes):
     torch.manual_seed(0)
-    own = {"vocab_size": len(rehearsal_tokenizer()), "bos_token_id": 2, "eos_token_id": 1} | changes
+    own = {"vocab_size": len(rehearsal_tokenizer()), "bos_token_id": 2, "eos_token_id": 1, "pad_token_id": 0} | changes
     if name == "gemma3":
         config = transformers.Gemma3Config(
             text_config=GEMMA | own, vision_config=VISION, mm_tokens_per_image=4, initializer_range=0.25
         )
     else:
-        config = transformers.AutoConfig.for_model(name, **CONFIGS[name] | own)
-    return transformers.AutoModelForCausalLM.from_config(config)
+        config = transformers.AutoConfig.for_model(name.split(":")[0], **(CONFIGS | LITERAL)[name] | own)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    if (bias := model.get_output_embeddings().bias) is not None:
+        bias.data.normal_()
+    return model
 
 
 def save(model, folder, tokenizer=None):

@@ -10,17 +10,21 @@ from typing import Any
 import torch
 import transformers
 
+from .checkpoint import require_plain_causal
 from .job import EngineError
-from .local import checksum
-from .source import Source
+from .source import Source, adapter_refusal
+from .weights import checksum, has_adapter
 
 
 def borrow(module: Any, tokenizer: Any) -> Any:
     """A copy that shares the weights, so that tracing leaves the user's own model as it was."""
+    if has_adapter(module):
+        raise adapter_refusal("The model")
     if not (isinstance(module, transformers.PreTrainedModel) and module.get_output_embeddings() is not None):
         raise EngineError("Give a model's name, or a model from transformers' AutoModelForCausalLM and its tokenizer.")
     if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
         raise EngineError("A loaded model needs its tokenizer: load_model(model, tokenizer).")
+    require_plain_causal("The model", module.config)
     for path, child in module.named_modules():
         hooks = [*child._forward_hooks.values(), *child._forward_pre_hooks.values()]  # noqa: SLF001
         if any(not str(hook.__module__).startswith("transformers.") for hook in hooks):
@@ -28,7 +32,7 @@ def borrow(module: Any, tokenizer: Any) -> Any:
     shared = {id(weight): torch.nn.Parameter(weight.data, requires_grad=False) for weight in module.parameters()}
     twin = copy.deepcopy(module, shared)
     twin.set_attn_implementation("eager")
-    return twin
+    return twin.to("cpu") if twin.device.type == "mps" else twin
 
 
 def identify(module: Any, tokenizer: Any) -> Source:

@@ -1,17 +1,18 @@
-"""What can be known about a model without its weights."""
+"""What can be known about a model without its weights, and the models that this rules out."""
 
 from __future__ import annotations
 
-import inspect
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers.utils import find_adapter_config_file
 
-from .architectures import ARCHITECTURES
+from .architectures import Architecture, architecture_of, windows
 from .job import EngineError
-from .source import Source
+from .source import Source, adapter_refusal, quiet_hub
 
 
 @dataclass(frozen=True)
@@ -19,18 +20,14 @@ class Checkpoint:
     source: Source
     tokenizer: Any
     architecture: str
+    runs_as_tree: bool
     blocks: int
     width: int
     vocabulary: int
     context: int | None  # the most positions that it was built for
     parameters: int
-    takes_positions: bool  # false for recurrent and ALiBi models, where a gap simply closes
     windows: dict[str, int | None]
-    layout: dict[str, Any]  # module paths for the kernel
-
-    @property
-    def runs_as_tree(self) -> bool:
-        return self.architecture in ARCHITECTURES
+    layout: dict[str, Any]  # for the kernel: module paths, and which shortcuts hold
 
     @property
     def memory(self) -> float:
@@ -38,57 +35,88 @@ class Checkpoint:
         return 4 * self.parameters * 1.05 + 1e9
 
 
+@quiet_hub()
 def read_checkpoint(source: Source) -> Checkpoint:
     transformers.logging.set_verbosity_error()
+    where = {"revision": source.commit, "trust_remote_code": False}  # left unset, transformers would ask
     try:
-        config = transformers.AutoConfig.from_pretrained(source.location, revision=source.commit)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source.location, revision=source.commit)
+        if find_adapter_config_file(source.location, revision=source.commit):
+            raise adapter_refusal(source.location)
+        config = transformers.AutoConfig.from_pretrained(source.location, **where)
+        require_plain_causal(source.location, config)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source.location, **where)
         with torch.device("meta"):
-            module = transformers.AutoModelForCausalLM.from_config(config)
+            module = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
         return of_module(source, module, tokenizer)
+    except EngineError:
+        raise
     except Exception as error:  # transformers raises many types for a damaged or unsupported checkpoint
-        reason = str(error).strip().split("\n")[0] or type(error).__name__
+        if "trust_remote_code" in str(error):
+            raise EngineError(
+                f"{source.location} needs code of its own, which patchstudy never runs. "
+                "Use a version of it that transformers supports, or upgrade transformers."
+            ) from error
+        reason = " ".join(str(error).strip().split("\n\n")[0].split()) or type(error).__name__
         raise EngineError(
-            f"{source.location} cannot be read as a causal language model with a tokenizer: {reason}"
+            f"{source.location} cannot be read as a causal language model with a tokenizer: {reason:.300}"
         ) from error
 
 
+def require_plain_causal(name: str, config: Any) -> None:
+    """transformers would load each of these with a warning at most."""
+    if getattr(config, "is_encoder_decoder", False):
+        raise EngineError(f"{name} is an encoder-decoder model. Use a causal one, such as GPT-2 or Pythia.")
+    if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False):
+        raise EngineError(
+            f"{name} is a masked language model: each token sees those after it, so its scores are not "
+            "next-word probabilities. Use a causal model, such as GPT-2 or Pythia."
+        )
+    configs = config, config.get_text_config()
+    if any(getattr(each, key, None) for each in configs for key in ("quantization_config", "quantization")):
+        raise EngineError(
+            f"{name} is a quantised checkpoint, whose scores can be several nats from the float32 model's. "
+            "Use the unquantised one."
+        )
+
+
 def of_module(source: Source, module: Any, tokenizer: Any) -> Checkpoint:
+    if not getattr(tokenizer, "is_fast", False):
+        raise EngineError(
+            f"{source.location} has only a slow tokenizer, which cannot say which characters each token covers. "
+            "Save a fast one (a tokenizer.json) with the model, or use another model."
+        )
     text = module.config.get_text_config()
-    layout = _layout(module, text)
-    window = getattr(text, "sliding_window", None)
-    windows = {"full_attention": window}
-    if layout["mask_by_type"]:
-        windows = {kind: window if kind == "sliding_attention" else None for kind in text.layer_types}
+    row = architecture_of(text)
     return Checkpoint(
         source=source,
         tokenizer=tokenizer,
         architecture=text.model_type,
+        runs_as_tree=row is not None,
         blocks=text.num_hidden_layers,
         width=text.hidden_size,
         vocabulary=text.vocab_size,
         context=getattr(text, "max_position_embeddings", None),
         parameters=sum(parameter.numel() for parameter in module.parameters()),
-        takes_positions="position_ids" in inspect.signature(module.forward).parameters
-        and not getattr(text, "alibi", False),
-        windows=windows,
-        layout=layout,
+        windows=windows(row, text),
+        layout=_layout(module, text, row),
     )
 
 
-def _layout(module: Any, text: Any) -> dict[str, Any]:
+def _layout(module: Any, text: Any, row: Architecture | None) -> dict[str, Any]:
     paths = {child: path for path, child in module.named_modules()}
     decoder = module.get_decoder()  # in a multimodal model, the language model and not the vision tower
     stacks = [child for child in decoder.modules() if isinstance(child, torch.nn.ModuleList)]
     blocks = next((stack for stack in stacks if len(stack) == text.num_hidden_layers), None)
     if blocks is None:
         raise ValueError("it has no stack of decoder blocks")
-    known = ARCHITECTURES.get(text.model_type)
-    return {
-        "decoder": paths[decoder],
-        "blocks": paths[blocks],
-        "head": paths[module.get_output_embeddings()],
-        "attention": f"{paths[blocks]}.0.{known.attention}" if known else None,
-        "head_is_last": bool(known) and not getattr(text, "final_logit_softcapping", None),
-        "mask_by_type": bool(known and known.mask_by_type),
+    layout = {"decoder": paths[decoder], "blocks": paths[blocks], "head": paths[module.get_output_embeddings()]}
+    if not row:
+        return layout | {"attention": None, "head_is_last": False}
+    return layout | {
+        "attention": row.attention,
+        "mlp": row.mlp,
+        "trim": row.whole_mlp,
+        "tuples": row.tuples,
+        "head_is_last": getattr(text, row.after_head or "", None) is None,
+        "mask_by_type": row.window == "by type",
     }

@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from . import kernel, literal, tree
 from .checkpoint import Checkpoint
-from .job import Job, Score
+from .job import EngineError, Job, Score
+
+# As a share of what a token does to its own position's scores. Routed experts reach 1e-5 by rounding.
+PROBE_LIMIT, REDUCED_PROBE_LIMIT = 1e-3, 0.1
 
 
 class Backend(Protocol):
     @property
     def stems(self) -> dict[Any, Any]: ...
+    @property
+    def is_remote(self) -> bool: ...
+    @property
+    def revision(self) -> str | None:
+        """The hub revision by which that machine knows the model."""
+
     def call(self, function: Any, *arguments: Any) -> Any: ...
+    def in_float64(self) -> AbstractContextManager[None]: ...
     def hardware(self) -> dict[str, Any]: ...
     def checksum(self) -> str | None: ...
     def close(self) -> None: ...
@@ -27,27 +38,51 @@ class Numerics:
     dtype: str
     eager_attention: bool
     true_float32: bool  # its matrix products keep more bits than TF32 does
-    device: str
+    device: str  # or several, if its blocks are spread
     commit: str | None  # what the requested hub revision means in that machine's cache
+    takes_positions: bool  # false for recurrent and ALiBi models, where a gap simply closes
+    one_stream: bool  # a block gives one state for each token
+    future_effect: float  # of later tokens on earlier scores
+    input_effect: float  # of our positions and mask, against the model's own forward
 
 
 class Engine:
     def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
-        self.checkpoint, self.backend = checkpoint, backend
-        source = checkpoint.source
-        seen = backend.call(kernel.observe, checkpoint.layout, source.commit and source.location, source.requested)
-        # The probe's gain is 1 in float32 and 0 where its perturbation is rounded away.
-        exact = abs(seen["gain"] - 1) < 0.25
-        self.numerics = Numerics(seen["dtype"], seen["eager"], exact, seen["device"], seen["commit"])
+        """Probes the model, and refuses one that does not behave as a causal language model."""
+        self.checkpoint, self.backend, name = checkpoint, backend, checkpoint.source.location
+        tokens = [1 + index * (checkpoint.vocabulary - 2) // 16 for index in range(1, 13)]
+        hub_id = checkpoint.source.commit and name
+        self.numerics = Numerics(**backend.call(kernel.observe, checkpoint.layout, tokens, hub_id, backend.revision))
+        self.probe_limit = PROBE_LIMIT if self.numerics.true_float32 else REDUCED_PROBE_LIMIT
+        if self.numerics.future_effect > self.probe_limit:
+            raise EngineError(
+                f"{name} is not causal: a later token moves its earlier scores, so they are not next-word "
+                "probabilities. Use a causal model, such as GPT-2 or Pythia."
+            )
+        if self.numerics.input_effect > self.probe_limit:
+            raise EngineError(
+                f"{name} gives other scores with patchstudy's position ids and mask than by itself, "
+                "as when it counts positions from elsewhere than 0. Use another model."
+            )
 
-    def score(self, jobs: Sequence[Job], method: str) -> list[list[Score]]:
+    def score(self, jobs: Sequence[Job], method: str, float64: bool = False) -> list[list[Score]]:
         """Score jobs in one call to the backend. `method` is "tree" or "literal"."""
         model, backend = self.checkpoint, self.backend
-        layout = {**model.layout, "dtype": self.numerics.dtype}
+        if not self.numerics.one_stream and any(query.sites for job in jobs for query in job.queries):
+            raise EngineError(
+                f"The blocks of {model.source.location} do not give one state for each token, so it has no site to "
+                "patch. A gate and surprisal work; for patches, use another model."
+            )
+        layout = {**model.layout, "dtype": "float64" if float64 else self.numerics.dtype}
         if method == "tree":
-            plans = [tree.plan(job, model.width, model.windows) for job in jobs]
-            results = backend.call(kernel.run_tree, layout, [plan.message() for plan in plans], backend.stems)
+            # A server's sandbox puts all that we send on its first card, where a later block cannot use it.
+            spread = backend.is_remote and "," in self.numerics.device
+            layout["trim"] &= not spread
+            plans = [tree.plan(job, model.width, model.windows, cached=not spread) for job in jobs]
+            call = kernel.run_tree, layout, [plan.message() for plan in plans], {} if float64 else backend.stems
         else:
             plans = [literal.plan(job, model.width) for job in jobs]
-            results = backend.call(kernel.run_literal, layout, [plan.message() for plan in plans])
+            call = kernel.run_literal, layout, [plan.message() for plan in plans]  # type: ignore[assignment]
+        with backend.in_float64() if float64 else nullcontext():
+            results = backend.call(*call)
         return [plan.scores(result) for plan, result in zip(plans, results, strict=True)]

@@ -130,6 +130,10 @@ class Query:
         return [read for read in self.reads if isinstance(read, Candidate)]
 
     @property
+    def sites(self) -> list[Site]:
+        return [each.site for each in (*self.edits, *self.reads) if isinstance(each, Edit | Capture)]
+
+    @property
     def is_identity(self) -> bool:
         unchanged = (edit.toward is None and edit.donor == Span(self.prompt, edit.site.at) for edit in self.edits)
         return bool(self.edits) and all(unchanged)

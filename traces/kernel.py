@@ -20,33 +20,62 @@ if TYPE_CHECKING:
 TRIM_FROM = 256  # tokens in a forward; below that, trimming saves nothing
 
 
-def on_server(model: Any, function: Any, arguments: tuple[Any, ...]) -> Any:
+def on_server(model: Any, backend: Any, function: Any, arguments: tuple[Any, ...]) -> Any:
     """Run one of this module's functions as a single remote job."""
-    with model.session(remote=True):
+    with model.session(backend=backend):
         result = nnsight.save({"value": function(model, *arguments)})
     return result["value"]
 
 
-def observe(model: Any, layout: dict[str, Any], name: str | None, revision: str | None) -> dict[str, Any]:
-    """Read the numerics off activations: in a sandbox the weights are stand-ins that misreport them."""
-    seen: dict[str, Any] = {"eager": model.config._attn_implementation == "eager"}  # noqa: SLF001
-    with torch.no_grad(), model.trace(input_ids=torch.tensor([[1, 2]]), use_cache=False):
-        if layout["attention"]:
-            seen["eager"] = model.get(layout["attention"]).output[1] is not None  # only eager has weights
-        hidden = _hidden(model.get(layout["blocks"])[0].output)
-        seen["dtype"], seen["device"] = str(hidden.dtype).removeprefix("torch."), str(hidden.device)
-        # TF32 and bfloat16 products round 1 + 2^-13 to 1, so both halves would come out the same.
-        head = model.get(layout["head"])
-        ones = torch.ones_like(head.input[:, :1]).repeat(1, 64, 1)
-        ones[:, 32:] += 2**-13
-        head.input = ones
-        product = head.output[0].double()
-        seen["gain"] = ((product[-1] - product[0]) @ product[0] / (product[0] @ product[0]) * 2**13).item()
-    seen["commit"] = None
+def commit_of(model: Any, name: str | None, revision: str | None) -> str | None:
+    """A loaded model does not keep its commit, but the cache that it came from does."""
     if name:
-        with contextlib.suppress(OSError):  # a loaded model does not keep its commit, but its cache does
-            seen["commit"] = cached_file(name, "config.json", revision=revision, local_files_only=True).split("/")[-2]
-    return seen
+        with contextlib.suppress(OSError):
+            return str(cached_file(name, "config.json", revision=revision, local_files_only=True).split("/")[-2])
+    return None
+
+
+def observe(model: Any, layout: dict[str, Any], tokens: list[int], name: str | None, revision: str | None) -> dict:
+    """`engine.Numerics`, read off activations: in a sandbox the weights are stand-ins that misreport them."""
+    seen: dict[str, Any] = {"eager_attention": model.config._attn_implementation == "eager"}  # noqa: SLF001
+    ids, blocks = torch.tensor([tokens[:8]]), model.get(layout["blocks"])
+    with torch.no_grad(), model.trace(input_ids=ids, use_cache=False):
+        if layout["attention"]:  # only eager attention has weights
+            seen["eager_attention"] = blocks[0].get(layout["attention"]).output[1] is not None
+        states = [_hidden(block.output) for block in blocks]
+        seen["dtype"] = str(states[0].dtype).removeprefix("torch.")
+        seen["device"] = ", ".join(dict.fromkeys(str(state.device) for state in states))
+        seen["one_stream"] = states[0].shape[:-1] == ids.shape
+        seen["true_float32"] = _keeps_bits(model.get(layout["head"]))
+        model.output = ()
+    ours = {"position_ids": torch.arange(8)[None], "attention_mask": torch.ones_like(ids)}
+    own, same = _plain(model, input_ids=ids), _plain(model, input_ids=ids, **ours)
+    changed = _plain(model, input_ids=torch.tensor([tokens[:4] + tokens[8:]]), **ours)
+    gapped = _plain(model, input_ids=ids, **ours | {"position_ids": torch.tensor([[0, 1, 2, 3, 6, 7, 8, 9]])})
+    scale = (changed[4:] - same[4:]).abs().max()
+    seen["future_effect"] = ((changed[:4] - same[:4]).abs().max() / scale).item()
+    seen["input_effect"] = ((own - same).abs().max() / scale).item()
+    return seen | {"takes_positions": not torch.equal(gapped, same), "commit": commit_of(model, name, revision)}
+
+
+def _keeps_bits(head: Any) -> bool:
+    """TF32 and bfloat16 products round 1 + 2^-13 to 1. A row of zeros takes the head's bias out."""
+    signs = torch.ones_like(head.input[:, :1])
+    signs[..., ::2] = -1
+    rows = 64 * signs.repeat(1, 64, 1)  # large, so that adding the bias costs no bits
+    rows[:, 0] = 0
+    rows[:, 32:] *= 1 + 2**-13
+    head.input = rows
+    bias, plain, nudged = head.output[0, [0, 1, -1]].double()
+    gain = (nudged - plain) @ (plain - bias) / ((plain - bias) @ (plain - bias)) * 2**13
+    return bool(abs(gain.item() - 1) < 0.25)
+
+
+def _plain(model: Any, **inputs: torch.Tensor) -> torch.Tensor:
+    found = []
+    with torch.no_grad(), model.trace(**inputs, use_cache=False):
+        found.append(model.output.logits[0].float().log_softmax(dim=-1))
+    return found[0]
 
 
 def run_literal(model: Any, layout: dict[str, Any], plans: list[list[tuple[Forward, Prefix | None]]]) -> list:
@@ -63,7 +92,7 @@ def run_tree(model: Any, layout: dict[str, Any], plans: list[list[tuple[Forward,
     last = len(model.get(layout["blocks"])) - 1
     for plan in plans:
         memory: dict[str, Any] = {"states": {}, "logits": {}, "past": [], "held": {}}
-        memory["trim"] = not any(last in forward["taps"] for forward, _ in plan)
+        memory["trim"] = layout["trim"] and not any(last in forward["taps"] for forward, _ in plan)
         results.append([])
         for forward, how in plan:
             if how["stem"] in stems:
@@ -110,15 +139,15 @@ def _tree(model: Any, layout: dict, forward: Forward, how: Branching, memory: di
     _enter_tree(decoder, layout, how, memory["past"])
     if resumes is not None:
         hidden = _tap(memory["held"][resumes], resumes, forward, memory, out)
-        for layer in range(resumes):
-            blocks[layer].skip(hidden[:1, :1].clone())  # only the last skipped block's output is used
-        blocks[resumes].skip(hidden)
+        for layer in range(resumes + 1):
+            output = hidden if layer == resumes else hidden[:1, :1].clone()  # only the last one is used
+            blocks[layer].skip((output, None) if layout["tuples"] else output)
     for layer in sorted({*forward["taps"], *how["holds"]} - {resumes}):
         hidden = _visit(blocks[layer], layer, forward, memory, out)
         if layer in how["holds"]:
             memory["held"][layer] = hidden.clone()
     if nodes and memory["trim"] and tokens.numel() >= TRIM_FROM:
-        _trim(blocks[-1].mlp, nodes)
+        _trim(blocks[-1].get(layout["mlp"]), nodes)
     if how["extends"]:
         cache = next(value for value in decoder.output.values() if isinstance(value, DynamicCache))
         memory["past"] = _extend(memory["past"], cache, tokens.shape[1])
@@ -150,7 +179,7 @@ def _visit(block: Any, layer: int, forward: Forward, memory: dict, out: dict) ->
     output = block.output
     hidden = _tap(_hidden(output), layer, forward, memory, out)
     if layer in out["norms"]:
-        block.output = (hidden, *output[1:]) if isinstance(output, tuple) else hidden
+        block.output = (hidden, *output[1:]) if isinstance(output, tuple | list) else hidden
     return hidden
 
 
@@ -171,10 +200,10 @@ def _tap(hidden: torch.Tensor, layer: int, forward: Forward, memory: dict, out: 
 def _trim(mlp: Any, reads: list[int]) -> None:
     """Nothing attends to the last block's output, so its MLP is needed only where a score is read."""
     whole = mlp.input
-    shape, flat = whole.shape, whole.flatten(0, 1)
-    mlp.input = flat[reads][None]
-    flat[reads] = mlp.output[0]
-    mlp.output = flat.view(shape)
+    mlp.input = whole.flatten(0, 1)[reads][None]
+    output = torch.zeros_like(whole).flatten(0, 1)  # not the input itself, which in OLMo 2 is the residual stream
+    output[reads] = mlp.output[0]
+    mlp.output = output.view(whole.shape)
 
 
 def _logits(model: Any, layout: dict[str, Any], nodes: list[int] | None) -> torch.Tensor:
@@ -238,4 +267,4 @@ def _read(logits: torch.Tensor, forward: Forward, kept: dict, out: dict) -> None
 
 
 def _hidden(output: Any) -> torch.Tensor:
-    return output[0] if isinstance(output, tuple) else output
+    return output[0] if isinstance(output, tuple | list) else output

@@ -3,64 +3,14 @@
 from __future__ import annotations
 
 import gc
-import hashlib
-import tempfile
+from contextlib import AbstractContextManager
 from typing import Any
 
 import nnsight
-import psutil
 import torch
-import transformers
-from huggingface_hub import snapshot_download, try_to_load_from_cache
 
+from . import float64, weights
 from .checkpoint import Checkpoint
-from .job import EngineError
-
-
-def choose_device(requested: str | None) -> str:
-    name = requested or ("cuda" if torch.cuda.is_available() else "cpu")
-    kind, _, index = name.partition(":")
-    count = torch.cuda.device_count()
-    if name == "cpu" or (kind == "cuda" and (index or "0").isdigit() and int(index or 0) < count):
-        return name
-    choices = ", ".join(["cpu", *(f"cuda:{index}" for index in range(count))])
-    raise EngineError(f"There is no device {name!r} to run on. Choose from: {choices}.")
-
-
-def free_memory(device: str) -> int:
-    return psutil.virtual_memory().available if device == "cpu" else torch.cuda.mem_get_info(device)[0]
-
-
-def download(checkpoint: Checkpoint) -> None:
-    """Fetch the weights ahead of loading, so that the wait is not charged to a run's time limit."""
-    source = checkpoint.source
-    if source.is_folder:
-        return
-    if not isinstance(try_to_load_from_cache(source.location, "model.safetensors", revision=source.commit), str):
-        try:
-            snapshot_download(source.location, revision=source.commit, allow_patterns=["model*.safetensors*"])
-        except OSError as error:
-            raise EngineError(f"The weights of {source.location} could not be downloaded: {error}") from error
-
-
-def checksum(module: Any) -> str | None:
-    """The same for the same weights, on any device. None if some are offloaded.
-
-    It hashes the exact sums of each row's and column's bits, so no weight has to leave a GPU.
-    """
-    digest = hashlib.sha256()
-    for weight in module.parameters():
-        if weight.is_meta:
-            return None
-        bits = torch.atleast_2d(weight.detach().float()).flatten(0, -2).contiguous().view(torch.int32)
-        # Wider than a weight, so that changed signs or exponents cannot cancel.
-        wide = (
-            bits.long()
-            if bits.shape[1] % 2
-            else (bits.clone() if bits.storage_offset() % 2 else bits).view(torch.int64)
-        )
-        digest.update(torch.cat([wide.sum(0), wide.sum(1)]).cpu().numpy().tobytes())
-    return digest.hexdigest()
 
 
 class _Model(nnsight.NNsight):
@@ -74,6 +24,9 @@ class _Model(nnsight.NNsight):
 class Local:
     """Runs kernel functions in this process."""
 
+    is_remote = False
+    revision: str | None = None
+
     def __init__(self, module: Any) -> None:
         self.module = module
         self.model: Any = _Model(module.eval().requires_grad_(False))
@@ -83,42 +36,21 @@ class Local:
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, device_map: Any, max_memory: dict[Any, str] | None = None) -> Local:
-        """`device_map` is a device's name, or whatever accelerate takes."""
-        source = checkpoint.source
-        transformers.logging.disable_progress_bar()
-        offload = tempfile.TemporaryDirectory(prefix="patchstudy-offload-")
-        try:
-            # Loaded as float32: casting a bfloat16 load afterwards gives other numbers.
-            module, report = transformers.AutoModelForCausalLM.from_pretrained(
-                source.location,
-                revision=source.commit,
-                dtype=torch.float32,
-                attn_implementation="eager",
-                device_map=device_map,
-                max_memory=max_memory,
-                offload_folder=offload.name,
-                output_loading_info=True,
-            )
-        except (MemoryError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:  # safetensors, transformers and accelerate each have their own types
-            raise EngineError(f"The weights of {source.location} could not be loaded: {error}") from error
-        if missing := sorted(report["missing_keys"]):
-            raise EngineError(
-                f"{source.location} lacks {len(missing)} weights, such as {missing[0]}, which would be left "
-                "random. Download the checkpoint again, or correct its config.json."
-            )
-        module.offload_folder = offload  # removed with the model
-        return cls(module)
+        loaded = cls(weights.load(checkpoint.source, device_map, max_memory))
+        loaded.revision = checkpoint.source.commit
+        return loaded
 
     def call(self, function: Any, *arguments: Any) -> Any:
         torch.set_float32_matmul_precision("highest")  # process-wide, and verified by the kernel's probe
         try:
             return function(self.model, *arguments)
         except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            if weights.is_out_of_memory(error):
                 raise MemoryError from error
             raise
+
+    def in_float64(self) -> AbstractContextManager[None]:
+        return float64.widened(self.module)
 
     def hardware(self) -> dict[str, Any]:
         gpus = [device for device in self.devices if device.startswith("cuda")]
@@ -130,7 +62,7 @@ class Local:
         }
 
     def checksum(self) -> str | None:
-        return checksum(self.module)
+        return weights.checksum(self.module)
 
     def close(self) -> None:
         self.model = self.module = None

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import re
+import urllib.request
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import nnsight
-from huggingface_hub import constants
-from nnsight.intervention.backends.remote import RemoteError
+from huggingface_hub import HfApi
+from nnsight.intervention.backends.remote import RemoteBackend, RemoteError
 from nnsight.modeling import huggingface
 
 from . import kernel
@@ -31,23 +35,47 @@ _FAILURES = [
 ]  # fmt: skip
 
 
+class _Watched(RemoteBackend):
+    """Tells `waiting` what the server says while a job waits, and None once it runs."""
+
+    waiting: Callable[[str | None], None]
+
+    def note(self, response: Any) -> bool:
+        if response.status != "LOG":
+            is_waiting = response.status in ("QUEUED", "PROVISIONING", "DEPLOYING")
+            self.waiting(response.description or "Queued." if is_waiting else None)
+        return bool(super().note(response))
+
+
 class Remote:
     """Runs each kernel function as one job. No weights are loaded here."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.source = source = checkpoint.source
-        self.jobs = 0
+    is_remote = True
+
+    def __init__(self, checkpoint: Checkpoint, waiting: Callable[[str | None], None]) -> None:
+        self.source, self.waiting, self.jobs = (source := checkpoint.source), waiting, 0
         nnsight.register(kernel)  # otherwise it travels by name, and the server lacks it
         nnsight.CONFIG.APP.REMOTE_LOGGING = False
-        if source.is_folder or constants.HF_HUB_OFFLINE:  # nnsight would ask the hub for its spelling
-            huggingface._ID_CACHE[source.location] = source.location  # noqa: SLF001
+        name = source.location if source.is_folder else _hub_spelling(source.location)
+        huggingface._ID_CACHE[source.location] = name  # noqa: SLF001
         self.model = nnsight.TransformersModel(
             source.location,
             task="text-generation",
-            revision=source.requested,
+            revision=source.commit,
             tokenizer=checkpoint.tokenizer,
             attn_implementation="eager",
         )
+        # A deployment is known by the revision as it was spelled, so one commit can have several.
+        deployed = [] if source.is_folder else _deployed(name)
+        for spelling in [] if source.requested in deployed else deployed:
+            self.model.revision = spelling
+            if spelling == source.revision or self.call(kernel.commit_of, name, spelling) == source.revision:
+                return
+        self.model.revision = source.requested
+
+    @property
+    def revision(self) -> str | None:
+        return self.model.revision
 
     @property
     def stems(self) -> dict[Any, Any]:
@@ -55,7 +83,9 @@ class Remote:
 
     def call(self, function: Any, *arguments: Any) -> Any:
         try:
-            result = kernel.on_server(self.model, function, arguments)
+            backend = _Watched(self.model.to_model_key())
+            backend.waiting = self.waiting
+            result = kernel.on_server(self.model, backend, function, arguments)
         except Exception as error:  # sockets, websocket, httpx and pydantic each raise their own
             raise self._explain(error) from error
         self.jobs += 1
@@ -79,6 +109,9 @@ class Remote:
             "server down",
         )
 
+    def in_float64(self) -> AbstractContextManager[None]:
+        raise EngineError("A server runs a model only in the precision that it was deployed with.")
+
     def hardware(self) -> dict[str, Any]:
         return {"remote_jobs": self.jobs}
 
@@ -87,3 +120,22 @@ class Remote:
 
     def close(self) -> None:
         self.model = None
+
+
+def _hub_spelling(name: str) -> str:
+    """Servers know a model by its full name. Without the hub, the name as it was typed must do."""
+    with suppress(Exception):
+        return str(HfApi().model_info(name).id)
+    return name
+
+
+def _deployed(name: str) -> list[str | None]:
+    """The revisions under which the server has this model. If it does not say, the first job will tell why."""
+    with (
+        suppress(OSError, ValueError),
+        urllib.request.urlopen(f"{nnsight.CONFIG.API.HOST}/status", timeout=30) as reply,
+    ):
+        deployments = json.load(reply).get("deployments", {}).values()
+        held = [each for each in deployments if each.get("deployment_level") in ("HOT", "WARM")]
+        return [each.get("revision") for each in held if each.get("repo_id") == name]
+    return []

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import hashlib
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from .job import EngineError
 
+_ADAPTER = "adapter_config.json"
 _TEXT_FILES, _BINARY_FILES = {".json", ".txt"}, {".safetensors", ".bin", ".model"}
 
 
@@ -34,9 +38,33 @@ def resolve(name: str, revision: str | None = None) -> Source:
     folder = Path(name).expanduser()
     if (folder / "config.json").is_file():
         return Source(str(folder.resolve()), _hash_folder(folder))
+    if (folder / _ADAPTER).is_file():
+        raise adapter_refusal(name)
     if folder.is_dir() or folder.is_absolute() or name.startswith("."):
         raise EngineError(f"{name} is not a model folder: it has no config.json. Check the path.")
     return Source(name, _hub_commit(name, revision), revision)
+
+
+def adapter_refusal(name: str) -> EngineError:
+    """transformers would apply it or ignore it, by whether peft happens to be installed."""
+    return EngineError(
+        f"{name} holds an adapter, which patchstudy does not apply. Merge it into its base model "
+        "(peft's merge_and_unload), save that in a new folder, and give the folder."
+    )
+
+
+@contextmanager
+def quiet_hub() -> Iterator[None]:
+    from huggingface_hub import utils
+
+    were_off = utils.are_progress_bars_disabled()
+    with warnings.catch_warnings(action="ignore"):  # if the environment insists on them
+        utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if not were_off:
+            utils.enable_progress_bars()
 
 
 def folder_has(folder: Path, revision: str) -> bool:
@@ -60,10 +88,18 @@ def _hub_commit(name: str, revision: str | None) -> str:
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+        with quiet_hub():
+            return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
     except errors.HFValidationError:
         raise EngineError(f"{name!r} is neither a folder nor a hub id of the form owner/model.") from None
-    except OSError as error:
+    except errors.RemoteEntryNotFoundError:
+        with suppress(OSError), quiet_hub():
+            hf_hub_download(name, _ADAPTER, revision=revision)
+            raise adapter_refusal(name) from None
+        raise EngineError(
+            f"The hub has no config.json for {name}, so it is no transformers model. Check the name."
+        ) from None
+    except Exception as error:  # the hub's HTTP client has types of its own
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
         access = f"accept its licence at https://huggingface.co/{name} and run `hf auth login`"
         if isinstance(cause, errors.GatedRepoError):

@@ -13,7 +13,8 @@ rounding cancels; it skips the blocks up to its first site and patches every row
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -89,7 +90,7 @@ class _Patched:
 
 
 class _Planner:
-    def __init__(self, job: Job, width: int, windows: dict[str, int | None]) -> None:
+    def __init__(self, job: Job, width: int, windows: dict[str, int | None], cached: bool) -> None:
         self.tree, self.width, self.windows = _Tree(), width, windows
         self.steps: list[Step] = []
         self.past: list[int] = []  # nodes whose keys and values the kernel holds, in its order
@@ -107,12 +108,15 @@ class _Planner:
                 reached.setdefault(key, set()).update(self.tree.reach(query, start))
                 for span in (span for edit in query.edits for span in edit.sources):
                     needed.update(self.tree.path(span.prompt)[: span.at[-1] + 1])
-        row_of = {key: tuple(sorted(nodes)) for key, nodes in reached.items()}
-        rows = list(dict.fromkeys(row_of.values()))
         self.ancestry = self.tree.ancestry()
+        row_of = {
+            key: tuple(sorted(nodes)) if cached else self._with_ancestors(nodes) for key, nodes in reached.items()
+        }
+        rows = list(dict.fromkeys(row_of.values()))
+        job = job if cached else replace(job, stem=0)
 
         tips = [*needed.difference(*rows), *(self.tree.parents[row[0]] for row in rows)]
-        trunk = np.flatnonzero(self.ancestry[[tip for tip in tips if tip >= 0]].any(axis=0)).tolist()
+        trunk = list(self._with_ancestors(tip for tip in tips if tip >= 0))
         stem = self.tree.path(job.queries[0].prompt)[: job.stem]
         if trunk[: len(stem)] != stem or any(self.tree.parents[n] < job.stem - 1 for n in trunk[job.stem :]):
             raise ValueError("a job's stem must be shared by all its prompts and end before every site")
@@ -121,10 +125,13 @@ class _Planner:
             for node in stem:  # its forward may be skipped, so nothing can be read from it
                 del self.home[node]
         if trunk[job.stem :]:
-            self._add([tuple(trunk[job.stem :])], extends=bool(rows))
+            self._add([tuple(trunk[job.stem :])], extends=cached and bool(rows))
         if rows:
             self.base, how = self._add(rows, extends=False)
             self._add_patched(rows, row_of, examples, how)
+
+    def _with_ancestors(self, nodes: Iterable[int]) -> Row:
+        return tuple(np.flatnonzero(self.ancestry[list(nodes)].any(axis=0)).tolist())
 
     def _add(self, rows: list[Row], extends: bool, stem: tuple[int, ...] = ()) -> tuple[Step, Branching]:
         """An unpatched step. Padding attends only to itself, and nothing attends to it."""
@@ -213,7 +220,7 @@ class _Planner:
         return found
 
 
-def plan(job: Job, width: int, windows: dict[str, int | None]) -> Plan:
-    """`windows` gives the attention window of each layer type, None where there is no limit."""
-    planner = _Planner(job, width, windows)
+def plan(job: Job, width: int, windows: dict[str, int | None], cached: bool = True) -> Plan:
+    """Unless `cached`, no keys and values pass between forwards, and each row repeats its ancestors."""
+    planner = _Planner(job, width, windows, cached)
     return Plan(planner.steps, [planner.answer(query) for query in job.queries])

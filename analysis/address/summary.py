@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import xarray as xr
 
-from ..cells import beyond, complete, disagreements, labelled
+from ..cells import ROUNDING_MARGIN, beyond, complete, disagreements, labelled
 from ..intervals import resamples
 from .verdicts import endpoint_band, transport, verdicts
 
@@ -109,5 +109,6 @@ def verify(dataset: xr.Dataset) -> list[str]:
     problems += beyond(shared, 0, "a donor's answer is not as its arm requires")
     if "splice_kl" in dataset:
         error = dataset["splice_donor_logp"].sel(splice_arm="whole_matrix") - dataset["splice_donor_own_logp"]
-        problems += beyond(error, dataset.attrs["tolerance_engines"], "the whole-matrix splice misses the donor")
+        limit = max(dataset.attrs["tolerance_engines"], ROUNDING_MARGIN * dataset.attrs.get("rounding", 0))
+        problems += beyond(error, limit, "the whole-matrix splice misses the donor")
     return problems

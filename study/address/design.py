@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from ..errors import refuse_any
+from ..errors import Refusal, refuse_any
 from ..inputs.files import TextFile
 from ..inputs.settings import FIELD, Section, Settings
 from ..inputs.tables import MAX_CELL, column_name, read_table, repeats
@@ -82,6 +82,8 @@ class Design:
 
     @classmethod
     def parse(cls, files: dict[str, TextFile], choices: dict[str, Any]) -> Design:
+        if "chat" in choices:
+            raise Refusal("ADDRESS-BUILD-1 uses raw text. Leave out --chat.")
         study = Study.parse(files["study.toml"])
         design = cls(study, _facts(files["facts.csv"], study), _wordings(files["wordings.txt"], study), **choices)
         prompts = len(design.facts) * len(study.relations) * len(design.wordings)

@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from .arguments import (
     AnyRun,
+    Chat,
     Demonstrations,
     Facts,
     Families,
@@ -54,6 +55,7 @@ def check(
     demonstrations: Demonstrations = None,
     facts: Facts = None,
     wordings: Wordings = None,
+    chat: Chat = None,
     **options: Any,
 ) -> None:
     """Show the prompts, their alignment, the memory needed and the stamp to expect, without weights."""
@@ -67,6 +69,7 @@ def dev_gate(
     study: StudyFile = None,
     families: Families = None,
     demonstrations: Demonstrations = None,
+    chat: Chat = None,
     latest: Latest = False,
     **options: Any,
 ) -> None:

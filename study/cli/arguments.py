@@ -26,6 +26,7 @@ OneModel = Annotated[str | None, Option("--model", help="A hub id[@revision] or 
 StudyFile = Annotated[Path | None, Option("--study", help="A study file or its folder, as `init` writes.")]
 Families = Annotated[Path | None, Option("--families", help="A CSV file of families.")]
 Demonstrations = Annotated[Path | None, Option("--demonstrations", help="The text placed before each item.")]
+Chat = Annotated[bool | None, Option(help="Put each prompt inside the tokenizer's chat template.")]
 Facts = Annotated[Path | None, Option(help="A CSV file of entities and their answers.")]
 Wordings = Annotated[Path | None, Option(help="A text file with one wording on each line.")]
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from patchstudy.traces.job import Prompt
 
 from ..errors import refuse_any
+from .chat import Frame, chat_frame
 
 if TYPE_CHECKING:
     from patchstudy.traces.checkpoint import Checkpoint
@@ -49,8 +50,9 @@ class Encoded:
 
 
 class Encoder:
-    def __init__(self, checkpoint: Checkpoint, lead: tuple[int, ...] | None = None) -> None:
-        """`lead` replaces the tokenizer's own special tokens."""
+    def __init__(self, checkpoint: Checkpoint, lead: tuple[int, ...] | None = None, chat: bool = False) -> None:
+        """`lead` replaces the tokenizer's own special tokens. With `chat`, the caller's texts hold the `frame`."""
+        self.frame, lead = (chat_frame(checkpoint), ()) if chat else (Frame(), lead)
         self.checkpoint, self.tokenizer, self.lead = checkpoint, checkpoint.tokenizer, lead
         self.special = set(self.tokenizer.all_special_ids)
         self.positions: dict[int, tuple[int, ...]] = {}  # shared between prompts, to keep large studies small
@@ -74,7 +76,7 @@ class Encoder:
             raise Misaligned("the tokenizer gives no tokens: are its files missing?")
         suspects = tokens[:1] if self.special.isdisjoint(tokens[1:]) else tokens
         for index in (i for i, token in enumerate(suspects) if token in self.special):
-            if index > 0 or offsets[index] != (0, 0):
+            if (index > 0 or offsets[index] != (0, 0)) and not self.frame.holds(text, offsets[index][0]):
                 raise Misaligned(
                     f"{text[slice(*offsets[index])] or 'the tokenizer'!r} gives the special token "
                     f"{self.tokenizer.decode([tokens[index]])!r} inside the prompt"

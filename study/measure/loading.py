@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -14,14 +14,17 @@ from .models import LoadedModel, Model
 from .options import Options
 
 if TYPE_CHECKING:
+    from patchstudy.traces.checkpoint import Checkpoint
     from patchstudy.traces.engine import Backend, Engine
     from patchstudy.traces.local import Local
+
+_NO_MPS = "Apple's MPS lacks the float64 that the scores and their checks need, so the CPU is used"
 
 
 def memory(model: Model, options: Options) -> tuple[bool, str]:
     """Whether the model fits where it is to run, and a sentence that says so."""
     checkpoint = model.checkpoint()
-    from patchstudy.traces import local
+    from patchstudy.traces import devices
 
     options.limits()
     if LoadedModel.serving(model, options):
@@ -29,8 +32,8 @@ def memory(model: Model, options: Options) -> tuple[bool, str]:
     need = f"{checkpoint.source.location} needs about {checkpoint.memory / 1e9:.1f} GB in float32"
     if options.remote or options.device_map:
         return True, f"{need}, {'on the server' if options.remote else 'to be spread by the device map'}."
-    device = local.choose_device(options.device)
-    free = local.free_memory(device)
+    device = devices.choose_device(options.device)
+    free = devices.free_memory(device)
     return checkpoint.memory <= free, f"{need}, and {device} has {free / 1e9:.1f} GB free."
 
 
@@ -42,14 +45,14 @@ def require_memory(model: Model, options: Options) -> None:
 
 def fetch(model: Model, options: Options) -> None:
     require_memory(model, options)
-    from patchstudy.traces import local
+    from patchstudy.traces import weights
 
     if not (options.remote or LoadedModel.serving(model, options)):
-        local.download(model.checkpoint())
+        weights.download(model.source, progress.note)
 
 
 @contextmanager
-def connect(model: Model, options: Options) -> Iterator[Engine]:
+def connect(model: Model, options: Options, set_waiting: Callable[[bool], None]) -> Iterator[Engine]:
     """Frees what it loaded, and leaves a notebook's model loaded."""
     from patchstudy.traces.engine import Engine
 
@@ -62,8 +65,13 @@ def connect(model: Model, options: Options) -> Iterator[Engine]:
     if options.remote:
         from patchstudy.traces.remote import Remote
 
+        def waiting(status: str | None) -> None:
+            set_waiting(status is not None)
+            if status:
+                progress.note(f"NDIF: {status}")
+
         progress.note(f"Connecting to {model.name}")
-        backend = Remote(model.checkpoint())
+        backend = Remote(model.checkpoint(), waiting)
     else:
         backend = _local(model, options)
     with closing(backend):
@@ -71,10 +79,12 @@ def connect(model: Model, options: Options) -> Iterator[Engine]:
 
 
 def _local(model: Model, options: Options) -> Local:
-    from patchstudy.traces import local
+    from patchstudy.traces import devices, local
 
+    if (options.device or "").startswith("mps"):
+        progress.note(_NO_MPS)
     progress.note(f"Loading {model.name}")
-    placement = options.device_map or local.choose_device(options.device)
+    placement = options.device_map or devices.choose_device(options.device)
     return local.Local.load(model.checkpoint(), placement, options.limits())
 
 
@@ -83,15 +93,24 @@ def load(name: str, options: Options) -> LoadedModel:
     if (loaded := LoadedModel.serving(model, options)) and loaded.model == model:
         return loaded
     fetch(model, options)
-    return LoadedModel(model, model.checkpoint(), _local(model, options))
+    return _probed(model, model.checkpoint(), _local(model, options))
 
 
 def borrow(module: Any, tokenizer: Any) -> LoadedModel:
     from patchstudy.traces import borrowed, checkpoint, local
 
     twin = borrowed.borrow(module, tokenizer)
+    if module.device.type == "mps":
+        progress.note(_NO_MPS)
     source = borrowed.identify(twin, tokenizer)
-    return LoadedModel(Model(source.location, source), checkpoint.of_module(source, twin, tokenizer), local.Local(twin))
+    return _probed(Model(source.location, source), checkpoint.of_module(source, twin, tokenizer), local.Local(twin))
+
+
+def _probed(model: Model, checkpoint: Checkpoint, backend: Local) -> LoadedModel:
+    from patchstudy.traces.engine import Engine
+
+    Engine(checkpoint, backend)  # which refuses a model that is not causal
+    return LoadedModel(model, checkpoint, backend)
 
 
 def _require_unchanged(loaded: LoadedModel) -> None:

@@ -39,7 +39,7 @@ class Model:
 
     @property
     def is_rehearsal(self) -> bool:
-        return self.source.revision == _rehearsal().revision
+        return self.source.revision == _rehearsal().revision or self.name == "rehearsal (in memory)"
 
     def checkpoint(self) -> Checkpoint:
         """The tokenizer and config, with no weights."""

@@ -33,11 +33,14 @@ def is_reduced(engine: Engine, options: Options) -> bool:
 
 def deviations(engine: Engine, options: Options) -> list[str]:
     found = [f"Reduced precision: the model {fault}" for fault in _faults(engine) if options.allow_reduced_precision]
-    if len(devices := engine.backend.hardware().get("devices", [])) > 1 or "disk" in devices:
+    if (
+        len(devices := engine.backend.hardware().get("devices", engine.numerics.device.split(", "))) > 1
+        or "disk" in devices
+    ):
         found.append(f"The model was spread by a device map over {', '.join(devices)}, not held on one GPU")
     if options.remote and engine.numerics.commit is None:
         found.append("The server's copy of the weights could not be verified against the frozen revision")
-    if not engine.checkpoint.takes_positions:
+    if not engine.numerics.takes_positions:
         found.append("The model takes no position ids, so removing tokens leaves no gap")
     return found
 

@@ -10,8 +10,8 @@ from patchstudy.traces import crosscheck
 from patchstudy.traces.job import Job, Query, Score
 
 from .. import progress
-from ..errors import Refusal
 from .cells import Cells
+from .checks import Checks
 from .models import Model
 from .options import Options
 
@@ -20,12 +20,6 @@ if TYPE_CHECKING:
 
 REMOTE_JOBS = 4  # by default a stage's scoring is split into at most this many
 LOCAL_BATCH = {"tree": 2, "literal": 1}  # in a tree, two families were 5% faster than one, and six no faster
-_CAUSES = {
-    "identity": "An identity patch moved a score",
-    "causal_prefix": "The causal-prefix assertion failed: a candidate moved its prompt's logits",
-    "engines": "The tree and literal engines differ",
-    "states": "The tree and literal engines differ in a state or a norm, relative to its size,",
-}
 
 
 class Store(Protocol):
@@ -44,10 +38,8 @@ class Scorer:
         self, model: Model, engine: Engine, options: Options, tolerances: dict[str, float], store: Store
     ) -> None:
         self.model, self.engine, self.checkpoint = model, engine, engine.checkpoint
-        self.options, self.store = options, store
-        self.tolerances = tolerances | {"states": tolerances["engines"]}
+        self.options, self.checks, self.store = options, Checks(engine, tolerances), store
         self.method = (options.engine or "tree") if engine.checkpoint.runs_as_tree else "literal"
-        self.largest: dict[str, float] = {}  # the largest error seen by each check
 
     def score(self, groups: Sequence[Cells[Query]], title: str, stem: int = 0) -> Cells[Score]:
         """Each query's score, under its labels. A group is scored, and saved, as one job.
@@ -82,8 +74,8 @@ class Scorer:
                     q: score for index in batch for q, score in zip(jobs[index].queries, done[index], strict=True)
                 }
                 if unchecked:
-                    unchecked = not self._cross_check(answers) and must_move
-                self._check(answers, method)
+                    unchecked = not self.checks.across(answers) and must_move
+                self.checks.within(answers, method)
                 if is_new:
                     for index in batch:
                         self.store.save(jobs[index], method, _relabelled(groups[index], done[index]))
@@ -97,32 +89,6 @@ class Scorer:
         merged = Job(tuple(query for job in jobs for query in job.queries), jobs[0].stem)
         scores = iter(self.engine.score([merged], method)[0])
         return [[next(scores) for _ in job.queries] for job in jobs]
-
-    def _cross_check(self, answers: dict[Query, Score]) -> bool:
-        """Whether one of the rows that it re-scored has a patch that moves its score."""
-        sample, moved = crosscheck.sample(answers, self.checkpoint.blocks, seed=0)
-        literal = dict(zip(sample.queries, self.engine.score([sample], "literal")[0], strict=True))
-        self._check(literal, "literal")
-        for query, score in literal.items():
-            self._hold("engines", crosscheck.difference(answers[query], score))
-            self._hold("states", crosscheck.relative_difference(answers[query], score))
-        return moved
-
-    def _check(self, answers: dict[Query, Score], method: str) -> None:
-        for query, score in answers.items():
-            if method == "literal" and len(score.candidates) > 1:
-                self._hold("causal_prefix", score.prefix_error)
-            if query.is_identity and query.unpatched in answers:
-                self._hold("identity", crosscheck.difference(score, answers[query.unpatched]))
-
-    def _hold(self, check: str, error: float) -> None:
-        self.largest[check] = max(error, self.largest.get(check, 0.0))
-        if not error <= self.tolerances[check]:
-            remedy = "Start a new run with --engine literal" if check in ("engines", "states") else "Try another device"
-            raise Refusal(
-                f"{_CAUSES[check]} by {error:.2g}, past the tolerance of {self.tolerances[check]:g}. "
-                f"These scores cannot be trusted, so no result was written. {remedy}, and report this."
-            )
 
 
 def _relabelled(group: Cells[Query], scores: list[Score]) -> Cells[Score]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from patchstudy.analysis import ResultError
+from patchstudy.analysis.cells import CHECKS
 from patchstudy.analysis.history import Published, Started
 from patchstudy.analysis.results import result_type
 
@@ -58,11 +59,9 @@ def _result(folder: RunFolder, name: str) -> list[str]:
     except ResultError as error:
         problems = [str(error)]
     attrs = dataset.attrs
-    observed = {"identity": "identity_error", "causal_prefix": "causal_prefix_error", "engines": "engine_difference"}
-    observed |= {"states": "state_difference"} if "state_difference" in attrs else {}
-    problems += [
-        f"{key} is past its tolerance" for check, key in observed.items() if attrs[key] > attrs[f"tolerance_{check}"]
-    ]
+    for check, key in CHECKS.items():
+        if key in attrs and attrs.get(f"{key}_float64", attrs[key]) > attrs[f"tolerance_{check}"]:
+            problems.append(f"{key} is past its tolerance")
     if attrs["engine"] == "tree" and not attrs["engine_difference"] >= 0:
         problems.append("the tree engine was not cross-checked")
     return [f"{name}.nc: {problem}" for problem in problems]

@@ -24,6 +24,7 @@ from .folder import RunFolder
 from .kind import D, Stage
 from .limit import time_limit
 from .parts import Parts
+from .sightings import tell_ancestors
 from .stamp import after_earlier_models, stamp
 from .start import Opened
 
@@ -56,6 +57,7 @@ def _run(run: Opened[D], stage: Stage[D], model: Model, name: str) -> None:
     stage.check(run.design, model.checkpoint())
     run.folder.require_source(run.options.disclose)
     loading.fetch(model, run.options)
+    tell_ancestors(run.folder)
     judged = evidence.already_judged(run.folder)
     with _scorer(run, stage, model, name) as scorer:
         if evidence.judge(run, stage, model, judged)[0] != stage.evidence:
@@ -70,16 +72,16 @@ def _scorer(run: Opened[D], stage: Stage[D], model: Model, name: str) -> Iterato
     folder, options, study = run.folder, run.options, run.design.study
     with (
         attempt(folder, name, model.name, stage.request, options) as hardware,
-        time_limit(study.time_limit_minutes) as stop_if_late,
-        loading.connect(model, options) as engine,
+        time_limit(study.time_limit_minutes) as clock,
+        loading.connect(model, options, clock.set_waiting) as engine,
     ):
         try:
             reduced, deviations = numerics.is_reduced(engine, options), numerics.deviations(engine, options)
             weights = engine.backend.checksum() if stage.evidence == "gate" else None
-            seen = asdict(engine.numerics)
+            seen: dict[str, Any] = asdict(engine.numerics) | {"blocks": engine.checkpoint.blocks}
             folder.append(Observed(stage=name, **seen, weights=weights, reduced=reduced, deviations=deviations))
             tolerances = numerics.tolerances(engine, options, study.tolerances)
-            yield Scorer(model, engine, options, tolerances, Parts(folder, name, engine, stop_if_late))
+            yield Scorer(model, engine, options, tolerances, Parts(folder, name, engine, clock.stop_if_late))
         finally:
             hardware.update(engine.backend.hardware())
 

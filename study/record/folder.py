@@ -161,6 +161,11 @@ class RunFolder(Run):
         names = [path.stem for path in sorted(self.path.glob("*.nc"))]
         return [name for name in names if re.sub(r"-\d+$", "", name) in kind.stages and name not in self.results]
 
+    def altered_inputs(self) -> list[str]:
+        return [
+            name for name, own in self.registration.files.items() if not _has_hash(self.path / "frozen" / name, own)
+        ]
+
     def undamaged(self, kind: Kind[D]) -> RunFolder:
         refuse_any(
             f"{self.path} is not as it was written. Restore it from a copy, or start a new run:", self.damage(kind)
@@ -178,9 +183,7 @@ class RunFolder(Run):
             previous = line.get("hash", "")
         if len(self.events.of(Frozen)) != 1 or not _has_hash(self.path / RECORD, self.id):
             problems.append(f"{RECORD} has changed since it was frozen")
-        for name, expected in self.registration.files.items():
-            if not _has_hash(self.path / "frozen" / name, expected):
-                problems.append(f"frozen/{name} is missing or has changed since it was frozen")
+        problems += [f"frozen/{name} is missing or has changed since it was frozen" for name in self.altered_inputs()]
         for name in self.unrecorded(kind):
             if not self.events.of(Started, name):  # or else a kill fell between the file and its event
                 problems.append(

@@ -52,6 +52,7 @@ class Gated(Generic[D]):
 
     # The `development` or the `confirmation` families by name. Two are the same if any of their keys is.
     families: Callable[[D, str], dict[str, list[str]]]
+    site: Callable[[D, int | None], Any]  # as JSON, for a model of so many blocks if that is known
     keep_sides: Callable[[D, dict[str, str]], D]  # the design, with its ancestors' families where they had them
     warnings: Callable[[xr.Dataset], list[str]]  # about a gate's result, which amendments inherit
     confirmation: Stage[D]
@@ -99,6 +100,10 @@ class Kind(Generic[D]):
     @property
     def stages(self) -> list[str]:
         return [self.first.name, *self.later, *(("confirmation", "exploration", "map") if self.gated else ())]
+
+    def settled(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """A choice with no default here is recorded only when it is made, so that older runs compare as they should."""
+        return {name: value for name, value in {**self.choices, **given}.items() if value or name in self.choices}
 
     def built_in(self) -> D:
         return self.parse(self.gather(), dict(self.choices))

@@ -15,9 +15,9 @@ from ..inputs.settings import Section, differences
 from ..inputs.split import SIDES
 from ..measure.models import Model
 from . import paths
-from .folder import RunFolder, is_run
+from .folder import RunFolder
 from .kind import LINEAGE, D, Design, Kind
-from .sightings import Sighting, look_around, sightings
+from .sightings import Sighting, find, look_around, sightings
 from .source import digest
 
 
@@ -33,6 +33,7 @@ class Lineage(Section):
     seen: list[str]  # the names of the families that its ancestors had scored
     runs: dict[str, str]  # where each ancestor lay, from here, and its id
     kind: str = "v4"
+    choices: dict[str, Any] = pydantic.Field(default_factory=dict)  # the parent's, which hold unless given again
     inherited: list[str] = pydantic.Field(default_factory=list)  # earlier reasons, and the warnings of earlier gates
     sides: dict[str, str] = pydantic.Field(default_factory=dict)
     sightings: list[Sighting] = pydantic.Field(default_factory=list)  # in case an ancestor is lost
@@ -74,6 +75,7 @@ def fork(kind: Kind[D], parent: RunFolder, folder: Path, reason: str) -> dict[st
     lineage = Lineage(
         version=2,
         kind=kind.name,
+        choices=frozen.choices,
         parent=f"{frozen.protocol} (record {parent.id})",
         reason=" ".join(reason.split()),
         study=design.study.flat(),
@@ -96,7 +98,7 @@ def amendment(
     if not lineage or lineage.kind != kind.name:
         return None
     beside = files[LINEAGE].path.parent
-    located = {str(paths.locate(hint, beside, is_run) or beside / hint): own for hint, own in lineage.runs.items()}
+    located = {str([*find(hint, own, beside), beside / hint][0]): own for hint, own in lineage.runs.items()}
     ancestors = _ancestors(kind, run, located)
     inherited, sides = (lineage.inherited, lineage.sides) if lineage.version > 1 else _heritage(kind, ancestors)
     before = {name: digest(each) if lineage.version == 1 else each for name, each in lineage.materials.items()}

@@ -41,14 +41,19 @@ def register(
         deviations=deviations,
         lineage=amendment,
         origins={name: paths.hint(file.path, run) for name, file in files.items() if file.path.parent != kind.shipped},
-        models=[_frozen(model, run) for model in ladder],
+        models=[_frozen(model, run, "chat" in choices) for model in ladder],
         settings=options.settings,
         files={name: sha256(file.data) for name, file in files.items()},
         source=source.current(),
     )
 
 
-def _frozen(model: Model, run: Path) -> FrozenModel:
+def chat_template(model: Model) -> str:
+    """Its hash. A folder's own hash leaves out the file that holds it."""
+    return digest(model.checkpoint().tokenizer.chat_template)
+
+
+def _frozen(model: Model, run: Path, chat: bool) -> FrozenModel:
     own = model.source
     location = paths.hint(Path(own.location), run) if own.is_folder else own.location
     return FrozenModel(
@@ -56,6 +61,7 @@ def _frozen(model: Model, run: Path) -> FrozenModel:
         location=None if model.name == "rehearsal" else location,
         revision=own.revision,
         requested=own.requested,
+        chat_template=chat_template(model) if chat else None,
     )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from patchstudy.analysis import ResultError, links
-from patchstudy.analysis.history import Attempt
+from patchstudy.analysis.history import Attempt, Observed
 from patchstudy.analysis.registration import Registration
 
 from ..errors import Refusal
@@ -21,7 +20,8 @@ from .kind import D, Kind
 from .source import digest
 
 CHILDREN = "amendments"  # in a run folder: a hint of where each run that amends it lies
-_INCIDENTAL = ("name", "time_limit_minutes", "models", "tolerances")
+_INCIDENTAL = ("name", "time_limit_minutes", "models", "tolerances", "site")  # the site is added as it resolves
+_COMMANDS = {"exploration": "explore", "map": "map"}
 
 
 class Sighting(BaseModel):
@@ -35,14 +35,26 @@ class Sighting(BaseModel):
     weights: str | None
     rehearsal: bool
     families: dict[str, list[str]]  # each one's name, and the keys of its content
+    patched: list[str] = []  # the commands that patched its development families
 
 
-def study_key(kind: Kind[D], design: D, registration: Registration) -> str:
+def study_key(kind: Kind[D], design: D, registration: Registration, blocks: int | None) -> str:
     """The same for two runs that test the same thing at the same site, whatever they are called."""
     assert kind.gated
     settings = {key: value for key, value in design.study.flat().items() if key.split(".")[0] not in _INCIDENTAL}
     sides = [sorted(kind.gated.families(design, side)) for side in SIDES]
-    return digest([settings, design.materials, registration.choices, sides])
+    return digest([settings, design.materials, registration.choices, sides, kind.gated.site(design, blocks)])
+
+
+def observed(run: RunFolder, model: str) -> Observed | None:
+    """How a model was found when it was gated."""
+    gates = [each for each in run.events.attempts() if each.model == model and each.stage == "development"]
+    return next((each.observed for each in reversed(gates) if each.observed), None)
+
+
+def patched(run: RunFolder, model: str | None = None) -> list[str]:
+    attempts = [each for each in run.events.attempts() if model in (None, each.model) and scored(run, each) != set()]
+    return [command for stage, command in _COMMANDS.items() if any(e.stage.split("-")[0] == stage for e in attempts)]
 
 
 def scored(run: RunFolder, attempt: Attempt) -> set[str] | None:
@@ -54,33 +66,34 @@ def scored(run: RunFolder, attempt: Attempt) -> set[str] | None:
     return {family for event in attempt.saved for family in event.families or ()}
 
 
-def sightings(kind: Kind[D], run: RunFolder) -> list[Sighting]:
+def sightings(kind: Kind[D], run: RunFolder, called: str | None = None) -> list[Sighting]:
     assert kind.gated
     design, models = run.design(kind), {model.name: model for model in run.ladder}
     sides = {side: kind.gated.families(design, side) for side in SIDES}
     seen: dict[str, dict[str, list[str]]] = {name: {} for name in models}
-    weights = {}
     for attempt in run.events.attempts():
         own, names = sides["confirmation" if attempt.stage == "confirmation" else "development"], scored(run, attempt)
         seen[attempt.model] |= {name: keys for name, keys in own.items() if names is None or name in names}
-        if attempt.observed and attempt.observed.weights:
-            weights[attempt.model] = attempt.observed.weights
     if "confirmation" in run.unrecorded(kind):  # its history was cut short, so any of its models may have run
         seen = {name: families | sides["confirmation"] for name, families in seen.items()}
-    return [
-        Sighting(
-            run=run.id,
-            name=run.path.name,
-            study=study_key(kind, design, run.registration),
-            model=name,
-            revision=models[name].source.revision,
-            weights=weights.get(name),
-            rehearsal=models[name].is_rehearsal,
-            families=families,
+    found = []
+    for name in filter(seen.get, seen):
+        gate, model = observed(run, name), models[name]
+        study = study_key(kind, design, run.registration, gate.blocks if gate else None)
+        found.append(
+            Sighting(
+                run=run.id,
+                name=called or run.path.name,
+                study="unknown" if run.altered_inputs() else study,
+                model=name,
+                revision=model.source.revision,
+                weights=gate.weights if gate else None,
+                rehearsal=model.is_rehearsal,
+                families=seen[name],
+                patched=patched(run, name),
+            )
         )
-        for name, families in seen.items()
-        if families
-    ]
+    return found
 
 
 @dataclass
@@ -89,13 +102,14 @@ class Around:
 
     runs: list[RunFolder] = field(default_factory=list)
     sightings: list[Sighting] = field(default_factory=list)
-    unreadable: list[str] = field(default_factory=list)
+    damaged: list[str] = field(default_factory=list)
+    lost_amendments: bool = False
 
 
 def look_around(kind: Kind[D], path: Path, ancestors: dict[str, str]) -> Around:
     """The runs in the same parent folder, and those that amendments tie to any of them or to this one."""
     path, found = path.resolve(), Around()
-    queue = [*_relatives(path, ancestors), *(sorted(path.parent.iterdir()) if path.parent.is_dir() else [])]
+    queue = [*_relatives(path, ancestors), *_beside(path)]
     visited = {path}
     for candidate in queue:
         try:
@@ -105,25 +119,50 @@ def look_around(kind: Kind[D], path: Path, ancestors: dict[str, str]) -> Around:
         except OSError:  # somebody else's folder
             continue
         visited.add(other)
+        called = paths.hint(other, path.parent)
         try:
             run = RunFolder(other)
             if run.registration.kind == kind.name:
-                found.sightings += sightings(kind, run)
+                found.sightings += sightings(kind, run, called)
                 found.runs.append(run)
+                found.damaged += [called] * bool(run.altered_inputs())
                 queue += _relatives(other, run.registration.ancestors)
         except (ResultError, Refusal, KeyError):
-            found.unreadable.append(other.name)
+            found.damaged.append(called)
+    found.lost_amendments = not {run.id for run in found.runs} >= set(_children(path).values())
     return found
 
 
-def _relatives(path: Path, ancestors: dict[str, str]) -> Iterator[Path]:
-    children = [file.read_text(encoding="utf-8", errors="replace").strip() for file in (path / CHILDREN).glob("*.txt")]
-    return filter(None, (paths.locate(hint, path, is_run) for hint in (*ancestors, *children)))
+def _beside(path: Path) -> list[Path]:
+    return sorted(path.parent.iterdir()) if path.parent.is_dir() else []
+
+
+def _children(path: Path) -> dict[str, str]:
+    files = sorted((path / CHILDREN).glob("*.txt"))
+    return {file.read_text(encoding="utf-8", errors="replace").strip(): file.stem for file in files}
+
+
+def _relatives(path: Path, ancestors: dict[str, str]) -> list[Path]:
+    return [place for hint, own in (*ancestors.items(), *_children(path).items()) for place in find(hint, own, path)]
+
+
+def find(hint: str, expected: str, base: Path) -> list[Path]:
+    """The folders of the run with this id: where the hint leads or, after a renaming, beside that place."""
+
+    def is_it(path: Path) -> bool:
+        with suppress(OSError, ResultError):
+            return (path / "frozen").is_dir() and RunFolder(path).id == expected
+        return False
+
+    if place := paths.locate(hint, base, is_it):
+        return [place]
+    folder = paths.locate(str(Path(hint).parent), base, Path.is_dir)
+    return [*filter(is_it, _beside(folder / "run"))] if folder else []
 
 
 def tell_ancestors(run: RunFolder) -> None:
     """So that they find it, wherever it lies. One that cannot be written to finds it only as a neighbour."""
     for hint, expected in run.registration.ancestors.items():
-        with suppress(OSError, ResultError):
-            if (path := paths.locate(hint, run.path, is_run)) and RunFolder(path).id == expected:
-                storage.write(path / CHILDREN / f"{run.id[:16]}.txt", paths.hint(run.path, path).encode())
+        for path in find(hint, expected, run.path):
+            with suppress(OSError):
+                storage.write(path / CHILDREN / f"{run.id}.txt", paths.hint(run.path, path).encode())

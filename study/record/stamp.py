@@ -9,6 +9,7 @@ from importlib.metadata import version
 import numpy as np
 import xarray as xr
 
+from patchstudy.analysis.cells import CHECKS
 from patchstudy.analysis.history import Disclosed, now
 from patchstudy.analysis.registration import RESULT_FORMAT_VERSION
 
@@ -21,7 +22,7 @@ def stamp(
     dataset: xr.Dataset, folder: RunFolder, stage: str, scorer: Scorer, evidence: str, deviations: Sequence[str]
 ) -> xr.Dataset:
     """Whatever departed from the protocol in scoring this model, here or in the gate before, is listed."""
-    numerics, checkpoint = scorer.engine.numerics, scorer.checkpoint
+    numerics, checkpoint, checks = scorer.engine.numerics, scorer.checkpoint, scorer.checks
     attempts = [each for each in folder.events.attempts() if each.stage in (stage, "development")]
     attempts = [each for each in attempts if each.model == scorer.model.name or stage == "development"]
     observed = [each.observed for each in attempts if each.observed and (each.saved or each is attempts[-1])]
@@ -29,12 +30,17 @@ def stamp(
         *folder.registration.deviations,
         *deviations,
         *(line for event in observed for line in event.deviations),
+        *(
+            f"Rounding alone takes {CHECKS[check]} to {checks.largest[check]:.2g} on {scorer.model.name}, past its "
+            f"tolerance of {checks.tolerances[check]:g}: in float64 it is {error:.2g}"
+            for check, error in checks.in_float64.items()
+        ),
         *(f"patchstudy's source changed after freezing: {event.reason}" for event in folder.events.of(Disclosed)),
     ]
     ended = [each.ended for each in attempts if each.ended and each.ended.outcome != "finished"]
     note = "none"
     if not checkpoint.runs_as_tree:
-        note = f"The tree engine does not support the {checkpoint.architecture} architecture, so this ran literally."
+        note = f"The tree engine does not support this {checkpoint.architecture} model, so this ran literally."
     return dataset.assign_attrs(
         format_version=RESULT_FORMAT_VERSION,
         created=now(),
@@ -52,11 +58,13 @@ def stamp(
             f"{'eager' if numerics.eager_attention else 'non-eager'} attention, "
             f"on {'an NDIF server' if scorer.options.remote else numerics.device}"
         ),
-        identity_error=scorer.largest.get("identity", math.nan),
-        causal_prefix_error=scorer.largest.get("causal_prefix", math.nan),
-        engine_difference=scorer.largest.get("engines", math.nan),
-        state_difference=scorer.largest.get("states", math.nan),
-        **{f"tolerance_{name}": limit for name, limit in scorer.tolerances.items()},
+        probe_future=numerics.future_effect,
+        probe_inputs=numerics.input_effect,
+        tolerance_probe=scorer.engine.probe_limit,
+        **{name: checks.largest.get(check, math.nan) for check, name in CHECKS.items()},
+        **{f"{CHECKS[check]}_float64": error for check, error in checks.in_float64.items()},
+        **({"rounding": checks.rounding} if checks.rounding else {}),
+        **{f"tolerance_{check}": limit for check, limit in checks.tolerances.items()},
     )
 
 
@@ -68,13 +76,12 @@ def after_earlier_models(earlier: xr.Dataset, latest: xr.Dataset) -> xr.Dataset:
     padding = {name: -1 for name, values in latest.data_vars.items() if values.dtype.kind == "i"}
     both = xr.concat([earlier, latest], "model", data_vars="minimal", join="outer", fill_value=padding)
     attrs = latest.attrs | {name: ", ".join(both[name].values) for name in ("model", "revision")}
-    for name in (
-        "causal_prefix_error",
-        "engine_difference",
-        "state_difference",
-        *(key for key in attrs if key.startswith("tolerance_")),
-    ):
-        attrs[name] = np.fmax(earlier.attrs.get(name, math.nan), latest.attrs[name])
+    attrs = earlier.attrs | attrs
+    for name in attrs:
+        if name.startswith((*CHECKS.values(), "tolerance_", "probe_", "rounding")):
+            attrs[name] = np.fmax(earlier.attrs.get(name, math.nan), latest.attrs.get(name, math.nan))
+    lines = [line for each in (earlier, latest) for line in each.attrs["deviations"].split("\n") if line != "none"]
+    attrs["deviations"] = "\n".join(dict.fromkeys(lines)) or "none"
     for name in ("engine", "engine_note", "numerics"):
         said = dict.fromkeys(each.attrs[name] for each in (earlier, latest) if each.attrs[name] != "none")
         attrs[name] = "; ".join(said) or "none"

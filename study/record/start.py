@@ -22,8 +22,8 @@ from ..measure.options import Options
 from . import changes, paths
 from .folder import RunFolder, freeze, is_run
 from .kind import D, Kind, Stage
-from .register import default_name, register
-from .sightings import tell_ancestors
+from .lineage import Lineage
+from .register import chat_template, default_name, register
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,9 @@ class Opened(Draft[D]):
         if model not in self.hashed:
             changes.require_same_files(model, self.path)
             self.hashed.add(model)
+        [frozen] = (each for each in self.registration.models if each.name == model.name)
+        if frozen.chat_template not in (None, frozen.chat_template and chat_template(model)):
+            raise Refusal(f"{model.name}: its chat template has changed since {self.path} was frozen. Restore it.")
 
 
 def look_up(kind: Kind[D], request: Request) -> Draft[D]:
@@ -76,7 +79,9 @@ def look_up(kind: Kind[D], request: Request) -> Draft[D]:
         raise Refusal(f"A study of this kind ({kind.name}) has no {foreign[0]}. Leave out --{foreign[0]}.")
     if request.run and is_run(path := paths.followed(request.run)):
         return reopen(kind, RunFolder(path), request)
-    files, choices = kind.gather(request.study, request.files), {**kind.choices, **request.choices}
+    files = kind.gather(request.study, request.files)
+    inherited = lineage.choices if (lineage := Lineage.among(files)) and lineage.kind == kind.name else {}
+    choices = kind.settled(inherited | request.choices)
     design, options = kind.parse(files, choices), request.options
     ladder = _ladder(kind, design, request)
     registration = register(kind, files, choices, design, ladder, options, request.run or RUNS / "new")
@@ -93,7 +98,6 @@ def begin(kind: Kind[D], request: Request, later: Sequence[Stage[D]] = ()) -> Op
     if not isinstance(run, Opened):
         _preflight(run, later)
         run = _opened(kind, freeze(run.path, run.files, run.registration), run.ladder, request, set(run.ladder))
-    tell_ancestors(run.folder)
     for link in (LATEST, LATEST_GATE) if kind.gated else (LATEST,):
         try:
             paths.point(link, run.path)
@@ -153,7 +157,9 @@ def reopen(kind: Kind[D], folder: RunFolder, request: Request) -> Opened[D]:
     problems = changes.in_files(kind, folder, request.study, request.files)
     ladder, changed = changes.in_models(folder.ladder, request.models)
     problems += changed
-    problems += [f"the choice {change}" for change in differences(frozen.choices, frozen.choices | request.choices)]
+    problems += [
+        f"the choice {change}" for change in differences(frozen.choices, kind.settled(frozen.choices | request.choices))
+    ]
     if request.options.engine not in (None, engine := frozen.settings.get("engine", "tree")):
         problems.append(f"the engine: {engine} was frozen, not {request.options.engine}")
     refuse_any(

@@ -23,13 +23,15 @@ class Design:
     families: list[Family]  # in the order of the split
     demonstrations: str
     sides: dict[str, str]  # by event
+    chat: bool
 
     @classmethod
     def parse(cls, files: dict[str, TextFile], choices: dict[str, Any]) -> Design:
         study = Study.parse(files["study.toml"])
         families = {row["event"]: row for row in _families(files["families.csv"], study)}
         sides = divide(families, study.seeds.split, {})
-        return cls(study, [families[event] for event in sides], _demonstrations(files["demonstrations.txt"]), sides)
+        demonstrations = _demonstrations(files["demonstrations.txt"])
+        return cls(study, [families[event] for event in sides], demonstrations, sides, choices.get("chat", False))
 
     def keep_sides(self, kept: dict[str, str]) -> Design:
         sides = divide(self.sides, self.study.seeds.split, kept)
@@ -71,8 +73,6 @@ def _families(file: TextFile, study: Study) -> list[Family]:
 
 def _demonstrations(file: TextFile) -> str:
     text = re.sub(r"\n{3,}", "\n\n", "\n".join(file.lines)).strip()
-    if not text:
-        raise Refusal(f"{file.path} is empty. It should hold the worked examples that precede each item.")
     if len(text) > MAX_DEMONSTRATION_CHARACTERS:
         raise Refusal(f"{file.path} is over the limit of {MAX_DEMONSTRATION_CHARACTERS} characters. Shorten it.")
     return text

@@ -58,7 +58,7 @@ def _align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
             pieces[index] = f"[[{pieces[index]}]]"
         pieces[at] = f"<<{pieces[at]}>>"
         candidates = " or ".join(repr("|".join(encoder.pieces(each.tokens))) for each in item.candidates)
-        yield f"{'|'.join(pieces[item.stem :]).lstrip(chr(10) + '|')}  →  {candidates}\n"
+        yield f"{'|'.join(pieces[0 if design.chat else item.stem :]).lstrip(chr(10) + '|')}  →  {candidates}\n"
     yield f"All {len(families)} families align."
 
 
@@ -74,8 +74,14 @@ def _families(design: Design, split: str) -> dict[str, list[str]]:
     return {family["event"]: keys(family) for family in design.side(split)}
 
 
+def _site(design: Design, blocks: int | None) -> list[object]:
+    site = design.study.site
+    return [site.region, site.block(blocks) if blocks else site.layer]
+
+
 def _deviations(design: Design) -> list[str]:
-    return [f"Warning: {line}" for line in one_sided(design.study.answer_sign())]
+    chat = ["Each prompt is inside the tokenizer's chat template"] if design.chat else []
+    return [*chat, *(f"Warning: {line}" for line in one_sided(design.study.answer_sign()))]
 
 
 def _audit(design: Design, name: str, dataset: xr.Dataset) -> list[str]:
@@ -101,6 +107,7 @@ V4 = Kind(
     first=Stage("development", measure.development, "gate"),
     gated=Gated(
         families=_families,
+        site=_site,
         keep_sides=Design.keep_sides,
         warnings=bias_warnings,
         confirmation=Stage("confirmation", measure.confirmation, "confirmatory"),

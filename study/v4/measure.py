@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -110,7 +111,8 @@ def _seed(design: Design, labels: Labels, direction: str, draw: int = 0) -> int:
 
 
 def _stem(items: Cells[Item]) -> int:
-    return min(item.stem for item in items.values)
+    """The demonstrations' tokens, but for any that an item's first word has changed."""
+    return len(os.path.commonprefix([item.pair.prompts["clean"].tokens[: item.stem] for item in items.values]))  # noqa: RUF071
 
 
 def _frame(design: Design, items: Cells[Item]) -> xr.Dataset:

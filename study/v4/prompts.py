@@ -11,6 +11,7 @@ from patchstudy.analysis.v4.protocol import CANDIDATES, REVERSALS
 from patchstudy.traces.job import Candidate, Prompt, Span
 
 from ..errors import Refusal
+from ..inputs.chat import Frame
 from ..inputs.settings import FIELD
 from ..inputs.tokens import Encoded, Encoder, Misaligned
 from ..measure.cells import Cells
@@ -29,13 +30,18 @@ class Wording:
     gap: slice
     region_ends: dict[str, int]
     candidates: dict[str, str]
+    shared: int  # characters that every prompt starts with
+    start: int  # of the item, after the demonstrations
 
     @property
     def gapped(self) -> str:
         return self.text[: self.gap.start] + self.text[self.gap.stop :]
 
 
-def word(design: Design, family: Family, construction: str, question: str, reversal: int) -> Wording:
+def word(
+    design: Design, family: Family, construction: str, question: str, reversal: int, chat: Frame | None = None
+) -> Wording:
+    """In a chat, the model's turn starts at the item's last line or, if that has the sentence, after the sentence."""
     study = design.study
 
     def fill(template: str) -> str:
@@ -44,7 +50,12 @@ def word(design: Design, family: Family, construction: str, question: str, rever
     before, after = (
         part.replace("{question}", fill(study.questions[question])) for part in study.prompt.item.split("{sentence}")
     )
-    lead = f"{design.demonstrations}\n\n{before}"
+    shared = (chat.opening if chat else "") + design.demonstrations
+    examples = shared + "\n\n" * bool(design.demonstrations)
+    if chat:
+        asked, _, begun = after.rpartition("\n")
+        after = asked.rstrip() + chat.handover + begun.lstrip()
+    lead = examples + before
     template = study.constructions[construction].sentence
 
     def upto(stop: int) -> str:
@@ -56,6 +67,8 @@ def word(design: Design, family: Family, construction: str, question: str, rever
         gap=slice(len(upto(template.index("["))), len(upto(template.index("]")))),
         region_ends={region: len(upto(stop)) for region, stop in ends.items()},
         candidates={slot: study.prompt.candidate.replace("{name}", fill(f"{{{slot}}}")) for slot in CANDIDATES},
+        shared=len(shared),
+        start=len(examples),
     )
 
 
@@ -85,14 +98,15 @@ def build(
     design: Design, families: Sequence[Family], checkpoint: Checkpoint, regions: Sequence[str] = ()
 ) -> list[Cells[Item]]:
     """Each family's items, with these regions or else the site's. Refuses with every problem at once."""
-    study, encoder, problems, built = design.study, Encoder(checkpoint), [], []
+    study, encoder, problems, built = design.study, Encoder(checkpoint, chat=design.chat), [], []
+    chat = encoder.frame if design.chat else None
     if (layer := study.site.block(checkpoint.blocks)) >= checkpoint.blocks:
         name = checkpoint.source.location
         raise Refusal(f"site.layer is {layer}, but the blocks of {name} run from 0 to {checkpoint.blocks - 1}.")
     for family in families:
         swapped = family | {field: family[column] for field, column in study.controls.lexical.items()}
         cells = itertools.product(study.constructions, study.questions, REVERSALS)
-        wordings = {cell: (word(design, family, *cell), word(design, swapped, *cell)) for cell in cells}
+        wordings = {cell: (word(design, family, *cell, chat), word(design, swapped, *cell, chat)) for cell in cells}
         encoder.prepare(text for both in wordings.values() for text in _texts(design, *both))
         items = []
         for (construction, question, reversal), both in wordings.items():
@@ -134,14 +148,13 @@ def _item(design: Design, wording: Wording, lexical: Wording, encoder: Encoder, 
             if more:
                 raise Misaligned(f"the ancillary text {text!r} is not one token")
             ancillary[text] = token
-    start = len(design.demonstrations)
     return Item(
-        texts={"clean": wording.text[start + 2 :], "gap": wording.gapped[start + 2 :]},
+        texts={"clean": wording.text[wording.start :], "gap": wording.gapped[wording.start :]},
         pair=pair,
         lexical=_pair(lexical, encoder.encode(lexical.text), encoder, regions),
         candidates=candidates,
         ancillary=ancillary,
-        stem=sum(stop <= start for _, stop in clean.offsets),
+        stem=sum(stop <= wording.shared for _, stop in clean.offsets),
     )
 
 

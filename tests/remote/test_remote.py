@@ -1,17 +1,19 @@
 """The installed wheel as the client of a real, sandboxed NDIF."""
 
+import json
 import shutil
 import subprocess
 import time
+import urllib.request
 from pathlib import Path
 
 import numpy as np
 import pytest
 import xarray as xr
-from huggingface_hub import constants
-from server import CLOSED, Server
+from huggingface_hub import constants, try_to_load_from_cache
+from server import CLOSED, HOST, Server
 
-from support import ROOT, events, install, load, outcomes
+from support import PAIRS, ROOT, events, install, load, outcomes, write
 
 SMALL = "HuggingFaceTB/SmolLM2-135M"
 KEY = "a-secret-key"
@@ -50,6 +52,7 @@ def client(tmp_path_factory):
 def ok(process):
     said = process.communicate()[1]
     assert process.returncode == 0, said
+    return said
 
 
 def refused(process):
@@ -82,6 +85,17 @@ def test_gate_and_explore_agree_with_a_local_run(server, client):
     stored = b"".join(path.read_bytes() for path in Path("there").rglob("*.*"))
     assert KEY.encode() not in stored and b"127.0.0.1" not in stored
     ok(client("audit", "there"))
+
+
+def test_a_pinned_commit_finds_the_unpinned_deployment_and_the_queue_is_shown(server, client):
+    server.ensure()
+    items, commit = write("items.csv", PAIRS), Path(try_to_load_from_cache(SMALL, "config.json")).parent.name
+    for run, name in (("unpinned", SMALL), ("pinned", f"{SMALL}@{commit}")):
+        said = ok(client("surprisal", "--run", run, "--model", name, "--items", items, "--remote"))
+        assert "Queue at position" in said and events(run, "observed")[-1]["commit"] == commit
+    with urllib.request.urlopen(f"{HOST}/status") as reply:
+        deployments = json.load(reply)["deployments"].values()
+    assert [each["revision"] for each in deployments if each.get("model_key") and each["repo_id"] == SMALL] == [None]
 
 
 def test_a_model_that_the_server_lacks(server, client, tmp_path):

@@ -1,0 +1,135 @@
+"""Download and load a checkpoint's weights, refusing any that are not what its config says."""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import RemoteEntryNotFoundError
+from transformers.utils import cached_file
+from transformers.utils.hub import get_checkpoint_shard_files
+
+from . import devices
+from .job import EngineError
+from .source import Source, adapter_refusal, quiet_hub
+
+_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+# Buffers that older versions saved, and heads for other tasks.
+_HARMLESS = r"\.(attn|attention)\.(bias|masked_bias|causal_mask)$|inv_freq$|^(v_head|score|multiple_choice_head)\."
+
+
+def download(source: Source, say: Callable[[str], None]) -> None:
+    """Ahead of loading, so that the wait is not charged to a run's time limit."""
+    if source.is_folder:
+        return
+    name, commit = source.location, source.commit
+    lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    cached = [file for file in _FILES if cached_file(name, file, revision=commit, **lenient, local_files_only=True)]
+    if not cached:
+        say(f"Downloading {name}")
+    try:
+        with quiet_hub():
+            for file in cached or _FILES:
+                try:
+                    path = hf_hub_download(name, file, revision=commit)
+                except RemoteEntryNotFoundError:
+                    continue
+                if file.endswith(".json"):
+                    get_checkpoint_shard_files(name, path, revision=commit)
+                return
+    except Exception as error:  # the hub's HTTP client has types of its own
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise EngineError(
+            f"The download of {name} was cut short or refused ({type(error).__name__}: {error!s:.200}). "
+            "Check the connection, and run the same command again.",
+            "download failed",
+        ) from error
+    raise EngineError(f"{name} has no weights in safetensors or PyTorch form. Use a repository that has.")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    said = re.search("can(no|')t allocate memory", str(error), re.IGNORECASE)
+    return bool(said) or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def load(source: Source, placement: Any, limits: dict[Any, str] | None = None) -> Any:
+    """`placement` is a device's name, or a device map as accelerate takes it."""
+    transformers.logging.disable_progress_bar()
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # or .bin weights start a request to the hub
+    offload = tempfile.TemporaryDirectory(prefix="patchstudy-offload-")
+    is_map = isinstance(placement, str) and not placement.startswith(("cpu", "cuda"))
+    budget = devices.budget(limits) if is_map else None
+    try:
+        # Loaded as float32: casting a bfloat16 load afterwards gives other numbers.
+        module, report = transformers.AutoModelForCausalLM.from_pretrained(
+            source.location,
+            revision=source.commit,
+            trust_remote_code=False,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            device_map=placement,
+            max_memory=budget,
+            offload_folder=offload.name,
+            output_loading_info=True,
+        )
+    except Exception as error:  # safetensors, transformers and accelerate each have their own types
+        if is_out_of_memory(error):
+            raise EngineError(
+                f"Memory ran out while {source.location} was loading. "
+                "Free some, or use --device-map auto, --remote or a larger machine.",
+                "out of memory",
+            ) from error
+        raise EngineError(
+            f"The weights of {source.location} could not be loaded: {error}. If a file is damaged, download it again."
+        ) from error
+    _require_whole(source.location, module, report)
+    module.offload_folder = offload  # removed with the model
+    return module
+
+
+def _require_whole(name: str, module: Any, report: dict[str, Any]) -> None:
+    fix = "Download the checkpoint again, or correct its config.json."
+    if has_adapter(module):
+        raise adapter_refusal(name)
+    if missing := sorted(report["missing_keys"]):
+        raise EngineError(
+            f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would be left random. {fix}"
+        )
+    if unused := sorted(key for key in report["unexpected_keys"] if not re.search(_HARMLESS, key)):
+        raise EngineError(
+            f"{name} has {len(unused)} weights that its config leaves unused, such as {unused[0]}, "
+            f"so this would not be the model that was trained. {fix}"
+        )
+
+
+def has_adapter(module: Any) -> bool:
+    return bool(getattr(module, "peft_config", None))
+
+
+def checksum(module: Any) -> str | None:
+    """The same for the same weights, on any device. None if some are offloaded.
+
+    It hashes the exact sums of each row's and column's bits, so no weight has to leave a GPU.
+    """
+    digest = hashlib.sha256()
+    for weight in module.parameters():
+        if weight.is_meta:
+            return None
+        bits = torch.atleast_2d(weight.detach().float()).flatten(0, -2).contiguous().view(torch.int32)
+        # Wider than a weight, so that changed signs or exponents cannot cancel.
+        wide = (
+            bits.long()
+            if bits.shape[1] % 2
+            else (bits.clone() if bits.storage_offset() % 2 else bits).view(torch.int64)
+        )
+        digest.update(torch.cat([wide.sum(0), wide.sum(1)]).cpu().numpy().tobytes())
+    return digest.hexdigest()
