@@ -10,6 +10,8 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
+from .sections import what_is_patched
+
 # Okabe and Ito's colour-blind-safe palette. Series also differ in marker or line style.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 MARKERS = "osD^vPX"
@@ -57,12 +59,22 @@ def legend(figure: Figure, axis: Any) -> None:
     figure.legend(handles, names, loc="outside upper center", ncols=min(len(names), 4), frameon=False)
 
 
-def heatmap(axis: Any, values: xr.DataArray, limit: float) -> Any:
-    """A signed effect over a labelled dimension (rows) and `layer` (columns)."""
-    rows = values.transpose(..., "layer")
-    limit = limit or 1.0
-    image = axis.pcolormesh(rows["layer"], np.arange(len(rows)), rows, cmap="RdBu_r", vmin=-limit, vmax=limit)
-    axis.set_yticks(range(len(rows)), labels(rows[rows.dims[0]].values))
-    axis.set_ylim(len(rows) - 0.5, -0.5)
-    axis.xaxis.get_major_locator().set_params(integer=True)
-    return image
+def heatmaps(dataset: xr.Dataset, means: xr.DataArray, title: str) -> Figure:
+    """A signed effect by block, on one diverging scale about zero.
+
+    There is a panel of regions for each contrast or, for heads, a panel of heads for each contrast and region.
+    """
+    rows = "head" if "head" in means.dims else "region"
+    panels = means.stack(panel=[dim for dim in ("contrast", "region") if dim != rows])
+    figure, axes = canvas(dataset, panels.sizes["panel"], 2, (4.2, min(0.25 * means.sizes[rows], 4) + 1))
+    limit = float(abs(means).max()) or 1.0
+    for index, axis in enumerate(axes):
+        own, count = panels.isel(panel=index).transpose(rows, "layer"), means.sizes[rows]
+        image = axis.pcolormesh(own["layer"], np.arange(count), own, cmap="RdBu_r", vmin=-limit, vmax=limit)
+        every = -(-count // 16)
+        axis.set_yticks(range(0, count, every), labels(own[rows].values[::every]))
+        axis.set(title=labels([" at ".join(own["panel"].item())], 45)[0], ylabel=rows, ylim=(count - 0.5, -0.5))
+        axis.set_xlabel(f"block ({what_is_patched(dataset)} patched)")
+        axis.xaxis.get_major_locator().set_params(integer=True)
+    figure.colorbar(image, ax=axes, label=title, aspect=35)
+    return figure

@@ -127,3 +127,8 @@ def shipped_materials(dataset: xr.Dataset, *names: str) -> list[str]:
     """A sentence about those of these materials that are patchstudy's own, if any is."""
     own = [name for name in names if f"the {name} are not the shipped ones" not in dataset.attrs["deviations"]]
     return [f"The shipped {' and '.join(own)} are model-written and have not been validated by people."] if own else []
+
+
+def what_is_patched(patch_map: xr.Dataset) -> str:
+    names = {"attention": "one attention's output", "mlp": "one MLP's output", "head": "one head's output"}
+    return names.get(patch_map.attrs.get("patched", ""), "one block's output")

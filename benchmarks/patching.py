@@ -33,7 +33,7 @@ from patchstudy.study.v4.kind import V4
 from patchstudy.traces import devices, local
 from patchstudy.traces.checkpoint import Checkpoint
 from patchstudy.traces.engine import Engine
-from patchstudy.traces.job import Job
+from patchstudy.traces.job import Job, Site
 
 from . import floor, peers
 
@@ -98,7 +98,12 @@ def measure(options: argparse.Namespace, scratch: Path) -> None:
     families = prompts.build(design, design.development, checkpoint)
 
     def job_for(items: Cells[prompts.Item]) -> Job:
-        return Job(tuple(v4.queries(design, items, site.region, [layer], KINDS, True).values), items.values[0].stem)
+        return Job(
+            tuple(
+                v4.queries(design, items, site.region, Cells([({"layer": layer}, Site(layer, ()))]), KINDS, True).values
+            ),
+            items.values[0].stem,
+        )
 
     def totals(job: Job, method: str) -> list[list[float]]:
         return [list(score.totals.values()) for score in engine.score([job], method)[0]]

@@ -115,6 +115,7 @@ def map_sites(
     run: AnyRun | None = None,
     *,
     region: str | Sequence[str] | None = None,
+    component: Literal["residual", "attention", "mlp", "head"] = "residual",
     controls: bool = False,
     model: Any = None,
     study: Place | None = None,
@@ -122,7 +123,7 @@ def map_sites(
 ) -> Run:
     """Patch the development families at every block and region. Exploratory. The map is `run[run.current]`."""
     opened = _reopen(calls.request(run, model, study, options))
-    return gated.map_sites(opened, regions=several(region), controls=controls)
+    return gated.map_sites(opened, regions=several(region), controls=controls, component=component)
 
 
 def _v4(families: Place | None, demonstrations: Place | None) -> dict[str, Place | None]:

@@ -16,6 +16,7 @@ from rich.text import Text
 
 # In a notebook, importing huggingface_hub asks for widgets that our own bar does not need.
 warnings.filterwarnings("ignore", "IProgress not found")
+_MOST_STEPS = 20  # that a log or a notebook shows
 
 
 def inert(text: str, style: str = "") -> Text:
@@ -28,32 +29,31 @@ def note(text: str) -> None:
 
 
 @contextmanager
-def bar(title: str, total: int, done: int) -> Iterator[Callable[[int], Any]]:
-    if done:
-        note(f"{title}: {done} of {total} were already saved")
+def bar(title: str, total: int) -> Iterator[Callable[[int], Any]]:
     console = Console(stderr=True)
     if sys.stderr.isatty() and not console.is_jupyter:
         columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
         with Progress(*columns, console=console) as live:
-            task = live.add_task(title, total=total, completed=done)
+            task = live.add_task(title, total=total)
             yield lambda count: live.advance(task, count)
         return
-    show = _notebook_bar(title, total, done) if console.is_jupyter else lambda done: note(f"{title}: {done}/{total}")
+    show, done = _notebook_bar(title, total) if console.is_jupyter else lambda done: note(f"{title}: {done}/{total}"), 0
 
     def advance(count: int) -> None:
         nonlocal done
         done += count
-        show(done)
+        if done * _MOST_STEPS // total > (done - count) * _MOST_STEPS // total:
+            show(done)
 
     yield advance
 
 
-def _notebook_bar(title: str, total: int, done: int) -> Callable[[int], None]:
+def _notebook_bar(title: str, total: int) -> Callable[[int], None]:
     """Plain HTML, since rich's bar would need ipywidgets."""
     from IPython.display import HTML, display
 
     def drawn(done: int) -> HTML:
         return HTML(f'<progress value="{done}" max="{total}"></progress> {html.escape(title)}: {done}/{total}')
 
-    shown = display(drawn(done), display_id=True)
+    shown = display(drawn(0), display_id=True)
     return lambda done: shown.update(drawn(done))

@@ -50,49 +50,82 @@ def control(own, donor, direction):
     return own + (donor - own).norm() * direction / direction.norm()
 
 
+ATTENTIONS, PROJECTIONS = (
+    ("self_attn", "attn", "attention", "self_attention"),
+    ("o_proj", "c_proj", "dense", "out_proj"),
+)
+
+
+def hook(hooked, site, visit):
+    """Call `visit` with a site's states, as (token, unit), which it may change in place."""
+    block = hooked.blocks[site.layer]
+    attention = next(getattr(block, name) for name in ATTENTIONS if hasattr(block, name))
+    if site.component == "head":
+        projection = next(getattr(attention, name) for name in PROJECTIONS if hasattr(attention, name))
+
+        def before(_module, inputs):
+            merged = inputs[0].clone()
+            visit(merged[0].chunk(hooked.model.config.get_text_config().num_attention_heads, dim=-1)[site.head])
+            return (merged,)
+
+        return projection.register_forward_pre_hook(before)
+
+    def after(_module, _inputs, output):
+        hidden = output[0] if isinstance(output, tuple) else output
+        visit(hidden[0] if hidden.ndim == 3 else hidden)
+
+    mlp = block.mlp if hasattr(block, "mlp") else block.fc2
+    return {"residual": block, "attention": attention, "mlp": mlp}[site.component].register_forward_hook(after)
+
+
 def answer(hooked, query):
     """What an engine's query should give. It is read as plain data."""
     prompt, norms = query.prompt, {}
 
     def state(site, prompt, at):
-        return hooked.forward(prompt.tokens, prompt.positions, site.layer, list(at))[1]
+        seen = []
+        with hook(hooked, site, lambda states: seen.append(states[list(at)])):
+            hooked.forward(prompt.tokens, prompt.positions)
+        return seen[0]
 
     def writer(number, edit):
         site, toward = edit.site, edit.toward
         donor = state(site, edit.donor.prompt, edit.donor.at)
         other = state(site, toward.prompt, toward.at) if hasattr(toward, "prompt") else None
 
-        def write(_module, _inputs, out):
-            hidden = out[0] if isinstance(out, tuple) else out
-            own, new = hidden[0, list(site.at)], donor
+        def write(states):
+            own, new = states[list(site.at)], donor
             if other is not None:
                 new = torch.stack([control(*each) for each in zip(own, donor, other - own, strict=True)])
             elif toward is not None:
                 draw = torch.from_numpy(np.random.default_rng(toward).normal(size=own.shape[1]).astype(np.float32))
                 new = torch.stack([control(*each, draw) for each in zip(own, donor, strict=True)])
-            hidden[0, list(site.at)] = new
+            states[list(site.at)] = new
             norms[number] = (new - own).norm().item()
 
-        return hooked.blocks[site.layer], write
+        return site, write
 
     def run(more=(), writers=()):
         positions = [*prompt.positions, *range(prompt.positions[-1] + 1, prompt.positions[-1] + 1 + len(more))]
         with contextlib.ExitStack() as hooks:
-            for module, write in writers:
-                hooks.enter_context(module.register_forward_hook(write))
+            for site, write in writers:
+                hooks.enter_context(hook(hooked, site, write))
             return hooked.forward([*prompt.tokens, *more], positions)[0]
 
     writers, last = [writer(*each) for each in enumerate(query.edits)], len(prompt.tokens) - 1
-    before, after = run(), run((), writers)
-    logp = {"top": after[last].max().item(), "kl": (before[last].exp() * (before[last] - after[last])).sum().item()}
-    states = {}
+    after, logp, states = run((), writers), {}, {}
     for read in query.reads:
         if hasattr(read, "tokens"):
             logp[read.name] = run(read.tokens, writers)[range(last, last + len(read.tokens)), read.tokens].sum().item()
+        elif hasattr(read, "rival"):
+            logp[read.name] = (after[last, read.token] - after[last, read.rival]).item()
         elif hasattr(read, "token"):
             logp[read.name] = after[read.index, read.token].item()
         elif hasattr(read, "site"):
             states[read.site] = state(read.site, prompt, read.site.at).numpy()
+        else:
+            before = run()[last]
+            logp |= {"top": after[last].max().item(), "kl": (before.exp() * (before - after[last])).sum().item()}
     return {"logp": logp, "norms": [norms[number] for number in sorted(norms)], "states": states}
 
 

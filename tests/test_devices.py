@@ -8,7 +8,7 @@ import tiny
 from patchstudy.traces import crosscheck, devices, weights
 from patchstudy.traces.checkpoint import read_checkpoint
 from patchstudy.traces.engine import Engine
-from patchstudy.traces.job import Candidate, Capture, Distribution, Edit, Job, Probe, Prompt, Query, Site, Span
+from patchstudy.traces.job import Candidate, Capture, Distribution, Edit, Job, Odds, Probe, Prompt, Query, Site, Span
 from patchstudy.traces.local import Local
 from patchstudy.traces.source import resolve
 from support import invoke, load, refused, small_study, write
@@ -20,6 +20,7 @@ EDITS = [
     for sites in ([], [(1, 4)], [(6, 4)], [(1, 4), (5, 6)])
     for toward in (None, 3, Span(THIRD, (4,)))
 ]
+EDITS += [[Edit(Site(6, (4,), "head", 1), Span(DONOR, (4,)), 3)]]
 JOB = Job(tuple(Query(OWN, READS, tuple(edits)) for edits in EDITS), stem=2)
 
 
@@ -45,6 +46,8 @@ def test_no_tensor_is_on_the_wrong_card(on_two_cards, method):
         engine = Engine(checkpoint, backend)
         assert engine.numerics.device == "cuda:0, cuda:1"
         assert_alike(engine.score([JOB], method)[0], expected)
+        odds = Job((Query(OWN, (Odds("odds", 5, 6),), (Edit(Site(6, (4,), "mlp"), Span(DONOR, (4,))),)),))
+        assert_alike(engine.score([odds], method)[0], engine.score([odds], "literal")[0])
         assert backend.checksum()
         with pytest.raises(RuntimeError, match="met tensors on"):
             backend.module.lm_head.weight + torch.ones(32)

@@ -13,9 +13,23 @@ from hypothesis import strategies as st
 import reference
 import tiny
 from patchstudy.traces import kernel, tree
+from patchstudy.traces.architectures import ARCHITECTURES
 from patchstudy.traces.checkpoint import read_checkpoint
 from patchstudy.traces.engine import Engine
-from patchstudy.traces.job import Candidate, Capture, Distribution, Edit, Job, Probe, Prompt, Query, Site, Span
+from patchstudy.traces.job import (
+    COMPONENTS,
+    Candidate,
+    Capture,
+    Distribution,
+    Edit,
+    Job,
+    Odds,
+    Probe,
+    Prompt,
+    Query,
+    Site,
+    Span,
+)
 from patchstudy.traces.local import Local
 from patchstudy.traces.source import resolve
 from support import edit, load, ok, outcomes, refused
@@ -48,7 +62,8 @@ def indices(prompt, size):
 
 @st.composite
 def sites(draw, prompt):
-    return Site(draw(st.integers(0, 7)), draw(indices(prompt, draw(st.integers(1, 2)))))
+    component, at = draw(st.sampled_from(COMPONENTS)), draw(indices(prompt, draw(st.integers(1, 2))))
+    return Site(draw(st.integers(0, 7)), at, component, draw(st.integers(0, 3)) if component == "head" else 0)
 
 
 @st.composite
@@ -65,8 +80,12 @@ def queries(draw):
     prompt = draw(prompts())
     candidates = [Candidate(str(n), each) for n, each in enumerate(draw(st.lists(tokens, max_size=2)))]
     captures = map(Capture, draw(st.lists(sites(prompt), max_size=2)))
-    reads = (*candidates, Probe("probe", *draw(indices(prompt, 1)), 3), Distribution(), *captures)
-    return Query(prompt, reads, tuple(draw(st.lists(edits(prompt), max_size=3))))
+    reads = (*candidates, Probe("probe", *draw(indices(prompt, 1)), 3), Odds("odds", 5, 6), Distribution(), *captures)
+    return Query(
+        prompt,
+        reads,
+        tuple(draw(st.lists(edits(prompt), max_size=3, unique_by=lambda edit: (edit.site.point, edit.site.head)))),
+    )
 
 
 def test_any_job_scores_in_both_engines_as_under_plain_hooks(engine, model, monkeypatch):
@@ -74,9 +93,11 @@ def test_any_job_scores_in_both_engines_as_under_plain_hooks(engine, model, monk
     monkeypatch.setattr(kernel, "TRIM_FROM", 0)
     monkeypatch.setattr(kernel, "_trim", lambda *args: (reached.add("trim"), trim(*args)))
 
-    @given(st.lists(queries(), min_size=1, max_size=4), st.sampled_from([0, 2]))
-    def alike(some, stem):
-        [packed], [literal] = (engine.score([Job(tuple(some), stem)], method) for method in ("tree", "literal"))
+    @given(st.lists(queries(), min_size=1, max_size=4), st.sampled_from([0, 2]), st.sampled_from([1, 3]))
+    def alike(some, stem, abreast):
+        [packed], [literal] = (
+            engine.score([Job(tuple(some), stem, abreast)], method) for method in ("tree", "literal")
+        )
         for query, *scores in zip(some, packed, literal, strict=True):
             expected = reference.answer(hooked, query)
             for score in scores:
@@ -88,10 +109,41 @@ def test_any_job_scores_in_both_engines_as_under_plain_hooks(engine, model, monk
                     assert state == pytest.approx(expected["states"][site], abs=1e-3)
                     reached.add("capture")
             reached.update(type(edit.toward).__name__ for edit in query.edits)
+            reached.update(edit.site.component for edit in query.edits)
             reached.update(["several blocks"] * (len({edit.site.layer for edit in query.edits}) > 1))
 
     alike()
-    assert reached == {"trim", "capture", "Span", "int", "NoneType", "several blocks"}
+    assert reached == {"trim", "capture", "Span", "int", "NoneType", "several blocks", *COMPONENTS}
+
+
+@pytest.mark.parametrize("name", sorted({*ARCHITECTURES, *tiny.CONFIGS, "gemma3"}))
+def test_each_component_of_each_architecture_agrees_with_hooks(model, name):
+    """Alone and together, from a donor of the same length and a longer one, and with the head's two rows alone."""
+    engine, hooked = engine_for(model(name)), reference.Hooked(model(name))
+    own, last = Prompt.of((2, 20, 30, 40, 50, 60, 70, 80, 90, 91)), engine.checkpoint.blocks - 1
+    donors = (
+        Span(Prompt.of((2, 20, 31, 41, 50, 60, 70, 80, 90, 91)), (3,)),
+        Span(Prompt.of((2, 21, 32, 42, 52, 62)), (5,)),
+    )
+
+    def patches(reads):
+        alone = [
+            Edit(Site(layer, at, component, 2 * (component == "head")), donor)
+            for component in COMPONENTS
+            for layer, at, donor in ((0, (3,), donors[0]), (last, (own.last,), donors[1]))
+        ]
+        heads = tuple(Edit(Site(0, (3,), "head", head), donors[0]) for head in range(4))
+        return [Query(own, reads, edits) for edits in [(), *zip(alone), tuple(alone[:-1]), heads]]
+
+    for reads in ((Odds("odds", 5, 6),), (Candidate("long", (5, 6)), Candidate("short", (7,)))):
+        some = patches(reads)
+        expected = [reference.answer(hooked, query)["logp"] for query in some]
+        for method in ("tree", "literal") if len(reads) == 1 else ("tree",):
+            [scores] = engine.score([Job(tuple(some), abreast=2)], method)
+            found = [score.totals | score.probes for score in scores]
+            assert found == [pytest.approx(each, abs=1e-4) for each in expected]
+        assert all(each != pytest.approx(found[0], abs=1e-3) for each in found[1:])
+        assert found[-1] == pytest.approx(found[3], abs=1e-4)  # all of a block's heads are its attention
 
 
 @pytest.mark.parametrize("method", ["tree", "literal"])
@@ -153,8 +205,8 @@ def test_the_kernel_runs_in_a_process_that_lacks_the_package(engine, model, tmp_
 
     edit = Edit(Site(1, (2,)), Span(Prompt.of((2, 9, 9)), (2,)), 4)
     query = Query(Prompt.of((2, 5, 6, 7)), (Candidate("next", (8, 9)),), (edit,))
-    plan = tree.plan(Job((query,), stem=1), engine.checkpoint.width, engine.checkpoint.windows)
-    arguments = ({**engine.checkpoint.layout, "dtype": "float32"}, [plan.message()], {})
+    plan = tree.plan(Job((query,), stem=1), engine.checkpoint.widths, engine.checkpoint.windows)
+    arguments = ({**engine.checkpoint.layout, "dtype": "float32", "head_rows": True}, [plan.message()], {})
     nnsight.register(kernel)
     (tmp_path / "job").write_bytes(serialization.dumps((kernel.run_tree, arguments)))
     program = f"""

@@ -22,7 +22,8 @@ class Checkpoint:
     architecture: str
     runs_as_tree: bool
     blocks: int
-    width: int
+    heads: int  # in a block; 0 if the architecture has no row, and so no components but `residual`
+    widths: dict[str, int]  # of each component's state
     vocabulary: int
     context: int | None  # the most positions that it was built for
     parameters: int
@@ -87,18 +88,24 @@ def of_module(source: Source, module: Any, tokenizer: Any) -> Checkpoint:
         )
     text = module.config.get_text_config()
     row = architecture_of(text)
+    layout, widths = _layout(module, text, row), dict.fromkeys(["residual", "attention", "mlp"], text.hidden_size)
+    if row:
+        projection = module.get_submodule(f"{layout['blocks']}.0.{layout['components'][0]}")
+        # GPT-2's Conv1D has a name of its own for the width of its input.
+        widths["head"] = (getattr(projection, "in_features", None) or projection.nx) // layout["heads"]
     return Checkpoint(
         source=source,
         tokenizer=tokenizer,
         architecture=text.model_type,
         runs_as_tree=row is not None,
         blocks=text.num_hidden_layers,
-        width=text.hidden_size,
+        heads=layout.get("heads", 0),
+        widths=widths,
         vocabulary=text.vocab_size,
         context=getattr(text, "max_position_embeddings", None),
         parameters=sum(parameter.numel() for parameter in module.parameters()),
         windows=windows(row, text),
-        layout=_layout(module, text, row),
+        layout=layout,
     )
 
 
@@ -115,6 +122,8 @@ def _layout(module: Any, text: Any, row: Architecture | None) -> dict[str, Any]:
     return layout | {
         "attention": row.attention,
         "mlp": row.mlp,
+        "components": [f"{row.attention}.{row.projection}", row.attention, row.mlp],
+        "heads": text.num_attention_heads,
         "trim": row.whole_mlp,
         "tuples": row.tuples,
         "head_is_last": getattr(text, row.after_head or "", None) is None,

@@ -21,6 +21,10 @@ class Backend(Protocol):
     @property
     def is_remote(self) -> bool: ...
     @property
+    def holds_weights(self) -> bool:
+        """The kernel can read them: they are neither offloaded nor a sandbox's stand-ins."""
+
+    @property
     def revision(self) -> str | None:
         """The hub revision by which that machine knows the model."""
 
@@ -74,14 +78,19 @@ class Engine:
                 "patch. A gate and surprisal work; for patches, use another model."
             )
         layout = {**model.layout, "dtype": "float64" if float64 else self.numerics.dtype}
+        # A server's sandbox puts all that we send on its first card, where a later block cannot use it.
+        spread = backend.is_remote and "," in self.numerics.device
+        if spread and any(e.site.component in ("attention", "mlp") for j in jobs for q in j.queries for e in q.edits):
+            raise EngineError(
+                "NDIF cannot patch an attention or an MLP in a model on several cards. "
+                "Patch heads or blocks, or run the model locally."
+            )
         if method == "tree":
-            # A server's sandbox puts all that we send on its first card, where a later block cannot use it.
-            spread = backend.is_remote and "," in self.numerics.device
-            layout["trim"] &= not spread
-            plans = [tree.plan(job, model.width, model.windows, cached=not spread) for job in jobs]
+            layout |= {"trim": layout["trim"] and not spread, "head_rows": backend.holds_weights}
+            plans = [tree.plan(job, model.widths, model.windows, cached=not spread) for job in jobs]
             call = kernel.run_tree, layout, [plan.message() for plan in plans], {} if float64 else backend.stems
         else:
-            plans = [literal.plan(job, model.width) for job in jobs]
+            plans = [literal.plan(job, model.widths) for job in jobs]
             call = kernel.run_literal, layout, [plan.message() for plan in plans]  # type: ignore[assignment]
         with backend.in_float64() if float64 else nullcontext():
             results = backend.call(*call)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+COMPONENTS = ("head", "attention", "mlp", "residual")
+
 
 class EngineError(Exception):
     """A model could not be found, loaded or trusted. The message names the cause and the remedy."""
@@ -21,6 +23,15 @@ class Prompt:
 
     tokens: tuple[int, ...]
     positions: tuple[int, ...]
+    _hash: int = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(
+            self, "_hash", hash((self.tokens, self.positions))
+        )  # a map hashes each prompt thousands of times
+
+    def __hash__(self) -> int:
+        return self._hash
 
     @classmethod
     def of(cls, tokens: tuple[int, ...]) -> Prompt:
@@ -58,10 +69,21 @@ class Span:
 
 @dataclass(frozen=True, slots=True)
 class Site:
-    """The output of zero-based block `layer`, at some ascending indices of a query's prompt."""
+    """One component of zero-based block `layer`, at some ascending indices of a query's prompt.
+
+    `residual` is the block's output, and `attention` and `mlp` are those modules' outputs. A `head` is its
+    slice of the input to the attention's output projection.
+    """
 
     layer: int
     at: tuple[int, ...]
+    component: str = "residual"
+    head: int = 0
+
+    @property
+    def point(self) -> tuple[int, int]:
+        """Points sort in the order in which a forward reaches them."""
+        return self.layer, COMPONENTS.index(self.component)
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +125,15 @@ class Probe:
 
 
 @dataclass(frozen=True, slots=True)
+class Odds:
+    """Read log p(token) − log p(rival) after the prompt. The normaliser cancels, so two rows of the head suffice."""
+
+    name: str
+    token: int
+    rival: int
+
+
+@dataclass(frozen=True, slots=True)
 class Distribution:
     """Read a summary of the whole next-token distribution after the prompt."""
 
@@ -114,7 +145,7 @@ class Capture:
     site: Site
 
 
-Read = Candidate | Probe | Distribution | Capture
+Read = Candidate | Probe | Odds | Distribution | Capture
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,6 +155,12 @@ class Query:
     prompt: Prompt
     reads: tuple[Read, ...] = ()
     edits: tuple[Edit, ...] = ()
+
+    def __post_init__(self) -> None:
+        if len(self.edits) > 1:
+            places = [(each.site.point, each.site.head, index) for each in self.edits for index in each.site.at]
+            if len(set(places)) < len(places):
+                raise ValueError("a query's edits must not overlap")
 
     @property
     def candidates(self) -> list[Candidate]:
@@ -149,6 +186,7 @@ class Job:
 
     queries: tuple[Query, ...]
     stem: int = 0  # leading tokens that all prompts share and nothing reads: a tree computes them once
+    abreast: int = 1  # how many patches of one prompt a tree makes side by side in one forward
 
 
 @dataclass(frozen=True, slots=True)
@@ -166,7 +204,7 @@ class Score:
     """The answer to one query, under the names of its reads. Log-probabilities are in nats."""
 
     candidates: dict[str, list[float]] = field(default_factory=dict)
-    probes: dict[str, float] = field(default_factory=dict)
+    probes: dict[str, float] = field(default_factory=dict)  # and odds
     summary: Summary | None = None
     states: dict[Site, np.ndarray] = field(default_factory=dict)  # each (token, unit)
     norms: list[float] = field(default_factory=list)  # ‖new state − own state‖ for each edit, after the write

@@ -7,6 +7,8 @@ takes and returns only tensors and plain containers. `wire` describes what it is
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
 from typing import TYPE_CHECKING, Any
 
 import nnsight
@@ -15,8 +17,9 @@ from transformers import DynamicCache
 from transformers.utils import cached_file
 
 if TYPE_CHECKING:
-    from .wire import Branching, Forward, Prefix, Reads, Tap, Write
+    from .wire import Branching, Forward, Point, Prefix, Reads, Tap, Write
 
+HEADS, RESIDUAL = 0, 3  # of `job.COMPONENTS`
 TRIM_FROM = 256  # tokens in a forward; below that, trimming saves nothing
 
 
@@ -92,7 +95,9 @@ def run_tree(model: Any, layout: dict[str, Any], plans: list[list[tuple[Forward,
     last = len(model.get(layout["blocks"])) - 1
     for plan in plans:
         memory: dict[str, Any] = {"states": {}, "logits": {}, "past": [], "held": {}}
-        memory["trim"] = layout["trim"] and not any(last in forward["taps"] for forward, _ in plan)
+        memory["trim"] = layout["trim"] and not any(
+            layer == last for forward, _ in plan for layer, _ in forward["taps"]
+        )
         results.append([])
         for forward, how in plan:
             if how["stem"] in stems:
@@ -121,8 +126,8 @@ def _trace(model: Any, engine: Any, layout: dict[str, Any], forward: Forward, ho
 
 def _literal(model: Any, layout: dict, forward: Forward, prefix: Prefix | None, memory: dict, out: dict) -> None:
     blocks = model.get(layout["blocks"])
-    for layer in sorted(forward["taps"]):
-        _visit(blocks[layer], layer, forward, memory, out)
+    for point in sorted(forward["taps"]):
+        _visit(blocks[point[0]], layout, point, forward, memory, out)
     logits = _logits(model, layout, None)
     if prefix:
         own = logits[: prefix["length"]]
@@ -138,19 +143,23 @@ def _tree(model: Any, layout: dict, forward: Forward, how: Branching, memory: di
     resumes, nodes, tokens = how["resumes"], forward["reads"]["nodes"], forward["inputs"]["input_ids"]
     _enter_tree(decoder, layout, how, memory["past"])
     if resumes is not None:
-        hidden = _tap(memory["held"][resumes], resumes, forward, memory, out)
+        hidden = _tap(memory["held"][resumes], 1, (resumes, RESIDUAL), forward, memory, out)
         for layer in range(resumes + 1):
             output = hidden if layer == resumes else hidden[:1, :1].clone()  # only the last one is used
             blocks[layer].skip((output, None) if layout["tuples"] else output)
-    for layer in sorted({*forward["taps"], *how["holds"]} - {resumes}):
-        hidden = _visit(blocks[layer], layer, forward, memory, out)
-        if layer in how["holds"]:
-            memory["held"][layer] = hidden.clone()
-    if nodes and memory["trim"] and tokens.numel() >= TRIM_FROM:
+    holds = {(layer, RESIDUAL) for layer in how["holds"]}
+    for point in sorted({*forward["taps"], *holds} - {(resumes, RESIDUAL)}):
+        hidden = _visit(blocks[point[0]], layout, point, forward, memory, out)
+        if point in holds:
+            memory["held"][point[0]] = hidden.clone()
+    if memory["trim"] and tokens.numel() >= TRIM_FROM and 0 < len(nodes) < tokens.numel():
         _trim(blocks[-1].get(layout["mlp"]), nodes)
     if how["extends"]:
         cache = next(value for value in decoder.output.values() if isinstance(value, DynamicCache))
         memory["past"] = _extend(memory["past"], cache, tokens.shape[1])
+    if layout["head_rows"] and not forward["reads"]["normalised"]:
+        out["logp"] = _some_logits(model, layout, forward["reads"])
+        return
     logits = _logits(model, layout, nodes)
     if nodes:
         _read(logits.float(), forward, memory["logits"], out)
@@ -175,26 +184,32 @@ def _enter_tree(decoder: Any, layout: dict[str, Any], how: Branching, past: list
     decoder.inputs = (args, {**kwargs, "attention_mask": mask, name: cache, "use_cache": True})
 
 
-def _visit(block: Any, layer: int, forward: Forward, memory: dict, out: dict) -> torch.Tensor:
-    output = block.output
-    hidden = _tap(_hidden(output), layer, forward, memory, out)
-    if layer in out["norms"]:
-        block.output = (hidden, *output[1:]) if isinstance(output, tuple | list) else hidden
+def _visit(block: Any, layout: dict, point: Point, forward: Forward, memory: dict, out: dict) -> torch.Tensor:
+    module = block if point[1] == RESIDUAL else block.get(layout["components"][point[1]])
+    if point[1] == HEADS:
+        hidden = _tap(module.input, layout["heads"], point, forward, memory, out)
+        if point in out["norms"]:
+            module.input = hidden
+        return hidden
+    output = module.output
+    hidden = _tap(_hidden(output), 1, point, forward, memory, out)
+    if point in out["norms"]:
+        module.output = (hidden, *output[1:]) if isinstance(output, tuple | list) else hidden
     return hidden
 
 
-def _tap(hidden: torch.Tensor, layer: int, forward: Forward, memory: dict, out: dict) -> torch.Tensor:
+def _tap(hidden: torch.Tensor, heads: int, point: Point, forward: Forward, memory: dict, out: dict) -> torch.Tensor:
     """Keep, send and write states. Indexing by a list copies, so later blocks cannot change what is kept."""
-    tap: Tap | None = forward["taps"].get(layer)
+    tap: Tap | None = forward["taps"].get(point)
     if tap is None:
         return hidden
-    flat, kept = hidden.flatten(0, 1), memory["states"].setdefault(layer, {})
-    kept.update(zip([(forward["number"], node) for node in tap["keep"]], flat[tap["keep"]], strict=True))
+    states, kept = hidden.reshape(-1, heads, hidden.shape[-1] // heads), memory["states"].setdefault(point, {})
+    kept.update(zip([(forward["number"], node) for node in tap["keep"]], states[tap["keep"]], strict=True))
     if tap["send"]:
-        out["states"][layer] = flat[tap["send"]].float().cpu()
+        out["states"][point] = states[tap["send"]].float().cpu()
     if tap["writes"]:
-        hidden, out["norms"][layer] = _patch(hidden, tap["writes"], kept)
-    return hidden
+        states, out["norms"][point] = _patch(states, tap["writes"], kept)
+    return states.view(hidden.shape)
 
 
 def _trim(mlp: Any, reads: list[int]) -> None:
@@ -219,6 +234,16 @@ def _logits(model: Any, layout: dict[str, Any], nodes: list[int] | None) -> torc
     return logits[0]
 
 
+def _some_logits(model: Any, layout: dict[str, Any], reads: Reads) -> list[float]:
+    """The targets' logits, from only their rows of the head. The model still scales or caps them."""
+    head, tokens = model.get(layout["head"]), sorted({token for _, token in reads["targets"]})
+    hidden = head.input.flatten(0, 1)[reads["nodes"]][None].to(head.weight.device)
+    head.skip(torch.nn.functional.linear(hidden, head.weight[tokens], None if head.bias is None else head.bias[tokens]))
+    columns = {token: column for column, token in enumerate(tokens)}
+    rows, wanted = [row for row, _ in reads["targets"]], [columns[token] for _, token in reads["targets"]]
+    return model.output.logits[0][rows, wanted].tolist()
+
+
 def _extend(past: list, cache: Any, length: int) -> list:
     """Append a one-row step's keys and values, each (heads, nodes, width), to those of earlier steps."""
     new = [(layer.keys[0, :, -length:], layer.values[0, :, -length:]) for layer in cache.layers]
@@ -227,21 +252,26 @@ def _extend(past: list, cache: Any, length: int) -> list:
     return [[torch.cat([past[i][j], pair[j]], dim=1) for j in (0, 1)] for i, pair in enumerate(new)]
 
 
-def _patch(hidden: torch.Tensor, writes: list[Write], kept: dict) -> tuple[torch.Tensor, list[float]]:
-    flat = hidden.flatten(0, 1).clone()
-    norms = []
-    for write in writes:
-        own, toward = flat[write["at"]].float(), write["toward"]
-        new = torch.stack([kept[slot] for slot in write["donor"]]).float()
-        if toward is not None:
-            if isinstance(toward, list):
-                direction = torch.stack([kept[slot] for slot in toward]).float() - own
-            else:
-                direction = toward.to(own.device)
-            new = own + (new - own).norm(dim=-1, keepdim=True) * direction / direction.norm(dim=-1, keepdim=True)
-        flat[write["at"]] = new.to(flat.dtype)
-        norms.append((flat[write["at"]].float() - own).norm())
-    return flat.view(hidden.shape), torch.stack(norms).tolist()
+def _patch(states: torch.Tensor, writes: list[Write], kept: dict) -> tuple[torch.Tensor, list[float]]:
+    """`states` is (node, head, unit). All the writes are made at once, since a map has hundreds."""
+    places = [node for write in writes for node in write["at"]], [w["head"] for w in writes for _ in w["at"]]
+    own = states[places].float()
+    new = torch.stack([kept[slot] for write in writes for slot in write["donor"]])[range(len(own)), places[1]].float()
+    ends = list(itertools.accumulate(len(write["at"]) for write in writes))
+    for write, end in zip(writes, ends, strict=True):
+        if (toward := write["toward"]) is None:
+            continue
+        rows = slice(end - len(write["at"]), end)
+        if isinstance(toward, list):
+            direction = torch.stack([kept[slot][write["head"]] for slot in toward]).float() - own[rows]
+        else:
+            direction = toward.to(own.device)
+        size = (new[rows] - own[rows]).norm(dim=-1, keepdim=True)
+        new[rows] = own[rows] + size * direction / direction.norm(dim=-1, keepdim=True)
+    patched = states.clone(memory_format=torch.contiguous_format)
+    patched[places] = new.to(states.dtype)
+    moved = (patched[places].float() - own).norm(dim=-1).tolist()
+    return patched, [math.hypot(*moved[start:end]) for start, end in itertools.pairwise([0, *ends])]
 
 
 def _read(logits: torch.Tensor, forward: Forward, kept: dict, out: dict) -> None:

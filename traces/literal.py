@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from .job import Candidate, Capture, Distribution, Job, Probe, Prompt, Query, Site, Span
-from .plan import Answer, Plan, Step, inputs
+from .job import Candidate, Capture, Distribution, Job, Odds, Probe, Prompt, Query, Site, Span
+from .plan import Answer, Plan, Step, Widths, inputs
 from .wire import Prefix, Slot
 
 
 class _Planner:
-    def __init__(self, width: int) -> None:
-        self.width = width
+    def __init__(self, widths: Widths) -> None:
+        self.widths = widths
         self.steps: list[Step] = []
         self.answers: dict[Query, Answer] = {}
         self.first: dict[Query, Step] = {}  # each query's first forward
@@ -29,7 +29,7 @@ class _Planner:
         if not query.edits:
             self.unpatched.setdefault(query.prompt, steps[0])
         for step in steps:  # each makes the same edits, so any one gives the norms
-            found.norms = [step.write(edit, list(edit.site.at), self._keep, self.width) for edit in query.edits]
+            found.norms = [step.write(edit, list(edit.site.at), self._keep, self.widths) for edit in query.edits]
         found.prefix_errors = [(step.number, "prefix_error") for step in steps]
         last, forward_of = query.prompt.last, dict(zip(query.candidates, steps, strict=False))
         for read in query.reads:
@@ -38,6 +38,8 @@ class _Planner:
                     found.candidates[name] = [forward_of[read].target(last + i, t) for i, t in enumerate(tokens)]
                 case Probe(name, index, token):
                     found.probes[name] = steps[0].target(index, token)
+                case Odds(name, token, rival):
+                    found.odds[name] = steps[0].target(last, token), steps[0].target(last, rival)
                 case Distribution():
                     found.summary = steps[0].summary(last, self.first[query.unpatched])
                 case Capture(site):
@@ -60,8 +62,8 @@ class _Planner:
         return self.steps[-len(candidates) :]
 
 
-def plan(job: Job, width: int) -> Plan:
-    planner = _Planner(width)
+def plan(job: Job, widths: Widths) -> Plan:
+    planner = _Planner(widths)
     # Baselines come first, so that donors are captured in their complete question-answer forwards.
     for query in job.queries:
         if not query.edits:

@@ -32,6 +32,7 @@ class Local:
         self.model: Any = _Model(module.eval().requires_grad_(False))
         placement = getattr(module, "hf_device_map", None) or {"": module.device}
         self.devices = sorted({f"cuda:{at}" if isinstance(at, int) else str(at) for at in placement.values()})
+        self.holds_weights = not any(weight.is_meta for weight in module.parameters())
         self.stems: dict[Any, Any] = {}
 
     @classmethod

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from .job import Edit, EngineError, Score, Site, Span, Summary
-from .wire import Branching, Forward, Prefix, Reads, Slot, Tap, Write
+from .wire import Branching, Forward, Point, Prefix, Reads, Slot, Tap, Write
 
 Output = tuple[Any, ...]  # the keys that lead to one value in the kernel's results
+Widths = dict[str, int]  # of each component's state
 
 
 class Step:
@@ -20,9 +21,10 @@ class Step:
 
     def __init__(self, number: int, inputs: dict[str, torch.Tensor], how: Prefix | Branching | None) -> None:
         self.number, self.how = number, how
-        self.reads = Reads(nodes=[], targets=[], summaries=[])
+        self.reads = Reads(nodes=[], targets=[], summaries=[], normalised=False)
         self.forward = Forward(number=number, inputs=inputs, taps={}, reads=self.reads)
         self._rows: dict[int, int] = {}
+        self._kept: set[tuple[Point, int]] = set()
 
     def _row(self, node: int) -> int:
         if node not in self._rows:
@@ -30,34 +32,39 @@ class Step:
         return self._rows[node]
 
     def _tap(self, site: Site) -> Tap:
-        return self.forward["taps"].setdefault(site.layer, Tap(writes=[], keep=[], send=[]))
+        return self.forward["taps"].setdefault(site.point, Tap(writes=[], keep=[], send=[]))
 
-    def target(self, node: int, token: int) -> Output:
+    def target(self, node: int, token: int, normalised: bool = True) -> Output:
+        self.reads["normalised"] |= normalised
         return self.number, "logp", _append(self.reads["targets"], (self._row(node), token))
 
     def summary(self, node: int, baseline: Step) -> Output:
         """Summarise the distribution at a node, against that node in an unpatched step of this shape."""
         entry, summaries = (self._row(node), (baseline.number, node)), self.reads["summaries"]
+        self.reads["normalised"] = True
         if baseline is not self:
             baseline.summary(node, baseline)
         return self.number, "summaries", summaries.index(entry) if entry in summaries else _append(summaries, entry)
 
     def keep(self, site: Site, node: int) -> Slot:
-        self._tap(site)["keep"].append(node)
+        if (site.point, node) not in self._kept:
+            self._kept.add((site.point, node))
+            self._tap(site)["keep"].append(node)
         return self.number, node
 
     def send(self, site: Site, node: int) -> Output:
-        return self.number, "states", site.layer, _append(self._tap(site)["send"], node)
+        return self.number, "states", site.point, _append(self._tap(site)["send"], node), site.head
 
-    def write(self, edit: Edit, nodes: list[int], keep: Callable[[Site, Span], list[Slot]], width: int) -> Output:
+    def write(self, edit: Edit, nodes: list[int], keep: Callable[[Site, Span], list[Slot]], widths: Widths) -> Output:
         """`keep` finds a donor's unpatched states."""
         toward: Any = None
         if isinstance(edit.toward, Span):
             toward = keep(edit.site, edit.toward)
         elif edit.toward is not None:
-            toward = torch.from_numpy(np.random.default_rng(edit.toward).normal(size=width).astype(np.float32))
-        write = Write(at=nodes, donor=keep(edit.site, edit.donor), toward=toward)
-        return self.number, "norms", edit.site.layer, _append(self._tap(edit.site)["writes"], write)
+            draw = np.random.default_rng(edit.toward).normal(size=widths[edit.site.component])
+            toward = torch.from_numpy(draw.astype(np.float32))
+        write = Write(at=nodes, head=edit.site.head, donor=keep(edit.site, edit.donor), toward=toward)
+        return self.number, "norms", edit.site.point, _append(self._tap(edit.site)["writes"], write)
 
 
 def _append(items: list[Any], item: Any) -> int:
@@ -77,6 +84,7 @@ class Answer:
 
     candidates: dict[str, list[Output]] = field(default_factory=dict)
     probes: dict[str, Output] = field(default_factory=dict)
+    odds: dict[str, tuple[Output, Output]] = field(default_factory=dict)
     summary: Output | None = None
     states: dict[Site, list[Output]] = field(default_factory=dict)
     norms: list[Output] = field(default_factory=list)
@@ -91,7 +99,8 @@ class Answer:
 
         return Score(
             candidates={name: [*map(get, outputs)] for name, outputs in self.candidates.items()},
-            probes={name: get(output) for name, output in self.probes.items()},
+            probes={name: get(output) for name, output in self.probes.items()}
+            | {name: get(one) - get(other) for name, (one, other) in self.odds.items()},
             summary=Summary(*get(self.summary)) if self.summary else None,
             states={site: np.stack([*map(get, outputs)]) for site, outputs in self.states.items()},
             norms=[*map(get, self.norms)],

@@ -50,7 +50,7 @@ class _Watched(RemoteBackend):
 class Remote:
     """Runs each kernel function as one job. No weights are loaded here."""
 
-    is_remote = True
+    is_remote, holds_weights = True, False
 
     def __init__(self, checkpoint: Checkpoint, waiting: Callable[[str | None], None]) -> None:
         self.source, self.waiting, self.jobs = (source := checkpoint.source), waiting, 0
@@ -83,7 +83,7 @@ class Remote:
 
     def call(self, function: Any, *arguments: Any) -> Any:
         try:
-            backend = _Watched(self.model.to_model_key())
+            backend = _Watched(self.model.to_model_key(), env=self.model._remoteable_get_env())  # noqa: SLF001
             backend.waiting = self.waiting
             result = kernel.on_server(self.model, backend, function, arguments)
         except Exception as error:  # sockets, websocket, httpx and pydantic each raise their own

@@ -7,7 +7,8 @@ The tree runs in three parts, each attending to the keys and values of those bef
     branches  a batch with one row for each site: the site and all that follows it
 
 The branches run once unpatched, through every block. Each patched pass has exactly that shape, so
-rounding cancels; it skips the blocks up to its first site and patches every row at once.
+rounding cancels; it skips the blocks up to its first site and patches every row at once. A row may
+hold several copies of its branch abreast, which share its ancestors and take a patch each.
 """
 
 from __future__ import annotations
@@ -20,8 +21,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .job import Candidate, Capture, Distribution, Edit, Job, Probe, Prompt, Query, Site, Span
-from .plan import Answer, Output, Plan, Step, inputs
+from .job import Candidate, Capture, Distribution, Edit, Job, Odds, Probe, Prompt, Query, Site, Span
+from .plan import Answer, Output, Plan, Step, Widths, inputs
 from .wire import Branching, Slot
 
 Row = tuple[int, ...]  # nodes in ascending order, which puts ancestors first
@@ -90,8 +91,8 @@ class _Patched:
 
 
 class _Planner:
-    def __init__(self, job: Job, width: int, windows: dict[str, int | None], cached: bool) -> None:
-        self.tree, self.width, self.windows = _Tree(), width, windows
+    def __init__(self, job: Job, widths: Widths, windows: dict[str, int | None], cached: bool) -> None:
+        self.tree, self.widths, self.windows = _Tree(), widths, windows
         self.steps: list[Step] = []
         self.past: list[int] = []  # nodes whose keys and values the kernel holds, in its order
         self.home: dict[int, tuple[Step, int]] = {}  # where each node is computed unpatched
@@ -100,9 +101,10 @@ class _Planner:
         needed: set[int] = set()
         reached: dict[Key, set[int]] = {}
         examples: dict[Key, Query] = {}
-        for query in job.queries:
+        self.keys = [self.tree.identify(query) for query in job.queries]
+        for query, key in zip(job.queries, self.keys, strict=True):
             needed |= self.tree.reach(query)
-            if key := self.tree.identify(query):
+            if key:
                 examples[key] = query
                 start = min(edit.site.at[0] for edit in query.edits)
                 reached.setdefault(key, set()).update(self.tree.reach(query, start))
@@ -127,13 +129,15 @@ class _Planner:
         if trunk[job.stem :]:
             self._add([tuple(trunk[job.stem :])], extends=cached and bool(rows))
         if rows:
-            self.base, how = self._add(rows, extends=False)
-            self._add_patched(rows, row_of, examples, how)
+            self.base, how = self._add(rows, extends=False, abreast=job.abreast)
+            self._add_patched(rows, row_of, examples, how, job.abreast)
 
     def _with_ancestors(self, nodes: Iterable[int]) -> Row:
         return tuple(np.flatnonzero(self.ancestry[list(nodes)].any(axis=0)).tolist())
 
-    def _add(self, rows: list[Row], extends: bool, stem: tuple[int, ...] = ()) -> tuple[Step, Branching]:
+    def _add(
+        self, rows: list[Row], extends: bool, stem: tuple[int, ...] = (), abreast: int = 1
+    ) -> tuple[Step, Branching]:
         """An unpatched step. Padding attends only to itself, and nothing attends to it."""
         past = np.array(self.past, dtype=int)
         # A row's own nodes may also stand in the trunk, unpatched; it must not see those copies.
@@ -157,6 +161,8 @@ class _Planner:
             for kind, window in self.windows.items():
                 seen = self.ancestry[np.ix_(row, keys)] & (distance < (window or np.inf))
                 visible[kind][r][: len(row), columns] = seen
+        tokens, positions = np.tile(tokens, abreast), np.tile(positions, abreast)
+        visible = {kind: _side_by_side(mask, behind, abreast) for kind, mask in visible.items()}
         how = Branching(
             visible={kind: torch.from_numpy(mask)[:, None] for kind, mask in visible.items()},
             context=torch.from_numpy(context),
@@ -168,43 +174,49 @@ class _Planner:
         step = Step(len(self.steps), inputs(tokens, positions, np.ones_like(tokens)), how)
         self.steps.append(step)
         for r, row in reversed(list(enumerate(rows))):
-            self.home.update({node: (step, r * length + i) for i, node in enumerate(row)})
+            self.home.update({node: (step, r * length * abreast + i) for i, node in enumerate(row)})
         if extends:
             self.past.extend(rows[0])
         return step, how
 
-    def _add_patched(self, rows: list[Row], row_of: dict[Key, Row], examples: dict[Key, Query], how: Branching) -> None:
-        length = max(map(len, rows))
-        places = {row: {node: r * length + i for i, node in enumerate(row)} for r, row in enumerate(rows)}
+    def _add_patched(
+        self, rows: list[Row], row_of: dict[Key, Row], examples: dict[Key, Query], how: Branching, abreast: int
+    ) -> None:
+        length, numbers = max(map(len, rows)), {row: number for number, row in enumerate(rows)}
         used: Counter[tuple[int, Row]] = Counter()
         passes: dict[tuple[int, int], Step] = {}
         for key, query in examples.items():
-            row, layer = row_of[key], min(edit.site.layer for edit in query.edits)
-            turn = layer, used[layer, row]
-            used[layer, row] += 1
-            if turn not in passes:
-                passes[turn] = Step(len(self.steps), self.base.forward["inputs"], {**how, "resumes": layer})
-                self.steps.append(passes[turn])
-            path, norms = self.tree.path(query.prompt), []
-            for edit in query.edits:
-                nodes = [places[row][path[index]] for index in edit.site.at]
-                norms.append(passes[turn].write(edit, nodes, self._keep, self.width))
-            self.patched[key] = _Patched(passes[turn], places[row], norms)
-        how["holds"] = sorted({layer for layer, _ in passes})
+            # A block's attention and MLP lie before its output, so their pass resumes a block earlier.
+            row, resumes = row_of[key], min(e.site.layer - (e.site.component != "residual") for e in query.edits)
+            turn, copy = divmod(used[resumes, row], abreast)
+            used[resumes, row] += 1
+            if (resumes, turn) not in passes:
+                own: Branching = {**how, "resumes": resumes if resumes >= 0 else None}
+                passes[resumes, turn] = Step(len(self.steps), self.base.forward["inputs"], own)
+                self.steps.append(passes[resumes, turn])
+            step, path, start = (
+                passes[resumes, turn],
+                self.tree.path(query.prompt),
+                (numbers[row] * abreast + copy) * length,
+            )
+            places = {node: start + index for index, node in enumerate(row)}
+            norms = [step.write(e, [places[path[i]] for i in e.site.at], self._keep, self.widths) for e in query.edits]
+            self.patched[key] = _Patched(step, places, norms)
+        how["holds"] = sorted({resumes for resumes, _ in passes} - {-1})
 
     def _keep(self, site: Site, span: Span) -> list[Slot]:
         return [step.keep(site, at) for step, at in map(self.home.__getitem__, self.tree.nodes(span))]
 
-    def answer(self, query: Query) -> Answer:
-        patched, path = self.patched.get(self.tree.identify(query)), self.tree.path(query.prompt)
+    def answer(self, query: Query, key: Key) -> Answer:
+        patched, path = self.patched.get(key), self.tree.path(query.prompt)
         found = Answer(norms=patched.norms if patched else [])
 
         def locate(node: int) -> tuple[Step, int]:
             return (patched.step, patched.places[node]) if patched and node in patched.places else self.home[node]
 
-        def target(node: int, token: int) -> Output:
+        def target(node: int, token: int, normalised: bool = True) -> Output:
             step, at = locate(node)
-            return step.target(at, token)
+            return step.target(at, token, normalised)
 
         for read in query.reads:
             match read:
@@ -212,6 +224,8 @@ class _Planner:
                     found.candidates[name] = [*map(target, self.tree.predicting(query.prompt, read), tokens)]
                 case Probe(name, index, token):
                     found.probes[name] = target(path[index], token)
+                case Odds(name, token, rival):
+                    found.odds[name] = target(path[-1], token, False), target(path[-1], rival, False)
                 case Distribution():
                     step, at = locate(path[-1])
                     found.summary = step.summary(at, self.base if patched else step)
@@ -220,7 +234,13 @@ class _Planner:
         return found
 
 
-def plan(job: Job, width: int, windows: dict[str, int | None], cached: bool = True) -> Plan:
+def _side_by_side(mask: np.ndarray, behind: int, copies: int) -> np.ndarray:
+    """Each copy of a row sees the row's context, and itself."""
+    own = np.kron(np.eye(copies, dtype=bool), mask[..., behind:])
+    return np.concatenate([np.tile(mask[..., :behind], (1, copies, 1)), own], axis=-1)
+
+
+def plan(job: Job, widths: Widths, windows: dict[str, int | None], cached: bool = True) -> Plan:
     """Unless `cached`, no keys and values pass between forwards, and each row repeats its ancestors."""
-    planner = _Planner(job, width, windows, cached)
-    return Plan(planner.steps, [planner.answer(query) for query in job.queries])
+    planner = _Planner(job, widths, windows, cached)
+    return Plan(planner.steps, [*map(planner.answer, job.queries, planner.keys)])

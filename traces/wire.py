@@ -10,18 +10,20 @@ from typing import TypedDict
 import torch
 
 Slot = tuple[int, int]  # (a forward's number, node): the name under which the kernel keeps a state or logits
+Point = tuple[int, int]  # (block, index into `job.COMPONENTS`)
 
 
 class Write(TypedDict):
     """One `job.Edit`."""
 
     at: list[int]
+    head: int
     donor: list[Slot]
     toward: list[Slot] | torch.Tensor | None  # a control's other state, or its direction
 
 
 class Tap(TypedDict):
-    """What a forward does at one block's output."""
+    """What a forward does at one point."""
 
     writes: list[Write]
     keep: list[int]  # nodes whose states later forwards need
@@ -34,12 +36,13 @@ class Reads(TypedDict):
     nodes: list[int]
     targets: list[tuple[int, int]]  # (index into nodes, the token scored there)
     summaries: list[tuple[int, Slot]]  # (index into nodes, its unpatched twin)
+    normalised: bool  # if not, only differences between targets are used
 
 
 class Forward(TypedDict):
     number: int
     inputs: dict[str, torch.Tensor]  # the model's own arguments
-    taps: dict[int, Tap]
+    taps: dict[Point, Tap]
     reads: Reads
 
 

@@ -9,7 +9,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..canvas import canvas, heatmap, labels, legend, plain, style
+from ..canvas import canvas, heatmaps, labels, legend, plain, style
 from .contrasts import effects, resample
 from .gate import diagnose, gate
 
@@ -95,10 +95,5 @@ def effects_by_cell(patching: xr.Dataset) -> Figure:
 
 def map_heatmaps(patch_map: xr.Dataset, estimate: str = "cross") -> Figure:
     """One estimate over region and block, with a panel for each contrast, on one colour scale."""
-    mean = patch_map["effect_mean"].sel(estimate=estimate)
-    figure, axes = canvas(patch_map, mean.sizes["contrast"], 2, (4.2, 0.25 * mean.sizes["region"] + 1))
-    for axis, contrast in zip(axes, mean["contrast"].values, strict=True):
-        image = heatmap(axis, mean.sel(contrast=contrast), abs(mean).max().item())
-        axis.set(title=labels([contrast])[0], xlabel="block (output patched)", ylabel="region")
-    figure.colorbar(image, ax=axes, label=f"{labels([estimate])[0]} effect on log odds (nats)", aspect=35)
-    return figure
+    mean = patch_map["effect_mean"].sel(estimate=estimate, drop=True)
+    return heatmaps(patch_map, mean, f"{labels([estimate])[0]} effect on log odds (nats)")

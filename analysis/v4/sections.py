@@ -9,7 +9,18 @@ import pandas as pd
 import xarray as xr
 
 from ..intervals import MOST_EXACT, supplementary
-from ..sections import Heading, Notice, Part, Plot, Table, frame, how, numerical_checks, shipped_materials
+from ..sections import (
+    Heading,
+    Notice,
+    Part,
+    Plot,
+    Table,
+    frame,
+    how,
+    numerical_checks,
+    shipped_materials,
+    what_is_patched,
+)
 from .contrasts import accuracy, ancillary, effects, flips, resample
 from .gate import biased_strata, diagnose, one_sided
 from .protocol import carried
@@ -145,7 +156,9 @@ def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
 
 
 def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
-    cells = _intervals(dataset.sel(estimate="cross", drop=True), "contrast", "region", "layer")
+    site = [dim for dim in ("region", "layer", "head") if dim in dataset.dims]
+    yield f"Each patch replaced {what_is_patched(dataset)}."
+    cells = _intervals(dataset.sel(estimate="cross", drop=True), "contrast", *site)
     peaks = cells.loc[cells["mean"].abs().groupby([cells["contrast"], cells["region"]], sort=False).idxmax()]
     yield Table("peaks", "The block with the largest cross effect (nats), for each contrast and region", peaks)
     yield from _overlaps(dataset)
@@ -155,7 +168,7 @@ def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     )
     if full:
         yield Plot("map_heatmaps", "The cross patch's effect at each region's last token, block by block.", dataset)
-        every = _intervals(dataset, "contrast", "estimate", "region", "layer")
+        every = _intervals(dataset, "contrast", "estimate", *site)
         yield Table("cells", "Every cell of the map (nats)", every, folded=True)
     yield numerical_checks(dataset)
 

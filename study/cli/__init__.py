@@ -40,6 +40,13 @@ class BuiltIn(StrEnum):
     address = "address"
 
 
+class Component(StrEnum):
+    residual = "residual"
+    attention = "attention"
+    mlp = "mlp"
+    head = "head"
+
+
 class FigureFormat(StrEnum):
     pdf = "pdf"
     svg = "svg"
@@ -103,6 +110,9 @@ def explore(run: GatedRun = None, model: Ladder = None, study: StudyFile = None,
 def patch_map(
     run: GatedRun = None,
     region: Annotated[list[str] | None, Option(help="Repeatable. By default, every region after the gap.")] = None,
+    component: Annotated[
+        Component, Option(help="What to patch in each block.", case_sensitive=False)
+    ] = Component.residual,
     controls: Annotated[bool, Option("--controls", help="Add identity, lexical and random patches.")] = False,
     model: Ladder = None,
     study: StudyFile = None,

@@ -12,9 +12,9 @@ def random_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(":".join(map(str, parts)).encode()).digest()[:8], "big")
 
 
-def edit(kind: str, layer: int, own: Span, donor: Span, seed: int, lexical: Span | None = None) -> Edit:
-    """`own` is the site in the recipient's prompt, and `donor` the site in the other prompt."""
-    site = Site(layer, own.at)
+def edit(kind: str, place: Site, own: Span, donor: Span, seed: int, lexical: Span | None = None) -> Edit:
+    """`place` is in the model. `own` has the tokens in the recipient's prompt, and `donor` in the other prompt."""
+    site = Site(place.layer, own.at, place.component, place.head)
     match kind:
         case "cross":
             return Edit(site, donor)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol
 
 from patchstudy.traces import crosscheck
@@ -31,6 +33,19 @@ class Store(Protocol):
         """Called where stopping loses nothing."""
 
 
+class Unsaved:
+    """The store of a measurement that has no run folder."""
+
+    def load(self, job: Job, method: str) -> None:
+        return None
+
+    def save(self, job: Job, method: str, scores: Cells[Score]) -> None:
+        """Nothing is kept."""
+
+    def between_batches(self) -> None:
+        """There is no time limit."""
+
+
 class Scorer:
     """What a kind of study measures with. `checkpoint` has the model's tokenizer and sizes."""
 
@@ -46,47 +61,47 @@ class Scorer:
 
         `stem` counts the leading tokens that all prompts share and that nothing reads.
         """
-        return self._score(groups, self.method, title, stem)
+        return Cells.join(self.stream(groups, len(groups), title, stem))
 
     def literally(self, group: Cells[Query], title: str) -> Cells[Score]:
-        return self._score([group], "literal", title, 0)
+        return Cells.join(self.stream([group], 1, title, method="literal"))
 
     def note(self, text: str) -> None:
         progress.note(text)
 
-    def _score(self, groups: Sequence[Cells[Query]], method: str, title: str, stem: int) -> Cells[Score]:
-        jobs = [Job(tuple(group.values), stem) for group in groups]
-        done = {index: scores for index, job in enumerate(jobs) if (scores := self.store.load(job, method))}
-        usual = math.ceil(len(jobs) / REMOTE_JOBS) if self.options.remote else LOCAL_BATCH[method]
-        size = self.options.batch_size or usual
-        # A resumed run forms the same batches as an unbroken one, so that it rounds alike.
-        batches = [range(len(jobs))[start : start + size] for start in range(0, len(jobs), size)]
-        todo = {batch for batch in batches if not all(index in done for index in batch)}
-        # Batches are cross-checked, before they are saved, until a patch has been seen to move its score.
-        unchecked = method == "tree"
-        must_move = any(crosscheck.is_foreign(query) for job in jobs for query in job.queries)
-        with progress.bar(title, len(jobs), len(jobs) - sum(map(len, todo))) as advance:
-            for batch in batches:
-                if is_new := batch in todo:
+    def stream(
+        self, groups: Iterable[Cells[Query]], count: int, title: str, stem: int = 0, abreast: int = 1, method: str = ""
+    ) -> Iterator[Cells[Score]]:
+        """The same for `count` groups, one at a time, so that a large stage need not hold all its queries."""
+        method, groups = method or self.method, iter(groups)
+        usual = min(math.ceil(count / REMOTE_JOBS), 64) if self.options.remote else LOCAL_BATCH[method]
+        unchecked, resumed = method == "tree", 0
+        with progress.bar(title, count) as advance:
+            # A resumed run forms the same batches as an unbroken one, so that it rounds alike.
+            while batch := list(itertools.islice(groups, self.options.batch_size or usual)):
+                jobs = [Job(tuple(group.values), stem, abreast) for group in batch]
+                scores = [own for job in jobs if (own := self.store.load(job, method))]
+                if is_new := len(scores) < len(jobs):
                     self.store.between_batches()
-                    done |= zip(batch, self._run([jobs[index] for index in batch], method), strict=True)
-                answers = {
-                    q: score for index in batch for q, score in zip(jobs[index].queries, done[index], strict=True)
-                }
-                if unchecked:
-                    unchecked = not self.checks.across(answers) and must_move
+                    scores = self._run(jobs, method)
+                found = [*map(_relabelled, batch, scores)]
+                answers = dict(zip(Cells.join(batch).values, Cells.join(found).values, strict=True))
+                if unchecked:  # before it is saved, and until a patch has been seen to move its score
+                    unchecked = not self.checks.across(answers) and any(map(crosscheck.is_foreign, answers))
                 self.checks.within(answers, method)
-                if is_new:
-                    for index in batch:
-                        self.store.save(jobs[index], method, _relabelled(groups[index], done[index]))
-                    advance(len(batch))
-        return Cells.join(_relabelled(group, done[index]) for index, group in enumerate(groups))
+                for job, labelled in zip(jobs, found, strict=True) if is_new else ():
+                    self.store.save(job, method, labelled)
+                resumed += 0 if is_new else len(batch)
+                advance(len(batch))
+                yield from found
+        if resumed:
+            progress.note(f"{title}: {resumed} of {count} had been saved earlier")
 
     def _run(self, jobs: list[Job], method: str) -> list[list[Score]]:
         """A batch is one request to a server, or one tree on this machine."""
         if self.options.remote:
             return self.engine.score(jobs, method)
-        merged = Job(tuple(query for job in jobs for query in job.queries), jobs[0].stem)
+        merged = replace(jobs[0], queries=tuple(query for job in jobs for query in job.queries))
         scores = iter(self.engine.score([merged], method)[0])
         return [[next(scores) for _ in job.queries] for job in jobs]
 

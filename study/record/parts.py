@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import json
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
@@ -62,7 +62,17 @@ class Parts:
 
 
 def _packed(scores: list[Score]) -> bytes:
-    numbers = [asdict(replace(score, states={})) | {"states": [*map(asdict, score.states)]} for score in scores]
+    numbers = [
+        {
+            "candidates": score.candidates,
+            "probes": score.probes,
+            "summary": score.summary and asdict(score.summary),
+            "states": [*map(asdict, score.states)],
+            "norms": score.norms,
+            "prefix_error": score.prefix_error,
+        }
+        for score in scores
+    ]
     states = [state for score in scores for state in score.states.values()]
     buffer = io.BytesIO()
     text = np.frombuffer(json.dumps(numbers).encode(), np.uint8)

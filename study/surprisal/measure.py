@@ -10,7 +10,7 @@ import xarray as xr
 
 from patchstudy.analysis.patches import CONDITIONS, DIRECTIONS
 from patchstudy.analysis.surprisal import measures
-from patchstudy.traces.job import Candidate, Edit, Prompt, Query
+from patchstudy.traces.job import Candidate, Edit, Prompt, Query, Site
 
 from ..measure import controls
 from ..measure.cells import Cells
@@ -110,6 +110,6 @@ def _queries(own: Aligned, before: int, layers: Sequence[int]) -> Cells[Query]:
     for layer, direction, kind in itertools.product(layers, DIRECTIONS, measures.KINDS):
         donor, recipient = direction.split("_to_")
         seed = controls.random_seed("surprisal", own.pair.name, before, direction)
-        edit = controls.edit(kind, layer, sites[recipient], sites[donor], seed)
+        edit = controls.edit(kind, Site(layer, ()), sites[recipient], sites[donor], seed)
         cells.append((labels | {"layer": layer, "direction": direction, "kind": kind}, query(recipient, edit)))
     return Cells(cells)

@@ -16,6 +16,7 @@ from patchstudy.analysis.v4.protocol import KINDS
 
 from ..errors import Refusal
 from ..inputs.tokens import Encoder
+from ..measure import sites
 from ..record.kind import Gated, Kind, Stage
 from ..record.source import digest
 from . import measure, prompts
@@ -25,20 +26,25 @@ if TYPE_CHECKING:
     from patchstudy.traces.checkpoint import Checkpoint
 
 
-def _map(design: Design, regions: Sequence[str], controls: bool) -> Stage[Design]:
+def _map(design: Design, regions: Sequence[str], controls: bool, component: str) -> Stage[Design]:
     study = design.study
     regions, kinds = list(dict.fromkeys(regions)) or study.regions_after_gap, KINDS if controls else ["cross"]
     if unknown := [region for region in regions if region not in study.regions]:
         raise Refusal(f"{', '.join(unknown)}: not a region of every sentence. Choose from: {', '.join(study.regions)}.")
     if controls and not set(regions) <= set(study.regions_after_gap):
         raise Refusal(f"--controls needs regions after the gap. Choose from: {', '.join(study.regions_after_gap)}.")
+
+    def check(design: Design, checkpoint: Checkpoint) -> None:
+        sites.require_component(component, checkpoint)
+        prompts.build(design, design.development, checkpoint, regions)
+
     return Stage(
         "map",
-        partial(measure.patch_map, regions=regions, kinds=kinds),
+        partial(measure.patch_map, regions=regions, kinds=kinds, component=component),
         "exploratory",
         ["`map` searches over sites in the development families, which the protocol does not allow"],
-        request={"regions": regions, "kinds": kinds},
-        check=lambda design, checkpoint: prompts.build(design, design.development, checkpoint, regions),
+        request={"regions": regions, "kinds": kinds} | ({} if component == "residual" else {"component": component}),
+        check=check,
     )
 
 

@@ -14,9 +14,9 @@ from patchstudy.analysis import contrasts, gate
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.patches import CONDITIONS, DIRECTIONS
 from patchstudy.analysis.v4.protocol import KINDS, REVERSALS, are_v4s
-from patchstudy.traces.job import Edit, Probe, Query, Score
+from patchstudy.traces.job import Edit, Probe, Query, Score, Site
 
-from ..measure import controls
+from ..measure import controls, sites
 from ..measure.cells import Cells, Labels
 from ..measure.gate import baselines
 from ..measure.scorer import Scorer
@@ -54,7 +54,10 @@ def exploration(design: Design, scorer: Scorer) -> xr.Dataset:
 def _at_the_site(design: Design, scorer: Scorer, split: str) -> xr.Dataset:
     region, layer = design.study.site.region, design.study.site.block(scorer.checkpoint.blocks)
     families = prompts.build(design, design.side(split), scorer.checkpoint)
-    groups = [queries(design, family, region, [layer], KINDS, ancillary=True) for family in families]
+    groups = [
+        queries(design, family, region, Cells([({"layer": layer}, Site(layer, ()))]), KINDS, True)
+        for family in families
+    ]
     items = Cells.join(families)
     scores = scorer.score(groups, "Families", _stem(items))
     dataset = _patching(design, items, scores, [region], scorer).squeeze(["region", "layer"], drop=True)
@@ -63,13 +66,15 @@ def _at_the_site(design: Design, scorer: Scorer, split: str) -> xr.Dataset:
     )
 
 
-def patch_map(design: Design, scorer: Scorer, regions: Sequence[str], kinds: Sequence[str]) -> xr.Dataset:
+def patch_map(
+    design: Design, scorer: Scorer, regions: Sequence[str], kinds: Sequence[str], component: str
+) -> xr.Dataset:
     families = prompts.build(design, design.development, scorer.checkpoint, regions)
-    layers, items = range(scorer.checkpoint.blocks), Cells.join(families)
-    groups = [queries(design, family, region, layers, kinds) for region in regions for family in families]
+    places, items = sites.sweep(component, scorer.checkpoint), Cells.join(families)
+    groups = [queries(design, family, region, places, kinds) for region in regions for family in families]
     scores = scorer.score(groups, "Regions × families", _stem(items))
     dataset = _patching(design, items, scores, regions, scorer)
-    dataset.attrs |= {"result": "map", "title": "Map", "split": "development"}
+    dataset.attrs |= {"result": "map", "title": "Map", "split": "development", "patched": component}
     return dataset.assign(contrasts(dataset))
 
 
@@ -77,7 +82,7 @@ def queries(
     design: Design,
     items: Cells[Item],
     region: str,
-    layers: Sequence[int],
+    places: Cells[Site],
     kinds: Sequence[str],
     ancillary: bool = False,
 ) -> Cells[Query]:
@@ -94,12 +99,14 @@ def queries(
         ({"region": region, **labels, "condition": condition}, query(item, condition))
         for (labels, item), condition in itertools.product(items, CONDITIONS)
     ]
-    for (labels, item), layer, direction, (kind, draw) in itertools.product(items, layers, DIRECTIONS, variants):
+    for (labels, item), (where, place), direction, (kind, draw) in itertools.product(
+        items, places, DIRECTIONS, variants
+    ):
         donor, recipient = direction.split("_to_")
         own, cross = item.pair.site(recipient, region), item.pair.site(donor, region)
         seed = _seed(design, labels, direction, draw)
-        edit = controls.edit(kind, layer, own, cross, seed, item.lexical.site(recipient, region))
-        patch = {"layer": layer, "direction": direction, "kind": kind, "draw": draw}
+        edit = controls.edit(kind, place, own, cross, seed, item.lexical.site(recipient, region))
+        patch = {**where, "direction": direction, "kind": kind, "draw": draw}
         cells.append(({"region": region, **labels, **patch}, query(item, recipient, edit)))
     return Cells(cells)
 
