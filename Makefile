@@ -1,4 +1,4 @@
-# Settings: RUN=folder  MODEL="id ..."  STUDY=file  REMOTE=1  DISCLOSE="reason"  ARGS="other flags"
+# Settings: RUN=folder  MODEL="id ..."  STUDY=file  PAIRS=file  REMOTE=1  DISCLOSE="reason"  ARGS="other flags"
 PYTHON ?= python3
 BIN := .venv/bin
 PATCHSTUDY := $(BIN)/patchstudy
@@ -9,19 +9,19 @@ SMALL := HuggingFaceTB/SmolLM2-135M
 quote = '$(subst ','\'',$(1))'
 given = $(if $(filter command line,$(origin $(1))),$(value $(1)))
 flag = $(if $(call given,$(2)),$(1) $(call quote,$(call given,$(2))))
-unexport RUN MODEL STUDY DISCLOSE
+unexport RUN MODEL STUDY PAIRS DISCLOSE
 models = $(if $(shell test -d $(call quote,$(call given,MODEL)) && echo folder),$(call flag,--model,MODEL),\
 	$(foreach name,$(call given,MODEL),--model $(call quote,$(name))))
 where = $(call flag,--run,RUN) $(if $(filter-out 0,$(REMOTE)),--remote) $(call flag,--disclose,DISCLOSE)
-flags = $(strip $(models) $(call flag,--study,STUDY)) $(where) $(ARGS)
+flags = $(strip $(models) $(call flag,--study,STUDY) $(call flag,--pairs,PAIRS)) $(where) $(ARGS)
 folder = $(call quote,$(or $(call given,RUN),runs/latest))
 
 .NOTPARALLEL:
 .PHONY: help install dev-gate address surprisal check confirm explore map report audit export notebook \
-	demo rehearse test lint test-remote test-gpu bench
+	agreement demo rehearse test lint test-remote test-gpu bench
 
 help:
-	@echo 'Try:      make demo, make rehearse'
+	@echo 'Try:      make agreement, make demo, make rehearse'
 	@echo 'Run:      make check, dev-gate, confirm, explore, map, address, surprisal'
 	@echo 'Read:     make report, notebook, audit, export'
 	@echo 'Develop:  make test, test-remote, test-gpu, bench'
@@ -59,6 +59,12 @@ notebook: .venv/.with-notebook
 	@mkdir -p runs
 	@test -e runs/results.ipynb || cp docs/results.ipynb runs/results.ipynb
 	PATCHSTUDY_RUN=$(folder) PATCHSTUDY_HOME="$$PWD" $(BIN)/jupyter lab runs/results.ipynb $(ARGS)
+
+agreement: install
+	@$(PATCHSTUDY) dev-gate --study agreement $(flags)
+	@$(PATCHSTUDY) map $(where)
+	@$(PATCHSTUDY) confirm $(where)
+	@$(PATCHSTUDY) report $(folder)
 
 demo: install
 	@$(PATCHSTUDY) dev-gate $(if $(call given,MODEL),,--model $(SMALL)) $(flags)

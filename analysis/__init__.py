@@ -6,8 +6,9 @@ The names in `__all__`, and those of `patchstudy.analysis.figures`, are the publ
 from .cells import ResultError
 from .intervals import bootstrap, supplementary
 from .reshape import combine, tidy
+from .results import contrasts
 from .runs import Run, open_run
-from .v4.contrasts import accuracy, contrasts, effects, flips
+from .v4.contrasts import accuracy, effects, flips
 from .v4.gate import diagnose, gate
 
 __all__ = [

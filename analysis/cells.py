@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -25,6 +26,11 @@ class ResultError(ValueError):
 
 def labelled(values: xr.DataArray, long_name: str, units: str = "1") -> xr.DataArray:
     return values.drop_attrs(deep=False).assign_attrs(long_name=long_name, units=units)
+
+
+def required(count: int, fraction: float) -> int:
+    """How many of `count` a gate needs."""
+    return math.ceil(round(fraction * count, 9))  # 0.7 × 10 must be 7, not 7.000000000000001
 
 
 def first_cell(mask: xr.DataArray) -> str:

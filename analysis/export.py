@@ -52,7 +52,9 @@ def files(run: Run, figure_format: str) -> Iterator[tuple[str, bytes]]:
 
 
 def _tidy(values: xr.DataArray) -> pd.DataFrame:
-    return frame(values, *map(str, values.dims)).dropna()
+    table = frame(values, *map(str, values.dims)).dropna()
+    beside = [name for name, own in values.coords.items() if own.dims == ("pair",) and name != "pair"]
+    return table.assign(**{str(name): table["pair"].map(values[name].to_series()) for name in beside})
 
 
 def _csv(table: pd.DataFrame, stamp: dict[str, str]) -> bytes:

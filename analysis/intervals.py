@@ -8,6 +8,7 @@ import xarray as xr
 from .cells import ResultError, complete, labelled
 
 MOST_EXACT = 16  # families up to which every pattern of signs is enumerated
+_MOST_DRAWS = 2_000_000
 
 
 def bootstrap(values: xr.DataArray, *, dim: str = "family", seed: int = 0, replicates: int = 10_000) -> xr.Dataset:
@@ -16,12 +17,23 @@ def bootstrap(values: xr.DataArray, *, dim: str = "family", seed: int = 0, repli
     Labels are sorted first, and every estimate gets the draws of a fresh `default_rng(seed)`.
     """
     values = _sample(values, dim)
-    means = values.values @ resamples(values.sizes[dim], seed, replicates).T / values.sizes[dim]
-    low, high = np.quantile(means, [0.025, 0.975], axis=-1)
+    low, high = percentiles(resampled_means(values.values, seed, replicates))
     return _like(values.mean(dim), mean=values.mean(dim).values, low=low, high=high)
 
 
-def resamples(size: int, seed: int, replicates: int) -> np.ndarray:
+def percentiles(replicates: np.ndarray) -> np.ndarray:
+    return np.quantile(replicates, [0.025, 0.975], axis=-1)
+
+
+def resampled_means(values: np.ndarray, seed: int, replicates: int) -> np.ndarray:
+    """The mean of each resample of the last axis, which becomes the replicates'. Drawn in parts, to spare memory."""
+    size, rng = values.shape[-1], np.random.default_rng(seed)
+    step = max(1, _MOST_DRAWS // size)
+    counts = (resamples(size, rng, min(step, replicates - start)) for start in range(0, replicates, step))
+    return np.concatenate([values @ part.T / size for part in counts], axis=-1)
+
+
+def resamples(size: int, seed: int | np.random.Generator, replicates: int) -> np.ndarray:
     """How often each of `size` units is drawn, in each replicate."""
     draws = np.random.default_rng(seed).integers(size, size=(replicates, size))
     draws += size * np.arange(replicates)[:, None]

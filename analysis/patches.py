@@ -1,19 +1,20 @@
-"""What patches between a clean prompt and its gapped twin have in common, in V4 and in surprisal."""
+"""What patches between two prompts have in common: a clean one and its gapped twin, or a minimal pair."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import xarray as xr
 
 from .cells import beyond, complete
 
 CONDITIONS = ["clean", "gap"]
-RECIPIENT = {"clean_to_gap": "gap", "gap_to_clean": "clean"}
-DIRECTIONS = list(RECIPIENT)
+DIRECTIONS = ["clean_to_gap", "gap_to_clean"]
 
 
-def recipient(baseline: xr.DataArray) -> xr.DataArray:
+def recipient(baseline: xr.DataArray, directions: Sequence[str] = tuple(DIRECTIONS)) -> xr.DataArray:
     """Each direction's baseline: that of the condition that receives the patch."""
-    conditions = xr.DataArray(list(RECIPIENT.values()), {"direction": DIRECTIONS})
+    conditions = xr.DataArray([each.split("_to_")[1] for each in directions], {"direction": [*directions]})
     return baseline.sel(condition=conditions).drop_vars("condition")
 
 

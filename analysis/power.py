@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy import stats
 
-from .cells import ResultError
-from .v4.gate import families_required
+from .cells import ResultError, required
 
 MOST_FAMILIES = 100_000
 
@@ -24,7 +25,12 @@ def families_needed(spread: float, effect: float, power: float = 0.8) -> int:
 
 
 def gate_chance(accuracy: float, families: int = 6, strata: int = 8, fraction: float = 0.75) -> float:
-    """The chance of passing for a model that gets each prompt right, independently, with this probability."""
+    """The chance of passing V4's gate for a model that gets each prompt right, independently, with this probability."""
+    return chance_in_each(accuracy, [families] * strata, fraction, prompts=2)
+
+
+def chance_in_each(accuracy: float, sizes: Sequence[int], fraction: float, prompts: int = 1) -> float:
+    """The same for strata of these sizes, where a unit counts if so many prompts are all right."""
     if not 0 <= accuracy <= 1:
         raise ResultError("Give the accuracy as a share from 0 to 1, such as 0.9.")
-    return float(stats.binom.sf(families_required(families, fraction) - 1, families, accuracy**2) ** strata)
+    return float(np.prod([stats.binom.sf(required(size, fraction) - 1, size, accuracy**prompts) for size in sizes]))

@@ -10,9 +10,13 @@ import xarray as xr
 from .address import sections as address_sections
 from .address import summary as address_summary
 from .cells import ResultError
+from .pairs import effects as pair_effects
+from .pairs import sections as pair_sections
+from .pairs import verify as pair_verify
 from .sections import Part, stamp
 from .surprisal import measures as surprisal_measures
 from .surprisal import sections as surprisal_sections
+from .v4 import contrasts as v4_contrasts
 from .v4 import sections as v4_sections
 from .v4 import verify as v4_verify
 
@@ -29,6 +33,9 @@ RESULTS = {
     "development": ResultType(v4_sections.development, v4_verify.development, ("baseline_logp", "margin")),
     "patching": ResultType(v4_sections.patching, v4_verify.patching, _PATCHED),
     "map": ResultType(v4_sections.patch_map, v4_verify.patching, _PATCHED),
+    "pair_development": ResultType(pair_sections.development, pair_verify.development, ("baseline_logp", "margin")),
+    "pair_patching": ResultType(pair_sections.patching, pair_verify.patching, (*_PATCHED, "log_odds")),
+    "pair_map": ResultType(pair_sections.patch_map, pair_verify.patch_map, ("log_odds", "effect_mean")),
     "address": ResultType(
         address_sections.address,
         address_summary.verify,
@@ -57,3 +64,11 @@ def describe(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     sections = result_type(dataset).sections
     yield from stamp(dataset)
     yield from sections(dataset, full)
+
+
+def contrasts(dataset: xr.Dataset) -> xr.Dataset:
+    """`family_effect`, `effect_mean`, `effect_low` and `effect_high`, by estimate and contrast.
+
+    Minimal pairs also get the share recovered and the interchange accuracy.
+    """
+    return pair_effects.contrasts(dataset) if "pair" in dataset.dims else v4_contrasts.contrasts(dataset)

@@ -88,6 +88,7 @@ class Run:
         if "confirmation" in self.results:
             return self["confirmation"]
         explored = [name for name in self.results if name.split("-")[0] == "exploration"]
+        explored.sort(key=lambda name: name == self._current)  # the one that was asked for, if there are several
         if explored and not set(explored) - set(self.superseded()):
             raise ResultError(
                 f"The exploration in {self.path} is of {self[explored[-1]].attrs['model']}, and the ladder has moved "

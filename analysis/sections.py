@@ -78,8 +78,8 @@ def frame(data: xr.Dataset | xr.DataArray, *dims: str) -> pd.DataFrame:
 def stamp(dataset: xr.Dataset) -> list[Part]:
     """What must stand beside a result wherever it is shown."""
     attrs = dataset.attrs
-    layer = f", block {attrs['layer']}" if "layer" in attrs else ""
-    parts: list[Part] = [Heading(f"{attrs['title']}: {attrs['protocol']} on {attrs['model']}{layer}")]
+    site = f", block {attrs['layer']}" if "layer" in attrs else f", at {attrs['sites']}" if "sites" in attrs else ""
+    parts: list[Part] = [Heading(f"{attrs['title']}: {attrs['protocol']} on {attrs['model']}{site}")]
     if attrs["evidence"] == "exploratory":
         parts.append(Notice("EXPLORATORY: not a confirmatory result."))
     else:

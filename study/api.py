@@ -3,10 +3,13 @@
 `latest` has no effect, since every run that starts or continues becomes the latest.
 """
 
+import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+import xarray as xr
 from pydantic import NonNegativeInt, PositiveInt
 
 from patchstudy.analysis import Run
@@ -16,9 +19,12 @@ from . import calls, outputs
 from .address.kind import ADDRESS
 from .calls import Findings, Place, path, public, several
 from .errors import Refusal
-from .kinds import KINDS, kind_for, kind_of
+from .kinds import KINDS, kind_for, kind_of, located
 from .measure import loading
-from .measure.models import LoadedModel
+from .measure.models import LoadedModel, Model
+from .pairs import kind as minimal_pairs
+from .pairs.design import BUILT_IN, TABLE
+from .pairs.kind import PAIRS
 from .record import audit as auditing
 from .record import check as checking
 from .record import driver, gated, lineage, paths, start
@@ -62,15 +68,16 @@ def check(
     demonstrations: Place | None = None,
     facts: Place | None = None,
     wordings: Place | None = None,
+    pairs: Place | None = None,
+    construction: str | Sequence[str] | None = None,
     chat: bool | None = None,
     **options: Any,
 ) -> Findings:
     """Show the prompts, their alignment, the memory needed and the stamp to expect, without weights."""
-    files = _v4(families, demonstrations) | {"facts.csv": facts, "wordings.txt": wordings}
-    request = calls.request(run, model, study, options, files, {"chat": chat})
-    if request.run and is_run(folder := paths.followed(request.run)):
-        return Findings(checking.check(kind_of(Run(folder)), request))
-    return Findings(checking.check(kind_for(request.study, ADDRESS if facts or wordings else V4), request))
+    files = _gated(families, demonstrations, pairs) | {"facts.csv": facts, "wordings.txt": wordings}
+    request = _request(run, model, study, options, files, _choices(chat, construction))
+    kind = _existing(request) or kind_for(request.study, ADDRESS if facts or wordings else PAIRS if pairs else V4)
+    return Findings(checking.check(kind, request))
 
 
 @public
@@ -81,33 +88,48 @@ def dev_gate(
     study: Place | None = None,
     families: Place | None = None,
     demonstrations: Place | None = None,
+    pairs: Place | None = None,
+    construction: str | Sequence[str] | None = None,
     chat: bool | None = None,
     latest: bool = False,
     **options: Any,
 ) -> Run:
     """Freeze a study, and gate each model on its development families. A failed gate is a result, not an error."""
-    request = calls.request(run, model, study, options, _v4(families, demonstrations), {"chat": chat})
-    return driver.first_stage(_begin(V4, request))
+    request = _request(
+        run, model, study, options, _gated(families, demonstrations, pairs), _choices(chat, construction)
+    )
+    kind = kind_for(request.study, PAIRS if pairs else _existing(request) or V4)
+    return driver.first_stage(_begin(kind if kind.gated else V4, request))
 
 
 @public
 def confirm(
     run: AnyRun | None = None,
     *,
+    site: str | Sequence[str] | None = None,
     model: Any = None,
     study: Place | None = None,
     families: Place | None = None,
     demonstrations: Place | None = None,
+    pairs: Place | None = None,
     **options: Any,
 ) -> Run:
     """Patch the confirmation families, after a passed gate. A model, study or materials must be the gate's."""
-    return gated.confirm(_reopen(calls.request(run, model, study, options, _v4(families, demonstrations))))
+    request = _request(run, model, study, options, _gated(families, demonstrations, pairs))
+    return gated.confirm(_reopen(request), several(site))
 
 
 @public
-def explore(run: AnyRun | None = None, *, model: Any = None, study: Place | None = None, **options: Any) -> Run:
+def explore(
+    run: AnyRun | None = None,
+    *,
+    site: str | Sequence[str] | None = None,
+    model: Any = None,
+    study: Place | None = None,
+    **options: Any,
+) -> Run:
     """Patch the development families, whatever the gate said. Exploratory."""
-    return gated.explore(_reopen(calls.request(run, model, study, options)))
+    return gated.explore(_reopen(_request(run, model, study, options)), several(site))
 
 
 @public
@@ -122,12 +144,47 @@ def map_sites(
     **options: Any,
 ) -> Run:
     """Patch the development families at every block and region. Exploratory. The map is `run[run.current]`."""
-    opened = _reopen(calls.request(run, model, study, options))
+    opened = _reopen(_request(run, model, study, options))
     return gated.map_sites(opened, regions=several(region), controls=controls, component=component)
 
 
-def _v4(families: Place | None, demonstrations: Place | None) -> dict[str, Place | None]:
-    return {"families.csv": families, "demonstrations.txt": demonstrations}
+@public
+def patch(
+    model: Any,
+    pairs: Any,
+    sites: str | Sequence[str],
+    *,
+    construction: str | Sequence[str] | None = None,
+    chat: bool | None = None,
+    **options: Any,
+) -> xr.Dataset:
+    """Patch these sites together in every pair, with controls. Exploratory: nothing is saved or remembered.
+
+    `pairs` is a table's path, a CausalGym folder, a DataFrame, or a list with a dict for each pair.
+    """
+    request = calls.request(None, model, None, options, choices=_choices(chat, construction))
+    if len(request.models) != 1:
+        raise Refusal("patch takes one model: a hub id, a folder, or what load_model gave.")
+    table = PAIRS.read(path(pairs)) if isinstance(pairs, str | os.PathLike) else minimal_pairs.table_of(pairs)
+    design = PAIRS.parse(PAIRS.gather() | {TABLE: table}, PAIRS.settled(request.choices)).at_sites(several(sites))
+    return driver.unrecorded(design, minimal_pairs.patch(design), Model.named(request.models[0]), request.options)
+
+
+def _gated(families: Place | None, demonstrations: Place | None, pairs: Place | None) -> dict[str, Place | None]:
+    return {"families.csv": families, "demonstrations.txt": demonstrations, TABLE: pairs}
+
+
+def _choices(chat: bool | None, construction: str | Sequence[str] | None) -> dict[str, Any]:
+    return {"chat": chat, "construction": sorted({name.casefold() for name in several(construction)}) or None}
+
+
+def _request(*arguments: Any) -> Request:
+    request = calls.request(*arguments)
+    return replace(request, study=located(request.study))
+
+
+def _existing(request: Request) -> Kind[Any] | None:
+    return kind_of(Run(folder)) if request.run and is_run(folder := paths.followed(request.run)) else None
 
 
 def _begin(kind: Kind[Any], request: Request) -> Opened[Any]:
@@ -163,7 +220,7 @@ def run_address(
     """Run ADDRESS-BUILD-1: transplants and readers at every block."""
     files = {"facts.csv": facts, "wordings.txt": wordings}
     choices = {"continent": continent, "entity_splice": entity_splice}
-    return driver.first_stage(_begin(ADDRESS, calls.request(run, model, study, options, files, choices)))
+    return driver.first_stage(_begin(ADDRESS, _request(run, model, study, options, files, choices)))
 
 
 @public
@@ -199,9 +256,10 @@ def run_surprisal(
 
 
 @public
-def init(folder: Place, *, study: Literal["v4", "address"] = "v4") -> Path:
+def init(folder: Place, *, study: Literal["v4", "address", "pairs", "agreement", "ioi"] = "v4") -> Path:
     """Write an editable copy of a built-in study, with its materials. Gives the folder, for `study=`."""
-    return outputs.write_study(path(folder), {name: file.data for name, file in KINDS[study].gather().items()})
+    files = KINDS[study].gather() if study in KINDS else PAIRS.gather(BUILT_IN[study])
+    return outputs.write_study(path(folder), {name: file.data for name, file in files.items()})
 
 
 @public

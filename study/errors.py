@@ -6,7 +6,6 @@ import errno
 from collections.abc import Sequence
 from typing import Any
 
-_MOST_LISTED = 40
 AGAIN = "Finished work is saved, and the same command continues."
 
 
@@ -18,13 +17,13 @@ class Refusal(Exception):
         self.shown = shown  # what a check had found by then
 
 
-def refuse_any(heading: str, problems: Sequence[str], shown: Sequence[Any] = ()) -> None:
+def refuse_any(heading: str, problems: Sequence[str], shown: Sequence[Any] = (), most: int = 40) -> None:
     """Report every problem at once, so that one round of edits is enough."""
     if problems:
         unique = list(dict.fromkeys(problems))
-        lines = [heading, *(f"  - {problem}" for problem in unique[:_MOST_LISTED])]
-        if len(unique) > _MOST_LISTED:
-            lines.append(f"  ... and {len(unique) - _MOST_LISTED} more")
+        lines = [heading, *(f"  - {problem}" for problem in unique[:most])]
+        if len(unique) > most:
+            lines.append(f"  ... and {len(unique) - most} more")
         raise Refusal("\n".join(lines), shown)
 
 

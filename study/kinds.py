@@ -11,11 +11,13 @@ from .address.kind import ADDRESS
 from .errors import Refusal
 from .inputs.files import TextFile
 from .inputs.settings import read_toml
+from .pairs.design import BUILT_IN, TABLE
+from .pairs.kind import PAIRS
 from .record.kind import Kind, study_file
 from .surprisal.kind import SURPRISAL
 from .v4.kind import V4
 
-KINDS: dict[str, Kind[Any]] = {kind.name: kind for kind in (V4, ADDRESS, SURPRISAL)}
+KINDS: dict[str, Kind[Any]] = {kind.name: kind for kind in (V4, PAIRS, ADDRESS, SURPRISAL)}
 
 
 def kind_of(run: Run) -> Kind[Any]:
@@ -27,4 +29,10 @@ def kind_of(run: Run) -> Kind[Any]:
 def kind_for(study: Path | None, default: Kind[Any]) -> Kind[Any]:
     """The kind that a study file is written for."""
     settings = read_toml(TextFile.read(study_file(study))) if study else {}
-    return next((kind for kind in (default, *KINDS.values()) if kind.marker in settings), default)
+    unmarked = PAIRS if study and (study_file(study).parent / TABLE).exists() else default
+    return next((kind for kind in (default, *KINDS.values()) if kind.marker in settings), unmarked)
+
+
+def located(study: Path | None) -> Path | None:
+    """A built-in study's name stands for its folder, unless a study of the user's has that name."""
+    return BUILT_IN.get(str(study).casefold(), study) if study and not study_file(study).is_file() else study

@@ -80,6 +80,9 @@ def families_needed(
         raise Refusal("--values needs at least two family values.")
     yield f"Confirmation families for {level:.0%} power with a 95% t interval (the families file holds twice as many):"
     for name, pilot in pilots.items():
+        if run and len(pilot := pilot[~np.isnan(pilot)]) < 2:
+            yield f"  {name}: fewer than two of the pilot's families have this contrast"
+            continue
         size, spread = pilot.mean() if effect is None else effect, pilot.std(ddof=1)
         try:
             needed = power.families_needed(spread, size, level)
@@ -94,13 +97,15 @@ def families_needed(
 def gate_chance(run: Run | None, accuracy: float, families: int | None) -> str:
     from patchstudy.analysis import power
 
+    opening = f"A model that gets each prompt right with probability {accuracy:g}, independently, passes a gate of"
     size, strata, fraction = 6, 8, 0.75
+    if run and "pair" in (scores := run["development"]).dims:
+        size = len(set(scores["family"].values))
+        prompts = [max(1, round(count * (families or size) / size)) for count in scores["prompts"].values]
+        chance = power.chance_in_each(accuracy, prompts, scores.attrs["gate_fraction"])
+        return f"{opening} {families or size} development families like this run's with probability {chance:.3g}."
     if run:
-        scores = run["development"]
         sign = scores["answer_sign"]
         size, strata, fraction = scores.sizes["family"], sign.size, sign.attrs["gate_fraction"]
     chance = power.gate_chance(accuracy, families or size, strata, fraction)
-    return (
-        f"A model that gets each prompt right with probability {accuracy:g}, independently, passes a gate of "
-        f"{families or size} development families and {strata} strata with probability {chance:.3g}."
-    )
+    return f"{opening} {families or size} development families and {strata} strata with probability {chance:.3g}."

@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 import xarray as xr
 
-from ..cells import ResultError, complete, labelled
+from ..cells import ResultError, complete, labelled, required
 from .protocol import CANDIDATES, GATE_FRACTION, REVERSALS, carried, log_odds
 
 STRATUM = ("construction", "question")
-
-
-def families_required(families: int, fraction: float) -> int:
-    return math.ceil(round(fraction * families, 9))  # 0.7 × 10 must be 7, not 7.000000000000001
 
 
 def gate(baseline_logp: xr.DataArray) -> xr.Dataset:
@@ -33,13 +27,13 @@ def gate(baseline_logp: xr.DataArray) -> xr.Dataset:
         )
     margin = log_odds(baseline_logp) * sign
     correct = (margin > 0).all("reversal").sum("family").transpose(..., *STRATUM)
-    required = families_required(margin.sizes["family"], sign.attrs.get("gate_fraction", GATE_FRACTION))
+    needed = required(margin.sizes["family"], sign.attrs.get("gate_fraction", GATE_FRACTION))
     return xr.Dataset(
         {
             "families_correct": labelled(correct, "families right under both reversals"),
-            "families_required": labelled(xr.DataArray(required), "families that each stratum needs"),
-            "stratum_passed": labelled(correct >= required, "the stratum has enough families right"),
-            "passed": labelled((correct >= required).all(STRATUM), "every stratum passed"),
+            "families_required": labelled(xr.DataArray(needed), "families that each stratum needs"),
+            "stratum_passed": labelled(correct >= needed, "the stratum has enough families right"),
+            "passed": labelled((correct >= needed).all(STRATUM), "every stratum passed"),
             "margin": labelled(margin, "log odds of the right answer", "nats"),
         }
     )

@@ -12,6 +12,7 @@ from typer import Argument, Option
 from .arguments import (
     AnyRun,
     Chat,
+    Construction,
     Demonstrations,
     Facts,
     Families,
@@ -20,6 +21,8 @@ from .arguments import (
     Latest,
     NewRun,
     OneModel,
+    Pairs,
+    Sites,
     StudyFile,
     Wordings,
     calls,
@@ -38,6 +41,9 @@ LATEST = Path("runs/latest")
 class BuiltIn(StrEnum):
     v4 = "v4"
     address = "address"
+    pairs = "pairs"
+    agreement = "agreement"
+    ioi = "ioi"
 
 
 class Component(StrEnum):
@@ -62,6 +68,8 @@ def check(
     demonstrations: Demonstrations = None,
     facts: Facts = None,
     wordings: Wordings = None,
+    pairs: Pairs = None,
+    construction: Construction = None,
     chat: Chat = None,
     **options: Any,
 ) -> None:
@@ -76,6 +84,8 @@ def dev_gate(
     study: StudyFile = None,
     families: Families = None,
     demonstrations: Demonstrations = None,
+    pairs: Pairs = None,
+    construction: Construction = None,
     chat: Chat = None,
     latest: Latest = False,
     **options: Any,
@@ -87,10 +97,12 @@ def dev_gate(
 @calls("confirm")
 def confirm(
     run: GatedRun = None,
+    site: Sites = None,
     model: Ladder = None,
     study: StudyFile = None,
     families: Families = None,
     demonstrations: Demonstrations = None,
+    pairs: Pairs = None,
     **options: Any,
 ) -> None:
     """Patch the confirmation families, after a passed gate.
@@ -101,7 +113,9 @@ def confirm(
 
 @app.command()
 @calls("explore")
-def explore(run: GatedRun = None, model: Ladder = None, study: StudyFile = None, **options: Any) -> None:
+def explore(
+    run: GatedRun = None, site: Sites = None, model: Ladder = None, study: StudyFile = None, **options: Any
+) -> None:
     """Patch the development families, whatever the gate said. Exploratory."""
 
 
@@ -109,11 +123,11 @@ def explore(run: GatedRun = None, model: Ladder = None, study: StudyFile = None,
 @calls("map_sites")
 def patch_map(
     run: GatedRun = None,
-    region: Annotated[list[str] | None, Option(help="Repeatable. By default, every region after the gap.")] = None,
+    region: Annotated[list[str] | None, Option(help="Repeatable. By default all; in V4, all after the gap.")] = None,
     component: Annotated[
         Component, Option(help="What to patch in each block.", case_sensitive=False)
     ] = Component.residual,
-    controls: Annotated[bool, Option("--controls", help="Add identity, lexical and random patches.")] = False,
+    controls: Annotated[bool, Option("--controls", help="Add the control patches.")] = False,
     model: Ladder = None,
     study: StudyFile = None,
     **options: Any,

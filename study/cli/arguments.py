@@ -23,9 +23,15 @@ Ladder = Annotated[
     list[str] | None, Option("--model", help="A hub id[@revision], a folder or `rehearsal`. Repeat for a ladder.")
 ]
 OneModel = Annotated[str | None, Option("--model", help="A hub id[@revision] or a folder.")]
-StudyFile = Annotated[Path | None, Option("--study", help="A study file or its folder, as `init` writes.")]
+StudyFile = Annotated[Path | None, Option("--study", help="A study file, its folder, `agreement` or `ioi`.")]
 Families = Annotated[Path | None, Option("--families", help="A CSV file of families.")]
 Demonstrations = Annotated[Path | None, Option("--demonstrations", help="The text placed before each item.")]
+Pairs = Annotated[Path | None, Option("--pairs", help="A table of minimal pairs, or a folder of CausalGym's files.")]
+Construction = Annotated[list[str] | None, Option(help="Keep only the pairs of this construction. Repeatable.")]
+Sites = Annotated[
+    list[str] | None,
+    Option("--site", help="For minimal pairs: REGION@BLOCK[.attention|.mlp|.HEAD]. Repeat to patch several together."),
+]
 Chat = Annotated[bool | None, Option(help="Put each prompt inside the tokenizer's chat template.")]
 Facts = Annotated[Path | None, Option(help="A CSV file of entities and their answers.")]
 Wordings = Annotated[Path | None, Option(help="A text file with one wording on each line.")]

@@ -69,7 +69,18 @@ def _show_result(run: Run) -> None:
 def _next_steps(run: Run, name: str) -> list[str]:
     here = quoted(run.path)
     amend = f'patchstudy amend {here} my-study --reason "..."'
+    pairs = run.registration.kind == "pairs"
+    sweep = f"patchstudy map --run {here}  (make map): patch the development families at every block and region"
     match name.split("-")[0]:
+        case "development" | "map" | "exploration" if pairs and "gate passed" in run.state:
+            test = f"patchstudy confirm --run {here} [--site SITE]...: run the confirmation families, once"
+            return [*[sweep] * ("map" not in name), *[test] * ("confirmation" not in run.results)]
+        case "development" if pairs:
+            return [
+                sweep,
+                f"{amend}: change the pairs, and keep the lineage",
+                "patchstudy dev-gate --model ID ...: try another model",
+            ]
         case "development" if run[name]["passed"][-1]:
             return [f"patchstudy confirm --run {here}  (make confirm): run the confirmation families, once"]
         case "development":
@@ -80,7 +91,7 @@ def _next_steps(run: Run, name: str) -> list[str]:
             ]
         case "exploration":
             return [f"patchstudy map --run {here}: the same, at every block and region"]
-        case "map":
+        case "map" if not pairs:
             return [f"{amend}: freeze a site in [site]"]
     return []
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from ..errors import Refusal
 
 MAX_BYTES = 5_000_000
+MAX_LARGE_BYTES = 20_000_000  # a table of pairs, and what a run derives from one
 
 
 @dataclass(frozen=True)
@@ -19,14 +20,14 @@ class TextFile:
     data: bytes
 
     @classmethod
-    def read(cls, path: Path) -> TextFile:
+    def read(cls, path: Path, limit: int = MAX_BYTES) -> TextFile:
         try:
             with path.open("rb") as file:
-                data = file.read(MAX_BYTES + 1)
+                data = file.read(limit + 1)
         except OSError as error:
             raise Refusal(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-        if len(data) > MAX_BYTES:
-            raise Refusal(f"{path} is over the limit of {MAX_BYTES // 10**6} MB. Is it the right file?")
+        if len(data) > limit:
+            raise Refusal(f"{path} is over the limit of {limit // 10**6} MB. Is it the right file?")
         return cls(path, data)
 
     @property

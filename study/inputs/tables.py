@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import csv
 import io
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from ..errors import Refusal, refuse_any
 from .files import TextFile, visible
@@ -19,50 +21,81 @@ def column_name(text: str) -> str:
     return re.sub(r"[\s_-]+", "_", visible(text).casefold())
 
 
-def read_table(file: TextFile, *layouts: Sequence[str], optional: Sequence[str] = ()) -> dict[int, dict[str, str]]:
-    """Rows by their number in a spreadsheet, with the columns of the first layout that the header holds.
+@dataclass(frozen=True)
+class Sheet:
+    header: list[str]
+    columns: Sequence[str]  # the layout that the header holds
+    rows: dict[int, list[str]]  # by their number in a spreadsheet; as long as the header, with their white space
+    problems: list[str]
 
-    Titles above the header, blank rows, repeated headers and other columns are passed over.
-    """
-    rows, start, columns = _find_header(file, layouts)
-    header = [column_name(cell) for cell in rows[start]]
-    wanted = [*columns, *(name for name in optional if name in header)]
-    problems = [f"the header has two columns named {name}" for name in wanted if header.count(name) > 1]
-    table = {}
-    for number, row in enumerate(rows[start + 1 :], start + 2):
-        cells = [visible(cell) for cell in row]
-        if not any(cells) or [column_name(cell) for cell in cells] == header:
+
+def read_sheet(file: TextFile, *layouts: Sequence[str], most: int = MAX_ROWS, strict: bool = False) -> Sheet:
+    """Titles above the header, blank rows and repeated headers are passed over. `strict` is about quotation marks."""
+    text = file.text
+    separator, start, header, columns = _find_header(file, text, layouts)
+    rows, problems = {}, []
+    for number, row in itertools.islice(enumerate(_rows(file, text, separator), 1), start, None):
+        # An unclosed quote swallows the rows after it into one cell, which would drop them silently.
+        if any(line.count(separator) >= len(columns) - 1 for cell in row for line in cell.split("\n")[1:]):
+            raise Refusal(
+                f"{file.path}: row {number} has an unclosed quotation mark. Close or remove it. "
+                "If its cell is meant to hold lines that look like rows, save the table with another separator."
+            )
+        if not visible("".join(row)) or (column_name(row[0]) == header[0] and [*map(column_name, row)] == header):
             continue
-        if any(cells[len(header) :]):
+        if visible("".join(row[len(header) :])):
             problems.append(f"row {number} has more cells than the header: quote any text with a separator in it")
-        cells += [""] * len(header)
-        table[number] = {name: cells[header.index(name)] for name in wanted}
-        if empty := [name for name in columns if not table[number][name]]:
+        rows[number] = (row + [""] * len(header))[: len(header)]
+        if len(rows) > most:
+            raise Refusal(f"{file.path} is over the limit of {most} rows. Split it into several runs.")
+    if strict:  # stored runs of the other kinds may hold such cells, and must still open
+        _refuse_stray_quotes(file, text, separator, start)
+    return Sheet(header, columns, rows, problems if rows else ["there are no rows below the header"])
+
+
+def read_table(file: TextFile, *layouts: Sequence[str], optional: Sequence[str] = ()) -> dict[int, dict[str, str]]:
+    """Rows by their number in a spreadsheet, with the columns of the first layout that the header holds."""
+    sheet, table = read_sheet(file, *layouts), {}
+    wanted = [*sheet.columns, *(name for name in optional if name in sheet.header)]
+    problems = [*doubled(sheet.header, wanted), *sheet.problems]
+    for number, row in sheet.rows.items():
+        table[number] = {name: visible(row[sheet.header.index(name)]) for name in wanted}
+        if empty := [name for name in sheet.columns if not table[number][name]]:
             problems.append(f"row {number} has no {', '.join(empty)}: fill it in, or delete the row")
         if any(len(cell) > MAX_CELL for cell in table[number].values()):
             problems.append(f"row {number} has a cell over the limit of {MAX_CELL} characters")
-        if len(table) > MAX_ROWS:
-            raise Refusal(f"{file.path} is over the limit of {MAX_ROWS} rows. Split it into several runs.")
-    if not table:
-        problems.append("there are no rows below the header")
     refuse_any(f"{file.path} cannot be used:", problems)
     return table
 
 
-def _find_header(file: TextFile, layouts: Sequence[Sequence[str]]) -> tuple[list[list[str]], int, Sequence[str]]:
-    text, missing = file.text, list(layouts[0])
+def doubled(header: list[str], wanted: Sequence[str]) -> list[str]:
+    return [f"the header has two columns named {name}" for name in wanted if header.count(name) > 1]
+
+
+def _rows(file: TextFile, text: str, separator: str) -> Iterator[list[str]]:
+    """Spaces before a cell are kept, unless they would hide that it is quoted."""
+    padded, exact = (
+        csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=skip) for skip in (True, False)
+    )
+    try:
+        for row in padded:
+            own = next(exact, [])
+            yield own if [*map(str.strip, own)] == [*map(str.strip, row)] else row
+    except csv.Error as error:
+        raise Refusal(f"{file.path} is not a table ({error}). Look for an unclosed quotation mark.") from None
+
+
+def _find_header(
+    file: TextFile, text: str, layouts: Sequence[Sequence[str]]
+) -> tuple[str, int, list[str], Sequence[str]]:
+    """The separator, the header's index and names, and the layout that it holds."""
+    missing = list(layouts[0])
     for separator in _SEPARATORS:
-        try:
-            rows = list(csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True))
-        except csv.Error as error:
-            raise Refusal(f"{file.path} is not a table ({error}). Look for an unclosed quotation mark.") from None
-        for start, row in enumerate(rows[:100]):
-            names = {column_name(cell) for cell in row}
+        for start, row in enumerate(itertools.islice(_rows(file, text[:100_000], separator), 100)):
+            names = [*map(column_name, row)]
             for columns in layouts:
-                absent = [name for name in columns if name not in names]
-                if not absent:
-                    _refuse_unclosed_quotes(file, rows, start, separator, columns)
-                    return rows, start, columns
+                if not (absent := [name for name in columns if name not in names]):
+                    return separator, start, names, columns
                 missing = min(missing, absent, key=len)
     raise Refusal(
         f"{file.path} has no header row with the column{'s' * (len(missing) > 1)} {', '.join(missing)}. "
@@ -70,13 +103,23 @@ def _find_header(file: TextFile, layouts: Sequence[Sequence[str]]) -> tuple[list
     )
 
 
-def _refuse_unclosed_quotes(
-    file: TextFile, rows: list[list[str]], start: int, separator: str, columns: Sequence[str]
-) -> None:
-    """An unclosed quote swallows the rows after it into one cell, which would drop them silently."""
-    for number, row in enumerate(rows[start:], start + 1):
-        if any(line.count(separator) >= len(columns) - 1 for cell in row for line in cell.split("\n")[1:]):
-            raise Refusal(f"{file.path}: row {number} has an unclosed quotation mark. Close or remove it.")
+def _refuse_stray_quotes(file: TextFile, text: str, separator: str, start: int) -> None:
+    """A cell that opens with a quotation mark, and goes on after the closing one, would silently lose both."""
+    below = text.split("\n", start)[-1]
+    reader = csv.reader(
+        io.StringIO(re.sub('"[ \xa0]+(?![ \xa0"])', '"', below)),
+        delimiter=separator,
+        skipinitialspace=True,
+        strict=True,
+    )
+    try:
+        for _ in reader:
+            pass
+    except csv.Error:
+        raise Refusal(
+            f"{file.path}: line {start + reader.line_num} has an unclosed quotation mark, or a cell that goes on after "
+            'its closing one. Put the whole cell in quotation marks, and double those inside it: """Go,"" she said".'
+        ) from None
 
 
 def repeats(values: dict[int, str], what: str) -> list[str]:

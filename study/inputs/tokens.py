@@ -40,11 +40,11 @@ class Encoded:
             )
         return range(inside[0], inside[-1] + 1)
 
-    def last_token(self, stop: int) -> int:
-        """The token that ends text[:stop]."""
+    def last_token(self, stop: int, whole: bool = True) -> int:
+        """The token that ends text[:stop]. Unless `whole`, it may run on."""
         last = max(i for i, (a, b) in enumerate(self.offsets) if a < stop and a < b)
         start, end = self.offsets[last]
-        if self.text[stop:end].strip():
+        if whole and self.text[stop:end].strip():
             raise Misaligned(f"the site's token, {self.text[start:end]!r}, runs on into the text after it")
         return last
 

@@ -77,6 +77,22 @@ class Cells(Generic[T]):
         return xr.DataArray(data, coords, [*dims, *along], attrs={"long_name": long_name, "units": units})
 
 
+class Grid:
+    """Numbers placed by their labels as they come, for a stage too large to hold as cells. Any other is NaN."""
+
+    def __init__(self, **axes: Iterable[Any]) -> None:
+        self.places = {dim: {label: index for index, label in enumerate(labels)} for dim, labels in axes.items()}
+        self.data = np.full([*map(len, self.places.values())], np.nan)
+
+    def fill(self, cells: Cells[Any]) -> None:
+        index = [[places[labels[dim]] for labels, _ in cells] for dim, places in self.places.items()]
+        self.data[tuple(index)] = cells.values
+
+    def array(self, long_name: str, units: str = "1") -> xr.DataArray:
+        coords = {dim: [*places] for dim, places in self.places.items()}
+        return xr.DataArray(self.data, coords, attrs={"long_name": long_name, "units": units})
+
+
 def _padded(rows: Sequence[Any], fill: Any) -> np.ndarray:
     longest = max(map(len, rows))
     return np.array([row if len(row) == longest else [*row, *[fill] * (longest - len(row))] for row in rows])

@@ -10,7 +10,6 @@ from patchstudy.traces.source import folder_has
 
 from .. import progress
 from ..errors import Refusal
-from ..inputs.files import TextFile
 from ..inputs.settings import differences
 from ..measure.models import REHEARSAL, LoadedModel, Model
 from . import paths
@@ -27,7 +26,7 @@ def between(old: Design, new: Design) -> tuple[list[str], list[str]]:
 def in_files(kind: Kind[D], folder: RunFolder, study: Path | None, given: dict[str, Path]) -> list[str]:
     design, problems = folder.design(kind), []
     for name, current in _current_files(kind, folder, study, given).items():
-        files = folder.frozen | {name: TextFile.read(current)}
+        files = folder.frozen | {name: kind.file(name, current)}
         try:
             settings, materials = between(design, kind.parse(files, folder.registration.choices))
         except Refusal:
@@ -49,7 +48,7 @@ def _current_files(kind: Kind[D], folder: RunFolder, study: Path | None, given: 
                 found[name] = file.parent / name
     found |= given
     for name in origins.keys() - found.keys() - {LINEAGE}:
-        if place := paths.locate(origins[name], folder.path, Path.is_file):
+        if place := paths.locate(origins[name], folder.path, Path.exists):
             found[name] = place
         else:
             progress.note(f"Your {name} is no longer where it was, so it was not compared with the frozen copy")

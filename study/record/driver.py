@@ -14,18 +14,20 @@ from patchstudy.analysis.history import Observed, Published, Started
 from patchstudy.analysis.results import result_type
 
 from .. import progress
-from ..errors import refuse_any
+from ..errors import Refusal, refuse_any
 from ..measure import loading, numerics
 from ..measure.models import Model
-from ..measure.scorer import Scorer
+from ..measure.options import Options
+from ..measure.scorer import Scorer, Unsaved
 from . import evidence
 from .attempt import attempt
 from .folder import RunFolder
 from .kind import D, Stage
 from .limit import time_limit
 from .parts import Parts
+from .register import DRY_RUN
 from .sightings import tell_ancestors
-from .stamp import after_earlier_models, stamp
+from .stamp import after_earlier_models, stamp, with_provenance
 from .start import Opened
 
 
@@ -91,13 +93,36 @@ def _publish(run: Opened[D], name: str, model: Model, dataset: xr.Dataset) -> No
     passed = bool(dataset["passed"].item()) if "passed" in dataset else None
     if name in run.folder.results:
         dataset = after_earlier_models(run.folder[name], dataset)
+    final = passed is not False or model == run.ladder[-1]
+    run.folder.publish(name, _verified(dataset), model.name, final=final, passed=passed)
+
+
+def _verified(dataset: xr.Dataset) -> xr.Dataset:
     refuse_any("The scores failed their checks, so no result was written:", result_type(dataset).verify(dataset))
-    run.folder.publish(name, dataset, model.name, final=passed is not False or model == run.ladder[-1], passed=passed)
+    return dataset
+
+
+def unrecorded(design: D, stage: Stage[D], model: Model, options: Options) -> xr.Dataset:
+    """A stage with all its numerical checks, but with no folder: nothing is frozen, saved or remembered."""
+    stage.check(design, model.checkpoint())
+    loading.fetch(model, options)
+    with loading.connect(model, options, lambda _: None) as engine:
+        scorer = Scorer(
+            model, engine, options, numerics.tolerances(engine, options, design.study.tolerances), Unsaved()
+        )
+        deviations = [*[DRY_RUN] * model.is_rehearsal, *stage.deviations, *numerics.deviations(engine, options)]
+        dataset = stage.measure(design, scorer)
+        return _verified(with_provenance(dataset, scorer, design.study.name, "exploratory", deviations))
 
 
 def _name(folder: RunFolder, stage: Stage[Any], model: Model) -> str:
     """Each different request, and each model after a gate, keeps its own result: map, map-2 and so on."""
-    if stage.evidence == "gate":
+    if stage.evidence == "confirmatory" and folder.sites not in ([], (stage.request or {}).get("sites")):
+        raise Refusal(
+            f"The confirmation in {folder.path} is frozen at {', '.join(folder.sites)}, and that cannot be changed. "
+            "Leave out --site. `explore --site` tries other sites on the development families."
+        )
+    if stage.evidence in ("gate", "confirmatory"):
         return stage.name
     started = [event for event in folder.events.of(Started) if event.stage.split("-")[0] == stage.name]
     taken = {event.stage: (event.request or {}) | {"model": event.model} for event in started}

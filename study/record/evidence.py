@@ -37,6 +37,8 @@ def weigh(run: Draft[D], model: Model, judged: Collection[str] = ()) -> Verdict:
     seen = [*around.sightings, *(s.model_copy(update={"name": live.get((s.run, s.model), s.name)}) for s in remembered)]
     weights, blocks = _identity(run, model, seen)
     studies = {study_key(run.kind, run.design, run.registration, each) for each in (blocks, None)}
+    if names := _shared(families, run.kind.gated.families(run.design, "development"), by_name=False):
+        verdict.against.append(f"Confirmation families that the gate scores under another name: {names}")
     for sighting in seen:
         if sighting.rehearsal and not model.is_rehearsal:
             continue
@@ -45,7 +47,7 @@ def weigh(run: Draft[D], model: Model, judged: Collection[str] = ()) -> Verdict:
             verdict.disclosed += [
                 f"An ancestor's `{each}` patched its development families" for each in sighting.patched
             ]
-        if not (names := _shared(families, sighting, by_name=is_ancestor)):
+        if not (names := _shared(families, sighting.families, by_name=is_ancestor)):
             continue
         same_model = sighting.revision == model.source.revision or (weights and sighting.weights == weights)
         earlier, there = f"Confirmation families already seen by an earlier study: {names}", f"The run {sighting.name}"
@@ -79,10 +81,10 @@ def _identity(run: Draft[D], model: Model, seen: list[Sighting]) -> tuple[str | 
     ), blocks
 
 
-def _shared(families: dict[str, list[str]], sighting: Sighting, by_name: bool) -> str:
+def _shared(families: dict[str, list[str]], seen: dict[str, list[str]], by_name: bool) -> str:
     """A family is the same by its content and, for an ancestor, by its name too."""
-    keys = {key for own in sighting.families.values() for key in own}
-    names = {name.casefold() for name in sighting.families} if by_name else set()
+    keys = {key for own in seen.values() for key in own}
+    names = {name.casefold() for name in seen} if by_name else set()
     shared = [name for name, own in families.items() if name.casefold() in names or not keys.isdisjoint(own)]
     return ", ".join(shared[:_MOST_NAMED]) + f" and {len(shared) - _MOST_NAMED} more" * (len(shared) > _MOST_NAMED)
 

@@ -21,7 +21,7 @@ from patchstudy.analysis.runs import HISTORY, RECORD, Run, sha256
 from patchstudy.traces.source import Source
 
 from ..errors import Refusal, refuse_any
-from ..inputs.files import TextFile
+from ..inputs.files import MAX_LARGE_BYTES, TextFile
 from ..measure.models import REHEARSAL, Model
 from . import paths, source, storage
 from .kind import D, Kind
@@ -93,12 +93,19 @@ class RunFolder(Run):
 
     @cached_property
     def frozen(self) -> dict[str, TextFile]:
-        return {name: TextFile.read(self.path / "frozen" / name) for name in self.registration.files}
+        return {name: TextFile.read(self.path / "frozen" / name, MAX_LARGE_BYTES) for name in self.registration.files}
 
     def design(self, kind: Kind[D]) -> D:
+        """As it was frozen, with the sites that a confirmation has frozen since."""
         if (own := self.registration.kind) != kind.name:
             raise Refusal(f"{self.path} holds a run of another kind ({own}). Give another folder with --run.")
-        return kind.design(self.frozen, self.registration)
+        design = kind.design(self.frozen, self.registration)
+        return kind.gated.at_sites(design, self.sites) if self.sites and kind.gated and kind.gated.at_sites else design
+
+    @property
+    def sites(self) -> list[str]:
+        """Those of its confirmation, once that has started, if its kind lets `confirm` name them."""
+        return next(((event.request or {}).get("sites", []) for event in self.events.of(Started, "confirmation")), [])
 
     @property
     def ladder(self) -> list[Model]:

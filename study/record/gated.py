@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from patchstudy.analysis import Run
@@ -22,19 +24,29 @@ def _after_gate(run: Opened[D]) -> tuple[Gated[D], Model]:
     return run.kind.gated, run.last_gated
 
 
-def confirm(run: Opened[D]) -> Run:
+def _at_sites(run: Opened[D], gated: Gated[D], sites: Sequence[str]) -> Opened[D]:
+    if not sites:
+        return run
+    if not gated.at_sites:
+        raise Refusal("This study's site stands in its study file. Leave out --site; to change it, amend the study.")
+    return replace(run, design=gated.at_sites(run.design, sites))
+
+
+def confirm(run: Opened[D], sites: Sequence[str]) -> Run:
     (gated, model), here = _after_gate(run), quoted(run.folder.path)
     if not run.folder.events.of(Published, "development")[-1].passed:
         raise Refusal(
             f"No model has passed the gate in {here} ({model.name} failed), so the confirmation families stay unseen. "
             f"Run `patchstudy explore --run {here}` (make explore), or gate another model."
         )
-    return drive(run, gated.confirmation, model)
+    run = _at_sites(run, gated, sites)
+    return drive(run, gated.confirmation(run.design), model)
 
 
-def explore(run: Opened[D]) -> Run:
+def explore(run: Opened[D], sites: Sequence[str]) -> Run:
     gated, model = _after_gate(run)
-    return drive(run, gated.exploration, model)
+    run = _at_sites(run, gated, sites)
+    return drive(run, gated.exploration(run.design), model)
 
 
 def map_sites(run: Opened[D], **flags: Any) -> Run:

@@ -13,7 +13,7 @@ from patchstudy.analysis.registration import Registration
 from patchstudy.analysis.sections import Part
 
 from ..errors import Refusal
-from ..inputs.files import TextFile
+from ..inputs.files import MAX_LARGE_BYTES, TextFile
 from ..inputs.settings import Settings
 from ..measure.scorer import Scorer
 
@@ -55,9 +55,10 @@ class Gated(Generic[D]):
     site: Callable[[D, int | None], Any]  # as JSON, for a model of so many blocks if that is known
     keep_sides: Callable[[D, dict[str, str]], D]  # the design, with its ancestors' families where they had them
     warnings: Callable[[xr.Dataset], list[str]]  # about a gate's result, which amendments inherit
-    confirmation: Stage[D]
-    exploration: Stage[D]
+    confirmation: Callable[[D], Stage[D]]
+    exploration: Callable[[D], Stage[D]]
     map: Callable[..., Stage[D]]  # takes the design and the command's flags
+    at_sites: Callable[[D, Sequence[str]], D] | None = None  # the design with these sites, if `--site` can give them
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ class Kind(Generic[D]):
     align: Callable[[D, Checkpoint], Iterable[Part]]  # refuses what a tokenizer cannot serve, and shows some prompts
     first: Stage[D]
     choices: Mapping[str, Any] = field(default_factory=dict)  # flags that change what is measured, with defaults
+    optional: tuple[str, ...] = ()  # any others, which are recorded only when they are made
+    read: Callable[[Path], TextFile] = TextFile.read  # for its materials
     gated: Gated[D] | None = None
     later: tuple[str, ...] = ()  # the names of any other stages
     marker: str | None = None  # a setting that only its study files have, if users can write them
@@ -91,7 +94,10 @@ class Kind(Generic[D]):
                 places = " and ".join(dict.fromkeys(str(path.parent) for path in lineages))
                 raise Refusal(f"{places} are different amendments. Take the study and its materials from one of them.")
             paths[LINEAGE] = lineages[0]
-        return {name: TextFile.read(path) for name, path in paths.items()}
+        return {name: self.file(name, path) for name, path in paths.items()}
+
+    def file(self, name: str, path: Path) -> TextFile:
+        return self.read(path) if name in self.materials else TextFile.read(path, MAX_LARGE_BYTES)
 
     def design(self, files: dict[str, TextFile], registration: Registration) -> D:
         design, lineage = self.parse(files, registration.choices), registration.lineage
@@ -102,8 +108,11 @@ class Kind(Generic[D]):
         return [self.first.name, *self.later, *(("confirmation", "exploration", "map") if self.gated else ())]
 
     def settled(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """A choice with no default here is recorded only when it is made, so that older runs compare as they should."""
+        """An optional choice that is not made leaves no trace, so that older runs compare as they should."""
         return {name: value for name, value in {**self.choices, **given}.items() if value or name in self.choices}
+
+    def ships(self, file: Path) -> bool:
+        return self.shipped in (file.parent, file.parent.parent)
 
     def built_in(self) -> D:
         return self.parse(self.gather(), dict(self.choices))

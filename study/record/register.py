@@ -40,7 +40,7 @@ def register(
         protocol=protocol,
         deviations=deviations,
         lineage=amendment,
-        origins={name: paths.hint(file.path, run) for name, file in files.items() if file.path.parent != kind.shipped},
+        origins={name: paths.hint(file.path, run) for name, file in files.items() if not kind.ships(file.path)},
         models=[_frozen(model, run, "chat" in choices) for model in ladder],
         settings=options.settings,
         files={name: sha256(file.data) for name, file in files.items()},

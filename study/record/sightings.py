@@ -20,7 +20,7 @@ from .kind import D, Kind
 from .source import digest
 
 CHILDREN = "amendments"  # in a run folder: a hint of where each run that amends it lies
-_INCIDENTAL = ("name", "time_limit_minutes", "models", "tolerances", "site")  # the site is added as it resolves
+_INCIDENTAL = ("name", "time_limit_minutes", "models", "tolerances", "site", "sites")  # added as they resolve
 _COMMANDS = {"exploration": "explore", "map": "map"}
 
 

@@ -22,7 +22,6 @@ def stamp(
     dataset: xr.Dataset, folder: RunFolder, stage: str, scorer: Scorer, evidence: str, deviations: Sequence[str]
 ) -> xr.Dataset:
     """Whatever departed from the protocol in scoring this model, here or in the gate before, is listed."""
-    numerics, checkpoint, checks = scorer.engine.numerics, scorer.checkpoint, scorer.checks
     attempts = [each for each in folder.events.attempts() if each.stage in (stage, "development")]
     attempts = [each for each in attempts if each.model == scorer.model.name or stage == "development"]
     observed = [each.observed for each in attempts if each.observed and (each.saved or each is attempts[-1])]
@@ -30,26 +29,36 @@ def stamp(
         *folder.registration.deviations,
         *deviations,
         *(line for event in observed for line in event.deviations),
-        *(
-            f"Rounding alone takes {CHECKS[check]} to {checks.largest[check]:.2g} on {scorer.model.name}, past its "
-            f"tolerance of {checks.tolerances[check]:g}: in float64 it is {error:.2g}"
-            for check, error in checks.in_float64.items()
-        ),
         *(f"patchstudy's source changed after freezing: {event.reason}" for event in folder.events.of(Disclosed)),
     ]
     ended = [each.ended for each in attempts if each.ended and each.ended.outcome != "finished"]
+    evidence = "exploratory" if any(event.reduced for event in observed) else evidence
+    stamped = with_provenance(dataset, scorer, folder.registration.protocol, evidence, deviations)
+    return stamped.assign_attrs(reruns="; ".join(f"{event.stage}, {event.outcome}" for event in ended) or "none")
+
+
+def with_provenance(
+    dataset: xr.Dataset, scorer: Scorer, protocol: str, evidence: str, deviations: Sequence[str]
+) -> xr.Dataset:
+    """The part of a stamp that needs no run folder."""
+    numerics, checkpoint, checks = scorer.engine.numerics, scorer.checkpoint, scorer.checks
+    rounded = [
+        f"Rounding alone takes {CHECKS[check]} to {checks.largest[check]:.2g} on {scorer.model.name}, past its "
+        f"tolerance of {checks.tolerances[check]:g}: in float64 it is {error:.2g}"
+        for check, error in checks.in_float64.items()
+    ]
     note = "none"
     if not checkpoint.runs_as_tree:
         note = f"The tree engine does not support this {checkpoint.architecture} model, so this ran literally."
     return dataset.assign_attrs(
         format_version=RESULT_FORMAT_VERSION,
         created=now(),
-        protocol=folder.registration.protocol,
+        protocol=protocol,
         model=scorer.model.name,
         revision=scorer.model.source.revision,
-        evidence="exploratory" if any(event.reduced for event in observed) else evidence,
-        deviations="\n".join(dict.fromkeys(deviations)) or "none",
-        reruns="; ".join(f"{event.stage}, {event.outcome}" for event in ended) or "none",
+        evidence=evidence,
+        deviations="\n".join(dict.fromkeys([*deviations, *rounded])) or "none",
+        reruns="none",
         software=", ".join(f"{name} {version(name)}" for name in LIBRARIES[:4]),
         engine=scorer.method,
         engine_note=note,

@@ -75,8 +75,7 @@ class Opened(Draft[D]):
 
 def look_up(kind: Kind[D], request: Request) -> Draft[D]:
     """The requested run, opened if it exists. Nothing is frozen."""
-    if foreign := [Path(name).stem for name in request.files if name not in kind.materials]:
-        raise Refusal(f"A study of this kind ({kind.name}) has no {foreign[0]}. Leave out --{foreign[0]}.")
+    _refuse_foreign(kind, request)
     if request.run and is_run(path := paths.followed(request.run)):
         return reopen(kind, RunFolder(path), request)
     files = kind.gather(request.study, request.files)
@@ -90,6 +89,12 @@ def look_up(kind: Kind[D], request: Request) -> Draft[D]:
     if is_run(path):  # the same content under the same name, wherever the files now lie
         return _opened(kind, RunFolder(path).undamaged(kind), ladder, request, set(ladder))
     return Draft(kind, path, files, design, ladder, registration, options, request)
+
+
+def _refuse_foreign(kind: Kind[D], request: Request) -> None:
+    own = {*kind.materials, *kind.choices, *kind.optional}
+    if foreign := [Path(name).stem for name in (*request.files, *request.choices) if name not in own]:
+        raise Refusal(f"A study of this kind ({kind.name}) has no {foreign[0]}. Leave out --{foreign[0]}.")
 
 
 def begin(kind: Kind[D], request: Request, later: Sequence[Stage[D]] = ()) -> Opened[D]:
@@ -153,6 +158,7 @@ def _preflight(run: Draft[D], later: Sequence[Stage[D]]) -> None:
 
 def reopen(kind: Kind[D], folder: RunFolder, request: Request) -> Opened[D]:
     """Refuse if the user's files, or anything in the request, differ from what was frozen."""
+    _refuse_foreign(kind, request)
     frozen = folder.undamaged(kind).registration
     problems = changes.in_files(kind, folder, request.study, request.files)
     ladder, changed = changes.in_models(folder.ladder, request.models)

@@ -1,0 +1,154 @@
+"""The gate and the effects of a study of minimal pairs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ..cells import ResultError, complete, labelled, required
+from ..intervals import percentiles, resampled_means
+from ..patches import recipient
+
+CONDITIONS = ["base", "source"]
+DIRECTIONS = ["source_to_base", "base_to_source"]
+KINDS = ["cross", "identity", "random"]
+OVERALL = "overall"
+GATE_FRACTION = 0.75
+MARGIN = "log odds of the prompt's own answer, unpatched"
+LOG_ODDS = "change in the log odds of the donor's answer"
+# Each measure's variables for its mean and its interval, its long name and its units.
+_MEASURES = [
+    (("effect_mean", "effect_low", "effect_high"), "log_odds, mean over families", "nats"),
+    (
+        ("share_recovered", "share_recovered_low", "share_recovered_high"),
+        "mean log_odds over what the donor's whole prompt gives",
+        "1",
+    ),
+    (
+        ("interchange_accuracy", "interchange_accuracy_low", "interchange_accuracy_high"),
+        "how often the patched model prefers the donor's answer",
+        "1",
+    ),
+]
+
+
+def _base_minus_source(logp: xr.DataArray) -> xr.DataArray:
+    complete(logp, pair=None, candidate=CONDITIONS)
+    return logp.sel(candidate="base", drop=True) - logp.sel(candidate="source", drop=True)
+
+
+def margin(baseline_logp: xr.DataArray) -> xr.DataArray:
+    odds = _base_minus_source(complete(baseline_logp, condition=CONDITIONS))
+    return labelled(odds * xr.DataArray([1, -1], {"condition": CONDITIONS}), MARGIN, "nats")
+
+
+def gate(development: xr.Dataset) -> xr.Dataset:
+    """Whether enough prompts prefer their own answer, in each construction. Ties fail."""
+    margins = margin(development["baseline_logp"])
+    strata = pd.unique(development["construction"].values).tolist()
+    member = xr.DataArray(strata, {"stratum": strata}) == development["construction"].reset_coords(drop=True)
+    correct = ((margins > 0).sum("condition") * member).sum("pair")
+    prompts = 2 * member.sum("pair")
+    needed = prompts.copy(data=[required(count, development.attrs["gate_fraction"]) for count in prompts.values])
+    return xr.Dataset(
+        {
+            "prompts": labelled(prompts, "development prompts of the construction"),
+            "prompts_correct": labelled(correct, "prompts that prefer their own answer"),
+            "prompts_required": labelled(needed, "prompts that the construction needs"),
+            "stratum_passed": labelled(correct >= needed, "the construction has enough prompts right"),
+            "passed": labelled((correct >= needed).all("stratum"), "every construction passed"),
+            "margin": margins,
+        }
+    )
+
+
+def from_scores(patching: xr.Dataset) -> xr.Dataset:
+    """`margin` and `log_odds`."""
+    margins = margin(patching["baseline_logp"])
+    odds = _base_minus_source(complete(patching["patched_logp"], direction=DIRECTIONS, kind=KINDS))
+    of_donor = odds * xr.DataArray([-1, 1], {"direction": DIRECTIONS})
+    change = (of_donor + recipient(margins, DIRECTIONS)).transpose(..., "pair", "direction", "kind")
+    return xr.Dataset({"margin": margins, "log_odds": labelled(change, LOG_ODDS, "nats")})
+
+
+def contrasts(dataset: xr.Dataset) -> xr.Dataset:
+    """The effect, the share recovered and the interchange accuracy, by estimate and contrast, with their intervals.
+
+    A family's value is the mean over its pairs and directions. A family that lacks one of a contrast's constructions
+    has none, and `families` counts those that have. Only a result at frozen sites keeps them, as `family_effect`.
+    """
+    if not {"log_odds", "margin", "contrast_weight"} <= set(dataset):
+        raise ResultError("This Dataset lacks log_odds, margin or contrast_weight: pass a result with all three.")
+    if "region" not in dataset.dims:
+        return _contrasts(dataset, keep_families="layer" not in dataset.dims)
+    regions = [dataset.sel(region=name, drop=True) for name in dataset["region"].values]
+    marked = [own.isel(pair=(own["site_position"] >= 0).all("condition").values) for own in regions]
+    found = xr.concat([_contrasts(own, keep_families=False) for own in marked], dataset["region"], data_vars="all")
+    return found.transpose("region", ..., "estimate", "contrast")
+
+
+def _contrasts(dataset: xr.Dataset, keep_families: bool) -> xr.Dataset:
+    change = dataset["log_odds"].reset_coords(drop=True)
+    if "kind" not in change.dims:
+        controls = [dataset["control_log_odds"].reset_coords(drop=True)] if "control_log_odds" in dataset else []
+        change = xr.concat([change.expand_dims(kind=["cross"]), *controls], "kind")
+    complete(change, direction=DIRECTIONS)
+    margins = complete(dataset["margin"].reset_coords(drop=True), condition=CONDITIONS)
+    effect, hits = _estimates(change), _estimates((change > recipient(margins, DIRECTIONS)).astype(float))
+    columns = [each.values.reshape(dataset.sizes["pair"], -1) for each in (effect, hits, margins.sum("condition"))]
+    by_pair = pd.DataFrame(np.hstack(columns), [dataset["family"].values, dataset["construction"].values])
+    template, names, parts = effect.isel(pair=0, drop=True), np.unique(dataset["family"].values).tolist(), []
+    for weights in dataset["contrast_weight"].transpose("contrast", "stratum"):
+        values = _by_family(by_pair, weights.to_series())
+        found = _intervals(values.to_numpy().T, bool((weights < 0).any()), dataset.attrs)
+        part = xr.Dataset({"families": labelled(xr.DataArray(len(values)), "families that have the contrast")})
+        for (variables, long_name, units), ends in zip(_MEASURES, found, strict=True):
+            for variable, end, prefix in zip(
+                variables, ends, ("", "lower 95% bound: ", "upper 95% bound: "), strict=True
+            ):
+                part[variable] = labelled(template.copy(data=end.reshape(template.shape)), prefix + long_name, units)
+        if keep_families:
+            own = values.reindex(names).to_numpy().T[: template.size].reshape(*template.shape, -1)
+            coords = {**template.coords, "family_name": names}
+            own = xr.DataArray(own, coords, [*template.dims, "family_name"])
+            part["family_effect"] = labelled(own, "contrast within one family", "nats")
+        parts.append(part)
+    combined = xr.concat(parts, dataset["contrast"].reset_coords(drop=True), data_vars="all")
+    return combined.transpose(..., "estimate", "contrast", "family_name", missing_dims="ignore")
+
+
+def _estimates(by_kind: xr.DataArray) -> xr.DataArray:
+    estimates = by_kind.mean("direction").to_dataset("kind")
+    if "cross" in estimates and "random" in estimates:
+        estimates["cross_minus_random"] = estimates["cross"] - estimates["random"]
+    return estimates.to_dataarray("estimate").transpose("pair", ..., "estimate")
+
+
+def _by_family(by_pair: pd.DataFrame, weights: pd.Series) -> pd.DataFrame:
+    """A row for each family that has the contrast, in alphabetical order."""
+    if weights.isna().all():
+        return by_pair.groupby(level=0).mean()
+    construction = by_pair.index.get_level_values(1)
+    terms = [by_pair[construction == name].groupby(level=0).mean() * own for name, own in weights.items() if own]
+    return sum(terms[1:], terms[0]).dropna().sort_index()
+
+
+def _intervals(values: np.ndarray, signed: bool, attrs: dict[Any, Any]) -> np.ndarray:
+    """(measure, end, cell), from rows of effects, as many of accuracies, and one of what the whole prompts give."""
+    cells, families = len(values) // 2, values.shape[1]
+    found = np.full((len(_MEASURES), 3, cells), np.nan)
+    if families:
+        effect, hits, whole = np.split(values.mean(axis=1), [cells, 2 * cells])
+        found[:, 0] = effect, effect / (whole if whole > 0 else np.nan), hits
+    if families > 1:
+        seed, replicates = int(attrs.get("bootstrap_seed", 0)), int(attrs.get("bootstrap_replicates", 10_000))
+        effect, hits, whole = np.split(resampled_means(values, seed, replicates), [cells, 2 * cells])
+        found[0, 1:], found[2, 1:] = percentiles(effect), percentiles(hits)
+        if percentiles(whole)[0] > 0:  # or else the ratio has no bounds
+            found[1, 1:] = percentiles(effect / whole)
+    if signed:  # a difference is no share of anything
+        found[1:] = np.nan
+    return found

@@ -1,0 +1,35 @@
+"""Recompute a result on minimal pairs from its raw scores, and name what does not hold."""
+
+from __future__ import annotations
+
+import xarray as xr
+
+from ..cells import beyond, disagreements
+from ..patches import norm_problems, recipient
+from .effects import DIRECTIONS, contrasts, from_scores, gate
+
+_RECOMPUTED = "the value recomputed from the raw scores"
+
+
+def development(dataset: xr.Dataset) -> list[str]:
+    return disagreements(dataset, gate(dataset), "the gate on the raw scores")
+
+
+def patching(dataset: xr.Dataset) -> list[str]:
+    problems = disagreements(dataset, from_scores(dataset).assign(contrasts(dataset)), _RECOMPUTED)
+    moved = dataset["patched_logp"].sel(kind="identity") - recipient(dataset["baseline_logp"], DIRECTIONS)
+    # At a later site the recipient's state, and so the norm, depends on the kind of patch made before it.
+    norm = dataset["patch_norm"].isel(site=0)
+    return problems + _identity(dataset, moved) + norm_problems(norm, dataset.attrs["tolerance_norm"])
+
+
+def patch_map(dataset: xr.Dataset) -> list[str]:
+    problems = disagreements(dataset, contrasts(dataset), _RECOMPUTED)
+    if "control_log_odds" not in dataset:
+        return problems
+    return problems + _identity(dataset, dataset["control_log_odds"].sel(kind="identity").fillna(0))
+
+
+def _identity(dataset: xr.Dataset, moved: xr.DataArray) -> list[str]:
+    tolerance = dataset.attrs["tolerance_identity"]
+    return beyond(moved, tolerance, f"the identity patch moves a score by more than {tolerance:g}")

@@ -1,0 +1,1 @@
+"""Minimal pairs: V4's method, for any question that two prompts and two answers can put."""

@@ -1,0 +1,224 @@
+"""Minimal pairs as the record sees them: the files, the stages, and what `check` and `audit` need."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+import xarray as xr
+
+from patchstudy.analysis.cells import disagreements
+from patchstudy.analysis.pairs.effects import GATE_FRACTION, KINDS
+from patchstudy.analysis.sections import Heading, Notice, Part
+
+from ..errors import Refusal
+from ..inputs.files import MAX_LARGE_BYTES, TextFile
+from ..inputs.settings import differences
+from ..inputs.split import SIDES
+from ..inputs.tables import column_name
+from ..measure import sites
+from ..record.kind import STUDY_FILE, Gated, Kind, Stage
+from ..record.source import digest
+from . import causalgym, measure, prompts
+from .design import BUILT_IN, SHIPPED, TABLE, Design, Study, regions_of
+from .table import Pair
+
+if TYPE_CHECKING:
+    from patchstudy.traces.checkpoint import Checkpoint
+
+_MOST_SHOWN = 12
+
+
+def _read(path: Path) -> TextFile:
+    return causalgym.read(path) if path.is_dir() else TextFile.read(path, MAX_LARGE_BYTES)
+
+
+def table_of(rows: Any) -> TextFile:
+    """A notebook's DataFrame, or list of dicts. Without families, each pair is its own."""
+    try:
+        frame = pd.DataFrame(rows)
+    except (TypeError, ValueError):
+        raise Refusal("pairs= takes a table's path, a DataFrame, or a list with a dict for each pair.") from None
+    if "family" not in map(column_name, map(str, frame.columns)):
+        frame = frame.assign(family=range(len(frame)))
+    return TextFile(Path("pairs"), frame.to_csv(sep="\t", index=False).encode())
+
+
+def _at_sites(design: Design, title: str, pairs: list[Pair], evidence: Any, deviations: list[str]) -> Stage[Design]:
+    if not design.sites:
+        raise Refusal(
+            "No site is named. Add --site REGION@BLOCK, as in --site end@3, or list `sites` in the study file. "
+            "`patchstudy map` shows where a patch moves the answer."
+        )
+    _require_regions([site.region for site in design.sites], pairs)
+
+    def check(design: Design, checkpoint: Checkpoint) -> None:
+        for site in design.sites:
+            site.require_in(checkpoint)
+        prompts.build(design, pairs, checkpoint, design.sites)
+
+    request = {"sites": [*map(str, design.sites)]}
+    return Stage(title.lower(), partial(measure.at_sites, title=title), evidence, deviations, request, check)
+
+
+def _confirmation(design: Design) -> Stage[Design]:
+    pairs, planned = design.side("confirmation"), sites.in_order(design.study.sites)
+    if len({pair.family for pair in pairs}) < 2:
+        raise Refusal("A confirmation needs two confirmation families or more, for its interval. Add families.")
+    chosen = "The sites were chosen after exploring, and frozen before any confirmation family was scored"
+    chosen += f"; the study file names {' + '.join(map(str, planned))}" if planned else ""
+    return _at_sites(design, "Confirmation", pairs, "confirmatory", [] if design.sites == planned else [chosen])
+
+
+def _exploration(design: Design) -> Stage[Design]:
+    return _at_sites(design, "Exploration", design.side("development"), "exploratory", [])
+
+
+def patch(design: Design) -> Stage[Design]:
+    """Every pair of the table, for a notebook."""
+    return _at_sites(design, "Patch", design.pairs, "exploratory", [])
+
+
+def _map(design: Design, regions: Sequence[str], controls: bool, component: str) -> Stage[Design]:
+    pairs, kinds = design.side("development"), KINDS if controls else ["cross"]
+    regions = list(dict.fromkeys(region.lower() for region in regions)) or regions_of(pairs)
+    _require_regions(regions, pairs)
+    return Stage(
+        "map",
+        partial(measure.patch_map, regions=regions, kinds=kinds, component=component),
+        "exploratory",
+        request={"regions": regions, "kinds": kinds, "component": component},
+        check=lambda _, checkpoint: sites.require_component(component, checkpoint),
+    )
+
+
+def _require_regions(regions: Sequence[str], pairs: list[Pair]) -> None:
+    known = regions_of(pairs)
+    if (unknown := [name for name in regions if name not in known]) and not any(pair.fault for pair in pairs):
+        raise Refusal(f"{', '.join(unknown)}: not a region of these pairs. Choose from: {', '.join(known)}.")
+
+
+def _show(design: Design) -> Iterator[Part]:
+    yield Heading("Pairs")
+    for side in ("train", *SIDES):
+        if families := list(dict.fromkeys(pair.family for pair in design.side(side))):
+            names = ", ".join(families[:_MOST_SHOWN]) + ", …" * (len(families) > _MOST_SHOWN)
+            yield f"{side}: {len(design.side(side))} pairs in {len(families)} families: {names}"
+    yield f"Constructions: {', '.join(design.constructions)}. Regions: {', '.join(regions_of(design.pairs))}."
+    yield from map(Notice, _deviations(design))
+
+
+def _align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
+    items = prompts.build(design, design.pairs, checkpoint)
+    if not design.side("development"):
+        raise Refusal("No family is on the development side, so there is nothing to gate. Add families.")
+    yield "| parts tokens, and {name:token} is a region's site\n"
+    for item in [*{item.pair.construction: item for item in items[::-1]}.values()][::-1][:_MOST_SHOWN]:
+        for condition, own in item.tokens.items():
+            pieces = [checkpoint.tokenizer.decode([token]) for token in own.prompt.tokens]
+            for region in item.pair.regions:
+                pieces[own.sites[region]] = f"{{{region}:{pieces[own.sites[region]]}}}"
+            [answer] = (each.tokens for each in own.candidates if each.name == condition)
+            yield f"{'|'.join(pieces)}  →  {'|'.join(checkpoint.tokenizer.decode([token]) for token in answer)!r}"
+        yield ""
+    if nested := [item.pair.name for item in items if _one_answer_begins_the_other(item)]:
+        yield Notice(
+            f"In {len(nested)} pairs one answer begins the other, and so always wins. The first is {nested[0]}."
+        )
+    try:
+        if design.sites:
+            _confirmation(design).check(design, checkpoint)
+    except Refusal as refusal:
+        yield Notice(f"As the study stands, `confirm` would refuse: {refusal}")
+    yield f"All {len(items)} pairs align."
+
+
+def _one_answer_begins_the_other(item: prompts.Item) -> bool:
+    one, other = (each.tokens for each in item.tokens["base"].candidates)
+    return one[: len(other)] == other[: len(one)]
+
+
+def _families(design: Design, split: str) -> dict[str, list[str]]:
+    """A family is its pairs of prompts, either way round, in any construction."""
+    keys: dict[str, list[str]] = {pair.family: [] for pair in design.side(split)}
+    for pair in design.table:
+        if pair.family in keys and not pair.fault:
+            keys[pair.family].append(digest(sorted(own.text.casefold() for own in pair.prompts.values()))[:16])
+    return keys
+
+
+def _deviations(design: Design) -> list[str]:
+    study, found = design.study, ["Each prompt is inside the tokenizer's chat template"] * design.chat
+    if folder := BUILT_IN.get(study.name.casefold()):
+        changes = differences(Study.parse(TextFile.read(folder / STUDY_FILE)).flat(), study.flat())
+        changes += ["other pairs"] * (design.shipped != folder.name)
+        found += [f"Not the built-in study {folder.name}: {'; '.join(changes)}"] if changes else []
+    if study.gate.fraction != GATE_FRACTION:
+        found.append(f"The gate asks for {study.gate.fraction:.1%} of the prompts, not the usual {GATE_FRACTION:.0%}")
+    if len(design.pairs) < len(design.table):
+        found.append(f"Only some of the table's constructions: {', '.join(design.constructions)}")
+    development, confirmation = ({own.text for p in design.side(side) for own in p.prompts.values()} for side in SIDES)
+    if both := sorted(development & confirmation):
+        count = f"{len(both)} prompts stand" if len(both) > 1 else "1 prompt stands"
+        found.append(
+            f"{count} on both sides of the split, in development and in confirmation: {both[0]!r:.120}"
+            + ", …" * (len(both) > 1)
+        )
+    gated = {pair.construction for pair in design.side("development")}
+    if ungated := [name for name in design.constructions if name not in gated]:
+        found.append(f"Warning: no development family has {', '.join(ungated)}, so the gate does not test that")
+    held: dict[str, set[str]] = {}
+    for pair in design.side("confirmation"):
+        held.setdefault(pair.family, set()).add(pair.construction)
+    for name in design.weights()["contrast"].values:
+        needed = {key for key, weight in study.contrasts.get(name, {}).items() if weight}
+        if needed and sum(needed <= own for own in held.values()) < 2:
+            found.append(
+                f"Warning: {name} gets no interval, as fewer than two confirmation families have all its constructions"
+            )
+    return found
+
+
+def _audit(design: Design, name: str, dataset: xr.Dataset) -> list[str]:
+    pairs, problems = design.side("confirmation" if name == "confirmation" else "development"), []
+    if "region" in dataset.dims:
+        pairs = [pair for pair in pairs if {*regions_of([pair])} & {*dataset["region"].values}]
+    frozen = measure.texts(pairs).reset_coords()
+    if name != "development":
+        frozen["contrast_weight"] = design.weights()
+    if name == "confirmation" and dataset["site"].values.tolist() != [*map(str, design.sites)]:
+        problems.append("its sites are not those that were frozen")
+    if dataset.attrs["gate_fraction"] != design.study.gate.fraction:
+        problems.append("the gate's fraction is not the frozen study's")
+    return problems + disagreements(dataset.reset_coords(), frozen, "the frozen study")
+
+
+PAIRS = Kind(
+    name="pairs",
+    shipped=SHIPPED,
+    materials=(TABLE,),
+    parse=Design.parse,
+    align=_align,
+    first=Stage("development", measure.development, "gate"),
+    optional=("chat", "construction"),
+    read=_read,
+    gated=Gated(
+        families=_families,
+        site=lambda design, _: [*map(str, design.sites)],
+        keep_sides=Design.keep_sides,
+        warnings=lambda _: [],
+        confirmation=_confirmation,
+        exploration=_exploration,
+        map=_map,
+        at_sites=Design.at_sites,
+    ),
+    marker="sites",
+    show=_show,
+    is_protocol=False,
+    deviations=_deviations,
+    audit=_audit,
+    laptop="  --model openai-community/gpt2\n  --model HuggingFaceTB/SmolLM2-135M",
+)

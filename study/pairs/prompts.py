@@ -1,0 +1,106 @@
+"""Pairs as tokens, with each region's site in each prompt's own tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from patchstudy.traces.job import Candidate, Prompt, Span
+
+from ..errors import refuse_any
+from ..inputs.tokens import Encoder, Misaligned
+from ..measure.sites import NamedSite
+from .design import Design
+from .marks import CHANGED, END, Marked
+from .table import Pair
+
+if TYPE_CHECKING:
+    from patchstudy.traces.checkpoint import Checkpoint
+
+_CAUSALGYM_BOS = "<|endoftext|>"
+_AT_ONCE, _MOST_NAMED = 500, 2_000  # pairs in one call to the tokenizer, and in a refusal
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    """One prompt of a pair."""
+
+    prompt: Prompt
+    sites: dict[str, int]  # by region
+    candidates: tuple[Candidate, ...]  # the base's answer, and the source's
+
+    def span(self, region: str) -> Span:
+        return Span(self.prompt, (self.sites[region],))
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    pair: Pair
+    tokens: dict[str, Tokens]  # by condition
+
+    @property
+    def has_one_token_answers(self) -> bool:
+        return all(len(each.tokens) == 1 for own in self.tokens.values() for each in own.candidates)
+
+
+def build(design: Design, pairs: Sequence[Pair], checkpoint: Checkpoint, sites: Sequence[NamedSite] = ()) -> list[Item]:
+    """Refuses, naming every pair that cannot be used, or that cannot be patched at these sites."""
+    bos = checkpoint.tokenizer.bos_token_id
+    encoder, items, problems = Encoder(checkpoint, () if bos is None else (bos,), design.chat), [], []
+    for start in range(0, len(pairs), _AT_ONCE):
+        chunk = pairs[start : start + _AT_ONCE]
+        given = {p.number: {c: _as_given(own, encoder, design.chat) for c, own in p.prompts.items()} for p in chunk}
+        encoder.prepare(
+            own.text + answer for p in chunk for own in given[p.number].values() for answer in ("", *p.answers.values())
+        )
+        for pair in chunk:
+            try:
+                items.append(_item(pair, given[pair.number], encoder, design.chat, sites))
+            except Misaligned as problem:
+                problems.append(f"{pair.name}: {problem}")
+    heading = f"{len(problems)} of {len(pairs)} pairs cannot be used with {checkpoint.source.location}, and none is"
+    refuse_any(f"{heading} dropped silently. Mend or delete them:", problems, most=_MOST_NAMED)
+    return items
+
+
+def _as_given(prompt: Marked, encoder: Encoder, chat: bool) -> Marked:
+    """The text for the tokenizer. A BOS at its start is the one that is added anyway."""
+    marks = filter(None, (encoder.tokenizer.bos_token, _CAUSALGYM_BOS))
+    skipped = len(next((mark for mark in marks if prompt.text.startswith(mark)), ""))
+    text, stops = prompt.text[skipped:], {name: stop - skipped for name, stop in prompt.stops.items()}
+    if not chat:
+        return Marked(text, stops)
+    frame, (asked, _, begun) = encoder.frame, text.rpartition("\n")
+    before = frame.opening + asked.rstrip() + frame.handover
+    shifts = {False: len(frame.opening), True: len(before) - len(asked) - 1}
+    return Marked(before + begun, {name: stop + shifts[stop > len(asked)] for name, stop in stops.items()})
+
+
+def _item(pair: Pair, given: dict[str, Marked], encoder: Encoder, chat: bool, sites: Sequence[NamedSite]) -> Item:
+    if pair.fault:
+        raise Misaligned(pair.fault)
+    if chat and not all("\n" in own.text for own in pair.prompts.values()):
+        raise Misaligned("with --chat a prompt needs two lines or more, since its last begins the model's turn")
+    item = Item(pair, {condition: _tokens(own, pair, encoder) for condition, own in given.items()})
+    if len({own.prompt for own in item.tokens.values()}) == 1:
+        raise Misaligned("its two prompts give identical tokens")
+    for own in item.tokens.values():
+        if len({each.tokens for each in own.candidates}) == 1:
+            raise Misaligned("its two answers give identical tokens")
+        taken: dict[tuple[object, int], NamedSite] = {}
+        for site in sites:
+            if site.region not in own.sites:
+                raise Misaligned(f"it has no region {site.region}")
+            if (other := taken.setdefault((site.place, own.sites[site.region]), site)) != site:
+                raise Misaligned(f"{other} and {site} are one token in it, so give only one of them")
+    return item
+
+
+def _tokens(prompt: Marked, pair: Pair, encoder: Encoder) -> Tokens:
+    encoded = encoder.encode(prompt.text)
+    if any(stop <= 0 for stop in prompt.stops.values()) and not encoder.lead:
+        raise Misaligned("a region holds only the BOS, and this tokenizer has none")
+    sites = {name: stop and encoded.last_token(stop, whole=name != CHANGED) for name, stop in prompt.stops.items()}
+    candidates = tuple(Candidate(name, encoder.continuation(encoded, text)) for name, text in pair.answers.items())
+    return Tokens(encoded.prompt, sites | {END: encoded.prompt.last}, candidates)
