@@ -90,12 +90,12 @@ test-remote: .venv/.with-test
 test-gpu: .venv/.with-test
 	$(BIN)/pytest tests/gpu $(ARGS)
 	@if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
-		$(BIN)/python -m benchmarks.patching --model gemma-12b-shape --tree-only $(call flag,--blocks,BLOCKS); \
+		$(BIN)/python -m benchmarks --model gemma-12b-shape --tree-only $(call flag,--blocks,BLOCKS); \
 	else echo 'The Gemma-12B-shaped stage is not timed: there is no CUDA device here.'; fi
 
 # PEERS=1 adds TransformerLens, in an environment of its own since it pins an older transformers.
 bench: $(if $(PEERS),build/peers/.installed,install)
-	$(if $(PEERS),build/peers,.venv)/bin/python -m benchmarks.patching $(call flag,--model,MODEL) $(ARGS)
+	$(if $(PEERS),build/peers,.venv)/bin/python -m benchmarks $(call flag,--model,MODEL) $(ARGS)
 
 build/peers/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv build/peers

@@ -45,7 +45,7 @@ def _warnings(run: Run, unrecorded: Sequence[str]) -> Iterator[Part]:
     if "gate failed" in run.state:
         yield (
             "A failed gate is a reportable result, and the confirmation families remain unseen. Next: `explore` or "
-            "`map` on the development families, `amend` to change the study, or `surprisal`, which needs no gate."
+            "`map` on the development families, `amend` to change the study, or a gate on another model."
         )
 
 

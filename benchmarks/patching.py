@@ -7,8 +7,6 @@ import importlib.util
 import shutil
 import subprocess
 import sys
-import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -21,11 +19,6 @@ import transformers
 from patchstudy.analysis.v4.protocol import KINDS
 from patchstudy.study.measure.cells import Cells
 from patchstudy.study.measure.models import REHEARSAL, Model
-from patchstudy.study.measure.options import Options
-from patchstudy.study.measure.scorer import Scorer
-from patchstudy.study.record.folder import freeze
-from patchstudy.study.record.parts import Parts
-from patchstudy.study.record.register import register
 from patchstudy.study.v4 import measure as v4
 from patchstudy.study.v4 import prompts
 from patchstudy.study.v4.design import Design
@@ -36,6 +29,7 @@ from patchstudy.traces.engine import Engine
 from patchstudy.traces.job import Job, Site
 
 from . import floor, peers
+from .timing import TREE, Row, saving_scorer, show, thrice, timed
 
 # Gemma 3's shapes, which cost what the real weights do: blocks, width, MLP, heads, key-value heads, head width.
 SHAPES = {"gemma-12b-shape": (48, 3840, 15360, 16, 8, 256), "gemma-27b-shape": (62, 5376, 21504, 32, 16, 128)}
@@ -63,19 +57,9 @@ def load(name: str, blocks: int | None, device: str, scratch: Path) -> tuple[Che
     return checkpoint, local.Local(module)
 
 
-def timed(work: Callable[[], Any]) -> tuple[float, Any]:
-    started = time.perf_counter()
-    result = work()
-    return time.perf_counter() - started, result
-
-
 def tree_stage(design: Design, engine: Engine, batch_size: int | None, scratch: Path) -> Any:
     """From text to contrasts, with every check and with each family saved."""
-    model, options, files = Model("bench", engine.checkpoint.source), Options(batch_size=batch_size), V4.gather()
-    path = Path(tempfile.mkdtemp(dir=scratch))
-    folder = freeze(path, files, register(V4, files, {}, design, [model], options, path))
-    parts = Parts(folder, "exploration", engine, lambda: None)
-    return v4.exploration(design, Scorer(model, engine, options, design.study.tolerances.model_dump(), parts))
+    return v4.exploration(design, saving_scorer(V4, V4.gather(), engine, batch_size, scratch))
 
 
 def whole_process(name: str, device: str, scratch: Path) -> float:
@@ -87,72 +71,42 @@ def whole_process(name: str, device: str, scratch: Path) -> float:
     return timed(partial(run, "explore"))[0]
 
 
-def measure(options: argparse.Namespace, scratch: Path) -> None:
+def measure(model: str, options: argparse.Namespace, scratch: Path) -> None:
     design, device = V4.built_in(), devices.choose_device(options.device)
     rows = {}
-    if options.model not in SHAPES and not options.tree_only:
-        rows["whole `explore` process"] = whole_process(options.model, device, scratch), "all", None
-    checkpoint, backend = load(options.model, options.blocks, device, scratch)
+    if model not in SHAPES and not options.tree_only:
+        rows["whole `explore` process"] = Row(whole_process(model, device, scratch), "all")
+    checkpoint, backend = load(model, options.blocks, device, scratch)
     engine, site = Engine(checkpoint, backend), design.study.site
     layer = site.block(checkpoint.blocks)
     families = prompts.build(design, design.development, checkpoint)
 
     def job_for(items: Cells[prompts.Item]) -> Job:
-        return Job(
-            tuple(
-                v4.queries(design, items, site.region, Cells([({"layer": layer}, Site(layer, ()))]), KINDS, True).values
-            ),
-            items.values[0].stem,
-        )
+        places = Cells([({"layer": layer}, Site(layer, ()))])
+        return Job(tuple(v4.queries(design, items, site.region, places, KINDS, True).values), items.values[0].stem)
 
     def totals(job: Job, method: str) -> list[list[float]]:
         return [list(score.totals.values()) for score in engine.score([job], method)[0]]
 
-    runs = []
-    for _ in range(3):
-        backend.stems.clear()
-        runs.append(timed(partial(tree_stage, design, engine, options.batch_size, scratch))[0])
-    tree = float(np.median(runs))
-    rows["tree, checks included"] = tree, f"all; median of {', '.join(f'{s:.1f}' for s in runs)}", None
+    rows[TREE], _ = thrice(partial(tree_stage, design, engine, options.batch_size, scratch), engine)
     usage = backend.hardware()
 
     def compare(name: str, sample: Cells[prompts.Item], scoring: Callable[[Any], Any]) -> None:
         job, cells = job_for(sample), sum(map(len, families))
         seconds, found = timed(partial(scoring, job))
         difference = np.abs(np.subtract(found, totals(job, "tree"))).max()
-        rows[name] = seconds * cells / len(sample), f"{len(sample)} of {cells} cells", difference
+        rows[name] = Row(seconds * cells / len(sample), f"{len(sample)} of {cells} cells", difference)
 
     if not options.tree_only:
         spread = Cells(list(families[i])[i * len(families[i]) // LITERAL_CELLS] for i in range(LITERAL_CELLS))
         compare("literal", spread, partial(totals, method="literal"))
         forwards = {"hand-batched nnsight": peers.with_nnsight(backend.model, checkpoint, layer)}
-        if importlib.util.find_spec("transformer_lens") and options.model not in SHAPES:
+        if importlib.util.find_spec("transformer_lens") and model not in SHAPES:
             forwards["TransformerLens"] = peers.with_transformer_lens(checkpoint, layer, device)
         for name, forward in forwards.items():
             compare(name, families[0], partial(peers.score, forward=forward))
     work = floor.operations([job_for(family) for family in families], checkpoint, backend.module)
     rate = floor.matrix_rate(device)
-    rows["floor"] = work / rate, f"{work / 1e12:.2f} TFLOP at {rate / 1e9:.0f} GFLOP/s", None
-    print(f"{options.model}, {checkpoint.blocks} blocks; {usage}")
-    print(f"torch {torch.__version__}, transformers {transformers.__version__}\n")
-    print("| | seconds | × tree | timed on | largest difference from tree (nats) |\n|---|--:|--:|---|--:|")
-    for name, (seconds, sample, difference) in sorted(rows.items(), key=lambda row: -row[1][0]):
-        agreement = "" if difference is None else f"{difference:.1e}"
-        print(f"| {name} | {seconds:.1f} | {seconds / tree:.2f} | {sample} | {agreement} |")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--model", default="HuggingFaceTB/SmolLM2-135M", help=f"a hub id, a folder, or {' or '.join(SHAPES)}"
-    )
-    parser.add_argument("--blocks", type=int, help="fewer blocks for a shape, to fit a small machine")
-    parser.add_argument("--device")
-    parser.add_argument("--batch-size", type=int)
-    parser.add_argument("--tree-only", action="store_true")
-    with tempfile.TemporaryDirectory() as scratch:
-        measure(parser.parse_args(), Path(scratch))
-
-
-if __name__ == "__main__":
-    main()
+    rows["floor"] = Row(work / rate, f"{work / 1e12:.2f} TFLOP at {rate / 1e9:.0f} GFLOP/s")
+    print(f"V4's patching stage on {model}, {checkpoint.blocks} blocks; {usage}\n")
+    show(rows)

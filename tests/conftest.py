@@ -12,7 +12,7 @@ import pytest
 from hypothesis import settings
 
 import tiny
-from support import ok, small_study
+from support import ok, pairs_study, small_study
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -118,3 +118,18 @@ def _addressed(tmp_path_factory, geographer):
 @pytest.fixture
 def addressed(_addressed, tmp_path):
     return shutil.copytree(_addressed, tmp_path / "addressed")
+
+
+@pytest.fixture(scope="session")
+def _paired(tmp_path_factory, model):
+    root = tmp_path_factory.mktemp("paired")
+    ok("dev-gate", "--run", root / "run", "--study", pairs_study(root / "study"), "--model", model())
+    ok("map", "--run", root / "run", "--region", "subject", "--region", "end")
+    ok("confirm", "--run", root / "run", "--site", "subject@2", "--site", "end@4.1")
+    return root
+
+
+@pytest.fixture
+def paired(_paired, tmp_path):
+    """A run of minimal pairs: gated, mapped and confirmed."""
+    return shutil.copytree(_paired, tmp_path / "paired") / "run"

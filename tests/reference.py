@@ -1,7 +1,10 @@
 """The protocols in plain PyTorch hooks, one unpadded forward at a time. Uses nothing from the product."""
 
 import contextlib
+import functools
 import hashlib
+import re
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -187,4 +190,73 @@ def distance(cell, expected):
         errors += [*(own[f"{stage}_logp"].sel(candidate=["first", "second"]).values - values[:2])]
         if f"{stage}_ancillary" in own:
             errors.append(own[f"{stage}_ancillary"].item() - values[2])
+    return np.abs(errors).max()
+
+
+def pair_cell(hooked, row, sites):
+    """(condition, or direction and kind) -> log p of the base's answer and of the source's.
+
+    Sites are (region, block, component, head), in the order in which a forward reaches them.
+    """
+
+    def encode(text):
+        plain = re.sub(r"\{\w+:|\}", "", text)
+        return [hooked.tokenizer.bos_token_id, *hooked.tokenizer.encode(plain, add_special_tokens=False)]
+
+    def run(condition, visit):
+        text, scores = row[condition], []
+        for name in ("base_answer", "source_answer"):
+            tokens, start = encode(f"{text} {row[name]}"), len(encode(text))
+            with contextlib.ExitStack() as hooks:
+                for number, (region, layer, component, head) in enumerate(sites):
+                    stop = len(text) if region == "end" else text.index("}", text.index(f"{{{region}:"))
+                    at, site = (
+                        len(encode(text[:stop])) - 1,
+                        SimpleNamespace(layer=layer, component=component, head=head),
+                    )
+                    hooks.enter_context(hook(hooked, site, lambda states, n=number, at=at: visit(n, states[at])))
+                logp = hooked.forward(tokens)[0]
+            scores.append(sum(logp[i - 1, tokens[i]].item() for i in range(start, len(tokens))))
+        return scores
+
+    states = {"base": {}, "source": {}}
+    found = {name: run(name, lambda n, state, own=own: own.update({n: state.clone()})) for name, own in states.items()}
+    for donor, recipient in (("source", "base"), ("base", "source")):
+        direction = f"{donor}_to_{recipient}"
+
+        def write(kind, number, state, donor=donor, recipient=recipient, direction=direction):
+            new = states[recipient if kind == "identity" else donor][number]
+            if kind == "random":
+                seed = f"pairs:{row['family']}:{direction}" + f":{site_name(*sites[number])}" * (number > 0)
+                new = control(state, new, normal(seed, len(state)))
+            state.copy_(new)
+
+        for kind in ("cross", "identity", "random"):
+            found[direction, kind] = run(recipient, functools.partial(write, kind))
+    return found
+
+
+def site_name(region, layer, component, head):
+    return f"{region}@{layer}" + {"residual": "", "head": f".{head}"}.get(component, f".{component}")
+
+
+def log_odds(cell, direction, kind="cross"):
+    """From `pair_cell`."""
+    change = np.subtract(cell[direction, kind], cell[direction.split("_to_")[1]])
+    return change[1] - change[0] if direction == "source_to_base" else change[0] - change[1]
+
+
+def pair_distance(result, hooked, rows, sites):
+    """The largest difference between a result at these sites and `pair_cell`'s."""
+    errors = []
+    for number in result["pair"].values:
+        own, cell = result.sel(pair=number, candidate=["base", "source"]), pair_cell(hooked, rows[number], sites)
+        for key, values in cell.items():
+            if isinstance(key, str):
+                errors += [*(own["baseline_logp"].sel(condition=key).values - values)]
+            else:
+                errors += [
+                    *(own["patched_logp"].loc[key].values - values),
+                    own["log_odds"].loc[key].item() - log_odds(cell, *key),
+                ]
     return np.abs(errors).max()

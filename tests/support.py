@@ -34,6 +34,21 @@ c,NPZ,While the dean paid the poet smiled at us.,"While the dean paid, the singe
 a,MVRR,The pilot sent the file smiled at last.,The pilot who was sent the file smiled at last.,smiled
 d,MVRR,The baker paid the fee left the shop.,The baker who was paid the fee left the shop.,left
 """
+# Prompts of equal and of unequal length, answers of one token and of several, and families that lack a construction.
+MINIMAL_PAIRS = """family,construction,base,source,base_answer,source_answer,note
+guard,short,The {subject:guard} watched the {other:poet},The {subject:baker} watched the {other:poet},surgeon,dentist,a
+guard,long,The {subject:guard} who paid the {other:dean} left,The {subject:zoologists} paid the {other:dean},is,are,b
+pilot,short,The {subject:pilot} phoned the {other:sailor},The {subject:boxer} phoned the {other:sailor},singer,dancer,c
+pilot,long,The {subject:pilot} was by the {other:dean},The {subject:bus drivers} by the {other:poet} left,was,had been,d
+poet,short,The {subject:poet} served the {other:dean},The {subject:banker} served the {other:dean},baker,butcher,e
+poet,long,The {subject:poet} whom the {other:dean} fought,The {subject:maître d'hôtel} fought the {other:dean},hid,ran,f
+dean,short,The {subject:dean} filmed the {other:owner},The {subject:scholar} filmed the {other:owner},pilot,driver,g
+dean,long,The {subject:dean} by the {other:owner} left,The {subject:night watchman} by the {other:owner},sat,stood,h
+boxer,short,The {subject:boxer} paid the {other:client},The {subject:farmer} paid the {other:client},poet,novelist,i
+boxer,short,The {subject:boxer} paid the {other:pupil},The {subject:farmer} paid the {other:pupil},poet,novelist,j
+boxer,long,The {subject:boxer} by the {other:dean} left,The {subject:boxers} by the {other:dean} left,was,were,l
+cousin,long,The {subject:cousin} of the {other:dean} left,The {subject:two cousins} of the {other:dean} left,was,were,k
+"""
 
 
 def invoke(*arguments):
@@ -74,6 +89,15 @@ def small_study(folder, construction="active"):
     text = re.sub(dropped, "", file.read_text(), flags=re.M)
     file.write_text(re.sub(r"\{ active = .*\}", f"{{ {construction} = 1 }}", text))
     set_families(folder, range(4))
+    return folder
+
+
+def pairs_study(folder="study", table=MINIMAL_PAIRS):
+    """With a gate that a model of random weights passes."""
+    ok("init", folder, "--study", "pairs")
+    write(Path(folder, "pairs.csv"), table)
+    edit(Path(folder, "study.toml"), "fraction = 0.75", "fraction = 0.1")
+    edit(Path(folder, "study.toml"), "# difference = { one_construction = 1, another", "difference = { short = 1, long")
     return folder
 
 

@@ -8,6 +8,7 @@ import xarray as xr
 
 import reference
 from patchstudy import analysis
+from patchstudy.traces.job import Candidate, Edit, Prompt, Query, Site, Span
 from patchstudy.traces.local import Local
 from support import FAMILIES, V4, edit, fail_on_call, load, ok, refused, rows, small_study, throw, write
 
@@ -186,3 +187,21 @@ def test_a_map_at_another_region_agrees_with_hooks(small_failed, model):
     template = reference.v4_template((V4 / "demonstrations.txt").read_text().strip(), "passive", "agent")
     template = template.replace("|", "").replace("{second}", "{second}|")
     assert reference.distance(cell, reference.v4_cell(reference.Hooked(model()), family, template, 0, layer=1)) < 1e-4
+
+
+def test_v4s_map_of_heads_agrees_with_hooks(small_failed, model):
+    assert "one head's output" in ok("map", "--run", small_failed, "--region", "first", "--component", "head")
+    cell = load(small_failed, "map").sel(region="first", construction="passive", question="agent", reversal=0)
+    cell = cell.isel(family=0).sel(layer=1, head=2, direction="gap_to_clean", kind="cross", candidate="first")
+    [family] = [row for row in rows((V4 / "families.csv").read_text()) if row["event"] == cell["family"]]
+    template = reference.v4_template((V4 / "demonstrations.txt").read_text().strip(), "passive", "agent")
+    hooked = reference.Hooked(model())
+    head, tail = template.format(**family, first=family["participant_a"], second=family["participant_b"]).split("|")
+    clean, whole = (hooked.tokenizer.encode(head + tail + answer) for answer in ("", f" {family['participant_a']}."))
+    at, comma = len(hooked.tokenizer.encode(head)) - 1, len(hooked.tokenizer.encode(head[: head.rindex(",")]))
+    prompt = Prompt.of(tuple(clean))
+    patch = Edit(Site(1, (at,), "head", 2), Span(prompt.without(range(comma, comma + 1)), (at - 1,)))
+    expected = reference.answer(hooked, Query(prompt, (Candidate("first", tuple(whole[len(clean) :])),), (patch,)))
+    assert cell["patched_logp"] == pytest.approx(expected["logp"]["first"], abs=1e-4)
+    assert abs(cell["patched_logp"] - cell["baseline_logp"].sel(condition="clean")) > 1e-3
+    assert "audit passed" in ok("audit", small_failed) and "Wrote" in ok("report", small_failed)

@@ -14,7 +14,19 @@ import xarray as xr
 from patchstudy.study.errors import TimeLimit
 from patchstudy.study.record import limit, storage
 from patchstudy.traces.engine import Engine
-from support import edit, events, fail_on_call, load, ok, outcomes, refused, set_families, small_study, throw
+from support import (
+    edit,
+    events,
+    fail_on_call,
+    load,
+    ok,
+    outcomes,
+    pairs_study,
+    refused,
+    set_families,
+    small_study,
+    throw,
+)
 
 # One interpreter forks every attempt, so that torch is imported once. It has run no threads by then.
 KILLER = """
@@ -37,35 +49,48 @@ def attempt(command, point):
     os._exit(app(command, standalone_mode=False) or 0)
 
 gc.freeze()
-rng, kills = random.Random(0), []
+rng, kills, (commands, most, last) = random.Random(0), [], json.loads(sys.argv[1])
 for run in itertools.count():
-    for command in (["dev-gate", "--model", "rehearsal", "--study", "study"], ["confirm"]):
-        while status := attempt([*command, "--run", f"run{run}"], rng.randint(1, 36) if len(kills) < 20 else 0):
+    for command in commands:
+        while status := attempt([*command, "--run", f"run{run}"], rng.randint(1, last) if len(kills) < most else 0):
             assert status == -signal.SIGKILL, status
             kills.append(command[0])
-    if len(kills) == 20:
+    if len(kills) == most:
         break
 json.dump(kills, open("kills.json", "w"))
 """
 
 
 def assert_same_as_unbroken(run, unbroken):
-    for name in ("development", "confirmation"):
-        xr.testing.assert_equal(load(run, name), load(unbroken, name))
+    for path in Path(unbroken).glob("*.nc"):
+        xr.testing.assert_equal(load(run, path.stem), xr.load_dataset(path))
     assert "audit passed" in ok("audit", run)
+
+
+def assert_survives(commands, kills, last):
+    """Each attempt is killed at one of its first `last` writes, until there have been so many kills."""
+    for command in commands:
+        ok(*command, "--run", "unbroken")
+    killer = [sys.executable, "-c", KILLER, json.dumps([commands, kills, last])]
+    done = subprocess.run(killer, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    killed, runs = json.loads(Path("kills.json").read_text()), list(Path().glob("run[0-9]*"))
+    assert len(killed) == kills and set(killed) == {command[0] for command in commands}
+    assert any("killed" in outcomes(run) for run in runs)
+    for run in runs:
+        assert_same_as_unbroken(run, "unbroken")
 
 
 def test_killed_at_twenty_seeded_points():
     set_families(small_study("study"), range(12))
-    ok("dev-gate", "--run", confirmed := "unbroken", "--study", "study", "--model", "rehearsal")
-    ok("confirm")
-    done = subprocess.run([sys.executable, "-c", KILLER], capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    kills, runs = json.loads(Path("kills.json").read_text()), list(Path().glob("run[0-9]*"))
-    assert len(kills) == 20 and set(kills) == {"dev-gate", "confirm"}
-    assert any("killed" in outcomes(run) for run in runs)
-    for run in runs:
-        assert_same_as_unbroken(run, confirmed)
+    assert_survives([["dev-gate", "--model", "rehearsal", "--study", "study"], ["confirm"]], 20, 36)
+
+
+def test_minimal_pairs_killed_at_seeded_points():
+    gate = ["dev-gate", "--model", "rehearsal", "--study", pairs_study()]
+    assert_survives(
+        [gate, ["map", "--component", "head", "--region", "subject"], ["confirm", "--site", "end@1.0"]], 10, 28
+    )
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,9 @@ def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     part = {"attention": ".attention", "mlp": ".mlp"}.get(dataset.attrs["patched"], "")
     names = [f"{region}@{'.'.join(map(str, place))}{part}" for region, *place in cells[site].itertuples(index=False)]
     ranked = cells.assign(site=names).sort_values("mean", key=abs, ascending=False, kind="stable")
-    top = ranked.groupby("region").head(12 if "head" in site else 3)[["site", *columns.values()]]
+    top = ranked.groupby("region").head(12 if "head" in site else 3)
+    top = top.sort_values("region", key=lambda own: own.map([*dataset["region"].values].index), kind="stable")
+    top = top[["site", *columns.values()]]
     yield Table("top-sites", "Each region's largest overall effects (nats), with 95% family-bootstrap intervals", top)
     yield (
         "A peak picked from many cells overstates its effect, and its interval makes no allowance for the search. "

@@ -55,8 +55,8 @@ def gate_margins(development: xr.Dataset) -> Figure:
 
 def forest(patching: xr.Dataset) -> Figure:
     """Each contrast's estimates, with their bootstrap intervals and each family's value."""
-    estimates = patching["estimate"].values
-    figure, axes = canvas(patching, patching.sizes["contrast"], 3, (3.0, 2.3), sharex=True, sharey=True)
+    estimates, panels = patching["estimate"].values, patching.sizes["contrast"]
+    figure, axes = canvas(patching, panels, 2 if panels == 4 else 3, (3.0, 2.3), sharex=True, sharey=True)
     for axis, contrast in zip(axes, patching["contrast"].values, strict=True):
         axis.axvline(0, color="grey", linewidth=0.8)
         for row, estimate in enumerate(estimates):

@@ -11,19 +11,18 @@ import pandas as pd
 import xarray as xr
 
 from patchstudy.analysis.cells import disagreements
-from patchstudy.analysis.pairs.effects import GATE_FRACTION, KINDS
+from patchstudy.analysis.pairs.effects import KINDS
 from patchstudy.analysis.sections import Heading, Notice, Part
 
 from ..errors import Refusal
 from ..inputs.files import MAX_LARGE_BYTES, TextFile
-from ..inputs.settings import differences
 from ..inputs.split import SIDES
 from ..inputs.tables import column_name
 from ..measure import sites
-from ..record.kind import STUDY_FILE, Gated, Kind, Stage
+from ..record.kind import Gated, Kind, Stage
 from ..record.source import digest
-from . import causalgym, measure, prompts
-from .design import BUILT_IN, SHIPPED, TABLE, Design, Study, regions_of
+from . import causalgym, deviations, measure, prompts
+from .design import SHIPPED, TABLE, Design, regions_of
 from .table import Pair
 
 if TYPE_CHECKING:
@@ -47,7 +46,7 @@ def table_of(rows: Any) -> TextFile:
     return TextFile(Path("pairs"), frame.to_csv(sep="\t", index=False).encode())
 
 
-def _at_sites(design: Design, title: str, pairs: list[Pair], evidence: Any, deviations: list[str]) -> Stage[Design]:
+def _at_sites(design: Design, title: str, pairs: list[Pair], evidence: Any, disclosed: list[str]) -> Stage[Design]:
     if not design.sites:
         raise Refusal(
             "No site is named. Add --site REGION@BLOCK, as in --site end@3, or list `sites` in the study file. "
@@ -61,7 +60,7 @@ def _at_sites(design: Design, title: str, pairs: list[Pair], evidence: Any, devi
         prompts.build(design, pairs, checkpoint, design.sites)
 
     request = {"sites": [*map(str, design.sites)]}
-    return Stage(title.lower(), partial(measure.at_sites, title=title), evidence, deviations, request, check)
+    return Stage(title.lower(), partial(measure.at_sites, title=title), evidence, disclosed, request, check)
 
 
 def _confirmation(design: Design) -> Stage[Design]:
@@ -79,7 +78,7 @@ def _exploration(design: Design) -> Stage[Design]:
 
 def patch(design: Design) -> Stage[Design]:
     """Every pair of the table, for a notebook."""
-    return _at_sites(design, "Patch", design.pairs, "exploratory", [])
+    return _at_sites(design, "Patch", design.pairs, "exploratory", [*deviations.choices(design)])
 
 
 def _map(design: Design, regions: Sequence[str], controls: bool, component: str) -> Stage[Design]:
@@ -108,7 +107,7 @@ def _show(design: Design) -> Iterator[Part]:
             names = ", ".join(families[:_MOST_SHOWN]) + ", …" * (len(families) > _MOST_SHOWN)
             yield f"{side}: {len(design.side(side))} pairs in {len(families)} families: {names}"
     yield f"Constructions: {', '.join(design.constructions)}. Regions: {', '.join(regions_of(design.pairs))}."
-    yield from map(Notice, _deviations(design))
+    yield from map(Notice, deviations.of(design))
 
 
 def _align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
@@ -150,38 +149,6 @@ def _families(design: Design, split: str) -> dict[str, list[str]]:
     return keys
 
 
-def _deviations(design: Design) -> list[str]:
-    study, found = design.study, ["Each prompt is inside the tokenizer's chat template"] * design.chat
-    if folder := BUILT_IN.get(study.name.casefold()):
-        changes = differences(Study.parse(TextFile.read(folder / STUDY_FILE)).flat(), study.flat())
-        changes += ["other pairs"] * (design.shipped != folder.name)
-        found += [f"Not the built-in study {folder.name}: {'; '.join(changes)}"] if changes else []
-    if study.gate.fraction != GATE_FRACTION:
-        found.append(f"The gate asks for {study.gate.fraction:.1%} of the prompts, not the usual {GATE_FRACTION:.0%}")
-    if len(design.pairs) < len(design.table):
-        found.append(f"Only some of the table's constructions: {', '.join(design.constructions)}")
-    development, confirmation = ({own.text for p in design.side(side) for own in p.prompts.values()} for side in SIDES)
-    if both := sorted(development & confirmation):
-        count = f"{len(both)} prompts stand" if len(both) > 1 else "1 prompt stands"
-        found.append(
-            f"{count} on both sides of the split, in development and in confirmation: {both[0]!r:.120}"
-            + ", …" * (len(both) > 1)
-        )
-    gated = {pair.construction for pair in design.side("development")}
-    if ungated := [name for name in design.constructions if name not in gated]:
-        found.append(f"Warning: no development family has {', '.join(ungated)}, so the gate does not test that")
-    held: dict[str, set[str]] = {}
-    for pair in design.side("confirmation"):
-        held.setdefault(pair.family, set()).add(pair.construction)
-    for name in design.weights()["contrast"].values:
-        needed = {key for key, weight in study.contrasts.get(name, {}).items() if weight}
-        if needed and sum(needed <= own for own in held.values()) < 2:
-            found.append(
-                f"Warning: {name} gets no interval, as fewer than two confirmation families have all its constructions"
-            )
-    return found
-
-
 def _audit(design: Design, name: str, dataset: xr.Dataset) -> list[str]:
     pairs, problems = design.side("confirmation" if name == "confirmation" else "development"), []
     if "region" in dataset.dims:
@@ -218,7 +185,7 @@ PAIRS = Kind(
     marker="sites",
     show=_show,
     is_protocol=False,
-    deviations=_deviations,
+    deviations=deviations.of,
     audit=_audit,
     laptop="  --model openai-community/gpt2\n  --model HuggingFaceTB/SmolLM2-135M",
 )

@@ -13,7 +13,7 @@ import xarray as xr
 from huggingface_hub import constants, try_to_load_from_cache
 from server import CLOSED, HOST, Server
 
-from support import PAIRS, ROOT, events, install, load, outcomes, write
+from support import PAIRS, ROOT, events, install, load, outcomes, pairs_study, write
 
 SMALL = "HuggingFaceTB/SmolLM2-135M"
 KEY = "a-secret-key"
@@ -112,6 +112,19 @@ def test_address_agrees_with_a_local_run(server, client, geographer, addressed):
     ok(client("address", "--run", "run", "--model", geographer, "--remote", "--batch-size", 6))
     for variable in ("kl", "state"):
         assert_close("run", addressed, "address", variable)
+
+
+def test_minimal_pairs_agree_with_a_local_run(server, client, model):
+    server.ensure()
+    study, sites = pairs_study(), ["--site=subject@1", "--site=other@2.attention", "--site=end@3.mlp", "--site=end@4.1"]
+    for run, flag in (("here", "--local"), ("there", "--remote")):
+        ok(client("dev-gate", "--run", run, "--study", study, "--model", model(), flag))
+        ok(client("map", "--run", run, "--component", "head", "--region", "subject"))
+        ok(client("confirm", "--run", run, *sites))
+    for name, variable in (("development", "baseline_logp"), ("map", "log_odds"), ("confirmation", "patched_logp")):
+        assert_close("here", "there", name, variable)
+    assert events("there", "ended")[-1]["remote_jobs"] and abs(load("there", "map")["log_odds"]).max() > 0.01
+    ok(client("audit", "there"))
 
 
 def test_confirmation_survives_the_servers_death(server, client, confirmed):

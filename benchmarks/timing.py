@@ -1,0 +1,60 @@
+"""What the benchmarks share: a clock, a scorer that saves as a real run does, and the table."""
+
+from __future__ import annotations
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from patchstudy.study.measure.models import Model
+from patchstudy.study.measure.options import Options
+from patchstudy.study.measure.scorer import Scorer
+from patchstudy.study.record.folder import freeze
+from patchstudy.study.record.kind import Kind
+from patchstudy.study.record.parts import Parts
+from patchstudy.study.record.register import register
+from patchstudy.traces.engine import Engine
+
+TREE = "tree, checks included"
+
+
+class Row(NamedTuple):
+    seconds: float  # for the whole job, scaled up from the sample
+    sample: str
+    difference: float | None = None  # from the tree's scores
+
+
+def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    started = time.perf_counter()
+    result = work()
+    return time.perf_counter() - started, result
+
+
+def thrice(work: Callable[[], Any], engine: Engine) -> tuple[Row, Any]:
+    runs = []
+    for _ in range(3):
+        engine.backend.stems.clear()
+        seconds, result = timed(work)
+        runs.append(seconds)
+    return Row(statistics.median(runs), f"all; median of {', '.join(f'{each:.1f}' for each in runs)}"), result
+
+
+def saving_scorer(
+    kind: Kind[Any], files: dict[str, Any], engine: Engine, batch_size: int | None, scratch: Path
+) -> Scorer:
+    model, options = Model("bench", engine.checkpoint.source), Options(batch_size=batch_size)
+    design, path = kind.parse(files, {}), Path(tempfile.mkdtemp(dir=scratch))
+    folder = freeze(path, files, register(kind, files, {}, design, [model], options, path))
+    parts = Parts(folder, "exploration", engine, lambda: None)
+    return Scorer(model, engine, options, design.study.tolerances.model_dump(), parts)
+
+
+def show(rows: dict[str, Row]) -> None:
+    print("| | seconds | × tree | timed on | largest difference from tree (nats) |\n|---|--:|--:|---|--:|")
+    for name, (seconds, sample, difference) in sorted(rows.items(), key=lambda row: -row[1].seconds):
+        agreement = "" if difference is None else f"{difference:.1e}"
+        print(f"| {name} | {seconds:.1f} | {seconds / rows[TREE].seconds:.2f} | {sample} | {agreement} |")
+    print()

@@ -1,0 +1,50 @@
+"""What every result of a study of minimal pairs must disclose about its design."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from patchstudy.analysis.pairs.effects import GATE_FRACTION
+
+from ..inputs.files import TextFile
+from ..inputs.settings import differences
+from ..inputs.split import SIDES
+from .design import BUILT_IN, Design, Study
+
+
+def of(design: Design) -> list[str]:
+    return [*choices(design), *_shared_prompts(design), *_warnings(design)]
+
+
+def choices(design: Design) -> Iterator[str]:
+    study = design.study
+    if design.chat:
+        yield "Each prompt is inside the tokenizer's chat template"
+    if folder := BUILT_IN.get(study.name.casefold()):
+        changes = differences(Study.parse(TextFile.read(folder / "study.toml")).flat(), study.flat())
+        if changes := changes + ["other pairs"] * (design.shipped != folder.name):
+            yield f"Not the built-in study {folder.name}: {'; '.join(changes)}"
+    if study.gate.fraction != GATE_FRACTION:
+        yield f"The gate asks for {study.gate.fraction:.1%} of the prompts, not the usual {GATE_FRACTION:.0%}"
+    if len(design.pairs) < len(design.table):
+        yield f"Only some of the table's constructions: {', '.join(design.constructions)}"
+
+
+def _shared_prompts(design: Design) -> Iterator[str]:
+    development, confirmation = ({own.text for p in design.side(side) for own in p.prompts.values()} for side in SIDES)
+    if both := sorted(development & confirmation):
+        count, more = (f"{len(both)} prompts stand", ", …") if len(both) > 1 else ("1 prompt stands", "")
+        yield f"{count} on both sides of the split, in development and in confirmation: {both[0]!r:.120}{more}"
+
+
+def _warnings(design: Design) -> Iterator[str]:
+    gated = {pair.construction for pair in design.side("development")}
+    if ungated := [name for name in design.constructions if name not in gated]:
+        yield f"Warning: no development family has {', '.join(ungated)}, so the gate does not test that"
+    held: dict[str, set[str]] = {}
+    for pair in design.side("confirmation"):
+        held.setdefault(pair.family, set()).add(pair.construction)
+    for name in design.weights()["contrast"].values:
+        needed = {key for key, weight in design.study.contrasts.get(name, {}).items() if weight}
+        if needed and sum(needed <= own for own in held.values()) < 2:
+            yield f"Warning: {name} gets no interval, as under two confirmation families have all its constructions"
