@@ -148,7 +148,7 @@ assert not {"torch", "transformers", "nnsight", "xarray"} & set(sys.modules)
 
 
 def test_the_manuals_example_runs_in_jupyter_with_a_progress_bar():
-    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S)
+    example, *_ = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S)
     notebook = nbclient.execute(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(example + "len(table)")]))
     outputs = notebook.cells[0].outputs
     assert all(output.output_type != "stream" for output in outputs), outputs

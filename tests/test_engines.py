@@ -124,7 +124,7 @@ def test_a_maps_cross_check_has_a_patch_that_moves_and_comes_before_any_saving(s
     monkeypatch.setattr(
         kernel,
         "_patch",
-        lambda hidden, *rest: write(hidden, *rest) if len(hidden) == 1 else (hidden, write(hidden, *rest)[1]),
+        lambda hidden, *rest: write(hidden, *rest) if calls[-1][-1] == "literal" else (hidden, write(hidden, *rest)[1]),
     )
     saved = len(events(failed, "saved"))
     assert "engines differ" in refused("map", "--run", failed, "--region", "first")

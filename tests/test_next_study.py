@@ -190,15 +190,16 @@ def test_a_map_at_another_region_agrees_with_hooks(small_failed, model):
 
 
 def test_v4s_map_of_heads_agrees_with_hooks(small_failed, model):
-    assert "one head's output" in ok("map", "--run", small_failed, "--region", "first", "--component", "head")
-    cell = load(small_failed, "map").sel(region="first", construction="passive", question="agent", reversal=0)
+    assert "one head's output" in ok("map", "--run", small_failed, "--region", "end", "--component", "head")
+    cell = load(small_failed, "map").sel(region="end", construction="passive", question="agent", reversal=0)
     cell = cell.isel(family=0).sel(layer=1, head=2, direction="gap_to_clean", kind="cross", candidate="first")
     [family] = [row for row in rows((V4 / "families.csv").read_text()) if row["event"] == cell["family"]]
     template = reference.v4_template((V4 / "demonstrations.txt").read_text().strip(), "passive", "agent")
     hooked = reference.Hooked(model())
     head, tail = template.format(**family, first=family["participant_a"], second=family["participant_b"]).split("|")
     clean, whole = (hooked.tokenizer.encode(head + tail + answer) for answer in ("", f" {family['participant_a']}."))
-    at, comma = len(hooked.tokenizer.encode(head)) - 1, len(hooked.tokenizer.encode(head[: head.rindex(",")]))
+    sentence = head + tail.split("\n")[0]
+    at, comma = len(hooked.tokenizer.encode(sentence)) - 1, len(hooked.tokenizer.encode(head[: head.rindex(",")]))
     prompt = Prompt.of(tuple(clean))
     patch = Edit(Site(1, (at,), "head", 2), Span(prompt.without(range(comma, comma + 1)), (at - 1,)))
     expected = reference.answer(hooked, Query(prompt, (Candidate("first", tuple(whole[len(clean) :])),), (patch,)))
