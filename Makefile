@@ -17,12 +17,12 @@ flags = $(strip $(models) $(call flag,--study,STUDY) $(call flag,--pairs,PAIRS))
 folder = $(call quote,$(or $(call given,RUN),runs/latest))
 
 .NOTPARALLEL:
-.PHONY: help install dev-gate address surprisal check confirm explore map report audit export notebook \
+.PHONY: help install register dev-gate panel address surprisal check confirm explore map report audit export notebook \
 	agreement demo rehearse test lint test-remote test-gpu bench
 
 help:
 	@echo 'Try:      make agreement, make demo, make rehearse'
-	@echo 'Run:      make check, dev-gate, confirm, explore, map, address, surprisal'
+	@echo 'Run:      make check, register, dev-gate, confirm, explore, map, panel, address, surprisal'
 	@echo 'Read:     make report, notebook, audit, export'
 	@echo 'Develop:  make test, test-remote, test-gpu, bench'
 	@sed -n '1s/^# //p' Makefile
@@ -45,7 +45,7 @@ install: .venv/.installed
 	$(PIP) --editable '.[$*]'
 	@touch $@
 
-dev-gate address surprisal: install
+register dev-gate panel address surprisal: install
 	@$(PATCHSTUDY) $@ $(flags)
 
 check confirm explore map: install

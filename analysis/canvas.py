@@ -1,80 +1,180 @@
-"""What all figures share. No global matplotlib setting is touched."""
+"""What all figures share: their size, their panels and the stamp below them. Matplotlib's settings stay as they are."""
 
 from __future__ import annotations
 
-import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import matplotlib
 import numpy as np
 import xarray as xr
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.text import Text
+from matplotlib.ticker import MaxNLocator
 
-from .sections import what_is_patched
+from . import fonts, stamps
+from .cells import ResultError
+from .fonts import labels, plain
+from .markup import without_ticks
+from .sections import TWO_COLUMNS, what_is_patched
 
 # Okabe and Ito's colour-blind-safe palette. Series also differ in marker or line style.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 MARKERS = "osD^vPX"
+POINTS, PER_INCH = 8, 15  # the size of all text, and how many of its characters fit in an inch
+_ESTIMATES = ["cross", "identity", "lexical", "random", "cross_minus_lexical", "cross_minus_random"]
+
+Where = Axes | Sequence[Axes] | np.ndarray | None
+Size = float | tuple[float, float] | None
 
 
-def style(index: int) -> dict[str, Any]:
+def style(series: int | str) -> dict[str, Any]:
+    """By number, or for an estimate, which looks the same in every figure."""
+    index = series if isinstance(series, int) else [*_ESTIMATES, series].index(series)
     return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
 
 
-def plain(text: Any) -> str:
-    """Users' text, kept from being read as mathtext."""
-    return str(text).replace("$", r"\$")
+class PaperFigure(Figure):
+    def savefig(self, *args: Any, **kwargs: Any) -> None:
+        """With TrueType fonts, since publishers refuse matplotlib's usual Type 3."""
+        with matplotlib.rc_context({"pdf.fonttype": 42, "ps.fonttype": 42}):
+            super().savefig(*args, **kwargs)
 
 
-def labels(values: Iterable[Any], width: int = 28) -> list[str]:
-    return [plain(textwrap.fill(str(value).replace("_", " "), width)) for value in values]
+class Canvas:
+    """`count` panels, in the user's axes or in a new figure. `panel` is the least width and the height of one."""
+
+    def __init__(
+        self, dataset: xr.Dataset, ax: Where, size: Size, count: int, panel: tuple[float, float], **shared: bool
+    ) -> None:
+        given = [] if ax is None else [*np.ravel(np.array(ax, object))]
+        width, *height = np.ravel(TWO_COLUMNS if size is None else size)
+        if given:
+            width = given[0].get_position().width * given[0].figure.figure.get_figwidth()
+        rows = -(-count // max(1, int((width - 0.5) / panel[0])))
+        self.columns, self.is_own = -(-count // rows), not given
+        self.letters = int(width * PER_INCH / (self.columns if len(given) < 2 else 1))  # across one panel
+        self.width = width
+        if given:
+            self.figure = given[0].figure.figure
+            self.axes = given if len(given) == count else _divided(given, count, rows, self.columns)
+            return
+        footer = _footer(dataset.attrs, int(width * PER_INCH))
+        tall = panel[1] * rows + 0.45 + 0.14 * len(footer.splitlines())
+        self.figure = PaperFigure(figsize=(width, height[0] if height else tall), layout="constrained")
+        self.figure.supxlabel(footer, x=0.01, ha="left", color="#555555")
+        self.axes = [*self.figure.subplots(rows, self.columns, squeeze=False, **shared).flat]
+        while len(self.axes) > count:
+            self.axes.pop().remove()
+        for axis in self.axes:
+            axis.spines[["top", "right"]].set_visible(False)
+            axis.tick_params(labelbottom=True)
+
+    def legend(self) -> None:
+        handles, names = self.axes[0].get_legend_handles_labels()
+        if not self.is_own:
+            self.axes[0].legend(handles, names, frameon=False)
+            return
+        fit = max(1, int(self.width * PER_INCH) // (max(map(len, names)) + 5))
+        columns = -(-len(names) // -(-len(names) // fit))
+        look = {"frameon": False, "fontsize": POINTS, "handletextpad": 0.2, "columnspacing": 0.8}
+        self.figure.legend(handles, names, loc="outside upper center", ncols=columns, **look)
+
+    def colorbar(self, image: Any, label: str, **more: Any) -> None:
+        where = {"location": "top", "aspect": 12 * self.width} if self.is_own else {}
+        self.figure.colorbar(image, ax=self.axes, label=label, fraction=0.08, **where, **more)
+
+    def done(self) -> Figure:
+        for axis in self.figure.axes if self.is_own else ():
+            axis.tick_params(labelsize=POINTS)
+        for owner in [self.figure] if self.is_own else self.axes:
+            for text in owner.findobj(Text):
+                if self.is_own:
+                    text.set_fontsize(POINTS)
+                if self.is_own or not text.get_text().isascii():
+                    text.set_fontfamily(fonts.families(text.get_text()))
+        return self.figure
 
 
-def canvas(
-    dataset: xr.Dataset, panels: int, columns: int, size: tuple[float, float], **shared: Any
-) -> tuple[Figure, list]:
-    """Panels of `size` inches, above a footer that says what kind of evidence they show."""
-    columns = min(panels, columns)
-    rows, attrs = -(-panels // columns), dataset.attrs
-    width = max(size[0] * columns + 1.5, 6.5)
-    notes = [" · ".join(str(attrs[key]) for key in ("protocol", "model", "evidence") if key in attrs)]
-    if attrs.get("deviations", "none") != "none":
-        notes.append("Deviations: " + attrs["deviations"].replace("\n", "; "))
-    footer = "\n".join(textwrap.fill(note, int(width * 16), max_lines=4) for note in notes)
-    strip = 0.1 + 0.13 * (footer.count("\n") + 1)
-    height = size[1] * rows + 0.6 + strip
-    figure = Figure(figsize=(width, height))
-    figure.set_layout_engine("constrained", rect=(0, strip / height, 1, 1 - strip / height))
-    figure.text(0.01, 0.05 / height, plain(footer), fontsize=7, color="#555555", va="bottom")
-    axes = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
-    for unused in axes[panels:]:
-        unused.remove()
-    for axis in axes[:panels]:
-        axis.spines[["top", "right"]].set_visible(False)
-    return figure, axes[:panels]
+def _divided(given: list[Axes], count: int, rows: int, columns: int) -> list[Axes]:
+    """One subplot's place, shared out. The subplot itself becomes the first panel."""
+    if len(given) > 1 or not (place := given[0].get_subplotspec()):
+        raise ResultError(f"This figure has {count} panels. Give ax= as many axes, or one subplot to divide.")
+    grid = place.subgridspec(rows, columns)
+    given[0].set_subplotspec(grid[0])
+    return [given[0], *(given[0].figure.add_subplot(grid[index]) for index in range(1, count))]
 
 
-def legend(figure: Figure, axis: Any) -> None:
-    handles, names = axis.get_legend_handles_labels()
-    figure.legend(handles, names, loc="outside upper center", ncols=min(len(names), 4), frameon=False)
+def _footer(attrs: stamps.Attributes, letters: int) -> str:
+    named = [str(attrs[key]) for key in ("protocol", "model") if key in attrs]
+    named = [name if len(name) <= 50 else f"…{name[-49:]}" for name in named]
+    # Runs that differ in their deviations have no stamp in common, since one may be a rehearsal.
+    is_stamped = "evidence" in attrs and ("deviations" in attrs or attrs["evidence"] != "confirmatory")
+    lines = [plain(" · ".join([stamps.evidence(attrs), *named] if is_stamped else named), letters)]
+    if found := sorted(stamps.deviations(attrs), key=stamps.is_warning, reverse=True):
+        lines.append(plain(without_ticks(f"Deviations: {'; '.join(map(stamps.brief, found))}"), letters, 2))
+    return "\n".join(lines)
 
 
-def heatmaps(dataset: xr.Dataset, means: xr.DataArray, title: str) -> Figure:
-    """A signed effect by block, on one diverging scale about zero.
+def dots(axis: Axes, x: Any, y: Any, colour: str) -> None:
+    """One for each family or item."""
+    axis.plot(x, y, ".", color=colour, alpha=0.35, markersize=3, rasterized=np.size(x) > 2_000)
 
-    There is a panel of regions for each contrast or, for heads, a panel of heads for each contrast and region.
-    """
+
+def allow_for_outliers(axes: Sequence[Axes], along: str, samples: Iterable[Any]) -> None:
+    """If a few values would squash the rest, the axis turns logarithmic beyond the rest, on a grey ground."""
+    finite = [own for each in samples if (own := np.asarray(each)[np.isfinite(each)]).size]
+    if not finite:
+        return
+    bulk, every = max(map(_usual_reach, finite)), np.concatenate([*finite, [0]])
+    if bulk < 1e-4 or abs(every).max() < 3 * bulk:
+        return
+    steps = MaxNLocator(3, steps=[1, 2, 5, 10]).tick_values(0, bulk)
+    edge, limits, ticks = steps[-1], [], [0.0]
+    for side, end in ((-1, -every.min()), (1, every.max())):
+        limits.append(side * (1.6 * end if end > edge else end + 0.1 * edge))
+        ticks.append(side * steps[steps <= end].max())
+        ticks += [side * float(f"{end:.1g}")] * bool(end > 2 * edge)
+    decades = np.log10(np.abs(limits).max() / edge)
+    for axis in axes:
+        getattr(axis, f"set_{along}scale")("symlog", linthresh=edge, linscale=3 * decades)
+        getattr(axis, f"set_{along}ticks")(ticks, [f"{tick:zg}".replace("-", "−") for tick in ticks])
+        for side in (-1, 1):
+            (axis.axvspan if along == "x" else axis.axhspan)(
+                side * edge, side * edge * 10**decades, color="0.93", zorder=0
+            )
+        getattr(axis, f"set_{along}lim")(limits)
+        if label := getattr(axis, f"get_{along}label")():
+            getattr(axis, f"set_{along}label")(f"{label}\nlogarithmic where grey")
+
+
+def _usual_reach(sample: np.ndarray) -> float:
+    """The largest value within Tukey's outer fences."""
+    low, high = np.quantile(sample, [0.25, 0.75])
+    return abs(sample[(sample >= low - 3 * (high - low)) & (sample <= high + 3 * (high - low))]).max(initial=0)
+
+
+def heat(axis: Axes, means: xr.DataArray, across: Any, limit: float) -> Any:
+    """Rows by blocks, on a diverging scale about zero."""
+    rows, count = means.dims[0], means.shape[0]
+    image = axis.pcolormesh(across, np.arange(count), means, cmap="RdBu_r", vmin=-limit, vmax=limit)
+    every = -(-count // 12)
+    axis.set_yticks(range(0, count, every), labels(means[rows].values[::every], 16))
+    axis.set(ylabel=rows, ylim=(count - 0.5, -0.5))
+    return image
+
+
+def heatmaps(dataset: xr.Dataset, means: xr.DataArray, title: str, ax: Where, size: Size) -> Figure:
+    """A panel of regions for each contrast or, for heads, a panel of heads for each contrast and region."""
     rows = "head" if "head" in means.dims else "region"
     panels = means.stack(panel=[dim for dim in ("contrast", "region") if dim != rows])
-    figure, axes = canvas(dataset, panels.sizes["panel"], 2, (4.2, min(0.25 * means.sizes[rows], 4) + 1))
-    limit = float(abs(means).max()) or 1.0
-    for index, axis in enumerate(axes):
-        own, count = panels.isel(panel=index).transpose(rows, "layer"), means.sizes[rows]
-        image = axis.pcolormesh(own["layer"], np.arange(count), own, cmap="RdBu_r", vmin=-limit, vmax=limit)
-        every = -(-count // 16)
-        axis.set_yticks(range(0, count, every), labels(own[rows].values[::every]))
-        axis.set(title=labels([" at ".join(own["panel"].item())], 45)[0], ylabel=rows, ylim=(count - 0.5, -0.5))
+    canvas = Canvas(dataset, ax, size, panels.sizes["panel"], (3, min(0.17 * means.sizes[rows], 2.4) + 0.85))
+    for index, axis in enumerate(canvas.axes):
+        own = panels.isel(panel=index).transpose(rows, "layer")
+        image = heat(axis, own, own["layer"], float(abs(means).max()) or 1.0)
+        axis.set_title(labels([" at ".join(own["panel"].item())], canvas.letters - 12)[0])
         axis.set_xlabel(f"block ({what_is_patched(dataset)} patched)")
-        axis.xaxis.get_major_locator().set_params(integer=True)
-    figure.colorbar(image, ax=axes, label=title, aspect=35)
-    return figure
+        axis.locator_params(axis="x", integer=True)
+    canvas.colorbar(image, title)
+    return canvas.done()

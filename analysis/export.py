@@ -3,58 +3,95 @@
 from __future__ import annotations
 
 import io
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import pandas as pd
 import xarray as xr
 
+from . import provenance, stamps
+from .answer import answer, main_result
+from .markup import latex, markdown
 from .results import describe, result_type
 from .runs import Run
-from .sections import Plot, Table, frame
+from .sections import Heading, Methods, Notice, Part, Plot, Table, frame
 
-_STAMP = ("protocol", "model", "evidence", "deviations")
-_LATEX = {c: "\\" + c for c in "#$%&_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",  # after \\, a bracket or a star would be read as an argument
-    "*": "{*}",
-    "−": "$-$",
-    "→": r"$\to$",
-    "×": r"$\times$",
-    "\n": "; ",
-}
+_PAGE_HEIGHT = 9  # inches
 
 
-def files(run: Run, figure_format: str) -> Iterator[tuple[str, bytes]]:
-    """The name and content of each exported file."""
+def files(
+    run: Run, figure_format: str, widths: tuple[float, float], damage: Sequence[str]
+) -> Iterator[tuple[str, bytes]]:
+    """The name and content of each exported file. `widths` are those of one column and of two."""
+    parts = {name: [*describe(run[name], full=True)] for name in run.results}
+    yield "results.md", markdown(_results(run, damage), "Results").encode()
+    yield "methods.md", markdown(_methods(run, parts, damage), "Methods").encode()
     for name in run.results:
         dataset = run[name]
-        stamp = {key: str(dataset.attrs[key]).replace("\n", "; ") for key in _STAMP}
-        note = " ".join(f"{key.capitalize()}: {value}." for key, value in stamp.items())
-        for variable in result_type(dataset).exported:
-            if variable in dataset:
-                yield f"{name}-{variable}.csv", _csv(_tidy(dataset[variable]), stamp)
-        for part in describe(dataset, full=True):
+        kind, attrs = result_type(dataset), dataset.attrs
+        stamp = {key: str(attrs[key]).replace("\n", "; ") for key in stamps.SHOWN}
+        note = (
+            f"Protocol: {attrs['protocol']}. Model: {attrs['model']}. Evidence: {stamps.evidence(attrs)}. "
+            f"Deviations: {'; '.join(map(stamps.brief, stamps.deviations(attrs))) or 'none'}."
+        )
+        variables = [variable for variable in kind.exported if variable in dataset]
+        for variable in variables:
+            yield f"{name}-{variable}.csv", _csv(_tidy(dataset[variable]), stamp)
+        if kind.observations:
+            yield f"{name}-long.csv", _csv(_tidy(kind.observations(dataset).rename("effect")), stamp)
+        for part in parts[name]:
             if isinstance(part, Table):
-                yield f"{name}-{part.name}.csv", _csv(part.frame, stamp)
+                yield f"{name}-{part.name}{'-summary' * (part.name in variables)}.csv", _csv(part.frame, stamp)
                 if not part.folded:
-                    yield f"{name}-{part.name}.tex", _latex(part, note).encode()
-                    yield f"{name}-{part.name}.md", _markdown(part, note).encode()
+                    yield f"{name}-{part.name}.tex", latex(part, note).encode()
+                    yield f"{name}-{part.name}.md", markdown([part, note]).encode()
             elif isinstance(part, Plot):
-                buffer = io.BytesIO()
-                part.draw().savefig(buffer, format=figure_format)
-                yield f"{name}-{part.name}.{figure_format}", buffer.getvalue()
+                yield from figures(f"{name}-{part.name}", part, figure_format, widths)
+    if plot := answer(run).finding.plot:
+        yield from figures("main", plot, figure_format, widths)
+
+
+def figures(name: str, plot: Plot, file_format: str, widths: tuple[float, float]) -> Iterator[tuple[str, bytes]]:
+    """At two columns' width, and at one's if that fits on a page."""
+    for suffix, width in zip(("-one-column", ""), widths, strict=True):
+        figure, buffer = plot.draw(width), io.BytesIO()
+        if not suffix or figure.get_figheight() <= _PAGE_HEIGHT:
+            figure.savefig(buffer, format=file_format, dpi=300)
+            yield f"{name}{suffix}.{file_format}", buffer.getvalue()
+
+
+def _results(run: Run, damage: Sequence[str]) -> Iterator[Part]:
+    first = answer(run, damage)
+    yield from (first.question, f"{first.subject}. Stamp: {first.stamp}. {first.why}")
+    yield " ".join(first.finding.sentences)
+    yield from map(Notice, first.warnings)
+    for name in sorted(run.results, key=lambda name: name != main_result(run)):
+        for part in describe(run[name], full=False):
+            if not (_is_checks(part) or (isinstance(part, str) and part in first.finding.sentences)):
+                yield part
+
+
+def _methods(run: Run, parts: dict[str, list[Part]], damage: Sequence[str]) -> Iterator[Part]:
+    yield from (Notice(f"{problem}.") for problem in damage)
+    if design := [*provenance.hypotheses(run.registration), *provenance.design(run.registration)]:
+        yield from (Heading("The study"), *design)
+    paragraphs = dict.fromkeys(part for own in parts.values() for part in own if isinstance(part, Methods))
+    for each in sorted(paragraphs, key=lambda each: each.title.startswith("Limits")):
+        yield Methods(each.title.removeprefix("Methods: ").capitalize(), each.text)
+    yield from (Heading("Registration, deviations and amendments"), *provenance.record(run))
+    for name, own in parts.items():
+        for part in filter(_is_checks, own):
+            yield from (Heading(f"Numerical checks: {name}"), part)
+
+
+def _is_checks(part: Part) -> bool:
+    return isinstance(part, Table) and part.name == "checks"
 
 
 def _tidy(values: xr.DataArray) -> pd.DataFrame:
     table = frame(values, *map(str, values.dims)).dropna()
     beside = [name for name, own in values.coords.items() if own.dims == ("pair",) and name != "pair"]
-    return table.assign(**{str(name): table["pair"].map(values[name].to_series()) for name in beside})
+    names = {name: f"column_{name}" if name in table else name for name in beside}
+    return table.assign(**{str(new): table["pair"].map(values[name].to_series()) for name, new in names.items()})
 
 
 def _csv(table: pd.DataFrame, stamp: dict[str, str]) -> bytes:
@@ -64,38 +101,3 @@ def _csv(table: pd.DataFrame, stamp: dict[str, str]) -> bytes:
 
     table = table.assign(**{key: value for key, value in stamp.items() if key not in table})
     return table.map(inert).rename(columns=inert).to_csv(index=False).encode()
-
-
-def _latex(table: Table, note: str) -> str:
-    def escape(text: str) -> str:
-        return "".join(_LATEX.get(character, character) for character in text)
-
-    def line(cells: list[str]) -> str:
-        cells = [re.sub("^-", "−", cell) if number else cell for cell, number in zip(cells, table.numeric, strict=True)]
-        return " & ".join(map(escape, cells)) + r" \\"
-
-    return "\n".join(
-        [
-            r"\begin{table}",
-            r"\centering",
-            rf"\caption{{{escape(table.caption.rstrip('.'))}. {escape(note)}}}",
-            rf"\begin{{tabular}}{{{''.join('r' if number else 'l' for number in table.numeric)}}}",
-            r"\hline",
-            line(table.header),
-            r"\hline",
-            *map(line, table.rows),
-            r"\hline",
-            r"\end{tabular}",
-            "\\end{table}\n",
-        ]
-    )
-
-
-def _markdown(table: Table, note: str) -> str:
-    def escape(text: str) -> str:
-        text = re.sub(r"[\\`*\[\]|$~#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text.replace("\n", " "))
-        return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-
-    rule = ["---:" if number else "---" for number in table.numeric]
-    rows = [map(escape, table.header), rule, *(map(escape, row) for row in table.rows)]
-    return "\n".join([escape(table.caption), "", *(f"| {' | '.join(row)} |" for row in rows), "", escape(note), ""])

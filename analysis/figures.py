@@ -1,6 +1,10 @@
-"""The report's figures. Each takes a result's Dataset and returns a matplotlib Figure."""
+"""The report's figures. Each takes a result's Dataset and returns a matplotlib Figure.
+
+`size` is a width in inches, or a width and a height. `ax` is a subplot to draw in, or one for each panel.
+"""
 
 from .address.figures import depth_curves, transfer_maps
+from .comparison_figures import maps_by_depth, runs_forest
 from .pairs.figures import pair_margins
 from .surprisal.figures import garden_path_cost, region_surprisal, surprisal_patches
 from .v4.figures import effects_by_cell, forest, gate_grid, gate_margins, map_heatmaps
@@ -13,8 +17,10 @@ __all__ = [
     "gate_grid",
     "gate_margins",
     "map_heatmaps",
+    "maps_by_depth",
     "pair_margins",
     "region_surprisal",
+    "runs_forest",
     "surprisal_patches",
     "transfer_maps",
 ]

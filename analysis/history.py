@@ -31,6 +31,11 @@ class Frozen(Event):
     record: str  # the hash of record.json
 
 
+class Registered(Event):
+    event: Literal["registered"] = "registered"
+    sha256: str  # of preregistration.md
+
+
 class Disclosed(Event):
     """patchstudy's source changed after freezing."""
 
@@ -110,7 +115,8 @@ class Ended(StageEvent):
 
 _EVENT: TypeAdapter[Event] = TypeAdapter(
     Annotated[
-        Frozen | Disclosed | Started | Observed | Judged | Saved | Published | Ended, Field(discriminator="event")
+        Frozen | Registered | Disclosed | Started | Observed | Judged | Saved | Published | Ended,
+        Field(discriminator="event"),
     ]
 )
 E = TypeVar("E", bound=Event)

@@ -42,6 +42,7 @@ class Registration(BaseModel):
     lineage: Amendment | None = None
     origins: dict[str, str]  # where the user's own files lay
     models: list[FrozenModel]
+    panel: dict[str, str] = {}  # the name and revision of each model, if several were named with a run for each
     settings: dict[str, Any]  # where and how the models run
     files: dict[str, str]  # the hash of each frozen file
     source: str  # the hash of patchstudy's source

@@ -1,73 +1,63 @@
-"""One self-contained HTML page for a run in any state."""
+"""One self-contained HTML page: the answer first, and all else folded below it."""
 
 from __future__ import annotations
 
 import base64
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import jinja2
-import pandas as pd
+from markupsafe import Markup, escape
 
-from .history import Disclosed
+from . import provenance, stamps
+from .answer import Answer, answer, main_result
+from .markup import COMMAND
 from .results import describe
 from .runs import Run
-from .sections import Heading, Notice, Part, Plot, Table
+from .sections import TWO_COLUMNS, Heading, Notice, Part, Plot
+
+_MAIN_WIDTH = 4.2  # inches, at which a figure's text is still legible on a phone
 
 
-def render(run: Run, unrecorded: Sequence[str] = ()) -> str:
+def render(run: Run, damage: Sequence[str] = ()) -> str:
+    chapters = []
+    for name in sorted(run.results, key=lambda name: name != main_result(run)):
+        chapters.append(list(describe(run[name], full=True)))
+        if name in run.superseded():
+            chapters[-1].insert(1, Notice("This is of an earlier model of the ladder, not of the last one gated."))
+    if design := [*provenance.hypotheses(run.registration), *provenance.design(run.registration)]:
+        chapters.append([Heading("The study"), *design])
+    chapters.append([Heading(f"History and record: {run.state}"), *provenance.record(run)])
+    return page(answer(run, damage), [], chapters)
+
+
+def page(first: Answer, unfolded: Sequence[Part], chapters: Sequence[Sequence[Part]]) -> str:
+    """Each chapter starts with its heading."""
     template = (Path(__file__).parent / "report.html.j2").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    chapters = [list(describe(run[name], full=True)) for name in run.results]
-    for name, chapter in zip(run.results, chapters, strict=True):
-        if name in run.superseded():
-            chapter.insert(1, Notice("This is of an earlier model of the ladder, not of the last one gated."))
+    environment.filters["prose"] = lambda text: Markup(COMMAND.sub(r"<code>\1</code>", str(escape(text))))
     return environment.from_string(template).render(
-        run=run,
-        warnings=list(_warnings(run, unrecorded)),
-        chapters=[*chapters, list(_record(run))],
+        answer=first,
+        main=first.finding.plot and _png(_without_footer(first.finding.plot), _MAIN_WIDTH, 220),
+        unfolded=unfolded,
+        chapters=chapters,
         kind=lambda part: type(part).__name__,
         png=_png,
         zip=zip,
     )
 
 
-def _warnings(run: Run, unrecorded: Sequence[str]) -> Iterator[Part]:
-    for name in unrecorded:
-        yield Notice(f"{name}.nc is in the folder but not in the history, so it is left out. See `patchstudy audit`.")
-    for name in run.altered():
-        yield Notice(f"{name} has changed since the run wrote it. Trust nothing here until `patchstudy audit` passes.")
-    if "unfinished" in run.state:
-        yield Notice("A stage is unfinished. Its saved work is kept, and the same command continues it.")
-    if not run.results and run.registration.deviations:
-        yield Notice("Deviations from the shipped protocol:\n- " + "\n- ".join(run.registration.deviations))
-    if "gate failed" in run.state:
-        yield (
-            "A failed gate is a reportable result, and the confirmation families remain unseen. Next: `explore` or "
-            "`map` on the development families, `amend` to change the study, or a gate on another model."
-        )
+def _without_footer(plot: Plot) -> Plot:
+    """The first screen has the stamp already."""
+    attrs = {key: value for key, value in plot.dataset.attrs.items() if key not in stamps.SHOWN}
+    return replace(plot, dataset=plot.dataset.drop_attrs(deep=False).assign_attrs(attrs))
 
 
-def _record(run: Run) -> Iterator[Part]:
-    yield Heading("History and record")
-    history = run.history
-    for column in ("seconds", "peak GB"):
-        history[column] = ["" if pd.isna(value) else f"{value:.1f}" for value in history[column]]
-    yield Table("history", "Every attempt", history)
-    for event in run.events.of(Disclosed):
-        yield Notice(f"patchstudy's source changed on {event.time}. Reason given: {event.reason}")
-    frozen = run.registration
-    if lineage := frozen.lineage:
-        yield f"This study amends {lineage.parent}. Reason given: {lineage.reason}"
-        yield Table("amendment", "Changes from its parent", pd.DataFrame({"change": lineage.difference}))
-        yield f"Families seen by its ancestors: {', '.join(lineage.seen) or 'none'}."
-    rows = [*frozen.files.items(), ("patchstudy's source", frozen.source)]
-    rows += [(model.name, model.revision) for model in frozen.models]
-    yield Table("frozen", f"Frozen on {frozen.created}", pd.DataFrame(rows, columns=["what", "hash"]))
-
-
-def _png(plot: Plot) -> str:
+def _png(plot: Plot, width: float = TWO_COLUMNS, dpi: int = 150) -> str:
     buffer = io.BytesIO()
-    plot.draw().savefig(buffer, format="png", dpi=110, metadata={"Software": None}, pil_kwargs={"compress_level": 3})
+    plot.draw(width).savefig(
+        buffer, format="png", dpi=dpi, metadata={"Software": None}, pil_kwargs={"compress_level": 3}
+    )
     return base64.b64encode(buffer.getvalue()).decode()

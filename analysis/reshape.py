@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -62,18 +62,27 @@ def combine(runs: Iterable[Run | str | Path], result: str | None = None) -> xr.D
     if isinstance(runs, Run | str | Path) or not (runs := list(runs)):
         raise ResultError('combine takes a list of runs, as in combine(["runs/a", "runs/b"]).')
     every = [run if isinstance(run, Run) else Run(run) for run in runs]
-    by_path = {run.path.resolve(): run for run in every}  # runs/latest repeats one of them
-    paths, opened = list(by_path), list(by_path.values())
+    opened = [*{run.path.resolve(): run for run in every}.values()]  # runs/latest repeats one of them
     datasets = [_result(run, result) for run in opened]
     if len(types := dict.fromkeys(dataset.attrs["result"] for dataset in datasets)) > 1:
         raise ResultError(f"These are different types of result ({', '.join(types)}). Name one with result=.")
-    names = [path.name for path in paths]
-    names = names if len(set(names)) == len(names) else [str(run.path) for run in opened]
+    return along_runs(datasets, names_of(opened))
+
+
+def names_of(runs: Sequence[Run]) -> list[str]:
+    """Their folders' names, or else their paths."""
+    names = [run.path.resolve().name for run in runs]
+    return names if len(set(names)) == len(names) else [str(run.path) for run in runs]
+
+
+def along_runs(datasets: list[xr.Dataset], names: list[str]) -> xr.Dataset:
     blanks = {
         name: "" for each in datasets for name, values in each.reset_coords().data_vars.items() if _is_text(values)
     }
     along = list(dict.fromkeys(name for dataset in datasets for name in dataset.coords if name not in dataset.dims))
-    combined = xr.concat(_aligned(datasets, blanks), "run", data_vars="all", join="exact", fill_value=blanks)
+    combined = xr.concat(
+        _aligned(datasets, blanks), "run", data_vars="all", coords="minimal", join="exact", fill_value=blanks
+    )
     for name in along:  # such as answer_sign, which needs no run dimension where the runs agree
         first = combined[name].isel(run=0)
         combined = combined.assign_coords({name: first if (combined[name] == first).all() else combined[name]})

@@ -7,16 +7,21 @@ from dataclasses import dataclass
 
 import xarray as xr
 
+from . import hypotheses
+from .address import findings as address_findings
 from .address import sections as address_sections
 from .address import summary as address_summary
 from .cells import ResultError
 from .pairs import effects as pair_effects
+from .pairs import findings as pair_findings
 from .pairs import sections as pair_sections
 from .pairs import verify as pair_verify
-from .sections import Part, stamp
+from .sections import Finding, Methods, Part, stamp
+from .surprisal import findings as surprisal_findings
 from .surprisal import measures as surprisal_measures
 from .surprisal import sections as surprisal_sections
 from .v4 import contrasts as v4_contrasts
+from .v4 import findings as v4_findings
 from .v4 import sections as v4_sections
 from .v4 import verify as v4_verify
 
@@ -26,30 +31,47 @@ class ResultType:
     sections: Callable[[xr.Dataset, bool], Iterator[Part]]
     verify: Callable[[xr.Dataset], list[str]]  # recomputes from the raw scores, and names each problem
     exported: tuple[str, ...]  # the variables that `export` writes as CSV
+    finding: Callable[[xr.Dataset], Finding] = lambda _: Finding([])
+    observations: Callable[[xr.Dataset], xr.DataArray] | None = None  # the effect of each patch, for a mixed model
 
 
-_PATCHED = ("baseline_logp", "patched_logp", "family_effect")
+_PATCHED, _GATED = ("baseline_logp", "patched_logp", "family_effect"), ("baseline_logp", "margin")
 RESULTS = {
-    "development": ResultType(v4_sections.development, v4_verify.development, ("baseline_logp", "margin")),
-    "patching": ResultType(v4_sections.patching, v4_verify.patching, _PATCHED),
-    "map": ResultType(v4_sections.patch_map, v4_verify.patching, _PATCHED),
-    "pair_development": ResultType(pair_sections.development, pair_verify.development, ("baseline_logp", "margin")),
-    "pair_patching": ResultType(pair_sections.patching, pair_verify.patching, (*_PATCHED, "log_odds")),
-    "pair_map": ResultType(pair_sections.patch_map, pair_verify.patch_map, ("log_odds", "effect_mean")),
+    "development": ResultType(v4_sections.development, v4_verify.development, _GATED, v4_findings.development),
+    "patching": ResultType(
+        v4_sections.patching, v4_verify.patching, _PATCHED, v4_findings.patching, v4_contrasts.each_patch
+    ),
+    "map": ResultType(v4_sections.patch_map, v4_verify.patching, _PATCHED, v4_findings.patch_map),
+    "pair_development": ResultType(
+        pair_sections.development, pair_verify.development, _GATED, pair_findings.development
+    ),
+    "pair_patching": ResultType(
+        pair_sections.patching,
+        pair_verify.patching,
+        (*_PATCHED, "log_odds"),
+        pair_findings.patching,
+        lambda dataset: dataset["log_odds"],
+    ),
+    "pair_map": ResultType(
+        pair_sections.patch_map, pair_verify.patch_map, ("log_odds", "effect_mean"), pair_findings.patch_map
+    ),
     "address": ResultType(
         address_sections.address,
         address_summary.verify,
         ("kl", "target_margin", "retention", "donor_answer_rate", "reader_accuracy"),
+        address_findings.address,
     ),
     "surprisal": ResultType(
         surprisal_sections.words,
         surprisal_measures.verify_words,
         ("critical_surprisal", "cost", "word_surprisal", "region_surprisal"),
+        surprisal_findings.words,
     ),
     "surprisal_patches": ResultType(
         surprisal_sections.patches,
         surprisal_measures.verify_patches,
         ("baseline_surprisal", "patched_surprisal", "item_effect"),
+        surprisal_findings.patches,
     ),
 }
 
@@ -63,7 +85,11 @@ def result_type(dataset: xr.Dataset) -> ResultType:
 def describe(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     sections = result_type(dataset).sections
     yield from stamp(dataset)
+    yield from result_type(dataset).finding(dataset).sentences
+    yield from hypotheses.table(dataset)
     yield from sections(dataset, full)
+    if full and "hypothesis" in dataset.dims:
+        yield Methods("Methods: hypotheses", hypotheses.rule(dataset.sizes["hypothesis"]))
 
 
 def contrasts(dataset: xr.Dataset) -> xr.Dataset:

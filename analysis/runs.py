@@ -13,10 +13,11 @@ import xarray as xr
 from . import links
 from .address.verdicts import with_t1_relabelled
 from .cells import ResultError
-from .history import Ended, History, Published, Started
+from .history import Ended, Frozen, History, Published, Registered, Started
 from .registration import FORMAT_VERSION, Registration
+from .stamps import evidence
 
-RECORD, HISTORY = "record.json", "history.jsonl"
+RECORD, HISTORY, PREREGISTRATION = "record.json", "history.jsonl", "preregistration.md"
 
 
 def sha256(data: bytes) -> str:
@@ -60,6 +61,15 @@ class Run:
             f"{self.path} is not a whole run folder: {name} is missing or damaged. "
             "Check the path, restore the file from a copy, or start again in a new folder."
         )
+
+    @property
+    def id(self) -> str:
+        """The hash of its record, which no move or copy changes."""
+        return next((event.record for event in self.events.of(Frozen)), "")
+
+    @property
+    def preregistration(self) -> Registered | None:
+        return next(iter(self.events.of(Registered)), None)
 
     @property
     def results(self) -> list[str]:
@@ -138,7 +148,7 @@ class Run:
                 words.append("gate passed" if passed else "gate failed")
             else:
                 words.append(f"{stage} finished")
-        return ", ".join(words) or "frozen, with no inference yet"
+        return ", ".join(words) or f"{'registered' if self.preregistration else 'frozen'}, with no inference yet"
 
     def _summary(self) -> dict[str, str]:
         stamps = [self[name].attrs["deviations"].split("\n") for name in self.results]
@@ -148,7 +158,7 @@ class Run:
         for name in self.results:
             attrs = self[name].attrs
             earlier = f", on an earlier model: {attrs['model']}" * (name in self.superseded())
-            rows[f'run["{name}"]'] = f"{attrs['title']} ({attrs['evidence']}){earlier}"
+            rows[f'run["{name}"]'] = f"{attrs['title']} ({evidence(attrs)}){earlier}"
         if self.outlook:
             rows["outlook"] = self.outlook
         rows["deviations"] = "; ".join(deviations or self.registration.deviations) or "none"

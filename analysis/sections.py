@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from . import stamps
 from .cells import CHECKS
+
+ONE_COLUMN, TWO_COLUMNS = 3.25, 6.75  # a figure's width in a paper, in inches
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,25 @@ class Heading:
 class Notice:
     """What a reader must not miss."""
 
+    text: str
+
+
+@dataclass(frozen=True)
+class Bullets:
+    opening: str
+    items: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Verbatim:
+    text: str
+
+
+@dataclass(frozen=True)
+class Methods:
+    """A paragraph for a paper's methods."""
+
+    title: str
     text: str
 
 
@@ -51,13 +74,22 @@ class Plot:
     caption: str
     dataset: xr.Dataset
 
-    def draw(self) -> Any:
+    def draw(self, width: float = TWO_COLUMNS) -> Any:
         from . import figures
 
-        return getattr(figures, self.name)(self.dataset)
+        return getattr(figures, self.name)(self.dataset, size=width)
 
 
-Part = Heading | Notice | Table | Plot | str
+@dataclass(frozen=True)
+class Finding:
+    """What a result found, for a reader who stops there."""
+
+    sentences: Sequence[str]
+    plot: Plot | None = None
+    warnings: Sequence[str] = ()
+
+
+Part = Heading | Notice | Bullets | Verbatim | Methods | Table | Plot | str
 
 
 def show(value: Any, digits: int) -> str:
@@ -81,11 +113,11 @@ def stamp(dataset: xr.Dataset) -> list[Part]:
     site = f", block {attrs['layer']}" if "layer" in attrs else f", at {attrs['sites']}" if "sites" in attrs else ""
     parts: list[Part] = [Heading(f"{attrs['title']}: {attrs['protocol']} on {attrs['model']}{site}")]
     if attrs["evidence"] == "exploratory":
-        parts.append(Notice("EXPLORATORY: not a confirmatory result."))
+        parts.append(Notice(f"EXPLORATORY{' (a rehearsal)' * stamps.is_rehearsal(attrs)}: not a confirmatory result."))
     else:
-        parts.append(f"Evidence: {attrs['evidence']}.")
-    if attrs["deviations"] != "none":
-        parts.append(Notice("Deviations from the shipped protocol:\n- " + attrs["deviations"].replace("\n", "\n- ")))
+        parts.append(f"Evidence: {stamps.evidence(attrs)}.")
+    if lines := stamps.deviations(attrs):
+        parts.append(Notice("\n- ".join(["Deviations and disclosures:", *map(stamps.brief, lines)])))
     if attrs["reruns"] != "none":
         parts.append(Notice(f"Rerun after unfinished attempts: {attrs['reruns']}."))
     if attrs["engine_note"] != "none":
@@ -117,9 +149,8 @@ def how(dataset: xr.Dataset) -> str:
     """The opening of every methods paragraph."""
     attrs = dataset.attrs
     return (
-        f"We ran the protocol “{attrs['protocol']}” on {attrs['model']} (revision {attrs['revision']}) with "
-        f"{attrs['software']}, using the {attrs['engine']} engine ({attrs['numerics']}). Deviations from the shipped "
-        f"protocol: {attrs['deviations'].replace(chr(10), '; ')}. Unfinished earlier attempts: {attrs['reruns']}."
+        f"We ran “{attrs['protocol']}” on {attrs['model']} (revision {attrs['revision']}) with "
+        f"{attrs['software']}, using the {attrs['engine']} engine ({attrs['numerics']})."
     )
 
 
@@ -132,3 +163,12 @@ def shipped_materials(dataset: xr.Dataset, *names: str) -> list[str]:
 def what_is_patched(patch_map: xr.Dataset) -> str:
     names = {"attention": "one attention's output", "mlp": "one MLP's output", "head": "one head's output"}
     return names.get(patch_map.attrs.get("patched", ""), "one block's output")
+
+
+def map_methods(patch_map: xr.Dataset) -> Methods:
+    return Methods(
+        "Methods: the map",
+        f"{how(patch_map)} In the development families we replaced {what_is_patched(patch_map)} at a time, in every "
+        f"block, at the last token of each of these regions: {', '.join(patch_map['region'].values)}. Patches went in "
+        "both directions. Intervals are 95% percentile intervals over families. The analysis is exploratory.",
+    )

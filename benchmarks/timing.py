@@ -47,7 +47,7 @@ def saving_scorer(
 ) -> Scorer:
     model, options = Model("bench", engine.checkpoint.source), Options(batch_size=batch_size)
     design, path = kind.parse(files, {}), Path(tempfile.mkdtemp(dir=scratch))
-    folder = freeze(path, files, register(kind, files, {}, design, [model], options, path))
+    folder = freeze(path, files, register(kind, files, {}, design, [model], options, path, {}))
     parts = Parts(folder, "exploration", engine, lambda: None)
     return Scorer(model, engine, options, design.study.tolerances.model_dump(), parts)
 

@@ -7,15 +7,16 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import xarray as xr
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from patchstudy.analysis import Run
 from patchstudy.analysis.links import LATEST, LATEST_GATE
+from patchstudy.analysis.sections import ONE_COLUMN, TWO_COLUMNS
 
-from . import calls, outputs
+from . import calls, outputs, progress
 from .address.kind import ADDRESS
 from .calls import Findings, Place, path, public, several
 from .errors import Refusal
@@ -27,7 +28,8 @@ from .pairs.design import BUILT_IN, TABLE
 from .pairs.kind import PAIRS
 from .record import audit as auditing
 from .record import check as checking
-from .record import driver, gated, lineage, paths, start
+from .record import driver, gated, lineage, paths, preregistration, start
+from .record import panel as panels
 from .record.folder import RunFolder, is_run
 from .record.kind import Kind
 from .record.start import Opened, Request
@@ -35,6 +37,8 @@ from .surprisal import kind as surprisal
 from .v4.kind import V4
 
 AnyRun = Run | Place
+Inches = Annotated[float, Field(ge=2.8, le=20)]
+COMPARISON = Path("comparison")
 
 
 @public
@@ -81,6 +85,26 @@ def check(
 
 
 @public
+def register(
+    run: AnyRun | None = None,
+    *,
+    model: Any = None,
+    study: Place | None = None,
+    families: Place | None = None,
+    demonstrations: Place | None = None,
+    pairs: Place | None = None,
+    construction: str | Sequence[str] | None = None,
+    chat: bool | None = None,
+    latest: bool = False,
+    **options: Any,
+) -> Run:
+    """Freeze a study with no inference, and write its preregistration.md. `dev_gate(run)` goes on from there."""
+    files = _gated(families, demonstrations, pairs)
+    request = _request(run, model, study, options, files, _choices(chat, construction))
+    return preregistration.register(start.look_up(_with_a_gate(request), request))
+
+
+@public
 def dev_gate(
     run: AnyRun | None = None,
     *,
@@ -95,11 +119,38 @@ def dev_gate(
     **options: Any,
 ) -> Run:
     """Freeze a study, and gate each model on its development families. A failed gate is a result, not an error."""
-    request = _request(
-        run, model, study, options, _gated(families, demonstrations, pairs), _choices(chat, construction)
-    )
-    kind = kind_for(request.study, PAIRS if pairs else _existing(request) or V4)
-    return driver.first_stage(_begin(kind if kind.gated else V4, request))
+    files = _gated(families, demonstrations, pairs)
+    request = _request(run, model, study, options, files, _choices(chat, construction))
+    return driver.first_stage(start.begin(_with_a_gate(request), request))
+
+
+@public
+def panel(
+    run: Place | None = None,
+    *,
+    model: Any = None,
+    study: Place | None = None,
+    families: Place | None = None,
+    demonstrations: Place | None = None,
+    pairs: Place | None = None,
+    construction: str | Sequence[str] | None = None,
+    chat: bool | None = None,
+    map: bool = False,
+    register_only: bool = False,
+    out: Place = COMPARISON,
+    **options: Any,
+) -> list[Run]:
+    """Register a run for each model; then gate each, confirm those that pass, and compare them all in `out`."""
+    files, out = _gated(families, demonstrations, pairs), outputs.for_comparison(path(out))
+    request = _request(run, model, study, options, files, _choices(chat, construction))
+    kind = _with_a_gate(request)
+    requests = panels.register(kind, request)
+    runs = [each.run for each in requests if each.run]
+    if not register_only:
+        for each in requests:
+            panels.carry_out(kind, each, map)
+        progress.note(f"Wrote {compare(runs, out=out)}")
+    return [Run(each) for each in runs]
 
 
 @public
@@ -187,12 +238,17 @@ def _existing(request: Request) -> Kind[Any] | None:
     return kind_of(Run(folder)) if request.run and is_run(folder := paths.followed(request.run)) else None
 
 
-def _begin(kind: Kind[Any], request: Request) -> Opened[Any]:
+def _as_written(kind: Kind[Any], request: Request) -> Kind[Any]:
     if (other := kind_for(request.study, kind)) is not kind:
         raise Refusal(
             f"{request.study} is a study for `patchstudy {'dev-gate' if other.gated else other.name}`. Run that."
         )
-    return start.begin(kind, request)
+    return kind
+
+
+def _with_a_gate(request: Request) -> Kind[Any]:
+    kind = kind_for(request.study, PAIRS if TABLE in request.files else _existing(request) or V4)
+    return _as_written(kind if kind.gated else V4, request)
 
 
 def _reopen(request: Request) -> Opened[Any]:
@@ -220,7 +276,8 @@ def run_address(
     """Run ADDRESS-BUILD-1: transplants and readers at every block."""
     files = {"facts.csv": facts, "wordings.txt": wordings}
     choices = {"continent": continent, "entity_splice": entity_splice}
-    return driver.first_stage(_begin(ADDRESS, _request(run, model, study, options, files, choices)))
+    request = _request(run, model, study, options, files, choices)
+    return driver.first_stage(start.begin(_as_written(ADDRESS, request), request))
 
 
 @public
@@ -275,7 +332,7 @@ def amend(run: AnyRun, folder: Place, reason: str) -> Path:
 def report(run: AnyRun = LATEST, *, out: Place | None = None) -> Path:
     """Write a run's report.html in its folder, or in the folder or .html file `out`. Gives its path."""
     folder = _folder(run)
-    return outputs.report(folder, folder.path if out is None else path(out), folder.unrecorded(kind_of(folder)))
+    return outputs.report(folder, folder.path if out is None else path(out), folder.problems(kind_of(folder)))
 
 
 @public
@@ -286,10 +343,26 @@ def audit(run: AnyRun = LATEST) -> Findings:
 
 
 @public
-def export(run: AnyRun = LATEST, *, out: Place | None = None, figures: Literal["pdf", "svg"] = "pdf") -> list[Path]:
-    """Write tidy CSV, LaTeX and Markdown tables, and figures. Gives their paths."""
-    opened = _folder(run)
-    return outputs.export(opened, path(out) if out else opened.path / "export", figures)
+def export(
+    run: AnyRun = LATEST,
+    *,
+    out: Place | None = None,
+    figures: Literal["pdf", "svg"] = "pdf",
+    column_width: Inches = ONE_COLUMN,
+    text_width: Inches = TWO_COLUMNS,
+) -> list[Path]:
+    """Write results.md and methods.md, tables as CSV, LaTeX and Markdown, and figures. Gives their paths."""
+    folder = _folder(run)
+    out = path(out) if out else folder.path / "export"
+    return outputs.export(folder, out, figures, (column_width, text_width), folder.problems(kind_of(folder)))
+
+
+@public
+def compare(runs: Sequence[AnyRun], *, out: Place = COMPARISON) -> Path:
+    """Set runs of one study side by side, in report.html, combined.nc and figures in `out`. Gives the page's path."""
+    folders = [*{folder.path.resolve(): folder for folder in map(_folder, runs)}.values()]
+    panels.require_comparable(folders, kind_of)
+    return outputs.compare(folders, outputs.for_comparison(path(out)))
 
 
 @public

@@ -1,14 +1,16 @@
-"""The commands that need no model: `init`, `amend`, `report`, `export` and `power`."""
+"""The commands that need no model: `init`, `amend`, `report`, `export`, `compare` and `power`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from patchstudy.analysis import ResultError, Run
+from patchstudy.analysis.runs import RECORD
+from patchstudy.analysis.sections import ONE_COLUMN, TWO_COLUMNS
 
 from .errors import Refusal, is_disk_full
 from .record import storage
@@ -29,12 +31,12 @@ def write_study(folder: Path, files: dict[str, bytes]) -> Path:
     return folder
 
 
-def report(run: Run, out: Path, unrecorded: list[str]) -> Path:
+def report(run: Run, out: Path, damage: list[str]) -> Path:
     from patchstudy.analysis.report import render
 
     file = out if out.suffix.lower() == ".html" else out / "report.html"
     try:
-        storage.write(file, render(run, unrecorded).encode())
+        storage.write(file, render(run, damage).encode())
     except OSError as error:
         if is_disk_full(error):
             raise
@@ -42,7 +44,7 @@ def report(run: Run, out: Path, unrecorded: list[str]) -> Path:
     return file
 
 
-def export(run: Run, out: Path, figure_format: str) -> list[Path]:
+def export(run: Run, out: Path, figure_format: str, widths: tuple[float, float], damage: list[str]) -> list[Path]:
     from patchstudy.analysis.export import files
 
     if altered := run.altered():
@@ -50,10 +52,35 @@ def export(run: Run, out: Path, figure_format: str) -> list[Path]:
     if not run.results:
         raise Refusal(f"{run.path} has no result yet. Run the same command again to continue it.")
     written = []
-    for name, data in files(run, figure_format):
+    for name, data in files(run, figure_format, widths, damage):
         storage.write(out / name, data)
         written.append(out / name)
     return written
+
+
+def compare(runs: Sequence[Run], out: Path) -> Path:
+    from patchstudy.analysis.comparison import Comparison
+    from patchstudy.analysis.export import figures
+    from patchstudy.analysis.report import page
+
+    found = Comparison.of(runs)
+    html = page(found.answer(), [*found.parts()], [*found.chapters()])
+    storage.write_dataset(out / "combined.nc", found.combined)
+    for component, maps in found.maps.items():
+        storage.write_dataset(out / f"maps-{component}.nc", maps)
+    for stem, plot in found.plots().items():
+        for name, data in figures(stem, plot, "pdf", (ONE_COLUMN, TWO_COLUMNS)):
+            storage.write(out / name, data)
+    storage.write(out / "report.html", html.encode())
+    return out / "report.html"
+
+
+def for_comparison(out: Path) -> Path:
+    if out.is_file() or (out / RECORD).exists():
+        raise Refusal(
+            f"{out} is a {'file' if out.is_file() else 'run'}. Give the comparison its own folder, with --out."
+        )
+    return out
 
 
 def families_needed(

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import settings
 
 import tiny
-from support import ok, pairs_study, small_study
+from support import HYPOTHESES, append, ok, pairs_study, small_study
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -123,7 +123,9 @@ def addressed(_addressed, tmp_path):
 @pytest.fixture(scope="session")
 def _paired(tmp_path_factory, model):
     root = tmp_path_factory.mktemp("paired")
-    ok("dev-gate", "--run", root / "run", "--study", pairs_study(root / "study"), "--model", model())
+    append(pairs_study(root / "study") / "study.toml", HYPOTHESES)
+    ok("register", "--run", root / "run", "--study", root / "study", "--model", model())
+    ok("dev-gate", "--run", root / "run")
     ok("map", "--run", root / "run", "--region", "subject", "--region", "end")
     ok("confirm", "--run", root / "run", "--site", "subject@2", "--site", "end@4.1")
     return root
@@ -131,5 +133,5 @@ def _paired(tmp_path_factory, model):
 
 @pytest.fixture
 def paired(_paired, tmp_path):
-    """A run of minimal pairs: gated, mapped and confirmed."""
+    """A run of minimal pairs, with hypotheses: registered, gated, mapped and confirmed."""
     return shutil.copytree(_paired, tmp_path / "paired") / "run"

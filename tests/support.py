@@ -1,6 +1,7 @@
 """Run the command as a user does, and edit files as a user might."""
 
 import csv
+import html.parser
 import json
 import re
 import shutil
@@ -51,6 +52,20 @@ cousin,long,The {subject:cousin} of the {other:dean} left,The {subject:two cousi
 """
 
 
+HYPOTHESES = """
+[hypotheses.moves]
+statement = "The patch moves the answer."
+contrast = "overall"
+direction = "Positive"
+
+[hypotheses.alike]
+contrast = "difference"
+estimate = "cross_minus_random"
+direction = "negative"
+smallest_effect = 500
+"""
+
+
 def invoke(*arguments):
     return CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
 
@@ -79,6 +94,10 @@ def edit(path, old, new):
     text = Path(path).read_text()
     assert old in text
     Path(path).write_text(text.replace(old, new))
+
+
+def append(path, text):
+    write(path, Path(path).read_text() + text)
 
 
 def small_study(folder, construction="active"):
@@ -172,3 +191,25 @@ def install(requirement, folder):
     [packages] = Path(folder).glob("lib/*/site-packages")
     (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
     return python.with_name("patchstudy")
+
+
+class Page(html.parser.HTMLParser):
+    """A report. `first` is the text of its first screen."""
+
+    def __init__(self, run=None, file=None):
+        super().__init__()
+        self.tags, self.links, self.text, self.first = [], [], "", None
+        if run:
+            ok("report", run)
+        self.feed(re.sub("<head>.*</head>", "", Path(file or Path(run) / "report.html").read_text(), flags=re.S))
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append(tag)
+        self.links += [value for name, value in attrs if name in ("src", "href")]
+
+    def handle_endtag(self, tag):
+        if tag == "header":
+            self.first = self.text
+
+    def handle_data(self, data):
+        self.text += data

@@ -4,28 +4,33 @@ import os
 import re
 import runpy
 import shlex
+import shutil
 import subprocess
+from pathlib import Path
 
 import nbclient
 import nbformat
 import pytest
 
+import tiny
 from patchstudy import analysis
 from patchstudy.traces import architectures
 from support import PAIRS, ROOT, ok, write
 
 
 def test_the_tutorial():
-    for block in re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.S):
+    """As it is written, but for the model, whose name leads to a tiny one here."""
+    shutil.copytree(ROOT / "docs", "docs")
+    tiny.reflexive(Path("openai-community/gpt2"), Path("docs/reflexives.csv").read_text())
+    for language, block in re.findall(r"```(sh|toml)\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.S):
+        if language == "toml":
+            write("my-study/study.toml", block)
+            continue
         for program, *arguments in map(shlex.split, block.splitlines()):
             ok(*arguments) if program == "patchstudy" else subprocess.run([program, *arguments], check=True)
-    first, second, final = (analysis.open_run(f"runs/{name}") for name in ("first-try", "second-try", "final"))
-    assert (first.state, second.state) == ("gate failed", "gate passed, map finished")
-    assert "first_mention and event_subject" in ok("map", "--run", second.path)
-    assert "other: event_subject and semantic_agent." in ok("confirm", "--run", final.path)
-    attrs = final.patching.attrs
-    assert (attrs["evidence"], attrs["protocol"], attrs["layer"]) == ("confirmatory", "Three constructions", 3)
-    assert final.patching["effect_mean"].sel(estimate="cross").values == pytest.approx([1, 0, 0, 0], abs=0.15)
+    run = analysis.open_run("runs/reflexives")
+    assert run.patching.attrs["evidence"] == "confirmatory" and run.preregistration
+    assert f"“gender” is: {run.patching['verdict'].item()}." in Path("paper/results.md").read_text()
 
 
 @pytest.fixture

@@ -206,3 +206,10 @@ def test_v4s_map_of_heads_agrees_with_hooks(small_failed, model):
     assert cell["patched_logp"] == pytest.approx(expected["logp"]["first"], abs=1e-4)
     assert abs(cell["patched_logp"] - cell["baseline_logp"].sel(condition="clean")) > 1e-3
     assert "audit passed" in ok("audit", small_failed) and "Wrote" in ok("report", small_failed)
+
+
+def test_a_contrast_that_overlaps_another_is_flagged():
+    file = Path(small_study("study"), "study.toml")
+    edit(file, "D = { agent = 1, patient = -1 }", "D = { agent = 2, patient = -1 }")
+    ok("dev-gate", "--study", "study", "--model", "rehearsal")
+    assert "also shows in the other: first_mention and role_selective." in ok("explore")

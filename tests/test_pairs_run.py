@@ -9,7 +9,21 @@ import pytest
 from patchstudy import analysis, study
 from patchstudy.analysis.results import result_type
 from patchstudy.study.record.parts import Parts
-from support import MINIMAL_PAIRS, edit, events, fail_on_call, load, ok, pairs_study, refused, rows, throw, write
+from support import (
+    HYPOTHESES,
+    MINIMAL_PAIRS,
+    append,
+    edit,
+    events,
+    fail_on_call,
+    load,
+    ok,
+    pairs_study,
+    refused,
+    rows,
+    throw,
+    write,
+)
 
 
 def test_the_files_hold_the_contracts_variables(paired):
@@ -47,11 +61,14 @@ def test_sites_are_frozen_before_any_score_and_cannot_change(model, monkeypatch)
 
 
 def test_a_second_look_at_other_sites_is_exploratory(paired, model):
-    def stamp(name, table, *sites):
-        run = study.dev_gate(paired.with_name(name), model=model(), study=pairs_study(name, table))
+    def stamp(name, table, *sites, hypotheses=HYPOTHESES):
+        append(Path(pairs_study(name, table), "study.toml"), hypotheses)
+        run = study.dev_gate(paired.with_name(name), model=model(), study=name)
         return study.confirm(run, site=sites)["confirmation"].attrs
 
     assert stamp("same", MINIMAL_PAIRS, "end@4.1", "subject@2")["evidence"] == "confirmatory"
+    hindsight = stamp("turn", MINIMAL_PAIRS, "end@4.1", "subject@2", hypotheses=HYPOTHESES.replace("Posi", "Nega"))
+    assert hindsight["evidence"] == "exploratory"
     other = stamp("other", MINIMAL_PAIRS, "end@5")
     assert other["evidence"] == "exploratory" and "already seen" in other["deviations"]
     turned = MINIMAL_PAIRS.replace("base,source,base_answer,source_answer", "source,base,source_answer,base_answer")

@@ -1,6 +1,7 @@
 """Tiny Hugging Face checkpoints. Every sliding window is shorter than a prompt."""
 
 import itertools
+import re
 
 import tokenizers
 import torch
@@ -149,4 +150,22 @@ def geographer(folder):
         torch.nn.functional.cross_entropy(logits, tokens[batch, last[batch] + 1]).backward()
         optimizer.step()
         schedule.step()
+    return save(model, folder, tokenizer)
+
+
+def reflexive(folder, table):
+    """A Llama that has learnt the answers of a table of pairs."""
+    texts = [
+        re.sub(r"\{\w+:|\}", "", f"{row[side]} {row[f'{side}_answer']}")
+        for row in rows(table)
+        for side in ("base", "source")
+    ]
+    tokenizer = word_tokenizer(texts)
+    tokens = torch.tensor([tokenizer.encode(text) for text in texts])
+    model = build("llama", vocab_size=len(tokenizer), initializer_range=0.05, num_hidden_layers=4)
+    optimizer = torch.optim.AdamW(model.parameters(), 5e-3)
+    for _ in range(60):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(tokens[:, :-1]).logits[:, -1], tokens[:, -1]).backward()
+        optimizer.step()
     return save(model, folder, tokenizer)

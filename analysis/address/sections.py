@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 import xarray as xr
 
-from ..sections import Heading, Notice, Part, Plot, Table, frame, how, numerical_checks, shipped_materials
+from ..sections import Heading, Methods, Notice, Part, Plot, Table, frame, how, numerical_checks, shipped_materials
 from .summary import PROMPT, REPLICATES
 
 LIMITS = (
@@ -62,8 +62,8 @@ def address(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         yield from _details(dataset)
     yield numerical_checks(dataset, **{"splice floor (logits)": (dataset["splice_floor"].max().item(), 0)})
     if full:
-        yield from (Heading("Methods"), _methods(dataset), Heading("Limits of the protocol"))
-        yield " ".join([LIMITS, *shipped_materials(dataset, "facts", "wordings")])
+        yield Methods("Methods", _methods(dataset))
+        yield Methods("Limits of the protocol", " ".join([LIMITS, *shipped_materials(dataset, "facts", "wordings")]))
 
 
 def _span(layers: list[int]) -> str:

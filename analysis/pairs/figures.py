@@ -6,23 +6,25 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from ..canvas import canvas, labels, legend, plain, style
+from ..canvas import Canvas, Size, Where, allow_for_outliers, style
+from ..fonts import labels, plain
 from .effects import CONDITIONS
 
 
-def pair_margins(development: xr.Dataset) -> Figure:
+def pair_margins(development: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
     """Every development prompt's log odds of its own answer, by construction, with a panel for each model."""
     strata = development["stratum"].values.tolist()
-    figure, axes = canvas(development, development.sizes["model"], 2, (4.5, 0.6 * len(strata) + 0.8), sharey=True)
-    rows = np.array([strata.index(name) for name in development["construction"].values], float)
-    rows += np.random.default_rng(0).uniform(-0.12, 0.12, len(rows))
-    for axis, margin in zip(axes, development["margin"].transpose("model", ...), strict=True):
+    canvas = Canvas(development, ax, size, development.sizes["model"], (3, 0.5 * len(strata) + 0.8), sharey=True)
+    rows = np.array([strata.index(name) for name in development["construction"].values])
+    jittered = rows + np.random.default_rng(0).uniform(-0.12, 0.12, len(rows))
+    for axis, margin in zip(canvas.axes, development["margin"].transpose("model", "pair", ...), strict=True):
         for index, condition in enumerate(CONDITIONS):
-            points = margin.sel(condition=condition)
-            axis.scatter(points, rows + 0.36 * (index - 0.5), s=12, alpha=0.6, label=condition, **style(index))
+            points, at = margin.sel(condition=condition), jittered + 0.36 * (index - 0.5)
+            axis.scatter(points, at, s=8, alpha=0.6, label=condition, rasterized=len(at) > 2_000, **style(index))
         axis.axvline(0, color="black", linewidth=0.8)
-        axis.set_yticks(range(len(strata)), labels(strata))
-        axis.set(xlabel="log odds of the prompt's own answer (nats)", title=plain(margin["model"].item()[-45:]))
+        axis.set_yticks(range(len(strata)), labels(strata, max(13, canvas.letters // 4)))
+        axis.set(xlabel="log odds of its own answer (nats)", title=plain(margin["model"].item()[-34:], 34))
         axis.set_ylim(len(strata) - 0.5, -0.5)
-    legend(figure, axes[0])
-    return figure
+        allow_for_outliers([axis], "x", (margin.values[rows == row].ravel() for row in range(len(strata))))
+    canvas.legend()
+    return canvas.done()

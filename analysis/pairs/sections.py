@@ -8,8 +8,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from .. import stamps
 from ..intervals import supplementary
-from ..sections import Heading, Notice, Part, Plot, Table, frame, how, numerical_checks, what_is_patched
+from ..phrases import PEAK, site_name
+from ..sections import Methods, Notice, Part, Plot, Table, frame, how, map_methods, numerical_checks, what_is_patched
 from .effects import OVERALL
 
 _MOST_ROWS, _MOST_FOR_SUPPLEMENT = 2_000, 200  # in a folded table; families
@@ -41,11 +43,11 @@ def development(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     if full:
         yield Plot("pair_margins", "Each prompt's margin. One to the right of zero prefers its own answer.", dataset)
         yield numerical_checks(dataset)
-        yield Heading("Methods: the gate")
-        yield (
+        yield Methods(
+            "Methods: the gate",
             f"{how(dataset)} {_SCORING} The gate used {_size(dataset)} set aside for development, and required "
             f"{dataset.attrs['gate_fraction']:.0%} of each construction's prompts to prefer their own answer; "
-            "ties failed."
+            "ties failed.",
         )
 
 
@@ -66,23 +68,23 @@ def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     if not full:
         return
     yield from _supplement(dataset)
-    yield Heading("Methods: patching")
-    yield (
+    yield Methods(
+        "Methods: patching",
         f"{how(dataset)} {_SCORING} In {_size(dataset)} ({attrs['split']}) we patched {attrs['sites']} with the "
         "other prompt's unpatched state, in both directions. A site is a region's last token, in each prompt's own "
         "tokens, at a zero-based block: its output or, after a point, its attention, its MLP or one head. Controls "
         "were the identity, and a seeded random direction matched to the L2 norm of the change to the donor's state. "
         "The effect is the change in log p(donor's answer) − log p(recipient's answer), averaged over a family's pairs "
         f"and directions. Intervals are 95% percentile intervals from {attrs['bootstrap_replicates']:,} family "
-        f"resamples, seed {attrs['bootstrap_seed']}. No pair was excluded. The analysis is {attrs['evidence']}."
+        f"resamples, seed {attrs['bootstrap_seed']}. No pair was excluded. The analysis is {stamps.evidence(attrs)}.",
     )
-    yield Heading("Limits of the method")
-    yield (
+    yield Methods(
+        "Limits of the method",
         "The shipped pairs are model-written and have not been validated by people. "
         * (attrs["materials"] == "shipped")
         + "A patch carries everything in which the two states differ, not only the feature that the pairs were written "
         "to vary. Each family's random direction is fixed, so intervals leave out uncertainty over seeds. Every "
-        "contrast is reported, with no adjustment for multiplicity."
+        "contrast is reported, and its bootstrap interval has no adjustment for multiplicity.",
     )
 
 
@@ -108,17 +110,13 @@ def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
             yield Notice(f"Only {count} of these pairs have the region {region}.")
     columns = _EFFECT | {"share_recovered": "share recovered", "interchange_accuracy": "interchange accuracy"}
     cells = _table(dataset.sel(contrast=OVERALL, estimate="cross", drop=True), columns, *site)
-    part = {"attention": ".attention", "mlp": ".mlp"}.get(dataset.attrs["patched"], "")
-    names = [f"{region}@{'.'.join(map(str, place))}{part}" for region, *place in cells[site].itertuples(index=False)]
+    names = [site_name(dataset, *place) for place in cells[site].itertuples(index=False)]
     ranked = cells.assign(site=names).sort_values("mean", key=abs, ascending=False, kind="stable")
     top = ranked.groupby("region").head(12 if "head" in site else 3)
     top = top.sort_values("region", key=lambda own: own.map([*dataset["region"].values].index), kind="stable")
     top = top[["site", *columns.values()]]
     yield Table("top-sites", "Each region's largest overall effects (nats), with 95% family-bootstrap intervals", top)
-    yield (
-        "A peak picked from many cells overstates its effect, and its interval makes no allowance for the search. "
-        "To test a site, give it to `confirm --site`, which scores unseen families."
-    )
+    yield f"{PEAK} To test a site, give it to `confirm --site`, which scores unseen families."
     if full:
         shown = dataset.sel(contrast=[OVERALL]) if "head" in site else dataset
         yield Plot("map_heatmaps", "The cross patch's effect at each region's last token, block by block.", shown)
@@ -126,6 +124,7 @@ def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         yield Table(
             "cells", "The map's cells (nats)", _table(shown, columns, "contrast", "estimate", *site), folded=True
         )
+        yield map_methods(dataset)
     yield numerical_checks(dataset)
 
 

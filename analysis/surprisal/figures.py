@@ -9,56 +9,57 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from ..canvas import canvas, labels, legend, plain, style
+from ..canvas import Canvas, Size, Where, allow_for_outliers, dots, style
+from ..fonts import labels, plain
 
 
-def _series(axis: Any, at: np.ndarray, own: xr.Dataset, name: str, label: str, index: int) -> None:
-    look = style(index)
+def _series(axis: Any, at: np.ndarray, own: xr.Dataset, name: str, label: str, series: int | str) -> None:
+    look = style(series)
     axis.vlines(at, own[f"{name}_low"], own[f"{name}_high"], color=look["color"], linewidth=1.5)
-    axis.plot(at, own[f"{name}_mean"], markersize=4, linewidth=1, label=labels([label])[0], **look)
+    axis.plot(at, own[f"{name}_mean"], markersize=3, linewidth=1, label=labels([label])[0], **look)
 
 
-def garden_path_cost(surprisal: xr.Dataset) -> Figure:
+def garden_path_cost(surprisal: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
     """The cost at the disambiguating word and the two after it, with a panel for each construction."""
-    figure, axes = canvas(surprisal, surprisal.sizes["construction"], 3, (2.6, 2.8), sharey=True)
-    offsets = surprisal["offset"].values
-    for axis, name in zip(axes, surprisal["construction"].values, strict=True):
-        own = surprisal.sel(construction=name)
+    canvas = Canvas(surprisal, ax, size, surprisal.sizes["construction"], (1.2, 2), sharey=True)
+    offsets, cost = surprisal["offset"].values, surprisal["cost"].transpose("construction", "offset", "item")
+    for axis, name in zip(canvas.axes, surprisal["construction"].values, strict=True):
         axis.axhline(0, color="grey", linewidth=0.8)
-        axis.plot(offsets + 0.12, own["cost"].transpose("offset", "item"), ".", color="grey", alpha=0.5, markersize=4)
-        _series(axis, offsets, own, "cost", "mean", 0)
-        axis.set(title=labels([name])[0], xlabel="words after the disambiguator", xticks=offsets)
-    for axis in axes[::3]:
+        dots(axis, offsets + 0.12, cost.sel(construction=name), "grey")
+        _series(axis, offsets, surprisal.sel(construction=name), "cost", "mean", 0)
+        axis.set(title=labels([name], canvas.letters - 4)[0], xticks=offsets)
+        axis.set_xlabel(plain("words after the disambiguator", canvas.letters - 4))
+    for axis in canvas.axes[:: canvas.columns]:
         axis.set_ylabel("garden-path cost (nats)")
-    return figure
+    allow_for_outliers(canvas.axes, "y", cost.values.reshape(-1, cost.sizes["item"]))
+    return canvas.done()
 
 
-def region_surprisal(surprisal: xr.Dataset) -> Figure:
+def region_surprisal(surprisal: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
     """A SyntaxGym suite's mean surprisal, by region and condition."""
     places, conditions = np.arange(surprisal.sizes["region"]), surprisal["condition"].values
-    figure, [axis] = canvas(surprisal, 1, 1, (max(6.5, 1.1 * len(places)), 3.4))
+    canvas = Canvas(surprisal, ax, size, 1, (3, 3))
+    [axis] = canvas.axes
     for index, name in enumerate(conditions):
         shift = 0.3 * ((index + 0.5) / len(conditions) - 0.5)
         _series(axis, places + shift, surprisal.sel(condition=name), "region", name, index)
-    axis.set_xticks(places, labels(surprisal["region"].values, 13))
+    axis.set_xticks(places, labels(surprisal["region"].values, 20), rotation=40, ha="right", rotation_mode="anchor")
     axis.set(xlabel="region", ylabel="surprisal (nats)")
-    legend(figure, axis)
-    return figure
+    canvas.legend()
+    return canvas.done()
 
 
-def surprisal_patches(patches: xr.Dataset) -> Figure:
+def surprisal_patches(patches: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
     """The cross patch and its controls by block, with a panel for each site and construction."""
     panels = list(itertools.product(patches["words_before"].values, patches["construction"].values))
-    columns, layers = min(3, patches.sizes["construction"]), patches["layer"].values
-    figure, axes = canvas(patches, len(panels), columns, (3.0, 2.4), sharey=True)
-    for axis, (before, name) in zip(axes, panels, strict=True):
-        for index, kind in ((0, "cross"), (1, "identity"), (3, "random")):
-            _series(
-                axis, layers, patches.sel(words_before=before, construction=name, estimate=kind), "effect", kind, index
-            )
-        axis.set(title=plain(f"{name}, word −{before}"), xlabel="block (output patched)")
-        axis.set_xticks(layers[:: -(-len(layers) // 8)])
-    for axis in axes[::columns]:
+    canvas, layers = Canvas(patches, ax, size, len(panels), (1.3, 1.8), sharey=True), patches["layer"].values
+    for axis, (before, name) in zip(canvas.axes, panels, strict=True):
+        for kind in ("cross", "identity", "random"):
+            own = patches.sel(words_before=before, construction=name, estimate=kind)
+            _series(axis, layers, own, "effect", kind, kind)
+        axis.set(title=plain(f"{name}, word −{before}", canvas.letters - 4), xlabel="block patched")
+        axis.set_xticks(layers[:: -(-len(layers) // 4)])
+    for axis in canvas.axes[:: canvas.columns]:
         axis.set_ylabel("surprisal saved (nats)")
-    legend(figure, axes[0])
-    return figure
+    canvas.legend()
+    return canvas.done()

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import pandas as pd
 import xarray as xr
 
-from ..sections import Heading, Notice, Part, Plot, Table, frame, how, numerical_checks
+from ..phrases import PEAK
+from ..sections import Methods, Notice, Part, Plot, Table, frame, how, numerical_checks
 
 _INTERVALS = "Intervals are 95% percentile intervals from 10,000 resamples of the items, seed 0."
 
@@ -50,7 +51,7 @@ def words(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
             yield Plot("region_surprisal", "Mean surprisal by region, with 95% intervals over items.", dataset)
     yield numerical_checks(dataset)
     if full:
-        yield from (Heading("Methods: surprisal"), f"{how(dataset)} {_conventions(dataset)} {_INTERVALS}")
+        yield Methods("Methods: surprisal", f"{how(dataset)} {_conventions(dataset)} {_INTERVALS}")
 
 
 def patches(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
@@ -68,17 +69,17 @@ def patches(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
             cross["mean"].abs().groupby([cross["construction"], cross["words_before"]], sort=False).idxmax()
         ]
         yield Table("peaks", f"{caption}, at the block with the largest cross effect", peaks)
-        yield "A peak picked from many cells overstates its effect, and its interval makes no allowance for the search."
+        yield PEAK
     if full or not is_map:
         yield Table("effects", caption, cells, folded=is_map)
     if full:
         yield Plot("surprisal_patches", "Each patch at a word's last token, with 95% intervals over items.", dataset)
     yield numerical_checks(dataset)
     if full:
-        yield Heading("Methods: patches")
-        yield (
+        yield Methods(
+            "Methods: patches",
             f"{how(dataset)} We patched the output of each zero-based block at the last token of a word before the "
             "disambiguating one, in both directions between the unambiguous sentence and the same with its extra "
             "tokens removed and all other position ids preserved. Controls were the identity and one seeded random "
-            f"direction of the cross patch's L2 norm. Directions were averaged, gap-to-clean reversed. {_INTERVALS}"
+            f"direction of the cross patch's L2 norm. Directions were averaged, gap-to-clean reversed. {_INTERVALS}",
         )

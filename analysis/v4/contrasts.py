@@ -13,12 +13,20 @@ from .protocol import CANDIDATES, KINDS, REVERSALS, carried, log_odds
 _ITEM = {"family": None, "construction": None, "question": None, "reversal": REVERSALS}
 
 
-def toward_clean(patched: xr.DataArray, baseline: xr.DataArray) -> xr.DataArray:
-    """The patch-induced change, with gap-to-clean reversed, averaged over directions and reversals."""
+def _signed(patched: xr.DataArray, baseline: xr.DataArray) -> xr.DataArray:
     complete(baseline, condition=CONDITIONS, **_ITEM)
     complete(patched, direction=DIRECTIONS, **_ITEM)
-    change = (patched - recipient(baseline)) * xr.DataArray([1, -1], {"direction": DIRECTIONS})
-    return change.mean(["direction", "reversal"])
+    return (patched - recipient(baseline)) * xr.DataArray([1, -1], {"direction": DIRECTIONS})
+
+
+def toward_clean(patched: xr.DataArray, baseline: xr.DataArray) -> xr.DataArray:
+    """The patch-induced change, with gap-to-clean reversed, averaged over directions and reversals."""
+    return _signed(patched, baseline).mean(["direction", "reversal"])
+
+
+def each_patch(dataset: xr.Dataset) -> xr.DataArray:
+    """E before it is averaged over directions and reversals."""
+    return _signed(_log_odds(dataset, "patched_logp"), _log_odds(dataset, "baseline_logp"))
 
 
 def _log_odds(dataset: xr.Dataset, name: str) -> xr.DataArray:

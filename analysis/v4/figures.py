@@ -7,93 +7,98 @@ import itertools
 import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
-from ..canvas import canvas, heatmaps, labels, legend, plain, style
+from ..canvas import Canvas, Size, Where, allow_for_outliers, dots, heatmaps, style
+from ..fonts import labels, plain
 from .contrasts import effects, resample
 from .gate import diagnose, gate
 
 
-def gate_grid(development: xr.Dataset) -> Figure:
+def gate_grid(development: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
     """Families right in each stratum, with a panel for each model."""
     found, sizes = diagnose(development["baseline_logp"]), development.sizes
-    size = (1.5 * sizes["question"] + 1.5, 0.6 * sizes["construction"] + 0.6)
-    figure, axes = canvas(development, sizes["model"], 2, size)
-    for index, axis in enumerate(axes):
+    panel = (sizes["question"] + 1, 0.4 * sizes["construction"] + 0.5)
+    canvas = Canvas(development, ax, size, sizes["model"], panel)
+    for index, axis in enumerate(canvas.axes):
         own = found.isel(model=index).transpose("construction", "question", ...)
         counts = own["families_correct"].values
-        image = axis.imshow(counts, cmap="cividis", vmin=0, vmax=sizes["family"], aspect="auto")
+        axis.imshow(counts, cmap="cividis", vmin=0, vmax=sizes["family"], aspect="auto")
         for (row, column), count in np.ndenumerate(counts):
             verdict = "pass" if own["stratum_passed"][row, column] else "FAIL"
             verdict += "\n(position bias)" if own["position_bias"][row, column] else ""
-            colour = "black" if count > sizes["family"] / 2 else "white"
-            axis.text(column, row, f"{count}/{sizes['family']} {verdict}", ha="center", va="center", color=colour)
+            text = f"{count}/{sizes['family']}{' ' if sizes['question'] < 4 else chr(10)}{verdict}"
+            axis.text(column, row, text, ha="center", va="center", color="k" if count > sizes["family"] / 2 else "w")
         axis.set_xticks(range(sizes["question"]), labels(own["question"].values, 14))
-        axis.set_yticks(range(sizes["construction"]), labels(own["construction"].values))
-        axis.set(xlabel="question", ylabel="construction", title=plain(own["model"].item()[-45:]))
-    figure.colorbar(image, ax=axes, label="families right (count)", ticks=MaxNLocator(6, integer=True))
-    return figure
+        axis.set_yticks(range(sizes["construction"]), labels(own["construction"].values, canvas.letters // 4))
+        axis.set(xlabel="families right, by question", title=plain(own["model"].item()[-34:], 34))
+    return canvas.done()
 
 
-def gate_margins(development: xr.Dataset) -> Figure:
+def gate_margins(development: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
     """Every development prompt's log odds of the right answer."""
-    margin = gate(development["baseline_logp"])["margin"]
+    margin = gate(development["baseline_logp"])["margin"].transpose("model", "construction", "question", ...)
     strata = list(itertools.product(margin["construction"].values, margin["question"].values))
-    figure, axes = canvas(development, margin.sizes["model"], 2, (4.5, 0.4 * len(strata) + 0.6), sharey=True)
-    for index, axis in enumerate(axes):
+    canvas = Canvas(development, ax, size, margin.sizes["model"], (3, 0.3 * len(strata) + 0.6), sharey=True)
+    for axis, own in zip(canvas.axes, margin, strict=True):
         for reversal in (0, 1):
-            points = margin.isel(model=index).sel(reversal=reversal).transpose("construction", "question", "family")
+            points = own.sel(reversal=reversal).values.ravel()
             rows = np.repeat(np.arange(len(strata)), margin.sizes["family"]) + 0.3 * (reversal - 0.5)
-            axis.scatter(points.values.ravel(), rows, s=18, alpha=0.75, label=f"reversal {reversal}", **style(reversal))
+            axis.scatter(points, rows, s=10, alpha=0.75, label=f"reversal {reversal}", **style(reversal))
         axis.axvline(0, color="black", linewidth=0.8)
-        axis.set_yticks(range(len(strata)), labels((" / ".join(stratum) for stratum in strata), 40))
-        axis.set(xlabel="log odds of the right answer (nats)", title=plain(margin["model"].values[index][-45:]))
+        axis.set_yticks(range(len(strata)), labels((" / ".join(each) for each in strata), canvas.letters // 3 + 1))
+        axis.set(xlabel="log odds of the right answer (nats)", title=plain(own["model"].item()[-34:], 34))
         axis.set_ylim(len(strata) - 0.5, -0.5)
-    legend(figure, axes[0])
-    return figure
+        allow_for_outliers([axis], "x", own.values.reshape(len(strata), -1))
+    canvas.legend()
+    return canvas.done()
 
 
-def forest(patching: xr.Dataset) -> Figure:
+def forest(patching: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
     """Each contrast's estimates, with their bootstrap intervals and each family's value."""
-    estimates, panels = patching["estimate"].values, patching.sizes["contrast"]
-    figure, axes = canvas(patching, panels, 2 if panels == 4 else 3, (3.0, 2.3), sharex=True, sharey=True)
-    for axis, contrast in zip(axes, patching["contrast"].values, strict=True):
-        axis.axvline(0, color="grey", linewidth=0.8)
-        for row, estimate in enumerate(estimates):
-            own, look = patching.sel(contrast=contrast, estimate=estimate), style(row)
-            families = own["family_effect"].values
-            axis.plot(families, np.full(len(families), row + 0.27), ".", color=look["color"], alpha=0.5, markersize=5)
-            axis.hlines(row, own["effect_low"], own["effect_high"], color=look["color"], linewidth=2)
-            axis.plot(own["effect_mean"], row, markersize=5, **look)
-        axis.set_yticks(range(len(estimates)), labels(estimates))
-        axis.set(title=labels([contrast])[0], xlabel="effect on log odds (nats)", ylim=(len(estimates) - 0.4, -0.5))
-        axis.tick_params(labelbottom=True)
-        axis.locator_params(axis="x", nbins=4)
-    return figure
+    estimates, contrasts = patching["estimate"].values.tolist(), patching["contrast"].values
+    canvas = Canvas(patching, ax, size, 1, (3, max(1.3, 0.14 * (len(estimates) + 1) * len(contrasts) + 0.5)))
+    [axis], rows, step = canvas.axes, np.arange(len(contrasts)), 1 / (len(estimates) + 1)
+    axis.axvline(0, color="grey", linewidth=0.8)
+    for index, estimate in enumerate(estimates):
+        own, look, at = patching.sel(estimate=estimate), style(estimate), rows - 0.5 + step * (index + 1)
+        families = own["family_effect"].transpose("contrast", ...).values
+        dots(axis, families.ravel(), np.repeat(at + 0.4 * step, families.shape[1]), look["color"])
+        axis.hlines(at, own["effect_low"], own["effect_high"], color=look["color"], linewidth=1.6)
+        name = estimate.replace("_minus_", " − ")
+        axis.plot(own["effect_mean"], at, linestyle="none", markersize=4, label=name, **look)
+    for row in rows[1:]:
+        axis.axhline(row - 0.5, color="0.85", linewidth=0.6)
+    axis.set_yticks(rows, labels(contrasts, max(13, canvas.letters // 4)))
+    axis.set(xlabel="effect on log odds (nats)", ylim=(len(rows) - 0.5, -0.5))
+    values = patching["family_effect"].transpose("contrast", "estimate", ...).values
+    allow_for_outliers([axis], "x", values.reshape(-1, values.shape[-1]))
+    canvas.legend()
+    return canvas.done()
 
 
-def effects_by_cell(patching: xr.Dataset) -> Figure:
+def effects_by_cell(patching: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
     """E by construction, with a panel for each question."""
     effect, kinds = effects(patching)["E"], ["cross", "lexical", "random"]
     interval, places = resample(effect, patching), np.arange(patching.sizes["construction"])
-    figure, axes = canvas(patching, patching.sizes["question"], 2, (max(4.0, len(places)), 3.0), sharey=True)
-    for axis, question in zip(axes, patching["question"].values, strict=True):
+    canvas = Canvas(patching, ax, size, patching.sizes["question"], (max(3, 0.6 * len(places)), 2.1), sharey=True)
+    for axis, question in zip(canvas.axes, patching["question"].values, strict=True):
         axis.axhline(0, color="grey", linewidth=0.8)
         for index, kind in enumerate(kinds):
-            own, look = interval.sel(question=question, kind=kind), style([0, 2, 3][index])
-            at = places + 0.25 * (index - 1)
+            own, look, at = interval.sel(question=question, kind=kind), style(kind), places + 0.25 * (index - 1)
             families = effect.sel(question=question, kind=kind).transpose("construction", "family")
-            axis.plot(at + 0.08, families, ".", color=look["color"], alpha=0.5, markersize=4)
-            axis.vlines(at, own["low"], own["high"], color=look["color"], linewidth=2)
-            axis.plot(at, own["mean"], linestyle="none", markersize=5, label=kind, **look)
-        axis.set_xticks(places, labels(patching["construction"].values, 10))
-        axis.set(title=plain(f"{question} question"), xlabel="construction")
-    axes[0].set_ylabel("E: first vs second log odds (nats)")
-    legend(figure, axes[0])
-    return figure
+            dots(axis, at + 0.08, families, look["color"])
+            axis.vlines(at, own["low"], own["high"], color=look["color"], linewidth=1.6)
+            axis.plot(at, own["mean"], linestyle="none", markersize=4, label=kind, **look)
+        axis.set_xticks(places, labels(patching["construction"].values, (canvas.letters - 10) // len(places)))
+        axis.set_title(plain(f"{question} question"))
+    for axis in canvas.axes[:: canvas.columns]:
+        axis.set_ylabel("E: first vs second (nats)")
+    allow_for_outliers(canvas.axes, "y", effect.transpose(..., "family").values.reshape(-1, effect.sizes["family"]))
+    canvas.legend()
+    return canvas.done()
 
 
-def map_heatmaps(patch_map: xr.Dataset, estimate: str = "cross") -> Figure:
+def map_heatmaps(patch_map: xr.Dataset, estimate: str = "cross", *, ax: Where = None, size: Size = None) -> Figure:
     """One estimate over region and block, with a panel for each contrast, on one colour scale."""
     mean = patch_map["effect_mean"].sel(estimate=estimate, drop=True)
-    return heatmaps(patch_map, mean, f"{labels([estimate])[0]} effect on log odds (nats)")
+    return heatmaps(patch_map, mean, f"{labels([estimate])[0]} effect on log odds (nats)", ax, size)

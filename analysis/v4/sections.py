@@ -8,15 +8,19 @@ from collections.abc import Iterator
 import pandas as pd
 import xarray as xr
 
+from .. import stamps
 from ..intervals import MOST_EXACT, supplementary
+from ..phrases import PEAK
 from ..sections import (
     Heading,
+    Methods,
     Notice,
     Part,
     Plot,
     Table,
     frame,
     how,
+    map_methods,
     numerical_checks,
     shipped_materials,
     what_is_patched,
@@ -32,8 +36,8 @@ _V4_LIMITS = (
 )
 _LIMITS = (
     "Each item's random control is fixed, so intervals leave out uncertainty over random seeds. Every contrast is "
-    "reported, with no adjustment for multiplicity and no claim of discovery. Null, failed-competence and "
-    "non-specific-control outcomes are reportable endpoints."
+    "reported, and its interval has no adjustment for multiplicity and makes no claim of discovery. Null, "
+    "failed-competence and non-specific-control outcomes are reportable endpoints."
 )
 
 
@@ -55,11 +59,11 @@ def development(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         yield Plot("gate_grid", "The gate, by construction and question.", dataset)
         yield Plot("gate_margins", "Each prompt's margin. A family needs both of its points above zero.", dataset)
         yield numerical_checks(dataset)
-        yield Heading("Methods: the gate")
-        yield (
+        yield Methods(
+            "Methods: the gate",
             f"{how(dataset)} {_SCORING} The gate used the clean condition of {families} development families, and "
             f"required {dataset['answer_sign'].attrs['gate_fraction']:.0%} of them to be answered correctly under both "
-            "participant reversals in every construction and question; ties failed."
+            "participant reversals in every construction and question; ties failed.",
         )
 
 
@@ -139,8 +143,8 @@ def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     norm = dataset["patch_norm"]
     mismatch = abs(norm.sel(kind=["lexical", "random"]) - norm.sel(kind="cross")) / (1 + norm.sel(kind="cross"))
     yield numerical_checks(dataset, relative_norm_mismatch=(mismatch.max().item(), attrs["tolerance_norm"]))
-    yield Heading("Methods: patching")
-    yield (
+    yield Methods(
+        "Methods: patching",
         f"{how(dataset)} {_SCORING} In {sizes['family']} {attrs['split']} families we patched the output of "
         f"zero-based block {attrs['layer']} at the last token of the region “{attrs['region']}”, in both directions "
         "between the clean prompt and one with the marked tokens removed and all other position ids preserved. "
@@ -148,11 +152,13 @@ def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         "the last two matched to the cross patch's L2 norm. Effects on the first-versus-second log odds were "
         "averaged over directions (gap-to-clean reversed) and participant reversals within each family. Intervals are "
         f"95% percentile intervals from {attrs['bootstrap_replicates']:,} family resamples, seed "
-        f"{attrs['bootstrap_seed']}. No family was excluded. The analysis is {attrs['evidence']}."
+        f"{attrs['bootstrap_seed']}. No family was excluded. The analysis is {stamps.evidence(attrs)}.",
     )
     own = [_V4_LIMITS] if attrs["protocol"] == "V4" else []
-    yield Heading("Limits of the protocol" if own else "Limits of the method")
-    yield " ".join([*own, *shipped_materials(dataset, "families", "demonstrations"), _LIMITS])
+    yield Methods(
+        "Limits of the protocol" if own else "Limits of the method",
+        " ".join([*own, *shipped_materials(dataset, "families", "demonstrations"), _LIMITS]),
+    )
 
 
 def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
@@ -162,14 +168,12 @@ def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     peaks = cells.loc[cells["mean"].abs().groupby([cells["contrast"], cells["region"]], sort=False).idxmax()]
     yield Table("peaks", "The block with the largest cross effect (nats), for each contrast and region", peaks)
     yield from _overlaps(dataset)
-    yield (
-        "A peak picked from many cells overstates its effect, and its interval makes no allowance for the search. "
-        "To test a site, freeze it in an amended study and confirm on unseen families."
-    )
+    yield f"{PEAK} To test a site, freeze it in an amended study and confirm on unseen families."
     if full:
         yield Plot("map_heatmaps", "The cross patch's effect at each region's last token, block by block.", dataset)
         every = _intervals(dataset, "contrast", "estimate", *site)
         yield Table("cells", "Every cell of the map (nats)", every, folded=True)
+        yield map_methods(dataset)
     yield numerical_checks(dataset)
 
 

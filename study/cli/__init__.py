@@ -12,6 +12,7 @@ from typer import Argument, Option
 from .arguments import (
     AnyRun,
     Chat,
+    ComparisonFolder,
     Construction,
     Demonstrations,
     Facts,
@@ -35,7 +36,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-LATEST = Path("runs/latest")
+LATEST, COMPARISON = Path("runs/latest"), Path("comparison")
 
 
 class BuiltIn(StrEnum):
@@ -74,6 +75,23 @@ def check(
     **options: Any,
 ) -> None:
     """Show the prompts, their alignment, the memory needed and the stamp to expect, without weights."""
+
+
+@app.command()
+@calls("register")
+def register(
+    run: NewRun = None,
+    model: Ladder = None,
+    study: StudyFile = None,
+    families: Families = None,
+    demonstrations: Demonstrations = None,
+    pairs: Pairs = None,
+    construction: Construction = None,
+    chat: Chat = None,
+    latest: Latest = False,
+    **options: Any,
+) -> None:
+    """Freeze a study with no inference, and write its preregistration.md."""
 
 
 @app.command()
@@ -133,6 +151,25 @@ def patch_map(
     **options: Any,
 ) -> None:
     """Patch the development families at every block and region. Exploratory."""
+
+
+@app.command()
+@calls("panel")
+def panel(
+    run: Annotated[Path | None, Option(help="The runs become RUN-1, RUN-2 and so on. By default, under runs/.")] = None,
+    model: Annotated[list[str] | None, Option(help="A hub id[@revision] or a folder. Repeat for each.")] = None,
+    study: StudyFile = None,
+    families: Families = None,
+    demonstrations: Demonstrations = None,
+    pairs: Pairs = None,
+    construction: Construction = None,
+    chat: Chat = None,
+    map: Annotated[bool, Option("--map", help="Also map each model's blocks.")] = False,
+    register_only: Annotated[bool, Option("--register-only", help="Stop before any inference.")] = False,
+    out: ComparisonFolder = COMPARISON,
+    **options: Any,
+) -> None:
+    """Run one study on several models: register, gate and confirm each, and compare them all."""
 
 
 @app.command()
@@ -213,8 +250,18 @@ def export(
     run: AnyRun = LATEST,
     out: Annotated[Path | None, Option(help="By default, export/ in the run folder.")] = None,
     figures: Annotated[FigureFormat, Option(help="The figures' format.", case_sensitive=False)] = FigureFormat.pdf,
+    column_width: Annotated[float, Option(min=2.8, max=20, help="Of one-column figures, in inches.")] = 3.25,
+    text_width: Annotated[float, Option(min=2.8, max=20, help="Of two-column figures, in inches.")] = 6.75,
 ) -> None:
-    """Write tidy CSV, LaTeX and Markdown tables, and figures."""
+    """Write results.md and methods.md, tables as CSV, LaTeX and Markdown, and figures."""
+
+
+@app.command()
+@calls("compare")
+def compare(
+    runs: Annotated[list[Path], Argument(help="Run folders of one study.")], out: ComparisonFolder = COMPARISON
+) -> None:
+    """Set runs of one study side by side, across models or checkpoints."""
 
 
 @app.command()

@@ -33,6 +33,7 @@ Sites = Annotated[
     Option("--site", help="For minimal pairs: REGION@BLOCK[.attention|.mlp|.HEAD]. Repeat to patch several together."),
 ]
 Chat = Annotated[bool | None, Option(help="Put each prompt inside the tokenizer's chat template.")]
+ComparisonFolder = Annotated[Path, Option("--out", help="The folder for the comparison.")]
 Facts = Annotated[Path | None, Option(help="A CSV file of entities and their answers.")]
 Wordings = Annotated[Path | None, Option(help="A text file with one wording on each line.")]
 
@@ -89,7 +90,7 @@ def _call(function: str, flags: dict[str, Any]) -> None:
 
     arguments = {name: value.value if isinstance(value, StrEnum) else value for name, value in flags.items()}
     try:
-        terminal.show_outcome(getattr(api, function)(**arguments))
+        terminal.show_outcome(getattr(api, function)(**arguments), function)
     except Refusal as refusal:
         terminal.show(refusal.shown)
         raise

@@ -12,6 +12,7 @@ from rich.table import Table
 
 from patchstudy.analysis import Run, sections
 from patchstudy.analysis.results import describe
+from patchstudy.analysis.runs import PREREGISTRATION
 
 from ..calls import Findings
 from ..progress import inert
@@ -44,18 +45,31 @@ def _table(part: sections.Table) -> Table:
     return table
 
 
-def show_outcome(outcome: Run | Findings | Path | list[Path]) -> None:
+def show_outcome(outcome: Run | Findings | Path | list[Path] | list[Run], command: str) -> None:
     """Whatever a function of the API gave."""
-    if isinstance(outcome, Run):
+    if isinstance(outcome, Run) and command == "register":
+        _show_registered(outcome)
+    elif isinstance(outcome, Run):
         _show_result(outcome)
     elif isinstance(outcome, Findings):
         show(outcome.parts)
     elif isinstance(outcome, list):
-        show(map(str, outcome))
+        show(f"{relative(each.path)}: {each.state}" if isinstance(each, Run) else str(each) for each in outcome)
     elif outcome.is_dir():
         _show_study(outcome)
     else:
         show([f"Wrote {relative(outcome.resolve())}"])
+
+
+def _show_registered(run: Run) -> None:
+    assert run.preregistration
+    show([f"Registered on {run.preregistration.time}: {relative(run.path / PREREGISTRATION)}", str(run.outlook)])
+    show(
+        [
+            "Deposit that file with a registry, and do not edit it. Next:",
+            f"  patchstudy dev-gate --run {quoted(run.path)}",
+        ]
+    )
 
 
 def _show_result(run: Run) -> None:
@@ -98,5 +112,7 @@ def _next_steps(run: Run, name: str) -> list[str]:
 
 def _show_study(folder: Path) -> None:
     names = sorted(path.name for path in folder.iterdir())
-    step = f"  patchstudy {'address' if 'facts.csv' in names else 'dev-gate'} --study {quoted(folder)} --model ID"
-    show([f"Wrote {', '.join(names)} in {folder}. Edit the study and its materials, then:", step])
+    commands = ["address"] if "facts.csv" in names else ["check", "register"]
+    steps = [f"  patchstudy {command} --study {quoted(folder)} --model ID" for command in commands]
+    steps += ["To go on with no preregistration, give dev-gate the same flags."] * ("register" in commands)
+    show([f"Wrote {', '.join(names)} in {folder}. Edit the study and its materials, then:", *steps])

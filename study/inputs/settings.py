@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import re
 import tomllib
-from typing import Any, Self
+from collections.abc import Collection
+from typing import Any, Literal, Self
 
 import pydantic
 from pydantic import Field
@@ -14,7 +15,7 @@ from ..errors import Refusal, refuse_any
 from .files import TextFile
 
 FIELD = re.compile(r"\{([^{}]*)\}")  # in a template
-MAX_STUDY_BYTES, MAX_TEXT, MAX_DEPTH = 200_000, 10_000, 100
+MAX_STUDY_BYTES, MAX_TEXT, MAX_DEPTH, MAX_HYPOTHESES = 200_000, 10_000, 100, 50
 
 
 class Section(pydantic.BaseModel):
@@ -29,8 +30,22 @@ class Tolerances(Section):
     engines: float = Field(default=1e-3, ge=0, le=1e-3)
 
 
+class Hypothesis(Section):
+    statement: str = Field(default="", max_length=500)
+    contrast: str
+    estimate: str = "cross"
+    direction: Literal["positive", "negative"]
+    smallest_effect: float | None = Field(default=None, gt=0)
+
+    @pydantic.field_validator("direction", "estimate", mode="before")
+    @classmethod
+    def _in_any_case(cls, value: Any) -> Any:
+        return value.strip().lower() if isinstance(value, str) else value
+
+
 class Settings(Section):
     name: str = Field(min_length=1, max_length=100)
+    question: str = Field(default="", max_length=500)
     time_limit_minutes: float = Field(gt=0, le=10_000)
     models: list[str] = []
     tolerances: Tolerances = Tolerances()
@@ -50,7 +65,27 @@ class Settings(Section):
         return settings
 
     def flat(self) -> dict[str, Any]:
-        return _flatten(self.model_dump())
+        """A question that is not put leaves no trace, so that older runs compare as they should."""
+        return _flatten(self.model_dump(exclude=set() if self.question else {"question"}))
+
+    @property
+    def stated(self) -> dict[str, dict[str, Any]]:
+        """Its hypotheses."""
+        return self.model_dump().get("hypotheses", {})
+
+
+class Confirmable(Settings):
+    """Of a study that ends in a confirmation."""
+
+    hypotheses: dict[str, Hypothesis] = Field(default_factory=dict, max_length=MAX_HYPOTHESES)
+
+    def hypothesis_problems(self, contrasts: Collection[str], estimates: Collection[str]) -> list[str]:
+        return [
+            f"hypotheses.{name}.{key} = {given!r:.80}: choose from {', '.join(known)}"
+            for name, own in self.hypotheses.items()
+            for key, given, known in (("contrast", own.contrast, contrasts), ("estimate", own.estimate, estimates))
+            if given not in known
+        ]
 
 
 def read_toml(file: TextFile) -> dict[str, Any]:
@@ -83,6 +118,8 @@ def _explain(problem: Any) -> str:
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] == "missing":
         return f"{key} is missing: add it (`patchstudy init` writes a complete file)"
+    if problem["type"] == "dict_type" and key == "hypotheses":
+        return "hypotheses: give each a name, and a table of its own, as in [hypotheses.my_name]"
     if problem["type"] == "extra_forbidden":
         return f"{key} is not a setting: check its spelling and letter case, or delete it"
     return f"{key} = {problem['input']!r:.80}: {problem['msg'].removeprefix('Value error, ')}"

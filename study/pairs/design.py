@@ -17,7 +17,7 @@ from patchstudy.analysis.pairs.effects import GATE_FRACTION, OVERALL
 
 from ..errors import Refusal, refuse_any
 from ..inputs.files import TextFile
-from ..inputs.settings import Section, Settings
+from ..inputs.settings import Confirmable, Section
 from ..inputs.split import divide
 from ..measure.sites import NamedSite, in_order
 from .marks import END
@@ -26,6 +26,7 @@ from .table import MAX_CONSTRUCTIONS, Pair, read_pairs
 SHIPPED = Path(__file__).parent
 BUILT_IN = {name: SHIPPED / name for name in ("agreement", "ioi")}
 TABLE = "pairs.csv"
+ESTIMATES = ("cross", "cross_minus_random")  # that a hypothesis can be about
 
 
 class Gate(Section):
@@ -39,7 +40,7 @@ class Seeds(Section):
     replicates: int = Field(default=10_000, ge=1_000, le=100_000)
 
 
-class Study(Settings):
+class Study(Confirmable):
     """The shipped study.toml explains each key."""
 
     name: str = Field(default="Minimal pairs", min_length=1, max_length=100)
@@ -83,7 +84,10 @@ class Design:
                 f"Choose from: {', '.join(constructions)}."
             )
         pairs = [pair for pair in table if pair.construction.casefold() in chosen]
-        return cls(study, table, pairs, {}, in_order(study.sites), choices.get("chat", False)).keep_sides({})
+        design = cls(study, table, pairs, {}, in_order(study.sites), choices.get("chat", False))
+        problems = study.hypothesis_problems(design.weights()["contrast"].values.tolist(), ESTIMATES)
+        refuse_any(f"{files['study.toml'].path} cannot be used with these pairs:", problems)
+        return design.keep_sides({})
 
     def keep_sides(self, kept: dict[str, str]) -> Design:
         """The table's own split comes before an ancestor's."""
@@ -127,6 +131,14 @@ class Design:
         scaled = {OVERALL: np.full(len(strata), np.nan)} | {name: own / abs(own).sum() for name, own in weights.items()}
         array = xr.DataArray([*scaled.values()], {"contrast": [*scaled], "stratum": strata})
         return labelled(array, "weight of each construction; NaN where every pair of a family counts alike")
+
+    def families_with(self, contrast: str) -> int:
+        """How many confirmation families have every construction that it needs."""
+        needed = {key for key, weight in self.study.contrasts.get(contrast, {contrast: 1}).items() if weight}
+        held: dict[str, set[str]] = {}
+        for pair in self.side("confirmation"):
+            held.setdefault(pair.family, {OVERALL}).add(pair.construction)
+        return sum(needed <= own for own in held.values())
 
 
 def regions_of(pairs: Sequence[Pair]) -> list[str]:

@@ -41,10 +41,7 @@ def _warnings(design: Design) -> Iterator[str]:
     gated = {pair.construction for pair in design.side("development")}
     if ungated := [name for name in design.constructions if name not in gated]:
         yield f"Warning: no development family has {', '.join(ungated)}, so the gate does not test that"
-    held: dict[str, set[str]] = {}
-    for pair in design.side("confirmation"):
-        held.setdefault(pair.family, set()).add(pair.construction)
     for name in design.weights()["contrast"].values:
-        needed = {key for key, weight in design.study.contrasts.get(name, {}).items() if weight}
-        if needed and sum(needed <= own for own in held.values()) < 2:
+        planned = name in design.study.contrasts or name in [own.contrast for own in design.study.hypotheses.values()]
+        if planned and design.families_with(name) < 2:
             yield f"Warning: {name} gets no interval, as under two confirmation families have all its constructions"

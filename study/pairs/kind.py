@@ -23,6 +23,7 @@ from ..record.kind import Gated, Kind, Stage
 from ..record.source import digest
 from . import causalgym, deviations, measure, prompts
 from .design import SHIPPED, TABLE, Design, regions_of
+from .plan import plan
 from .table import Pair
 
 if TYPE_CHECKING:
@@ -175,6 +176,8 @@ PAIRS = Kind(
     gated=Gated(
         families=_families,
         site=lambda design, _: [*map(str, design.sites)],
+        families_with=Design.families_with,
+        plan=plan,
         keep_sides=Design.keep_sides,
         warnings=lambda _: [],
         confirmation=_confirmation,

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from patchstudy.analysis import hypotheses
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.pairs import effects
 from patchstudy.analysis.pairs.effects import CONDITIONS, DIRECTIONS, KINDS
@@ -287,7 +288,7 @@ def _with_effects(design: Design, items: list[Item], dataset: xr.Dataset) -> xr.
 
 def _with_columns(dataset: xr.Dataset, items: list[Item]) -> xr.Dataset:
     """The table's other columns. One whose name a result or its export uses is renamed."""
-    taken = {*dataset.variables, "model", "protocol", "evidence", "deviations", "run"}
+    taken = {*dataset.variables, "model", "protocol", "evidence", "deviations", "run", *hypotheses.NAMES}
     for name in items[0].pair.others:
         values = np.array([item.pair.others[name] for item in items], object)
         while name in taken:

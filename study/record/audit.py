@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from patchstudy.analysis import ResultError
+from patchstudy.analysis import ResultError, hypotheses
 from patchstudy.analysis.cells import CHECKS
-from patchstudy.analysis.history import Published, Started
+from patchstudy.analysis.history import Published, Registered, Started
 from patchstudy.analysis.results import result_type
+from patchstudy.analysis.runs import PREREGISTRATION
 
 from ..errors import Refusal, refuse_any
 from . import source
@@ -19,13 +20,17 @@ from .kind import D, Kind
 def audit(kind: Kind[D], folder: RunFolder) -> list[str]:
     """A line for each check. Refuses if any fails."""
     checks: dict[str, Callable[[], list[str]]] = {
-        "the record, frozen files, results and history match their hashes": partial(_files, kind, folder),
+        "the record, frozen files, results and history match their hashes": partial(folder.problems, kind),
         "the source snapshots match their hashes": partial(_sources, folder),
     }
     for name in folder.results:
         checks[f"{name}.nc follows from its raw scores, within its tolerances"] = partial(_result, folder, name)
     if kind.audit:
         checks["the results' cells and settings are the frozen study's"] = partial(_design, kind, folder)
+    if "confirmation" in folder.results:
+        checks["any verdicts follow from the frozen hypotheses and the scores"] = partial(_verdicts, kind, folder)
+    if folder.events.of(Registered) or (folder.path / PREREGISTRATION).exists():
+        checks[f"{PREREGISTRATION} came before any inference, and the results name it"] = partial(_registered, folder)
     if kind.gated:
         checks["the gate came before any confirmation inference"] = partial(_order, folder)
     lines, problems = [], []
@@ -40,12 +45,6 @@ def audit(kind: Kind[D], folder: RunFolder) -> list[str]:
         problems += found
     refuse_any(f"The audit of {folder.path} failed:", problems, lines)
     return [*lines, f"The audit passed ({folder.state})."]
-
-
-def _files(kind: Kind[D], folder: RunFolder) -> list[str]:
-    unfinished = [name for name in folder.unrecorded(kind) if folder.events.of(Started, name)]
-    again = "is there, but the history does not say that it was finished: run its command again"
-    return folder.damage(kind) + [f"{name}.nc {again}" for name in unfinished]
 
 
 def _sources(folder: RunFolder) -> list[str]:
@@ -71,6 +70,23 @@ def _design(kind: Kind[D], folder: RunFolder) -> list[str]:
     assert kind.audit
     design = folder.design(kind)
     return [f"{name}.nc: {problem}" for name in folder.results for problem in kind.audit(design, name, folder[name])]
+
+
+def _verdicts(kind: Kind[D], folder: RunFolder) -> list[str]:
+    problems = hypotheses.problems(folder["confirmation"], folder.design(kind).study.stated)
+    return [f"confirmation.nc: {problem}" for problem in problems]
+
+
+def _registered(folder: RunFolder) -> list[str]:
+    if not folder.preregistration:
+        return [f"{PREREGISTRATION} is not in the history, so nothing ties it to this run"]
+    first = next(event for event in folder.events if isinstance(event, Registered | Started))
+    problems = [f"inference started before {PREREGISTRATION} was written"] * isinstance(first, Started)
+    return problems + [
+        f"{name}.nc does not name this {PREREGISTRATION}"
+        for name in folder.results
+        if folder[name].attrs.get("preregistration") != folder.preregistration.sha256
+    ]
 
 
 def _order(folder: RunFolder) -> list[str]:

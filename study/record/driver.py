@@ -9,9 +9,10 @@ from typing import Any
 
 import xarray as xr
 
-from patchstudy.analysis import Run
+from patchstudy.analysis import Run, hypotheses
 from patchstudy.analysis.history import Observed, Published, Started
 from patchstudy.analysis.results import result_type
+from patchstudy.analysis.stamps import DRY_RUN
 
 from .. import progress
 from ..errors import Refusal, refuse_any
@@ -25,7 +26,6 @@ from .folder import RunFolder
 from .kind import D, Stage
 from .limit import time_limit
 from .parts import Parts
-from .register import DRY_RUN
 from .sightings import tell_ancestors
 from .stamp import after_earlier_models, stamp, with_provenance
 from .start import Opened
@@ -66,7 +66,9 @@ def _run(run: Opened[D], stage: Stage[D], model: Model, name: str) -> None:
             progress.note(evidence.forecast(run, model))
         dataset = stage.measure(run.design, scorer)
         level, deviations = evidence.judge(run, stage, model, judged)  # another run may have looked meanwhile
-        _publish(run, name, model, stamp(dataset, run.folder, name, scorer, level, deviations))
+        dataset = stamp(dataset, run.folder, name, scorer, level, deviations)
+        stated = run.design.study.stated if stage.evidence == "confirmatory" else {}
+        _publish(run, name, model, hypotheses.with_verdicts(dataset, stated))
 
 
 @contextmanager

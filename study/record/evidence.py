@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from patchstudy.analysis.history import Judged, Published
+from patchstudy.analysis.stamps import evidence
 
 from ..measure.models import LoadedModel, Model
 from .folder import RunFolder
@@ -131,7 +132,7 @@ def forecast(run: Draft[D], model: Model) -> str:
     folder = run.folder
     gates = {event.model: event.passed for event in folder.events.of(Published, "development")}
     if gates.get(model.name) and folder.events.finished("confirmation"):
-        return f"The confirmation on {model.name} has run, and is stamped {folder['confirmation'].attrs['evidence']}."
+        return f"The confirmation on {model.name} has run, and is stamped {evidence(folder['confirmation'].attrs)}."
     if model.name in gates:
         opening = (
             f"{'A' if gates[model.name] else 'Had the gate passed, a'} confirmation on {model.name} would be stamped"
@@ -153,7 +154,7 @@ def _sentence(opening: str, verdict: Verdict, model: Model) -> str:
     if verdict.against:
         return f"{opening} exploratory, for this reason: {joined(verdict.against)}."
     return (
-        f"{opening} confirmatory{', as a dry run' * model.is_rehearsal}, since no ancestor, and no other study of this "
+        f"{opening} confirmatory{' (a rehearsal)' * model.is_rehearsal}, since no ancestor, and no other study of this "
         f"model beside it, has scored its families{'; it would disclose that ' * bool(verdict.disclosed)}"
         f"{joined(verdict.disclosed)}."
     )

@@ -17,7 +17,7 @@ import xarray as xr
 
 from patchstudy.analysis.history import Disclosed, Ended, Event, Frozen, Published, Started
 from patchstudy.analysis.registration import Registration
-from patchstudy.analysis.runs import HISTORY, RECORD, Run, sha256
+from patchstudy.analysis.runs import HISTORY, PREREGISTRATION, RECORD, Run, sha256
 from patchstudy.traces.source import Source
 
 from ..errors import Refusal, refuse_any
@@ -85,11 +85,6 @@ def freeze(path: Path, files: dict[str, TextFile], registration: Registration) -
 
 class RunFolder(Run):
     """A run that can be added to."""
-
-    @property
-    def id(self) -> str:
-        """The hash of its record, which no move or copy changes."""
-        return next((event.record for event in self.events.of(Frozen)), "")
 
     @cached_property
     def frozen(self) -> dict[str, TextFile]:
@@ -179,6 +174,12 @@ class RunFolder(Run):
         )
         return self
 
+    def problems(self, kind: Kind[D]) -> list[str]:
+        """Its damage, and any result that a kill kept out of the history."""
+        unfinished = [name for name in self.unrecorded(kind) if self.events.of(Started, name)]
+        again = "is there, but the history does not say that it was finished: run its command again"
+        return self.damage(kind) + [f"{name}.nc {again}" for name in unfinished]
+
     def damage(self, kind: Kind[D]) -> list[str]:
         """What has changed in the folder since it was written."""
         problems, previous = [], ""
@@ -191,6 +192,8 @@ class RunFolder(Run):
         if len(self.events.of(Frozen)) != 1 or not _has_hash(self.path / RECORD, self.id):
             problems.append(f"{RECORD} has changed since it was frozen")
         problems += [f"frozen/{name} is missing or has changed since it was frozen" for name in self.altered_inputs()]
+        if self.preregistration and not _has_hash(self.path / PREREGISTRATION, self.preregistration.sha256):
+            problems.append(f"{PREREGISTRATION} is missing or has changed. The original is also in frozen/")
         for name in self.unrecorded(kind):
             if not self.events.of(Started, name):  # or else a kill fell between the file and its event
                 problems.append(

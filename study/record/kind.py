@@ -53,6 +53,8 @@ class Gated(Generic[D]):
     # The `development` or the `confirmation` families by name. Two are the same if any of their keys is.
     families: Callable[[D, str], dict[str, list[str]]]
     site: Callable[[D, int | None], Any]  # as JSON, for a model of so many blocks if that is known
+    families_with: Callable[[D, str], int]  # how many confirmation families have this contrast
+    plan: Callable[[D, Mapping[str, int]], Iterable[Part]]  # in words, given each model's number of blocks
     keep_sides: Callable[[D, dict[str, str]], D]  # the design, with its ancestors' families where they had them
     warnings: Callable[[xr.Dataset], list[str]]  # about a gate's result, which amendments inherit
     confirmation: Callable[[D], Stage[D]]

@@ -9,6 +9,7 @@ from typing import Any
 
 from patchstudy.analysis.registration import FrozenModel, Registration
 from patchstudy.analysis.runs import sha256
+from patchstudy.analysis.stamps import ANOTHER_STUDY, DRY_RUN
 
 from ..inputs.files import TextFile
 from ..measure.models import Model
@@ -16,8 +17,6 @@ from ..measure.options import Options
 from . import changes, lineage, paths, source
 from .kind import D, Design, Kind
 from .source import digest
-
-DRY_RUN = "Another model: the rehearsal. This is a dry run, and no evidence about language models"
 
 
 def register(
@@ -28,10 +27,13 @@ def register(
     ladder: list[Model],
     options: Options,
     run: Path,
+    panel: dict[str, str],
 ) -> Registration:
     protocol, deviations = _departures(kind, design, ladder)
     if amendment := lineage.amendment(kind, files, design, ladder, run):
         deviations += [*amendment.inherited, lineage.amendment_line(amendment.parent, amendment.reason)]
+    if panel:
+        deviations.append(f"One of {len(panel)} models named together for this study: {', '.join(panel)}")
     return Registration(
         nonce=secrets.token_hex(8),
         kind=kind.name,
@@ -42,6 +44,7 @@ def register(
         lineage=amendment,
         origins={name: paths.hint(file.path, run) for name, file in files.items() if not kind.ships(file.path)},
         models=[_frozen(model, run, "chat" in choices) for model in ladder],
+        panel=panel,
         settings=options.settings,
         files={name: sha256(file.data) for name, file in files.items()},
         source=source.current(),
@@ -75,7 +78,7 @@ def _departures(kind: Kind[D], design: D, ladder: list[Model]) -> tuple[str, lis
     if settings:
         if re.sub(r"\W", "", name.casefold()) == re.sub(r"\W", "", shipped.study.name.casefold()):
             name = f"custom study {digest(design.study.flat())[:6]}"
-        deviations.append(f"Another study, not {shipped.study.name}: {'; '.join(settings)}")
+        deviations.append(f"{ANOTHER_STUDY} {shipped.study.name}: {'; '.join(settings)}")
     deviations += [f"Other materials: the {changed} are not the shipped ones" for changed in materials]
     for index, model in enumerate(ladder):
         own = {model.source.location, f"{model.source.location}@{model.source.revision}"}

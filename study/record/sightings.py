@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -13,6 +14,7 @@ from patchstudy.analysis.history import Attempt, Observed
 from patchstudy.analysis.registration import Registration
 
 from ..errors import Refusal
+from ..inputs.settings import Settings
 from ..inputs.split import SIDES
 from . import paths, storage
 from .folder import RunFolder, is_run
@@ -20,7 +22,8 @@ from .kind import D, Kind
 from .source import digest
 
 CHILDREN = "amendments"  # in a run folder: a hint of where each run that amends it lies
-_INCIDENTAL = ("name", "time_limit_minutes", "models", "tolerances", "site", "sites")  # added as they resolve
+# The sites are added as they resolve.
+_INCIDENTAL = ("name", "question", "time_limit_minutes", "models", "tolerances", "site", "sites")
 _COMMANDS = {"exploration": "explore", "map": "map"}
 
 
@@ -38,10 +41,14 @@ class Sighting(BaseModel):
     patched: list[str] = []  # the commands that patched its development families
 
 
+def what_is_tested(study: Settings) -> dict[str, Any]:
+    return {key: value for key, value in study.flat().items() if key.split(".")[0] not in _INCIDENTAL}
+
+
 def study_key(kind: Kind[D], design: D, registration: Registration, blocks: int | None) -> str:
     """The same for two runs that test the same thing at the same site, whatever they are called."""
     assert kind.gated
-    settings = {key: value for key, value in design.study.flat().items() if key.split(".")[0] not in _INCIDENTAL}
+    settings = what_is_tested(design.study)
     sides = [sorted(kind.gated.families(design, side)) for side in SIDES]
     return digest([settings, design.materials, registration.choices, sides, kind.gated.site(design, blocks)])
 

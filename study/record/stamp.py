@@ -34,6 +34,8 @@ def stamp(
     ended = [each.ended for each in attempts if each.ended and each.ended.outcome != "finished"]
     evidence = "exploratory" if any(event.reduced for event in observed) else evidence
     stamped = with_provenance(dataset, scorer, folder.registration.protocol, evidence, deviations)
+    if folder.preregistration:
+        stamped.attrs["preregistration"] = folder.preregistration.sha256
     return stamped.assign_attrs(reruns="; ".join(f"{event.stage}, {event.outcome}" for event in ended) or "none")
 
 

@@ -36,6 +36,7 @@ class Request:
     files: dict[str, Path] = field(default_factory=dict)
     choices: dict[str, Any] = field(default_factory=dict)
     options: Options = field(default_factory=Options)
+    panel: dict[str, str] = field(default_factory=dict)  # as in the record
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def look_up(kind: Kind[D], request: Request) -> Draft[D]:
     choices = kind.settled(inherited | request.choices)
     design, options = kind.parse(files, choices), request.options
     ladder = _ladder(kind, design, request)
-    registration = register(kind, files, choices, design, ladder, options, request.run or RUNS / "new")
+    registration = register(kind, files, choices, design, ladder, options, request.run or RUNS / "new", request.panel)
     design = kind.design(files, registration)
     path = request.run or RUNS / default_name(registration, design, ladder, options)
     if is_run(path):  # the same content under the same name, wherever the files now lie
@@ -98,11 +99,15 @@ def _refuse_foreign(kind: Kind[D], request: Request) -> None:
 
 
 def begin(kind: Kind[D], request: Request, later: Sequence[Stage[D]] = ()) -> Opened[D]:
-    """Continue the requested run, or check all that can be checked, `later` stages too, and freeze a new one."""
-    run = look_up(kind, request)
+    return commit(look_up(kind, request), later, runs_here=True)
+
+
+def commit(run: Draft[D], later: Sequence[Stage[D]], runs_here: bool) -> Opened[D]:
+    """Continue the run, or check all that can be checked, `later` stages too, and freeze it."""
+    kind = run.kind
     if not isinstance(run, Opened):
-        _preflight(run, later)
-        run = _opened(kind, freeze(run.path, run.files, run.registration), run.ladder, request, set(run.ladder))
+        check(run, later, runs_here)
+        run = _opened(kind, freeze(run.path, run.files, run.registration), run.ladder, run.request, set(run.ladder))
     for link in (LATEST, LATEST_GATE) if kind.gated else (LATEST,):
         try:
             paths.point(link, run.path)
@@ -142,9 +147,11 @@ def _with_alternatives(kind: Kind[D], error: EngineError) -> EngineError:
     return EngineError(f"{error}\nNo other model is ever substituted. These work on a laptop:\n{kind.laptop}")
 
 
-def _preflight(run: Draft[D], later: Sequence[Stage[D]]) -> None:
+def check(run: Draft[D], later: Sequence[Stage[D]], runs_here: bool) -> None:
+    """A study may be registered on a machine that is too small to run it."""
     try:
-        loading.require_memory(run.ladder[0], run.options)
+        if runs_here:
+            loading.require_memory(run.ladder[0], run.options)
     except EngineError as error:
         raise error if run.request.models else _with_alternatives(run.kind, error) from None
     for model in run.ladder:
@@ -153,7 +160,7 @@ def _preflight(run: Draft[D], later: Sequence[Stage[D]]) -> None:
             stage.check(run.design, model.checkpoint())
         fits, sentence = loading.memory(model, run.options)
         if not fits:
-            progress.note(f"Warning: {sentence} If the ladder gets that far, it will have to be continued elsewhere.")
+            progress.note(f"Warning: {sentence} To use that model, the run will have to be continued elsewhere.")
 
 
 def reopen(kind: Kind[D], folder: RunFolder, request: Request) -> Opened[D]:

@@ -21,6 +21,7 @@ from ..record.kind import Gated, Kind, Stage
 from ..record.source import digest
 from . import measure, prompts
 from .design import Design, Family
+from .plan import plan
 
 if TYPE_CHECKING:
     from patchstudy.traces.checkpoint import Checkpoint
@@ -114,6 +115,8 @@ V4 = Kind(
     gated=Gated(
         families=_families,
         site=_site,
+        families_with=lambda design, _: len(design.side("confirmation")),
+        plan=plan,
         keep_sides=Design.keep_sides,
         warnings=bias_warnings,
         confirmation=lambda _: Stage("confirmation", measure.confirmation, "confirmatory"),

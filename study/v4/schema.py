@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 from pydantic import Field, field_validator
 
-from ..inputs.settings import FIELD, Section, Settings
+from ..inputs.settings import FIELD, Confirmable, Section
 from ..inputs.tables import column_name
 
 _SLOT = re.compile(r"(first|second)(?:_(.+))?")
@@ -72,7 +72,7 @@ class Seeds(Section):
     replicates: int = Field(ge=1_000, le=100_000)
 
 
-class Study(Settings):
+class Study(Confirmable):
     prompt: Wording
     questions: dict[str, str] = Field(min_length=1, max_length=16)
     constructions: dict[str, Construction] = Field(min_length=1, max_length=32)
@@ -129,7 +129,17 @@ class Study(Settings):
         return np.outer([signs.get(name, 0) for name in self.constructions], over_questions)
 
     def problems(self) -> list[str]:
-        return [*self._template_problems(), *self._site_problems(), *self._contrast_problems()]
+        return [
+            *self._template_problems(),
+            *self._site_problems(),
+            *self._contrast_problems(),
+            *self._verdict_problems(),
+        ]
+
+    def _verdict_problems(self) -> list[str]:
+        if self.hypotheses and re.sub(r"\W", "", self.name.casefold()) == "v4":
+            return ["V4 forbids binary claims, and gets no verdicts: delete the hypotheses, or give your study a name"]
+        return self.hypothesis_problems(self.contrasts, ["cross", "cross_minus_lexical", "cross_minus_random"])
 
     def _template_problems(self) -> list[str]:
         problems = []

@@ -1,0 +1,62 @@
+"""What each result on minimal pairs found, in a few sentences."""
+
+from __future__ import annotations
+
+import numpy as np
+import xarray as xr
+
+from .. import hypotheses
+from ..phrases import PEAK, amount, in_words, listed, peak, site_name, too_narrow
+from ..sections import Finding, Plot, frame
+from .effects import OVERALL
+
+_MOST_DRAWN = 6
+
+
+def development(dataset: xr.Dataset) -> Finding:
+    sentences = []
+    for model in dataset["model"].values:
+        own = dataset[["prompts", "prompts_correct", "prompts_required", "stratum_passed"]].sel(model=model)
+        rows = frame(own, "stratum")
+        right = f"{rows['prompts_correct'].sum()} of {rows['prompts'].sum()} prompts preferred their own answer"
+        short = [
+            f"“{row.stratum}” ({row.prompts_correct} of {row.prompts} prompts right; {row.prompts_required} needed)"
+            for row in rows[~rows["stratum_passed"]].itertuples()
+        ]
+        if short:
+            sentences.append(f"{model} failed the gate in {listed(short)}.")
+        else:
+            sentences.append(f"{model} passed the gate: {right}, with enough in every construction.")
+    caption = "Each prompt's margin. One to the right of zero prefers its own answer."
+    return Finding(sentences, Plot("pair_margins", caption, dataset.isel(model=[-1])))
+
+
+def patching(dataset: xr.Dataset) -> Finding:
+    own, sites = dataset.sel(contrast=OVERALL), dataset["site"].values.tolist()
+    cross, families = own.sel(estimate="cross"), own["families"].item()
+    control = f"random patch of the same size gave {amount(own.sel(estimate='random'))}."
+    share = cross["share_recovered"].item()
+    sentences = [
+        f"Patching {in_words(*sites)} changed the log odds of the donor's answer by "
+        f"{amount(cross, first=True)}, over {families} families.",
+        f"That is {share:.0%} of what the donor's whole prompt does, and a {control}"
+        if share >= 0 and np.isfinite(cross["share_recovered_low"])
+        else f"A {control}",
+        *hypotheses.sentences(dataset),
+    ]
+    drawn = slice(1 if dataset.sizes["contrast"] == 2 else _MOST_DRAWN)  # a lone construction repeats `overall`
+    shown = dataset.sel(estimate=["cross", "random"]).isel(contrast=drawn)
+    caption = "The patch and its control, with 95% intervals. Small points are families."
+    return Finding(sentences, Plot("forest", caption, shown), too_narrow(families))
+
+
+def patch_map(dataset: xr.Dataset) -> Finding:
+    cross = dataset[["effect_mean", "effect_low", "effect_high"]].sel(estimate="cross", contrast=OVERALL, drop=True)
+    at = peak(cross["effect_mean"])
+    place = [at[dim] for dim in ("region", "layer", "head") if dim in at]
+    sentences = [
+        f"Of {cross['effect_mean'].size} sites, {in_words(site_name(dataset, *place))} changed the log odds of "
+        f"the donor's answer most: by {amount(cross.sel(at), first=True)}.",
+    ]
+    shown = dataset.sel(contrast=[OVERALL], region=[at["region"]] if "head" in at else slice(None))
+    return Finding(sentences, Plot("map_heatmaps", "The cross patch's effect, block by block.", shown), [PEAK])

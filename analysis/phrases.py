@@ -1,0 +1,57 @@
+"""Numbers, lists and sites, as a sentence gives them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+PEAK = "A peak picked from many cells overstates its effect, and its interval makes no allowance for the search."
+
+
+def listed(items: Sequence[str], most: int = 4) -> str:
+    shown = [*items] if len(items) <= most else [*items[: most - 1], f"{len(items) - most + 1} more"]
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
+def numbers(*values: float) -> list[str]:
+    """To two decimals, or to three or four if all are small."""
+    digits = 2 + sum(np.nanmax([*np.abs(values), 0]) < limit for limit in (0.1, 0.01))
+    return [f"{value:z.{digits}f}".replace("-", "−") for value in values]
+
+
+def amount(cell: xr.Dataset, name: str = "effect", first: bool = False) -> str:
+    """A mean and its interval. The `first` in a finding says what they are."""
+    mean, low, high = numbers(*(cell[f"{name}_{end}"].item() for end in ("mean", "low", "high")))
+    if low == "nan":
+        return f"{mean}{' nats' * first} (no interval)"
+    return f"{mean} nats (95% interval {low} to {high})" if first else f"{mean} ({low} to {high})"
+
+
+def peak(means: xr.DataArray) -> dict[Any, Any]:
+    """The labels of the cell that lies furthest from zero."""
+    at = np.unravel_index(np.nanargmax(abs(means.values)), means.shape)
+    return {dim: means[dim].values.tolist()[index] for dim, index in zip(means.dims, at, strict=True)}
+
+
+def too_narrow(families: int) -> list[str]:
+    warning = f"With {families} families, bootstrap intervals are too narrow. The supplementary table has t intervals."
+    return [warning] if 1 < families < 12 else []
+
+
+def site_name(patch_map: xr.Dataset, region: str, *place: int) -> str:
+    """As `--site` takes it, from a map's region, layer and any head."""
+    part = {"attention": ".attention", "mlp": ".mlp"}.get(patch_map.attrs.get("patched", ""), "")
+    return f"{region}@{'.'.join(map(str, place))}{part}"
+
+
+def in_words(*sites: str) -> str:
+    by_region: dict[str, list[str]] = {}
+    for site in sites:
+        region, _, place = site.rpartition("@")
+        block, _, part = place.partition(".")
+        words = f"head {place}" if part.isdigit() else f"block {block}'s {part.replace('mlp', 'MLP') or 'output'}"
+        by_region.setdefault(region, []).append(words)
+    return listed([f"{listed(parts)} at “{region}”" for region, parts in by_region.items()])

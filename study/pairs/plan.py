@@ -1,0 +1,58 @@
+"""What a study of minimal pairs will do, in words, for its preregistration."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import pandas as pd
+
+from patchstudy.analysis.phrases import listed
+from patchstudy.analysis.sections import Heading, Part, Table
+
+from .design import Design, regions_of
+
+
+def plan(design: Design, _: Mapping[str, int]) -> Iterator[Part]:
+    study, families = design.study, {pair.family for pair in design.pairs}
+    yield Heading("Materials")
+    yield (
+        f"{len(design.pairs)} minimal pairs in {len(families)} families, with the regions "
+        f"{', '.join(regions_of(design.pairs))}. An answer scores as the sum of its tokens' log probabilities."
+        + " The pairs are model-written, and people have not validated them."
+        * bool(design.shipped)
+    )
+    firsts = {pair.construction: pair for pair in reversed(design.pairs)}
+    rows = [
+        (name, condition, prompt.text, firsts[name].answers[condition])
+        for name in design.constructions
+        for condition, prompt in firsts[name].prompts.items()
+    ]
+    columns = ["construction", "condition", "prompt", "answer"]
+    yield Table("examples", "The first pair of each construction", pd.DataFrame(rows, columns=columns))
+    yield Heading("Sites")
+    if sites := [*map(str, design.sites)]:
+        yield f"The confirmation patches {listed(sites, len(sites))}{', together' * (len(sites) > 1)}."
+    else:
+        yield "The sites will be chosen on the development families, and frozen before any other family is scored."
+    yield (
+        "A site is a region's last token at a zero-based block: its output or, after a point, its attention, its MLP "
+        "or one head. Each prompt receives the other's unpatched state there."
+    )
+    yield Heading("Gate")
+    yield (
+        f"In each construction, at least {100 * study.gate.fraction:g}% of the development prompts must prefer their "
+        "own answer. Ties fail. If no model passes, that is the result, and no confirmation family is scored."
+    )
+    yield Heading("Controls")
+    yield (
+        f"The identity patch, which must move no score by more than {study.tolerances.identity:g} nats, and a seeded "
+        "random direction, matched to the L2 norm of the change to the donor's state."
+    )
+    yield Heading("Analysis")
+    yield (
+        "The effect is the change in log p(donor's answer) − log p(recipient's answer), averaged over a family's pairs "
+        "and both directions, so a positive one is toward the donor. It is reported for each kind of patch, and for "
+        f"the cross patch less the random one, with a 95% percentile interval from {study.seeds.replicates:,} "
+        f"resamples of the families, seed {study.seeds.bootstrap}. The contrasts are "
+        f"{', '.join(design.weights()['contrast'].values)}."
+    )
