@@ -8,6 +8,7 @@ from .intervals import bootstrap, supplementary
 from .reshape import combine, tidy
 from .results import contrasts
 from .runs import Run, open_run
+from .surprisal.words import word_table
 from .v4.contrasts import accuracy, effects, flips
 from .v4.gate import diagnose, gate
 
@@ -25,4 +26,5 @@ __all__ = [
     "open_run",
     "supplementary",
     "tidy",
+    "word_table",
 ]

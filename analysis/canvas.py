@@ -73,6 +73,8 @@ class Canvas:
 
     def legend(self) -> None:
         handles, names = self.axes[0].get_legend_handles_labels()
+        if not names:
+            return
         if not self.is_own:
             self.axes[0].legend(handles, names, frameon=False)
             return

@@ -16,6 +16,7 @@ from .phrases import PEAK, amount, listed
 from .reshape import along_runs, names_of
 from .runs import Run
 from .sections import Finding, Heading, Notice, Part, Plot, Table
+from .surprisal.layout import without_grid
 
 _EFFECT = ["effect_mean", "effect_low", "effect_high"]
 _MOST_DRAWN = 6
@@ -25,7 +26,7 @@ _WHY = "Each run keeps its own stamp. No difference between models is tested."
 def compared(run: Run) -> xr.Dataset | None:
     """Its confirmation, or else its exploration, or the first result of a study without a gate."""
     if "development" not in run.results:
-        return run[run.results[0]]
+        return without_grid(run[run.results[0]])
     current = [name for name in run.results if name not in run.superseded()]
     return run.patching if any(name.startswith(("confirmation", "exploration")) for name in current) else None
 

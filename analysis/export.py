@@ -19,7 +19,7 @@ _PAGE_HEIGHT = 9  # inches
 
 
 def files(
-    run: Run, figure_format: str, widths: tuple[float, float], damage: Sequence[str]
+    run: Run, figure_format: str, widths: tuple[float, float], damage: Sequence[str], bits: bool
 ) -> Iterator[tuple[str, bytes]]:
     """The name and content of each exported file. `widths` are those of one column and of two."""
     parts = {name: [*describe(run[name], full=True)] for name in run.results}
@@ -33,14 +33,13 @@ def files(
             f"Protocol: {attrs['protocol']}. Model: {attrs['model']}. Evidence: {stamps.evidence(attrs)}. "
             f"Deviations: {'; '.join(map(stamps.brief, stamps.deviations(attrs))) or 'none'}."
         )
-        variables = [variable for variable in kind.exported if variable in dataset]
-        for variable in variables:
-            yield f"{name}-{variable}.csv", _csv(_tidy(dataset[variable]), stamp)
-        if kind.observations:
-            yield f"{name}-long.csv", _csv(_tidy(kind.observations(dataset).rename("effect")), stamp)
+        tables = {variable: _tidy(dataset[variable]) for variable in kind.exported if variable in dataset}
+        tables |= {"long": _tidy(kind.observations(dataset).rename("effect"))} if kind.observations else {}
+        tables |= kind.tables(dataset, bits)
+        yield from ((f"{name}-{stem}.csv", _csv(table, stamp)) for stem, table in tables.items())
         for part in parts[name]:
             if isinstance(part, Table):
-                yield f"{name}-{part.name}{'-summary' * (part.name in variables)}.csv", _csv(part.frame, stamp)
+                yield f"{name}-{part.name}{'-summary' * (part.name in tables)}.csv", _csv(part.frame, stamp)
                 if not part.folded:
                     yield f"{name}-{part.name}.tex", latex(part, note).encode()
                     yield f"{name}-{part.name}.md", markdown([part, note]).encode()
@@ -100,4 +99,5 @@ def _csv(table: pd.DataFrame, stamp: dict[str, str]) -> bytes:
         return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
     table = table.assign(**{key: value for key, value in stamp.items() if key not in table})
-    return table.map(inert).rename(columns=inert).to_csv(index=False).encode()
+    texts = {name: table[name].map(inert) for name in table.select_dtypes(exclude=["number", "bool"])}
+    return table.assign(**texts).rename(columns=inert).to_csv(index=False).encode()

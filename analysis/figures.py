@@ -6,7 +6,13 @@
 from .address.figures import depth_curves, transfer_maps
 from .comparison_figures import maps_by_depth, runs_forest
 from .pairs.figures import pair_margins
-from .surprisal.figures import garden_path_cost, region_surprisal, surprisal_patches
+from .surprisal.figures import (
+    garden_path_cost,
+    paradigm_accuracy,
+    region_surprisal,
+    surprisal_by_word,
+    surprisal_patches,
+)
 from .v4.figures import effects_by_cell, forest, gate_grid, gate_margins, map_heatmaps
 
 __all__ = [
@@ -19,8 +25,10 @@ __all__ = [
     "map_heatmaps",
     "maps_by_depth",
     "pair_margins",
+    "paradigm_accuracy",
     "region_surprisal",
     "runs_forest",
+    "surprisal_by_word",
     "surprisal_patches",
     "transfer_maps",
 ]

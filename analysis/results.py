@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import pandas as pd
 import xarray as xr
 
 from . import hypotheses
@@ -20,6 +21,7 @@ from .sections import Finding, Methods, Part, stamp
 from .surprisal import findings as surprisal_findings
 from .surprisal import measures as surprisal_measures
 from .surprisal import sections as surprisal_sections
+from .surprisal import words as surprisal_words
 from .v4 import contrasts as v4_contrasts
 from .v4 import findings as v4_findings
 from .v4 import sections as v4_sections
@@ -33,6 +35,7 @@ class ResultType:
     exported: tuple[str, ...]  # the variables that `export` writes as CSV
     finding: Callable[[xr.Dataset], Finding] = lambda _: Finding([])
     observations: Callable[[xr.Dataset], xr.DataArray] | None = None  # the effect of each patch, for a mixed model
+    tables: Callable[[xr.Dataset, bool], dict[str, pd.DataFrame]] = lambda *_: {}  # any others, given `--bits`
 
 
 _PATCHED, _GATED = ("baseline_logp", "patched_logp", "family_effect"), ("baseline_logp", "margin")
@@ -64,8 +67,9 @@ RESULTS = {
     "surprisal": ResultType(
         surprisal_sections.words,
         surprisal_measures.verify_words,
-        ("critical_surprisal", "cost", "word_surprisal", "region_surprisal"),
+        ("region_surprisal", "prediction_holds"),
         surprisal_findings.words,
+        tables=surprisal_words.tables,
     ),
     "surprisal_patches": ResultType(
         surprisal_sections.patches,

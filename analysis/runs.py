@@ -16,6 +16,7 @@ from .cells import ResultError
 from .history import Ended, Frozen, History, Published, Registered, Started
 from .registration import FORMAT_VERSION, Registration
 from .stamps import evidence
+from .surprisal import upgrade
 
 RECORD, HISTORY, PREREGISTRATION = "record.json", "history.jsonl", "preregistration.md"
 
@@ -82,8 +83,9 @@ class Run:
         key = name, self.events.of(Published, name)[-1].sha256  # a ladder adds to its gate's result
         if key not in self._loaded:
             try:
-                self._loaded[key] = with_t1_relabelled(xr.load_dataset(self.path / f"{name}.nc", engine="netcdf4"))
-            except (OSError, ValueError, RuntimeError):
+                stored = xr.load_dataset(self.path / f"{name}.nc", engine="netcdf4")
+                self._loaded[key] = upgrade.whole(with_t1_relabelled(stored))
+            except (OSError, ValueError, RuntimeError, KeyError, IndexError):
                 raise self._damaged(f"{name}.nc") from None
         return self._loaded[key]
 

@@ -43,11 +43,16 @@ def thrice(work: Callable[[], Any], engine: Engine) -> tuple[Row, Any]:
 
 
 def saving_scorer(
-    kind: Kind[Any], files: dict[str, Any], engine: Engine, batch_size: int | None, scratch: Path
+    kind: Kind[Any],
+    files: dict[str, Any],
+    engine: Engine,
+    batch_size: int | None,
+    scratch: Path,
+    choices: dict[str, Any] | None = None,
 ) -> Scorer:
     model, options = Model("bench", engine.checkpoint.source), Options(batch_size=batch_size)
-    design, path = kind.parse(files, {}), Path(tempfile.mkdtemp(dir=scratch))
-    folder = freeze(path, files, register(kind, files, {}, design, [model], options, path, {}))
+    design, path = kind.parse(files, choices or {}), Path(tempfile.mkdtemp(dir=scratch))
+    folder = freeze(path, files, register(kind, files, choices or {}, design, [model], options, path, {}))
     parts = Parts(folder, "exploration", engine, lambda: None)
     return Scorer(model, engine, options, design.study.tolerances.model_dump(), parts)
 

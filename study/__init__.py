@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         report,
         run_address,
         run_surprisal,
+        word_surprisal,
     )
 
 __all__ = [
@@ -47,6 +48,7 @@ __all__ = [
     "report",
     "run_address",
     "run_surprisal",
+    "word_surprisal",
 ]
 
 

@@ -4,15 +4,16 @@
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import pandas as pd
 import xarray as xr
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from patchstudy.analysis import Run
+from patchstudy.analysis import Run, word_table
 from patchstudy.analysis.links import LATEST, LATEST_GATE
 from patchstudy.analysis.sections import ONE_COLUMN, TWO_COLUMNS
 
@@ -34,10 +35,12 @@ from .record.folder import RunFolder, is_run
 from .record.kind import Kind
 from .record.start import Opened, Request
 from .surprisal import kind as surprisal
+from .surprisal.items import COLUMN_FLAGS
 from .v4.kind import V4
 
 AnyRun = Run | Place
 Inches = Annotated[float, Field(ge=2.8, le=20)]
+Window = Annotated[int, Field(ge=2)]
 COMPARISON = Path("comparison")
 
 
@@ -294,22 +297,63 @@ def run_surprisal(
     patch: NonNegativeInt | Sequence[NonNegativeInt] | None = None,
     map: bool = False,
     words_before: PositiveInt | Sequence[PositiveInt] | None = None,
+    lines: bool | None = None,
+    sentence_column: str | Sequence[str] | None = None,
+    word_column: str | None = None,
+    group_column: str | Sequence[str] | None = None,
+    region_column: str | Sequence[str] | None = None,
+    window: Window | None = None,
+    stride: PositiveInt | None = None,
     latest: bool = False,
     **options: Any,
 ) -> Run:
-    """Score sentences word by word, and give the garden-path cost. `patch` or `map` adds patches."""
+    """Score texts word by word on each model, with any costs, regions or accuracy. `patch` or `map` adds patches."""
     choices = {
         "bos": bos,
         "leading_space": leading_space,
         "ambiguous": ambiguous,
         "unambiguous": unambiguous,
         "critical_region": critical_region,
+        "lines": lines,
+        "window": window,
+        "stride": stride,
     }
+    columns = zip(COLUMN_FLAGS, (sentence_column, word_column, group_column, region_column), strict=True)
+    choices = surprisal.with_layout(
+        path(items) if items else None, choices | {flag: several(names) or None for flag, names in columns}
+    )
     later = surprisal.patches(several(patch), map, several(words_before))
     request = calls.request(run, model, None, options, {"items": items}, choices)
     opened = start.begin(surprisal.SURPRISAL, request, later)
-    found = driver.first_stage(opened)
-    return driver.drive(opened, later[0], opened.ladder[0]) if later else found
+    found = [
+        driver.first_stage(opened),
+        *(driver.drive(opened, stage, each) for stage in later for each in opened.ladder),
+    ]
+    return found[-1]
+
+
+@public
+def word_surprisal(
+    model: Any,
+    sentences: str | Iterable[str],
+    *,
+    leading_space: bool = False,
+    bos: bool = True,
+    window: Window | None = None,
+    stride: PositiveInt | None = None,
+    bits: bool = False,
+    **options: Any,
+) -> pd.DataFrame:
+    """The word table of these sentences or passages, on one model or each of several. Nothing is saved."""
+    choices = {"bos": bos, "leading_space": leading_space, "window": window, "stride": stride}
+    request = calls.request(None, model, None, options, choices=choices)
+    design = surprisal.of_sentences([sentences] if isinstance(sentences, str) else [*sentences], request.choices)
+    if not (models := [Model.named(each) for each in request.models]):
+        raise Refusal("word_surprisal needs a model: a hub id, a folder, or what load_model gave.")
+    found = [
+        driver.unrecorded(design, surprisal.SURPRISAL.first, each, request.options) for each in start.told_apart(models)
+    ]
+    return pd.concat([word_table(own, bits=bits) for own in found], ignore_index=True)
 
 
 @public
@@ -350,11 +394,12 @@ def export(
     figures: Literal["pdf", "svg"] = "pdf",
     column_width: Inches = ONE_COLUMN,
     text_width: Inches = TWO_COLUMNS,
+    bits: bool = False,
 ) -> list[Path]:
     """Write results.md and methods.md, tables as CSV, LaTeX and Markdown, and figures. Gives their paths."""
     folder = _folder(run)
     out = path(out) if out else folder.path / "export"
-    return outputs.export(folder, out, figures, (column_width, text_width), folder.problems(kind_of(folder)))
+    return outputs.export(folder, out, figures, (column_width, text_width), folder.problems(kind_of(folder)), bits)
 
 
 @public

@@ -44,7 +44,9 @@ def report(run: Run, out: Path, damage: list[str]) -> Path:
     return file
 
 
-def export(run: Run, out: Path, figure_format: str, widths: tuple[float, float], damage: list[str]) -> list[Path]:
+def export(
+    run: Run, out: Path, figure_format: str, widths: tuple[float, float], damage: list[str], bits: bool
+) -> list[Path]:
     from patchstudy.analysis.export import files
 
     if altered := run.altered():
@@ -52,7 +54,7 @@ def export(run: Run, out: Path, figure_format: str, widths: tuple[float, float],
     if not run.results:
         raise Refusal(f"{run.path} has no result yet. Run the same command again to continue it.")
     written = []
-    for name, data in files(run, figure_format, widths, damage):
+    for name, data in files(run, figure_format, widths, damage, bits):
         storage.write(out / name, data)
         written.append(out / name)
     return written

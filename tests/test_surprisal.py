@@ -103,7 +103,7 @@ def test_a_suite_by_region_and_as_pairs(model):
         (PAIRS.replace("b,NPZ", "a,NPZ"), "row 3 repeats"),
         (PAIRS.replace("b,NPZ", "b,npz"), "differ only in letter case"),
         (
-            "item,condition,disambPositionUnamb,unambiguous,disambPositionAmb,ambiguous\n1,X,2,a b c,3,a b c",
+            "item,condition,disambPositionUnamb,unambiguous,disambPositionAmb,ambiguous\n1,X,2,a b c,3,d b c",
             "'c' in one",
         ),
         (suite().replace('"comma"', '"bare"', 1), "needs each of the conditions"),

@@ -122,7 +122,7 @@ def word_tokenizer(texts, pattern=r" ?\w+|\W"):
     words = sorted({word for text in texts for word, _ in splitter.pre_tokenize_str(text)})
     vocabulary = {word: index for index, word in enumerate(["<unk>", "<eos>", "<bos>", *words])}
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
-    core.pre_tokenizer = splitter
+    core.pre_tokenizer, core.decoder = splitter, tokenizers.decoders.Fuse()
     core.post_processor = tokenizers.processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 2)])
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<bos>", unk_token="<unk>")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -34,6 +35,12 @@ class Checkpoint:
     def memory(self) -> float:
         """Bytes for the float32 weights, and an allowance for activations and the runtime."""
         return 4 * self.parameters * 1.05 + 1e9
+
+    @cached_property
+    def word_starts(self) -> torch.Tensor:
+        """The tokens that begin with a space, as byte-level, SentencePiece and plain vocabularies write one."""
+        tokens = [token for piece, token in self.tokenizer.get_vocab().items() if piece.startswith(("Ġ", "▁", " "))]
+        return torch.tensor(sorted(token for token in tokens if token < self.vocabulary), dtype=torch.long)
 
 
 @quiet_hub()

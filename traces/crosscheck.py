@@ -49,12 +49,14 @@ def sample(answers: dict[Query, Score], blocks: int, seed: int) -> tuple[Job, bo
 
 
 def difference(one: Score, other: Score) -> float:
-    """The largest difference in the log-probabilities and the KL that both scores have, in nats."""
+    """The largest difference in the log-probabilities, entropies and KL that both scores have, in nats."""
     gaps = [0.0]
     for first, second in ((one.totals, other.totals), (one.probes, other.probes)):
         gaps += [first[name] - second[name] for name in first.keys() & second.keys()]
     for name in one.candidates.keys() & other.candidates.keys():
         gaps += [a - b for a, b in zip(one.candidates[name], other.candidates[name], strict=False)]
+    if one.survey and other.survey:
+        gaps += np.subtract(one.survey, other.survey).ravel().tolist()
     if (a := one.summary) and (b := other.summary):
         gaps += [a.kl - b.kl, *np.subtract(a.top_logp, b.top_logp)]
         if a.top_tokens[0] != b.top_tokens[0]:  # which only a tie excuses

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from . import kernel, literal, tree
 from .checkpoint import Checkpoint
-from .job import EngineError, Job, Score
+from .job import EngineError, Job, Score, Survey
 
 # As a share of what a token does to its own position's scores. Routed experts reach 1e-5 by rounding.
 PROBE_LIMIT, REDUCED_PROBE_LIMIT = 1e-3, 0.1
@@ -78,6 +78,9 @@ class Engine:
                 "patch. A gate and surprisal work; for patches, use another model."
             )
         layout = {**model.layout, "dtype": "float64" if float64 else self.numerics.dtype}
+        if any(isinstance(read, Survey) for job in jobs for query in job.queries for read in query.reads):
+            ends = [token for token in [model.tokenizer.eos_token_id] if token is not None and token < model.vocabulary]
+            layout |= {"word_starts": model.word_starts, "text_ends": ends}
         # A server's sandbox puts all that we send on its first card, where a later block cannot use it.
         spread = backend.is_remote and "," in self.numerics.device
         if spread and any(e.site.component in ("attention", "mlp") for j in jobs for q in j.queries for e in q.edits):

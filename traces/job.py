@@ -7,6 +7,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 COMPONENTS = ("head", "attention", "mlp", "residual")
+# The log-probability of the prompt's next token (0 after its last), of any token that starts a word, of any other
+# token, and of the end of the text; and the entropy of the next token.
+SURVEYED = ("next", "word_start", "other", "end", "entropy")
 
 
 class EngineError(Exception):
@@ -145,7 +148,14 @@ class Capture:
     site: Site
 
 
-Read = Candidate | Probe | Odds | Distribution | Capture
+@dataclass(frozen=True, slots=True)
+class Survey:
+    """Read `SURVEYED` after each index of the prompt, from `start` on."""
+
+    start: int
+
+
+Read = Candidate | Probe | Odds | Distribution | Capture | Survey
 
 
 @dataclass(frozen=True, slots=True)
@@ -207,6 +217,7 @@ class Score:
     probes: dict[str, float] = field(default_factory=dict)  # and odds
     summary: Summary | None = None
     states: dict[Site, np.ndarray] = field(default_factory=dict)  # each (token, unit)
+    survey: list[list[float]] = field(default_factory=list)  # (index, SURVEYED)
     norms: list[float] = field(default_factory=list)  # ‖new state − own state‖ for each edit, after the write
     prefix_error: float = 0.0  # literal engine: the largest prompt-logit difference between candidates
 

@@ -112,7 +112,7 @@ def run_tree(model: Any, layout: dict[str, Any], plans: list[list[tuple[Forward,
 
 
 def _nothing() -> dict[str, Any]:
-    return {"logp": [], "summaries": [], "states": {}, "norms": {}, "prefix_error": 0.0}
+    return {"logp": [], "summaries": [], "surveys": [], "states": {}, "norms": {}, "prefix_error": 0.0}
 
 
 def _trace(model: Any, engine: Any, layout: dict[str, Any], forward: Forward, how: Any, memory: dict) -> dict:
@@ -135,7 +135,7 @@ def _literal(model: Any, layout: dict, forward: Forward, prefix: Prefix | None, 
             memory["prefix"] = own.clone()
         out["prefix_error"] = (own - memory["prefix"]).abs().max().item()
     if forward["reads"]["nodes"]:
-        _read(logits[forward["reads"]["nodes"]].float(), forward, memory["logits"], out)
+        _read(logits[forward["reads"]["nodes"]].float(), layout, forward, memory["logits"], out)
 
 
 def _tree(model: Any, layout: dict, forward: Forward, how: Branching, memory: dict, out: dict) -> None:
@@ -162,7 +162,7 @@ def _tree(model: Any, layout: dict, forward: Forward, how: Branching, memory: di
         return
     logits = _logits(model, layout, nodes)
     if nodes:
-        _read(logits.float(), forward, memory["logits"], out)
+        _read(logits.float(), layout, forward, memory["logits"], out)
 
 
 def _enter_tree(decoder: Any, layout: dict[str, Any], how: Branching, past: list) -> None:
@@ -274,13 +274,17 @@ def _patch(states: torch.Tensor, writes: list[Write], kept: dict) -> tuple[torch
     return patched, [math.hypot(*moved[start:end]) for start, end in itertools.pairwise([0, *ends])]
 
 
-def _read(logits: torch.Tensor, forward: Forward, kept: dict, out: dict) -> None:
+def _read(logits: torch.Tensor, layout: dict, forward: Forward, kept: dict, out: dict) -> None:
     """Reduce the logits where the model runs, so that only scores travel."""
     reads: Reads = forward["reads"]
     peak = logits.amax(dim=-1, keepdim=True)
     # In parts that stay in the processor's cache.
-    sums = [(part - top).exp_().sum(dim=-1) for part, top in zip(logits.split(8), peak.split(8), strict=True)]
-    total = torch.cat(sums).double().log() + peak[:, 0].double()
+    parts = (part - top for part, top in zip(logits.split(8), peak.split(8), strict=True))
+    if reads["surveyed"]:
+        sums, out["surveys"] = _survey(parts, logits, layout)
+    else:
+        sums = torch.cat([part.exp_().sum(dim=-1) for part in parts]).double()
+    total = sums.log() + peak[:, 0].double()
     rows, tokens = [row for row, _ in reads["targets"]], [token for _, token in reads["targets"]]
     out["logp"] = (logits[rows, tokens].double() - total[rows]).tolist()
     if not reads["summaries"]:
@@ -294,6 +298,23 @@ def _read(logits: torch.Tensor, forward: Forward, kept: dict, out: dict) -> None
     after, before = after.log_softmax(dim=-1), before.log_softmax(dim=-1)
     kl, top = (before.exp() * (before - after)).sum(dim=-1), after.topk(2)
     out["summaries"] = list(zip(top.indices.tolist(), top.values.tolist(), kl.tolist(), change.tolist(), strict=True))
+
+
+def _survey(parts: Any, logits: torch.Tensor, layout: dict) -> tuple[torch.Tensor, list[list[float]]]:
+    """From logits less their peak: each row's sum of exponentials, and the last four of `job.SURVEYED`."""
+    classes = torch.zeros_like(logits[:1]).repeat(3, 1)
+    classes[0, layout["word_starts"].to(logits.device)] = 1
+    classes[1] = 1 - classes[0]
+    classes[2, layout["text_ends"]] = 1
+    masses, moments = [], []
+    for part in parts:
+        weights = part.exp()
+        masses.append(torch.stack([(weights * own).sum(dim=-1) for own in classes], dim=-1))
+        moments.append(weights.mul_(part).sum(dim=-1))
+    mass, moment = torch.cat(masses).double(), torch.cat(moments).double()
+    sums = mass[:, 0] + mass[:, 1]
+    shares = (mass / sums[:, None]).clamp_min(1e-300).log()  # a tokenizer may have no token of a class
+    return sums, torch.cat([shares, (sums.log() - moment / sums)[:, None]], dim=-1).tolist()
 
 
 def _hidden(output: Any) -> torch.Tensor:

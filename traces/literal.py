@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .job import Candidate, Capture, Distribution, Job, Odds, Probe, Prompt, Query, Site, Span
+from .job import Candidate, Capture, Distribution, Job, Odds, Probe, Prompt, Query, Site, Span, Survey
 from .plan import Answer, Plan, Step, Widths, inputs
 from .wire import Prefix, Slot
 
@@ -42,6 +42,9 @@ class _Planner:
                     found.odds[name] = steps[0].target(last, token), steps[0].target(last, rival)
                 case Distribution():
                     found.summary = steps[0].summary(last, self.first[query.unpatched])
+                case Survey(start):
+                    following = [*query.prompt.tokens[start + 1 :], None]
+                    found.survey = [steps[0].survey(index, token) for index, token in enumerate(following, start)]
                 case Capture(site):
                     found.states[site] = [self.first[query.unpatched].send(site, index) for index in site.at]
         return found

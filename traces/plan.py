@@ -21,7 +21,7 @@ class Step:
 
     def __init__(self, number: int, inputs: dict[str, torch.Tensor], how: Prefix | Branching | None) -> None:
         self.number, self.how = number, how
-        self.reads = Reads(nodes=[], targets=[], summaries=[], normalised=False)
+        self.reads = Reads(nodes=[], targets=[], summaries=[], surveyed=False, normalised=False)
         self.forward = Forward(number=number, inputs=inputs, taps={}, reads=self.reads)
         self._rows: dict[int, int] = {}
         self._kept: set[tuple[Point, int]] = set()
@@ -37,6 +37,11 @@ class Step:
     def target(self, node: int, token: int, normalised: bool = True) -> Output:
         self.reads["normalised"] |= normalised
         return self.number, "logp", _append(self.reads["targets"], (self._row(node), token))
+
+    def survey(self, node: int, token: int | None) -> tuple[Output | None, Output]:
+        """Of the distribution at a node, with the score of the token that follows it, if one does."""
+        self.reads["surveyed"] = self.reads["normalised"] = True
+        return None if token is None else self.target(node, token), (self.number, "surveys", self._row(node))
 
     def summary(self, node: int, baseline: Step) -> Output:
         """Summarise the distribution at a node, against that node in an unpatched step of this shape."""
@@ -87,6 +92,7 @@ class Answer:
     odds: dict[str, tuple[Output, Output]] = field(default_factory=dict)
     summary: Output | None = None
     states: dict[Site, list[Output]] = field(default_factory=dict)
+    survey: list[tuple[Output | None, Output]] = field(default_factory=list)
     norms: list[Output] = field(default_factory=list)
     prefix_errors: list[Output] = field(default_factory=list)
 
@@ -103,6 +109,7 @@ class Answer:
             | {name: get(one) - get(other) for name, (one, other) in self.odds.items()},
             summary=Summary(*get(self.summary)) if self.summary else None,
             states={site: np.stack([*map(get, outputs)]) for site, outputs in self.states.items()},
+            survey=[[get(target) if target else 0.0, *get(rest)] for target, rest in self.survey],
             norms=[*map(get, self.norms)],
             prefix_error=max(map(get, self.prefix_errors), default=0.0),
         )
@@ -127,5 +134,6 @@ class Plan:
 
 def _finite(result: dict[str, Any]) -> bool:
     summaries = [(*top_logp, kl) for _, top_logp, kl, _ in result["summaries"]]
-    parts = [result["logp"], result["prefix_error"], summaries, *result["norms"].values(), *result["states"].values()]
+    parts = [result["logp"], result["prefix_error"], summaries, result["surveys"]]
+    parts += [*result["norms"].values(), *result["states"].values()]
     return all(np.isfinite(np.asarray(part)).all() for part in parts)

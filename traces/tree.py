@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .job import Candidate, Capture, Distribution, Edit, Job, Odds, Probe, Prompt, Query, Site, Span
+from .job import Candidate, Capture, Distribution, Edit, Job, Odds, Probe, Prompt, Query, Site, Span, Survey
 from .plan import Answer, Output, Plan, Step, Widths, inputs
 from .wire import Branching, Slot
 
@@ -229,6 +229,10 @@ class _Planner:
                 case Distribution():
                     step, at = locate(path[-1])
                     found.summary = step.summary(at, self.base if patched else step)
+                case Survey(start):
+                    following = [*query.prompt.tokens[start + 1 :], None]
+                    places = zip(map(locate, path[start:]), following, strict=True)
+                    found.survey = [step.survey(at, token) for (step, at), token in places]
                 case Capture(site):
                     found.states[site] = [step.send(site, at) for step, at in (self.home[path[i]] for i in site.at)]
         return found

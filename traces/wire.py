@@ -36,6 +36,7 @@ class Reads(TypedDict):
     nodes: list[int]
     targets: list[tuple[int, int]]  # (index into nodes, the token scored there)
     summaries: list[tuple[int, Slot]]  # (index into nodes, its unpatched twin)
+    surveyed: bool  # the last four of `job.SURVEYED` are wanted, at every node
     normalised: bool  # if not, only differences between targets are used
 
 

@@ -11,6 +11,8 @@ from matplotlib.figure import Figure
 
 from ..canvas import Canvas, Size, Where, allow_for_outliers, dots, style
 from ..fonts import labels, plain
+from .layout import each_model
+from .upgrade import whole
 
 
 def _series(axis: Any, at: np.ndarray, own: xr.Dataset, name: str, label: str, series: int | str) -> None:
@@ -19,32 +21,78 @@ def _series(axis: Any, at: np.ndarray, own: xr.Dataset, name: str, label: str, s
     axis.plot(at, own[f"{name}_mean"], markersize=3, linewidth=1, label=labels([label])[0], **look)
 
 
+def _short(model: str) -> str:
+    return model.rstrip("/").rpartition("/")[2]
+
+
+def _models(surprisal: xr.Dataset) -> dict[str, xr.Dataset]:
+    """By the shortest names that tell them apart."""
+    found = dict(each_model(whole(surprisal)))
+    return {_short(name): own for name, own in found.items()} if len({*map(_short, found)}) == len(found) else found
+
+
 def garden_path_cost(surprisal: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
     """The cost at the disambiguating word and the two after it, with a panel for each construction."""
     canvas = Canvas(surprisal, ax, size, surprisal.sizes["construction"], (1.2, 2), sharey=True)
-    offsets, cost = surprisal["offset"].values, surprisal["cost"].transpose("construction", "offset", "item")
+    offsets, models, samples = surprisal["offset"].values, _models(surprisal), []
     for axis, name in zip(canvas.axes, surprisal["construction"].values, strict=True):
         axis.axhline(0, color="grey", linewidth=0.8)
-        dots(axis, offsets + 0.12, cost.sel(construction=name), "grey")
-        _series(axis, offsets, surprisal.sel(construction=name), "cost", "mean", 0)
+        for index, (model, own) in enumerate(models.items()):
+            at = offsets + 0.6 * ((index + 0.5) / len(models) - 0.5)
+            costs = own["pair_cost"][own["pair_construction"] == name] if "pair_cost" in own else own["cost"].loc[name]
+            dots(axis, at + 0.12 / len(models), costs.T, style(index)["color"])
+            _series(axis, at, own.sel(construction=name), "cost", model, index)
+            samples += [*costs.T.values]
         axis.set(title=labels([name], canvas.letters - 4)[0], xticks=offsets)
         axis.set_xlabel(plain("words after the disambiguator", canvas.letters - 4))
     for axis in canvas.axes[:: canvas.columns]:
         axis.set_ylabel("garden-path cost (nats)")
-    allow_for_outliers(canvas.axes, "y", cost.values.reshape(-1, cost.sizes["item"]))
+    allow_for_outliers(canvas.axes, "y", samples)
+    if len(models) > 1:
+        canvas.legend()
     return canvas.done()
 
 
 def region_surprisal(surprisal: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
-    """A SyntaxGym suite's mean surprisal, by region and condition."""
-    places, conditions = np.arange(surprisal.sizes["region"]), surprisal["condition"].values
-    canvas = Canvas(surprisal, ax, size, 1, (3, 3))
+    """A suite's mean surprisal, by region and condition, with a panel for each model."""
+    places, conditions, models = np.arange(surprisal.sizes["region"]), surprisal["condition"].values, _models(surprisal)
+    canvas = Canvas(surprisal, ax, size, len(models), (3, 2.6), sharey=True)
+    for axis, (model, own) in zip(canvas.axes, models.items(), strict=True):
+        for index, name in enumerate(conditions):
+            shift = 0.3 * ((index + 0.5) / len(conditions) - 0.5)
+            _series(axis, places + shift, own.sel(condition=name), "region", name, index)
+        axis.set_xticks(places, labels(own["region"].values, 20), rotation=40, ha="right", rotation_mode="anchor")
+        axis.set(ylabel="surprisal (nats)", title=plain(model) * (len(models) > 1))
+    canvas.legend()
+    return canvas.done()
+
+
+def paradigm_accuracy(surprisal: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
+    """The share of minimal pairs whose good sentence is the likelier, by paradigm and model."""
+    rows, models = np.arange(surprisal.sizes["paradigm"]), _models(surprisal)
+    canvas = Canvas(surprisal, ax, size, 1, (3, max(0.4, 0.12 * len(models)) * len(rows) + 0.7))
     [axis] = canvas.axes
-    for index, name in enumerate(conditions):
-        shift = 0.3 * ((index + 0.5) / len(conditions) - 0.5)
-        _series(axis, places + shift, surprisal.sel(condition=name), "region", name, index)
-    axis.set_xticks(places, labels(surprisal["region"].values, 20), rotation=40, ha="right", rotation_mode="anchor")
-    axis.set(xlabel="region", ylabel="surprisal (nats)")
+    axis.axvline(0.5, color="grey", linewidth=0.8)
+    for index, (model, own) in enumerate(models.items()):
+        at, look = rows + 0.6 * ((index + 0.5) / len(models) - 0.5), style(index)
+        axis.hlines(at, own["paradigm_low"], own["paradigm_high"], color=look["color"], linewidth=1.6)
+        axis.plot(own["paradigm_mean"], at, linestyle="none", markersize=4, label=plain(model), **look)
+    axis.set_yticks(rows, labels(surprisal["paradigm"].values, canvas.letters // 3))
+    axis.set(xlabel="accuracy", xlim=(-0.02, 1.02), ylim=(len(rows) - 0.5, -0.5))
+    canvas.legend()
+    return canvas.done()
+
+
+def surprisal_by_word(surprisal: xr.Dataset, text: int = 0, *, ax: Where = None, size: Size = None) -> Figure:
+    """As many of one text's opening words as fit, with a line for each model."""
+    canvas = Canvas(surprisal, ax, size, 1, (3, 2.2))
+    [axis] = canvas.axes
+    for index, (model, own) in enumerate(_models(surprisal).items()):
+        rows = np.flatnonzero(own["row_text"] == text)[: int(4 * canvas.width)]
+        axis.plot(own["surprisal"][rows], markersize=3, linewidth=1, label=plain(model), **style(index))
+    names = [plain(word, 16, 1) for word in own["row_word"].values[rows]]
+    axis.set_xticks(range(len(rows)), names, rotation=50, ha="right", rotation_mode="anchor")
+    axis.set_ylabel("surprisal (nats)")
     canvas.legend()
     return canvas.done()
 

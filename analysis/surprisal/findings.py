@@ -2,32 +2,74 @@
 
 from __future__ import annotations
 
+import numpy as np
 import xarray as xr
 
-from ..phrases import PEAK, amount, listed, peak
+from ..phrases import PEAK, amount, listed, numbers, peak
 from ..sections import Finding, Plot
+from .layout import each_model
 
 _MOST_DRAWN = 3
 
 
 def words(dataset: xr.Dataset) -> Finding:
-    if "cost" not in dataset:
-        at = peak(dataset["region_mean"])
-        sentence = (
-            f"Over {dataset.sizes['item']} items, mean surprisal was highest in the region “{at['region']}” of the "
-            f"condition {at['condition']}: {amount(dataset.sel(at), 'region', first=True)}."
-        )
-        return Finding([sentence], Plot("region_surprisal", "Mean surprisal by region, with 95% intervals.", dataset))
+    models = dict(each_model(dataset))
+    if "pair" in dataset.dims:
+        sentence, shown = _cost, dataset.isel(construction=slice(_MOST_DRAWN))
+        plot = Plot("garden_path_cost", "Ambiguous less unambiguous surprisal. Small points are items.", shown)
+    elif "region_surprisal" in dataset:
+        sentence, plot = _region, Plot("region_surprisal", "Mean surprisal by region, with 95% intervals.", dataset)
+    elif "paradigm" in dataset.dims:
+        shown = dataset.isel(paradigm=slice(4 * _MOST_DRAWN))
+        sentence, plot = _accuracy, Plot("paradigm_accuracy", "Accuracy, with 95% intervals. Chance is 0.5.", shown)
+    else:
+        sentence, plot = _mean, Plot("surprisal_by_word", "The opening words of the first text.", dataset)
+    if len(models) > 1:
+        return Finding([f"On {name}, {sentence(own)}" for name, own in [*models.items()][:_MOST_DRAWN]], plot)
+    said = sentence(dataset)
+    if "pair" in dataset.dims and (first := dataset.isel(construction=0, offset=0))["corrected_cost_mean"].notnull():
+        corrected = f"{amount(first, 'corrected_cost')} in {first['construction'].item()}"
+        said += f" Corrected for where words end, it was {corrected}."
+    return Finding([said[0].upper() + said[1:]], plot)
+
+
+def _cost(own: xr.Dataset) -> str:
+    names = own["construction"].values
     costs = [
-        f"{amount(dataset.sel(construction=name, offset=0), 'cost', first=not index)} in {name}"
-        for index, name in enumerate(dataset["construction"].values)
+        f"{amount(own.sel(construction=name, offset=0), 'cost', first=not index)} in {name}"
+        for index, name in enumerate(names[:_MOST_DRAWN])
     ]
-    sentences = [
-        f"The garden-path cost at the disambiguating word was {listed(costs)}.",
-        "A positive cost means that the word was more surprising in the ambiguous sentence.",
-    ]
-    caption = "Ambiguous less unambiguous surprisal, with 95% intervals. Small points are items."
-    return Finding(sentences, Plot("garden_path_cost", caption, dataset.isel(construction=slice(_MOST_DRAWN))))
+    rest = f", the first {_MOST_DRAWN} of {len(names)} constructions" * (len(names) > _MOST_DRAWN)
+    return f"the garden-path cost at the disambiguating word was {listed(costs)}{rest}."
+
+
+def _share(own: xr.Dataset) -> str:
+    mean, low, high = (own[f"accuracy_{end}"].item() for end in ("mean", "low", "high"))
+    return f"{mean:.1%}" + ("" if np.isnan(low) else f" (95% interval {low:.1%} to {high:.1%})")
+
+
+def _region(own: xr.Dataset) -> str:
+    if "formula" in own:
+        return f"the suite's predictions held for {_share(own)} of its {own.sizes['item']} items."
+    if own["region_mean"].isnull().all():
+        return _mean(own)
+    at = peak(own["region_mean"])
+    return (
+        f"over {own.sizes['item']} items, surprisal was highest in the region “{at['region']}” of the condition "
+        f"{at['condition']}: {amount(own.sel(at), 'region', first=True)}."
+    )
+
+
+def _accuracy(own: xr.Dataset) -> str:
+    return f"the good sentence was the likelier in {_share(own)} of {own.sizes['judged']:,} pairs."
+
+
+def _mean(own: xr.Dataset) -> str:
+    plain, corrected = numbers(own["surprisal"].mean().item(), own["corrected_surprisal"].mean().item())
+    return (
+        f"the mean surprisal of {own['surprisal'].count().item():,} words was {plain} nats, or {corrected} when "
+        "corrected for where words end."
+    )
 
 
 def patches(dataset: xr.Dataset) -> Finding:

@@ -1,50 +1,126 @@
-"""Garden-path costs and patch effects, with intervals over items.
-
-A construction need not have every item. `present` says which it has, so that a lost score is still an error.
-"""
+"""Garden-path costs, regions, accuracies and patch effects, with intervals over items."""
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from ..cells import beyond, complete, disagreements, labelled
-from ..intervals import bootstrap
+from ..intervals import bootstrap, percentiles, resampled_means
 from ..patches import DIRECTIONS, norm_problems, recipient
+from . import layout, predictions
+from .layout import OFFSETS
 
-AMBIGUITY = ["ambiguous", "unambiguous"]
 KINDS = ["cross", "identity", "random"]
-OFFSETS = [0, 1, 2]
+METRICS: dict[str, Any] = {
+    "sum": np.sum,
+    "mean": np.mean,
+    "median": np.median,
+    "range": np.ptp,
+    "max": np.max,
+    "min": np.min,
+}
+_ENDS = {"mean": "mean over items", "low": "95% lower end", "high": "95% upper end"}
+_RECOMPUTED = "the value recomputed from the raw scores"
+
+
+def of_region(surprisal: np.ndarray, metric: str) -> float:
+    """From its tokens'. An empty region sums to 0, and has no other metric."""
+    return float(METRICS[metric](surprisal)) if len(surprisal) or metric == "sum" else np.nan
 
 
 def summarise(dataset: xr.Dataset) -> xr.Dataset:
+    """Of one model."""
     found = xr.Dataset()
-    if "word_surprisal" in dataset:
+    if "pair" in dataset.dims:
         found = found.assign(_costs(dataset))
     if "region_surprisal" in dataset:
         regions = dataset["region_surprisal"]
-        known = regions.notnull() | (dataset.attrs["bos"] != "none")  # without a BOS the first word has no value
-        found = found.assign(_over_items("region", regions, known, ["condition", "region"], "surprisal of the region"))
+        may_lack = dataset.attrs["bos"] == "none" or dataset.attrs.get("metric", "sum") != "sum"
+        found = found.assign(
+            _over_items(
+                "region",
+                regions,
+                regions.notnull() | (not may_lack),
+                ["condition", "region"],
+                "surprisal of the region",
+            )
+        )
+    if "formula" in dataset:
+        found = found.assign(_predictions(dataset))
+    if "judged" in dataset.dims:
+        found = found.assign(_judgements(dataset))
     return found
 
 
-def _costs(dataset: xr.Dataset) -> dict[str, xr.DataArray]:
-    at = dataset["critical_position"] + xr.DataArray(OFFSETS, {"offset": OFFSETS})
-    last = dataset.sizes["position"] - 1
-    words, surprisal = (
-        dataset[name].isel(position=at.clip(0, last)).drop_vars("position") for name in ("word", "word_surprisal")
-    )
-    inside = dataset["present"] & (at <= last) & (words != "")
-    # The sentences may part ways after the disambiguating word, and different words have no cost.
-    same = (words.isel(ambiguity=0, drop=True) == words.isel(ambiguity=1, drop=True)) | (at["offset"] == 0)
-    comparable = inside.all("ambiguity") & same
-    cost = (surprisal.sel(ambiguity="ambiguous") - surprisal.sel(ambiguity="unambiguous")).where(comparable)
-    critical = surprisal.where(inside).sel(offset=0, drop=True)
+def _interval(values: Any) -> np.ndarray:
+    """The mean and its bootstrap interval, along a new first axis, of values along the last. One has no interval."""
+    ends = np.full((3, *values.shape[:-1]), np.nan)
+    if values.shape[-1]:
+        ends[0] = values.mean(axis=-1)
+    if values.shape[-1] > 1:
+        ends[1:] = percentiles(resampled_means(values.astype(float), 0, 10_000))
+    return ends
+
+
+def _with_ends(name: str, ends: Any, dims: Any, long_name: str, units: str) -> dict[str, xr.DataArray]:
     return {
-        "critical_surprisal": labelled(critical, "surprisal of the disambiguating word", "nats"),
-        "cost": labelled(cost, "ambiguous less unambiguous surprisal, by words after the disambiguator", "nats"),
-        **_over_items("cost", cost.rename("cost"), comparable, ["construction", "offset"], "garden-path cost"),
+        f"{name}_{end}": labelled(xr.DataArray(own, dims=dims), f"{long_name}: {words}", units)
+        for (end, words), own in zip(_ENDS.items(), ends, strict=True)
     }
+
+
+def _costs(dataset: xr.Dataset) -> xr.Dataset:
+    text, after = dataset["row_text"].values, np.array(OFFSETS[1:])
+    own = dataset["pair_text"].values[..., None]
+    rows = np.searchsorted(text, own) + dataset["pair_position"].values[..., None] + after  # (pair, ambiguity, offset)
+    inside = (rows < len(text)) & (text[rows := rows.clip(max=len(text) - 1)] == own)
+    words = dataset["row_word"].values[rows]
+    # The sentences may part ways after the disambiguating word, and different words have no cost.
+    comparable = np.insert(inside.all(axis=1) & (words[:, 0] == words[:, 1]), 0, True, axis=1)
+    both = [np.dstack([dataset[f"pair_{name}"].values, dataset[name].values[rows]]) for name in layout.WORD_VALUES[:2]]
+    costs = np.where(comparable, np.array(both)[:, :, 0] - np.array(both)[:, :, 1], np.nan)
+    by_item, constructions = np.argsort(dataset["pair_item"].values), dataset["construction"].values
+    members = pd.Series(by_item).groupby(dataset["pair_construction"].values[by_item]).agg(list)
+    ends, counts = np.empty((2, 3, len(constructions), len(OFFSETS))), np.empty((len(constructions), len(OFFSETS)), int)
+    for index, offset in np.ndindex(counts.shape):
+        used = [pair for pair in members[constructions[index]] if comparable[pair, offset]]
+        ends[..., index, offset], counts[index, offset] = _interval(costs[:, used, offset]).T, len(used)
+    dims, found = ("construction", "offset"), {}
+    for prefix, cost, interval in zip(("", "corrected_"), costs, ends, strict=True):
+        long_name = f"{prefix.replace('_', ' ')}garden-path cost"
+        found[f"pair_{prefix}cost"] = labelled(xr.DataArray(cost, dims=("pair", "offset")), long_name, "nats")
+        found |= _with_ends(f"{prefix}cost", interval, dims, long_name, "nats")
+    found["cost_items"] = labelled(xr.DataArray(counts, dims=dims), "items in the mean")
+    return xr.Dataset(found, {"construction": constructions, "offset": OFFSETS})
+
+
+def _predictions(dataset: xr.Dataset) -> xr.Dataset:
+    holds = np.array([predictions.holds(formula, dataset["region_surprisal"]) for formula in dataset["formula"].values])
+    found = {
+        "prediction_holds": labelled(xr.DataArray(holds, dims=("prediction", "item")), "the prediction holds"),
+        **_with_ends("prediction", _interval(holds), "prediction", "share of items where it holds", "1"),
+        **_with_ends("accuracy", _interval(holds.all(axis=0)), (), "share of items where every prediction holds", "1"),
+    }
+    return xr.Dataset(found, {"item": dataset["item"].values})
+
+
+def _judgements(dataset: xr.Dataset) -> xr.Dataset:
+    """A pair is right if its good sentence is the likelier, so a tie is wrong."""
+    totals = np.bincount(dataset["row_text"], dataset["surprisal"].fillna(0))[dataset["judged_text"].values]
+    right = pd.Series(totals[:, 0] < totals[:, 1])
+    groups = {name: own.to_numpy() for name, own in right.groupby(dataset["judged_paradigm"].values, sort=False)}
+    ends = np.transpose([*map(_interval, groups.values())])
+    found = {
+        "judged_rightly": labelled(xr.DataArray(right.to_numpy(), dims="judged"), "the good sentence is the likelier"),
+        "paradigm_items": labelled(xr.DataArray([*map(len, groups.values())], dims="paradigm"), "minimal pairs"),
+        **_with_ends("paradigm", ends, "paradigm", "share of pairs judged rightly", "1"),
+        **_with_ends("accuracy", _interval(right.to_numpy()), (), "share of pairs judged rightly", "1"),
+    }
+    return xr.Dataset(found, {"paradigm": [*groups]})
 
 
 def patch_effects(dataset: xr.Dataset) -> xr.Dataset:
@@ -72,22 +148,36 @@ def _over_items(
                 found[str(end)][cell] = estimate
         elif own.sizes["item"]:
             found["mean"][cell] = complete(own).mean("item")
-    words = {"mean": "mean over items", "low": "95% lower end", "high": "95% upper end"}
-    return {f"{name}_{end}": labelled(array, f"{long_name}: {words[end]}", "nats") for end, array in found.items()} | {
+    return {f"{name}_{end}": labelled(array, f"{long_name}: {_ENDS[end]}", "nats") for end, array in found.items()} | {
         f"{name}_items": labelled(use.sum("item"), "items in the mean")
     }
 
 
 def verify_words(dataset: xr.Dataset) -> list[str]:
-    problems = disagreements(dataset, summarise(dataset), "the value recomputed from the raw scores")
-    if "region_surprisal" in dataset and dataset.attrs["bos"] != "none":
-        error = dataset["region_surprisal"].sum("region") - dataset["suite_word_surprisal"].sum("suite_position")
+    return [problem for _, own in layout.each_model(dataset) for problem in _problems(own)]
+
+
+def _problems(dataset: xr.Dataset) -> list[str]:
+    is_scored = (dataset["row_position"] > 0) | (dataset.attrs["bos"] != "none")
+    complete(dataset["surprisal"].where(is_scored, 0))
+    problems = disagreements(dataset, summarise(dataset), _RECOMPUTED)
+    if "pair" in dataset.dims:
+        rows = dataset["pair_position"] + np.searchsorted(dataset["row_text"], dataset["pair_text"])
+        error = (dataset["pair_surprisal"] - dataset["surprisal"][rows]).where(
+            dataset["pair_word"] == dataset["row_word"][rows], 0
+        )
+        problems += beyond(error, 1e-9, "pair_surprisal is not its word's surprisal")
+        if layout.stores_grids(dataset):
+            problems += disagreements(dataset, layout.grids(dataset).compute(), _RECOMPUTED)
+    if "region_surprisal" in dataset and dataset.attrs["bos"] != "none" and dataset.attrs.get("metric", "sum") == "sum":
+        totals = np.bincount(dataset["row_text"], dataset["surprisal"])[dataset["suite_text"].values]
+        error = dataset["region_surprisal"].sum("region") - totals
         problems += beyond(error, 1e-9, "the regions and the words do not sum to the same surprisal")
     return problems
 
 
 def verify_patches(dataset: xr.Dataset) -> list[str]:
-    problems = disagreements(dataset, patch_effects(dataset), "the value recomputed from the raw scores")
+    problems = disagreements(dataset, patch_effects(dataset), _RECOMPUTED)
     error = dataset["patched_surprisal"].sel(kind="identity") - recipient(dataset["baseline_surprisal"])
     tolerance = dataset.attrs["tolerance_identity"]
     problems += beyond(error.where(dataset["present"], 0), tolerance, "the identity patch moves the surprisal")

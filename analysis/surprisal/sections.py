@@ -4,54 +4,118 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ..phrases import PEAK
+from ..phrases import PEAK, listed
 from ..sections import Methods, Notice, Part, Plot, Table, frame, how, numerical_checks
+from .layout import by_pair, each_model
+from .words import of_pairs
 
 _INTERVALS = "Intervals are 95% percentile intervals from 10,000 resamples of the items, seed 0."
+_CORRECTION = (
+    "Corrected values allow for where words end, after Pimentel and Meister (2024) and Oh and Schuler (2024): a word's "
+    "probability is multiplied by that of a word boundary after it, and divided by that of one before it."
+)
+_MOST_SHOWN = 36  # rows of a table, or names in a notice
 
 
 def _conventions(dataset: xr.Dataset) -> str:
     bos = dataset.attrs["bos"]
+    opening = "No BOS was added, so first words have no value" if bos == "none" else f"Each text followed the BOS {bos}"
     return (
-        "Surprisal is in nats (divide by ln 2 for bits), summed over a word's tokens and its punctuation. "
-        + (
-            "No BOS was added, so first words have no value"
-            if bos == "none"
-            else f"Each sentence followed the BOS {bos}"
-        )
-        + f", with {'a' if dataset.attrs['leading_space'] == 'yes' else 'no'} space before the first word."
+        f"Surprisal is in nats (divide by ln 2 for bits), summed over a word's tokens and its punctuation. {opening}, "
+        f"with {'a' if dataset.attrs['leading_space'] == 'yes' else 'no'} space before the first word."
     )
 
 
-def _table(dataset: xr.Dataset, name: str, *dims: str) -> pd.DataFrame:
-    return frame(xr.Dataset({end: dataset[f"{name}_{end}"] for end in ("items", "mean", "low", "high")}), *dims)
+def _table(dataset: xr.Dataset, name: str, *dims: str, more: str = "") -> pd.DataFrame:
+    """With a column for the model, if there are several. `more` is the prefix of a second set of variables."""
+    columns = {end: dataset[f"{name}_{end}"] for end in ("items", "mean", "low", "high") if f"{name}_{end}" in dataset}
+    if more and dataset[f"{more}_{name}_mean"].notnull().any():
+        columns |= {f"{more}_{end}": dataset[f"{more}_{name}_{end}"] for end in ("mean", "low", "high")}
+    return frame(xr.Dataset(columns), *["model"] * ("model" in dataset.dims), *dims)
+
+
+def _sized(name: str, caption: str, table: pd.DataFrame, full: bool) -> Iterator[Part]:
+    if full or len(table) <= 3 * _MOST_SHOWN:
+        yield Table(name, caption, table, folded=len(table) > 3 * _MOST_SHOWN)
+
+
+def _some(names: list[str]) -> str:
+    return listed(names, _MOST_SHOWN // 3)
 
 
 def words(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     yield _conventions(dataset)
-    if "cost" in dataset:
-        caption = "Garden-path cost (nats) at the disambiguating word (offset 0) and after it, with 95% intervals"
-        yield Table("cost", caption, _table(dataset, "cost", "construction", "offset"))
-        lacking = frame(
-            (dataset["present"] & dataset["cost"].isnull()).rename("lacking"), "construction", "item", "offset"
-        )
-        if names := [f"{r.construction} item {r.item} at +{r.offset}" for r in lacking.query("lacking").itertuples()]:
-            yield Notice(f"Left out, since the sentences end or differ there: {', '.join(names)}.")
-        if full:
-            yield Plot("garden_path_cost", "Ambiguous less unambiguous surprisal. Small points are items.", dataset)
-            rows = frame(dataset[["sentence", "critical_surprisal"]], "construction", "item", "ambiguity").dropna()
-            yield Table("sentences", "Each sentence's disambiguating word (nats)", rows, folded=True)
+    windows = [*_windows(dataset)]
+    yield from windows
+    for model, own in each_model(dataset):
+        if "cut_texts" in own and (names := own["cut_texts"].item()):
+            yield Notice(
+                f"A token of {model} would span two regions or words, so those were tokenized apart, as the model "
+                f"seldom sees them: {_some(names.split(', '))}."
+            )
+    if "pair" in dataset.dims:
+        yield from _costs(dataset, full)
     if "region_surprisal" in dataset:
-        caption = "Surprisal by region (nats), with 95% intervals. An empty region has 0."
-        yield Table("regions", caption, _table(dataset, "region", "region", "condition"))
-        if full:
-            yield Plot("region_surprisal", "Mean surprisal by region, with 95% intervals over items.", dataset)
+        yield from _suite(dataset, full)
+    if "paradigm" in dataset.dims:
+        caption = "Share of pairs whose good sentence is the likelier, with 95% intervals"
+        yield from _sized("accuracy", caption, _table(dataset, "paradigm", "paradigm"), full)
+        yield from [Plot("paradigm_accuracy", f"{caption}.", dataset)] * full
+    if full:
+        yield Plot("surprisal_by_word", "The opening words of the first text.", dataset)
     yield numerical_checks(dataset)
     if full:
-        yield Methods("Methods: surprisal", f"{how(dataset)} {_conventions(dataset)} {_INTERVALS}")
+        corrected = [_CORRECTION] * bool(dataset["corrected_surprisal"].notnull().any())
+        text = " ".join([how(dataset), _conventions(dataset), *corrected, *windows, _INTERVALS])
+        yield Methods("Methods: surprisal", text)
+
+
+def _windows(dataset: xr.Dataset) -> Iterator[str]:
+    for model, own in each_model(dataset):
+        if "window" in own and (count := own["windowed_texts"].item()):
+            yield (
+                f"{model} read {count} of the texts in windows of {own['window'].item()} tokens, with a stride of "
+                f"{own['stride'].item()}. Each began with any BOS, and a token was scored in the first that had it."
+            )
+
+
+def _costs(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
+    caption = "Garden-path cost (nats) at the disambiguating word (offset 0) and after it, with 95% intervals"
+    yield from _sized("cost", caption, _table(dataset, "cost", "construction", "offset", more="corrected"), full)
+    [(_, first), *_] = each_model(dataset)
+    rows = first["pair_position"] + np.searchsorted(first["row_text"], first["pair_text"])
+    alone = (first["pair_word"] != first["row_word"][rows]).any("ambiguity")
+    table = of_pairs(first, xr.Dataset({"cost": first["pair_cost"], "alone": alone}))
+    table["name"] = table["construction"] + " item " + table["item"].astype(str)
+    if names := table.query("alone and offset == 0")["name"].tolist():
+        yield Notice(f"The disambiguator is compared alone, without what is attached to it, in: {_some(names)}.")
+    if names := [f"{row.name} at +{row.offset}" for row in table[table["cost"].isna()].itertuples()]:
+        yield Notice(f"Left out, since the sentences end or differ there: {_some(names)}.")
+    if full:
+        shown = dataset.isel(construction=slice(_MOST_SHOWN // 3))
+        yield Plot("garden_path_cost", "Ambiguous less unambiguous surprisal. Small points are items.", shown)
+        columns = {name: by_pair(dataset)[name][0] for name in ("critical_surprisal", "sentence")}
+        table = of_pairs(dataset, xr.Dataset(columns))
+        yield Table("sentences", "Each sentence's disambiguating word (nats)", table, folded=True)
+
+
+def _suite(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
+    metric = dataset.attrs.get("metric", "sum")
+    caption = (
+        f"Surprisal by region (nats): the {metric} over its tokens, with 95% intervals. "
+        f"An empty region has {'0' if metric == 'sum' else 'none'}."
+    )
+    if "formula" in dataset:
+        table = _table(dataset, "prediction", "prediction")
+        table["formula"], table["prediction"] = dataset["formula"].values[table["prediction"]], table["prediction"] + 1
+        yield Table("predictions", "Share of items for which each prediction holds, with 95% intervals", table)
+    yield from _sized("regions", caption, _table(dataset, "region", "region", "condition"), full)
+    if full:
+        yield Plot("region_surprisal", "Mean surprisal by region, with 95% intervals over items.", dataset)
 
 
 def patches(dataset: xr.Dataset, full: bool) -> Iterator[Part]:

@@ -3,6 +3,7 @@
 import os
 import sys
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +13,7 @@ from typer import Argument, Option
 from .arguments import (
     AnyRun,
     Chat,
+    Command,
     ComparisonFolder,
     Construction,
     Demonstrations,
@@ -20,8 +22,8 @@ from .arguments import (
     GatedRun,
     Ladder,
     Latest,
+    Models,
     NewRun,
-    OneModel,
     Pairs,
     Sites,
     StudyFile,
@@ -36,6 +38,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+command = partial(app.command, cls=Command)
 LATEST, COMPARISON = Path("runs/latest"), Path("comparison")
 
 
@@ -59,7 +62,7 @@ class FigureFormat(StrEnum):
     svg = "svg"
 
 
-@app.command()
+@command()
 @calls("check")
 def check(
     run: Annotated[Path | None, Option(help="Check this run's frozen study.")] = None,
@@ -77,7 +80,7 @@ def check(
     """Show the prompts, their alignment, the memory needed and the stamp to expect, without weights."""
 
 
-@app.command()
+@command()
 @calls("register")
 def register(
     run: NewRun = None,
@@ -94,7 +97,7 @@ def register(
     """Freeze a study with no inference, and write its preregistration.md."""
 
 
-@app.command()
+@command()
 @calls("dev_gate")
 def dev_gate(
     run: NewRun = None,
@@ -111,7 +114,7 @@ def dev_gate(
     """Freeze a study, and gate each model on its development families."""
 
 
-@app.command()
+@command()
 @calls("confirm")
 def confirm(
     run: GatedRun = None,
@@ -129,7 +132,7 @@ def confirm(
     """
 
 
-@app.command()
+@command()
 @calls("explore")
 def explore(
     run: GatedRun = None, site: Sites = None, model: Ladder = None, study: StudyFile = None, **options: Any
@@ -137,7 +140,7 @@ def explore(
     """Patch the development families, whatever the gate said. Exploratory."""
 
 
-@app.command("map")
+@command("map")
 @calls("map_sites")
 def patch_map(
     run: GatedRun = None,
@@ -153,11 +156,11 @@ def patch_map(
     """Patch the development families at every block and region. Exploratory."""
 
 
-@app.command()
+@command()
 @calls("panel")
 def panel(
     run: Annotated[Path | None, Option(help="The runs become RUN-1, RUN-2 and so on. By default, under runs/.")] = None,
-    model: Annotated[list[str] | None, Option(help="A hub id[@revision] or a folder. Repeat for each.")] = None,
+    model: Models = None,
     study: StudyFile = None,
     families: Families = None,
     demonstrations: Demonstrations = None,
@@ -172,11 +175,11 @@ def panel(
     """Run one study on several models: register, gate and confirm each, and compare them all."""
 
 
-@app.command()
+@command()
 @calls("run_address")
 def address(
     run: NewRun = None,
-    model: OneModel = None,
+    model: Models = None,
     study: StudyFile = None,
     facts: Facts = None,
     wordings: Wordings = None,
@@ -188,12 +191,12 @@ def address(
     """Run ADDRESS-BUILD-1: transplants and readers at every block."""
 
 
-@app.command()
+@command()
 @calls("run_surprisal")
 def surprisal(
     run: NewRun = None,
-    model: OneModel = None,
-    items: Annotated[Path | None, Option(help="A CSV file of pairs (ours or SAP's), or a SyntaxGym suite.")] = None,
+    model: Models = None,
+    items: Annotated[Path | None, Option(help="Plain text, a table, JSON lines or a SyntaxGym suite.")] = None,
     leading_space: Annotated[bool | None, Option("--leading-space", help="Put a space before each sentence.")] = None,
     bos: Annotated[bool | None, Option(help="Put the tokenizer's BOS before each sentence, as by default.")] = None,
     ambiguous: Annotated[str | None, Option(help="A suite's ambiguous condition.")] = None,
@@ -204,13 +207,20 @@ def surprisal(
     words_before: Annotated[
         list[int] | None, Option(min=1, help="The site, in words before the disambiguator: 1, or 1 and 2 for a map.")
     ] = None,
+    lines: Annotated[bool | None, Option("--lines", help="The file is plain text, with a sentence to a line.")] = None,
+    sentence_column: Annotated[list[str] | None, Option(help="A column of sentences. Repeatable.")] = None,
+    word_column: Annotated[str | None, Option(help="The column of words, in a table with one to a row.")] = None,
+    group_column: Annotated[list[str] | None, Option(help="A column that tells each word's text. Repeatable.")] = None,
+    region_column: Annotated[list[str] | None, Option(help="A column that holds a region. Repeat, in order.")] = None,
+    window: Annotated[int | None, Option(min=2, help="Tokens in a forward: the context, or at most 2048.")] = None,
+    stride: Annotated[int | None, Option(min=1, help="Tokens between windows' starts: half of one.")] = None,
     latest: Latest = False,
     **options: Any,
 ) -> None:
-    """Score sentences word by word, and give the garden-path cost."""
+    """Score texts word by word on each model, with any garden-path costs, regions or accuracy."""
 
 
-@app.command()
+@command()
 @calls("init")
 def init(
     folder: Annotated[Path, Argument(help="A new folder.")],
@@ -219,7 +229,7 @@ def init(
     """Write an editable copy of a built-in study, with its materials."""
 
 
-@app.command()
+@command()
 @calls("amend")
 def amend(
     run: AnyRun,
@@ -229,7 +239,7 @@ def amend(
     """Fork a run's study for editing, keeping its lineage."""
 
 
-@app.command()
+@command()
 @calls("report")
 def report(
     run: AnyRun = LATEST,
@@ -238,13 +248,13 @@ def report(
     """Write a run's report.html."""
 
 
-@app.command()
+@command()
 @calls("audit")
 def audit(run: AnyRun = LATEST) -> None:
     """Recompute a run from its raw scores, and check its hashes and order."""
 
 
-@app.command()
+@command()
 @calls("export")
 def export(
     run: AnyRun = LATEST,
@@ -252,11 +262,12 @@ def export(
     figures: Annotated[FigureFormat, Option(help="The figures' format.", case_sensitive=False)] = FigureFormat.pdf,
     column_width: Annotated[float, Option(min=2.8, max=20, help="Of one-column figures, in inches.")] = 3.25,
     text_width: Annotated[float, Option(min=2.8, max=20, help="Of two-column figures, in inches.")] = 6.75,
+    bits: Annotated[bool, Option("--bits", help="Give the word table in bits.")] = False,
 ) -> None:
     """Write results.md and methods.md, tables as CSV, LaTeX and Markdown, and figures."""
 
 
-@app.command()
+@command()
 @calls("compare")
 def compare(
     runs: Annotated[list[Path], Argument(help="Run folders of one study.")], out: ComparisonFolder = COMPARISON
@@ -264,7 +275,7 @@ def compare(
     """Set runs of one study side by side, across models or checkpoints."""
 
 
-@app.command()
+@command()
 @calls("power")
 def power(
     run: Annotated[Path | None, Argument(help="A pilot run.")] = None,

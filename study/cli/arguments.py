@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from ..errors import AGAIN, Refusal
 
@@ -22,7 +23,7 @@ Latest = Annotated[bool, Option("--latest", hidden=True)]
 Ladder = Annotated[
     list[str] | None, Option("--model", help="A hub id[@revision], a folder or `rehearsal`. Repeat for a ladder.")
 ]
-OneModel = Annotated[str | None, Option("--model", help="A hub id[@revision] or a folder.")]
+Models = Annotated[list[str] | None, Option("--model", help="A hub id[@revision] or a folder.")]
 StudyFile = Annotated[Path | None, Option("--study", help="A study file, its folder, `agreement` or `ioi`.")]
 Families = Annotated[Path | None, Option("--families", help="A CSV file of families.")]
 Demonstrations = Annotated[Path | None, Option("--demonstrations", help="The text placed before each item.")]
@@ -55,6 +56,16 @@ _OPTIONS = {
     ],
     "disclose": Annotated[str | None, Option(help="Why patchstudy's source changed since the run was frozen.")],
 }
+
+
+class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Of two files under one flag, the first would be dropped without a word."""
+        for flag in ("--study", "--items", "--pairs", "--families", "--demonstrations", "--facts", "--wordings"):
+            if [word.partition("=")[0] for word in args].count(flag) > 1:
+                print(f"patchstudy: {flag} is given twice. A run takes one: start a run for each.", file=sys.stderr)
+                raise typer.Exit(1)
+        return super().parse_args(ctx, args)
 
 
 def calls(function: str) -> Callable[[Callable[..., None]], Callable[..., None]]:

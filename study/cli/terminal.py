@@ -103,6 +103,8 @@ def _next_steps(run: Run, name: str) -> list[str]:
                 f"{amend}: change the study, and keep its lineage",
                 "patchstudy dev-gate --model ID  (make dev-gate MODEL=ID): try another model",
             ]
+        case "surprisal":
+            return [f"patchstudy export {here}: write surprisal-words.csv, with a row for each word"]
         case "exploration":
             return [f"patchstudy map --run {here}: the same, at every block and region"]
         case "map" if not pairs:

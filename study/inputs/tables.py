@@ -27,16 +27,27 @@ class Sheet:
     columns: Sequence[str]  # the layout that the header holds
     rows: dict[int, list[str]]  # by their number in a spreadsheet; as long as the header, with their white space
     problems: list[str]
+    titles: list[str]  # the header, as it was typed
+
+
+class NoHeader(Refusal):
+    """The file has none of the layouts."""
 
 
 def read_sheet(file: TextFile, *layouts: Sequence[str], most: int = MAX_ROWS, strict: bool = False) -> Sheet:
     """Titles above the header, blank rows and repeated headers are passed over. `strict` is about quotation marks."""
     text = file.text
-    separator, start, header, columns = _find_header(file, text, layouts)
+    separator, start, titles, columns = _find_header(file, text, layouts)
+    header, literal = [*map(column_name, titles)], strict and separator == "\t" and _quotes_are_text(text, start)
+    every = (line.split("\t") for line in text.split("\n")) if literal else _rows(file, text, separator)
     rows, problems = {}, []
-    for number, row in itertools.islice(enumerate(_rows(file, text, separator), 1), start, None):
+    for number, row in itertools.islice(enumerate(every, 1), start, None):
         # An unclosed quote swallows the rows after it into one cell, which would drop them silently.
-        if any(line.count(separator) >= len(columns) - 1 for cell in row for line in cell.split("\n")[1:]):
+        if any(
+            line.count(separator) >= max(len(columns) - 1, len(header) // 2)
+            for cell in row
+            for line in cell.split("\n")[1:]
+        ):
             raise Refusal(
                 f"{file.path}: row {number} has an unclosed quotation mark. Close or remove it. "
                 "If its cell is meant to hold lines that look like rows, save the table with another separator."
@@ -48,9 +59,11 @@ def read_sheet(file: TextFile, *layouts: Sequence[str], most: int = MAX_ROWS, st
         rows[number] = (row + [""] * len(header))[: len(header)]
         if len(rows) > most:
             raise Refusal(f"{file.path} is over the limit of {most} rows. Split it into several runs.")
-    if strict:  # stored runs of the other kinds may hold such cells, and must still open
+    if strict and not literal:  # stored runs of the other kinds may hold such cells, and must still open
         _refuse_stray_quotes(file, text, separator, start)
-    return Sheet(header, columns, rows, problems if rows else ["there are no rows below the header"])
+    return Sheet(
+        header, columns, rows, problems if rows else ["there are no rows below the header"], [*map(visible, titles)]
+    )
 
 
 def read_table(file: TextFile, *layouts: Sequence[str], optional: Sequence[str] = ()) -> dict[int, dict[str, str]]:
@@ -88,19 +101,37 @@ def _rows(file: TextFile, text: str, separator: str) -> Iterator[list[str]]:
 def _find_header(
     file: TextFile, text: str, layouts: Sequence[Sequence[str]]
 ) -> tuple[str, int, list[str], Sequence[str]]:
-    """The separator, the header's index and names, and the layout that it holds."""
-    missing = list(layouts[0])
+    """The separator, the header's index and cells, and the layout that it holds."""
+    missing, opening = list(layouts[0]), text[:100_000]
     for separator in _SEPARATORS:
-        for start, row in enumerate(itertools.islice(_rows(file, text[:100_000], separator), 100)):
+        above: list[int] = []
+        for start, row in enumerate(itertools.islice(_rows(file, opening, separator), 100)):
             names = [*map(column_name, row)]
+            filled = sum(map(bool, names))
             for columns in layouts:
-                if not (absent := [name for name in columns if name not in names]):
-                    return separator, start, names, columns
-                missing = min(missing, absent, key=len)
-    raise Refusal(
+                # A short layout's names may also be words in a row, but then more than titles would stand above it.
+                is_placed = len(columns) > 2 or (len(above) <= 5 and max(above, default=0) < max(2, filled))
+                if not (absent := [name for name in columns if name not in names]) and is_placed:
+                    return "\t" if len(row) == 1 else separator, start, row, columns
+                missing = min(missing, absent or missing, key=len)
+            above += [max(filled, "".join(row).strip().count("\t") + 1)] * bool(filled)
+    raise NoHeader(
         f"{file.path} has no header row with the column{'s' * (len(missing) > 1)} {', '.join(missing)}. "
         f"It needs: {','.join(layouts[0])}"
     )
+
+
+def _quotes_are_text(text: str, start: int) -> bool:
+    """In a tab-separated file, quotation marks belong to the text unless they stand as a program would put them."""
+    below = text.split("\n", start)[-1]
+    cells = re.findall(r'(?:^|(?<=\t))(?:("(?:[^"\t]|"")*")(?=\t|$)|([^\t\n]*))', below, re.M)
+    quoted, bare = [own for own, _ in cells if own], [own for _, own in cells]
+    if any('"' in cell for cell in bare) or not quoted:
+        return True
+    if '"' in below.partition("\n")[0] or any('""' in cell[1:-1] for cell in quoted):
+        return False
+    # Spreadsheets quote just the cells that hold a comma or a line break.
+    return any("," in cell for cell in bare) or not all(re.search("[,\n]", cell) or cell == '""' for cell in quoted)
 
 
 def _refuse_stray_quotes(file: TextFile, text: str, separator: str, start: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -50,8 +51,15 @@ class Encoded:
 
 
 class Encoder:
-    def __init__(self, checkpoint: Checkpoint, lead: tuple[int, ...] | None = None, chat: bool = False) -> None:
-        """`lead` replaces the tokenizer's own special tokens. With `chat`, the caller's texts hold the `frame`."""
+    def __init__(
+        self, checkpoint: Checkpoint, lead: tuple[int, ...] | None = None, chat: bool = False, windows: bool = False
+    ) -> None:
+        """`lead` replaces the tokenizer's own special tokens. With `chat`, the caller's texts hold the `frame`.
+
+        With `windows` a text may be of any length, since the caller will cut it up.
+        """
+        self.most_characters = math.inf if windows else MAX_PROMPT
+        self.most_tokens = None if windows else checkpoint.context
         self.frame, lead = (chat_frame(checkpoint), ()) if chat else (Frame(), lead)
         self.checkpoint, self.tokenizer, self.lead = checkpoint, checkpoint.tokenizer, lead
         self.special = set(self.tokenizer.all_special_ids)
@@ -60,13 +68,13 @@ class Encoder:
 
     def prepare(self, texts: Iterable[str]) -> None:
         """Tokenize, in one call and once each, the texts that are about to be encoded."""
-        batch = [text for text in dict.fromkeys(texts) if len(text) <= MAX_PROMPT] or [""]
+        batch = [text for text in dict.fromkeys(texts) if len(text) <= self.most_characters] or [""]
         options = {"return_offsets_mapping": True, "return_attention_mask": False, "return_token_type_ids": False}
         found = self.tokenizer(batch, add_special_tokens=self.lead is None, **options)
         self.ready = dict(zip(batch, zip(found["input_ids"], found["offset_mapping"], strict=True), strict=True))
 
     def encode(self, text: str) -> Encoded:
-        if len(text) > MAX_PROMPT:
+        if len(text) > self.most_characters:
             raise Misaligned(f"the prompt is over the limit of {MAX_PROMPT:,} characters")
         if text not in self.ready:
             self.prepare([text])
@@ -83,7 +91,7 @@ class Encoder:
                 )
         if max(tokens) >= self.checkpoint.vocabulary:
             raise Misaligned("the tokenizer has tokens that the model lacks: they do not belong together")
-        if self.checkpoint.context and len(tokens) > self.checkpoint.context:
+        if self.most_tokens and len(tokens) > self.most_tokens:
             raise Misaligned(f"the prompt is longer than the model's {self.checkpoint.context} positions")
         if len(tokens) not in self.positions:
             self.positions[len(tokens)] = tuple(range(len(tokens)))

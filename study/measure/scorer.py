@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 REMOTE_JOBS = 4  # by default a stage's scoring is split into at most this many
 LOCAL_BATCH = {"tree": 2, "literal": 1}  # in a tree, two families were 5% faster than one, and six no faster
+LONG_PROMPT = 512  # tokens, past which jobs in one tree would mostly add to the square of its attention
 
 
 class Store(Protocol):
@@ -99,7 +100,8 @@ class Scorer:
 
     def _run(self, jobs: list[Job], method: str) -> list[list[Score]]:
         """A batch is one request to a server, or one tree on this machine."""
-        if self.options.remote:
+        longest = max(len(query.prompt.tokens) - job.stem for job in jobs for query in job.queries)
+        if self.options.remote or longest > LONG_PROMPT:
             return self.engine.score(jobs, method)
         merged = replace(jobs[0], queries=tuple(query for job in jobs for query in job.queries))
         scores = iter(self.engine.score([merged], method)[0])

@@ -6,7 +6,7 @@ import os
 import re
 from dataclasses import dataclass
 
-from ..inputs.files import visible
+from ..inputs.files import UNSEEN, readable
 
 END, CHANGED = "end", "changed"
 _BRACES = re.compile(r"\{\{|\}\}|\{(?P<name>[^{}:]*):(?P<text>[^{}]*)\}|[{}]")
@@ -39,12 +39,12 @@ def unmark(cell: str) -> Marked:
         name, text = found["name"].strip().lower(), found["text"]
         if not re.fullmatch(r"\w{1,40}", name) or name == END:
             raise Unusable(f"names a region {name!r:.50}: use letters, digits and _, and any name but {END}")
-        if name in names or not visible(text):
+        if name in names or not readable(text):
             raise Unusable(f"marks the region {name} {'twice' if name in names else 'around no text'}")
         names.append(name)
-        return re.sub(r"[\s\u200b\ufeff]*$", "\0\\g<0>", text, count=1)  # no text file holds a NUL
+        return re.sub(rf"[\s{UNSEEN}]*$", "\0\\g<0>", text, count=1)  # no text file holds a NUL
 
-    pieces = "\n".join(map(visible, _BRACES.sub(replace, cell).split("\n"))).strip().split("\0")
+    pieces = "\n".join(map(readable, _BRACES.sub(replace, cell).split("\n"))).strip().split("\0")
     return Marked("".join(pieces), {name: len("".join(pieces[: index + 1])) for index, name in enumerate(names)})
 
 

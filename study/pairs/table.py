@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from patchstudy.analysis.pairs.effects import CONDITIONS, OVERALL
 
 from ..errors import refuse_any
-from ..inputs.files import TextFile, visible
+from ..inputs.files import TextFile, readable
 from ..inputs.tables import Sheet, doubled, read_sheet
 from .marks import Marked, Unusable, unmark, with_changed
 
@@ -66,16 +66,16 @@ def _columns(sheet: Sheet) -> dict[int, str]:
 
 
 def _pair(number: int, row: int, cells: dict[str, str]) -> Pair:
-    names = visible(cells["family"]), visible(cells.get("construction", OVERALL))
+    names = readable(cells["family"]), readable(cells.get("construction", OVERALL))
     try:
         if any(len(cell) > MAX_CELL for cell in cells.values()) or max(map(len, names)) > MAX_NAME:
             raise Unusable(f"it is over the limit of {MAX_CELL:,} characters in a cell, or of {MAX_NAME} in a name")
-        if empty := [name for name in (*COLUMNS, "construction") if name in cells and not visible(cells[name])]:
+        if empty := [name for name in (*COLUMNS, "construction") if name in cells and not readable(cells[name])]:
             raise Unusable(f"it has no {', '.join(empty)}: fill it in, or delete the row")
-        if (split := visible(cells.get("split", "")).casefold()) not in _SPLITS:
+        if (split := readable(cells.get("split", "")).casefold()) not in _SPLITS:
             raise Unusable(f"its split is {split!r:.40}: write train, development or confirmation")
         others = {
-            name: visible(cell) for name, cell in cells.items() if name not in (*COLUMNS, "construction", "split")
+            name: readable(cell) for name, cell in cells.items() if name not in (*COLUMNS, "construction", "split")
         }
         return Pair(number, row, *names, _SPLITS[split], _prompts(cells), _answers(cells), others)
     except Unusable as fault:
@@ -102,8 +102,8 @@ def _answers(cells: dict[str, str]) -> dict[str, str]:
     padded, answers = any(cells[condition].startswith(" ") for condition in CONDITIONS), {}
     for condition in CONDITIONS:
         cell = cells[f"{condition}_answer"]
-        joins = unicodedata.category(visible(cell)[0]).startswith("P") and (padded or not cell.startswith(" "))
-        answers[condition] = visible(cell) if joins else f" {visible(cell)}"
+        joins = unicodedata.category(readable(cell)[0]).startswith("P") and (padded or not cell.startswith(" "))
+        answers[condition] = readable(cell) if joins else f" {readable(cell)}"
     if len({*answers.values()}) == 1:
         raise Unusable("its two answers are identical")
     return answers

@@ -32,7 +32,7 @@ from .start import Opened
 
 
 def first_stage(run: Opened[D]) -> Run:
-    """Only a failed gate moves on to the ladder's next model. An error stops."""
+    """A passed gate ends a ladder, and without a gate every model is scored. An error stops."""
     stage = run.kind.first
     for model in run.ladder:
         if run.kind.gated and not _has_result(run.folder, stage, model):
@@ -40,7 +40,8 @@ def first_stage(run: Opened[D]) -> Run:
         drive(run, stage, model)
         if run.folder.events.finished(stage.name):
             break
-        progress.note(f"{model.name} failed the gate, so the ladder moves on")
+        if run.kind.gated:
+            progress.note(f"{model.name} failed the gate, so the ladder moves on")
     return Run(run.path, stage.name, evidence.forecast(run, run.last_gated) if run.kind.gated else None)
 
 
@@ -93,10 +94,17 @@ def _scorer(run: Opened[D], stage: Stage[D], model: Model, name: str) -> Iterato
 def _publish(run: Opened[D], name: str, model: Model, dataset: xr.Dataset) -> None:
     """Nothing is published that `audit` would reject."""
     passed = bool(dataset["passed"].item()) if "passed" in dataset else None
+    is_first = name == run.kind.first.name
+    if is_first and len(run.ladder) == 1 and not run.kind.gated:
+        dataset = _of_one_model(dataset)
     if name in run.folder.results:
         dataset = after_earlier_models(run.folder[name], dataset)
-    final = passed is not False or model == run.ladder[-1]
+    final = bool(passed) or not is_first or model == run.ladder[-1]
     run.folder.publish(name, _verified(dataset), model.name, final=final, passed=passed)
+
+
+def _of_one_model(dataset: xr.Dataset) -> xr.Dataset:
+    return dataset.drop_vars("revision").squeeze("model", drop=True) if "model" in dataset.dims else dataset
 
 
 def _verified(dataset: xr.Dataset) -> xr.Dataset:
@@ -113,8 +121,8 @@ def unrecorded(design: D, stage: Stage[D], model: Model, options: Options) -> xr
             model, engine, options, numerics.tolerances(engine, options, design.study.tolerances), Unsaved()
         )
         deviations = [*[DRY_RUN] * model.is_rehearsal, *stage.deviations, *numerics.deviations(engine, options)]
-        dataset = stage.measure(design, scorer)
-        return _verified(with_provenance(dataset, scorer, design.study.name, "exploratory", deviations))
+        dataset = _of_one_model(stage.measure(design, scorer))
+        return _verified(with_provenance(dataset, scorer, design.study.name, stage.evidence, deviations))
 
 
 def _name(folder: RunFolder, stage: Stage[Any], model: Model) -> str:
@@ -124,7 +132,7 @@ def _name(folder: RunFolder, stage: Stage[Any], model: Model) -> str:
             f"The confirmation in {folder.path} is frozen at {', '.join(folder.sites)}, and that cannot be changed. "
             "Leave out --site. `explore --site` tries other sites on the development families."
         )
-    if stage.evidence in ("gate", "confirmatory"):
+    if stage.evidence in ("gate", "confirmatory", "descriptive"):
         return stage.name
     started = [event for event in folder.events.of(Started) if event.stage.split("-")[0] == stage.name]
     taken = {event.stage: (event.request or {}) | {"model": event.model} for event in started}

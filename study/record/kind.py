@@ -78,6 +78,7 @@ class Kind(Generic[D]):
     later: tuple[str, ...] = ()  # the names of any other stages
     marker: str | None = None  # a setting that only its study files have, if users can write them
     show: Callable[[D], Iterable[Part]] = lambda _: ()  # the materials, for `check`
+    takes_several_models: bool = False  # each of which is scored, along `model` in its first result
     is_protocol: bool = True  # so that other settings, materials and models are deviations
     deviations: Callable[[D], list[str]] = lambda _: []  # any others
     audit: Callable[[D, str, xr.Dataset], list[str]] | None = None  # holds a named result to the frozen design

@@ -54,6 +54,8 @@ def require_comparable(runs: Sequence[RunFolder], kind_of: Callable[[Run], Kind[
     for run in runs:
         if not run.undamaged(kind_of(run)).results:
             raise Refusal(f"{run.path} has no result yet. Finish it, or leave it out.")
+        if len(run.ladder) > 1 and not kind_of(run).gated:
+            raise Refusal(f"{run.path} holds several models, which its own report compares. Leave it out.")
     problems = [f"{run.path}: {each}" for run in runs[1:] for each in _differences(runs[0], run, kind_of(runs[0]))]
     refuse_any(f"These runs are not of the same study as {runs[0].path}, so they cannot be compared:", problems)
     refuse_any("These runs patch different things, so they cannot be compared:", [*_other_sites(runs)])

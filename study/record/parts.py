@@ -68,6 +68,7 @@ def _packed(scores: list[Score]) -> bytes:
             "probes": score.probes,
             "summary": score.summary and asdict(score.summary),
             "states": [*map(asdict, score.states)],
+            "survey": score.survey,
             "norms": score.norms,
             "prefix_error": score.prefix_error,
         }

@@ -23,7 +23,7 @@ def stamp(
 ) -> xr.Dataset:
     """Whatever departed from the protocol in scoring this model, here or in the gate before, is listed."""
     attempts = [each for each in folder.events.attempts() if each.stage in (stage, "development")]
-    attempts = [each for each in attempts if each.model == scorer.model.name or stage == "development"]
+    attempts = [each for each in attempts if each.model == scorer.model.name or each.stage == stage]
     observed = [each.observed for each in attempts if each.observed and (each.saved or each is attempts[-1])]
     deviations = [
         *folder.registration.deviations,
@@ -53,7 +53,7 @@ def with_provenance(
     if not checkpoint.runs_as_tree:
         note = f"The tree engine does not support this {checkpoint.architecture} model, so this ran literally."
     return dataset.assign_attrs(
-        format_version=RESULT_FORMAT_VERSION,
+        format_version=dataset.attrs.get("format_version", RESULT_FORMAT_VERSION),
         created=now(),
         protocol=protocol,
         model=scorer.model.name,
@@ -80,9 +80,9 @@ def with_provenance(
 
 
 def after_earlier_models(earlier: xr.Dataset, latest: xr.Dataset) -> xr.Dataset:
-    """A ladder's gates as one result, whose stamp covers them all."""
+    """Several models' scores as one result, whose stamp covers them all."""
     # A kill may have left the latest model in the file but not in the history.
-    earlier = earlier.drop_sel(model=latest["model"].values, errors="ignore")
+    earlier = earlier.drop_sel(model=latest["model"].values, errors="ignore")[[*latest.data_vars]]
     # Tokenizers differ in how many tokens a text takes.
     padding = {name: -1 for name, values in latest.data_vars.items() if values.dtype.kind == "i"}
     both = xr.concat([earlier, latest], "model", data_vars="minimal", join="outer", fill_value=padding)
@@ -93,7 +93,7 @@ def after_earlier_models(earlier: xr.Dataset, latest: xr.Dataset) -> xr.Dataset:
             attrs[name] = np.fmax(earlier.attrs.get(name, math.nan), latest.attrs.get(name, math.nan))
     lines = [line for each in (earlier, latest) for line in each.attrs["deviations"].split("\n") if line != "none"]
     attrs["deviations"] = "\n".join(dict.fromkeys(lines)) or "none"
-    for name in ("engine", "engine_note", "numerics"):
+    for name in {"engine", "engine_note", "numerics", "bos"} & {*latest.attrs}:
         said = dict.fromkeys(each.attrs[name] for each in (earlier, latest) if each.attrs[name] != "none")
         attrs[name] = "; ".join(said) or "none"
     return both.drop_attrs(deep=False).assign_attrs(attrs)

@@ -130,8 +130,12 @@ def _ladder(kind: Kind[D], design: D, request: Request) -> list[Model]:
         raise error if request.models else _with_alternatives(kind, error) from None
     if not ladder:
         raise Refusal("No model is named. Add --model.")
-    if len(ladder) > 1 and not kind.gated:
-        raise Refusal("This study has no ladder. Name one model.")
+    if len(ladder) > 1 and not (kind.gated or kind.takes_several_models):
+        raise Refusal("This study has no ladder. Name one model for each run, and `compare` the runs.")
+    return told_apart(ladder)
+
+
+def told_apart(ladder: list[Model]) -> list[Model]:
     if len({(model.name, model.source.revision) for model in ladder}) < len(ladder):
         raise Refusal("A model is named twice. Give each once.")
     names = [model.name for model in ladder]  # revisions of one model, such as training checkpoints, are told apart

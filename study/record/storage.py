@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -44,9 +44,15 @@ def write_dataset(path: Path, dataset: xr.Dataset) -> None:
     with _replacing(path) as partial:
         try:
             # An encoding kept from an earlier load would cut longer labels short.
-            dataset.drop_encoding().to_netcdf(partial, engine="netcdf4")
+            dataset.drop_encoding().to_netcdf(partial, engine="netcdf4", encoding=_compression(dataset))
         except (RuntimeError, PermissionError) as error:  # how HDF5 reports a full disk
             raise OSError(errno.ENOSPC, f"{error}, most likely for lack of space", str(path)) from error
+
+
+def _compression(dataset: xr.Dataset) -> dict[Any, dict[str, Any]]:
+    """For a large grid that is mostly empty, as when each construction has items of its own."""
+    large = {name: own for name, own in dataset.data_vars.items() if own.size > 100_000 and own.dtype.kind == "f"}
+    return {name: {"zlib": True} for name, own in large.items() if own.count() < own.size / 2}
 
 
 def append(path: Path, data: bytes) -> None:

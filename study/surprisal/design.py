@@ -1,38 +1,56 @@
-"""A surprisal study: its sentences, and the conventions by which they are scored."""
+"""A surprisal study: its texts, and the conventions by which they are scored."""
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from ..errors import Refusal
 from ..inputs.files import TextFile
 from ..inputs.settings import Settings
-from .items import Pair, Suite, read_pairs, read_suite
+from . import items, suites
+from .text import Items
+
+if TYPE_CHECKING:
+    from patchstudy.traces.checkpoint import Checkpoint
+
+USUAL_WINDOW = 2048  # at most, since eager attention's memory grows as its square
 
 
 @dataclass(frozen=True)
 class Design:
     study: Settings
-    pairs: list[Pair]
-    suite: Suite | None
-    bos: bool
-    leading_space: bool
+    items: Items
+    choices: dict[str, Any]
 
     @classmethod
     def parse(cls, files: dict[str, TextFile], choices: dict[str, Any]) -> Design:
-        study, file = Settings.parse(files["study.toml"]), files["items"]
-        pairing = choices["ambiguous"], choices["unambiguous"], choices["critical_region"]
-        is_paired, suite = pairing != (None, None, None), None
-        if file.text.lstrip().startswith("{"):
-            suite = read_suite(file)
-            pairs = suite.paired(*pairing) if is_paired else []
-        elif is_paired:
-            raise Refusal("--ambiguous, --unambiguous and --critical-region are only for SyntaxGym suites.")
-        else:
-            pairs = read_pairs(file)
-        return cls(study, pairs, suite, choices["bos"], choices["leading_space"])
+        found = items.read(files["items"], choices)
+        pairing = [choices.get(name) for name in ("ambiguous", "unambiguous", "critical_region")]
+        if pairing != [None] * 3:
+            found = suites.paired(found, *pairing)
+        return cls.of(files["study.toml"], found, choices)
+
+    @classmethod
+    def of(cls, settings: TextFile, found: Items, choices: dict[str, Any]) -> Design:
+        study = Settings.parse(settings)
+        return cls(
+            study if found.pairs or found.suite else study.model_copy(update={"name": "Surprisal"}), found, choices
+        )
 
     @property
     def materials(self) -> dict[str, Any]:
-        return {"items": [[], asdict(self.suite)] if self.suite else [[*map(asdict, self.pairs)], None]}
+        """Without the texts' names, which hold their rows' numbers."""
+        own = self.items
+        texts = [[repr(text.sentence), text.columns, text.word_columns] for text in own.texts]
+        return {"items": [texts, repr(own.pairs), repr(own.suite), own.judged]}
+
+    def window(self, checkpoint: Checkpoint) -> tuple[int, int]:
+        """In tokens, any BOS among them, and its stride."""
+        context, name = checkpoint.context, checkpoint.source.location
+        window = self.choices.get("window") or min(context or USUAL_WINDOW, USUAL_WINDOW)
+        if context and window > context:
+            raise Refusal(f"--window {window} is more than the {context} positions of {name}. Lower it.")
+        if (stride := self.choices.get("stride") or window // 2) >= window:
+            raise Refusal(f"--stride {stride} must be less than the window, which is {window} tokens for {name}.")
+        return window, stride

@@ -1,212 +1,181 @@
-"""Sentences to score: from patchstudy's own CSV, the SAP benchmark's CSV, or a SyntaxGym suite."""
+"""Which kind of file an items file is, and the texts in it. docs/surprisal.md lists the kinds."""
 
 from __future__ import annotations
 
 import itertools
 import re
-from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import pydantic
-
-from patchstudy.analysis.surprisal.measures import AMBIGUITY
-
 from ..errors import Refusal, refuse_any
-from ..inputs.files import TextFile, visible
-from ..inputs.tables import MAX_CELL, MAX_ROWS, read_table, repeats
+from ..inputs.files import TextFile
+from ..inputs.tables import NoHeader, column_name
+from . import disambiguators, suites
+from .rows import Rows
+from .text import Items, Sentence, Text, cleaned, joined
 
-_OWN = ["item", "construction", "ambiguous", "unambiguous", "disambiguator"]
-_SAP = ["item", "condition", "ambiguous", "unambiguous", "disambpositionamb", "disambpositionunamb"]
-_PUNCTUATION = ".,;:!?\"'“”‘’()"
-
-
-@dataclass(frozen=True)
-class Sentence:
-    text: str
-    region_ends: tuple[int, ...] = ()  # in characters; only a suite has regions
-
-    @property
-    def words(self) -> list[str]:
-        return self.text.split(" ")
-
-    @property
-    def regions(self) -> list[str]:
-        return [self.text[start:stop].strip() for start, stop in itertools.pairwise((0, *self.region_ends))]
-
-    @property
-    def word_ends(self) -> list[int]:
-        return [word.end() for word in re.finditer(r"\S+", self.text)]
+MAX_TEXTS, MAX_CHARACTERS = 100_000, 1_000_000  # in a file; in a text
+COLUMN_FLAGS = ("sentence_column", "word_column", "group_column", "region_column")
+_PAIRS = [disambiguators.OWN, disambiguators.SAP]
+_JUDGED, _WIDE = ["sentence_good", "sentence_bad"], ["item_number", "condition_name"]
+_SENTENCES = ("sentence", "sentences", "stimulus", "text")
+_REGION = re.compile(r"(?:r|reg|region)_?\d+")
+_FIRST_REGIONS = [[f"{stem}{number}" for number in (1, 2)] for stem in ("r", "reg", "region", "region_")]
+_LAYOUTS = [*_PAIRS, *suites.LONG, _JUDGED, *_FIRST_REGIONS, ["word"], *([name] for name in _SENTENCES), _WIDE]
+_GROUPS = ("item", "item_number", "item_id", "story", "story_id", "passage", "text_id", "sentence_id", "sent_id")
+_CONDITIONS = ("condition", "condition_name", "construction", "ambiguity")
+_ORDERS = ("zone", "position", "word_pos", "word_position", "word_number", "word_id", "word_index")
 
 
-@dataclass(frozen=True)
-class Pair:
-    construction: str
-    item: int | str
-    sentences: tuple[Sentence, ...]  # ambiguous, then unambiguous
-    critical: tuple[int, ...]  # the disambiguating word of each, from 0
-
-    @property
-    def labels(self) -> dict[str, Any]:
-        return {"construction": self.construction, "item": self.item}
-
-    @property
-    def name(self) -> str:
-        return f"{self.construction} item {self.item}"
+def is_plain_text(file: TextFile) -> bool:
+    """Its name is no table's, and neither a header nor separators without spaces say otherwise."""
+    lines = [line.strip() for line in file.text[:100_000].split("\n") if line.strip()]
+    if file.path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".json", ".jsonl") or not lines or lines[0][0] == "{":
+        return False
+    separated = sum(bool(re.search(r'\t|(?<!\d)[,;|]"?\w|[,;|]"?[^\W\d]', line)) for line in lines)
+    is_header = column_name(lines[0]) in ("word", *_SENTENCES) or any(
+        "unambiguous" in each.lower().split(", ") for each in lines
+    )
+    return not (is_header or separated > len(lines) / 2)
 
 
-@dataclass(frozen=True)
-class Suite:
-    name: str
-    regions: list[str]
-    items: dict[str, dict[str, Sentence]]  # by item and condition
-
-    @property
-    def conditions(self) -> list[str]:
-        return list(next(iter(self.items.values())))
-
-    def paired(self, ambiguous: str | None, unambiguous: str | None, region: int | None) -> list[Pair]:
-        """Two of the conditions as pairs, disambiguated by the first word of a region."""
-        if (
-            len({ambiguous, unambiguous} & set(self.conditions)) < 2
-            or not region
-            or not 1 <= region <= len(self.regions)
-        ):
-            raise Refusal(
-                f"Give --ambiguous and --unambiguous, from {', '.join(self.conditions)}, "
-                f"and --critical-region, from 1 to {len(self.regions)}."
-            )
-        pairs, problems = [], []
-        for item, conditions in self.items.items():
-            sentences = conditions[str(ambiguous)], conditions[str(unambiguous)]
-            bounds = [(0, *sentence.region_ends)[region - 1 : region + 1] for sentence in sentences]
-            if any(not s.text[a:b] or (a and s.text[a] != " ") for s, (a, b) in zip(sentences, bounds, strict=True)):
-                problems.append(f"item {item}: region {region} does not start with a word")
-            critical = tuple(len(s.text[:a].split()) for s, (a, _) in zip(sentences, bounds, strict=True))
-            pairs.append(Pair(self.name, item, sentences, critical))
-        refuse_any(
-            "These conditions cannot be paired:", problems or [p for pair in pairs for p in _mismatch(pair, pair.name)]
-        )
-        return pairs
+def read(file: TextFile, choices: Mapping[str, Any]) -> Items:
+    named = {flag: [*map(column_name, choices.get(flag, []))] for flag in COLUMN_FLAGS}
+    if sum(map(bool, (choices.get("lines"), *(own for flag, own in named.items() if flag != "group_column")))) > 1:
+        raise Refusal("Give only one of --lines, --sentence-column, --word-column and --region-column.")
+    if choices.get("lines"):
+        lines = ((number, cleaned(line)) for number, line in enumerate(file.text.split("\n"), 1))
+        found = Items([Text(f"line {number}", Sentence(line)) for number, line in lines if line])
+    elif file.text.lstrip().startswith("{") and not re.match(r'\s*\{(?!.*"items").*\}[ \t]*$', file.text, re.M):
+        found = suites.read_json(file)
+    else:
+        found = _read_table(file, named)
+    return within_limits(found, str(file.path))
 
 
-def _bare(word: str) -> str:
-    return word.strip(_PUNCTUATION).casefold()
+def within_limits(items: Items, name: str) -> Items:
+    problems = [
+        f"{text.name} is over the limit of {MAX_CHARACTERS:,} characters"
+        for text in items.texts
+        if len(text.sentence.text) > MAX_CHARACTERS
+    ]
+    if not 0 < len(items.texts) <= MAX_TEXTS:
+        problems.append(f"it has {len(items.texts):,} texts, and must have from 1 to the limit of {MAX_TEXTS:,}")
+    refuse_any(f"{name} cannot be used:", problems)
+    return items
 
 
-def _mismatch(pair: Pair, where: str) -> list[str]:
-    one, other = (sentence.words[at] for sentence, at in zip(pair.sentences, pair.critical, strict=True))
-    if _bare(one) != _bare(other):
-        return [f"{where}: the disambiguating word is {one!r} in one sentence and {other!r} in the other"]
-    return [f"{where}: the disambiguating word cannot be the first"] if 0 in pair.critical else []
-
-
-def read_pairs(file: TextFile) -> list[Pair]:
-    table, pairs, problems = read_table(file, _OWN, _SAP), {}, []
-    for number, row in table.items():
-        sentences = tuple(Sentence(row[name]) for name in AMBIGUITY)
-        try:
-            pairs[number] = _own(row, sentences) if "disambiguator" in row else _sap(row, sentences)
-            problems += _mismatch(pairs[number], f"row {number}")
-        except ValueError as problem:
-            problems.append(f"row {number}: {problem}")
-    problems += repeats({number: pair.name for number, pair in pairs.items()}, "label")
-    for label in ("construction", "item"):
-        spellings = {str(getattr(pair, label)) for pair in pairs.values()}
-        counts = Counter(spelling.casefold() for spelling in spellings)
-        if clashes := sorted(spelling for spelling in spellings if counts[spelling.casefold()] > 1):
-            problems.append(f"the {label}s {', '.join(clashes)} differ only in letter case: spell each one way")
-    refuse_any(f"{file.path} cannot be used:", problems)
-    return list(pairs.values())
-
-
-def _own(row: dict[str, str], sentences: tuple[Sentence, ...]) -> Pair:
-    wanted, critical = [_bare(word) for word in row["disambiguator"].split()], []
-    for sentence in sentences:
-        words = [_bare(word) for word in sentence.words]
-        found = [at for at in range(len(words)) if words[at : at + len(wanted)] == wanted]
-        if len(found) != 1:
-            fix = "add the words after it until it is unique" if found else "check its spelling"
-            raise ValueError(
-                f"the disambiguator {row['disambiguator']!r} is {len(found)} times in {sentence.text!r}: {fix}"
-            )
-        critical += found
-    return Pair(row["construction"], row["item"], sentences, tuple(critical))
-
-
-def _sap(row: dict[str, str], sentences: tuple[Sentence, ...]) -> Pair:
-    numbers = [row[name] for name in ("item", *_SAP[-2:])]
-    if wrong := [text for text in numbers if not re.fullmatch(r"\d{1,9}([.,]00?)?", text)]:
-        raise ValueError(f"the item and both positions must be whole numbers, which {wrong[0]!r} is not")
-    item, *positions = (int(re.split("[.,]", text)[0]) for text in numbers)
-    if not all(1 <= at <= len(sentence.words) for at, sentence in zip(positions, sentences, strict=True)):
-        raise ValueError("a position lies outside its sentence; words count from 1")
-    # The published conditions end in _UAMB, although each row holds both sentences.
-    construction = re.sub("_U?AMB$", "", row["condition"].upper())
-    return Pair(construction, item, sentences, tuple(at - 1 for at in positions))
-
-
-class _Region(pydantic.BaseModel):
-    region_number: int
-    content: str = pydantic.Field(max_length=MAX_CELL)
-
-
-class _Condition(pydantic.BaseModel):
-    condition_name: str
-    regions: list[_Region]
-
-
-class _Item(pydantic.BaseModel):
-    item_number: int
-    conditions: list[_Condition] = pydantic.Field(min_length=1, max_length=32)
-
-
-class _Meta(pydantic.BaseModel):
-    name: str
-
-
-class _Published(pydantic.BaseModel):
-    meta: _Meta
-    region_meta: dict[int, str]
-    items: list[_Item] = pydantic.Field(min_length=1, max_length=MAX_ROWS)
-
-
-def read_suite(file: TextFile) -> Suite:
-    heading = f"{file.path} cannot be used as a SyntaxGym suite:"
+def _read_table(file: TextFile, named: dict[str, list[str]]) -> Items:
+    sentences, words, groups, regions = named.values()
     try:
-        suite = _Published.model_validate_json(file.text)
-    except pydantic.ValidationError as error:
-        if error.errors()[0]["type"] == "json_invalid":
-            said = error.errors()[0]["ctx"]["error"].replace("recursion limit exceeded", "nested past the limit of 200")
-            raise Refusal(f"{file.path} is not valid JSON: {said}.") from None
-        refuse_any(heading, [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()])
-    numbers, first = ([*range(1, len(suite.region_meta) + 1)], [c.condition_name for c in suite.items[0].conditions])
-    problems = [] if sorted(suite.region_meta) == numbers else ["region_meta must number its regions from 1"]
-    items: dict[str, dict[str, Sentence]] = {}
-    for item in suite.items:
-        label = str(item.item_number)
-        if label in items:
-            problems.append(f"item {label} comes twice")
-        if sorted(condition.condition_name for condition in item.conditions) != sorted(set(first)):
-            problems.append(f"item {label} needs each of the conditions {', '.join(first)} once")
-        items[label] = {}
-        for condition in item.conditions:
-            regions = sorted(condition.regions, key=lambda region: region.region_number)
-            sentence = items[label][condition.condition_name] = _join([region.content for region in regions])
-            if [region.region_number for region in regions] != numbers or not sentence.text:
-                problems.append(
-                    f"item {label}, {condition.condition_name}, needs regions 1 to {len(numbers)}, and text"
-                )
-    refuse_any(heading, problems)
-    names = [visible(suite.region_meta[number]) for number in numbers]
-    regions_ = [name if names.count(name) == 1 else f"{name} ({n})" for n, name in enumerate(names, 1)]
-    return Suite(suite.meta.name, regions_, items)
+        rows = Rows.read(file, [asked] if (asked := sentences or words or regions) else _LAYOUTS)
+    except NoHeader:
+        lack = f"It lacks one of the columns {', '.join(asked)}" if asked else "No column of it says where its text is"
+        raise _unclear(file, lack) from None
+    if rows.layout in _PAIRS and not asked:
+        return disambiguators.read_pairs(rows)
+    if rows.layout in suites.LONG and not asked:
+        return suites.read_long(rows)
+    if not asked and (rows.layout in _FIRST_REGIONS or rows.layout == _WIDE):
+        others = [name for name in rows.header if name and name not in _WIDE]
+        regions = (
+            others
+            if rows.layout == _WIDE
+            else sorted(filter(_REGION.fullmatch, others), key=lambda name: int(re.sub(r"\D", "", name)))
+        )
+    if regions:
+        return suites.read_wide(rows, regions)
+    rivals = [] if asked or rows.layout == _JUDGED else rows.among("word", *_SENTENCES)
+    with_prose = [
+        name
+        for name in rivals
+        if name == "word" or any(" " in row[rows.header.index(name)] for row in rows.cells.values())
+    ]
+    if len(with_prose) > 1:
+        raise _unclear(file, f"Its text could be in {' or '.join(map(rows.title, with_prose))}")
+    if words or (rows.layout == ["word"] and not asked):
+        return _words(file, rows, rows.layout[0], groups)
+    if groups:
+        raise Refusal("--group-column is for a table with one word to a row. Add --word-column, or leave it out.")
+    return _sentences(rows, with_prose or rows.layout)
 
 
-def _join(regions: list[str]) -> Sentence:
-    """One space between regions, and none before punctuation. An empty region adds nothing."""
-    text, ends = "", []
-    for content in map(visible, regions):
-        text += " " * bool(text and content and content[0] not in ",.;:!?") + content
-        ends.append(len(text))
-    return Sentence(text, tuple(ends))
+def _unclear(file: TextFile, cause: str) -> Refusal:
+    lines = [line.strip() for line in file.text[:100_000].split("\n")[:100] if line.strip(" ,;|\t")]
+    header = next((line for line in lines if re.search(r"\w\W*[,;|\t]\W*\w", line)), "".join(lines[:1]))
+    return Refusal(
+        f"{file.path}: {cause[0].lower()}{cause[1:]}. The header that was found is {header[:300]!r}. "
+        "Name the columns:\n"
+        "  --sentence-column NAME                    a sentence to a row; repeat it for several\n"
+        "  --word-column NAME --group-column NAME    a word to a row, and what tells its text\n"
+        "  --region-column NAME                      a region to a column; repeat it, in order\n"
+        "  --lines                                   no header, and a sentence to a line\n"
+        f"Garden-path pairs need the header {','.join(disambiguators.OWN)}"
+    )
+
+
+def _sentences(rows: Rows, columns: Sequence[str]) -> Items:
+    texts: list[Text] = []
+    judged, identical = [], []
+    for number, row in rows.filled(columns).items():
+        for name in columns:
+            which = {"version": rows.title(name)} if len(columns) > 1 else {}
+            texts.append(Text(f"row {number}", Sentence(cleaned(row[name])), rows.own(number, *which) | which))
+        if columns == _JUDGED:
+            judged.append((row.get("uid") or "all", len(texts) - 2, len(texts) - 1))
+            identical += [str(number)] * (texts[-1].sentence == texts[-2].sentence)
+    note = f"Warning: the two sentences are identical, and so count as wrong, in row {', '.join(identical[:12])}"
+    return Items(texts, judged=judged, notes=[note + ", …" * (len(identical) > 12)] * bool(identical))
+
+
+def _words(file: TextFile, rows: Rows, word: str, groups: list[str]) -> Items:
+    order = rows.among(*_ORDERS)[:1]
+    if missing := [name for name in groups if name not in rows.header]:
+        raise _unclear(file, f"It lacks the column {missing[0]}")
+    groups = groups or [name for name in rows.among(*_GROUPS, *_SENTENCES, *_CONDITIONS) if name != word]
+    if not groups and {*rows.header} - {word, *order, ""}:
+        raise _unclear(file, "No column of it says which text each word is in")
+    passages: dict[tuple[str, ...], list[int]] = {}
+    filled = rows.filled([word, *order])
+    for number, row in filled.items():
+        passages.setdefault(tuple(row[name] for name in groups), []).append(number)
+    texts, notes = [], []
+    for key, numbers in passages.items():
+        name = (
+            ", ".join(f"{rows.title(column)} {value}" for column, value in zip(groups, key, strict=True)) or "the text"
+        )
+        numbers, has_gap = (
+            _in_order(rows, name, {n: filled[n][order[0]] for n in numbers}) if order else (numbers, False)
+        )
+        if not order and any(
+            later > earlier + 1 and earlier + 1 in filled for earlier, later in itertools.pairwise(numbers)
+        ):
+            rows.refuse(
+                [f"the words of {name} do not stand together: add a column named position, or a --group-column"]
+            )
+        notes += (
+            [f"Warning: the {rows.title(order[0])} of {name} skips numbers, so words may be missing"] if has_gap else []
+        )
+        text, ends = joined(filled[number][word] for number in numbers)
+        own = [rows.own(number) for number in numbers]
+        texts.append(
+            Text(name, Sentence(text, given_ends=ends), {}, {key: [row[key] for row in own] for key in own[0]})
+        )
+    return Items(texts, notes=notes[:12])
+
+
+def _in_order(rows: Rows, name: str, places: dict[int, str]) -> tuple[list[int], bool]:
+    """The rows by their place in the text, and whether any place is skipped."""
+    rows.refuse(
+        [
+            f"row {n}: {place!r:.40} is not a word's number"
+            for n, place in places.items()
+            if not re.fullmatch(r"-?\d{1,9}([.,]0+)?", place)
+        ]
+    )
+    by_place: dict[int, int] = {}
+    for number, place in places.items():
+        if (first := by_place.setdefault(int(re.split("[.,]", place)[0]), number)) != number:
+            remedy = "Keep one row for each word, or name every column that tells texts apart, with --group-column"
+            rows.refuse([f"rows {first} and {number} are both word {place} of {name}. {remedy}"])
+    return [by_place[place] for place in sorted(by_place)], max(by_place) - min(by_place) >= len(by_place)

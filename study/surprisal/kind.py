@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from patchstudy.analysis.sections import Part
 
 from ..errors import Refusal
-from ..record.kind import Kind, Stage
-from . import measure, prompts
+from ..inputs.files import MAX_LARGE_BYTES, TextFile
+from ..record.kind import STUDY_FILE, Kind, Stage
+from . import items, measure, prompts
+from . import patches as patching
 from .design import Design
+from .text import Items, Sentence, Text, cleaned
 
 if TYPE_CHECKING:
     from patchstudy.traces.checkpoint import Checkpoint
@@ -30,16 +33,18 @@ def patches(layers: Sequence[int], every_layer: bool, before: Sequence[int]) -> 
         if max(layers, default=0) >= checkpoint.blocks:
             name = checkpoint.source.location
             raise Refusal(f"--patch {max(layers)}: the blocks of {name} run from 0 to {checkpoint.blocks - 1}.")
-        if not design.pairs:
+        if not design.items.pairs:
             raise Refusal("Patches need pairs. Add --ambiguous, --unambiguous and --critical-region.")
-        prompts.align(design, checkpoint, before)
+        patching.align(design, checkpoint, before)
 
     request = {"layers": layers or "all", "words_before": before}
-    return [Stage("patches", partial(measure.patches, layers=layers, before=before), "exploratory", (), request, check)]
+    return [
+        Stage("patches", partial(patching.patches, layers=layers, before=before), "exploratory", (), request, check)
+    ]
 
 
 def _align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
-    yield f"All {len(prompts.build(design, checkpoint))} sentences align."
+    yield f"All {len(prompts.build(design, checkpoint))} texts align."
 
 
 SURPRISAL = Kind(
@@ -50,6 +55,26 @@ SURPRISAL = Kind(
     align=_align,
     first=Stage("surprisal", measure.words, "descriptive"),
     choices={"bos": True, "leading_space": False, "ambiguous": None, "unambiguous": None, "critical_region": None},
+    optional=("lines", *items.COLUMN_FLAGS, "window", "stride"),
+    read=lambda path: TextFile.read(path, MAX_LARGE_BYTES),
     later=("patches",),
+    takes_several_models=True,
+    deviations=lambda design: design.items.notes,
     is_protocol=False,
 )
+
+
+def with_layout(file: Path | None, choices: dict[str, Any]) -> dict[str, Any]:
+    """Whether a file is plain text depends on its name too, which a run does not keep. So it is kept as a choice."""
+    if not file or any(choices.get(name) for name in ("lines", *items.COLUMN_FLAGS)):
+        return choices
+    return choices | {"lines": items.is_plain_text(SURPRISAL.read(file)) or None}
+
+
+def of_sentences(sentences: Sequence[str], choices: dict[str, Any]) -> Design:
+    """For a notebook."""
+    texts = [Text(f"sentence {number}", Sentence(cleaned(each))) for number, each in enumerate(sentences)]
+    if empty := [text.name for text in texts if not text.sentence.text]:
+        raise Refusal(f"{empty[0].capitalize()} is empty. Leave it out.")
+    settings = TextFile.read(SURPRISAL.shipped / STUDY_FILE)
+    return Design.of(settings, items.within_limits(Items(texts), "The list"), SURPRISAL.settled(choices))

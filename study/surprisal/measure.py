@@ -1,115 +1,169 @@
-"""Surprisal's measurements: every sentence word by word, and patches whose outcome is one word's surprisal."""
+"""Every text, word by word. Texts that begin alike are scored together, so a tree computes their start once."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
+import os
+from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import xarray as xr
 
-from patchstudy.analysis.patches import CONDITIONS, DIRECTIONS
-from patchstudy.analysis.surprisal import measures
-from patchstudy.traces.job import Candidate, Edit, Prompt, Query, Site
+from patchstudy.analysis.surprisal import layout, measures
+from patchstudy.traces.job import Prompt, Query, Survey
 
-from ..measure import controls
 from ..measure.cells import Cells
 from ..measure.scorer import Scorer
 from . import prompts
 from .design import Design
-from .items import Pair, Sentence, Suite
-from .prompts import Aligned, surprisals
+from .prompts import Reading
+from .text import Items, Suite
 
-PER_JOB = 24
-_WORD, _SURPRISAL = "the word, with its punctuation", "surprisal, summed over the word's tokens"
+JOB_TOKENS = 256  # more make larger products, which are faster, but attention grows as their square
+Tokens = tuple[int, ...]
+
+
+class _Scored:
+    """One text's values at each boundary between its tokens, from before the first to after the last."""
+
+    def __init__(self, reading: Reading, survey: np.ndarray, starts: np.ndarray) -> None:
+        following, start, other, end, entropy = survey.T
+        # `other` has the end of the text already. The reference package counts it twice, and so do we, to agree.
+        rows = [following, entropy, np.logaddexp(start, end), np.logaddexp(other, end)]
+        following, self.entropy, boundary, unspaced = np.insert(rows, 0, np.nan, axis=1)
+        self.surprisal = -following[:-1]
+        is_boundary = np.append(starts[[*reading.tokens]], True) & starts.any()
+        self.ending = np.where(is_boundary, boundary, 0)
+        self.opening = self.ending.copy()
+        if starts.any() and not is_boundary[first := reading.words[0]]:
+            self.opening[first] = unspaced[first]
+
+    def between(self, bounds: Sequence[int], ends_a_word: bool = True) -> tuple[np.ndarray, np.ndarray]:
+        """The surprisal of each stretch, as it is and corrected for where words end."""
+        plain = np.add.reduceat(self.surprisal[: bounds[-1]], bounds[:-1])
+        return plain, plain + self.opening[bounds[:-1]] - self.ending[bounds[1:]] * ends_a_word
 
 
 def words(design: Design, scorer: Scorer) -> xr.Dataset:
-    readings = prompts.build(design, scorer.checkpoint)
-    queries = [
-        Cells([({"sentence": sentence}, Query(Prompt.of(tokens[:1]), (Candidate("rest", tokens[1:]),)))])
-        for sentence, tokens in ((sentence, reading.prompt.tokens) for sentence, reading in readings.items())
-    ]
-    logp = {labels["sentence"]: s.candidates["rest"] for labels, s in scorer.score(_jobs(queries), "Sentences")}
-    by_word = {s: surprisals(readings[s].words, logp[s], len(s.words)) for s in readings}
-    dataset = xr.Dataset(attrs={"result": "surprisal", "title": "Surprisal", **_conventions(design, scorer)})
-    if design.suite:
-        by_region = {s: surprisals(readings[s].regions, logp[s], len(s.region_ends)) for s in readings}
-        dataset = dataset.assign(_suite(design.suite, by_word, by_region))
-    if design.pairs:
-        dataset = dataset.assign(_pairs(design.pairs, by_word))
-        dataset = dataset.assign_coords(position=range(dataset.sizes["position"]))
-    return dataset.assign(measures.summarise(dataset))
+    items, checkpoint = design.items, scorer.checkpoint
+    readings = prompts.build(design, checkpoint)
+    surveys, starts = _surveys(design, scorer, readings), np.zeros(checkpoint.vocabulary, bool)
+    starts[checkpoint.word_starts.numpy()] = True
+
+    def scored(number: int) -> _Scored:
+        return _Scored(readings[number], surveys[readings[number].tokens], starts)
+
+    columns = np.hstack([_word_values(reading, scored(number)) for number, reading in enumerate(readings)])
+    cut = [text.name for text, reading in zip(items.texts, readings, strict=True) if reading.is_cut]
+    window, stride = design.window(checkpoint)
+    found = layout.of_words([text.sentence.words for text in items.texts], _own_columns(items)).assign(
+        layout.variables(
+            **dict(zip(layout.WORD_VALUES, columns, strict=True)),
+            window=window,
+            stride=stride,
+            windowed_texts=sum(len(each.tokens) > window for each in readings),
+            cut_texts=", ".join(dict.fromkeys(cut)),
+            revision=scorer.model.source.revision,
+        )
+    )
+    if items.pairs:
+        found = found.merge(_pairs(items, readings, scored))
+    if items.suite:
+        found = found.assign(_suite(items, items.suite, readings, scored))
+    if items.judged:
+        paradigms, *texts = zip(*items.judged, strict=True)
+        found = found.assign(layout.variables(judged_paradigm=paradigms, judged_text=np.transpose(texts)))
+    found.attrs = {"result": "surprisal", "title": "Surprisal", "format_version": 2, **conventions(design, scorer)}
+    found.attrs |= {"metric": items.suite.metric} if items.suite else {}
+    return layout.along_model(layout.with_grid(found.assign(measures.summarise(found))), scorer.model.name)
 
 
-def _jobs(groups: Sequence[Cells[Query]]) -> list[Cells[Query]]:
-    return [Cells.join(groups[at : at + PER_JOB]) for at in range(0, len(groups), PER_JOB)]
-
-
-def _conventions(design: Design, scorer: Scorer) -> dict[str, str]:
+def conventions(design: Design, scorer: Scorer) -> dict[str, str]:
     return {
         "units": "nats",
-        "bos": scorer.checkpoint.tokenizer.bos_token if design.bos else "none",
-        "leading_space": "yes" if design.leading_space else "no",
+        "bos": scorer.checkpoint.tokenizer.bos_token if design.choices["bos"] else "none",
+        "leading_space": "yes" if design.choices["leading_space"] else "no",
     }
 
 
-def _pairs(found: list[Pair], by_word: dict[Sentence, Any]) -> dict[str, xr.DataArray]:
-    """A construction need not have every item."""
-    pairs = Cells((pair.labels, pair) for pair in found)
-    sentences = pairs.spread("ambiguity", lambda pair: dict(zip(measures.AMBIGUITY, pair.sentences, strict=True)))
-    critical = pairs.spread("ambiguity", lambda pair: dict(zip(measures.AMBIGUITY, pair.critical, strict=True)))
-    return {
-        "present": pairs.map(bool).array("the items file has this pair", fill=False, sparse=True),
-        "sentence": sentences.map(lambda sentence: sentence.text).array("the sentence", fill="", sparse=True),
-        "word": sentences.map(lambda sentence: sentence.words).array(_WORD, along=["position"], fill="", sparse=True),
-        "word_surprisal": sentences.map(by_word.get).array(_SURPRISAL, "nats", along=["position"], sparse=True),
-        "critical_position": critical.array("the disambiguating word, from 0", fill=-1, sparse=True),
-    }
+def _surveys(design: Design, scorer: Scorer, readings: list[Reading]) -> dict[Tokens, np.ndarray]:
+    """For each distinct text, a row of `job.SURVEYED` after each token."""
+    window, stride = design.window(scorer.checkpoint)
+    texts, lead = sorted({each.tokens for each in readings}), int(design.choices["bos"])
+    jobs = [*_jobs([(text, *own) for text in texts for own in prompts.windows(text, lead, window, stride)])]
+    groups = (
+        Cells(({"text": text}, Query(Prompt.of(own), (Survey(start),))) for text, own, start in job) for job in jobs
+    )
+    parts: dict[Tokens, list[np.ndarray]] = {text: [] for text in texts}
+    for scores in scorer.stream(groups, len(jobs), "Texts, in groups"):
+        for labels, score in scores:
+            parts[labels["text"]].append(np.array(score.survey))
+    # A window's last row stands at the token where the next one starts to read, and only that one scores what follows.
+    return {text: np.vstack([*(rows[:-1] for rows in own[:-1]), own[-1]]) for text, own in parts.items()}
 
 
-def _suite(suite: Suite, by_word: dict[Sentence, Any], by_region: dict[Sentence, Any]) -> dict[str, xr.DataArray]:
-    sentences = Cells(({"item": item}, own) for item, own in suite.items.items()).spread("condition", dict)
-    texts = sentences.spread("region", lambda sentence: dict(zip(suite.regions, sentence.regions, strict=True)))
-    sums = sentences.spread("region", lambda sentence: dict(zip(suite.regions, by_region[sentence], strict=True)))
-    return {
-        "region_text": texts.array("the region's text"),
-        "region_surprisal": sums.array("surprisal, summed", "nats"),
-        "suite_word": sentences.map(lambda sentence: sentence.words).array(_WORD, along=["suite_position"], fill=""),
-        "suite_word_surprisal": sentences.map(by_word.get).array(_SURPRISAL, "nats", along=["suite_position"]),
-    }
+def _jobs(windows: list[tuple[Tokens, Tokens, int]]) -> Iterator[list[tuple[Tokens, Tokens, int]]]:
+    job: list[tuple[Tokens, Tokens, int]] = []
+    size = 0
+    for each in windows:
+        new = len(each[1]) - (len(os.path.commonprefix([job[-1][1], each[1]])) if job else 0)  # noqa: RUF071
+        if job and size + new > JOB_TOKENS:
+            yield job
+            job, size, new = [], 0, len(each[1])
+        job.append(each)
+        size += new
+    yield job
 
 
-def patches(design: Design, scorer: Scorer, layers: Sequence[int] | None, before: Sequence[int]) -> xr.Dataset:
-    """At these blocks, or else all. Each site is scored apart, so that its baselines have its patches' shape."""
-    aligned, left_out = prompts.align(design, scorer.checkpoint, before)
-    layers = layers or range(scorer.checkpoint.blocks)
-    by_site = [_jobs([_queries(own, count, layers) for own in aligned]) for count in before]
-    scores = Cells.join(scorer.score(jobs, "Patches") for jobs in by_site)
-    surprisal, name = scores.map(lambda score: -score.totals["word"]), "surprisal of the disambiguating word"
-    norms = scores.having("kind").map(lambda score: score.norms[0])
-    present = Cells((own.pair.labels, True) for own in aligned)
-    variables = {
-        "present": present.array("the pair was patched", fill=False, sparse=True),
-        "baseline_surprisal": surprisal.having("condition").array(name, "nats", sparse=True),
-        "patched_surprisal": surprisal.having("kind").array(f"{name}, patched", "nats", sparse=True),
-        "patch_norm": norms.array("L2 norm of the state's change", sparse=True),
-    }
-    attrs = {"result": "surprisal_patches", "title": "Patches on surprisal", "left_out": "\n".join(left_out) or "none"}
-    dataset = xr.Dataset(variables, attrs=attrs | _conventions(design, scorer))
-    return dataset.assign(measures.patch_effects(dataset))
+def _word_values(reading: Reading, scored: _Scored) -> np.ndarray:
+    """A row for each of `layout.WORD_VALUES`."""
+    bounds = reading.words
+    return np.array([*scored.between(bounds), scored.entropy[bounds[:-1]], scored.entropy[bounds[1:]], np.diff(bounds)])
 
 
-def _queries(own: Aligned, before: int, layers: Sequence[int]) -> Cells[Query]:
-    def query(condition: str, *edits: Edit) -> Query:
-        return Query(own.prompts[condition], (Candidate("word", own.word),), edits)
+def _own_columns(items: Items) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+    """Those with a value for each text, and those with one for each word."""
+    first = items.texts[0]
+    return (
+        {name: [text.columns[name] for text in items.texts] for name in first.columns},
+        {name: [value for text in items.texts for value in text.word_columns[name]] for name in first.word_columns},
+    )
 
-    labels = own.pair.labels | {"words_before": before}
-    sites = {condition: prompt.at_position(own.sites[before]) for condition, prompt in own.prompts.items()}
-    cells = [(labels | {"condition": condition}, query(condition)) for condition in CONDITIONS]
-    for layer, direction, kind in itertools.product(layers, DIRECTIONS, measures.KINDS):
-        donor, recipient = direction.split("_to_")
-        seed = controls.random_seed("surprisal", own.pair.name, before, direction)
-        edit = controls.edit(kind, Site(layer, ()), sites[recipient], sites[donor], seed)
-        cells.append((labels | {"layer": layer, "direction": direction, "kind": kind}, query(recipient, edit)))
-    return Cells(cells)
+
+def _pairs(items: Items, readings: list[Reading], scored: Callable[[int], _Scored]) -> xr.Dataset:
+    values, sentences = [], [[items.texts[number].sentence for number in pair.texts] for pair in items.pairs]
+    for pair, own in zip(items.pairs, sentences, strict=True):
+        # Where the word alone is compared, one sentence may go on with punctuation: so neither is taken to end there.
+        is_whole = all(each.critical[1] in each.word_ends for each in own)
+        values.append([scored(number).between(readings[number].critical, is_whole) for number in pair.texts])
+    plain, corrected = np.array(values)[..., 0].transpose(2, 0, 1)
+    return layout.of_pairs(
+        [(pair.construction, pair.item) for pair in items.pairs],
+        pair_text=[pair.texts for pair in items.pairs],
+        pair_position=[[each.critical_word for each in own] for own in sentences],
+        pair_word=[[each.text[slice(*each.critical)] for each in own] for own in sentences],
+        pair_surprisal=plain,
+        pair_corrected_surprisal=corrected,
+    )
+
+
+def _suite(items: Items, suite: Suite, readings: list[Reading], scored: Callable[[int], _Scored]) -> xr.Dataset:
+    def by_region(number: int) -> dict[str, float]:
+        bounds, surprisal = readings[number].regions, scored(number).surprisal
+        values = (measures.of_region(surprisal[a:b], suite.metric) for a, b in itertools.pairwise(bounds))
+        return dict(zip(suite.regions, values, strict=True))
+
+    texts = Cells(({"item": item}, own) for item, own in suite.items.items()).spread("condition", dict)
+    contents = texts.spread(
+        "region", lambda own: dict(zip(suite.regions, items.texts[own].sentence.regions, strict=True))
+    )
+    found = xr.Dataset(
+        {
+            "suite_text": texts.array("the text's number"),
+            "region_text": contents.array("the region's text"),
+            "region_surprisal": texts.spread("region", by_region).array(
+                f"{suite.metric} of its tokens' surprisal", "nats"
+            ),
+        }
+    )
+    return found.assign(layout.variables(formula=suite.predictions)) if suite.predictions else found

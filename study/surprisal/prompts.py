@@ -1,123 +1,104 @@
-"""A sentence as a model reads it: its tokens, and which word or region each belongs to."""
+"""A sentence as a model reads it: its tokens, and which of them each word or region has."""
 
 from __future__ import annotations
 
 import bisect
-import os
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from patchstudy.traces.job import Prompt
-
-from ..errors import Refusal, refuse_any
-from ..inputs.tokens import Encoder, Misaligned
+from ..errors import Refusal
+from ..inputs.tokens import Encoded, Encoder, Misaligned
 from .design import Design
-from .items import Pair, Sentence
+from .text import Sentence
 
 if TYPE_CHECKING:
     from patchstudy.traces.checkpoint import Checkpoint
 
+_AT_ONCE = 1_000  # texts that are tokenized in one call
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, slots=True)
 class Reading:
-    prompt: Prompt
-    words: list[int]  # each token's word, or −1 for the BOS
+    """Each list of bounds has the first token of each part, and then the end of the last."""
+
+    tokens: tuple[int, ...]
+    words: list[int]
     regions: list[int]
-
-    def word(self, index: int) -> range:
-        return range(bisect.bisect_left(self.words, index), bisect.bisect_right(self.words, index))
-
-
-def surprisals(owners: Sequence[int], logp: Sequence[float], count: int) -> np.ndarray:
-    """Sum over each word's or region's tokens. Without a BOS, whatever owns the first token has no value."""
-    totals = np.bincount(owners[1:], -np.array(logp), minlength=count)
-    if owners[0] >= 0:
-        totals[owners[0]] = np.nan
-    return totals
+    critical: list[int]
+    is_cut: bool  # a token would have spanned two parts, so they were tokenized apart
 
 
-def build(design: Design, checkpoint: Checkpoint) -> dict[Sentence, Reading]:
-    start = checkpoint.tokenizer.bos_token_id
-    if design.bos and start is None:
+def build(design: Design, checkpoint: Checkpoint) -> list[Reading]:
+    """For each text."""
+    start, space = checkpoint.tokenizer.bos_token_id, " " * design.choices["leading_space"]
+    if design.choices["bos"] and start is None:
         raise Refusal(f"The tokenizer of {checkpoint.source.location} has no BOS token. Add --no-bos.")
-    encoder = Encoder(checkpoint, lead=(start,) if design.bos else ())
-    named = {sentence: pair.name for pair in design.pairs for sentence in pair.sentences}
-    for item, conditions in design.suite.items.items() if design.suite else ():
-        named |= dict.fromkeys(conditions.values(), f"item {item}")
-    readings, problems = {}, []
-    for sentence, name in named.items():
+    design.window(checkpoint)
+    encoder, texts = (
+        Encoder(checkpoint, lead=(start,) if design.choices["bos"] else (), windows=True),
+        design.items.texts,
+    )
+    readings, problems = [], []
+    for number, text in enumerate(texts):
+        if number % _AT_ONCE == 0:
+            encoder.prepare(space + each.sentence.text for each in texts[number : number + _AT_ONCE])
         try:
-            readings[sentence] = _read(sentence, encoder, " " * design.leading_space)
+            readings.append(_read(text.sentence, encoder, space))
         except Misaligned as problem:
-            problems.append(f"{name}: {problem}")
+            problems.append(f"{text.name}: {problem}")
     encoder.refuse(problems)
     return readings
 
 
 def _read(sentence: Sentence, encoder: Encoder, space: str) -> Reading:
-    encoded = encoder.encode(space + sentence.text)
+    text, lead = space + sentence.text, len(encoder.lead or ())
+    encoded = encoder.encode(text)
     if len(encoded.prompt.tokens) < 2:
         raise Misaligned("one token with no BOS before it has no surprisal")
-    lead = len(encoder.lead or ())
-
-    def owners(ends: Sequence[int], what: str) -> list[int]:
-        """A space goes with what follows it."""
-        found = [-1] * lead
-        for start, stop in np.array(encoded.offsets[lead:]) - len(space):
-            found.append(bisect.bisect_left(ends, max(stop, 1)))
-            if found[-1] and sentence.text[max(start, 0) : ends[found[-1] - 1]].strip():
-                raise Misaligned(f"the token {sentence.text[max(start, 0) : stop]!r} spans two {what}")
-        return found
-
-    words = owners(sentence.word_ends, "words")
-    if len(set(words[lead:])) < len(sentence.words):
+    # A space goes with what follows it.
+    critical = [len(sentence.text[:at].rstrip()) for at in sentence.critical]
+    parts = [
+        [at + len(space) * bool(at) for at in own]
+        for own in ((0, *sentence.word_ends), (0, *sentence.region_ends), critical)
+    ]
+    tokens, stops = encoded.prompt.tokens, [stop for _, stop in encoded.offsets[lead:]]
+    if cuts := [*_inside_tokens(encoded, lead, sorted({*itertools.chain(*parts)}))]:
+        tokens, stops = _apart(text, cuts, encoder)
+    words, regions, span = ([lead + (bisect.bisect_right(stops, at) if at else 0) for at in own] for own in parts)
+    if len(set(words)) < len(words):
         raise Misaligned("the tokenizer drops a word")
-    return Reading(encoded.prompt, words, owners(sentence.region_ends, "regions") if sentence.region_ends else [])
+    return Reading(tokens, words, regions, span, bool(cuts))
 
 
-@dataclass(frozen=True)
-class Aligned:
-    """A pair as in V4. The clean condition is the unambiguous sentence.
-
-    The gap condition drops the tokens that the ambiguous sentence lacks, and keeps the position ids of the rest.
-    """
-
-    pair: Pair
-    prompts: dict[str, Prompt]  # by condition, up to the disambiguating word
-    word: tuple[int, ...]
-    sites: dict[int, int]  # words before it -> the position id of that word's last token
+def _inside_tokens(encoded: Encoded, lead: int, places: Sequence[int]) -> Iterator[int]:
+    text, offsets = encoded.text, encoded.offsets[lead:]
+    stops = [stop for _, stop in offsets]
+    for at in places:
+        if (index := bisect.bisect_right(stops, at)) < len(stops) and text[offsets[index][0] : at].strip():
+            if text[at] == " ":
+                raise Misaligned(f"the token {text[slice(*offsets[index])]!r} spans two words")
+            yield at
 
 
-def align(design: Design, checkpoint: Checkpoint, before: Sequence[int]) -> tuple[list[Aligned], list[str]]:
-    """The pairs that can be patched, and a line that names each of the others."""
-    readings, aligned, left_out = build(design, checkpoint), [], []
-    for pair in design.pairs:
-        try:
-            aligned.append(_align(pair, readings[pair.sentences[0]], readings[pair.sentences[1]], before))
-        except Misaligned as problem:
-            left_out.append(f"{pair.name}: {problem}")
-    if not aligned:
-        refuse_any("No pair can be aligned for patching:", left_out)
-    return aligned, left_out
+def _apart(text: str, cuts: list[int], encoder: Encoder) -> tuple[tuple[int, ...], list[int]]:
+    """The tokens, and where each stops, when the text is tokenized piece by piece."""
+    lead, decode = encoder.lead or (), encoder.tokenizer.decode
+    whole, tokens, stops = encoder.encode(text).prompt.tokens, [*lead], []
+    for start, stop in itertools.pairwise([0, *cuts, len(text)]):
+        piece = encoder.encode(text[start:stop])
+        tokens += piece.prompt.tokens[len(lead) :]
+        stops += [start + end for _, end in piece.offsets[len(lead) :]]
+    if decode(tokens) != decode(whole):  # as when a tokenizer puts a space before every text
+        raise Misaligned(f"a token spans the end of {text[: cuts[0]][-20:]!r}, and this tokenizer cannot part it there")
+    return tuple(tokens), stops
 
 
-def _align(pair: Pair, ambiguous: Reading, clean: Reading, before: Sequence[int]) -> Aligned:
-    short, long = ambiguous.prompt.tokens, clean.prompt.tokens
-    start = len(os.path.commonprefix([short, long]))  # noqa: RUF071
-    gap, word = range(start, start + len(long) - len(short)), clean.word(pair.critical[1])
-    if (
-        not gap
-        or clean.prompt.without(gap).tokens != short
-        or ambiguous.word(pair.critical[0]).start + len(gap) != word.start
-    ):
-        raise Misaligned(
-            "the ambiguous sentence is not the unambiguous one less one run of tokens before the disambiguator"
-        )
-    sites = {count: clean.word(pair.critical[1] - count).stop - 1 for count in before}
-    if min(sites.values()) < gap.stop:
-        raise Misaligned(f"the word {max(before)} before the disambiguator does not follow the gap")
-    prompt = Prompt.of(long[: word.start])
-    return Aligned(pair, {"clean": prompt, "gap": prompt.without(gap)}, long[word.start : word.stop], sites)
+def windows(tokens: tuple[int, ...], lead: int, window: int, stride: int) -> Iterator[tuple[tuple[int, ...], int]]:
+    """Each window, which begins with any BOS, and the index in it of the token before the first that is new."""
+    body, room, done = tokens[lead:], window - lead, 0
+    for start in itertools.count(0, stride):
+        yield tokens[:lead] + body[start : start + room], max(0, done - start + lead - 1)
+        if (done := start + room) >= len(body):
+            return

@@ -93,6 +93,9 @@ def test_a_pinned_commit_finds_the_unpinned_deployment_and_the_queue_is_shown(se
     for run, name in (("unpinned", SMALL), ("pinned", f"{SMALL}@{commit}")):
         said = ok(client("surprisal", "--run", run, "--model", name, "--items", items, "--remote"))
         assert "Queue at position" in said and events(run, "observed")[-1]["commit"] == commit
+    ok(client("surprisal", "--run", "here", "--model", SMALL, "--items", items))
+    names = ["surprisal", "corrected_surprisal", "entropy"]
+    np.testing.assert_allclose(*(load(run, "surprisal")[names].to_dataarray() for run in ("pinned", "here")), atol=1e-3)
     with urllib.request.urlopen(f"{HOST}/status") as reply:
         deployments = json.load(reply)["deployments"].values()
     assert [each["revision"] for each in deployments if each.get("model_key") and each["repo_id"] == SMALL] == [None]

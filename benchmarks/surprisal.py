@@ -1,0 +1,76 @@
+"""Surprisal on GPT-2, with every column of the word table, beside minicons's plain token scores."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import itertools
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from patchstudy.study.measure.models import Model
+from patchstudy.study.pairs.design import BUILT_IN
+from patchstudy.study.pairs.kind import PAIRS
+from patchstudy.study.surprisal.kind import SURPRISAL, with_layout
+from patchstudy.traces import devices, local
+from patchstudy.traces.engine import Engine
+
+from .heads import GPT2
+from .timing import TREE, Row, saving_scorer, show, thrice, timed
+
+
+def _sentences(files: Sequence[Path]) -> list[str]:
+    """Those of these items files, or else the built-in pairs, each with its answer."""
+    if not files:
+        pairs = [pair for folder in BUILT_IN.values() for pair in PAIRS.parse(PAIRS.gather(folder), {}).pairs]
+        return [prompt.text + pair.answers[name] for pair in pairs for name, prompt in pair.prompts.items()]
+    designs = [
+        SURPRISAL.parse(SURPRISAL.gather(given={"items": file}), SURPRISAL.settled(with_layout(file, {})))
+        for file in files
+    ]
+    return [text.sentence.text for design in designs for text in design.items.texts]
+
+
+def _with_minicons(sentences: list[str], totals: np.ndarray, device: str) -> dict[str, Row]:
+    from minicons.scorer import IncrementalLMScorer
+
+    scorer, rows = IncrementalLMScorer(GPT2, device), {}
+
+    def score(order: Sequence[int], size: int) -> np.ndarray:
+        batches = ([sentences[number] for number in order[at : at + size]] for at in range(0, len(order), size))
+        found = itertools.chain.from_iterable(
+            scorer.token_score(own, surprisal=True, bos_token=True) for own in batches
+        )
+        return np.array([sum(value for _, value in tokens) for tokens in found])
+
+    numbers = range(len(sentences))
+    by_length = sorted(numbers, key=lambda number: len(scorer.tokenizer.encode(sentences[number])))
+    for name, order in (("minicons", [*numbers]), ("minicons, sorted by length", by_length)):
+        trials = {size: timed(partial(score, order, size)) for size in (8, 16, 32, 64, 128)}
+        size, (seconds, found) = min(trials.items(), key=lambda trial: trial[1][0])
+        rows[name] = Row(seconds, f"all; batches of {size}, the best of 8 to 128", abs(found - totals[order]).max())
+    return rows
+
+
+def measure(options: argparse.Namespace, scratch: Path) -> None:
+    sentences, device = _sentences(options.items), devices.choose_device(options.device)
+    (file := scratch / "sentences.txt").write_text("\n".join(sentences), encoding="utf-8")
+    files, choices = SURPRISAL.gather(given={"items": file}), SURPRISAL.settled({"lines": True})
+    checkpoint = Model.named(GPT2).checkpoint()
+    backend = local.Local.load(checkpoint, device)
+    engine = Engine(checkpoint, backend)
+
+    def tree() -> Any:
+        scorer = saving_scorer(SURPRISAL, files, engine, options.batch_size, scratch, choices)
+        return SURPRISAL.first.measure(SURPRISAL.parse(files, choices), scorer)
+
+    row, found = thrice(tree, engine)
+    rows = {TREE: row}
+    if not options.tree_only and importlib.util.find_spec("minicons"):
+        rows |= _with_minicons(sentences, np.bincount(found["row_text"], found["surprisal"][0]), device)
+    print(f"Surprisal of {len(sentences)} sentences on {GPT2}; {backend.hardware()}\n")
+    show(rows)

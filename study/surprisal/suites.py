@@ -1,0 +1,189 @@
+"""SyntaxGym's suites, as JSON or as a table with a row for each region, and tables with a column for each region."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import pydantic
+
+from patchstudy.analysis.surprisal import predictions
+from patchstudy.analysis.surprisal.measures import METRICS
+
+from ..errors import Refusal, refuse_any
+from ..inputs.files import TextFile, readable
+from ..inputs.tables import MAX_CELL, MAX_ROWS
+from .disambiguators import marked, word_at
+from .rows import Rows
+from .text import Items, Pair, Sentence, Suite, Text, joined
+
+LONG = [
+    [item, condition, region, "content"]
+    for item, condition in (("item_number", "condition_name"), ("item", "condition"))
+    for region in ("region_number", "region")
+]
+_RELATIONS = {"greaterthan": ">", "lessthan": "<", "equals": "="}
+
+
+class _Region(pydantic.BaseModel):
+    region_number: int
+    content: str = pydantic.Field(max_length=MAX_CELL)
+
+
+class _Condition(pydantic.BaseModel):
+    condition_name: str
+    regions: list[_Region]
+
+
+class _Item(pydantic.BaseModel):
+    item_number: int
+    conditions: list[_Condition] = pydantic.Field(min_length=1, max_length=32)
+
+
+class _Meta(pydantic.BaseModel):
+    name: str
+    metric: str | list[str] = "sum"
+
+
+class _Published(pydantic.BaseModel):
+    meta: _Meta
+    region_meta: dict[int, str]
+    predictions: list[dict | str] | None = pydantic.Field(default=None, max_length=100)
+    items: list[_Item] = pydantic.Field(min_length=1, max_length=MAX_ROWS)
+
+
+def read_json(file: TextFile) -> Items:
+    heading = f"{file.path} cannot be used as a SyntaxGym suite:"
+    try:
+        suite = _Published.model_validate_json(file.text)
+    except pydantic.ValidationError as error:
+        if error.errors()[0]["type"] == "json_invalid":
+            said = error.errors()[0]["ctx"]["error"].replace("recursion limit exceeded", "nested past the limit of 200")
+            raise Refusal(f"{file.path} is not valid JSON: {said}.") from None
+        refuse_any(heading, [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()])
+    numbers, texts, labels = [*range(1, len(suite.region_meta) + 1)], [], []
+    problems = [] if sorted(suite.region_meta) == numbers else ["region_meta must number its regions from 1"]
+    for item in suite.items:
+        for condition in item.conditions:
+            regions = sorted(condition.regions, key=lambda region: region.region_number)
+            labels.append((str(item.item_number), condition.condition_name))
+            columns = dict(zip(("item_number", "condition_name"), labels[-1], strict=True))
+            texts.append(Text(f"item {item.item_number}", Sentence(*joined(each.content for each in regions)), columns))
+            if [region.region_number for region in regions] != numbers or not texts[-1].sentence.text:
+                problems.append(f"item {', '.join(labels[-1])}, needs regions 1 to {len(numbers)}, and text")
+    named = [
+        each.casefold() for each in ([suite.meta.metric] if isinstance(suite.meta.metric, str) else suite.meta.metric)
+    ]
+    metric = "sum" if {"sum", "all"} & {*named} else " and ".join(named)
+    problems += [f"its metric is {metric!r:.60}: choose one of {', '.join(METRICS)}"] * (metric not in METRICS)
+    refuse_any(heading, problems + _gaps(labels))
+    found = _items(suite.meta.name, [readable(suite.region_meta[number]) for number in numbers], texts, labels)
+    assert found.suite
+    formulas, notes = [], []
+    for number, formula in enumerate(map(_formula, suite.predictions or []), 1):
+        if fault := predictions.fault(formula, [*found.suite.items[labels[0][0]]], len(numbers)):
+            notes.append(f"Warning: prediction {number} was not evaluated, since {fault}")
+        else:
+            formulas.append(formula)
+    return replace(found, suite=replace(found.suite, metric=metric, predictions=formulas), notes=notes)
+
+
+def _formula(prediction: dict | str) -> str:
+    """Early suites give a region, two conditions and a relation."""
+    if isinstance(prediction, str) or "formula" in prediction:
+        return " ".join(str(prediction if isinstance(prediction, str) else prediction["formula"]).split())
+    one, other = (f"({prediction.get('region_number')};%{prediction.get(f'{side}_operand')}%)" for side in "lr")
+    return f"{one} {_RELATIONS.get(str(prediction.get('relation')), '?')} {other}"
+
+
+def _gaps(labels: Sequence[tuple[str, str]]) -> list[str]:
+    by_item: dict[str, list[str]] = {}
+    for item, condition in labels:
+        by_item.setdefault(item, []).append(condition)
+    conditions = [*dict.fromkeys(by_item[labels[0][0]])]
+    return [
+        f"item {item} needs each of the conditions {', '.join(conditions)} once"
+        for item, own in by_item.items()
+        if sorted(own) != sorted(conditions)
+    ]
+
+
+def _items(name: str, regions: list[str], texts: list[Text], labels: Sequence[tuple[str, str]]) -> Items:
+    """Each word gets its region. The texts make a suite if every item has every condition."""
+    regions = [own if regions.count(own) == 1 else f"{own} ({number})" for number, own in enumerate(regions, 1)]
+    items: dict[str, dict[str, int]] = {}
+    for number, (text, (item, condition)) in enumerate(zip(texts, labels, strict=True)):
+        sentence = text.sentence
+        starts = [end - len(word) for end, word in zip(sentence.word_ends, sentence.words, strict=True)]
+        owners = [regions[sum(end <= start for end in sentence.region_ends)] for start in starts]
+        texts[number] = replace(text, word_columns={"region": owners})
+        items.setdefault(item, {})[condition] = number
+    if gaps := _gaps(labels):
+        return Items(texts, notes=[f"There are no means by region, since {gaps[0]}"])
+    return Items(texts, suite=Suite(name, regions, items))
+
+
+def read_long(rows: Rows) -> Items:
+    item, condition, region, content = rows.layout
+    contents: dict[tuple[str, str], dict[str, str]] = {}
+    names, problems = {}, []
+    for number, row in rows.filled([item, condition, region]).items():
+        own = contents.setdefault((row[item], row[condition]), {})
+        if row[region] in own:
+            problems.append(f"row {number} repeats region {row[region]} of item {row[item]}, {row[condition]}")
+        own[row[region]], names[row[region]] = row[content], row.get("region_name") or row[region]
+    order = sorted(names, key=int) if all(map(str.isdecimal, names)) else [*names]
+    if not all(map(str.isdecimal, names)) and any([*own] != order for own in contents.values()):
+        problems.append("its regions are not numbered, so every condition must have them all, in one order")
+    texts = [
+        Text(
+            f"item {key[0]}",
+            Sentence(*joined(own.get(each, "") for each in order)),
+            {rows.title(item): key[0], rows.title(condition): key[1]},
+        )
+        for key, own in contents.items()
+    ]
+    rows.refuse(problems + [f"{text.name} has a condition with no text" for text in texts if not text.sentence.text])
+    return _items("suite", [names[each] for each in order], texts, [*contents])
+
+
+def read_wide(rows: Rows, regions: Sequence[str]) -> Items:
+    item, condition = (
+        rows.among(name, f"{name}_{more}")[:1] for name, more in (("item", "number"), ("condition", "name"))
+    )
+    texts, labels = [], []
+    for number, row in rows.filled([*item, *condition]).items():
+        texts.append(
+            Text(f"row {number}", Sentence(*joined(row[name] for name in regions)), rows.own(number, taken="region"))
+        )
+        labels.append((row[item[0]] if item else str(len(texts)), row[condition[0]] if condition else "all"))
+    rows.refuse([f"{text.name} has no text in any region" for text in texts if not text.sentence.text])
+    return _items("suite", [*map(rows.title, regions)], texts, labels)
+
+
+def paired(items: Items, ambiguous: str | None, unambiguous: str | None, region: int | None) -> Items:
+    """With two of its conditions as pairs, disambiguated by the first word of a region."""
+    if not (suite := items.suite):
+        raise Refusal("--ambiguous, --unambiguous and --critical-region are only for suites, with items and regions.")
+    conditions = [*next(iter(suite.items.values()))]
+    if len({ambiguous, unambiguous} & {*conditions}) < 2 or not region or not 1 <= region <= len(suite.regions):
+        raise Refusal(
+            f"Give --ambiguous and --unambiguous, from {', '.join(conditions)}, "
+            f"and --critical-region, from 1 to {len(suite.regions)}."
+        )
+    texts, pairs, problems = [*items.texts], [], []
+    for item, numbers in suite.items.items():
+        pairs.append(pair := Pair(suite.name, item, (numbers[str(ambiguous)], numbers[str(unambiguous)])))
+        sentences = [texts[number].sentence for number in pair.texts]
+        try:
+            if not all(each.regions[region - 1][:1].strip(".,;:!?") for each in sentences):
+                raise ValueError(f"region {region} does not start with a word")
+            spans = [
+                word_at(each, (0, *each.region_ends)[region - 1], each.region_ends[region - 1]) for each in sentences
+            ]
+            for number, sentence in zip(pair.texts, marked(sentences, spans), strict=True):
+                texts[number] = replace(texts[number], sentence=sentence)
+        except ValueError as problem:
+            problems.append(f"item {item}: {problem}")
+    refuse_any("These conditions cannot be paired:", problems)
+    return replace(items, texts=texts, pairs=pairs)
