@@ -1,4 +1,4 @@
-"""Surprisal on GPT-2, with every column of the word table, beside minicons's plain token scores."""
+"""Surprisal on GPT-2, with every column of the word table, beside minicons's token scores."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
 from patchstudy.study.measure.models import Model
 from patchstudy.study.pairs.design import BUILT_IN
@@ -35,24 +36,30 @@ def _sentences(files: Sequence[Path]) -> list[str]:
     return [text.sentence.text for design in designs for text in design.items.texts]
 
 
-def _with_minicons(sentences: list[str], totals: np.ndarray, device: str) -> dict[str, Row]:
+def _with_minicons(sentences: list[str], found: xr.Dataset, device: str) -> dict[str, Row]:
+    """Each way of calling it gets the best of several batch sizes."""
     from minicons.scorer import IncrementalLMScorer
 
     scorer, rows = IncrementalLMScorer(GPT2, device), {}
 
-    def score(order: Sequence[int], size: int) -> np.ndarray:
+    def score(order: Sequence[int], corrected: bool, size: int) -> np.ndarray:
         batches = ([sentences[number] for number in order[at : at + size]] for at in range(0, len(order), size))
-        found = itertools.chain.from_iterable(
-            scorer.token_score(own, surprisal=True, bos_token=True) for own in batches
-        )
-        return np.array([sum(value for _, value in tokens) for tokens in found])
+        scores = (scorer.token_score(own, surprisal=True, bos_token=True, bow_correction=corrected) for own in batches)
+        return np.array([sum(value for _, value in tokens) for tokens in itertools.chain.from_iterable(scores)])
 
-    numbers = range(len(sentences))
+    numbers = [*range(len(sentences))]
     by_length = sorted(numbers, key=lambda number: len(scorer.tokenizer.encode(sentences[number])))
-    for name, order in (("minicons", [*numbers]), ("minicons, sorted by length", by_length)):
-        trials = {size: timed(partial(score, order, size)) for size in (8, 16, 32, 64, 128)}
-        size, (seconds, found) = min(trials.items(), key=lambda trial: trial[1][0])
-        rows[name] = Row(seconds, f"all; batches of {size}, the best of 8 to 128", abs(found - totals[order]).max())
+    ways = {
+        "with its correction": (numbers, True),
+        "plain": (numbers, False),
+        "plain, sorted by length": (by_length, False),
+    }
+    totals = np.bincount(found["row_text"], found["surprisal"][0])
+    for name, (order, corrected) in ways.items():
+        trials = {size: timed(partial(score, order, corrected, size)) for size in (8, 16, 32, 64)}
+        size, (seconds, own) = min(trials.items(), key=lambda trial: trial[1][0])
+        difference = None if corrected else abs(own - totals[order]).max()  # it leaves out a first word's divisor
+        rows[f"minicons, {name}"] = Row(seconds, f"all; batches of {size}, the best of 8 to 64", difference)
     return rows
 
 
@@ -71,6 +78,6 @@ def measure(options: argparse.Namespace, scratch: Path) -> None:
     row, found = thrice(tree, engine)
     rows = {TREE: row}
     if not options.tree_only and importlib.util.find_spec("minicons"):
-        rows |= _with_minicons(sentences, np.bincount(found["row_text"], found["surprisal"][0]), device)
+        rows |= _with_minicons(sentences, found, device)
     print(f"Surprisal of {len(sentences)} sentences on {GPT2}; {backend.hardware()}\n")
     show(rows)

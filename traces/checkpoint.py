@@ -37,10 +37,12 @@ class Checkpoint:
         return 4 * self.parameters * 1.05 + 1e9
 
     @cached_property
-    def word_starts(self) -> torch.Tensor:
-        """The tokens that begin with a space, as byte-level, SentencePiece and plain vocabularies write one."""
-        tokens = [token for piece, token in self.tokenizer.get_vocab().items() if piece.startswith(("Ġ", "▁", " "))]
-        return torch.tensor(sorted(token for token in tokens if token < self.vocabulary), dtype=torch.long)
+    def token_classes(self) -> torch.Tensor:
+        """(token, class): it starts a word, as any kind of vocabulary writes a space; it does not; it ends the text."""
+        tokens = torch.arange(self.vocabulary)
+        marked = [token for piece, token in self.tokenizer.get_vocab().items() if piece.startswith(("Ġ", "▁", " "))]
+        starts, end = torch.isin(tokens, torch.tensor(marked, dtype=torch.long)), self.tokenizer.eos_token_id
+        return torch.stack([starts, ~starts, tokens == (-1 if end is None else end)], dim=1)
 
 
 @quiet_hub()

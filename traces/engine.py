@@ -79,8 +79,7 @@ class Engine:
             )
         layout = {**model.layout, "dtype": "float64" if float64 else self.numerics.dtype}
         if any(isinstance(read, Survey) for job in jobs for query in job.queries for read in query.reads):
-            ends = [token for token in [model.tokenizer.eos_token_id] if token is not None and token < model.vocabulary]
-            layout |= {"word_starts": model.word_starts, "text_ends": ends}
+            layout["token_classes"] = model.token_classes
         # A server's sandbox puts all that we send on its first card, where a later block cannot use it.
         spread = backend.is_remote and "," in self.numerics.device
         if spread and any(e.site.component in ("attention", "mlp") for j in jobs for q in j.queries for e in q.edits):

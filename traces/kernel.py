@@ -17,6 +17,8 @@ from transformers import DynamicCache
 from transformers.utils import cached_file
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator
+
     from .wire import Branching, Forward, Point, Prefix, Reads, Tap, Write
 
 HEADS, RESIDUAL = 0, 3  # of `job.COMPONENTS`
@@ -157,8 +159,12 @@ def _tree(model: Any, layout: dict, forward: Forward, how: Branching, memory: di
     if how["extends"]:
         cache = next(value for value in decoder.output.values() if isinstance(value, DynamicCache))
         memory["past"] = _extend(memory["past"], cache, tokens.shape[1])
-    if layout["head_rows"] and not forward["reads"]["normalised"]:
-        out["logp"] = _some_logits(model, layout, forward["reads"])
+    reads = forward["reads"]
+    if layout["head_rows"] and not reads["normalised"]:
+        out["logp"] = _some_logits(model, layout, reads)
+        return
+    if layout["head_rows"] and layout["head_is_last"] and reads["surveyed"] and not reads["summaries"]:
+        _survey(_logits_in_slices(model.get(layout["head"]), nodes), layout, reads, out)
         return
     logits = _logits(model, layout, nodes)
     if nodes:
@@ -277,14 +283,12 @@ def _patch(states: torch.Tensor, writes: list[Write], kept: dict) -> tuple[torch
 def _read(logits: torch.Tensor, layout: dict, forward: Forward, kept: dict, out: dict) -> None:
     """Reduce the logits where the model runs, so that only scores travel."""
     reads: Reads = forward["reads"]
+    if reads["surveyed"]:
+        _survey(logits.split(_slice_width(logits), dim=1), layout, reads, out)
     peak = logits.amax(dim=-1, keepdim=True)
     # In parts that stay in the processor's cache.
-    parts = (part - top for part, top in zip(logits.split(8), peak.split(8), strict=True))
-    if reads["surveyed"]:
-        sums, out["surveys"] = _survey(parts, logits, layout)
-    else:
-        sums = torch.cat([part.exp_().sum(dim=-1) for part in parts]).double()
-    total = sums.log() + peak[:, 0].double()
+    sums = [(part - top).exp_().sum(dim=-1) for part, top in zip(logits.split(8), peak.split(8), strict=True)]
+    total = torch.cat(sums).double().log() + peak[:, 0].double()
     rows, tokens = [row for row, _ in reads["targets"]], [token for _, token in reads["targets"]]
     out["logp"] = (logits[rows, tokens].double() - total[rows]).tolist()
     if not reads["summaries"]:
@@ -300,21 +304,41 @@ def _read(logits: torch.Tensor, layout: dict, forward: Forward, kept: dict, out:
     out["summaries"] = list(zip(top.indices.tolist(), top.values.tolist(), kl.tolist(), change.tolist(), strict=True))
 
 
-def _survey(parts: Any, logits: torch.Tensor, layout: dict) -> tuple[torch.Tensor, list[list[float]]]:
-    """From logits less their peak: each row's sum of exponentials, and the last four of `job.SURVEYED`."""
-    classes = torch.zeros_like(logits[:1]).repeat(3, 1)
-    classes[0, layout["word_starts"].to(logits.device)] = 1
-    classes[1] = 1 - classes[0]
-    classes[2, layout["text_ends"]] = 1
-    masses, moments = [], []
-    for part in parts:
-        weights = part.exp()
-        masses.append(torch.stack([(weights * own).sum(dim=-1) for own in classes], dim=-1))
-        moments.append(weights.mul_(part).sum(dim=-1))
-    mass, moment = torch.cat(masses).double(), torch.cat(moments).double()
-    sums = mass[:, 0] + mass[:, 1]
-    shares = (mass / sums[:, None]).clamp_min(1e-300).log()  # a tokenizer may have no token of a class
-    return sums, torch.cat([shares, (sums.log() - moment / sums)[:, None]], dim=-1).tolist()
+def _slice_width(like: torch.Tensor) -> int:
+    """Of the vocabulary, such that a slice's logits stay in a processor's cache."""
+    return 4_096 if like.device.type == "cpu" else 65_536
+
+
+def _logits_in_slices(head: Any, nodes: list[int]) -> Iterator[torch.Tensor]:
+    hidden, weight, bias = head.input.flatten(0, 1)[nodes].to(head.weight.device), head.weight, head.bias
+    head.skip(hidden[None, :, :1].clone())
+    for start in range(0, len(weight), width := _slice_width(hidden)):
+        # With the weights on the left, a CPU's product was a fifth faster.
+        logits = (weight[start : start + width] @ hidden.T).T
+        yield (logits if bias is None else logits + bias[start : start + width]).float()
+
+
+def _survey(slices: Iterable[torch.Tensor], layout: dict, reads: Reads, out: dict) -> None:
+    """The targets' scores, and the last four of `job.SURVEYED`, from the logits of successive slices of vocabulary."""
+    rows, tokens = torch.tensor(reads["targets"], dtype=torch.long).view(-1, 2).T
+    picked, start, found = torch.zeros(len(rows), dtype=torch.float64), 0, []
+    for logits in slices:
+        stop = start + logits.shape[1]
+        inside = (start <= tokens) & (tokens < stop)
+        picked[inside] = logits[rows[inside].tolist(), (tokens[inside] - start).tolist()].double().cpu()
+        peak = logits.amax(dim=-1, keepdim=True)
+        below = logits - peak
+        weights = below.exp()
+        masses = weights @ layout["token_classes"][start:stop].to(weights)
+        found.append(torch.cat([peak, below.mul_(weights).sum(dim=-1, keepdim=True), masses], dim=-1))
+        start = stop
+    peaks, moments, masses = torch.stack(found).double().cpu().split([1, 1, 3], dim=-1)
+    sums = masses[..., :2].sum(dim=-1, keepdim=True)
+    total = (peaks + sums.log()).logsumexp(dim=0)
+    scale = (peaks - total).exp()
+    shares = (masses * scale).sum(dim=0).clamp_min(1e-300).log()  # a tokenizer may have no token of a class
+    entropy = -((moments + (peaks - total) * sums) * scale).sum(dim=0)
+    out["logp"], out["surveys"] = (picked - total[rows, 0]).tolist(), torch.cat([shares, entropy], dim=-1).tolist()
 
 
 def _hidden(output: Any) -> torch.Tensor:

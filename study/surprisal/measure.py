@@ -19,7 +19,7 @@ from .design import Design
 from .prompts import Reading
 from .text import Items, Suite
 
-JOB_TOKENS = 256  # more make larger products, which are faster, but attention grows as their square
+JOB_TOKENS = 192  # more make larger products, which are faster, but attention grows as their square
 Tokens = tuple[int, ...]
 
 
@@ -47,8 +47,7 @@ class _Scored:
 def words(design: Design, scorer: Scorer) -> xr.Dataset:
     items, checkpoint = design.items, scorer.checkpoint
     readings = prompts.build(design, checkpoint)
-    surveys, starts = _surveys(design, scorer, readings), np.zeros(checkpoint.vocabulary, bool)
-    starts[checkpoint.word_starts.numpy()] = True
+    surveys, starts = _surveys(design, scorer, readings), checkpoint.token_classes[:, 0].numpy()
 
     def scored(number: int) -> _Scored:
         return _Scored(readings[number], surveys[readings[number].tokens], starts)
