@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PATCHSTUDY := $(BIN)/patchstudy
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile
 SMALL := HuggingFaceTB/SmolLM2-135M
 
 # Users' text reaches the shell as one quoted word, and make does not expand it.
@@ -18,13 +19,13 @@ folder = $(call quote,$(or $(call given,RUN),runs/latest))
 
 .NOTPARALLEL:
 .PHONY: help install register dev-gate panel address surprisal check confirm explore map report audit export notebook \
-	agreement demo rehearse test lint test-remote test-gpu bench
+	agreement demo rehearse test test-slow lint test-remote test-gpu bench
 
 help:
 	@echo 'Try:      make agreement, make demo, make rehearse'
 	@echo 'Run:      make check, register, dev-gate, confirm, explore, map, panel, address, surprisal'
 	@echo 'Read:     make report, notebook, audit, export'
-	@echo 'Develop:  make test, test-remote, test-gpu, bench'
+	@echo 'Develop:  make test, test-slow, test-remote, test-gpu, bench'
 	@sed -n '1s/^# //p' Makefile
 
 install: .venv/.installed
@@ -76,7 +77,10 @@ rehearse: install
 	@$(PATCHSTUDY) confirm $(where)
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: .venv/.with-test
+	$(PYTEST) -m slow $(ARGS)
 
 lint: .venv/.with-test
 	$(BIN)/ruff check .

@@ -147,6 +147,7 @@ assert not {"torch", "transformers", "nnsight", "xarray"} & set(sys.modules)
     assert done.returncode == 0 and "--batch-size" in done.stdout, done.stderr
 
 
+@pytest.mark.slow
 def test_the_manuals_example_runs_in_jupyter_with_a_progress_bar():
     example, *_ = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S)
     notebook = nbclient.execute(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(example + "len(table)")]))

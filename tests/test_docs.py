@@ -42,6 +42,7 @@ def surprised():
 @pytest.mark.parametrize(
     ("run", "figures"), [("confirmed", 5), ("failed", 2), ("addressed", 2), ("surprised", 2), ("paired", 3)]
 )
+@pytest.mark.slow
 def test_the_notebook_runs_on_each_kind_of_run(request, monkeypatch, run, figures):
     monkeypatch.setenv("PATCHSTUDY_RUN", os.path.realpath(request.getfixturevalue(run)))
     notebook = nbclient.execute(nbformat.read(ROOT / "docs" / "results.ipynb", as_version=4))

@@ -284,6 +284,7 @@ def expected_sides(events, seed, kept):
     return kept | {event: ["development", "confirmation"][index >= len(new) / 2] for index, event in enumerate(new)}
 
 
+@pytest.mark.slow
 def test_random_sequences_get_the_stamp_that_the_rules_give(twins, tmp_path, monkeypatch):
     models = {str(name): study.load_model(name) for name in ("rehearsal", *twins)}
     stamps, steps = [], set()

@@ -27,6 +27,7 @@ def source(tmp_path):
     return tmp_path / "source"
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_every_file_and_runs_the_rehearsal(source):
     expected = {f"patchstudy/{p.relative_to(source)}" for n in PACKAGES for p in (source / n).rglob("*") if p.is_file()}
     run(sys.executable, "-m", "build", "--wheel", "--outdir", "dist", source)
@@ -39,6 +40,7 @@ def test_the_wheel_holds_every_file_and_runs_the_rehearsal(source):
     assert load("runs/latest", "confirmation").attrs["interventions"] == 768
 
 
+@pytest.mark.slow
 def test_an_install_from_git_continues_a_run_from_elsewhere(source, passed):
     identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
     for arguments in (["init"], ["add", "."], [*identity, "commit", "--message", "test"]):

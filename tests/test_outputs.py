@@ -76,6 +76,7 @@ def test_exported_tables_hold_the_files_numbers_and_their_stamp(confirmed):
     )
 
 
+@pytest.mark.slow
 def test_lme4_fits_the_long_table_as_the_manual_shows(confirmed):
     if not shutil.which("Rscript") or subprocess.run(["Rscript", "-e", "library(lme4)"]).returncode:
         pytest.skip("R with lme4 is not installed")

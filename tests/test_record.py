@@ -173,7 +173,17 @@ def test_a_gated_or_mistyped_model_gets_one_message(tmp_path, flags, words):
 
 
 @pytest.mark.parametrize(
-    ("version", "name"), [(1, "v4"), (1, "address"), (1, "surprisal"), (2, "parent"), (2, "v4"), (2, "surprisal")]
+    ("version", "name"),
+    [
+        (1, "v4"),
+        (1, "address"),
+        (1, "surprisal"),
+        (2, "parent"),
+        (2, "v4"),
+        (2, "surprisal"),
+        ("2-lists", "surprisal"),
+        ("2-lists", "registered"),
+    ],
 )
 def test_a_stored_run_opens_whole(version, name):
     stored_runs(version)

@@ -81,11 +81,13 @@ def assert_survives(commands, kills, last):
         assert_same_as_unbroken(run, "unbroken")
 
 
+@pytest.mark.slow
 def test_killed_at_twenty_seeded_points():
     set_families(small_study("study"), range(12))
     assert_survives([["dev-gate", "--model", "rehearsal", "--study", "study"], ["confirm"]], 20, 36)
 
 
+@pytest.mark.slow
 def test_minimal_pairs_killed_at_seeded_points():
     gate = ["dev-gate", "--model", "rehearsal", "--study", pairs_study()]
     assert_survives(

@@ -90,6 +90,8 @@ def test_a_workbook_reads_as_its_table_for_any_kind_of_study(model):
         ("a.csv", "sentence,word\nThe guard left.,left", "could be in word or sentence"),
         ("a.csv", "word,doc\nThe,a", "which text each word is in"),
         ("a.csv", "word,zone,item\nThe,1,a\nThe,1,a", "rows 2 and 3 are both word 1 of item a"),
+        ("a.csv", "word,zone,item\nThe,1,a\nTotal,1,", "row 3 has no item"),
+        ("a.csv", "item,condition,region,content\n1,a,1,A\n1,a,2,b\n2,a,1,A", "item 2, a, needs a row for each"),
         ("a.csv", "word,item\nThe,a\nA,b\nguard,a", "do not stand together"),
         ("a.csv", "sentence,id\nThe guard left.,1\n\nSource: ours,", "row 4 looks like a note"),
         ("a.csv", 'id,sentence\n1,"Go," she said.', "goes on after its closing one"),
@@ -98,7 +100,7 @@ def test_a_workbook_reads_as_its_table_for_any_kind_of_study(model):
         ("a.xlsx", "not a workbook", "not an Excel workbook"),
         ("a.txt", "a\n" * 100_001, "limit of 100,000"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_an_unclear_file_is_refused_with_its_cause(name, text, words):
     with pytest.raises(study.Refusal) as refusal:

@@ -196,6 +196,7 @@ def test_gpt2_agrees_with_published_values():
     np.testing.assert_allclose(joined["surprisal"], joined["surprisal_nats"], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_manuals_mixed_model_finds_a_planted_slope(llama):
     if not shutil.which("Rscript") or subprocess.run(["Rscript", "-e", "library(lme4)"]).returncode:
         pytest.skip("R with lme4 is not installed")

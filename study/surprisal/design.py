@@ -34,9 +34,8 @@ class Design:
     @classmethod
     def of(cls, settings: TextFile, found: Items, choices: dict[str, Any]) -> Design:
         study = Settings.parse(settings)
-        return cls(
-            study if found.pairs or found.suite else study.model_copy(update={"name": "Surprisal"}), found, choices
-        )
+        name = study.name if found.pairs else f"Suite “{found.suite.name}”" if found.suite else "Word by word"
+        return cls(study.model_copy(update={"name": name}), found, choices)
 
     @property
     def materials(self) -> dict[str, Any]:

@@ -136,7 +136,7 @@ def _words(file: TextFile, rows: Rows, word: str, groups: list[str]) -> Items:
     if not groups and {*rows.header} - {word, *order, ""}:
         raise _unclear(file, "No column of it says which text each word is in")
     passages: dict[tuple[str, ...], list[int]] = {}
-    filled = rows.filled([word, *order])
+    filled = rows.filled([word, *order, *groups[:1]])
     for number, row in filled.items():
         passages.setdefault(tuple(row[name] for name in groups), []).append(number)
     texts, notes = [], []
@@ -166,16 +166,14 @@ def _words(file: TextFile, rows: Rows, word: str, groups: list[str]) -> Items:
 
 def _in_order(rows: Rows, name: str, places: dict[int, str]) -> tuple[list[int], bool]:
     """The rows by their place in the text, and whether any place is skipped."""
-    rows.refuse(
-        [
-            f"row {n}: {place!r:.40} is not a word's number"
-            for n, place in places.items()
-            if not re.fullmatch(r"-?\d{1,9}([.,]0+)?", place)
-        ]
-    )
     by_place: dict[int, int] = {}
     for number, place in places.items():
-        if (first := by_place.setdefault(int(re.split("[.,]", place)[0]), number)) != number:
+        if (
+            not re.fullmatch(r"-?\d{1,9}([.,]\d+)?(E\+?0?\d)?", place, re.I)
+            or (value := float(place.replace(",", "."))) % 1
+        ):
+            raise Refusal(f"{rows.path}: {place!r:.40}, in row {number}, is not a word's number. Correct it.")
+        if (first := by_place.setdefault(int(value), number)) != number:
             remedy = "Keep one row for each word, or name every column that tells texts apart, with --group-column"
             rows.refuse([f"rows {first} and {number} are both word {place} of {name}. {remedy}"])
     return [by_place[place] for place in sorted(by_place)], max(by_place) - min(by_place) >= len(by_place)

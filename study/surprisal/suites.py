@@ -132,9 +132,13 @@ def read_long(rows: Rows) -> Items:
         if row[region] in own:
             problems.append(f"row {number} repeats region {row[region]} of item {row[item]}, {row[condition]}")
         own[row[region]], names[row[region]] = row[content], row.get("region_name") or row[region]
-    order = sorted(names, key=int) if all(map(str.isdecimal, names)) else [*names]
-    if not all(map(str.isdecimal, names)) and any([*own] != order for own in contents.values()):
-        problems.append("its regions are not numbered, so every condition must have them all, in one order")
+    is_numbered = all(map(str.isdecimal, names))
+    order = sorted(names, key=int) if is_numbered else [*names]
+    problems += [
+        f"item {', '.join(key)}, needs a row for each of the regions {', '.join(order)}, in order, even if it is empty"
+        for key, own in contents.items()
+        if (sorted(own, key=order.index) if is_numbered else [*own]) != order
+    ]
     texts = [
         Text(
             f"item {key[0]}",
@@ -144,7 +148,7 @@ def read_long(rows: Rows) -> Items:
         for key, own in contents.items()
     ]
     rows.refuse(problems + [f"{text.name} has a condition with no text" for text in texts if not text.sentence.text])
-    return _items("suite", [names[each] for each in order], texts, [*contents])
+    return _items("regions", [names[each] for each in order], texts, [*contents])
 
 
 def read_wide(rows: Rows, regions: Sequence[str]) -> Items:
@@ -158,7 +162,7 @@ def read_wide(rows: Rows, regions: Sequence[str]) -> Items:
         )
         labels.append((row[item[0]] if item else str(len(texts)), row[condition[0]] if condition else "all"))
     rows.refuse([f"{text.name} has no text in any region" for text in texts if not text.sentence.text])
-    return _items("suite", [*map(rows.title, regions)], texts, labels)
+    return _items("regions", [*map(rows.title, regions)], texts, labels)
 
 
 def paired(items: Items, ambiguous: str | None, unambiguous: str | None, region: int | None) -> Items:
