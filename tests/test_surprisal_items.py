@@ -231,14 +231,19 @@ def test_a_faulty_formula_is_named(formula, cause):
 def test_accuracy_on_minimal_pairs_and_the_files_own_columns(model):
     pairs = [(f"The poet {n} left.", f"The {n} poet left.", "ab"[n % 2]) for n in range(9)] + [("A b", "A b", "a")]
     lines = (
-        json.dumps({"sentence_good": a, "sentence_bad": b, "UID": uid, "text": "007", "n": -1}) for a, b, uid in pairs
+        json.dumps({"sentence_good": a, "sentence_bad": b, "UID": uid, "text": "007", "n": -1, "story": "a" * 1_001})
+        for a, b, uid in pairs
     )
     run = study.run_surprisal(model=model(), items=write("pairs.jsonl", "\n".join(lines)))
     words = analysis.word_table(run["surprisal"])
     totals = words.groupby("text")["surprisal"].sum().to_numpy().reshape(-1, 2)
     expected = pd.Series(totals[:, 0] < totals[:, 1]).groupby([uid for *_, uid in pairs]).mean()
     assert run["surprisal"]["paradigm_mean"].to_series().to_dict() == expected.to_dict()
-    assert (words["column_text"][0], words["n"][0]) == ("007", -1) and "identical" in Page(run.path).first
+    assert (
+        (words["column_text"][0], words["n"][0]) == ("007", -1)
+        and "story" not in words
+        and "identical" in Page(run.path).first
+    )
 
 
 def test_a_token_across_two_regions_is_parted_and_named():

@@ -11,6 +11,7 @@ from ..sections import frame
 from . import layout
 from .upgrade import whole
 
+MAX_REPEATED = 1_000  # characters: a passage beside each of its words would grow as its square
 _NUMBER = r"(-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d+)?)?"  # not 007, which is a label
 
 
@@ -27,6 +28,8 @@ def word_table(surprisal: xr.Dataset, *, bits: bool = False) -> pd.DataFrame:
     for dim, rows in (("text", text), ("row", slice(None))):
         for name in dataset[f"{dim}_column"].values.tolist() if f"{dim}_columns" in dataset else ():
             values = pd.Series(dataset[f"{dim}_columns"].sel({f"{dim}_column": name}).values)
+            if values.str.len().max() > MAX_REPEATED:
+                continue
             is_numeric = name != "word" and values.any() and values.str.fullmatch(_NUMBER).all()
             own[name] = (pd.to_numeric(values) if is_numeric else values).to_numpy()[rows]
     tables = []
