@@ -122,6 +122,7 @@ def test_a_token_across_the_join_is_named(tmp_path):
     [
         (HEADER + 'a,"Go" he said,x,y,z\n', "goes on after its closing one"),
         (HEADER + 'a,"Go,x,y,z\nb,w,x,y,z\n', "unclosed quotation mark"),
+        (HEADER.replace("\n", ",c,d,e,f,g,h\n") + 'a,w,x,y,z,"so\nb,v,x,y,z,far"\n', "unclosed quotation mark"),
         (HEADER + "a,When he left, he,x,y,z\n", "more cells than the header"),
         (HEADER + "Key,w,x,y,z\nkey,v,x,y,z\n", "spell them alike"),
         ("split," + HEADER + "dev,a,w,x,y,z\ntest,a,v,x,y,z\n", "one side of the split"),

@@ -44,7 +44,7 @@ def read_sheet(file: TextFile, *layouts: Sequence[str], most: int = MAX_ROWS, st
     for number, row in itertools.islice(enumerate(every, 1), start, None):
         # An unclosed quote swallows the rows after it into one cell, which would drop them silently.
         if any(
-            line.count(separator) >= max(len(columns) - 1, len(header) // 2)
+            line.count(separator) >= (len(columns) - 1 or len(header) // 2)
             for cell in row
             for line in cell.split("\n")[1:]
         ):
