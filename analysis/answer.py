@@ -52,6 +52,11 @@ def main_result(run: Run) -> str | None:
     return "confirmation" if "confirmation" in current else next(reversed(current), None)
 
 
+def main_first(run: Run) -> list[str]:
+    main = main_result(run)
+    return sorted(run.results, key=lambda name: name != main)
+
+
 def answer(run: Run, damage: Sequence[str] = ()) -> Answer:
     """`damage` is what the run's hashes show to have changed."""
     frozen, name = run.registration, main_result(run)
@@ -105,7 +110,7 @@ def _stamp(run: Run, name: str) -> tuple[str, str]:
 
 
 def _notices(dataset: xr.Dataset) -> Iterator[str]:
-    latest = dataset.isel(model=[-1]) if "model" in dataset.dims else dataset
+    latest = dataset.isel(model=[-1]) if "passed" in dataset else dataset  # of a ladder, only the last gate
     parts = result_type(dataset).sections(latest, False)
     return (part.text.removeprefix("Warning: ") for part in parts if isinstance(part, Notice))
 

@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from . import provenance, stamps
-from .answer import answer, main_result
+from .answer import Answer, answer, main_first
 from .markup import latex, markdown
 from .results import describe, result_type
 from .runs import Run
@@ -23,7 +23,8 @@ def files(
 ) -> Iterator[tuple[str, bytes]]:
     """The name and content of each exported file. `widths` are those of one column and of two."""
     parts = {name: [*describe(run[name], full=True)] for name in run.results}
-    yield "results.md", markdown(_results(run, damage), "Results").encode()
+    first = answer(run, damage)
+    yield "results.md", markdown(_results(run, first), "Results").encode()
     yield "methods.md", markdown(_methods(run, parts, damage), "Methods").encode()
     for name in run.results:
         dataset = run[name]
@@ -45,7 +46,7 @@ def files(
                     yield f"{name}-{part.name}.md", markdown([part, note]).encode()
             elif isinstance(part, Plot):
                 yield from figures(f"{name}-{part.name}", part, figure_format, widths)
-    if plot := answer(run).finding.plot:
+    if plot := first.finding.plot:
         yield from figures("main", plot, figure_format, widths)
 
 
@@ -58,12 +59,11 @@ def figures(name: str, plot: Plot, file_format: str, widths: tuple[float, float]
             yield f"{name}{suffix}.{file_format}", buffer.getvalue()
 
 
-def _results(run: Run, damage: Sequence[str]) -> Iterator[Part]:
-    first = answer(run, damage)
+def _results(run: Run, first: Answer) -> Iterator[Part]:
     yield from (first.question, f"{first.subject}. Stamp: {first.stamp}. {first.why}")
     yield " ".join(first.finding.sentences)
     yield from map(Notice, first.warnings)
-    for name in sorted(run.results, key=lambda name: name != main_result(run)):
+    for name in main_first(run):
         for part in describe(run[name], full=False):
             if not (_is_checks(part) or (isinstance(part, str) and part in first.finding.sentences)):
                 yield part
@@ -71,8 +71,7 @@ def _results(run: Run, damage: Sequence[str]) -> Iterator[Part]:
 
 def _methods(run: Run, parts: dict[str, list[Part]], damage: Sequence[str]) -> Iterator[Part]:
     yield from (Notice(f"{problem}.") for problem in damage)
-    if design := [*provenance.hypotheses(run.registration), *provenance.design(run.registration)]:
-        yield from (Heading("The study"), *design)
+    yield from provenance.study(run.registration)
     paragraphs = dict.fromkeys(part for own in parts.values() for part in own if isinstance(part, Methods))
     for each in sorted(paragraphs, key=lambda each: each.title.startswith("Limits")):
         yield Methods(each.title.removeprefix("Methods: ").capitalize(), each.text)

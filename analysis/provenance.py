@@ -11,7 +11,7 @@ from . import stamps
 from .history import Disclosed
 from .registration import Registration
 from .runs import PREREGISTRATION, Run
-from .sections import Bullets, Part, Table
+from .sections import Bullets, Heading, Part, Table
 
 
 def _within(settings: dict[str, Any], table: str) -> dict[str, Any]:
@@ -51,6 +51,12 @@ def hypotheses(frozen: Registration) -> Iterator[Part]:
         smallest = own["smallest_effect"] and f"The smallest effect of interest is {own['smallest_effect']:g} nats."
         lines.append(" ".join(filter(None, [f"{name}:", own["statement"], predicted, smallest])))
     yield from [Bullets("The hypotheses, as they were frozen:", lines)] * bool(lines)
+
+
+def study(frozen: Registration) -> list[Part]:
+    """With its heading, unless its study file has neither hypotheses nor such tables."""
+    parts = [*hypotheses(frozen), *design(frozen)]
+    return [Heading("The study"), *parts] if parts else []
 
 
 def amendments(frozen: Registration) -> Iterator[Part]:

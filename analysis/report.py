@@ -12,7 +12,7 @@ import jinja2
 from markupsafe import Markup, escape
 
 from . import provenance, stamps
-from .answer import Answer, answer, main_result
+from .answer import Answer, answer, main_first
 from .markup import COMMAND
 from .results import describe
 from .runs import Run
@@ -23,12 +23,12 @@ _MAIN_WIDTH = 4.2  # inches, at which a figure's text is still legible on a phon
 
 def render(run: Run, damage: Sequence[str] = ()) -> str:
     chapters = []
-    for name in sorted(run.results, key=lambda name: name != main_result(run)):
+    for name in main_first(run):
         chapters.append(list(describe(run[name], full=True)))
         if name in run.superseded():
             chapters[-1].insert(1, Notice("This is of an earlier model of the ladder, not of the last one gated."))
-    if design := [*provenance.hypotheses(run.registration), *provenance.design(run.registration)]:
-        chapters.append([Heading("The study"), *design])
+    if study := provenance.study(run.registration):
+        chapters.append(study)
     chapters.append([Heading(f"History and record: {run.state}"), *provenance.record(run)])
     return page(answer(run, damage), [], chapters)
 

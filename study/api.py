@@ -3,9 +3,9 @@
 `latest` has no effect, since every run that starts or continues becomes the latest.
 """
 
+import itertools
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,14 +14,14 @@ import xarray as xr
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from patchstudy.analysis import Run, word_table
-from patchstudy.analysis.links import LATEST, LATEST_GATE
+from patchstudy.analysis.links import LATEST
 from patchstudy.analysis.sections import ONE_COLUMN, TWO_COLUMNS
 
-from . import calls, outputs, progress
+from . import calls, lookup, outputs, progress
 from .address.kind import ADDRESS
 from .calls import Findings, Place, path, public, several
 from .errors import Refusal
-from .kinds import KINDS, kind_for, kind_of, located
+from .kinds import KINDS, kind_for, kind_of
 from .measure import loading
 from .measure.models import LoadedModel, Model
 from .pairs import kind as minimal_pairs
@@ -29,11 +29,8 @@ from .pairs.design import BUILT_IN, TABLE
 from .pairs.kind import PAIRS
 from .record import audit as auditing
 from .record import check as checking
-from .record import driver, gated, lineage, paths, preregistration, start
+from .record import driver, gated, lineage, preregistration, start
 from .record import panel as panels
-from .record.folder import RunFolder, is_run
-from .record.kind import Kind
-from .record.start import Opened, Request
 from .surprisal import kind as surprisal
 from .surprisal.items import COLUMN_FLAGS
 from .v4.kind import V4
@@ -81,9 +78,9 @@ def check(
     **options: Any,
 ) -> Findings:
     """Show the prompts, their alignment, the memory needed and the stamp to expect, without weights."""
-    files = _gated(families, demonstrations, pairs) | {"facts.csv": facts, "wordings.txt": wordings}
-    request = _request(run, model, study, options, files, _choices(chat, construction))
-    kind = _existing(request) or kind_for(request.study, ADDRESS if facts or wordings else PAIRS if pairs else V4)
+    files = lookup.gated_files(families, demonstrations, pairs) | {"facts.csv": facts, "wordings.txt": wordings}
+    request = lookup.request(run, model, study, options, files, lookup.gated_choices(chat, construction))
+    kind = lookup.existing(request) or kind_for(request.study, ADDRESS if facts or wordings else PAIRS if pairs else V4)
     return Findings(checking.check(kind, request))
 
 
@@ -102,9 +99,9 @@ def register(
     **options: Any,
 ) -> Run:
     """Freeze a study with no inference, and write its preregistration.md. `dev_gate(run)` goes on from there."""
-    files = _gated(families, demonstrations, pairs)
-    request = _request(run, model, study, options, files, _choices(chat, construction))
-    return preregistration.register(start.look_up(_with_a_gate(request), request))
+    files = lookup.gated_files(families, demonstrations, pairs)
+    request = lookup.request(run, model, study, options, files, lookup.gated_choices(chat, construction))
+    return preregistration.register(start.look_up(lookup.with_a_gate(request), request))
 
 
 @public
@@ -122,9 +119,9 @@ def dev_gate(
     **options: Any,
 ) -> Run:
     """Freeze a study, and gate each model on its development families. A failed gate is a result, not an error."""
-    files = _gated(families, demonstrations, pairs)
-    request = _request(run, model, study, options, files, _choices(chat, construction))
-    return driver.first_stage(start.begin(_with_a_gate(request), request))
+    files = lookup.gated_files(families, demonstrations, pairs)
+    request = lookup.request(run, model, study, options, files, lookup.gated_choices(chat, construction))
+    return driver.first_stage(start.begin(lookup.with_a_gate(request), request))
 
 
 @public
@@ -144,9 +141,9 @@ def panel(
     **options: Any,
 ) -> list[Run]:
     """Register a run for each model; then gate each, confirm those that pass, and compare them all in `out`."""
-    files, out = _gated(families, demonstrations, pairs), outputs.for_comparison(path(out))
-    request = _request(run, model, study, options, files, _choices(chat, construction))
-    kind = _with_a_gate(request)
+    files, out = lookup.gated_files(families, demonstrations, pairs), outputs.for_comparison(path(out))
+    request = lookup.request(run, model, study, options, files, lookup.gated_choices(chat, construction))
+    kind = lookup.with_a_gate(request)
     requests = panels.register(kind, request)
     runs = [each.run for each in requests if each.run]
     if not register_only:
@@ -169,8 +166,8 @@ def confirm(
     **options: Any,
 ) -> Run:
     """Patch the confirmation families, after a passed gate. A model, study or materials must be the gate's."""
-    request = _request(run, model, study, options, _gated(families, demonstrations, pairs))
-    return gated.confirm(_reopen(request), several(site))
+    request = lookup.request(run, model, study, options, lookup.gated_files(families, demonstrations, pairs))
+    return gated.confirm(lookup.reopen(request), several(site))
 
 
 @public
@@ -183,7 +180,7 @@ def explore(
     **options: Any,
 ) -> Run:
     """Patch the development families, whatever the gate said. Exploratory."""
-    return gated.explore(_reopen(_request(run, model, study, options)), several(site))
+    return gated.explore(lookup.reopen(lookup.request(run, model, study, options)), several(site))
 
 
 @public
@@ -198,7 +195,7 @@ def map_sites(
     **options: Any,
 ) -> Run:
     """Patch the development families at every block and region. Exploratory. The map is `run[run.current]`."""
-    opened = _reopen(_request(run, model, study, options))
+    opened = lookup.reopen(lookup.request(run, model, study, options))
     return gated.map_sites(opened, regions=several(region), controls=controls, component=component)
 
 
@@ -216,51 +213,12 @@ def patch(
 
     `pairs` is a table's path, a CausalGym folder, a DataFrame, or a list with a dict for each pair.
     """
-    request = calls.request(None, model, None, options, choices=_choices(chat, construction))
+    request = calls.request(None, model, None, options, choices=lookup.gated_choices(chat, construction))
     if len(request.models) != 1:
         raise Refusal("patch takes one model: a hub id, a folder, or what load_model gave.")
     table = PAIRS.read(path(pairs)) if isinstance(pairs, str | os.PathLike) else minimal_pairs.table_of(pairs)
     design = PAIRS.parse(PAIRS.gather() | {TABLE: table}, PAIRS.settled(request.choices)).at_sites(several(sites))
     return driver.unrecorded(design, minimal_pairs.patch(design), Model.named(request.models[0]), request.options)
-
-
-def _gated(families: Place | None, demonstrations: Place | None, pairs: Place | None) -> dict[str, Place | None]:
-    return {"families.csv": families, "demonstrations.txt": demonstrations, TABLE: pairs}
-
-
-def _choices(chat: bool | None, construction: str | Sequence[str] | None) -> dict[str, Any]:
-    return {"chat": chat, "construction": sorted({name.casefold() for name in several(construction)}) or None}
-
-
-def _request(*arguments: Any) -> Request:
-    request = calls.request(*arguments)
-    return replace(request, study=located(request.study))
-
-
-def _existing(request: Request) -> Kind[Any] | None:
-    return kind_of(Run(folder)) if request.run and is_run(folder := paths.followed(request.run)) else None
-
-
-def _as_written(kind: Kind[Any], request: Request) -> Kind[Any]:
-    if (other := kind_for(request.study, kind)) is not kind:
-        raise Refusal(
-            f"{request.study} is a study for `patchstudy {'dev-gate' if other.gated else other.name}`. Run that."
-        )
-    return kind
-
-
-def _with_a_gate(request: Request) -> Kind[Any]:
-    kind = kind_for(request.study, PAIRS if TABLE in request.files else _existing(request) or V4)
-    return _as_written(kind if kind.gated else V4, request)
-
-
-def _reopen(request: Request) -> Opened[Any]:
-    folder = _folder(request.run or LATEST_GATE)
-    return start.reopen(kind_of(folder), folder, request)
-
-
-def _folder(run: AnyRun) -> RunFolder:
-    return RunFolder(paths.followed(path(run)))
 
 
 @public
@@ -279,8 +237,8 @@ def run_address(
     """Run ADDRESS-BUILD-1: transplants and readers at every block."""
     files = {"facts.csv": facts, "wordings.txt": wordings}
     choices = {"continent": continent, "entity_splice": entity_splice}
-    request = _request(run, model, study, options, files, choices)
-    return driver.first_stage(start.begin(_as_written(ADDRESS, request), request))
+    request = lookup.request(run, model, study, options, files, choices)
+    return driver.first_stage(start.begin(lookup.as_written(ADDRESS, request), request))
 
 
 @public
@@ -325,11 +283,10 @@ def run_surprisal(
     later = surprisal.patches(several(patch), map, several(words_before))
     request = calls.request(run, model, None, options, {"items": items}, choices)
     opened = start.begin(surprisal.SURPRISAL, request, later)
-    found = [
-        driver.first_stage(opened),
-        *(driver.drive(opened, stage, each) for stage in later for each in opened.ladder),
-    ]
-    return found[-1]
+    found = driver.first_stage(opened)
+    for stage, each in itertools.product(later, opened.ladder):
+        found = driver.drive(opened, stage, each)
+    return found
 
 
 @public
@@ -366,7 +323,7 @@ def init(folder: Place, *, study: Literal["v4", "address", "pairs", "agreement",
 @public
 def amend(run: AnyRun, folder: Place, reason: str) -> Path:
     """Fork a run's study for editing, keeping its lineage. Gives the folder, for `study=`."""
-    parent = _folder(run)
+    parent = lookup.folder(run)
     if not (kind := kind_of(parent)).marker:
         raise Refusal(f"A {kind.name} run has no study file to amend. Start a new run.")
     return outputs.write_study(path(folder), lineage.fork(kind, parent.undamaged(kind), path(folder), reason))
@@ -375,14 +332,14 @@ def amend(run: AnyRun, folder: Place, reason: str) -> Path:
 @public
 def report(run: AnyRun = LATEST, *, out: Place | None = None) -> Path:
     """Write a run's report.html in its folder, or in the folder or .html file `out`. Gives its path."""
-    folder = _folder(run)
+    folder = lookup.folder(run)
     return outputs.report(folder, folder.path if out is None else path(out), folder.problems(kind_of(folder)))
 
 
 @public
 def audit(run: AnyRun = LATEST) -> Findings:
     """Recompute a run from its raw scores, and check its hashes and order. Raises Refusal if anything is amiss."""
-    folder = _folder(run)
+    folder = lookup.folder(run)
     return Findings(auditing.audit(kind_of(folder), folder))
 
 
@@ -397,7 +354,7 @@ def export(
     bits: bool = False,
 ) -> list[Path]:
     """Write results.md and methods.md, tables as CSV, LaTeX and Markdown, and figures. Gives their paths."""
-    folder = _folder(run)
+    folder = lookup.folder(run)
     out = path(out) if out else folder.path / "export"
     return outputs.export(folder, out, figures, (column_width, text_width), folder.problems(kind_of(folder)), bits)
 
@@ -405,7 +362,7 @@ def export(
 @public
 def compare(runs: Sequence[AnyRun], *, out: Place = COMPARISON) -> Path:
     """Set runs of one study side by side, in report.html, combined.nc and figures in `out`. Gives the page's path."""
-    folders = [*{folder.path.resolve(): folder for folder in map(_folder, runs)}.values()]
+    folders = [*{folder.path.resolve(): folder for folder in map(lookup.folder, runs)}.values()]
     panels.require_comparable(folders, kind_of)
     return outputs.compare(folders, outputs.for_comparison(path(out)))
 

@@ -86,6 +86,11 @@ def each_model(dataset: xr.Dataset) -> Iterator[tuple[str, xr.Dataset]]:
         yield name, dataset.sel(model=name, drop=True)
 
 
+def critical_rows(dataset: xr.Dataset) -> xr.DataArray:
+    """Each pair's disambiguating words, along `row`."""
+    return dataset["pair_position"] + np.searchsorted(dataset["row_text"], dataset["pair_text"])
+
+
 def padded(dataset: xr.Dataset, name: str, texts: xr.DataArray, dim: str) -> xr.DataArray:
     """A variable along `row` for each of these texts, word by word along `dim`."""
     counts = np.bincount(dataset["row_text"])

@@ -76,7 +76,7 @@ def _with_ends(name: str, ends: Any, dims: Any, long_name: str, units: str) -> d
 def _costs(dataset: xr.Dataset) -> xr.Dataset:
     text, after = dataset["row_text"].values, np.array(OFFSETS[1:])
     own = dataset["pair_text"].values[..., None]
-    rows = np.searchsorted(text, own) + dataset["pair_position"].values[..., None] + after  # (pair, ambiguity, offset)
+    rows = layout.critical_rows(dataset).values[..., None] + after  # (pair, ambiguity, offset)
     inside = (rows < len(text)) & (text[rows := rows.clip(max=len(text) - 1)] == own)
     words = dataset["row_word"].values[rows]
     # The sentences may part ways after the disambiguating word, and different words have no cost.
@@ -162,7 +162,7 @@ def _problems(dataset: xr.Dataset) -> list[str]:
     complete(dataset["surprisal"].where(is_scored, 0))
     problems = disagreements(dataset, summarise(dataset), _RECOMPUTED)
     if "pair" in dataset.dims:
-        rows = dataset["pair_position"] + np.searchsorted(dataset["row_text"], dataset["pair_text"])
+        rows = layout.critical_rows(dataset)
         error = (dataset["pair_surprisal"] - dataset["surprisal"][rows]).where(
             dataset["pair_word"] == dataset["row_word"][rows], 0
         )

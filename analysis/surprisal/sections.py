@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import numpy as np
 import pandas as pd
 import xarray as xr
 
 from ..phrases import PEAK, listed
 from ..sections import Methods, Notice, Part, Plot, Table, frame, how, numerical_checks
-from .layout import by_pair, each_model
+from .layout import by_pair, critical_rows, each_model
 from .words import of_pairs
 
 _INTERVALS = "Intervals are 95% percentile intervals from 10,000 resamples of the items, seed 0."
@@ -87,8 +86,7 @@ def _costs(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     caption = "Garden-path cost (nats) at the disambiguating word (offset 0) and after it, with 95% intervals"
     yield from _sized("cost", caption, _table(dataset, "cost", "construction", "offset", more="corrected"), full)
     [(_, first), *_] = each_model(dataset)
-    rows = first["pair_position"] + np.searchsorted(first["row_text"], first["pair_text"])
-    alone = (first["pair_word"] != first["row_word"][rows]).any("ambiguity")
+    alone = (first["pair_word"] != first["row_word"][critical_rows(first)]).any("ambiguity")
     table = of_pairs(first, xr.Dataset({"cost": first["pair_cost"], "alone": alone}))
     table["name"] = table["construction"] + " item " + table["item"].astype(str)
     if names := table.query("alone and offset == 0")["name"].tolist():
@@ -98,7 +96,8 @@ def _costs(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     if full:
         shown = dataset.isel(construction=slice(_MOST_SHOWN // 3))
         yield Plot("garden_path_cost", "Ambiguous less unambiguous surprisal. Small points are items.", shown)
-        columns = {name: by_pair(dataset)[name][0] for name in ("critical_surprisal", "sentence")}
+        values = by_pair(dataset)
+        columns = {name: values[name][0] for name in ("critical_surprisal", "sentence")}
         table = of_pairs(dataset, xr.Dataset(columns))
         yield Table("sentences", "Each sentence's disambiguating word (nats)", table, folded=True)
 

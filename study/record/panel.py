@@ -15,7 +15,7 @@ from .. import progress
 from ..errors import Refusal, refuse_any
 from ..inputs.settings import differences
 from ..inputs.split import SIDES
-from . import driver, gated, preregistration, start
+from . import changes, driver, gated, preregistration, start
 from .folder import RunFolder
 from .kind import D, Kind
 from .sightings import what_is_tested
@@ -68,7 +68,7 @@ def _differences(first: RunFolder, run: RunFolder, kind: Kind[D]) -> Iterator[st
     old, new = first.design(kind), run.design(kind)
     yield from differences(what_is_tested(old.study), what_is_tested(new.study))
     yield from (f"the choice {each}" for each in differences(first.registration.choices, run.registration.choices))
-    if other := [name for name, content in old.materials.items() if new.materials[name] != content]:
+    if other := changes.between(old, new)[1]:
         yield f"it has other {' and '.join(other)}"
     elif kind.gated and any(kind.gated.families(old, side) != kind.gated.families(new, side) for side in SIDES):
         yield "its families are split otherwise"
