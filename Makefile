@@ -97,7 +97,7 @@ test-gpu: .venv/.with-test
 		$(BIN)/python -m benchmarks --model gemma-12b-shape --tree-only $(call flag,--blocks,BLOCKS); \
 	else echo 'The Gemma-12B-shaped stage is not timed: there is no CUDA device here.'; fi
 
-# PEERS=1 adds TransformerLens and minicons, in an environment of their own since the first pins an older transformers.
+# PEERS=1 adds TransformerLens, minicons and pyvene, in an environment of their own since the first pins an older transformers.
 bench: $(if $(PEERS),build/peers/.installed,install)
 	$(if $(PEERS),build/peers,.venv)/bin/python -m benchmarks $(call flag,--model,MODEL) $(ARGS)
 

@@ -71,6 +71,7 @@ def answer(run: Run, damage: Sequence[str] = ()) -> Answer:
         dataset = run[name]
         site, lines = stamps.site(dataset.attrs), stamps.deviations(dataset.attrs)
         subject = f"{frozen.protocol} on {dataset.attrs['model']}{f', at {site}' * bool(site)}"
+        subject += f", with {within}" if (within := stamps.subspace(dataset.attrs)) else ""
         stamp, why, finding = *_stamp(run, name), result_type(dataset).finding(dataset)
         warnings += [*_of_the_gate(run, name), *_notices(dataset), *finding.warnings]
         lines += [f"Rerun after unfinished attempts: {dataset.attrs['reruns']}"] * (dataset.attrs["reruns"] != "none")
@@ -98,10 +99,13 @@ def _stamp(run: Run, name: str) -> tuple[str, str]:
         why = (
             "The study and its site were frozen, and the gate had passed, before the confirmation families were scored."
         )
+        why += " So was the subspace, which was fitted on other families." * ("subspace" in attrs)
         if run.preregistration:
             why += f" It was registered on {run.preregistration.time[:10]}, before this run used any model."
     elif name == "confirmation":
         why = " ".join(f"{line}." for line in stamps.deviations(attrs) if stamps.is_against(line))
+    elif attrs["result"] == "subspace":
+        why = "A fit uses no confirmation family."
     elif "split" in attrs:
         why = "It uses the development families, which may be looked at freely, so it tests nothing."
     else:

@@ -23,7 +23,8 @@ from .sections import TWO_COLUMNS, what_is_patched
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 MARKERS = "osD^vPX"
 POINTS, PER_INCH = 8, 15  # the size of all text, and how many of its characters fit in an inch
-_ESTIMATES = ["cross", "identity", "lexical", "random", "cross_minus_lexical", "cross_minus_random"]
+_ESTIMATES = ["cross", "identity", "lexical", "random", "cross_minus_lexical", "cross_minus_random", "whole"]
+_LIKE = {"arbitrary": "lexical", "selectivity": "cross_minus_lexical"}  # no result has both of two
 
 Where = Axes | Sequence[Axes] | np.ndarray | None
 Size = float | tuple[float, float] | None
@@ -31,7 +32,7 @@ Size = float | tuple[float, float] | None
 
 def style(series: int | str) -> dict[str, Any]:
     """By number, or for an estimate, which looks the same in every figure."""
-    index = series if isinstance(series, int) else [*_ESTIMATES, series].index(series)
+    index = series if isinstance(series, int) else [*_ESTIMATES, series].index(_LIKE.get(series, series))
     return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
 
 
@@ -111,6 +112,7 @@ def _divided(given: list[Axes], count: int, rows: int, columns: int) -> list[Axe
 def _footer(attrs: stamps.Attributes, letters: int) -> str:
     named = [str(attrs[key]) for key in ("protocol", "model") if key in attrs]
     named = [name if len(name) <= 50 else f"…{name[-49:]}" for name in named]
+    named += filter(None, [stamps.subspace(attrs)])
     # Runs that differ in their deviations have no stamp in common, since one may be a rehearsal.
     is_stamped = "evidence" in attrs and ("deviations" in attrs or attrs["evidence"] != "confirmatory")
     lines = [plain(" · ".join([stamps.evidence(attrs), *named] if is_stamped else named), letters)]
@@ -176,7 +178,7 @@ def heatmaps(dataset: xr.Dataset, means: xr.DataArray, title: str, ax: Where, si
         own = panels.isel(panel=index).transpose(rows, "layer")
         image = heat(axis, own, own["layer"], float(abs(means).max()) or 1.0)
         axis.set_title(labels([" at ".join(own["panel"].item())], canvas.letters - 12)[0])
-        axis.set_xlabel(f"block ({what_is_patched(dataset)} patched)")
+        axis.set_xlabel(f"block ({what_is_patched(dataset)}{' patched' * ('subspace' not in dataset.attrs)})")
         axis.locator_params(axis="x", integer=True)
     canvas.colorbar(image, title)
     return canvas.done()

@@ -176,12 +176,16 @@ class Comparison:
 
 
 def _maps(runs: dict[str, Run]) -> dict[str, xr.Dataset]:
-    """Each run's widest map of each component. Heads are left out, since no two models share theirs."""
+    """Each run's widest map of each component. Heads, which no two models share, and transfers are left out."""
     found: dict[str, dict[str, xr.Dataset]] = {}
     for name, run in runs.items():
         maps = [run[each] for each in run.results if each.startswith("map") and each not in run.superseded()]
-        for own in sorted((own for own in maps if "head" not in own.dims), key=lambda own: own.sizes["region"]):
+        maps = [own for own in maps if "head" not in own.dims and own.attrs.get("fit_on", stamps.ALL) == stamps.ALL]
+        for own in sorted(maps, key=lambda own: own.sizes["region"]):
             cross = own[_EFFECT].sel(estimate="cross", drop=True).reset_coords(drop=True)
             depth = (own["layer"] / max(1, own.sizes["layer"] - 1)).assign_attrs(long_name="relative depth", units="1")
-            found.setdefault(own.attrs.get("patched", "residual"), {})[name] = _with_run(run, cross.assign(depth=depth))
+            patched = own.attrs.get("patched", "residual"), *(own.attrs.get(key) for key in ("subspace", "rank"))
+            found.setdefault("-".join(map(str, filter(None, patched))), {})[name] = _with_run(
+                run, cross.assign(depth=depth)
+            )
     return {component: along_runs([*own.values()], [*own]) for component, own in found.items()}

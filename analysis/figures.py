@@ -6,6 +6,7 @@
 from .address.figures import depth_curves, transfer_maps
 from .comparison_figures import maps_by_depth, runs_forest
 from .pairs.figures import pair_margins
+from .subspace_figures import projections, training_curves, transfer_matrix
 from .surprisal.figures import (
     garden_path_cost,
     paradigm_accuracy,
@@ -26,9 +27,12 @@ __all__ = [
     "maps_by_depth",
     "pair_margins",
     "paradigm_accuracy",
+    "projections",
     "region_surprisal",
     "runs_forest",
     "surprisal_by_word",
     "surprisal_patches",
+    "training_curves",
     "transfer_maps",
+    "transfer_matrix",
 ]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import xarray as xr
 
@@ -18,7 +19,10 @@ def recipient(baseline: xr.DataArray, directions: Sequence[str] = tuple(DIRECTIO
     return baseline.sel(condition=conditions).drop_vars("condition")
 
 
-def norm_problems(norm: xr.DataArray, tolerance: float) -> list[str]:
+def norm_problems(norm: xr.DataArray, attrs: Mapping[Any, Any]) -> list[str]:
+    tolerance = attrs["tolerance_norm"]
+    if "subspace" in attrs:  # whose controls match its rank, and not its norm
+        return beyond(complete(norm).sel(kind="identity"), tolerance, "patch_norm is not 0 for identity")
     cross = complete(norm).sel(kind="cross", drop=True)
     error = norm - cross * (norm["kind"] != "identity")
     return beyond(error, tolerance * (1 + cross), "patch_norm is not matched to the cross patch's (0 for identity)")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pandas as pd
 import xarray as xr
 
-from . import hypotheses
+from . import hypotheses, subspaces
 from .address import findings as address_findings
 from .address import sections as address_sections
 from .address import summary as address_summary
@@ -38,7 +38,7 @@ class ResultType:
     tables: Callable[[xr.Dataset, bool], dict[str, pd.DataFrame]] = lambda *_: {}  # any others, given `--bits`
 
 
-_PATCHED, _GATED = ("baseline_logp", "patched_logp", "family_effect"), ("baseline_logp", "margin")
+_PATCHED, _GATED = ("baseline_logp", "patched_logp", "family_effect", "projection"), ("baseline_logp", "margin")
 RESULTS = {
     "development": ResultType(v4_sections.development, v4_verify.development, _GATED, v4_findings.development),
     "patching": ResultType(
@@ -51,13 +51,14 @@ RESULTS = {
     "pair_patching": ResultType(
         pair_sections.patching,
         pair_verify.patching,
-        (*_PATCHED, "log_odds"),
+        (*_PATCHED, "log_odds", "whole_log_odds", "arbitrary_log_odds", "transfer_log_odds"),
         pair_findings.patching,
         lambda dataset: dataset["log_odds"],
     ),
     "pair_map": ResultType(
         pair_sections.patch_map, pair_verify.patch_map, ("log_odds", "effect_mean"), pair_findings.patch_map
     ),
+    "subspace": ResultType(subspaces.sections, subspaces.verify, ("loss",), subspaces.finding),
     "address": ResultType(
         address_sections.address,
         address_summary.verify,
@@ -92,6 +93,8 @@ def describe(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     yield from result_type(dataset).finding(dataset).sentences
     yield from hypotheses.table(dataset)
     yield from sections(dataset, full)
+    if "fold" in dataset.data_vars:
+        yield from subspaces.beside(dataset, full)
     if full and "hypothesis" in dataset.dims:
         yield Methods("Methods: hypotheses", hypotheses.rule(dataset.sizes["hypothesis"]))
 

@@ -111,6 +111,7 @@ def stamp(dataset: xr.Dataset) -> list[Part]:
     """What must stand beside a result wherever it is shown."""
     attrs = dataset.attrs
     site = f", block {attrs['layer']}" if "layer" in attrs else f", at {attrs['sites']}" if "sites" in attrs else ""
+    site += f", with {within}" if (within := stamps.subspace(attrs)) else ""
     parts: list[Part] = [Heading(f"{attrs['title']}: {attrs['protocol']} on {attrs['model']}{site}")]
     if attrs["evidence"] == "exploratory":
         parts.append(Notice(f"EXPLORATORY{' (a rehearsal)' * stamps.is_rehearsal(attrs)}: not a confirmatory result."))
@@ -162,7 +163,8 @@ def shipped_materials(dataset: xr.Dataset, *names: str) -> list[str]:
 
 def what_is_patched(patch_map: xr.Dataset) -> str:
     names = {"attention": "one attention's output", "mlp": "one MLP's output", "head": "one head's output"}
-    return names.get(patch_map.attrs.get("patched", ""), "one block's output")
+    part = "a subspace of " * bool(stamps.subspace(patch_map.attrs))
+    return part + names.get(patch_map.attrs.get("patched", ""), "one block's output")
 
 
 def map_methods(patch_map: xr.Dataset) -> Methods:

@@ -1,4 +1,4 @@
-"""Time V4's patching stage, the head map and surprisal, each beside its peers."""
+"""Time V4's patching stage, the head map, a DAS map and surprisal, each beside its peers."""
 
 import argparse
 import tempfile
@@ -7,12 +7,14 @@ from pathlib import Path
 import torch
 import transformers
 
-from . import heads, patching, surprisal
+from . import das, heads, patching, surprisal
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", help=f"time only V4's stage, on a hub id, a folder, or {' or '.join(patching.SHAPES)}")
 parser.add_argument("--heads", action="store_true", help="time only the head map")
 parser.add_argument("--surprisal", action="store_true", help="time only surprisal")
+parser.add_argument("--das", action="store_true", help="time only the DAS map")
+parser.add_argument("--pairs", type=Path, help="a CausalGym folder for the DAS map")
 parser.add_argument("--items", type=Path, nargs="+", default=[], help="files of sentences for surprisal")
 parser.add_argument("--blocks", type=int, help="fewer blocks for a shape, to fit a small machine")
 parser.add_argument("--device")
@@ -21,10 +23,12 @@ parser.add_argument("--tree-only", action="store_true")
 options = parser.parse_args()
 print(f"torch {torch.__version__}, transformers {transformers.__version__}\n")
 with tempfile.TemporaryDirectory() as scratch:
-    everything = not (options.model or options.heads or options.surprisal)
+    everything = not (options.model or options.heads or options.das or options.surprisal)
     if everything or options.model:
         patching.measure(options.model or "HuggingFaceTB/SmolLM2-135M", options, Path(scratch))
     if everything or options.heads:
         heads.measure(options, Path(scratch))
+    if everything or options.das:
+        das.measure(options, Path(scratch))
     if everything or options.surprisal:
         surprisal.measure(options, Path(scratch))

@@ -38,6 +38,7 @@ from .v4.kind import V4
 AnyRun = Run | Place
 Inches = Annotated[float, Field(ge=2.8, le=20)]
 Window = Annotated[int, Field(ge=2)]
+Method = Literal["mean", "das", "none"]
 COMPARISON = Path("comparison")
 
 
@@ -158,6 +159,11 @@ def confirm(
     run: AnyRun | None = None,
     *,
     site: str | Sequence[str] | None = None,
+    subspace: Method | None = None,
+    rank: int | None = None,
+    fit_on: str | None = None,
+    seed: int | None = None,
+    fit_only: bool = False,
     model: Any = None,
     study: Place | None = None,
     families: Place | None = None,
@@ -167,7 +173,7 @@ def confirm(
 ) -> Run:
     """Patch the confirmation families, after a passed gate. A model, study or materials must be the gate's."""
     request = lookup.request(run, model, study, options, lookup.gated_files(families, demonstrations, pairs))
-    return gated.confirm(lookup.reopen(request), several(site))
+    return gated.confirm(lookup.reopen(request), several(site), lookup.subspace(subspace, rank, fit_on, seed), fit_only)
 
 
 @public
@@ -175,12 +181,17 @@ def explore(
     run: AnyRun | None = None,
     *,
     site: str | Sequence[str] | None = None,
+    subspace: Method | None = None,
+    rank: int | None = None,
+    fit_on: str | None = None,
+    seed: int | None = None,
     model: Any = None,
     study: Place | None = None,
     **options: Any,
 ) -> Run:
     """Patch the development families, whatever the gate said. Exploratory."""
-    return gated.explore(lookup.reopen(lookup.request(run, model, study, options)), several(site))
+    opened = lookup.reopen(lookup.request(run, model, study, options))
+    return gated.explore(opened, several(site), lookup.subspace(subspace, rank, fit_on, seed))
 
 
 @public
@@ -190,13 +201,18 @@ def map_sites(
     region: str | Sequence[str] | None = None,
     component: Literal["residual", "attention", "mlp", "head"] = "residual",
     controls: bool = False,
+    subspace: Method | None = None,
+    rank: int | None = None,
+    fit_on: str | None = None,
+    seed: int | None = None,
     model: Any = None,
     study: Place | None = None,
     **options: Any,
 ) -> Run:
     """Patch the development families at every block and region. Exploratory. The map is `run[run.current]`."""
     opened = lookup.reopen(lookup.request(run, model, study, options))
-    return gated.map_sites(opened, regions=several(region), controls=controls, component=component)
+    within = lookup.subspace(subspace, rank, fit_on, seed)
+    return gated.map_sites(opened, within, regions=several(region), controls=controls, component=component)
 
 
 @public
@@ -205,6 +221,10 @@ def patch(
     pairs: Any,
     sites: str | Sequence[str],
     *,
+    subspace: Method | None = None,
+    rank: int | None = None,
+    fit_on: str | None = None,
+    seed: int | None = None,
     construction: str | Sequence[str] | None = None,
     chat: bool | None = None,
     **options: Any,
@@ -218,6 +238,7 @@ def patch(
         raise Refusal("patch takes one model: a hub id, a folder, or what load_model gave.")
     table = PAIRS.read(path(pairs)) if isinstance(pairs, str | os.PathLike) else minimal_pairs.table_of(pairs)
     design = PAIRS.parse(PAIRS.gather() | {TABLE: table}, PAIRS.settled(request.choices)).at_sites(several(sites))
+    design = design.within(lookup.subspace(subspace, rank, fit_on, seed))
     return driver.unrecorded(design, minimal_pairs.patch(design), Model.named(request.models[0]), request.options)
 
 

@@ -10,6 +10,7 @@ from patchstudy.analysis.links import LATEST_GATE
 from . import calls
 from .calls import Place, path, several
 from .errors import Refusal
+from .inputs.subspace import Flags
 from .kinds import kind_for, kind_of, located
 from .pairs.design import TABLE
 from .pairs.kind import PAIRS
@@ -26,6 +27,11 @@ def gated_files(families: Place | None, demonstrations: Place | None, pairs: Pla
 
 def gated_choices(chat: bool | None, construction: str | Sequence[str] | None) -> dict[str, Any]:
     return {"chat": chat, "construction": sorted({name.casefold() for name in several(construction)}) or None}
+
+
+def subspace(method: str | None, rank: int | None, fit_on: str | None, seed: int | None) -> Flags:
+    flags = {"method": method, "rank": rank, "fit_on": fit_on, "seed": seed}
+    return {key: value for key, value in flags.items() if value is not None}
 
 
 def request(*arguments: Any) -> Request:

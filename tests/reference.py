@@ -68,7 +68,9 @@ def hook(hooked, site, visit):
 
         def before(_module, inputs):
             merged = inputs[0].clone()
-            visit(merged[0].chunk(hooked.model.config.get_text_config().num_attention_heads, dim=-1)[site.head])
+            visit(
+                merged[0].unflatten(-1, (hooked.model.config.get_text_config().num_attention_heads, -1))[:, site.head]
+            )
             return (merged,)
 
         return projection.register_forward_pre_hook(before)
@@ -81,8 +83,8 @@ def hook(hooked, site, visit):
     return {"residual": block, "attention": attention, "mlp": mlp}[site.component].register_forward_hook(after)
 
 
-def answer(hooked, query):
-    """What an engine's query should give. It is read as plain data."""
+def answer(hooked, query, number=float):
+    """What an engine's query should give. It is read as plain data. `number` takes each candidate's score."""
     prompt, norms = query.prompt, {}
 
     def state(site, prompt, at):
@@ -91,7 +93,7 @@ def answer(hooked, query):
             hooked.forward(prompt.tokens, prompt.positions)
         return seen[0]
 
-    def writer(number, edit):
+    def writer(index, edit):
         site, toward = edit.site, edit.toward
         donor = state(site, edit.donor.prompt, edit.donor.at)
         other = state(site, toward.prompt, toward.at) if hasattr(toward, "prompt") else None
@@ -103,8 +105,11 @@ def answer(hooked, query):
             elif toward is not None:
                 draw = torch.from_numpy(np.random.default_rng(toward).normal(size=own.shape[1]).astype(np.float32))
                 new = torch.stack([control(*each, draw) for each in zip(own, donor, strict=True)])
+            if edit.basis is not None:
+                columns = torch.as_tensor(edit.basis.columns)
+                new = own + (new - own) @ columns @ columns.T
             states[list(site.at)] = new
-            norms[number] = (new - own).norm().item()
+            norms[index] = (new - own).norm().item()
 
         return site, write
 
@@ -119,7 +124,8 @@ def answer(hooked, query):
     after, logp, states = run((), writers), {}, {}
     for read in query.reads:
         if hasattr(read, "tokens"):
-            logp[read.name] = run(read.tokens, writers)[range(last, last + len(read.tokens)), read.tokens].sum().item()
+            scores = run(read.tokens, writers)[range(last, last + len(read.tokens)), read.tokens]
+            logp[read.name] = number(scores.sum())
         elif hasattr(read, "rival"):
             logp[read.name] = (after[last, read.token] - after[last, read.rival]).item()
         elif hasattr(read, "token"):
@@ -129,7 +135,7 @@ def answer(hooked, query):
         else:
             before = run()[last]
             logp |= {"top": after[last].max().item(), "kl": (before.exp() * (before - after[last])).sum().item()}
-    return {"logp": logp, "norms": [norms[number] for number in sorted(norms)], "states": states}
+    return {"logp": logp, "norms": [norms[index] for index in sorted(norms)], "states": states}
 
 
 def normal(text, width):
@@ -137,10 +143,13 @@ def normal(text, width):
     return torch.from_numpy(np.random.default_rng(seed).normal(size=width).astype(np.float32))
 
 
-def v4_cell(hooked, family, template, reversal, layer=None, candidate=" {}.", seed="v4", keep_positions=True):
+def v4_cell(
+    hooked, family, template, reversal, layer=None, candidate=" {}.", seed="v4", keep_positions=True, along=None
+):
     """(condition, or direction and kind) -> the two candidates' log p, and then the was/comma contrast.
 
-    The template is a whole prompt, with | after the site. The gap removes the last comma before it.
+    The template is a whole prompt, with | after the site. The gap removes the last comma before it. With a unit
+    vector `along`, patches stay on it, and the unpatched `states` are given too.
     """
     encode = hooked.tokenizer.encode
     layer = round(17 / 25 * (len(hooked.blocks) - 1)) if layer is None else layer
@@ -173,8 +182,12 @@ def v4_cell(hooked, family, template, reversal, layer=None, candidate=" {}.", se
             "lexical": control(own, states[donor], run(recipient, "lexical_actor")[1] - own),
             "random": control(own, states[donor], random),
         }
+        if along is not None:
+            axes = dict.fromkeys(patches, along) | {"random": random / random.norm()}
+            patches["random"] = states[donor]
+            patches = {kind: own + axes[kind] * ((new - own) @ axes[kind]) for kind, new in patches.items()}
         found |= {(direction, kind): run(recipient, state=state)[0] for kind, state in patches.items()}
-    return found
+    return found | ({} if along is None else {"states": states})
 
 
 def v4_template(demonstrations, construction, question):
@@ -193,10 +206,11 @@ def distance(cell, expected):
     return np.abs(errors).max()
 
 
-def pair_cell(hooked, row, sites):
+def pair_cell(hooked, row, sites, bases=None):
     """(condition, or direction and kind) -> log p of the base's answer and of the source's.
 
-    Sites are (region, block, component, head), in the order in which a forward reaches them.
+    Sites are (region, block, component, head), in the order in which a forward reaches them. With a
+    basis for each, patches stay within it, and the unpatched `states` are given too.
     """
 
     def encode(text):
@@ -216,7 +230,8 @@ def pair_cell(hooked, row, sites):
                     )
                     hooks.enter_context(hook(hooked, site, lambda states, n=number, at=at: visit(n, states[at])))
                 logp = hooked.forward(tokens)[0]
-            scores.append(sum(logp[i - 1, tokens[i]].item() for i in range(start, len(tokens))))
+            total = sum(logp[i - 1, tokens[i]] for i in range(start, len(tokens)))
+            scores.append(total if total.requires_grad else total.item())
         return scores
 
     states = {"base": {}, "source": {}}
@@ -226,14 +241,18 @@ def pair_cell(hooked, row, sites):
 
         def write(kind, number, state, donor=donor, recipient=recipient, direction=direction):
             new = states[recipient if kind == "identity" else donor][number]
-            if kind == "random":
-                seed = f"pairs:{row['family']}:{direction}" + f":{site_name(*sites[number])}" * (number > 0)
+            seed = f"pairs:{row['family']}:{direction}" + f":{site_name(*sites[number])}" * (number > 0)
+            if bases:
+                own, shape = state.clone(), bases[number].shape
+                columns = torch.linalg.qr(normal(seed, shape)).Q if kind == "random" else bases[number]
+                new = own + columns @ (columns.T @ (new - own))
+            elif kind == "random":
                 new = control(state, new, normal(seed, len(state)))
             state.copy_(new)
 
         for kind in ("cross", "identity", "random"):
             found[direction, kind] = run(recipient, functools.partial(write, kind))
-    return found
+    return found | ({"states": states} if bases else {})
 
 
 def site_name(region, layer, component, head):

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import reference
 import tiny
+from patchstudy.study.measure.controls import random_basis
 from patchstudy.traces import kernel, tree
 from patchstudy.traces.architectures import ARCHITECTURES
 from patchstudy.traces.checkpoint import read_checkpoint
@@ -72,7 +73,8 @@ def edits(draw, prompt):
     # Its own first word, so that a lexical direction is never zero.
     lexical = Span(Prompt.of((*STEM, 4, *draw(tokens), 7)), tuple(range(4, 4 + len(site.at))))
     toward = draw(st.sampled_from([None, lexical, draw(st.integers(0, 9))]))
-    return Edit(site, Span(donor, draw(indices(donor, len(site.at)))), toward)
+    basis = random_basis(draw(st.integers(0, 1)), 8 if site.component == "head" else 32, draw(st.integers(1, 3)))
+    return Edit(site, Span(donor, draw(indices(donor, len(site.at)))), toward, draw(st.sampled_from([None, basis])))
 
 
 @st.composite
@@ -109,11 +111,12 @@ def test_any_job_scores_in_both_engines_as_under_plain_hooks(engine, model, monk
                     assert state == pytest.approx(expected["states"][site], abs=1e-3)
                     reached.add("capture")
             reached.update(type(edit.toward).__name__ for edit in query.edits)
+            reached.update(type(edit.basis).__name__ for edit in query.edits)
             reached.update(edit.site.component for edit in query.edits)
             reached.update(["several blocks"] * (len({edit.site.layer for edit in query.edits}) > 1))
 
     alike()
-    assert reached == {"trim", "capture", "Span", "int", "NoneType", "several blocks", *COMPONENTS}
+    assert reached == {"trim", "capture", "Span", "Basis", "int", "NoneType", "several blocks", *COMPONENTS}
 
 
 @pytest.mark.parametrize("name", sorted({*ARCHITECTURES, *tiny.CONFIGS, "gemma3"}))

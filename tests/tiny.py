@@ -169,3 +169,35 @@ def reflexive(folder, table):
         torch.nn.functional.cross_entropy(model(tokens[:, :-1]).logits[:, -1], tokens[:, -1]).backward()
         optimizer.step()
     return save(model, folder, tokenizer)
+
+
+def planted(folder, size=2, read=True):
+    """A Llama in which a noun's number lies along one direction, among noise. Gives that, and a table of pairs.
+
+    Block 0 does nothing, and block 1 averages the prompt's states. The output head reads the direction, or else not.
+    """
+    nouns, ends = [f"n{number}" for number in range(32)], {"near": "by it", "far": "that it saw"}
+    tokenizer = word_tokenizer([f"The {noun} {noun}s by that it saw is are" for noun in nouns])
+    model = build(
+        "llama", vocab_size=len(tokenizer), num_hidden_layers=2, hidden_size=64, head_dim=16, num_key_value_heads=4
+    )
+    model.requires_grad_(False)
+    direction = torch.nn.functional.normalize(torch.randn(64), dim=0)
+    embeddings, head = model.model.embed_tokens.weight, model.lm_head.weight
+    for weight in (embeddings, head):
+        weight -= (weight @ direction)[:, None] * direction
+    for word, sign in itertools.chain(*(((noun, -1), (f"{noun}s", 1)) for noun in nouns)):
+        embeddings[tokenizer.convert_tokens_to_ids(f" {word}")] += size * sign * direction
+    if read:
+        head *= 0.1
+        head[tokenizer.convert_tokens_to_ids([" is", " are"])] = torch.stack([-direction, direction])
+    for name, weight in model.model.layers.named_parameters():
+        if "proj" in name:
+            weight[:] = torch.eye(64) if name.startswith(("1.self_attn.v", "1.self_attn.o")) else 0
+    save(model, folder, tokenizer)
+    lines = [
+        f"{noun},{name},The {{subject:{noun}}} {end},The {{subject:{noun}s}} {end},is,are\n"
+        for noun in nouns
+        for name, end in ends.items()
+    ]
+    return direction.numpy(), "family,construction,base,source,base_answer,source_answer\n" + "".join(lines)

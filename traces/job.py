@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -90,16 +91,33 @@ class Site:
 
 
 @dataclass(frozen=True, slots=True)
+class Basis:
+    """Orthonormal float32 columns, as (unit, axis). It is known by its content."""
+
+    columns: np.ndarray = field(repr=False, compare=False)
+    digest: str
+
+    @classmethod
+    def of(cls, columns: np.ndarray) -> Basis:
+        columns = np.array(columns, np.float32, order="C")
+        return cls(columns, hashlib.sha256(columns.tobytes()).hexdigest())
+
+
+@dataclass(frozen=True, slots=True)
 class Edit:
     """Replace the state at a site by the donor's unpatched state in that part of the model.
 
     With `toward` it is a control, t + n·d/‖d‖: t is the recipient's own state and n = ‖donor − t‖.
     A span gives d = its state − t. An integer seeds a standard normal d.
+
+    With a `basis` U, only the part of that change within its subspace is made: t + U Uᵀ (new − t).
+    An integer numbers a basis that is being trained.
     """
 
     site: Site
     donor: Span
     toward: Span | int | None = None
+    basis: Basis | int | None = None
 
     def __post_init__(self) -> None:
         if any(len(span.at) != len(self.site.at) for span in self.sources):
@@ -197,6 +215,24 @@ class Job:
     queries: tuple[Query, ...]
     stem: int = 0  # leading tokens that all prompts share and nothing reads: a tree computes them once
     abreast: int = 1  # how many patches of one prompt a tree makes side by side in one forward
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """An interchange to train on: a span of each prompt for each of a fit's places, and the answer to teach."""
+
+    recipient: tuple[Span, ...]
+    donor: tuple[Span, ...]
+    answer: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Fit:
+    """Subspaces that are trained together, one at each place in the model, on a batch for each step."""
+
+    places: tuple[Site, ...]
+    starts: tuple[Basis, ...]
+    batches: tuple[tuple[Example, ...], ...]
 
 
 @dataclass(frozen=True, slots=True)

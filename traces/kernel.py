@@ -94,12 +94,9 @@ def run_literal(model: Any, layout: dict[str, Any], plans: list[list[tuple[Forwa
 def run_tree(model: Any, layout: dict[str, Any], plans: list[list[tuple[Forward, Branching]]], stems: dict) -> list:
     """`stems` keeps the latest stem's keys and values between plans."""
     results: list[list[dict]] = []
-    last = len(model.get(layout["blocks"])) - 1
     for plan in plans:
         memory: dict[str, Any] = {"states": {}, "logits": {}, "past": [], "held": {}}
-        memory["trim"] = layout["trim"] and not any(
-            layer == last for forward, _ in plan for layer, _ in forward["taps"]
-        )
+        memory["trim_from"] = TRIM_FROM if _may_trim(model, layout, [forward for forward, _ in plan]) else math.inf
         results.append([])
         for forward, how in plan:
             if how["stem"] in stems:
@@ -113,6 +110,32 @@ def run_tree(model: Any, layout: dict[str, Any], plans: list[list[tuple[Forward,
     return results
 
 
+def run_trunk(model: Any, layout: dict[str, Any], forward: Forward, how: Branching) -> dict[str, Any]:
+    """The unpatched states, keys and values that lessons start from. They stay on this machine."""
+    memory: dict[str, Any] = {"states": {}, "logits": {}, "past": [], "held": {}, "trim_from": math.inf}
+    _trace(model, _tree, layout, forward, how, memory)
+    return memory
+
+
+def run_lesson(
+    model: Any, layout: dict[str, Any], plan: list[tuple[Forward, Any]], trunk: dict | None, bases: dict
+) -> tuple[list[dict], dict[int, torch.Tensor]]:
+    """The scores, and the gradient in each basis of the sum of their negatives. Without a trunk the plan is literal."""
+    leaves = {number: basis.detach().requires_grad_() for number, basis in bases.items()}
+    memory: dict[str, Any] = (trunk or {"states": {}}) | {"bases": leaves, "pooled": [], "forwards": len(plan)}
+    results = [_trace(model, _lesson, layout, forward, how, memory) for forward, how in plan]
+    tokens = torch.tensor([token for forward, _ in plan for _, token in forward["reads"]["targets"]])
+    losses = torch.nn.functional.cross_entropy(memory["logits"], tokens.to(memory["logits"].device), reduction="none")
+    for out, own in zip(results, losses.split([len(pooled) for pooled in memory["pooled"]]), strict=True):
+        out["logp"] = (-own).tolist()
+    return results, dict(zip(leaves, torch.autograd.grad(losses.sum(), [*leaves.values()]), strict=True))
+
+
+def _may_trim(model: Any, layout: dict[str, Any], forwards: list[Forward]) -> bool:
+    last = len(model.get(layout["blocks"])) - 1
+    return layout["trim"] and not any(layer == last for forward in forwards for layer, _ in forward["taps"])
+
+
 def _nothing() -> dict[str, Any]:
     return {"logp": [], "summaries": [], "surveys": [], "states": {}, "norms": {}, "prefix_error": 0.0}
 
@@ -120,16 +143,14 @@ def _nothing() -> dict[str, Any]:
 def _trace(model: Any, engine: Any, layout: dict[str, Any], forward: Forward, how: Any, memory: dict) -> dict:
     """One forward. nnsight needs `engine` to touch modules in the order in which they run."""
     out = _nothing()
-    with torch.no_grad(), model.trace(**forward["inputs"], use_cache=False):
+    with torch.set_grad_enabled("bases" in memory), model.trace(**forward["inputs"], use_cache=False):
         engine(model, layout, forward, how, memory, out)
         model.output = ()  # a sandbox would be sent it, cache and all; tracer.stop() there breaks the next trace
     return out
 
 
 def _literal(model: Any, layout: dict, forward: Forward, prefix: Prefix | None, memory: dict, out: dict) -> None:
-    blocks = model.get(layout["blocks"])
-    for point in sorted(forward["taps"]):
-        _visit(blocks[point[0]], layout, point, forward, memory, out)
+    _literal_blocks(model, layout, forward, memory, out)
     logits = _logits(model, layout, None)
     if prefix:
         own = logits[: prefix["length"]]
@@ -140,12 +161,35 @@ def _literal(model: Any, layout: dict, forward: Forward, prefix: Prefix | None, 
         _read(logits[forward["reads"]["nodes"]].float(), layout, forward, memory["logits"], out)
 
 
-def _tree(model: Any, layout: dict, forward: Forward, how: Branching, memory: dict, out: dict) -> None:
+def _literal_blocks(model: Any, layout: dict, forward: Forward, memory: dict, out: dict) -> None:
+    blocks = model.get(layout["blocks"])
+    for point in sorted(forward["taps"]):
+        _visit(blocks[point[0]], layout, point, forward, memory, out)
+
+
+def _lesson(model: Any, layout: dict, forward: Forward, how: Branching | None, memory: dict, out: dict) -> None:
+    """The last forward takes the output head for all of them, since one large product is faster than several."""
+    if how:
+        memory["trim_from"] = 0 if _may_trim(model, layout, [forward]) else math.inf
+        _tree_blocks(model, layout, forward, how, memory, out)
+    else:
+        _literal_blocks(model, layout, forward, memory, out)
+    head, reads = model.get(layout["head"]), forward["reads"]
+    memory["pooled"].append(head.input.flatten(0, 1)[[reads["nodes"][row] for row, _ in reads["targets"]]])
+    if len(memory["pooled"]) < memory["forwards"]:
+        head.skip(memory["pooled"][-1][None, :, :1].clone())
+        return
+    head.input = torch.cat(memory["pooled"])[None]
+    memory["logits"] = model.output.logits[0].float()
+
+
+def _tree_blocks(model: Any, layout: dict, forward: Forward, how: Branching, memory: dict, out: dict) -> None:
     blocks, decoder = model.get(layout["blocks"]), model.get(layout["decoder"])
     resumes, nodes, tokens = how["resumes"], forward["reads"]["nodes"], forward["inputs"]["input_ids"]
     _enter_tree(decoder, layout, how, memory["past"])
     if resumes is not None:
-        hidden = _tap(memory["held"][resumes], 1, (resumes, RESIDUAL), forward, memory, out)
+        held = memory["held"][resumes] if how["origins"] is None else memory["held"][resumes][:, how["origins"]]
+        hidden = _tap(held, 1, (resumes, RESIDUAL), forward, memory, out)
         for layer in range(resumes + 1):
             output = hidden if layer == resumes else hidden[:1, :1].clone()  # only the last one is used
             blocks[layer].skip((output, None) if layout["tuples"] else output)
@@ -154,12 +198,16 @@ def _tree(model: Any, layout: dict, forward: Forward, how: Branching, memory: di
         hidden = _visit(blocks[point[0]], layout, point, forward, memory, out)
         if point in holds:
             memory["held"][point[0]] = hidden.clone()
-    if memory["trim"] and tokens.numel() >= TRIM_FROM and 0 < len(nodes) < tokens.numel():
+    if tokens.numel() >= memory["trim_from"] and 0 < len(nodes) < tokens.numel():
         _trim(blocks[-1].get(layout["mlp"]), nodes)
     if how["extends"]:
         cache = next(value for value in decoder.output.values() if isinstance(value, DynamicCache))
         memory["past"] = _extend(memory["past"], cache, tokens.shape[1])
-    reads = forward["reads"]
+
+
+def _tree(model: Any, layout: dict, forward: Forward, how: Branching, memory: dict, out: dict) -> None:
+    _tree_blocks(model, layout, forward, how, memory, out)
+    reads, nodes = forward["reads"], forward["reads"]["nodes"]
     if layout["head_rows"] and not reads["normalised"]:
         out["logp"] = _some_logits(model, layout, reads)
         return
@@ -214,7 +262,7 @@ def _tap(hidden: torch.Tensor, heads: int, point: Point, forward: Forward, memor
     if tap["send"]:
         out["states"][point] = states[tap["send"]].float().cpu()
     if tap["writes"]:
-        states, out["norms"][point] = _patch(states, tap["writes"], kept)
+        states, out["norms"][point] = _patch(states, tap["writes"], kept, memory.get("bases", {}))
     return states.view(hidden.shape)
 
 
@@ -258,13 +306,16 @@ def _extend(past: list, cache: Any, length: int) -> list:
     return [[torch.cat([past[i][j], pair[j]], dim=1) for j in (0, 1)] for i, pair in enumerate(new)]
 
 
-def _patch(states: torch.Tensor, writes: list[Write], kept: dict) -> tuple[torch.Tensor, list[float]]:
+def _patch(states: torch.Tensor, writes: list[Write], kept: dict, bases: dict) -> tuple[torch.Tensor, list[float]]:
     """`states` is (node, head, unit). All the writes are made at once, since a map has hundreds."""
     places = [node for write in writes for node in write["at"]], [w["head"] for w in writes for _ in w["at"]]
     own = states[places].float()
     new = torch.stack([kept[slot] for write in writes for slot in write["donor"]])[range(len(own)), places[1]].float()
     ends = list(itertools.accumulate(len(write["at"]) for write in writes))
+    within: dict[Any, list[int]] = {}
     for write, end in zip(writes, ends, strict=True):
+        if write["basis"] is not None:
+            within.setdefault(write["basis"], []).extend(range(end - len(write["at"]), end))
         if (toward := write["toward"]) is None:
             continue
         rows = slice(end - len(write["at"]), end)
@@ -274,6 +325,9 @@ def _patch(states: torch.Tensor, writes: list[Write], kept: dict) -> tuple[torch
             direction = toward.to(own.device)
         size = (new[rows] - own[rows]).norm(dim=-1, keepdim=True)
         new[rows] = own[rows] + size * direction / direction.norm(dim=-1, keepdim=True)
+    for basis, inside in within.items():
+        columns = (bases[basis] if isinstance(basis, int) else basis).to(own.device)
+        new[inside] = own[inside] + (new[inside] - own[inside]) @ columns @ columns.T
     patched = states.clone(memory_format=torch.contiguous_format)
     patched[places] = new.to(states.dtype)
     moved = (patched[places].float() - own).norm(dim=-1).tolist()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .job import Edit, EngineError, Score, Site, Span, Summary
+from .job import Basis, Edit, EngineError, Score, Site, Span, Summary
 from .wire import Branching, Forward, Point, Prefix, Reads, Slot, Tap, Write
 
 Output = tuple[Any, ...]  # the keys that lead to one value in the kernel's results
@@ -25,6 +25,7 @@ class Step:
         self.forward = Forward(number=number, inputs=inputs, taps={}, reads=self.reads)
         self._rows: dict[int, int] = {}
         self._kept: set[tuple[Point, int]] = set()
+        self._bases: dict[Basis, torch.Tensor] = {}  # so that each travels once
 
     def _row(self, node: int) -> int:
         if node not in self._rows:
@@ -68,7 +69,10 @@ class Step:
         elif edit.toward is not None:
             draw = np.random.default_rng(edit.toward).normal(size=widths[edit.site.component])
             toward = torch.from_numpy(draw.astype(np.float32))
-        write = Write(at=nodes, head=edit.site.head, donor=keep(edit.site, edit.donor), toward=toward)
+        basis: Any = edit.basis
+        if isinstance(basis, Basis):
+            basis = self._bases.setdefault(basis, torch.from_numpy(basis.columns))
+        write = Write(at=nodes, head=edit.site.head, donor=keep(edit.site, edit.donor), toward=toward, basis=basis)
         return self.number, "norms", edit.site.point, _append(self._tap(edit.site)["writes"], write)
 
 

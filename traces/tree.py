@@ -30,7 +30,7 @@ Key = tuple[Any, ...]  # names a set of edits
 
 
 @dataclass
-class _Tree:
+class Tree:
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
@@ -76,7 +76,8 @@ class _Tree:
 
         def one(edit: Edit) -> tuple[Any, ...]:
             toward = self.nodes(edit.toward) if isinstance(edit.toward, Span) else edit.toward
-            return edit.site, self.nodes(Span(query.prompt, edit.site.at)), self.nodes(edit.donor), toward
+            own = self.nodes(Span(query.prompt, edit.site.at))
+            return edit.site, own, self.nodes(edit.donor), toward, edit.basis
 
         return tuple(map(one, query.edits))
 
@@ -92,7 +93,7 @@ class _Patched:
 
 class _Planner:
     def __init__(self, job: Job, widths: Widths, windows: dict[str, int | None], cached: bool) -> None:
-        self.tree, self.widths, self.windows = _Tree(), widths, windows
+        self.tree, self.widths, self.windows = Tree(), widths, windows
         self.steps: list[Step] = []
         self.past: list[int] = []  # nodes whose keys and values the kernel holds, in its order
         self.home: dict[int, tuple[Step, int]] = {}  # where each node is computed unpatched
@@ -167,6 +168,7 @@ class _Planner:
             visible={kind: torch.from_numpy(mask)[:, None] for kind, mask in visible.items()},
             context=torch.from_numpy(context),
             resumes=None,
+            origins=None,
             holds=[],
             extends=extends,
             stem=stem,
@@ -186,8 +188,7 @@ class _Planner:
         used: Counter[tuple[int, Row]] = Counter()
         passes: dict[tuple[int, int], Step] = {}
         for key, query in examples.items():
-            # A block's attention and MLP lie before its output, so their pass resumes a block earlier.
-            row, resumes = row_of[key], min(e.site.layer - (e.site.component != "residual") for e in query.edits)
+            row, resumes = row_of[key], resumes_after(query)
             turn, copy = divmod(used[resumes, row], abreast)
             used[resumes, row] += 1
             if (resumes, turn) not in passes:
@@ -236,6 +237,11 @@ class _Planner:
                 case Capture(site):
                     found.states[site] = [step.send(site, at) for step, at in (self.home[path[i]] for i in site.at)]
         return found
+
+
+def resumes_after(query: Query) -> int:
+    """A block's attention and MLP lie before its output, so their pass resumes a block earlier."""
+    return min(edit.site.layer - (edit.site.component != "residual") for edit in query.edits)
 
 
 def _side_by_side(mask: np.ndarray, behind: int, copies: int) -> np.ndarray:

@@ -20,6 +20,7 @@ class Write(TypedDict):
     head: int
     donor: list[Slot]
     toward: list[Slot] | torch.Tensor | None  # a control's other state, or its direction
+    basis: torch.Tensor | int | None  # (unit, axis), or the number of one that is being trained
 
 
 class Tap(TypedDict):
@@ -60,6 +61,7 @@ class Branching(TypedDict):
     visible: dict[str, torch.Tensor]  # layer type -> (row, 1, token, context + token)
     context: torch.Tensor  # (row, ancestor): indices into the keys and values so far
     resumes: int | None  # the last block that it skips, taking the unpatched output instead
+    origins: list[int] | None  # the nodes of that output, if the forward that holds it has another shape
     holds: list[int]  # blocks whose whole output later forwards resume from
     extends: bool  # later forwards attend to its keys and values
     stem: tuple[int, ...]  # set on the forward that jobs with these leading tokens can share

@@ -15,6 +15,10 @@ from ..patches import recipient
 CONDITIONS = ["base", "source"]
 DIRECTIONS = ["source_to_base", "base_to_source"]
 KINDS = ["cross", "identity", "random"]
+CONTROLS = {  # of a subspace, beside the kinds
+    "whole": "log_odds, with the whole state patched",
+    "arbitrary": "log_odds of two arbitrary answers, with the subspace that is fitted for them",
+}
 OVERALL = "overall"
 GATE_FRACTION = 0.75
 MARGIN = "log odds of the prompt's own answer, unpatched"
@@ -83,7 +87,8 @@ def contrasts(dataset: xr.Dataset) -> xr.Dataset:
     if not {"log_odds", "margin", "contrast_weight"} <= set(dataset):
         raise ResultError("This Dataset lacks log_odds, margin or contrast_weight: pass a result with all three.")
     if "region" not in dataset.dims:
-        return _contrasts(dataset, keep_families="layer" not in dataset.dims)
+        found = _contrasts(dataset, keep_families="layer" not in dataset.dims)
+        return found.assign(_transfer(dataset)) if "transfer_log_odds" in dataset else found
     regions = [dataset.sel(region=name, drop=True) for name in dataset["region"].values]
     marked = [own.isel(pair=(own["site_position"] >= 0).all("condition").values) for own in regions]
     found = xr.concat([_contrasts(own, keep_families=False) for own in marked], dataset["region"], data_vars="all")
@@ -95,6 +100,10 @@ def _contrasts(dataset: xr.Dataset, keep_families: bool) -> xr.Dataset:
     if "kind" not in change.dims:
         controls = [dataset["control_log_odds"].reset_coords(drop=True)] if "control_log_odds" in dataset else []
         change = xr.concat([change.expand_dims(kind=["cross"]), *controls], "kind")
+    for name in (name for name in CONTROLS if f"{name}_log_odds" in dataset):
+        change = xr.concat(
+            [change, dataset[f"{name}_log_odds"].reset_coords(drop=True).expand_dims(kind=[name])], "kind"
+        )
     complete(change, direction=DIRECTIONS)
     margins = complete(dataset["margin"].reset_coords(drop=True), condition=CONDITIONS)
     effect, hits = _estimates(change), _estimates((change > recipient(margins, DIRECTIONS)).astype(float))
@@ -117,13 +126,41 @@ def _contrasts(dataset: xr.Dataset, keep_families: bool) -> xr.Dataset:
             part["family_effect"] = labelled(own, "contrast within one family", "nats")
         parts.append(part)
     combined = xr.concat(parts, dataset["contrast"].reset_coords(drop=True), data_vars="all")
+    for variables, _, _ in _MEASURES[1:]:  # arbitrary answers have no whole prompt's effect, and no right one
+        for name in variables:
+            combined[name] = combined[name].where(~combined["estimate"].isin(["arbitrary", "selectivity"]))
     return combined.transpose(..., "estimate", "contrast", "family_name", missing_dims="ignore")
+
+
+def _transfer(dataset: xr.Dataset) -> xr.Dataset:
+    change = complete(dataset["transfer_log_odds"], direction=DIRECTIONS).mean("direction").transpose("pair", ...)
+    by_pair = pd.DataFrame(change.values, [dataset["family"].values, dataset["construction"].values])
+    coords: dict[str, Any] = {
+        "end": ["mean", "low", "high"],
+        **{dim: dataset[dim].values for dim in ("fitted_on", "stratum")},
+    }
+    found = xr.DataArray(np.nan, coords, [*coords])
+    for name in coords["stratum"]:
+        values = _by_family(by_pair, pd.Series({name: 1.0})).to_numpy().T
+        if values.shape[1]:
+            found.loc["mean", :, name] = values.mean(axis=1)
+        if values.shape[1] > 1:
+            found.loc["low":, :, name] = percentiles(_resampled(values, dataset.attrs))
+    long_name = "of the effect in a construction, by what the subspace was fitted on"
+    ends = found.to_dataset("end").items()
+    return xr.Dataset({f"transfer_{end}": labelled(own, f"{end} {long_name}", "nats") for end, own in ends})
+
+
+def _resampled(values: np.ndarray, attrs: dict[Any, Any]) -> np.ndarray:
+    return resampled_means(values, int(attrs.get("bootstrap_seed", 0)), int(attrs.get("bootstrap_replicates", 10_000)))
 
 
 def _estimates(by_kind: xr.DataArray) -> xr.DataArray:
     estimates = by_kind.mean("direction").to_dataset("kind")
     if "cross" in estimates and "random" in estimates:
         estimates["cross_minus_random"] = estimates["cross"] - estimates["random"]
+    if "arbitrary" in estimates:
+        estimates["selectivity"] = estimates["cross"] - estimates["arbitrary"]
     return estimates.to_dataarray("estimate").transpose("pair", ..., "estimate")
 
 
@@ -144,8 +181,7 @@ def _intervals(values: np.ndarray, signed: bool, attrs: dict[Any, Any]) -> np.nd
         effect, hits, whole = np.split(values.mean(axis=1), [cells, 2 * cells])
         found[:, 0] = effect, effect / (whole if whole > 0 else np.nan), hits
     if families > 1:
-        seed, replicates = int(attrs.get("bootstrap_seed", 0)), int(attrs.get("bootstrap_replicates", 10_000))
-        effect, hits, whole = np.split(resampled_means(values, seed, replicates), [cells, 2 * cells])
+        effect, hits, whole = np.split(_resampled(values, attrs), [cells, 2 * cells])
         found[0, 1:], found[2, 1:] = percentiles(effect), percentiles(hits)
         if percentiles(whole)[0] > 0:  # or else the ratio has no bounds
             found[1, 1:] = percentiles(effect / whole)

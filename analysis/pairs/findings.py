@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 import xarray as xr
 
-from .. import hypotheses
+from .. import hypotheses, stamps
 from ..phrases import PEAK, amount, in_words, listed, peak, site_name, too_narrow
 from ..sections import Finding, Plot, frame
-from .effects import OVERALL
+from .effects import CONTROLS, OVERALL
 
 _MOST_DRAWN = 6
 
@@ -34,20 +34,38 @@ def development(dataset: xr.Dataset) -> Finding:
 def patching(dataset: xr.Dataset) -> Finding:
     own, sites = dataset.sel(contrast=OVERALL), dataset["site"].values.tolist()
     cross, families = own.sel(estimate="cross"), own["families"].item()
-    control = f"random patch of the same size gave {amount(own.sel(estimate='random'))}."
-    share = cross["share_recovered"].item()
+    within = stamps.subspace(dataset.attrs)
     sentences = [
-        f"Patching {in_words(*sites)} changed the log odds of the donor's answer by "
-        f"{amount(cross, first=True)}, over {families} families.",
-        f"That is {share:.0%} of what the donor's whole prompt does, and a {control}"
-        if share >= 0 and np.isfinite(cross["share_recovered_low"])
-        else f"A {control}",
+        f"Patching {f'{within}, in ' * bool(within)}{in_words(*sites)}{',' * bool(within)} changed the log odds of the "
+        f"donor's answer by {amount(cross, first=True)}, over {families} families.",
+        _controls(own),
         *hypotheses.sentences(dataset),
     ]
     drawn = slice(1 if dataset.sizes["contrast"] == 2 else _MOST_DRAWN)  # a lone construction repeats `overall`
-    shown = dataset.sel(estimate=["cross", "random"]).isel(contrast=drawn)
-    caption = "The patch and its control, with 95% intervals. Small points are families."
-    return Finding(sentences, Plot("forest", caption, shown), too_narrow(families))
+    shown = dataset.sel(estimate=["cross", "random", *(CONTROLS if within else ())]).isel(contrast=drawn)
+    caption = f"The patch and its control{'s' * bool(within)}, with 95% intervals. Small points are families."
+    return Finding(sentences, Plot("forest", caption, shown), too_narrow(families) + _past_the_whole(own))
+
+
+def _controls(cell: xr.Dataset) -> str:
+    def of(estimate: str) -> str:
+        return amount(cell.sel(estimate=estimate))
+
+    if "whole" in cell["estimate"]:
+        return (
+            f"The whole state gave {of('whole')}, and a random subspace of the same rank {of('random')}. "
+            f"Selectivity over two arbitrary answers was {of('selectivity')}."
+        )
+    control, cross = f"random patch of the same size gave {of('random')}.", cell.sel(estimate="cross")
+    if cross["share_recovered"] >= 0 and np.isfinite(cross["share_recovered_low"]):
+        return f"That is {cross['share_recovered'].item():.0%} of what the donor's whole prompt does, and a {control}"
+    return f"A {control}"
+
+
+def _past_the_whole(cell: xr.Dataset) -> list[str]:
+    if "whole" in cell["estimate"] and cell["effect_low"].loc["cross"] > max(0, cell["effect_high"].loc["whole"]):
+        return ["The subspace moves the answer more than the whole state does, so it may use a pathway that is idle."]
+    return []
 
 
 def patch_map(dataset: xr.Dataset) -> Finding:
@@ -58,5 +76,9 @@ def patch_map(dataset: xr.Dataset) -> Finding:
         f"Of {cross['effect_mean'].size} sites, {in_words(site_name(dataset, *place))} changed the log odds of "
         f"the donor's answer most: by {amount(cross.sel(at), first=True)}.",
     ]
+    warnings = [PEAK]
+    if "whole" in dataset["estimate"]:
+        sentences.append(_controls(cell := dataset.sel(at).sel(contrast=OVERALL)))
+        warnings += _past_the_whole(cell)
     shown = dataset.sel(contrast=[OVERALL], region=[at["region"]] if "head" in at else slice(None))
-    return Finding(sentences, Plot("map_heatmaps", "The cross patch's effect, block by block.", shown), [PEAK])
+    return Finding(sentences, Plot("map_heatmaps", "The cross patch's effect, block by block.", shown), warnings)

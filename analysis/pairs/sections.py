@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from .. import stamps
+from .. import stamps, subspaces
 from ..intervals import supplementary
 from ..phrases import PEAK, site_name
 from ..sections import Methods, Notice, Part, Plot, Table, frame, how, map_methods, numerical_checks, what_is_patched
@@ -64,16 +64,27 @@ def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     caption = "Interchange accuracy: how often the patched model prefers the donor's answer. Identity is the base rate"
     kinds = dataset.drop_sel(estimate="cross_minus_random")
     yield Table("interchange", caption, _table(kinds, _ACCURACY, *dims).dropna(thresh=3))
+    if "transfer_mean" in dataset and dataset.sizes["stratum"] > 1:
+        ends = {f"transfer_{end}": end for end in ("mean", "low", "high")}
+        table = _table(dataset, ends, "fitted_on", "stratum").rename(
+            columns={"fitted_on": "fitted on", "stratum": "scored on"}
+        )
+        yield Table("transfer", "Transfer between constructions (nats), with 95% family-bootstrap intervals", table)
+        if full:
+            yield Plot(
+                "transfer_matrix", "Each cell is scored on families that its subspace was not fitted on.", dataset
+            )
     yield numerical_checks(dataset)
     if not full:
         return
+    controls = "a seeded random direction matched to the L2 norm of the change to the donor's state"
     yield from _supplement(dataset)
     yield Methods(
         "Methods: patching",
         f"{how(dataset)} {_SCORING} In {_size(dataset)} ({attrs['split']}) we patched {attrs['sites']} with the "
         "other prompt's unpatched state, in both directions. A site is a region's last token, in each prompt's own "
         "tokens, at a zero-based block: its output or, after a point, its attention, its MLP or one head. Controls "
-        "were the identity, and a seeded random direction matched to the L2 norm of the change to the donor's state. "
+        f"were the identity, and {subspaces.CONTROLS if 'subspace' in attrs else controls}. "
         "The effect is the change in log p(donor's answer) − log p(recipient's answer), averaged over a family's pairs "
         f"and directions. Intervals are 95% percentile intervals from {attrs['bootstrap_replicates']:,} family "
         f"resamples, seed {attrs['bootstrap_seed']}. No pair was excluded. The analysis is {stamps.evidence(attrs)}.",
@@ -115,6 +126,9 @@ def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     top = ranked.groupby("region").head(12 if "head" in site else 3)
     top = top.sort_values("region", key=lambda own: own.map([*dataset["region"].values].index), kind="stable")
     top = top[["site", *columns.values()]]
+    if "subspace" in dataset.attrs:
+        beside = dataset["effect_mean"].sel(contrast=OVERALL, estimate=["random", "whole", "selectivity"])
+        top = top[["site", *_EFFECT.values()]].join(frame(beside.to_dataset("estimate"), *site).drop(columns=site))
     yield Table("top-sites", "Each region's largest overall effects (nats), with 95% family-bootstrap intervals", top)
     yield f"{PEAK} To test a site, give it to `confirm --site`, which scores unseen families."
     if full:

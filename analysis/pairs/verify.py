@@ -20,12 +20,12 @@ def patching(dataset: xr.Dataset) -> list[str]:
     moved = dataset["patched_logp"].sel(kind="identity") - recipient(dataset["baseline_logp"], DIRECTIONS)
     # At a later site the recipient's state, and so the norm, depends on the kind of patch made before it.
     norm = dataset["patch_norm"].isel(site=0)
-    return problems + _identity(dataset, moved) + norm_problems(norm, dataset.attrs["tolerance_norm"])
+    return problems + _identity(dataset, moved) + norm_problems(norm, dataset.attrs)
 
 
 def patch_map(dataset: xr.Dataset) -> list[str]:
     problems = disagreements(dataset, contrasts(dataset), _RECOMPUTED)
-    if "control_log_odds" not in dataset:
+    if "identity" not in dataset["estimate"]:
         return problems
     return problems + _identity(dataset, dataset["control_log_odds"].sel(kind="identity").fillna(0))
 

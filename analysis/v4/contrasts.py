@@ -63,6 +63,9 @@ def contrasts(dataset: xr.Dataset) -> xr.Dataset:
     for control in ("lexical", "random"):
         if control in estimates:
             estimates[f"cross_minus_{control}"] = estimates["cross"] - estimates[control]
+    if "whole_logp" in dataset:
+        whole = toward_clean(_log_odds(dataset, "whole_logp"), _log_odds(dataset, "baseline_logp"))
+        estimates["whole"] = xr.dot(whole, _weights(dataset, "contrast_weight", over), dim=over)
     values = estimates.to_dataarray("estimate").transpose(..., "estimate", "contrast", "family")
     interval = resample(values, dataset)
     return xr.Dataset(

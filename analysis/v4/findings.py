@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import xarray as xr
 
-from .. import hypotheses
+from .. import hypotheses, stamps
 from ..phrases import PEAK, amount, in_words, listed, numbers, peak, site_name, too_narrow
 from ..sections import Finding, Plot
 from .gate import STRATUM, gate
@@ -34,17 +34,22 @@ def patching(dataset: xr.Dataset) -> Finding:
     attrs, cross = dataset.attrs, dataset.sel(estimate="cross")
     largest = peak(cross["effect_mean"])["contrast"]
     own, others = dataset.sel(contrast=largest), cross["effect_mean"].drop_sel(contrast=largest)
+    patched = stamps.subspace(attrs) or "the clean state"
     sentences = [
-        f"With the clean state patched in at “{attrs['region']}” after block {attrs['layer']}, the "
+        f"With {patched} patched in at “{attrs['region']}” after block {attrs['layer']}, the "
         f"{'largest ' * bool(others.size)}contrast, {largest}, was {amount(own.sel(estimate='cross'), first=True)}, "
         f"over {dataset.sizes['family']} families.",
         f"There the lexical control gave {amount(own.sel(estimate='lexical'))}, and the random one "
         f"{amount(own.sel(estimate='random'))}.",
     ]
+    estimates = ["cross", "lexical", "random"]
+    if "whole_logp" in dataset:
+        sentences[-1] += f" The whole state gave {amount(own.sel(estimate='whole'))}."
+        estimates.append("whole")
     ends = dict.fromkeys(numbers(others.min().item(), others.max().item())) if others.size else {}
     rest = f"The other contrasts ran from {' to '.join(ends)}." if len(ends) > 1 else f"The rest gave {''.join(ends)}."
     sentences += hypotheses.sentences(dataset) or [rest] * bool(ends)
-    shown = dataset.sel(estimate=["cross", "lexical", "random"]).isel(contrast=slice(_MOST_DRAWN))
+    shown = dataset.sel(estimate=estimates).isel(contrast=slice(_MOST_DRAWN))
     caption = "The patch and its controls, with 95% intervals. Small points are families."
     return Finding(sentences, Plot("forest", caption, shown), too_narrow(dataset.sizes["family"]))
 

@@ -142,15 +142,21 @@ def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         yield Table("ancillary", f"Effect on {dataset['patched_ancillary'].attrs['long_name']} (nats)", table)
     norm = dataset["patch_norm"]
     mismatch = abs(norm.sel(kind=["lexical", "random"]) - norm.sel(kind="cross")) / (1 + norm.sel(kind="cross"))
-    yield numerical_checks(dataset, relative_norm_mismatch=(mismatch.max().item(), attrs["tolerance_norm"]))
+    controls = f"{sizes.get('draw', 1)} seeded random direction(s), the last two matched to the cross patch's L2 norm"
+    if "subspace" in attrs:
+        controls = f"{sizes.get('draw', 1)} seeded random subspace(s), beside the whole state. The lexical change was "
+        controls += "matched to the whole state's L2 norm, and then confined to the fitted direction"
+        yield numerical_checks(dataset)
+    else:
+        yield numerical_checks(dataset, relative_norm_mismatch=(mismatch.max().item(), attrs["tolerance_norm"]))
     yield Methods(
         "Methods: patching",
         f"{how(dataset)} {_SCORING} In {sizes['family']} {attrs['split']} families we patched the output of "
         f"zero-based block {attrs['layer']} at the last token of the region “{attrs['region']}”, in both directions "
         "between the clean prompt and one with the marked tokens removed and all other position ids preserved. "
-        f"Controls were the identity, a lexical replacement and {sizes.get('draw', 1)} seeded random direction(s), "
-        "the last two matched to the cross patch's L2 norm. Effects on the first-versus-second log odds were "
-        "averaged over directions (gap-to-clean reversed) and participant reversals within each family. Intervals are "
+        f"Controls were the identity, a lexical replacement and {controls}. "
+        "Effects on the first-versus-second log odds were averaged over directions (gap-to-clean reversed) and "
+        "participant reversals within each family. Intervals are "
         f"95% percentile intervals from {attrs['bootstrap_replicates']:,} family resamples, seed "
         f"{attrs['bootstrap_seed']}. No family was excluded. The analysis is {stamps.evidence(attrs)}.",
     )

@@ -19,14 +19,18 @@ from .arguments import (
     Demonstrations,
     Facts,
     Families,
+    FitOn,
     GatedRun,
     Ladder,
     Latest,
     Models,
     NewRun,
     Pairs,
+    Rank,
+    Seed,
     Sites,
     StudyFile,
+    Subspace,
     Wordings,
     calls,
 )
@@ -119,6 +123,11 @@ def dev_gate(
 def confirm(
     run: GatedRun = None,
     site: Sites = None,
+    subspace: Subspace = None,
+    rank: Rank = None,
+    fit_on: FitOn = None,
+    seed: Seed = None,
+    fit_only: Annotated[bool, Option("--fit-only", help="Stop once the subspace is saved and hashed.")] = False,
     model: Ladder = None,
     study: StudyFile = None,
     families: Families = None,
@@ -135,7 +144,15 @@ def confirm(
 @command()
 @calls("explore")
 def explore(
-    run: GatedRun = None, site: Sites = None, model: Ladder = None, study: StudyFile = None, **options: Any
+    run: GatedRun = None,
+    site: Sites = None,
+    subspace: Subspace = None,
+    rank: Rank = None,
+    fit_on: FitOn = None,
+    seed: Seed = None,
+    model: Ladder = None,
+    study: StudyFile = None,
+    **options: Any,
 ) -> None:
     """Patch the development families, whatever the gate said. Exploratory."""
 
@@ -149,6 +166,10 @@ def patch_map(
         Component, Option(help="What to patch in each block.", case_sensitive=False)
     ] = Component.residual,
     controls: Annotated[bool, Option("--controls", help="Add the control patches.")] = False,
+    subspace: Subspace = None,
+    rank: Rank = None,
+    fit_on: FitOn = None,
+    seed: Seed = None,
     model: Ladder = None,
     study: StudyFile = None,
     **options: Any,

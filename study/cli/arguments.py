@@ -44,6 +44,18 @@ class Engine(StrEnum):
     literal = "literal"
 
 
+class Method(StrEnum):
+    mean = "mean"
+    das = "das"
+    none = "none"
+
+
+Subspace = Annotated[
+    Method | None, Option(help="Patch only a subspace, fitted by the mean difference or by DAS.", case_sensitive=False)
+]
+Rank = Annotated[int | None, Option(help="Of a DAS subspace. By default 1.")]
+FitOn = Annotated[str | None, Option(help="Fit the subspace on this construction alone, and score all.")]
+Seed = Annotated[int | None, Option(help="Of DAS's first subspace and its order of pairs. By default 0.")]
 _OPTIONS = {
     "engine": Annotated[Engine | None, Option(help="tree (the default), or one forward per candidate.")],
     "remote": Annotated[bool | None, Option("--remote/--local", help="Run on the NDIF server at NDIF_HOST.")],

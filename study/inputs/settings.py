@@ -65,8 +65,10 @@ class Settings(Section):
         return settings
 
     def flat(self) -> dict[str, Any]:
-        """A question that is not put leaves no trace, so that older runs compare as they should."""
-        return _flatten(self.model_dump(exclude=set() if self.question else {"question"}))
+        """A question or a subspace that is not given leaves no trace, so that older runs compare as they should."""
+        return _flatten(
+            self.model_dump(exclude={key for key in ("question", "subspace") if not getattr(self, key, "")})
+        )
 
     @property
     def stated(self) -> dict[str, dict[str, Any]]:

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 
-from patchstudy.traces.job import Edit, Site, Span
+import numpy as np
+
+from patchstudy.traces.job import Basis, Edit, Site, Span
 
 
 def random_seed(*parts: object) -> int:
     """V4's rule: the first eight bytes, big-endian, of the SHA256 of the parts with colons between them."""
     return int.from_bytes(hashlib.sha256(":".join(map(str, parts)).encode()).digest()[:8], "big")
+
+
+@functools.lru_cache(maxsize=16)  # a map uses one for all its sites
+def random_basis(seed: int, width: int, rank: int) -> Basis:
+    """The span of standard normal columns."""
+    return Basis.of(np.linalg.qr(np.random.default_rng(seed).normal(size=(width, rank))).Q)
 
 
 def edit(kind: str, place: Site, own: Span, donor: Span, seed: int, lexical: Span | None = None) -> Edit:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from patchstudy.traces import crosscheck
-from patchstudy.traces.job import Job, Query, Score
+from patchstudy.traces.job import Fit, Job, Query, Score
 
 from .. import progress
 from .cells import Cells
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
 REMOTE_JOBS = 4  # by default a stage's scoring is split into at most this many
 LOCAL_BATCH = {"tree": 2, "literal": 1}  # in a tree, two families were 5% faster than one, and six no faster
 LONG_PROMPT = 512  # tokens, past which jobs in one tree would mostly add to the square of its attention
+SAVED_STEPS = 10  # of training, between saves
+
+Arrays = dict[str, Any]
 
 
 class Store(Protocol):
@@ -30,6 +34,10 @@ class Store(Protocol):
 
     def load(self, job: Job, method: str) -> list[Score] | None: ...
     def save(self, job: Job, method: str, scores: Cells[Score]) -> None: ...
+    def recall(self, work: object, method: str) -> Arrays | None: ...
+    def keep(self, work: object, method: str, arrays: Arrays, families: Collection[str]) -> None:
+        """For any other work, which is known by its repr."""
+
     def between_batches(self) -> None:
         """Called where stopping loses nothing."""
 
@@ -41,6 +49,12 @@ class Unsaved:
         return None
 
     def save(self, job: Job, method: str, scores: Cells[Score]) -> None:
+        """Nothing is kept."""
+
+    def recall(self, work: object, method: str) -> None:
+        return None
+
+    def keep(self, work: object, method: str, arrays: Arrays, families: Collection[str]) -> None:
         """Nothing is kept."""
 
     def between_batches(self) -> None:
@@ -97,6 +111,32 @@ class Scorer:
                 yield from found
         if resumed:
             progress.note(f"{title}: {resumed} of {count} had been saved earlier")
+
+    def train(self, fits: Sequence[Fit], rate: float, families: Collection[str]) -> tuple[list[list[Any]], Any]:
+        """DAS. Gives each fit's columns at each of its places, and the loss by fit and step."""
+        from patchstudy.traces.das import Training
+
+        work = hashlib.sha256(repr(rate).encode())
+        for fit in fits:
+            work.update(repr(fit).encode())
+        steps = len(fits[0].batches)
+        stops = [*range(SAVED_STEPS, steps, SAVED_STEPS), steps]
+        saved = next(
+            filter(None, (self.store.recall((work.digest(), stop), self.method) for stop in stops[::-1])), None
+        )
+        training = Training(self.engine, self.method, fits, rate, saved)
+        with progress.bar(f"Steps of DAS, for {len(fits)} fits", steps) as advance:
+            if saved:
+                progress.note(f"DAS: {training.step} of {steps} steps had been saved earlier")
+                advance(training.step)
+            for sample in training.steps():
+                if sample and self.method == "tree" and training.step in (1, steps):
+                    self.checks.across(sample)
+                advance(1)
+                if training.step in stops:
+                    self.store.keep((work.digest(), training.step), self.method, training.state(), families)
+                    self.store.between_batches()
+        return training.columns(), training.loss
 
     def _run(self, jobs: list[Job], method: str) -> list[list[Score]]:
         """A batch is one request to a server, or one tree on this machine."""

@@ -65,3 +65,8 @@ def sweep(component: str, checkpoint: Checkpoint) -> Cells[Site]:
     return layers.spread(
         "head", lambda site: {head: Site(site.layer, (), "head", head) for head in range(checkpoint.heads)}
     )
+
+
+def one_by_one(regions: Iterable[str], component: str, checkpoint: Checkpoint) -> list[list[NamedSite]]:
+    """A map's sites, each by itself."""
+    return [[NamedSite(region, place)] for region in regions for place in sweep(component, checkpoint).values]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,11 +15,13 @@ from pydantic import Field
 
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.pairs.effects import GATE_FRACTION, OVERALL
+from patchstudy.analysis.runs import sha256
 
 from ..errors import Refusal, refuse_any
 from ..inputs.files import TextFile
 from ..inputs.settings import Confirmable, Section
 from ..inputs.split import divide
+from ..inputs.subspace import Flags, Subspace, overridden
 from ..measure.sites import NamedSite, in_order
 from .marks import END
 from .table import MAX_CONSTRUCTIONS, Pair, read_pairs
@@ -46,6 +49,7 @@ class Study(Confirmable):
     name: str = Field(default="Minimal pairs", min_length=1, max_length=100)
     time_limit_minutes: float = Field(default=1440, gt=0, le=10_000)
     sites: list[str] = Field(default_factory=list)
+    subspace: Subspace | None = None
     gate: Gate = Gate()
     contrasts: dict[str, dict[str, float]] = Field(default_factory=dict, max_length=MAX_CONSTRUCTIONS)
     seeds: Seeds = Seeds()
@@ -70,6 +74,7 @@ class Design:
     pairs: list[Pair]  # those of the chosen constructions
     sides: dict[str, str]  # by family, for the whole table, so that no choice of constructions moves one
     sites: list[NamedSite]  # the study file's, or those given since
+    subspace: Subspace | None  # likewise
     chat: bool
 
     @classmethod
@@ -84,10 +89,10 @@ class Design:
                 f"Choose from: {', '.join(constructions)}."
             )
         pairs = [pair for pair in table if pair.construction.casefold() in chosen]
-        design = cls(study, table, pairs, {}, in_order(study.sites), choices.get("chat", False))
+        design = cls(study, table, pairs, {}, in_order(study.sites), study.subspace, choices.get("chat", False))
         problems = study.hypothesis_problems(design.weights()["contrast"].values.tolist(), ESTIMATES)
         refuse_any(f"{files['study.toml'].path} cannot be used with these pairs:", problems)
-        return design.keep_sides({})
+        return design.keep_sides({}).within({})
 
     def keep_sides(self, kept: dict[str, str]) -> Design:
         """The table's own split comes before an ancestor's."""
@@ -98,6 +103,19 @@ class Design:
 
     def at_sites(self, sites: Sequence[str]) -> Design:
         return replace(self, sites=in_order(sites))
+
+    def within(self, flags: Flags) -> Design:
+        subspace = overridden(self.subspace, flags)
+        return replace(self, subspace=subspace and subspace.among(self.constructions))
+
+    def families(self, pairs: Sequence[Pair]) -> dict[str, list[str]]:
+        """Those of these pairs, with their content: their pairs of prompts, either way round, in any construction."""
+        keys: dict[str, list[str]] = {pair.family: [] for pair in pairs}
+        for pair in self.table:
+            if pair.family in keys and not pair.fault:
+                prompts = json.dumps(sorted(own.text.casefold() for own in pair.prompts.values()))
+                keys[pair.family].append(sha256(prompts.encode())[:16])
+        return keys
 
     def side(self, name: str) -> list[Pair]:
         return [pair for pair in self.pairs if self.sides[pair.family] == name]

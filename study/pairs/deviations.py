@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from patchstudy.analysis.pairs.effects import GATE_FRACTION
+from patchstudy.analysis.stamps import subspace_in_words
 
 from ..inputs.files import TextFile
 from ..inputs.settings import differences
 from ..inputs.split import SIDES
+from ..measure.sites import in_order
 from .design import BUILT_IN, Design, Study
 
 
@@ -28,6 +30,17 @@ def choices(design: Design) -> Iterator[str]:
         yield f"The gate asks for {study.gate.fraction:.1%} of the prompts, not the usual {GATE_FRACTION:.0%}"
     if len(design.pairs) < len(design.table):
         yield f"Only some of the table's constructions: {', '.join(design.constructions)}"
+
+
+def after_exploring(design: Design) -> Iterator[str]:
+    """What a confirmation tests that the study file did not say."""
+    study, frozen = design.study, "chosen after exploring, and frozen before any confirmation family was scored"
+    if design.sites != (sites := in_order(study.sites)):
+        yield f"The sites were {frozen}" + f"; the study file names {' + '.join(map(str, sites))}" * bool(sites)
+    if design.subspace != (planned := study.subspace and study.subspace.among(design.constructions)):
+        named = subspace_in_words(planned.model_dump()) if planned else "the whole state"
+        said = f"; the study file names {named}" * bool(planned or sites or study.hypotheses)
+        yield f"The {'subspace' if design.subspace else 'whole state'} was {frozen}{said}"
 
 
 def _shared_prompts(design: Design) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 import xarray as xr
 
+from patchstudy.analysis import stamps
 from patchstudy.analysis.cells import disagreements
 from patchstudy.analysis.pairs.effects import KINDS
 from patchstudy.analysis.sections import Heading, Notice, Part
@@ -19,9 +20,10 @@ from ..inputs.files import MAX_LARGE_BYTES, TextFile
 from ..inputs.split import SIDES
 from ..inputs.tables import column_name
 from ..measure import sites
+from ..measure.fitting import Groups, attributes
+from ..record import fits
 from ..record.kind import Gated, Kind, Stage
-from ..record.source import digest
-from . import causalgym, deviations, measure, prompts
+from . import causalgym, datasets, deviations, measure, prompts, subspace
 from .design import SHIPPED, TABLE, Design, regions_of
 from .plan import plan
 from .table import Pair
@@ -47,12 +49,13 @@ def table_of(rows: Any) -> TextFile:
     return TextFile(Path("pairs"), frame.to_csv(sep="\t", index=False).encode())
 
 
-def _at_sites(design: Design, title: str, pairs: list[Pair], evidence: Any, disclosed: list[str]) -> Stage[Design]:
+def _at_sites(design: Design, title: str, split: str, evidence: Any, disclosed: list[str]) -> Stage[Design]:
     if not design.sites:
         raise Refusal(
             "No site is named. Add --site REGION@BLOCK, as in --site end@3, or list `sites` in the study file. "
             "`patchstudy map` shows where a patch moves the answer."
         )
+    pairs, request = subspace.scored(design, split), {"sites": [*map(str, design.sites)]}
     _require_regions([site.region for site in design.sites], pairs)
 
     def check(design: Design, checkpoint: Checkpoint) -> None:
@@ -60,39 +63,53 @@ def _at_sites(design: Design, title: str, pairs: list[Pair], evidence: Any, disc
             site.require_in(checkpoint)
         prompts.build(design, pairs, checkpoint, design.sites)
 
-    request = {"sites": [*map(str, design.sites)]}
-    return Stage(title.lower(), partial(measure.at_sites, title=title), evidence, disclosed, request, check)
+    patching = partial(measure.at_sites, title=title, split=split)
+    stage: Stage[Design] = Stage(title.lower(), patching, evidence, disclosed, request, check)
+    return _after_a_fit(design, stage, split, lambda _: [design.sites])
+
+
+def _after_a_fit(
+    design: Design, stage: Stage[Design], split: str, groups: Callable[[Checkpoint], Groups]
+) -> Stage[Design]:
+    if not design.subspace:
+        return stage
+    folds = subspace.folds(design, split)
+    return fits.before(
+        stage, design.subspace, folds, lambda design, model: subspace.fitting(design, model, folds, groups(model))
+    )
 
 
 def _confirmation(design: Design) -> Stage[Design]:
-    pairs, planned = design.side("confirmation"), sites.in_order(design.study.sites)
-    if len({pair.family for pair in pairs}) < 2:
+    if len({pair.family for pair in design.side("confirmation")}) < 2:
         raise Refusal("A confirmation needs two confirmation families or more, for its interval. Add families.")
-    chosen = "The sites were chosen after exploring, and frozen before any confirmation family was scored"
-    chosen += f"; the study file names {' + '.join(map(str, planned))}" if planned else ""
-    return _at_sites(design, "Confirmation", pairs, "confirmatory", [] if design.sites == planned else [chosen])
+    return _at_sites(design, "Confirmation", "confirmation", "confirmatory", [*deviations.after_exploring(design)])
 
 
 def _exploration(design: Design) -> Stage[Design]:
-    return _at_sites(design, "Exploration", design.side("development"), "exploratory", [])
+    return _at_sites(design, "Exploration", "development", "exploratory", [])
 
 
 def patch(design: Design) -> Stage[Design]:
     """Every pair of the table, for a notebook."""
-    return _at_sites(design, "Patch", design.pairs, "exploratory", [*deviations.choices(design)])
+    return _at_sites(design, "Patch", "all", "exploratory", [*deviations.choices(design)])
 
 
 def _map(design: Design, regions: Sequence[str], controls: bool, component: str) -> Stage[Design]:
-    pairs, kinds = design.side("development"), KINDS if controls else ["cross"]
+    pairs, kinds = design.side("development"), KINDS if controls else ["cross", *["random"] * bool(design.subspace)]
     regions = list(dict.fromkeys(region.lower() for region in regions)) or regions_of(pairs)
     _require_regions(regions, pairs)
-    return Stage(
+    stage: Stage[Design] = Stage(
         "map",
         partial(measure.patch_map, regions=regions, kinds=kinds, component=component),
         "exploratory",
         request={"regions": regions, "kinds": kinds, "component": component},
         check=lambda _, checkpoint: sites.require_component(component, checkpoint),
     )
+    return _after_a_fit(design, stage, "development", partial(sites.one_by_one, regions, component))
+
+
+def _site(design: Design, _: int | None) -> list[object]:
+    return [*map(str, design.sites), *([fits.request(design.subspace)] if design.sites and design.subspace else [])]
 
 
 def _require_regions(regions: Sequence[str], pairs: list[Pair]) -> None:
@@ -129,8 +146,9 @@ def _align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
             f"In {len(nested)} pairs one answer begins the other, and so always wins. The first is {nested[0]}."
         )
     try:
-        if design.sites:
-            _confirmation(design).check(design, checkpoint)
+        stage = _confirmation(design) if design.sites else None
+        for each in filter(None, (stage, stage and stage.fit)):
+            each.check(design, checkpoint)
     except Refusal as refusal:
         yield Notice(f"As the study stands, `confirm` would refuse: {refusal}")
     yield f"All {len(items)} pairs align."
@@ -141,24 +159,19 @@ def _one_answer_begins_the_other(item: prompts.Item) -> bool:
     return one[: len(other)] == other[: len(one)]
 
 
-def _families(design: Design, split: str) -> dict[str, list[str]]:
-    """A family is its pairs of prompts, either way round, in any construction."""
-    keys: dict[str, list[str]] = {pair.family: [] for pair in design.side(split)}
-    for pair in design.table:
-        if pair.family in keys and not pair.fault:
-            keys[pair.family].append(digest(sorted(own.text.casefold() for own in pair.prompts.values()))[:16])
-    return keys
-
-
 def _audit(design: Design, name: str, dataset: xr.Dataset) -> list[str]:
+    if name.startswith("subspace"):
+        return []
     pairs, problems = design.side("confirmation" if name == "confirmation" else "development"), []
     if "region" in dataset.dims:
         pairs = [pair for pair in pairs if {*regions_of([pair])} & {*dataset["region"].values}]
-    frozen = measure.texts(pairs).reset_coords()
+    frozen = datasets.texts(pairs).reset_coords()
     if name != "development":
         frozen["contrast_weight"] = design.weights()
     if name == "confirmation" and dataset["site"].values.tolist() != [*map(str, design.sites)]:
         problems.append("its sites are not those that were frozen")
+    if name == "confirmation" and stamps.subspace(dataset.attrs) != stamps.subspace(attributes(design.subspace)):
+        problems.append("its subspace is not the one that was frozen")
     if dataset.attrs["gate_fraction"] != design.study.gate.fraction:
         problems.append("the gate's fraction is not the frozen study's")
     return problems + disagreements(dataset.reset_coords(), frozen, "the frozen study")
@@ -174,8 +187,8 @@ PAIRS = Kind(
     optional=("chat", "construction"),
     read=_read,
     gated=Gated(
-        families=_families,
-        site=lambda design, _: [*map(str, design.sites)],
+        families=lambda design, side: design.families(design.side(side)),
+        site=_site,
         families_with=Design.families_with,
         plan=plan,
         keep_sides=Design.keep_sides,
@@ -183,6 +196,7 @@ PAIRS = Kind(
         confirmation=_confirmation,
         exploration=_exploration,
         map=_map,
+        within=Design.within,
         at_sites=Design.at_sites,
     ),
     marker="sites",

@@ -6,9 +6,11 @@ from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
+from patchstudy.analysis import subspaces
 from patchstudy.analysis.phrases import listed
 from patchstudy.analysis.sections import Heading, Part, Table
 
+from ..measure.fitting import attributes
 from .design import Design, regions_of
 
 
@@ -38,15 +40,22 @@ def plan(design: Design, _: Mapping[str, int]) -> Iterator[Part]:
         "A site is a region's last token at a zero-based block: its output or, after a point, its attention, its MLP "
         "or one head. Each prompt receives the other's unpatched state there."
     )
+    if design.subspace:
+        yield (
+            f"Only a subspace is patched. {subspaces.method(attributes(design.subspace))} It is fitted on the "
+            f"{'training' if design.side('train') else 'development'} families, and saved and hashed before any "
+            "confirmation family is scored."
+        )
     yield Heading("Gate")
     yield (
         f"In each construction, at least {100 * study.gate.fraction:g}% of the development prompts must prefer their "
         "own answer. Ties fail. If no model passes, that is the result, and no confirmation family is scored."
     )
     yield Heading("Controls")
+    random = "a seeded random direction, matched to the L2 norm of the change to the donor's state"
     yield (
-        f"The identity patch, which must move no score by more than {study.tolerances.identity:g} nats, and a seeded "
-        "random direction, matched to the L2 norm of the change to the donor's state."
+        f"The identity patch, which must move no score by more than {study.tolerances.identity:g} nats, and "
+        f"{subspaces.CONTROLS if design.subspace else random}."
     )
     yield Heading("Analysis")
     yield (

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from patchstudy.analysis import ResultError, hypotheses
+from patchstudy.analysis import ResultError, hypotheses, subspaces
 from patchstudy.analysis.cells import CHECKS
 from patchstudy.analysis.history import Published, Registered, Started
 from patchstudy.analysis.results import result_type
@@ -29,6 +29,9 @@ def audit(kind: Kind[D], folder: RunFolder) -> list[str]:
         checks["the results' cells and settings are the frozen study's"] = partial(_design, kind, folder)
     if "confirmation" in folder.results:
         checks["any verdicts follow from the frozen hypotheses and the scores"] = partial(_verdicts, kind, folder)
+    if any(name.startswith("subspace") for name in folder.results):
+        claim = "each subspace was hashed before it was used, and no family was both fitted and scored"
+        checks[claim] = partial(_subspaces, kind, folder)
     if folder.events.of(Registered) or (folder.path / PREREGISTRATION).exists():
         checks[f"{PREREGISTRATION} came before any inference, and the results name it"] = partial(_registered, folder)
     if kind.gated:
@@ -75,6 +78,28 @@ def _design(kind: Kind[D], folder: RunFolder) -> list[str]:
 def _verdicts(kind: Kind[D], folder: RunFolder) -> list[str]:
     problems = hypotheses.problems(folder["confirmation"], folder.design(kind).study.stated)
     return [f"confirmation.nc: {problem}" for problem in problems]
+
+
+def _subspaces(kind: Kind[D], folder: RunFolder) -> list[str]:
+    assert kind.gated
+    problems, published, unseen = [], {}, kind.gated.families(folder.design(kind), "confirmation")
+    for each in folder.events.attempts():
+        request = each.started.request or {}
+        if each.published:
+            published[each.stage] = each.published.sha256
+        if each.stage.startswith("subspace") and any(
+            {*event.families} & {*unseen} for event in each.saved if event.families
+        ):
+            problems.append(f"{each.stage} used a confirmation family")
+        if not (fit := request.get("subspace_result")):
+            continue
+        if published.get(fit) != request["subspace_sha256"]:
+            problems.append(f"{each.stage} started before {fit}.nc had the hash that it names")
+        if each.published:
+            if folder[each.stage].attrs.get("subspace_sha256") != request["subspace_sha256"]:
+                problems.append(f"{each.stage}.nc does not name the subspace that was frozen for it")
+            problems += [f"{each.stage}.nc: {line}" for line in subspaces.leaks(folder[fit], folder[each.stage])]
+    return problems
 
 
 def _registered(folder: RunFolder) -> list[str]:

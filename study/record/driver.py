@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import xarray as xr
 
-from patchstudy.analysis import Run, hypotheses
+from patchstudy.analysis import Run, hypotheses, stamps, subspaces
 from patchstudy.analysis.history import Observed, Published, Started
 from patchstudy.analysis.results import result_type
-from patchstudy.analysis.stamps import DRY_RUN
 
 from .. import progress
 from ..errors import Refusal, refuse_any
@@ -48,6 +48,8 @@ def first_stage(run: Opened[D]) -> Run:
 def drive(run: Opened[D], stage: Stage[D], model: Model) -> Run:
     """Run a stage, unless it has its result."""
     folder = run.folder
+    if stage.fit:
+        stage = _with_fit(run, stage, fit(run, stage, model))
     if not _has_result(folder, stage, model):
         with folder.locked():
             if not _has_result(folder, stage, model):  # another process may have got there first
@@ -55,9 +57,35 @@ def drive(run: Opened[D], stage: Stage[D], model: Model) -> Run:
     return Run(folder.path, current=_name(folder, stage, model))
 
 
+def fit(run: Opened[D], stage: Stage[D], model: Model) -> Run:
+    """Only the stage's fit. Whatever would refuse the stage itself comes before that work."""
+    assert stage.fit
+    _require_as_chosen(run.folder, stage)
+    if not _has_result(run.folder, stage.fit, model):
+        stage.check(run.design, model.checkpoint())
+    return drive(run, stage.fit, model)
+
+
+def _with_fit(run: Opened[D], stage: Stage[D], fitted: Run) -> Stage[D]:
+    """The fit's hash joins the request, so the history has it before anything is scored."""
+    name = str(fitted.current)
+    named = {"subspace_result": name, "subspace_sha256": run.folder.events.of(Published, name)[-1].sha256}
+    measure = partial(stage.measure, fitted=fitted[name].assign_attrs(named))
+    return replace(stage, measure=measure, request=(stage.request or {}) | named)
+
+
+def _check(design: D, stage: Stage[D], model: Model, options: Options) -> None:
+    if stage.needs_gradients and options.remote:
+        raise Refusal(
+            "DAS cannot be trained on an NDIF server, whose sandbox passes no gradients, so no job was sent. "
+            "Use --subspace mean, or --local. A subspace from `confirm --local --fit-only` can be tested on the server."
+        )
+    stage.check(design, model.checkpoint())
+
+
 def _run(run: Opened[D], stage: Stage[D], model: Model, name: str) -> None:
     run.require_unchanged(model)
-    stage.check(run.design, model.checkpoint())
+    _check(run.design, stage, model, run.options)
     run.folder.require_source(run.options.disclose)
     loading.fetch(model, run.options)
     tell_ancestors(run.folder)
@@ -114,24 +142,39 @@ def _verified(dataset: xr.Dataset) -> xr.Dataset:
 
 def unrecorded(design: D, stage: Stage[D], model: Model, options: Options) -> xr.Dataset:
     """A stage with all its numerical checks, but with no folder: nothing is frozen, saved or remembered."""
-    stage.check(design, model.checkpoint())
+    for each in filter(None, (stage, stage.fit)):
+        _check(design, each, model, options)
     loading.fetch(model, options)
     with loading.connect(model, options, lambda _: None) as engine:
         scorer = Scorer(
             model, engine, options, numerics.tolerances(engine, options, design.study.tolerances), Unsaved()
         )
-        deviations = [*[DRY_RUN] * model.is_rehearsal, *stage.deviations, *numerics.deviations(engine, options)]
-        dataset = _of_one_model(stage.measure(design, scorer))
+        deviations = [*[stamps.DRY_RUN] * model.is_rehearsal, *stage.deviations, *numerics.deviations(engine, options)]
+        if stage.fit:
+            fitted = _verified(stage.fit.measure(design, scorer))
+            dataset = subspaces.with_fit(stage.measure(design, scorer, fitted=fitted), fitted)
+        else:
+            dataset = _of_one_model(stage.measure(design, scorer))
         return _verified(with_provenance(dataset, scorer, design.study.name, stage.evidence, deviations))
+
+
+def _require_as_chosen(folder: RunFolder, stage: Stage[Any]) -> None:
+    chosen, asked = folder.chosen, stage.request or {}
+    if stage.evidence != "confirmatory" or not chosen:
+        return
+    if chosen.get("subspace") != asked.get("subspace") or any(chosen.get(key) != own for key, own in asked.items()):
+        within = (
+            f"with {stamps.subspace_in_words(chosen['subspace'])}" if "subspace" in chosen else "with the whole state"
+        )
+        raise Refusal(
+            f"The confirmation in {folder.path} is frozen at {', '.join(chosen['sites'])}, {within}, and that cannot "
+            "be changed. Leave out --site and the subspace's flags. `explore` tries others on the development families."
+        )
 
 
 def _name(folder: RunFolder, stage: Stage[Any], model: Model) -> str:
     """Each different request, and each model after a gate, keeps its own result: map, map-2 and so on."""
-    if stage.evidence == "confirmatory" and folder.sites not in ([], (stage.request or {}).get("sites")):
-        raise Refusal(
-            f"The confirmation in {folder.path} is frozen at {', '.join(folder.sites)}, and that cannot be changed. "
-            "Leave out --site. `explore --site` tries other sites on the development families."
-        )
+    _require_as_chosen(folder, stage)
     if stage.evidence in ("gate", "confirmatory", "descriptive"):
         return stage.name
     started = [event for event in folder.events.of(Started) if event.stage.split("-")[0] == stage.name]

@@ -91,16 +91,19 @@ class RunFolder(Run):
         return {name: TextFile.read(self.path / "frozen" / name, MAX_LARGE_BYTES) for name in self.registration.files}
 
     def design(self, kind: Kind[D]) -> D:
-        """As it was frozen, with the sites that a confirmation has frozen since."""
+        """As it was frozen, with the sites and the subspace that a confirmation has frozen since."""
         if (own := self.registration.kind) != kind.name:
             raise Refusal(f"{self.path} holds a run of another kind ({own}). Give another folder with --run.")
         design = kind.design(self.frozen, self.registration)
-        return kind.gated.at_sites(design, self.sites) if self.sites and kind.gated and kind.gated.at_sites else design
+        if not (self.chosen and kind.gated and kind.gated.at_sites):
+            return design
+        design = kind.gated.at_sites(design, self.chosen["sites"])
+        return kind.gated.within(design, self.chosen.get("subspace", {"method": "none"}))
 
     @property
-    def sites(self) -> list[str]:
-        """Those of its confirmation, once that has started, if its kind lets `confirm` name them."""
-        return next(((event.request or {}).get("sites", []) for event in self.events.of(Started, "confirmation")), [])
+    def chosen(self) -> dict[str, Any]:
+        """Its confirmation's request, once that has started, if its kind lets `confirm` name the sites."""
+        return next((event.request or {} for event in self.events.of(Started, "confirmation")), {})
 
     @property
     def ladder(self) -> list[Model]:

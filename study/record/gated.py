@@ -10,8 +10,9 @@ from patchstudy.analysis import Run
 from patchstudy.analysis.history import Published
 
 from ..errors import Refusal
+from ..inputs.subspace import Flags
 from ..measure.models import Model
-from .driver import drive
+from .driver import drive, fit
 from .kind import D, Gated
 from .paths import quoted
 from .start import Opened
@@ -24,31 +25,40 @@ def _after_gate(run: Opened[D]) -> tuple[Gated[D], Model]:
     return run.kind.gated, run.last_gated
 
 
-def _at_sites(run: Opened[D], gated: Gated[D], sites: Sequence[str]) -> Opened[D]:
-    if not sites:
-        return run
-    if not gated.at_sites:
+def _choose(run: Opened[D], gated: Gated[D], design: D, sites: Sequence[str], subspace: Flags) -> Opened[D]:
+    if sites and not gated.at_sites:
         raise Refusal("This study's site stands in its study file. Leave out --site; to change it, amend the study.")
-    return replace(run, design=gated.at_sites(run.design, sites))
+    design = gated.at_sites(design, sites) if sites and gated.at_sites else design
+    return replace(run, design=gated.within(design, subspace))
 
 
-def confirm(run: Opened[D], sites: Sequence[str]) -> Run:
+def _as_written(run: Opened[D]) -> D:
+    """Without what a confirmation has chosen since."""
+    return run.kind.design(run.files, run.registration)
+
+
+def confirm(run: Opened[D], sites: Sequence[str], subspace: Flags, fit_only: bool = False) -> Run:
     (gated, model), here = _after_gate(run), quoted(run.folder.path)
     if not run.folder.events.of(Published, "development")[-1].passed:
         raise Refusal(
             f"No model has passed the gate in {here} ({model.name} failed), so the confirmation families stay unseen. "
             f"Run `patchstudy explore --run {here}` (make explore), or gate another model."
         )
-    run = _at_sites(run, gated, sites)
-    return drive(run, gated.confirmation(run.design), model)
+    run = _choose(run, gated, run.design, sites, subspace)
+    stage = gated.confirmation(run.design)
+    if fit_only and not stage.fit:
+        raise Refusal("--fit-only is for a subspace. Add --subspace mean or --subspace das.")
+    return (fit if fit_only else drive)(run, stage, model)
 
 
-def explore(run: Opened[D], sites: Sequence[str]) -> Run:
+def explore(run: Opened[D], sites: Sequence[str], subspace: Flags) -> Run:
     gated, model = _after_gate(run)
-    run = _at_sites(run, gated, sites)
+    run = _choose(run, gated, _as_written(run), sites or run.folder.chosen.get("sites", []), subspace)
     return drive(run, gated.exploration(run.design), model)
 
 
-def map_sites(run: Opened[D], **flags: Any) -> Run:
+def map_sites(run: Opened[D], subspace: Flags, **flags: Any) -> Run:
+    """A study file's subspace is for its sites, so a map has one only if it is asked for."""
     gated, model = _after_gate(run)
+    run = _choose(run, gated, _as_written(run), (), {"method": "none", **subspace})
     return drive(run, gated.map(run.design, **flags), model)

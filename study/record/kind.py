@@ -15,7 +15,7 @@ from patchstudy.analysis.sections import Part
 from ..errors import Refusal
 from ..inputs.files import MAX_LARGE_BYTES, TextFile
 from ..inputs.settings import Settings
-from ..measure.scorer import Scorer
+from ..inputs.subspace import Flags
 
 if TYPE_CHECKING:
     from patchstudy.traces.checkpoint import Checkpoint
@@ -39,18 +39,20 @@ D = TypeVar("D", bound=Design)
 @dataclass(frozen=True)
 class Stage(Generic[D]):
     name: str  # of its result file
-    measure: Callable[[D, Scorer], xr.Dataset]
+    measure: Callable[..., xr.Dataset]  # takes the design and a scorer
     evidence: Literal["gate", "confirmatory", "exploratory", "descriptive"]  # the most that it can be
     deviations: Sequence[str] = ()
     request: dict[str, Any] | None = None  # if it can be asked for in several ways, each of which is kept
     check: Callable[[D, Checkpoint], object] = lambda *_: None  # refuses that request before any weights load
+    fit: Stage[D] | None = None  # a stage that comes first, whose result `measure` takes as `fitted`
+    needs_gradients: bool = False
 
 
 @dataclass(frozen=True)
 class Gated(Generic[D]):
     """What a kind adds if its first stage is a gate, whose result has `passed` along `model`."""
 
-    # The `development` or the `confirmation` families by name. Two are the same if any of their keys is.
+    # The families of one side of the split, by name. Two are the same if any of their keys is.
     families: Callable[[D, str], dict[str, list[str]]]
     site: Callable[[D, int | None], Any]  # as JSON, for a model of so many blocks if that is known
     families_with: Callable[[D, str], int]  # how many confirmation families have this contrast
@@ -60,6 +62,7 @@ class Gated(Generic[D]):
     confirmation: Callable[[D], Stage[D]]
     exploration: Callable[[D], Stage[D]]
     map: Callable[..., Stage[D]]  # takes the design and the command's flags
+    within: Callable[[D, Flags], D]  # the design, with its subspace changed by these flags
     at_sites: Callable[[D, Sequence[str]], D] | None = None  # the design with these sites, if `--site` can give them
 
 
@@ -108,7 +111,11 @@ class Kind(Generic[D]):
 
     @property
     def stages(self) -> list[str]:
-        return [self.first.name, *self.later, *(("confirmation", "exploration", "map") if self.gated else ())]
+        return [
+            self.first.name,
+            *self.later,
+            *(("confirmation", "exploration", "map", "subspace") if self.gated else ()),
+        ]
 
     def settled(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """An optional choice that is not made leaves no trace, so that older runs compare as they should."""

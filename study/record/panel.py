@@ -43,9 +43,9 @@ def carry_out(kind: Kind[D], request: Request, with_map: bool) -> None:
     progress.note(f"{run.ladder[0].name}, in {run.path}")
     driver.first_stage(run)
     if with_map:
-        gated.map_sites(run, regions=[], controls=False, component="residual")
+        gated.map_sites(run, {}, regions=[], controls=False, component="residual")
     if run.folder.events.of(Published, "development")[-1].passed and preregistration.planned(run):
-        gated.confirm(run, [])
+        gated.confirm(run, [], {})
 
 
 def require_comparable(runs: Sequence[RunFolder], kind_of: Callable[[Run], Kind[D]]) -> None:
@@ -83,5 +83,7 @@ def _other_sites(runs: Sequence[RunFolder]) -> Iterator[str]:
     found = [(run.path, own.attrs) for run in runs if (own := compared(run)) is not None]
     for (one, first), (other, second) in itertools.combinations(found, 2):
         old, new = stamps.site(first), stamps.site(second)
-        if parts(old) != parts(new) or (old != new and first["revision"] == second["revision"]):
+        if len(within := dict.fromkeys(stamps.subspace(attrs) or "the whole state" for attrs in (first, second))) > 1:
+            yield "{} patches {}, and {} patches {}".format(*itertools.chain(*zip((one, other), within, strict=True)))
+        elif parts(old) != parts(new) or (old != new and first["revision"] == second["revision"]):
             yield f"{one} patches {old} in {first['model']}, and {other} patches {new} in {second['model']}"

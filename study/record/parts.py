@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import io
 import json
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Callable, Collection
+from dataclasses import asdict, astuple
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
@@ -16,13 +16,14 @@ from patchstudy.analysis.runs import sha256
 from patchstudy.traces.job import Job, Score, Site, Summary
 
 from ..measure.cells import Cells
+from ..measure.scorer import Arrays
 from . import source, storage
 from .folder import RunFolder
 
 if TYPE_CHECKING:
     from patchstudy.traces.engine import Engine
 
-PART_FORMAT = 2
+PART_FORMAT = 3
 
 
 class Parts:
@@ -37,58 +38,64 @@ class Parts:
         weights = engine.checkpoint.source.revision
         self.setting = (PART_FORMAT, weights, numerics.dtype, numerics.true_float32, source.of_engine(), libraries)
 
-    def _name(self, job: Job, method: str) -> str:
-        return sha256(repr((self.setting, method, job)).encode())[:20]
+    def _name(self, work: object, method: str) -> str:
+        return sha256(repr((self.setting, method, work)).encode())[:20]
 
     def between_batches(self) -> None:
         if self.progressed:  # so that every attempt gets somewhere
             self.stop_if_late()
 
     def save(self, job: Job, method: str, scores: Cells[Score]) -> None:
-        name, data = self._name(job, method), _packed(scores.values)
-        families = sorted({labels["family"] for labels, _ in scores if "family" in labels})
+        self.keep(job, method, _packed(scores.values), {labels["family"] for labels, _ in scores if "family" in labels})
+
+    def load(self, job: Job, method: str) -> list[Score] | None:
+        return _unpacked(arrays) if (arrays := self.recall(job, method)) else None
+
+    def keep(self, work: object, method: str, arrays: Arrays, families: Collection[str]) -> None:
+        np.savez(buffer := io.BytesIO(), allow_pickle=False, **arrays)
+        name, data = self._name(work, method), buffer.getvalue()
         storage.write(self.folder.path / "parts" / self.stage / f"{name}.npz", data)
-        self.folder.append(Saved(stage=self.stage, part=name, sha256=sha256(data), families=families))
+        self.folder.append(Saved(stage=self.stage, part=name, sha256=sha256(data), families=sorted(families)))
         self.recorded.add((name, sha256(data)))
         self.progressed = True
 
-    def load(self, job: Job, method: str) -> list[Score] | None:
+    def recall(self, work: object, method: str) -> Arrays | None:
         if not self.recorded:
             return None
-        name = self._name(job, method)
+        name = self._name(work, method)
         path = self.folder.path / "parts" / self.stage / f"{name}.npz"
         data = path.read_bytes() if path.is_file() else b""
-        return _unpacked(data) if (name, sha256(data)) in self.recorded else None
+        return dict(np.load(io.BytesIO(data))) if (name, sha256(data)) in self.recorded else None
 
 
-def _packed(scores: list[Score]) -> bytes:
+def _packed(scores: list[Score]) -> Arrays:
     numbers = [
         {
             "candidates": score.candidates,
             "probes": score.probes,
             "summary": score.summary and asdict(score.summary),
-            "states": [*map(asdict, score.states)],
+            "states": [(astuple(site), state.shape[1]) for site, state in score.states.items()],
             "survey": score.survey,
             "norms": score.norms,
             "prefix_error": score.prefix_error,
         }
         for score in scores
     ]
-    states = [state for score in scores for state in score.states.values()]
-    buffer = io.BytesIO()
-    text = np.frombuffer(json.dumps(numbers).encode(), np.uint8)
-    np.savez(buffer, allow_pickle=False, scores=text, states=np.concatenate(states or [np.empty(0)]))
-    return buffer.getvalue()
+    states = [state.ravel() for score in scores for state in score.states.values()]
+    return {
+        "scores": np.frombuffer(json.dumps(numbers).encode(), np.uint8),
+        "states": np.concatenate(states or [np.empty(0)]),
+    }
 
 
-def _unpacked(data: bytes) -> list[Score]:
-    with np.load(io.BytesIO(data)) as part:
-        numbers, rows = json.loads(part["scores"].tobytes()), iter(part["states"])
-    scores = []
-    for fields in numbers:
-        sites = [Site(**site | {"at": tuple(site["at"])}) for site in fields["states"]]
-        states = {site: np.stack([next(rows) for _ in site.at]) for site in sites}
-        scores.append(
-            Score(**fields | {"states": states, "summary": fields["summary"] and Summary(**fields["summary"])})
-        )
+def _unpacked(arrays: Arrays) -> list[Score]:
+    scores, start = [], 0
+    for fields in json.loads(arrays["scores"].tobytes()):
+        states = {}
+        for (layer, at, component, head), width in fields["states"]:
+            stop = start + len(at) * width
+            states[Site(layer, tuple(at), component, head)] = arrays["states"][start:stop].reshape(-1, width)
+            start = stop
+        summary = fields["summary"] and Summary(**fields["summary"])
+        scores.append(Score(**fields | {"states": states, "summary": summary}))
     return scores

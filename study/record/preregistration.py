@@ -25,7 +25,8 @@ from .start import Draft, Opened
 def planned(draft: Draft[D]) -> list[Stage[D]]:
     """The confirmation, if the study file gives its sites."""
     assert draft.kind.gated
-    return [draft.kind.gated.confirmation(draft.design)] if draft.kind.gated.site(draft.design, None) else []
+    stages = [draft.kind.gated.confirmation(draft.design)] if draft.kind.gated.site(draft.design, None) else []
+    return [*stages, *(stage.fit for stage in stages if stage.fit)]
 
 
 def register(draft: Draft[D]) -> Run:

@@ -22,8 +22,8 @@ from .kind import D, Kind
 from .source import digest
 
 CHILDREN = "amendments"  # in a run folder: a hint of where each run that amends it lies
-# The sites are added as they resolve.
-_INCIDENTAL = ("name", "question", "time_limit_minutes", "models", "tolerances", "site", "sites")
+# The sites and the subspace are added as they resolve.
+_INCIDENTAL = ("name", "question", "time_limit_minutes", "models", "tolerances", "site", "sites", "subspace")
 _COMMANDS = {"exploration": "explore", "map": "map"}
 
 
@@ -76,10 +76,12 @@ def scored(run: RunFolder, attempt: Attempt) -> set[str] | None:
 def sightings(kind: Kind[D], run: RunFolder, called: str | None = None) -> list[Sighting]:
     assert kind.gated
     design, models = run.design(kind), {model.name: model for model in run.ladder}
-    sides = {side: kind.gated.families(design, side) for side in SIDES}
+    sides = {side: kind.gated.families(design, side) for side in ("train", *SIDES)}
     seen: dict[str, dict[str, list[str]]] = {name: {} for name in models}
     for attempt in run.events.attempts():
         own, names = sides["confirmation" if attempt.stage == "confirmation" else "development"], scored(run, attempt)
+        if attempt.stage.startswith("subspace"):  # a fit's saved parts name every family that it has used
+            own, names = own | sides["train"], {family for event in attempt.saved for family in event.families or ()}
         seen[attempt.model] |= {name: keys for name, keys in own.items() if names is None or name in names}
     if "confirmation" in run.unrecorded(kind):  # its history was cut short, so any of its models may have run
         seen = {name: families | sides["confirmation"] for name, families in seen.items()}

@@ -9,6 +9,7 @@ from typing import Any
 from ..errors import Refusal, refuse_any
 from ..inputs.files import TextFile
 from ..inputs.split import SIDES, divide
+from ..inputs.subspace import Flags, Subspace, overridden
 from ..inputs.tables import read_table, repeats
 from .schema import Study
 
@@ -24,6 +25,7 @@ class Design:
     demonstrations: str
     sides: dict[str, str]  # by event
     chat: bool
+    subspace: Subspace | None = None  # for `explore` and `map`
 
     @classmethod
     def parse(cls, files: dict[str, TextFile], choices: dict[str, Any]) -> Design:
@@ -42,6 +44,14 @@ class Design:
                     "Add new families."
                 )
         return replace(self, sides=sides)
+
+    def within(self, flags: Flags) -> Design:
+        if (subspace := overridden(None, flags)) and subspace.method == "das":
+            raise Refusal(
+                "DAS trains toward the donor's answer, and here a prompt has the same answer with and without its gap. "
+                "Use --subspace mean."
+            )
+        return replace(self, subspace=subspace and subspace.among(self.study.constructions))
 
     def side(self, name: str) -> list[Family]:
         return sorted((f for f in self.families if self.sides[f["event"]] == name), key=lambda f: f["event"])

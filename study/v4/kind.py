@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,7 +16,10 @@ from patchstudy.analysis.v4.protocol import KINDS
 
 from ..errors import Refusal
 from ..inputs.tokens import Encoder
-from ..measure import sites
+from ..measure import folds, sites
+from ..measure.cells import Cells
+from ..measure.fitting import Fitting, Groups, Oriented
+from ..record import fits
 from ..record.kind import Gated, Kind, Stage
 from ..record.source import digest
 from . import measure, prompts
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
 def _map(design: Design, regions: Sequence[str], controls: bool, component: str) -> Stage[Design]:
     study = design.study
     regions, kinds = list(dict.fromkeys(regions)) or study.regions_after_gap, KINDS if controls else ["cross"]
+    kinds = [*dict.fromkeys([*kinds, "random"])] if design.subspace else kinds
     if unknown := [region for region in regions if region not in study.regions]:
         raise Refusal(f"{', '.join(unknown)}: not a region of every sentence. Choose from: {', '.join(study.regions)}.")
     if controls and not set(regions) <= set(study.regions_after_gap):
@@ -39,7 +43,7 @@ def _map(design: Design, regions: Sequence[str], controls: bool, component: str)
         sites.require_component(component, checkpoint)
         prompts.build(design, design.development, checkpoint, regions)
 
-    return Stage(
+    stage: Stage[Design] = Stage(
         "map",
         partial(measure.patch_map, regions=regions, kinds=kinds, component=component),
         "exploratory",
@@ -47,6 +51,33 @@ def _map(design: Design, regions: Sequence[str], controls: bool, component: str)
         request={"regions": regions, "kinds": kinds} | ({} if component == "residual" else {"component": component}),
         check=check,
     )
+    return _after_a_fit(design, stage, regions, partial(sites.one_by_one, regions, component))
+
+
+def _confirmation(design: Design) -> Stage[Design]:
+    if design.subspace:
+        raise Refusal("This study's confirmation patches the whole state. Give --subspace to `explore` or `map`.")
+    return Stage("confirmation", measure.confirmation, "confirmatory")
+
+
+def _exploration(design: Design) -> Stage[Design]:
+    stage: Stage[Design] = Stage("exploration", measure.exploration, "exploratory", [_EXPLORE])
+    return _after_a_fit(design, stage, (), lambda model: [[measure.site_in(design, model)]])
+
+
+def _after_a_fit(
+    design: Design, stage: Stage[Design], regions: Sequence[str], groups: Callable[[Checkpoint], Groups]
+) -> Stage[Design]:
+    """The clean-minus-gap direction, cross-fitted within the development families."""
+    if not (subspace := design.subspace):
+        return stage
+    halves = folds.crossed(_families(design, "development"), {})
+
+    def fitting(design: Design, model: Checkpoint) -> tuple[Fitting, list[Oriented]]:
+        families = prompts.build(design, design.development, model, regions)
+        return Fitting(subspace, halves, groups(model)), measure.oriented(Cells.join(families))
+
+    return fits.before(stage, subspace, halves, fitting)
 
 
 def _show(design: Design) -> Iterator[Part]:
@@ -92,6 +123,8 @@ def _deviations(design: Design) -> list[str]:
 
 
 def _audit(design: Design, name: str, dataset: xr.Dataset) -> list[str]:
+    if name.startswith("subspace"):
+        return []
     dataset, problems = dataset.reset_coords(), []
     expected = _families(design, "confirmation" if name == "confirmation" else "development")
     if wrong := {*expected} ^ {*dataset["family"].values}:
@@ -119,9 +152,10 @@ V4 = Kind(
         plan=plan,
         keep_sides=Design.keep_sides,
         warnings=bias_warnings,
-        confirmation=lambda _: Stage("confirmation", measure.confirmation, "confirmatory"),
-        exploration=lambda _: Stage("exploration", measure.exploration, "exploratory", [_EXPLORE]),
+        confirmation=_confirmation,
+        exploration=_exploration,
         map=_map,
+        within=Design.within,
     ),
     optional=("chat",),
     marker="constructions",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
@@ -13,16 +13,23 @@ import xarray as xr
 from patchstudy.analysis import contrasts, gate
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.patches import CONDITIONS, DIRECTIONS
+from patchstudy.analysis.subspaces import FOLD, PROJECTION
 from patchstudy.analysis.v4.protocol import KINDS, REVERSALS, are_v4s
 from patchstudy.traces.job import Edit, Probe, Query, Score, Site
 
 from ..measure import controls, sites
 from ..measure.cells import Cells, Labels
+from ..measure.fitted import Fitted
+from ..measure.fitting import Oriented
 from ..measure.gate import baselines
 from ..measure.scorer import Scorer
+from ..measure.sites import NamedSite
 from . import prompts
 from .design import Design
 from .prompts import Item
+
+if TYPE_CHECKING:
+    from patchstudy.traces.checkpoint import Checkpoint
 
 _PROMPT = "test item, after the demonstrations"
 
@@ -47,33 +54,53 @@ def confirmation(design: Design, scorer: Scorer) -> xr.Dataset:
     return _at_the_site(design, scorer, "confirmation").assign_attrs(title="Confirmation")
 
 
-def exploration(design: Design, scorer: Scorer) -> xr.Dataset:
-    return _at_the_site(design, scorer, "development").assign_attrs(title="Exploration")
+def exploration(design: Design, scorer: Scorer, fitted: xr.Dataset | None = None) -> xr.Dataset:
+    within = None if fitted is None else Fitted(fitted)
+    return _at_the_site(design, scorer, "development", within).assign_attrs(title="Exploration")
 
 
-def _at_the_site(design: Design, scorer: Scorer, split: str) -> xr.Dataset:
-    region, layer = design.study.site.region, design.study.site.block(scorer.checkpoint.blocks)
+def site_in(design: Design, checkpoint: Checkpoint) -> NamedSite:
+    return NamedSite(design.study.site.region, Site(design.study.site.block(checkpoint.blocks), ()))
+
+
+def oriented(items: Cells[Item]) -> list[Oriented]:
+    """From the gap prompt to the clean one."""
+    conditions, found = ("gap", "clean"), []
+    for labels, item in items:
+        spans = {region: tuple(item.pair.site(each, region) for each in conditions) for region in item.pair.sites}
+        found.append(Oriented(labels, labels["construction"], conditions, spans))
+    return found
+
+
+def _at_the_site(design: Design, scorer: Scorer, split: str, fitted: Fitted | None = None) -> xr.Dataset:
+    site = site_in(design, scorer.checkpoint)
+    region, layer = site.region, site.place.layer
     families = prompts.build(design, design.side(split), scorer.checkpoint)
-    groups = [
-        queries(design, family, region, Cells([({"layer": layer}, Site(layer, ()))]), KINDS, True)
-        for family in families
-    ]
-    items = Cells.join(families)
+    places, items = Cells([({"layer": layer}, site.place)]), Cells.join(families)
+    groups = [queries(design, family, region, places, KINDS, True, fitted) for family in families]
     scores = scorer.score(groups, "Families", _stem(items))
-    dataset = _patching(design, items, scores, [region], scorer).squeeze(["region", "layer"], drop=True)
+    dataset = _patching(design, items, scores, [region], scorer, fitted).squeeze(["region", "layer"], drop=True)
+    if fitted:
+        dataset["projection"] = fitted.projections(scorer, oriented(items), [site]).array(PROJECTION)
     return dataset.assign(contrasts(dataset)).assign_attrs(
         result="patching", layer=layer, region=region, interventions=len(scores.having("kind")), split=split
     )
 
 
 def patch_map(
-    design: Design, scorer: Scorer, regions: Sequence[str], kinds: Sequence[str], component: str
+    design: Design,
+    scorer: Scorer,
+    regions: Sequence[str],
+    kinds: Sequence[str],
+    component: str,
+    fitted: xr.Dataset | None = None,
 ) -> xr.Dataset:
     families = prompts.build(design, design.development, scorer.checkpoint, regions)
     places, items = sites.sweep(component, scorer.checkpoint), Cells.join(families)
-    groups = [queries(design, family, region, places, kinds) for region in regions for family in families]
+    within = None if fitted is None else Fitted(fitted)
+    groups = [queries(design, own, region, places, kinds, False, within) for region in regions for own in families]
     scores = scorer.score(groups, "Regions × families", _stem(items))
-    dataset = _patching(design, items, scores, regions, scorer)
+    dataset = _patching(design, items, scores, regions, scorer, within)
     dataset.attrs |= {"result": "map", "title": "Map", "split": "development", "patched": component}
     return dataset.assign(contrasts(dataset))
 
@@ -85,10 +112,12 @@ def queries(
     places: Cells[Site],
     kinds: Sequence[str],
     ancillary: bool = False,
+    fitted: Fitted | None = None,
 ) -> Cells[Query]:
     """Baselines, labelled by `condition`, and patches in both directions, labelled by `kind`."""
     draws = design.study.controls.random_directions
     variants = [(kind, draw) for kind in kinds for draw in range(draws if kind == "random" else 1)]
+    variants += [("whole", 0)] if fitted else []
 
     def query(item: Item, condition: str, *edits: Edit) -> Query:
         site = item.pair.site(condition, region)
@@ -104,8 +133,11 @@ def queries(
     ):
         donor, recipient = direction.split("_to_")
         own, cross = item.pair.site(recipient, region), item.pair.site(donor, region)
-        seed = _seed(design, labels, direction, draw)
-        edit = controls.edit(kind, place, own, cross, seed, item.lexical.site(recipient, region))
+        seed, lexical = _seed(design, labels, direction, draw), item.lexical.site(recipient, region)
+        if fitted:
+            edit = fitted.edit(kind, NamedSite(region, place), labels["family"], own, cross, seed, lexical)
+        else:
+            edit = controls.edit(kind, place, own, cross, seed, lexical)
         patch = {**where, "direction": direction, "kind": kind, "draw": draw}
         cells.append(({"region": region, **labels, **patch}, query(item, recipient, edit)))
     return Cells(cells)
@@ -141,14 +173,25 @@ def _logp(stage: str, scores: Cells[Score]) -> dict[str, xr.DataArray]:
 
 
 def _patching(
-    design: Design, items: Cells[Item], scores: Cells[Score], regions: Sequence[str], scorer: Scorer
+    design: Design,
+    items: Cells[Item],
+    scores: Cells[Score],
+    regions: Sequence[str],
+    scorer: Scorer,
+    fitted: Fitted | None,
 ) -> xr.Dataset:
     study, patched = design.study, scores.having("kind")
     kinds = dict.fromkeys(labels["kind"] for labels, _ in patched)
     by_kind = {kind: _readings(design, "patched", patched.where("kind", kind)) for kind in kinds}
+    whole = by_kind.pop("whole", xr.Dataset())
     means = [each.mean("draw", skipna=False, keep_attrs=True) for each in by_kind.values()]
     dataset = _frame(design, items).assign(_readings(design, "baseline", scores.having("condition")))
     dataset = dataset.assign(xr.concat(means, "kind")).assign(_items(design, items, regions, scorer))
+    if fitted:
+        logp = whole["patched_logp"].squeeze(["kind", "draw"], drop=True)
+        dataset["whole_logp"] = labelled(logp, "the same, with the whole state patched", "nats")
+        folds = xr.DataArray([fitted.folds[name] for name in dataset["family"].values], dims="family")
+        dataset = dataset.assign(fold=labelled(folds, FOLD)).assign_attrs(fitted.attrs)
     if "random" in kinds and study.controls.random_directions > 1:
         dataset["random_logp"] = by_kind["random"]["patched_logp"].squeeze("kind", drop=True).drop_vars("draw")
     dataset["contrast_weight"] = labelled(study.weights(), "weight of E in each contrast")

@@ -130,6 +130,24 @@ def test_minimal_pairs_agree_with_a_local_run(server, client, model):
     ok(client("audit", "there"))
 
 
+def test_a_mean_direction_and_a_frozen_das_subspace_work_there_and_training_is_refused(server, client, model):
+    server.ensure()
+    study, das = pairs_study(), ["--site=subject@1", "--site=end@4.1", "--subspace=das", "--rank=2"]
+    for run, flag in (("here", "--local"), ("there", "--remote")):
+        ok(client("dev-gate", "--run", run, "--study", study, "--model", model(), flag))
+        ok(client("explore", "--run", run, "--site=subject@1", "--subspace=mean"))
+    started = events("there", "started")
+    assert "no job was sent" in refused(client("confirm", "--run", "there", *das))
+    assert events("there", "started") == started
+    ok(client("confirm", "--run", "there", *das, "--fit-only", "--local"))
+    for run in ("here", "there"):
+        ok(client("confirm", "--run", run, *das))
+    for name, variable in (("subspace", "basis"), ("exploration", "patched_logp"), ("confirmation", "patched_logp")):
+        assert_close("here", "there", name, variable)
+    assert events("there", "ended")[-1]["remote_jobs"]
+    ok(client("audit", "there"))
+
+
 def test_confirmation_survives_the_servers_death(server, client, confirmed):
     server.ensure()
     ok(client("dev-gate", "--run", "run", "--model", "rehearsal", "--remote"))

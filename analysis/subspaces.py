@@ -1,0 +1,129 @@
+"""A fitted subspace: its checks, its words, and what it adds to the results that are patched within it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from .cells import beyond
+from .sections import Finding, Methods, Notice, Part, Plot, Table, frame, how, numerical_checks
+from .stamps import subspace
+
+ANSWERS = ["own", "arbitrary"]
+FOLD = "the fold of the subspace that scored it"
+PROJECTION = "the unpatched state on the subspace's first axis, from the fitted prompts' mean"
+# The attributes that a result takes from its fit.
+DESCRIBED = ["subspace", "rank", "fit_on", "arbitrary_answers", "subspace_result", "subspace_sha256"]
+DESCRIBED += ["das_seed", "das_steps", "das_batch", "das_learning_rate"]
+CONTROLS = (
+    "a seeded random subspace of the same rank, the whole state, and the same method with two arbitrary words for "
+    "answers. Selectivity is the subspace's effect less that last one"
+)
+_LIMITS = (
+    "A subspace that moves an answer need not be one that the model uses: a patch can switch on a pathway that is "
+    "otherwise idle (Makelov, Lange and Nanda 2024), and DAS searches for whatever works. Selectivity shows only that "
+    "the real answers are easier to steer than two others. A null result does not show that the feature is absent: it "
+    "may be spread over more directions, or not be linear. Intervals are over the scored families, with the fit held "
+    "fixed, so they leave out its dependence on its own families and seed."
+)
+_MOST_ROWS = 2_000
+
+
+def method(attrs: Mapping[Any, Any]) -> str:
+    patch = f"The patch is own + U Uᵀ (donor − own), where U is {subspace(attrs)}"
+    if attrs["subspace"] == "mean":
+        return f"{patch}: the unit vector along the mean difference between the two states of a pair, all turned alike."
+    return (
+        f"{patch} (Geiger et al. 2024). U is trained through the frozen model by cross-entropy on the donor's answer, "
+        f"with Adam at {attrs['das_learning_rate']:g} for {attrs['das_steps']} steps of {attrs['das_batch']}, 10% "
+        f"warm-up and linear decay, seed {attrs['das_seed']}."
+    )
+
+
+def verify(fit: xr.Dataset) -> list[str]:
+    columns = fit["basis"].fillna(0).astype(float)
+    products = xr.dot(columns, columns.rename(axis="other"), dim="unit")
+    error = (products - (products["axis"] == products["other"])).where(products.any(["axis", "other"]), 0)
+    problems = beyond(error, 1e-4, "the basis is not orthonormal")
+    problems += beyond(fit["basis"].isel(fitted_on=0, unit=0) * 0, 0, "the basis is missing")
+    return problems + beyond((fit["fitted"] & fit["held_out"]).astype(int), 0, "a fitted family is also held out")
+
+
+def leaks(fit: xr.Dataset, scored: xr.Dataset) -> list[str]:
+    fitted = fit["fitted"].to_series()
+    used = zip(scored["fold"].values, scored["family"].values, strict=True)
+    both = sorted({family for fold, family in used if fitted[fold, family]})
+    return [f"a subspace scored families that it was fitted on: {', '.join(both)}"] if both else []
+
+
+def with_fit(scored: xr.Dataset, fit: xr.Dataset) -> xr.Dataset:
+    """Both in one Dataset, for a caller who has no run folder."""
+    own = fit[[name for name in ("basis", "loss", "fitted") if name in fit]].rename(
+        fold="fit_fold", family="fit_family"
+    )
+    return scored.assign(own.data_vars)
+
+
+def finding(fit: xr.Dataset) -> Finding:
+    sites, families = fit["site"].values.tolist(), fit["fitted"].sum("family").to_series()
+    where = " + ".join(sites) if fit.attrs["together"] else f"each of {len(sites)} sites"
+    on = " and on ".join(f"{count} families ({fold})" for fold, count in families.items())
+    return Finding(
+        [f"At {where}, {subspace(fit.attrs)} was fitted on {on}.", "This file alone tests nothing."], _curves(fit)
+    )
+
+
+def _curves(fit: xr.Dataset) -> Plot | None:
+    if "loss" not in fit or fit["loss"].isnull().all():
+        return None
+    return Plot("training_curves", "DAS's loss on its own batches, as a running mean over a tenth of the steps.", fit)
+
+
+def sections(fit: xr.Dataset, full: bool) -> Iterator[Part]:
+    table = fit[["pairs_fitted"]].rename(pairs_fitted="pairs")
+    if "loss" in fit:
+        tenth, loss = max(1, fit.sizes["step"] // 10), fit["loss"].sel(answers=ANSWERS[0], drop=True)
+        table["first loss"], table["last loss"] = loss[..., :tenth].mean("step"), loss[..., -tenth:].mean("step")
+    rows = frame(table, "site", "fitted_on", "fold").rename(columns={"fitted_on": "fitted on"})
+    if fit.attrs["together"] or (full and len(rows) <= _MOST_ROWS):
+        losses = ", and the mean loss in the first and last tenth of the steps (nats)" * ("loss" in fit)
+        yield Table("fits", f"Each fit's pairs{losses}", rows, folded=not fit.attrs["together"])
+    if full and (curves := _curves(fit)):
+        yield curves
+    yield numerical_checks(fit)
+    if full:
+        yield Methods("Methods: the subspace", f"{how(fit)} {method(fit.attrs)} {finding(fit).sentences[0]}")
+
+
+def beside(scored: xr.Dataset, full: bool) -> Iterator[Part]:
+    """For a result whose patches are confined to a subspace."""
+    within = subspace(attrs := scored.attrs)
+    folds = np.unique(scored["fold"])
+    fitted = f"the {folds[0]} families" if len(folds) == 1 else "the other half of the families"
+    arbitrary = f" “arbitrary” has the answers {attrs['arbitrary_answers']}." if "arbitrary_answers" in attrs else ""
+    yield (
+        f"“cross” patches only {within}. Each family was scored with a fit on {fitted}. “random” is a random "
+        f"subspace of that rank, and “whole” the whole state.{arbitrary}"
+    )
+    if "turned" in scored and (count := scored["turned"].sum().item()):
+        yield f"{count} of these pairs stand the other way round, so their source counts as a base."
+    if "projection" in scored and not scored["projection"].any():
+        yield Notice("The fitted prompts do not differ at this site, so there is no direction to patch.")
+    if not full:
+        return
+    if "projection" in scored:
+        yield Plot("projections", "Each scored prompt's unpatched state, along the subspace's first axis.", scored)
+    saved = (
+        f" It is in {attrs['subspace_result']}.nc, whose SHA256, {attrs['subspace_sha256']}, was recorded before "
+        "this scoring began."
+        if "subspace_result" in attrs
+        else ""
+    )
+    yield Methods(
+        f"Methods: the subspace of the {attrs['title'].lower()}",
+        f"The patches were confined to {within}, and each family was scored with a fit on {fitted}.{saved}",
+    )
+    yield Methods("Limits of a subspace", _LIMITS)

@@ -1,0 +1,75 @@
+"""Patches within fitted subspaces. Each family is scored with the fold that was not fitted on it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import xarray as xr
+
+from patchstudy.analysis.subspaces import ANSWERS, DESCRIBED
+from patchstudy.traces.job import Basis, Edit, Span
+
+from . import controls
+from .cells import Cells
+from .fitting import Oriented, states
+from .scorer import Scorer
+from .sites import NamedSite
+
+
+class Fitted:
+    def __init__(self, dataset: xr.Dataset) -> None:
+        self.dataset, self.rank = dataset, dataset.sizes["axis"]
+        self.fitted_on: list[str] = dataset["fitted_on"].values.tolist()
+        held_out = dataset["held_out"].to_series()
+        self.folds: dict[str, str] = {family: fold for fold, family in held_out.index[held_out]}
+        self.arbitrary: list[int] = dataset["arbitrary_token"].values.tolist() if "side" in dataset.dims else []
+        self.attrs = {key: dataset.attrs[key] for key in DESCRIBED if key in dataset.attrs}
+        self._basis = cache(self._read)
+
+    def _read(self, fold: str, fitted_on: str, answers: str, site: NamedSite) -> Basis:
+        columns = self.dataset["basis"].sel(fold=fold, fitted_on=fitted_on, answers=answers, site=str(site)).values
+        return Basis.of(columns[~np.isnan(columns[:, 0])])
+
+    def basis(self, family: str, site: NamedSite, answers: str = ANSWERS[0], fitted_on: str = "") -> Basis:
+        return self._basis(self.folds[family], fitted_on or self.fitted_on[0], answers, site)
+
+    def edit(
+        self,
+        kind: str,
+        site: NamedSite,
+        family: str,
+        own: Span,
+        donor: Span,
+        seed: int,
+        lexical: Span | None = None,
+        fitted_on: str = "",
+    ) -> Edit:
+        """As `controls.edit`, with the kinds `whole` and `arbitrary` too. `random` is a random subspace."""
+        cross, basis = (
+            controls.edit("cross", site.place, own, donor, seed),
+            self.basis(family, site, fitted_on=fitted_on),
+        )
+        match kind:
+            case "whole":
+                return cross
+            case "arbitrary":
+                return replace(cross, basis=self.basis(family, site, ANSWERS[1]))
+            case "random":
+                return replace(cross, basis=controls.random_basis(seed, len(basis.columns), self.rank))
+        return replace(controls.edit(kind, site.place, own, donor, seed, lexical), basis=basis)
+
+    def projections(self, scorer: Scorer, pairs: Sequence[Oriented], sites: Sequence[NamedSite]) -> Cells[float]:
+        """Each prompt's unpatched state on the first axis, from the middle of the prompts that were fitted on."""
+        centres, cells = self.dataset["centre"].to_series(), []
+        for pair, found in states(scorer, pairs, sites, "Projections, in groups"):
+            family = pair.labels["family"]
+            for site, state in found.items():
+                values = state.astype(float) @ self.basis(family, site).columns[:, 0]
+                for condition, value in zip(
+                    pair.conditions, values - centres[self.folds[family], str(site)], strict=True
+                ):
+                    cells.append((pair.labels | {"condition": condition, "site": str(site)}, value))
+        return Cells(cells)
