@@ -51,7 +51,7 @@ def page(first: Answer, unfolded: Sequence[Part], chapters: Sequence[Sequence[Pa
 
 def _without_footer(plot: Plot) -> Plot:
     """The first screen has the stamp already."""
-    attrs = {key: value for key, value in plot.dataset.attrs.items() if key not in stamps.SHOWN}
+    attrs = {key: value for key, value in plot.dataset.attrs.items() if key not in (*stamps.SHOWN, "subspace")}
     return replace(plot, dataset=plot.dataset.drop_attrs(deep=False).assign_attrs(attrs))
 
 

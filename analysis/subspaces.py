@@ -19,8 +19,8 @@ PROJECTION = "the unpatched state on the subspace's first axis, from the fitted 
 DESCRIBED = ["subspace", "rank", "fit_on", "arbitrary_answers", "subspace_result", "subspace_sha256"]
 DESCRIBED += ["das_seed", "das_steps", "das_batch", "das_learning_rate"]
 CONTROLS = (
-    "a seeded random subspace of the same rank, the whole state, and the same method with two arbitrary words for "
-    "answers. Selectivity is the subspace's effect less that last one"
+    "three more: a seeded random subspace of the same rank, the whole state, and the same method with two arbitrary "
+    "words for answers. Selectivity is the subspace's effect less that last one"
 )
 _LIMITS = (
     "A subspace that moves an answer need not be one that the model uses: a patch can switch on a pathway that is "
@@ -70,10 +70,8 @@ def with_fit(scored: xr.Dataset, fit: xr.Dataset) -> xr.Dataset:
 def finding(fit: xr.Dataset) -> Finding:
     sites, families = fit["site"].values.tolist(), fit["fitted"].sum("family").to_series()
     where = " + ".join(sites) if fit.attrs["together"] else f"each of {len(sites)} sites"
-    on = " and on ".join(f"{count} families ({fold})" for fold, count in families.items())
-    return Finding(
-        [f"At {where}, {subspace(fit.attrs)} was fitted on {on}.", "This file alone tests nothing."], _curves(fit)
-    )
+    on = " and ".join(f"{count} families ({fold})" for fold, count in families.items())
+    return Finding([f"At {where}, the fit used {on}.", "A fit alone tests nothing."], _curves(fit))
 
 
 def _curves(fit: xr.Dataset) -> Plot | None:

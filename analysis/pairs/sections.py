@@ -93,7 +93,7 @@ def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         "Limits of the method",
         "The shipped pairs are model-written and have not been validated by people. "
         * (attrs["materials"] == "shipped")
-        + "A patch carries everything in which the two states differ, not only the feature that the pairs were written "
+        + "A whole state carries everything in which two prompts differ, not only the feature that they were written "
         "to vary. Each family's random direction is fixed, so intervals leave out uncertainty over seeds. Every "
         "contrast is reported, and its bootstrap interval has no adjustment for multiplicity.",
     )

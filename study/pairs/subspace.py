@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -22,7 +21,8 @@ from .table import Pair
 if TYPE_CHECKING:
     from patchstudy.traces.checkpoint import Checkpoint
 
-_COMMON = 3_000  # tokens. A vocabulary starts with its frequent ones.
+_COMMON = 10_000  # tokens. A vocabulary starts with its frequent ones.
+_CAUSALGYMS = ("dog", "give")
 
 
 def scored(design: Design, split: str) -> list[Pair]:
@@ -92,19 +92,16 @@ def oriented(items: Sequence[Item], turned: set[int]) -> list[Oriented]:
 
 
 def _arbitrary(design: Design, checkpoint: Checkpoint) -> tuple[int, ...]:
-    """Two seeded tokens: as far as the vocabulary allows, common whole words that the table never uses."""
+    """Two tokens that, as far as the vocabulary allows, are words that the table never uses: CausalGym's, or seeded."""
     answers = {text.strip().casefold() for pair in design.pairs for text in pair.answers.values()}
     words = {word for pair in design.pairs for own in pair.prompts.values() for word in own.text.casefold().split()}
     tokenizer = checkpoint.tokenizer
     tokens = sorted({*range(min(_COMMON, checkpoint.vocabulary, len(tokenizer)))} - {*tokenizer.all_special_ids})
     pieces = dict(zip(tokens, tokenizer.convert_ids_to_tokens(tokens), strict=True))
-    beginnings = {
-        piece for piece, later in itertools.pairwise(sorted(tokenizer.get_vocab())) if later.startswith(piece)
-    }
 
-    def rank(token: int) -> tuple[bool, bool, bool, int]:
-        word = pieces[token].lstrip("Ġ▁ ").casefold()
-        is_word = re.fullmatch("[Ġ▁ ][a-z]{3,}", pieces[token]) and pieces[token] not in beginnings
-        return word in answers, word in words, not is_word, random_seed(design.study.seeds.random, word)
+    def rank(token: int) -> tuple[bool, bool, bool, bool, int]:
+        word, is_word = pieces[token].lstrip("Ġ▁ ").casefold(), re.fullmatch("[Ġ▁ ][a-z]{3,}", pieces[token])
+        seeded = random_seed(design.study.seeds.random, word)
+        return word in answers, word in words, not is_word, word not in _CAUSALGYMS, seeded
 
     return tuple(sorted(tokens, key=rank)[:2])
