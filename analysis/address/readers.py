@@ -30,6 +30,15 @@ def fit(dataset: xr.Dataset, depths: Sequence[int], settings: Settings) -> xr.Da
     `reader_correct` covers every layer. In `transfer_correct`, the reader of a `target` depth scores the
     transformed states of a `source` depth. Everything is fitted on training wordings alone.
     """
+    import scipy.linalg  # noqa: F401, so that its BLAS is loaded and can be limited
+    from threadpoolctl import threadpool_limits
+
+    # The matrices are small, and numpy's and scipy's idle threads fight for the cores: one was three times faster.
+    with threadpool_limits(1, "blas"):
+        return _fit(dataset, depths, settings)
+
+
+def _fit(dataset: xr.Dataset, depths: Sequence[int], settings: Settings) -> xr.Dataset:
     rng, kept = np.random.default_rng(settings.seed), dataset["kept"].transpose(*PROMPT)
     layers = dataset["layer"].values.tolist()
     states = dataset["state"].transpose("layer", *PROMPT, "unit").values.reshape(len(layers), kept.size, -1)

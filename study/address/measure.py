@@ -22,7 +22,7 @@ from . import prompts
 from .design import MIN_ENTITIES, Design
 from .prompts import Fact
 
-PER_JOB = 48  # prompts: enough rows to keep a matrix product busy, few enough to save often
+PER_JOB = 72  # prompts: enough rows to keep a matrix product busy, few enough to save often
 Splice = tuple[Fact, tuple[int, ...], tuple[int, ...]]  # the donor, the recipient's indices and the donor's
 
 
@@ -51,8 +51,9 @@ def _sites(scorer: Scorer, at: tuple[int, ...]) -> dict[int, Site]:
     return {layer: Site(layer - 1, at) for layer in range(1, scorer.checkpoint.blocks)}
 
 
-def _score(scorer: Scorer, by_prompt: Sequence[Cells[Query]], title: str) -> Cells[Score]:
-    return scorer.score([Cells.join(by_prompt[at : at + PER_JOB]) for at in range(0, len(by_prompt), PER_JOB)], title)
+def _score(scorer: Scorer, by_prompt: Sequence[Cells[Query]], title: str, abreast: int = 1) -> Cells[Score]:
+    groups = [Cells.join(by_prompt[at : at + PER_JOB]) for at in range(0, len(by_prompt), PER_JOB)]
+    return scorer.score(groups, title, abreast=abreast)
 
 
 def _query(fact: Fact, *reads: Probe | Capture, edit: Edit | None = None) -> Query:
@@ -160,7 +161,7 @@ def _transplant(splices: dict[Fact, dict[str, Splice]], scorer: Scorer, title: s
             for layer, site in _sites(scorer, at).items():
                 cells.append((labels | {"arm": arm, "layer": layer}, _query(fact, answer, edit=Edit(site, span))))
         by_prompt.append(Cells(cells))
-    scores = _score(scorer, by_prompt, title)
+    scores = _score(scorer, by_prompt, title, abreast=max(map(len, splices.values())))
     patched, r0 = scores.having("arm"), _margins(scores.having("unpatched"), facts)
     donors = facts.spread("arm", lambda fact: {arm: donor for arm, (donor, _, _) in splices[fact].items()})
     summaries = patched.map(_summary)

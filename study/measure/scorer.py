@@ -71,12 +71,12 @@ class Scorer:
         self.options, self.checks, self.store = options, Checks(engine, tolerances), store
         self.method = (options.engine or "tree") if engine.checkpoint.runs_as_tree else "literal"
 
-    def score(self, groups: Sequence[Cells[Query]], title: str, stem: int = 0) -> Cells[Score]:
+    def score(self, groups: Sequence[Cells[Query]], title: str, stem: int = 0, abreast: int = 1) -> Cells[Score]:
         """Each query's score, under its labels. A group is scored, and saved, as one job.
 
         `stem` counts the leading tokens that all prompts share and that nothing reads.
         """
-        return Cells.join(self.stream(groups, len(groups), title, stem))
+        return Cells.join(self.stream(groups, len(groups), title, stem, abreast))
 
     def literally(self, group: Cells[Query], title: str) -> Cells[Score]:
         return Cells.join(self.stream([group], 1, title, method="literal"))
