@@ -62,19 +62,15 @@ notebook: .venv/.with-notebook
 	PATCHSTUDY_RUN=$(folder) PATCHSTUDY_HOME="$$PWD" $(BIN)/jupyter lab runs/results.ipynb $(ARGS)
 
 agreement: install
-	@$(PATCHSTUDY) dev-gate --study agreement $(flags)
-	@$(PATCHSTUDY) map $(where)
-	@$(PATCHSTUDY) confirm $(where)
-	@$(PATCHSTUDY) report $(folder)
+	@$(PATCHSTUDY) dev-gate --study agreement $(flags) \
+		--then map $(where) --then confirm $(where) --then report $(folder)
 
 demo: install
-	@$(PATCHSTUDY) dev-gate $(if $(call given,MODEL),,--model $(SMALL)) $(flags)
-	@$(PATCHSTUDY) explore $(where)
-	@$(PATCHSTUDY) report $(folder)
+	@$(PATCHSTUDY) dev-gate $(if $(call given,MODEL),,--model $(SMALL)) $(flags) \
+		--then explore $(where) --then report $(folder)
 
 rehearse: install
-	@$(PATCHSTUDY) dev-gate --model rehearsal $(where)
-	@$(PATCHSTUDY) confirm $(where)
+	@$(PATCHSTUDY) dev-gate --model rehearsal $(where) --then confirm $(where)
 
 test: lint
 	$(PYTEST) -m 'not slow' $(ARGS)

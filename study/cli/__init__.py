@@ -1,5 +1,8 @@
 """The `patchstudy` command. Each subcommand only declares its flags, which go to one function of the Python API."""
 
+import atexit
+import gc
+import itertools
 import os
 import sys
 from enum import StrEnum
@@ -37,6 +40,7 @@ from .arguments import (
 
 app = typer.Typer(
     help="Preregistered activation-patching studies on language models.",
+    epilog="Commands joined by --then run in one process, which starts sooner, and stop at the first that fails.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -44,6 +48,7 @@ app = typer.Typer(
 )
 command = partial(app.command, cls=Command)
 LATEST, COMPARISON = Path("runs/latest"), Path("comparison")
+THEN = "--then"
 
 
 class BuiltIn(StrEnum):
@@ -314,4 +319,14 @@ def power(
 def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    app()
+    # Importing torch makes a million objects, which full collections would scan again and again, and once more at exit.
+    gc.set_threshold(*gc.get_threshold()[:2], 200)
+    atexit.register(gc.freeze)
+    *earlier, last = [[*own] for is_break, own in itertools.groupby(sys.argv[1:], THEN.__eq__) if not is_break] or [[]]
+    for arguments in earlier:
+        try:
+            app(arguments)
+        except SystemExit as end:
+            if end.code:
+                raise
+    app(last)
