@@ -72,6 +72,7 @@ class Observed(StageEvent):
     one_stream: bool | None = None
     future_effect: float | None = None
     input_effect: float | None = None
+    products: str | None = None  # how the tree multiplied matrices
     reduced: bool
     deviations: list[str]
 

@@ -64,7 +64,7 @@ class Training:
             if self.method == "tree" and self.live:
                 model, queries = self.engine.checkpoint, (query for step in steps for _, query in self._queries(step))
                 trunk = Trunk(queries, model.widths, model.windows)
-                memory = self.engine.backend.call(kernel.run_trunk, self.layout, trunk.step.forward, trunk.step.how)
+                memory = self.engine.call("tree", kernel.run_trunk, self.layout, trunk.step.forward, trunk.step.how)
             while self.step in steps:
                 yield self._take_step(trunk, memory)
 
@@ -110,7 +110,7 @@ class Training:
             queries = [query for _, query in lesson]
             plan = trunk.plan(queries) if trunk else literal.plan(Job(tuple(queries)), self.engine.checkpoint.widths)
             used = {edit.basis: bases[edit.basis] for query in queries for edit in query.edits}  # type: ignore[index]
-            results, parts = self.engine.backend.call(kernel.run_lesson, self.layout, plan.message(), memory, used)
+            results, parts = self.engine.call(self.method, kernel.run_lesson, self.layout, plan.message(), memory, used)
             for index, part in parts.items():
                 gradient[index, : len(part)] += part
             for (number, query), score in zip(lesson, plan.scores(results), strict=True):

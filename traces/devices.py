@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 from .job import EngineError
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # of malloc.h
 
 
 def choose_device(requested: str | None) -> str:
@@ -32,6 +34,20 @@ def free_memory(device: str) -> int:
     if device != "cpu":
         return int(torch.cuda.mem_get_info(device)[0])
     return min([psutil.virtual_memory().available, *_room_in_cgroups()])
+
+
+def keep_freed_memory() -> None:
+    """glibc gives each large tensor's pages back to the system, and faulting them in again took a tenth of a pass."""
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**25)  # the most that an older glibc accepts
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**27)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**29)
+
+
+def release_memory() -> None:
+    torch.cuda.empty_cache()
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _room_in_cgroups() -> Iterator[int]:

@@ -30,6 +30,12 @@ class Backend(Protocol):
 
     def call(self, function: Any, *arguments: Any) -> Any: ...
     def in_float64(self) -> AbstractContextManager[None]: ...
+    def with_shortcuts(self) -> AbstractContextManager[dict[str, Any]]:
+        """Gives what they add to the kernel's layout."""
+
+    def products(self, earlier: str | None = None) -> str:
+        """Settles how the tree multiplies matrices, given how an earlier attempt did, and names it."""
+
     def hardware(self) -> dict[str, Any]: ...
     def checksum(self) -> str | None: ...
     def close(self) -> None: ...
@@ -94,6 +100,14 @@ class Engine:
         else:
             plans = [literal.plan(job, model.widths) for job in jobs]
             call = kernel.run_literal, layout, [plan.message() for plan in plans]  # type: ignore[assignment]
-        with backend.in_float64() if float64 else nullcontext():
-            results = backend.call(*call)
+        if float64:
+            with backend.in_float64():
+                results = backend.call(*call)
+        else:
+            results = self.call(method, *call)
         return [plan.scores(result) for plan, result in zip(plans, results, strict=True)]
+
+    def call(self, method: str, function: Any, layout: dict[str, Any], *arguments: Any) -> Any:
+        """The literal engine runs the model's own code and nothing else."""
+        with self.backend.with_shortcuts() if method == "tree" else nullcontext({}) as more:
+            return self.backend.call(function, layout | more, *arguments)

@@ -212,7 +212,7 @@ def _tree(model: Any, layout: dict, forward: Forward, how: Branching, memory: di
         out["logp"] = _some_logits(model, layout, reads)
         return
     if layout["head_rows"] and layout["head_is_last"] and reads["surveyed"] and not reads["summaries"]:
-        _survey(_logits_in_slices(model.get(layout["head"]), nodes), layout, reads, out)
+        _survey(_logits_in_slices(model, layout, nodes), layout, reads, out)
         return
     logits = _logits(model, layout, nodes)
     if nodes:
@@ -345,17 +345,20 @@ def _read(logits: torch.Tensor, layout: dict, forward: Forward, kept: dict, out:
     total = torch.cat(sums).double().log() + peak[:, 0].double()
     rows, tokens = [row for row, _ in reads["targets"]], [token for _, token in reads["targets"]]
     out["logp"] = (logits[rows, tokens].double() - total[rows]).tolist()
-    if not reads["summaries"]:
-        return
     for row, twin in reads["summaries"]:
         if twin[0] == forward["number"]:
             kept[twin] = logits[row].clone()
-    after = logits[[row for row, _ in reads["summaries"]]].double()
-    before = torch.stack([kept[twin] for _, twin in reads["summaries"]]).double()
-    change = (after - before).abs().amax(dim=-1)
-    after, before = after.log_softmax(dim=-1), before.log_softmax(dim=-1)
-    kl, top = (before.exp() * (before - after)).sum(dim=-1), after.topk(2)
-    out["summaries"] = list(zip(top.indices.tolist(), top.values.tolist(), kl.tolist(), change.tolist(), strict=True))
+    for start in range(0, len(reads["summaries"]), 4):
+        own = reads["summaries"][start : start + 4]
+        out["summaries"] += _summaries(logits[[row for row, _ in own]], torch.stack([kept[twin] for _, twin in own]))
+
+
+def _summaries(after: torch.Tensor, before: torch.Tensor) -> Iterable[tuple]:
+    """The fields of `job.Summary`, for each row."""
+    change, tokens = (after - before).abs_().amax(dim=-1), after.topk(2).indices
+    after, before = after.log_softmax(-1, torch.float64), before.log_softmax(-1, torch.float64)
+    kl = (before - after).mul_(before.exp()).sum(dim=-1)
+    return zip(tokens.tolist(), after.gather(1, tokens).tolist(), kl.tolist(), change.tolist(), strict=True)
 
 
 def _slice_width(like: torch.Tensor) -> int:
@@ -363,13 +366,14 @@ def _slice_width(like: torch.Tensor) -> int:
     return 4_096 if like.device.type == "cpu" else 65_536
 
 
-def _logits_in_slices(head: Any, nodes: list[int]) -> Iterator[torch.Tensor]:
+def _logits_in_slices(model: Any, layout: dict[str, Any], nodes: list[int]) -> Iterator[torch.Tensor]:
+    head, linear = model.get(layout["head"]), layout.get("linear", torch.nn.functional.linear)
     hidden, weight, bias = head.input.flatten(0, 1)[nodes].to(head.weight.device), head.weight, head.bias
     head.skip(hidden[None, :, :1].clone())
     for start in range(0, len(weight), width := _slice_width(hidden)):
-        # With the weights on the left, a CPU's product was a fifth faster.
-        logits = (weight[start : start + width] @ hidden.T).T
-        yield (logits if bias is None else logits + bias[start : start + width]).float()
+        yield linear(
+            hidden, weight[start : start + width], None if bias is None else bias[start : start + width]
+        ).float()
 
 
 def _survey(slices: Iterable[torch.Tensor], layout: dict, reads: Reads, out: dict) -> None:

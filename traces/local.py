@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import gc
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import nnsight
 import torch
 
-from . import float64, weights
+from . import devices, float64, weights
 from .checkpoint import Checkpoint
+from .shortcuts import Shortcuts
 
 
 class _Model(nnsight.NNsight):
@@ -28,8 +30,10 @@ class Local:
     revision: str | None = None
 
     def __init__(self, module: Any) -> None:
-        self.module = module
-        self.model: Any = _Model(module.eval().requires_grad_(False))
+        self.module = module.eval().requires_grad_(False)
+        self.shortcuts: Any = Shortcuts(module)
+        self.model: Any = _Model(module)
+        devices.keep_freed_memory()
         placement = getattr(module, "hf_device_map", None) or {"": module.device}
         self.devices = sorted({f"cuda:{at}" if isinstance(at, int) else str(at) for at in placement.values()})
         self.holds_weights = not any(weight.is_meta for weight in module.parameters())
@@ -53,6 +57,14 @@ class Local:
     def in_float64(self) -> AbstractContextManager[None]:
         return float64.widened(self.module)
 
+    @contextmanager
+    def with_shortcuts(self) -> Iterator[dict[str, Any]]:
+        with self.shortcuts.taken():
+            yield {"linear": self.shortcuts.linear}
+
+    def products(self, earlier: str | None = None) -> str:
+        return self.shortcuts.choose(earlier)
+
     def hardware(self) -> dict[str, Any]:
         gpus = [device for device in self.devices if device.startswith("cuda")]
         return {
@@ -66,7 +78,7 @@ class Local:
         return weights.checksum(self.module)
 
     def close(self) -> None:
-        self.model = self.module = None
+        self.model = self.module = self.shortcuts = None
         self.stems.clear()
         gc.collect()  # nnsight's wrappers hold the weights in reference cycles
-        torch.cuda.empty_cache()
+        devices.release_memory()

@@ -6,7 +6,7 @@ import json
 import re
 import urllib.request
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import nnsight
@@ -111,6 +111,12 @@ class Remote:
 
     def in_float64(self) -> AbstractContextManager[None]:
         raise EngineError("A server runs a model only in the precision that it was deployed with.")
+
+    def with_shortcuts(self) -> AbstractContextManager[dict[str, Any]]:
+        return nullcontext({})
+
+    def products(self, earlier: str | None = None) -> str:
+        return "plain"
 
     def hardware(self) -> dict[str, Any]:
         return {"remote_jobs": self.jobs}

@@ -14,6 +14,7 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import RemoteEntryNotFoundError
+from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 from transformers.utils.hub import get_checkpoint_shard_files
 
@@ -92,8 +93,17 @@ def load(source: Source, placement: Any, limits: dict[Any, str] | None = None) -
             f"The weights of {source.location} could not be loaded: {error}. If a file is damaged, download it again."
         ) from error
     _require_whole(source.location, module, report)
+    if placement == "cpu":
+        _lay_as_linear(module)
     module.offload_folder = offload  # removed with the model
     return module
+
+
+def _lay_as_linear(module: Any) -> None:
+    """GPT-2 stores its weights transposed. A CPU multiplies the same numbers faster when they lie as a Linear's do."""
+    for weight in (child.weight for child in module.modules() if isinstance(child, Conv1D)):
+        # In place, since the file's pages would stay in memory beside a copy.
+        weight.data = weight.data.view(weight.shape[::-1]).copy_(weight.data.clone().T).T
 
 
 def _require_whole(name: str, module: Any, report: dict[str, Any]) -> None:

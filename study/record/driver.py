@@ -112,9 +112,13 @@ def _scorer(run: Opened[D], stage: Stage[D], model: Model, name: str) -> Iterato
             reduced, deviations = numerics.is_reduced(engine, options), numerics.deviations(engine, options)
             weights = engine.backend.checksum() if stage.evidence == "gate" else None
             seen: dict[str, Any] = asdict(engine.numerics) | {"blocks": engine.checkpoint.blocks}
-            folder.append(Observed(stage=name, **seen, weights=weights, reduced=reduced, deviations=deviations))
             tolerances = numerics.tolerances(engine, options, study.tolerances)
-            yield Scorer(model, engine, options, tolerances, Parts(folder, name, engine, clock.stop_if_late))
+            scorer = Scorer(model, engine, options, tolerances, Parts(folder, name, engine, clock.stop_if_late))
+            if scorer.method == "tree":  # a resumed stage keeps its products, so that it rounds as it would have
+                earlier = [each.products for each in folder.events.of(Observed) if each.stage == name]
+                seen["products"] = engine.backend.products(earlier[-1] if earlier else None)
+            folder.append(Observed(stage=name, **seen, weights=weights, reduced=reduced, deviations=deviations))
+            yield scorer
         finally:
             hardware.update(engine.backend.hardware())
 

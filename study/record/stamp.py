@@ -34,6 +34,8 @@ def stamp(
     ended = [each.ended for each in attempts if each.ended and each.ended.outcome != "finished"]
     evidence = "exploratory" if any(event.reduced for event in observed) else evidence
     stamped = with_provenance(dataset, scorer, folder.registration.protocol, evidence, deviations)
+    products = (event.products or "plain" for event in observed if event.stage == stage)
+    stamped.attrs["products"] = "; ".join(dict.fromkeys(products))
     if folder.preregistration:
         stamped.attrs["preregistration"] = folder.preregistration.sha256
     return stamped.assign_attrs(reruns="; ".join(f"{event.stage}, {event.outcome}" for event in ended) or "none")
@@ -63,6 +65,7 @@ def with_provenance(
         reruns="none",
         software=", ".join(f"{name} {version(name)}" for name in LIBRARIES[:4]),
         engine=scorer.method,
+        products=scorer.engine.backend.products() if scorer.method == "tree" else "plain",
         engine_note=note,
         numerics=(
             f"{numerics.dtype}, {'no TF32' if numerics.true_float32 else 'reduced-precision products'}, "
