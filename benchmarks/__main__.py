@@ -7,13 +7,15 @@ from pathlib import Path
 import torch
 import transformers
 
-from . import das, heads, patching, surprisal
+from . import das, heads, patching, release, surprisal
+from .timing import processor
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", help=f"time only V4's stage, on a hub id, a folder, or {' or '.join(patching.SHAPES)}")
 parser.add_argument("--heads", action="store_true", help="time only the head map")
 parser.add_argument("--surprisal", action="store_true", help="time only surprisal")
 parser.add_argument("--das", action="store_true", help="time only the DAS map")
+parser.add_argument("--against", metavar="COMMIT", help="time only whole commands, beside those of that commit")
 parser.add_argument("--pairs", type=Path, help="a CausalGym folder for the DAS map")
 parser.add_argument("--items", type=Path, nargs="+", default=[], help="files of sentences for surprisal")
 parser.add_argument("--blocks", type=int, help="fewer blocks for a shape, to fit a small machine")
@@ -21,9 +23,11 @@ parser.add_argument("--device")
 parser.add_argument("--batch-size", type=int)
 parser.add_argument("--tree-only", action="store_true")
 options = parser.parse_args()
-print(f"torch {torch.__version__}, transformers {transformers.__version__}\n")
+print(f"{processor()}; torch {torch.__version__}, transformers {transformers.__version__}\n")
 with tempfile.TemporaryDirectory() as scratch:
-    everything = not (options.model or options.heads or options.das or options.surprisal)
+    everything = not (options.model or options.heads or options.das or options.surprisal or options.against)
+    if options.against:
+        release.measure(options.against, Path(scratch))
     if everything or options.model:
         patching.measure(options.model or "HuggingFaceTB/SmolLM2-135M", options, Path(scratch))
     if everything or options.heads:

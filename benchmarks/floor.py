@@ -4,24 +4,35 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 
 from patchstudy.traces.checkpoint import Checkpoint
 from patchstudy.traces.job import Job, Probe, Prompt
+from patchstudy.traces.shortcuts import onednn
+
+from .timing import Row
+
+SHAPES = [(2048, 2048, 2048), (1024, 1024, 4096)]
 
 
 def matrix_rate(device: str) -> float:
-    """Float32 operations a second: the best of ten large products."""
-    size = 2048 if device == "cpu" else 8192
-    one, other = torch.randn(2, size, size, device=device)
-    times = []
-    for _ in range(10):
-        started = time.perf_counter()
-        torch.nn.functional.linear(one, other)[0, 0].item()
-        times.append(time.perf_counter() - started)
-    return 2 * size**3 / min(times)
+    """Float32 operations a second: the best of many large products, by every path, packed weights included."""
+    rates = []
+    for rows, width, outputs in SHAPES if device == "cpu" else [(8192, 8192, 8192)]:
+        states, weight = torch.randn(rows, width, device=device), torch.randn(outputs, width, device=device)
+        products = [partial(torch.nn.functional.linear, states, weight), partial(torch.mm, weight, states.T)]
+        with suppress(AttributeError, RuntimeError):  # no oneDNN for this torch or device
+            packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)  # noqa: SLF001
+            products += [partial(onednn, states, weight), partial(onednn, states, packed)]
+        for product in products * 10:
+            started = time.perf_counter()
+            product()[0, 0].item()
+            rates.append(2 * rows * width * outputs / (time.perf_counter() - started))
+    return max(rates)
 
 
 def operations(jobs: Sequence[Job], checkpoint: Checkpoint, module: Any) -> float:
@@ -52,3 +63,8 @@ def operations(jobs: Sequence[Job], checkpoint: Checkpoint, module: Any) -> floa
     block = sum(p.numel() for p in module.get_submodule(checkpoint.layout["blocks"])[0].parameters() if p.dim() == 2)
     passes = len(unpatched) * checkpoint.blocks + sum(checkpoint.blocks - 1 - edit[0] for edit, _ in patched)
     return 2.0 * (passes * block + len(reads) * checkpoint.widths["residual"] * checkpoint.vocabulary)
+
+
+def row(jobs: Sequence[Job], checkpoint: Checkpoint, module: Any) -> Row:
+    work, rate = operations(jobs, checkpoint, module), matrix_rate(str(module.device))
+    return Row(work / rate, f"{work / 1e12:.2f} TFLOP at {rate / 1e9:.0f} GFLOP/s")

@@ -105,8 +105,6 @@ def measure(model: str, options: argparse.Namespace, scratch: Path) -> None:
             forwards["TransformerLens"] = peers.with_transformer_lens(checkpoint, layer, device)
         for name, forward in forwards.items():
             compare(name, families[0], partial(peers.score, forward=forward))
-    work = floor.operations([job_for(family) for family in families], checkpoint, backend.module)
-    rate = floor.matrix_rate(device)
-    rows["floor"] = Row(work / rate, f"{work / 1e12:.2f} TFLOP at {rate / 1e9:.0f} GFLOP/s")
+    rows["floor"] = floor.row([job_for(family) for family in families], checkpoint, backend.module)
     print(f"V4's patching stage on {model}, {checkpoint.blocks} blocks; {usage}\n")
     show(rows)

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import platform
+import re
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import torch
 
 from patchstudy.study.measure.models import Model
 from patchstudy.study.measure.options import Options
@@ -27,6 +32,12 @@ class Row(NamedTuple):
     difference: float | None = None  # from the tree's scores
 
 
+def processor() -> str:
+    described = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    named = re.search(r"model name\s*: (.*)", described)
+    return f"{named[1] if named else platform.processor()} with {torch.backends.cpu.get_cpu_capability()}"
+
+
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
     started = time.perf_counter()
     result = work()
@@ -39,7 +50,8 @@ def thrice(work: Callable[[], Any], engine: Engine) -> tuple[Row, Any]:
         engine.backend.stems.clear()
         seconds, result = timed(work)
         runs.append(seconds)
-    return Row(statistics.median(runs), f"all; median of {', '.join(f'{each:.1f}' for each in runs)}"), result
+    times = ", ".join(f"{each:.1f}" for each in runs)
+    return Row(statistics.median(runs), f"all, by {engine.backend.products()} products; median of {times}"), result
 
 
 def saving_scorer(
