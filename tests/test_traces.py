@@ -224,5 +224,5 @@ open("out", "wb").write(pickle.dumps(run(nnsight.NNsight(module), *arguments)[0]
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     [there] = plan.scores(pickle.loads(Path("out").read_bytes()))
-    [[here]] = engine.score([Job((query,), stem=1)], "tree")
+    [here] = plan.scores(engine.backend.call(kernel.run_tree, *arguments)[0])  # with no shortcuts, as on a server
     assert there.totals == pytest.approx(here.totals, abs=1e-6)

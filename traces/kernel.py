@@ -124,11 +124,16 @@ def run_lesson(
     leaves = {number: basis.detach().requires_grad_() for number, basis in bases.items()}
     memory: dict[str, Any] = (trunk or {"states": {}}) | {"bases": leaves, "pooled": [], "forwards": len(plan)}
     results = [_trace(model, _lesson, layout, forward, how, memory) for forward, how in plan]
-    tokens = torch.tensor([token for forward, _ in plan for _, token in forward["reads"]["targets"]])
-    losses = torch.nn.functional.cross_entropy(memory["logits"], tokens.to(memory["logits"].device), reduction="none")
-    for out, own in zip(results, losses.split([len(pooled) for pooled in memory["pooled"]]), strict=True):
-        out["logp"] = (-own).tolist()
-    return results, dict(zip(leaves, torch.autograd.grad(losses.sum(), [*leaves.values()]), strict=True))
+    tokens = [token for forward, _ in plan for _, token in forward["reads"]["targets"]]
+    # Cross-entropy's gradient in the logits, written out: autograd's own takes four more passes over the vocabulary.
+    logp, targets = memory["logits"].detach()[0], (range(len(tokens)), tokens)
+    torch.log_softmax(logp, -1, out=logp)
+    for out, own in zip(results, logp[targets].split([len(pooled) for pooled in memory["pooled"]]), strict=True):
+        out["logp"] = own.tolist()
+    slope = logp.exp_()
+    slope[targets] -= 1
+    gradients = torch.autograd.grad(memory["logits"], [*leaves.values()], slope[None])
+    return results, dict(zip(leaves, gradients, strict=True))
 
 
 def _may_trim(model: Any, layout: dict[str, Any], forwards: list[Forward]) -> bool:
@@ -180,7 +185,7 @@ def _lesson(model: Any, layout: dict, forward: Forward, how: Branching | None, m
         head.skip(memory["pooled"][-1][None, :, :1].clone())
         return
     head.input = torch.cat(memory["pooled"])[None]
-    memory["logits"] = model.output.logits[0].float()
+    memory["logits"] = model.output.logits.float()
 
 
 def _tree_blocks(model: Any, layout: dict, forward: Forward, how: Branching, memory: dict, out: dict) -> None:
