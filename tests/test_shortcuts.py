@@ -35,8 +35,8 @@ def test_onednn_agrees_with_hooks_and_is_recorded(model, monkeypatch, name):
 def test_onednns_gradient_is_the_plain_one():
     rows, weight, bias, outer = (torch.randn(shape) for shape in [(2, 5, 8), (7, 8), (7,), (2, 5, 7)])
     rows.requires_grad_()
-    found = [torch.autograd.grad(each(rows, weight, bias), rows, outer) for each in shortcuts.PRODUCTS.values()]
-    torch.testing.assert_close(*found)
+    doubled = [product(rows, weight, bias).mul_(2) for product in shortcuts.PRODUCTS.values()]  # as some models write
+    torch.testing.assert_close(*(torch.autograd.grad(each, rows, outer) for each in doubled))
 
 
 def test_a_wrong_product_is_caught_by_the_literal_engine(model, monkeypatch):

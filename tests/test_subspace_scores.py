@@ -142,6 +142,7 @@ def test_das_is_a_plain_training_loop_and_so_is_its_control(model):
 def test_the_gradient_at_each_component_of_each_architecture_is_that_of_plain_hooks(model, name, monkeypatch):
     """Alone and together, with answers of one token and of two, in several lessons."""
     monkeypatch.setattr(das, "LESSON_SIZE", 700)
+    monkeypatch.setenv("PATCHSTUDY_PRODUCTS", "onednn")  # the other tests of DAS take the plain ones
     folder = model(name.split(",")[0])
     checkpoint, hooked = read_checkpoint(resolve(str(folder))), reference.Hooked(folder)
     one, other = Prompt.of((2, 20, 30, 40, 50, 60, 70, 80, 90, 91)), Prompt.of((2, 21, 32, 42, 52, 62))

@@ -41,7 +41,10 @@ class _Onednn(torch.autograd.Function):
 
 
 def onednn(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    return _Onednn.apply(rows, weight, bias) if rows.numel() else functional.linear(rows, weight, bias)
+    if not rows.numel():
+        return functional.linear(rows, weight, bias)
+    # Reshaped out here, since autograd forbids writing in place to a view that a Function has made.
+    return _Onednn.apply(rows.reshape(-1, rows.shape[-1]), weight, bias).view(*rows.shape[:-1], -1)
 
 
 PRODUCTS: dict[str, Callable[..., torch.Tensor]] = {"plain": functional.linear, "onednn": onednn}
