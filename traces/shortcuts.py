@@ -37,7 +37,7 @@ class _Onednn(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return gradient @ ctx.weight, None, None
+        return onednn(gradient, ctx.weight.T), None, None
 
 
 def onednn(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
