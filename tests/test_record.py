@@ -16,7 +16,21 @@ import xarray as xr
 import tiny
 from patchstudy import analysis
 from patchstudy.study.record import source
-from support import REHEARSAL, V4, edit, events, load, ok, outcomes, refused, small_study, stored_runs, write
+from support import (
+    REHEARSAL,
+    V4,
+    edit,
+    events,
+    fail_on_call,
+    load,
+    ok,
+    outcomes,
+    refused,
+    small_study,
+    stored_runs,
+    throw,
+    write,
+)
 
 
 @pytest.mark.parametrize(
@@ -92,6 +106,20 @@ def test_a_key_and_a_host_that_an_error_repeats_stay_out_of_the_run(monkeypatch,
     ok("report", "run")
     stored = b"".join(path.read_bytes() for path in Path("run").rglob("*.*"))
     assert b"ndif_secret" not in stored and b"127.0.0.1" not in stored
+
+
+@pytest.mark.parametrize(
+    ("said", "outcome"),
+    [("timed out waiting for the runner socket", "server lost"), ("the job timed out", "job timed out")],
+)
+def test_a_smaller_batch_is_advised_only_where_the_job_itself_ran_too_long(monkeypatch, said, outcome):
+    from nnsight.intervention.backends.remote import RemoteError
+
+    from patchstudy.traces import kernel
+
+    fail_on_call(monkeypatch, kernel, "on_server", [1], throw(RemoteError(said)))
+    message = refused("dev-gate", "--run", "run", "--model", "rehearsal", "--remote")
+    assert outcomes("run") == [outcome] and ("--batch-size" in message) == (outcome == "job timed out")
 
 
 def change(run, name, value, **cell):
@@ -183,6 +211,7 @@ def test_a_gated_or_mistyped_model_gets_one_message(tmp_path, flags, words):
         (2, "surprisal"),
         ("2-lists", "surprisal"),
         ("2-lists", "registered"),
+        ("2-subspaces", "das"),
     ],
 )
 def test_a_stored_run_opens_whole(version, name):

@@ -23,6 +23,8 @@ _AGAIN = "Finished jobs are saved, and the same command continues."
 _FAILURES = [
     (r"api.?key|unauthorized|\b40[13] forbidden", "key rejected",
      "The NDIF server rejected your key. Set NDIF_API_KEY to a valid one."),
+    (r"runner (socket|process)", "server lost",
+     f"The NDIF server could not start a sandbox for the job, as when it is overloaded. {_AGAIN}"),
     (r"timed? ?out|execution.{0,20}exceed", "job timed out",
      f"A job ran past the server's time limit. Lower --batch-size. {_AGAIN}"),
     (r"out of memory", "server out of memory",
