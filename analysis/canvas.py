@@ -159,10 +159,13 @@ def _usual_reach(sample: np.ndarray) -> float:
     return abs(sample[(sample >= low - 3 * (high - low)) & (sample <= high + 3 * (high - low))]).max(initial=0)
 
 
-def heat(axis: Axes, means: xr.DataArray, across: Any, limit: float) -> Any:
+def _heat(axis: Axes, means: xr.DataArray, limit: float) -> Any:
     """Rows by blocks, on a diverging scale about zero."""
     rows, count = means.dims[0], means.shape[0]
-    image = axis.pcolormesh(across, np.arange(count), means, cmap="RdBu_r", vmin=-limit, vmax=limit)
+    # Edges, since matplotlib gives a lone centre no width, and stretches cells over the blocks that are left out.
+    edges = np.arange(means["layer"].values.min(), means["layer"].values.max() + 2)
+    cells = means.reindex(layer=edges[:-1])
+    image = axis.pcolormesh(edges - 0.5, np.arange(count + 1) - 0.5, cells, cmap="RdBu_r", vmin=-limit, vmax=limit)
     every = -(-count // 12)
     axis.set_yticks(range(0, count, every), labels(means[rows].values[::every], 16))
     axis.set(ylabel=rows, ylim=(count - 0.5, -0.5))
@@ -176,9 +179,9 @@ def heatmaps(dataset: xr.Dataset, means: xr.DataArray, title: str, ax: Where, si
     canvas = Canvas(dataset, ax, size, panels.sizes["panel"], (3, min(0.17 * means.sizes[rows], 2.4) + 0.85))
     for index, axis in enumerate(canvas.axes):
         own = panels.isel(panel=index).transpose(rows, "layer")
-        image = heat(axis, own, own["layer"], float(abs(means).max()) or 1.0)
+        image = _heat(axis, own, float(abs(means).max()) or 1.0)
         axis.set_title(labels([" at ".join(own["panel"].item())], canvas.letters - 12)[0])
         axis.set_xlabel(f"block ({what_is_patched(dataset)}{' patched' * ('subspace' not in dataset.attrs)})")
-        axis.locator_params(axis="x", integer=True)
+        axis.locator_params(axis="x", integer=True, min_n_ticks=1)
     canvas.colorbar(image, title)
     return canvas.done()

@@ -38,6 +38,18 @@ def test_every_figure_fits_a_column_in_8_point_text_and_draws_in_given_axes(conf
     assert dict(matplotlib.rcParams) == settings
 
 
+@pytest.mark.parametrize("kept", [{"region": [0]}, {"layer": [1]}, {"layer": [3, 0, 2]}])
+def test_a_map_of_one_region_or_of_some_blocks_fills_each_cell_and_no_other(paired, kept):
+    whole = load(paired, "map")
+    part = whole.assign(effect_mean=whole["effect_mean"] * 0 + 1).isel(kept)
+    figure, image = figures.map_heatmaps(part), io.BytesIO()
+    figure.savefig(image, format="rgba", dpi=figure.dpi)
+    pixels = np.frombuffer(image.getvalue(), np.uint8).reshape(-1, int(figure.bbox.width), 4)[::-1]
+    for block in range(part["layer"].values.min(), part["layer"].values.max() + 1):
+        for x, y in figure.axes[0].transData.transform([(block - 0.4, -0.3), (block + 0.4, 0.3)]).astype(int):
+            assert (pixels[y, x, 1] < 50) == (block in part["layer"].values)  # the scale's dark red
+
+
 def test_a_size_may_have_a_height_and_axes_must_suit_the_panels(confirmed):
     patching, axes = load(confirmed, "confirmation"), Figure().subplots(1, 3)
     assert figures.forest(patching, size=(4, 5)).get_size_inches().tolist() == [4, 5]
