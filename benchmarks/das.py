@@ -124,6 +124,7 @@ def measure(options: argparse.Namespace, scratch: Path) -> None:
         seconds = sum(timed(partial(one_site, *site))[0] for site in sample) * folds * len(regions)
         rows[f"one site at a time, by {name}"] = Row(seconds, f"{len(sample)} of {sites} sites")
     overall = found["effect_mean"].sel(estimate="cross", contrast="overall").max("region").mean().item()
-    print(f"A DAS map of {sites} sites on {PYTHIA}, in {peak:.2f} GB at most; {backend.hardware()}")
+    memory = f", in {peak:.2f} GB at most" if options.das else ""  # else the peak may be an earlier benchmark's
+    print(f"A DAS map of {sites} sites on {PYTHIA}{memory}; {backend.hardware()}")
     print(f"The best region of each block gives {overall:.2f} nats on average.\n")
     show(rows)
