@@ -132,7 +132,7 @@ def numerical_checks(dataset: xr.Dataset, **more: tuple[float, float]) -> Table:
         "identity": "identity patch (nats)",
         "causal_prefix": "causal prefix (logits)",
         "engines": "tree against literal engine (nats)",
-        "states": "the same, in states and norms (relative)",
+        "states": "tree against literal states and norms (relative)",
     }
     checks = {}
     for check, key in CHECKS.items():

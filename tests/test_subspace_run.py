@@ -53,6 +53,15 @@ def test_the_subspace_is_hashed_before_any_score_and_cannot_change(gate, monkeyp
     assert "subspace" not in study.explore(run)["exploration"].attrs
 
 
+def test_a_check_that_compared_nothing_is_not_reported_as_passed(gate):
+    run = study.explore(gate(), site="subject@1", subspace="mean")
+    applied = {
+        name: [run[name].attrs[check] >= 0 for check in ("engine_difference", "state_difference")]
+        for name in run.results
+    }
+    assert applied == {"development": [True, False], "subspace": [False, True], "exploration": [True, True]}
+
+
 def test_another_subspace_at_the_same_site_is_a_second_look(gate):
     def stamp(name, *flags):
         ok("confirm", "--run", gate(name), "--site", "subject@1", *flags)

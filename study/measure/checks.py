@@ -47,7 +47,7 @@ class Checks:
         sample, moved = crosscheck.sample(packed, self.engine.checkpoint.blocks, seed=0)
         literal = dict(zip(sample.queries, self.engine.score([sample], "literal")[0], strict=True))
         self.within(literal, "literal")
-        for check in _MEASURES:
+        for check in _that_apply(literal):
             self._hold(check, _gap(check, packed, literal), lambda check=check: self._remeasure(check, packed, literal))  # type: ignore[misc]
         return moved
 
@@ -83,6 +83,16 @@ class Checks:
             f"{_CAUSES[check]} by {error:.2g}, past the tolerance of {tolerance:g}. "
             f"These scores cannot be trusted, so no result was written. {remedy}, and report this."
         )
+
+
+def _that_apply(sample: Answers) -> list[str]:
+    """A check with nothing to compare must not be reported as passed."""
+    scores = sample.values()
+    applies = {
+        "engines": any(own.candidates or own.probes or own.survey or own.summary for own in scores),
+        "states": any(own.norms or own.states or own.summary for own in scores),
+    }
+    return [check for check in _MEASURES if applies[check]]
 
 
 def _gap(check: str, one: Answers, sample: Answers) -> float:

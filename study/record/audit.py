@@ -64,7 +64,9 @@ def _result(folder: RunFolder, name: str) -> list[str]:
     for check, key in CHECKS.items():
         if key in attrs and attrs.get(f"{key}_float64", attrs[key]) > attrs[f"tolerance_{check}"]:
             problems.append(f"{key} is past its tolerance")
-    if attrs["engine"] == "tree" and not attrs["engine_difference"] >= 0:
+    # A mean direction's fit reads only states.
+    across = "state_difference" if attrs.get("result") == "subspace" else "engine_difference"
+    if attrs["engine"] == "tree" and not attrs[across] >= 0:
         problems.append("the tree engine was not cross-checked")
     return [f"{name}.nc: {problem}" for problem in problems]
 
