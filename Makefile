@@ -18,7 +18,7 @@ flags = $(strip $(models) $(call flag,--study,STUDY) $(call flag,--pairs,PAIRS))
 folder = $(call quote,$(or $(call given,RUN),runs/latest))
 
 .NOTPARALLEL:
-.PHONY: help install register dev-gate panel address surprisal check confirm explore map report audit export notebook \
+.PHONY: help install chain register dev-gate panel address surprisal check confirm explore map report audit export notebook \
 	agreement demo rehearse test test-slow lint test-remote test-gpu bench
 
 help:
@@ -46,31 +46,28 @@ install: .venv/.installed
 	$(PIP) --editable '.[$*]'
 	@touch $@
 
-register dev-gate panel address surprisal: install
-	@$(PATCHSTUDY) $@ $(flags)
+# Each target's commands. Those of all the targets that are asked for form one chain, which keeps to its own run.
+STAGES := register dev-gate panel address surprisal check confirm explore map
+READERS := report audit export
+TARGETS := $(STAGES) $(READERS) agreement demo rehearse
+asked = $(filter $(TARGETS),$(MAKECMDGOALS))
+agreement = dev-gate --study agreement $(flags) --then map $(where) --then confirm $(where) --then report
+demo = dev-gate $(if $(call given,MODEL),,--model $(SMALL)) $(flags) --then explore $(where) --then report
+rehearse = dev-gate --model rehearsal $(where) --then confirm $(where)
+commands = $(if $(filter $(1),$(STAGES)),$(1) $(flags),$(if $(filter $(1),$(READERS)),$(1) $(folder) $(ARGS),$($(1))))
 
-check confirm explore map: install
-	@$(PATCHSTUDY) $@ $(flags)
+$(TARGETS): chain
+	@:
 
-report audit export: install
-	@$(PATCHSTUDY) $@ $(folder) $(ARGS)
+chain: install
+	@$(PATCHSTUDY) $(call commands,$(firstword $(asked))) \
+		$(foreach target,$(wordlist 2,99,$(asked)),--then $(call commands,$(target)))
 
 # A copy, so that your edits and outputs stay out of the repository.
 notebook: .venv/.with-notebook
 	@mkdir -p runs
 	@test -e runs/results.ipynb || cp docs/results.ipynb runs/results.ipynb
 	PATCHSTUDY_RUN=$(folder) PATCHSTUDY_HOME="$$PWD" $(BIN)/jupyter lab runs/results.ipynb $(ARGS)
-
-agreement: install
-	@$(PATCHSTUDY) dev-gate --study agreement $(flags) \
-		--then map $(where) --then confirm $(where) --then report $(folder)
-
-demo: install
-	@$(PATCHSTUDY) dev-gate $(if $(call given,MODEL),,--model $(SMALL)) $(flags) \
-		--then explore $(where) --then report $(folder)
-
-rehearse: install
-	@$(PATCHSTUDY) dev-gate --model rehearsal $(where) --then confirm $(where)
 
 test: lint
 	$(PYTEST) -m 'not slow' $(ARGS)

@@ -57,8 +57,8 @@ def main_first(run: Run) -> list[str]:
     return sorted(run.results, key=lambda name: name != main)
 
 
-def answer(run: Run, damage: Sequence[str] = ()) -> Answer:
-    """`damage` is what the run's hashes show to have changed."""
+def answer(run: Run, damage: Sequence[str] = (), outdated: Sequence[str] = ()) -> Answer:
+    """`damage` is what the run's hashes show to have changed. `outdated` warns of rules that have changed since."""
     frozen, name = run.registration, main_result(run)
     warnings = [f"{problem}. Trust nothing here until `patchstudy audit` passes." for problem in damage]
     if "unfinished" in run.state:
@@ -75,6 +75,7 @@ def answer(run: Run, damage: Sequence[str] = ()) -> Answer:
         stamp, why, finding = *_stamp(run, name), result_type(dataset).finding(dataset)
         warnings += [*_of_the_gate(run, name), *_notices(dataset), *finding.warnings]
         lines += [f"Rerun after unfinished attempts: {dataset.attrs['reruns']}"] * (dataset.attrs["reruns"] != "none")
+    lines = [*lines, *outdated]
     if stamps.DRY_RUN in lines:
         stamp, why = f"{stamp} (a rehearsal)", f"A rehearsal is a dry run, and no evidence about language models. {why}"
     if damage:
@@ -114,7 +115,7 @@ def _stamp(run: Run, name: str) -> tuple[str, str]:
 
 
 def _notices(dataset: xr.Dataset) -> Iterator[str]:
-    latest = dataset.isel(model=[-1]) if "passed" in dataset else dataset  # of a ladder, only the last gate
+    latest = dataset.isel(model=[-1]) if "passed" in dataset.data_vars else dataset  # of a ladder, only the last gate
     parts = result_type(dataset).sections(latest, False)
     return (part.text.removeprefix("Warning: ") for part in parts if isinstance(part, Notice))
 

@@ -56,11 +56,11 @@ def by_run(combined: xr.Dataset) -> Iterator[tuple[str, xr.Dataset]]:
 
 def estimates(dataset: xr.Dataset) -> xr.Dataset | None:
     """`effect_mean` and its interval by estimate and contrast, which for surprisal are the garden-path costs."""
-    if "cost_mean" in dataset:
+    if "cost_mean" in dataset.data_vars:
         names = {name.replace("effect", "cost"): name for name in _EFFECT}
         costs = dataset[[*names]].sel(offset=0, drop=True).rename(names | {"construction": "contrast"})
         return costs.expand_dims(estimate=["cost"])
-    if "effect_mean" not in dataset:
+    if "effect_mean" not in dataset.data_vars:
         return None
     return dataset[_EFFECT].sel(estimate=dataset["estimate"].isin(["cross", "random", "cost"]))
 

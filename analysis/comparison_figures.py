@@ -37,7 +37,7 @@ def runs_forest(combined: xr.Dataset, *, ax: Where = None, size: Size = None) ->
 
 def maps_by_depth(combined: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
     """A line for each run, from its first block at 0 to its last at 1, with a panel for each region or arm."""
-    if "retention" in combined:
+    if "retention" in combined.data_vars:
         names, panel, label = ("retention", "retention_low", "retention_high"), "arm", "answer kept (share)"
     else:
         combined = combined.sel(estimate="cross") if "estimate" in combined.dims else combined

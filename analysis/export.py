@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 import xarray as xr
 
-from . import provenance, stamps
+from . import columns, provenance, stamps
 from .answer import Answer, answer, main_first
 from .markup import latex, markdown
 from .results import describe, result_type
@@ -19,11 +19,16 @@ _PAGE_HEIGHT = 9  # inches
 
 
 def files(
-    run: Run, figure_format: str, widths: tuple[float, float], damage: Sequence[str], bits: bool
+    run: Run,
+    figure_format: str,
+    widths: tuple[float, float],
+    damage: Sequence[str],
+    outdated: Sequence[str],
+    bits: bool,
 ) -> Iterator[tuple[str, bytes]]:
     """The name and content of each exported file. `widths` are those of one column and of two."""
     parts = {name: [*describe(run[name], full=True)] for name in run.results}
-    first = answer(run, damage)
+    first = answer(run, damage, outdated)
     yield "results.md", markdown(_results(run, first), "Results").encode()
     yield "methods.md", markdown(_methods(run, parts, damage), "Methods").encode()
     for name in run.results:
@@ -86,10 +91,17 @@ def _is_checks(part: Part) -> bool:
 
 
 def _tidy(values: xr.DataArray) -> pd.DataFrame:
+    """A row for each cell, with its pair's family, construction and the user's columns."""
     table = frame(values, *map(str, values.dims)).dropna()
-    beside = [name for name, own in values.coords.items() if own.dims == ("pair",) and name != "pair"]
-    names = {name: f"column_{name}" if name in table else name for name in beside}
-    return table.assign(**{str(new): table["pair"].map(values[name].to_series()) for name, new in names.items()})
+    if "pair" not in values.dims:
+        return table
+    users = columns.users(values)
+    names = {name: name for name in ("family", "construction") if name in values.coords}
+    bare = [name.removeprefix(columns.PREFIX) for name in users]
+    names |= zip(users, columns.free_names(bare, {*table, *names, *stamps.SHOWN}), strict=True)
+    for name, title in names.items():
+        table[title] = table["pair"].map(values[name].to_series())
+    return table
 
 
 def _csv(table: pd.DataFrame, stamp: dict[str, str]) -> bytes:
@@ -98,5 +110,6 @@ def _csv(table: pd.DataFrame, stamp: dict[str, str]) -> bytes:
         return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
     table = table.assign(**{key: value for key, value in stamp.items() if key not in table})
-    texts = {name: table[name].map(inert) for name in table.select_dtypes(exclude=["number", "bool"])}
-    return table.assign(**texts).rename(columns=inert).to_csv(index=False).encode()
+    for name in table.select_dtypes(exclude=["number", "bool"]):
+        table[name] = table[name].map(inert)
+    return table.rename(columns=inert).to_csv(index=False).encode()

@@ -27,6 +27,9 @@ _LATEX = {c: "\\" + c for c in "#$%&_{}"} | {
     "±": r"$\pm$",
     "→": r"$\to$",
     "×": r"$\times$",
+    "·": r"$\cdot$",
+    "↵": r"$\hookleftarrow$",
+    "⇥": r"$\mapsto$",
     "\n": "; ",
 }
 _ACCENTS = "\u0300\u0301\u0302\u0303\u0308\u030a\u030c"  # that every TeX engine and font encoding can set

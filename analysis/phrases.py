@@ -9,11 +9,18 @@ import numpy as np
 import xarray as xr
 
 PEAK = "A peak picked from many cells overstates its effect, and its interval makes no allowance for the search."
+SPACES = "· is a space, ↵ a line break and ⇥ a tab."
 
 
 def listed(items: Sequence[str], most: int = 4) -> str:
     shown = [*items] if len(items) <= most else [*items[: most - 1], f"{len(items) - most + 1} more"]
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
+def with_spaces_shown(text: str) -> str:
+    """As `SPACES` explains. Any other character that cannot be seen is spelt as Python spells it."""
+    text = text.translate(str.maketrans(" \n\t", "·↵⇥"))
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def numbers(*values: float) -> list[str]:

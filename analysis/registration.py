@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from .history import now
 
-FORMAT_VERSION = 2  # of a run folder
+FORMAT_VERSION = 3  # of a run folder
 RESULT_FORMAT_VERSION = 1  # of a result file
 
 

@@ -21,7 +21,7 @@ from .sections import TWO_COLUMNS, Heading, Notice, Part, Plot
 _MAIN_WIDTH = 4.2  # inches, at which a figure's text is still legible on a phone
 
 
-def render(run: Run, damage: Sequence[str] = ()) -> str:
+def render(run: Run, damage: Sequence[str] = (), outdated: Sequence[str] = ()) -> str:
     chapters = []
     for name in main_first(run):
         chapters.append(list(describe(run[name], full=True)))
@@ -30,7 +30,7 @@ def render(run: Run, damage: Sequence[str] = ()) -> str:
     if study := provenance.study(run.registration):
         chapters.append(study)
     chapters.append([Heading(f"History and record: {run.state}"), *provenance.record(run)])
-    return page(answer(run, damage), [], chapters)
+    return page(answer(run, damage, outdated), [], chapters)
 
 
 def page(first: Answer, unfolded: Sequence[Part], chapters: Sequence[Sequence[Part]]) -> str:

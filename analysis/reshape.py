@@ -11,6 +11,7 @@ import pandas as pd
 import xarray as xr
 
 from .cells import ResultError
+from .columns import prefixed, unprefixed
 from .runs import Run
 
 
@@ -66,7 +67,7 @@ def combine(runs: Iterable[Run | str | Path], result: str | None = None) -> xr.D
     datasets = [_result(run, result) for run in opened]
     if len(types := dict.fromkeys(dataset.attrs["result"] for dataset in datasets)) > 1:
         raise ResultError(f"These are different types of result ({', '.join(types)}). Name one with result=.")
-    return along_runs(datasets, names_of(opened))
+    return unprefixed(along_runs([*map(prefixed, datasets)], names_of(opened)))
 
 
 def names_of(runs: Sequence[Run]) -> list[str]:

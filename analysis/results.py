@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pandas as pd
 import xarray as xr
 
-from . import hypotheses, subspaces
+from . import columns, hypotheses, subspaces
 from .address import findings as address_findings
 from .address import sections as address_sections
 from .address import summary as address_summary
@@ -104,4 +104,6 @@ def contrasts(dataset: xr.Dataset) -> xr.Dataset:
 
     Minimal pairs also get the share recovered and the interchange accuracy.
     """
-    return pair_effects.contrasts(dataset) if "pair" in dataset.dims else v4_contrasts.contrasts(dataset)
+    if "pair" in dataset.dims:
+        return pair_effects.contrasts(columns.prefixed(dataset))
+    return v4_contrasts.contrasts(dataset)

@@ -19,6 +19,7 @@ from .stamps import evidence
 from .surprisal import upgrade
 
 RECORD, HISTORY, PREREGISTRATION = "record.json", "history.jsonl", "preregistration.md"
+_UPGRADES = {"address": with_t1_relabelled, "surprisal": upgrade.whole}  # by the type of result
 
 
 def sha256(data: bytes) -> str:
@@ -84,7 +85,8 @@ class Run:
         if key not in self._loaded:
             try:
                 stored = xr.load_dataset(self.path / f"{name}.nc", engine="netcdf4")
-                self._loaded[key] = upgrade.whole(with_t1_relabelled(stored))
+                upgraded = _UPGRADES.get(stored.attrs.get("result", ""))
+                self._loaded[key] = upgraded(stored) if upgraded else stored
             except (OSError, ValueError, RuntimeError, KeyError, IndexError):
                 raise self._damaged(f"{name}.nc") from None
         return self._loaded[key]

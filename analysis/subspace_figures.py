@@ -69,7 +69,7 @@ def projections(patching: xr.Dataset, *, ax: Where = None, size: Size = None) ->
     canvas = Canvas(patching, ax, size, values.sizes["site"], (3, 0.45 * len(strata) + 0.8), sharey=True)
     conditions = sorted(values["condition"].values)
     for axis, own in zip(canvas.axes, values.transpose("site", ...), strict=True):
-        if "turned" in patching:
+        if "turned" in patching.data_vars:
             own = xr.where(patching["turned"], own.roll(condition=1), own)
         for index, condition in enumerate(conditions):
             points = own.sel(condition=condition)

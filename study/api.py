@@ -28,8 +28,8 @@ from .pairs import kind as minimal_pairs
 from .pairs.design import BUILT_IN, TABLE
 from .pairs.kind import PAIRS
 from .record import audit as auditing
+from .record import changes, driver, gated, lineage, preregistration, start
 from .record import check as checking
-from .record import driver, gated, lineage, preregistration, start
 from .record import panel as panels
 from .surprisal import kind as surprisal
 from .surprisal.items import COLUMN_FLAGS
@@ -39,6 +39,7 @@ AnyRun = Run | Place
 Inches = Annotated[float, Field(ge=2.8, le=20)]
 Window = Annotated[int, Field(ge=2)]
 Method = Literal["mean", "das", "none"]
+Text = Literal["exact", "words"]
 COMPARISON = Path("comparison")
 
 
@@ -76,11 +77,12 @@ def check(
     pairs: Place | None = None,
     construction: str | Sequence[str] | None = None,
     chat: bool | None = None,
+    text: Text | None = None,
     **options: Any,
 ) -> Findings:
     """Show the prompts, their alignment, the memory needed and the stamp to expect, without weights."""
     files = lookup.gated_files(families, demonstrations, pairs) | {"facts.csv": facts, "wordings.txt": wordings}
-    request = lookup.request(run, model, study, options, files, lookup.gated_choices(chat, construction))
+    request = lookup.request(run, model, study, options, files, lookup.gated_choices(chat, construction, text))
     kind = lookup.existing(request) or kind_for(request.study, ADDRESS if facts or wordings else PAIRS if pairs else V4)
     return Findings(checking.check(kind, request))
 
@@ -96,12 +98,13 @@ def register(
     pairs: Place | None = None,
     construction: str | Sequence[str] | None = None,
     chat: bool | None = None,
+    text: Text | None = None,
     latest: bool = False,
     **options: Any,
 ) -> Run:
     """Freeze a study with no inference, and write its preregistration.md. `dev_gate(run)` goes on from there."""
     files = lookup.gated_files(families, demonstrations, pairs)
-    request = lookup.request(run, model, study, options, files, lookup.gated_choices(chat, construction))
+    request = lookup.request(run, model, study, options, files, lookup.gated_choices(chat, construction, text))
     return preregistration.register(start.look_up(lookup.with_a_gate(request), request))
 
 
@@ -116,12 +119,13 @@ def dev_gate(
     pairs: Place | None = None,
     construction: str | Sequence[str] | None = None,
     chat: bool | None = None,
+    text: Text | None = None,
     latest: bool = False,
     **options: Any,
 ) -> Run:
     """Freeze a study, and gate each model on its development families. A failed gate is a result, not an error."""
     files = lookup.gated_files(families, demonstrations, pairs)
-    request = lookup.request(run, model, study, options, files, lookup.gated_choices(chat, construction))
+    request = lookup.request(run, model, study, options, files, lookup.gated_choices(chat, construction, text))
     return driver.first_stage(start.begin(lookup.with_a_gate(request), request))
 
 
@@ -136,6 +140,7 @@ def panel(
     pairs: Place | None = None,
     construction: str | Sequence[str] | None = None,
     chat: bool | None = None,
+    text: Text | None = None,
     map: bool = False,
     register_only: bool = False,
     out: Place = COMPARISON,
@@ -143,7 +148,7 @@ def panel(
 ) -> list[Run]:
     """Register a run for each model; then gate each, confirm those that pass, and compare them all in `out`."""
     files, out = lookup.gated_files(families, demonstrations, pairs), outputs.for_comparison(path(out))
-    request = lookup.request(run, model, study, options, files, lookup.gated_choices(chat, construction))
+    request = lookup.request(run, model, study, options, files, lookup.gated_choices(chat, construction, text))
     kind = lookup.with_a_gate(request)
     requests = panels.register(kind, request)
     runs = [each.run for each in requests if each.run]
@@ -227,17 +232,19 @@ def patch(
     seed: int | None = None,
     construction: str | Sequence[str] | None = None,
     chat: bool | None = None,
+    text: Text | None = None,
     **options: Any,
 ) -> xr.Dataset:
     """Patch these sites together in every pair, with controls. Exploratory: nothing is saved or remembered.
 
     `pairs` is a table's path, a CausalGym folder, a DataFrame, or a list with a dict for each pair.
     """
-    request = calls.request(None, model, None, options, choices=lookup.gated_choices(chat, construction))
+    request = calls.request(None, model, None, options, choices=lookup.gated_choices(chat, construction, text))
     if len(request.models) != 1:
         raise Refusal("patch takes one model: a hub id, a folder, or what load_model gave.")
     table = PAIRS.read(path(pairs)) if isinstance(pairs, str | os.PathLike) else minimal_pairs.table_of(pairs)
-    design = PAIRS.parse(PAIRS.gather() | {TABLE: table}, PAIRS.settled(request.choices)).at_sites(several(sites))
+    choices = PAIRS.settled(PAIRS.implied({TABLE: table}) | request.choices)
+    design = PAIRS.parse(PAIRS.gather() | {TABLE: table}, choices).at_sites(several(sites))
     design = design.within(lookup.subspace(subspace, rank, fit_on, seed))
     return driver.unrecorded(design, minimal_pairs.patch(design), Model.named(request.models[0]), request.options)
 
@@ -272,7 +279,7 @@ def run_surprisal(
     bos: bool | None = None,
     ambiguous: str | None = None,
     unambiguous: str | None = None,
-    critical_region: int | None = None,
+    critical_region: int | str | None = None,
     patch: NonNegativeInt | Sequence[NonNegativeInt] | None = None,
     map: bool = False,
     words_before: PositiveInt | Sequence[PositiveInt] | None = None,
@@ -283,6 +290,7 @@ def run_surprisal(
     region_column: str | Sequence[str] | None = None,
     window: Window | None = None,
     stride: PositiveInt | None = None,
+    text: Text | None = None,
     latest: bool = False,
     **options: Any,
 ) -> Run:
@@ -292,10 +300,11 @@ def run_surprisal(
         "leading_space": leading_space,
         "ambiguous": ambiguous,
         "unambiguous": unambiguous,
-        "critical_region": critical_region,
+        "critical_region": int(str(critical_region)) if str(critical_region).isdecimal() else critical_region,
         "lines": lines,
         "window": window,
         "stride": stride,
+        "text": text,
     }
     columns = zip(COLUMN_FLAGS, (sentence_column, word_column, group_column, region_column), strict=True)
     choices = surprisal.with_layout(
@@ -319,11 +328,12 @@ def word_surprisal(
     bos: bool = True,
     window: Window | None = None,
     stride: PositiveInt | None = None,
+    text: Text | None = None,
     bits: bool = False,
     **options: Any,
 ) -> pd.DataFrame:
     """The word table of these sentences or passages, on one model or each of several. Nothing is saved."""
-    choices = {"bos": bos, "leading_space": leading_space, "window": window, "stride": stride}
+    choices = {"bos": bos, "leading_space": leading_space, "window": window, "stride": stride, "text": text}
     request = calls.request(None, model, None, options, choices=choices)
     design = surprisal.of_sentences([sentences] if isinstance(sentences, str) else [*sentences], request.choices)
     if not (models := [Model.named(each) for each in request.models]):
@@ -354,7 +364,8 @@ def amend(run: AnyRun, folder: Place, reason: str) -> Path:
 def report(run: AnyRun = LATEST, *, out: Place | None = None) -> Path:
     """Write a run's report.html in its folder, or in the folder or .html file `out`. Gives its path."""
     folder = lookup.folder(run)
-    return outputs.report(folder, folder.path if out is None else path(out), folder.problems(kind_of(folder)))
+    kind, out = kind_of(folder), folder.path if out is None else path(out)
+    return outputs.report(folder, out, folder.problems(kind), changes.read_otherwise_today(kind, folder))
 
 
 @public
@@ -377,7 +388,8 @@ def export(
     """Write results.md and methods.md, tables as CSV, LaTeX and Markdown, and figures. Gives their paths."""
     folder = lookup.folder(run)
     out = path(out) if out else folder.path / "export"
-    return outputs.export(folder, out, figures, (column_width, text_width), folder.problems(kind_of(folder)), bits)
+    damage, outdated = folder.problems(kind_of(folder)), changes.read_otherwise_today(kind_of(folder), folder)
+    return outputs.export(folder, out, figures, (column_width, text_width), damage, outdated, bits)
 
 
 @public

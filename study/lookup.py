@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from patchstudy.analysis import Run
-from patchstudy.analysis.links import LATEST_GATE
+from patchstudy.analysis.links import LATEST_GATE, is_link_name
 
-from . import calls
+from . import calls, progress
 from .calls import Place, path, several
 from .errors import Refusal
 from .inputs.subspace import Flags
@@ -25,8 +25,9 @@ def gated_files(families: Place | None, demonstrations: Place | None, pairs: Pla
     return {"families.csv": families, "demonstrations.txt": demonstrations, TABLE: pairs}
 
 
-def gated_choices(chat: bool | None, construction: str | Sequence[str] | None) -> dict[str, Any]:
-    return {"chat": chat, "construction": sorted({name.casefold() for name in several(construction)}) or None}
+def gated_choices(chat: bool | None, construction: str | Sequence[str] | None, text: str | None) -> dict[str, Any]:
+    constructions = sorted({name.casefold() for name in several(construction)})
+    return {"chat": chat, "construction": constructions or None, "text": text}
 
 
 def subspace(method: str | None, rank: int | None, fit_on: str | None, seed: int | None) -> Flags:
@@ -58,6 +59,10 @@ def with_a_gate(request: Request) -> Kind[Any]:
 
 def reopen(request: Request) -> Opened[Any]:
     run = folder(request.run or LATEST_GATE)
+    if not request.run or is_link_name(request.run):
+        frozen = run.registration
+        models = ", ".join(model.name for model in frozen.models)
+        progress.note(f"Taking the latest run, {paths.relative(run.path)}: “{frozen.protocol}” on {models}")
     return start.reopen(kind_of(run), run, request)
 
 

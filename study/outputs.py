@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from patchstudy.analysis import ResultError, Run
+from patchstudy.analysis import ResultError, Run, columns
 from patchstudy.analysis.runs import RECORD
 from patchstudy.analysis.sections import ONE_COLUMN, TWO_COLUMNS
 
+from . import owned, progress
 from .errors import Refusal, is_disk_full
 from .record import storage
 from .record.kind import LINEAGE, STUDY_FILE
@@ -31,12 +32,14 @@ def write_study(folder: Path, files: dict[str, bytes]) -> Path:
     return folder
 
 
-def report(run: Run, out: Path, damage: list[str]) -> Path:
+def report(run: Run, out: Path, damage: list[str], outdated: list[str]) -> Path:
     from patchstudy.analysis.report import render
 
     file = out if out.suffix.lower() == ".html" else out / "report.html"
     try:
-        storage.write(file, render(run, damage).encode())
+        page = render(run, damage, outdated).encode()
+        _put_aside_if_older(run, file, own_place=run.path / "report.html")
+        owned.write(file.parent, {file.name: page})
     except OSError as error:
         if is_disk_full(error):
             raise
@@ -45,7 +48,13 @@ def report(run: Run, out: Path, damage: list[str]) -> Path:
 
 
 def export(
-    run: Run, out: Path, figure_format: str, widths: tuple[float, float], damage: list[str], bits: bool
+    run: Run,
+    out: Path,
+    figure_format: str,
+    widths: tuple[float, float],
+    damage: list[str],
+    outdated: list[str],
+    bits: bool,
 ) -> list[Path]:
     from patchstudy.analysis.export import files
 
@@ -53,11 +62,19 @@ def export(
         raise Refusal(f"{', '.join(altered)} changed after the run wrote it. See `patchstudy audit {run.path}`.")
     if not run.results:
         raise Refusal(f"{run.path} has no result yet. Run the same command again to continue it.")
-    written = []
-    for name, data in files(run, figure_format, widths, damage, bits):
-        storage.write(out / name, data)
-        written.append(out / name)
-    return written
+    exported = dict(files(run, figure_format, widths, damage, outdated, bits))
+    _put_aside_if_older(run, out, own_place=run.path / "export")
+    return owned.write(out, exported)
+
+
+def _put_aside_if_older(run: Run, place: Path, own_place: Path) -> None:
+    """Formats 1 and 2 kept no hashes of a run's report or export, so nobody can tell whether those were edited."""
+    if run.registration.format_version >= 3 or place.resolve() != own_place.resolve() or not place.exists():
+        return
+    aside = place.with_stem(f"{place.stem}-earlier")
+    if not owned.is_tracked(place if place.is_dir() else place.parent) and not storage.is_taken(aside):
+        place.rename(aside)
+        progress.note(f"The earlier {place.name} is kept, as {aside}")
 
 
 def compare(runs: Sequence[Run], out: Path) -> Path:
@@ -66,22 +83,24 @@ def compare(runs: Sequence[Run], out: Path) -> Path:
     from patchstudy.analysis.report import page
 
     found = Comparison.of(runs)
-    html = page(found.answer(), [*found.parts()], [*found.chapters()])
-    storage.write_dataset(out / "combined.nc", found.combined)
+    files = {"combined.nc": storage.dataset_bytes(columns.unprefixed(found.combined))}
     for component, maps in found.maps.items():
-        storage.write_dataset(out / f"maps-{component}.nc", maps)
+        files[f"maps-{component}.nc"] = storage.dataset_bytes(maps)
     for stem, plot in found.plots().items():
-        for name, data in figures(stem, plot, "pdf", (ONE_COLUMN, TWO_COLUMNS)):
-            storage.write(out / name, data)
-    storage.write(out / "report.html", html.encode())
+        files.update(figures(stem, plot, "pdf", (ONE_COLUMN, TWO_COLUMNS)))
+    files["report.html"] = page(found.answer(), [*found.parts()], [*found.chapters()]).encode()
+    owned.write(out, files)
     return out / "report.html"
 
 
 def for_comparison(out: Path) -> Path:
+    """Refuses a folder that could not take a comparison, before a panel spends hours on one."""
     if out.is_file() or (out / RECORD).exists():
         raise Refusal(
             f"{out} is a {'file' if out.is_file() else 'run'}. Give the comparison its own folder, with --out."
         )
+    patterns = ("report.html", "combined.nc", "maps-*.nc", "forest.pdf", "forest-one-column.pdf", "map-*-[0-9]*.pdf")
+    owned.require_free(out, [file.name for pattern in patterns for file in out.glob(pattern)])
     return out
 
 

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import tiny
 from patchstudy import study
 from patchstudy.study.inputs.files import TextFile
+from patchstudy.study.inputs.text import Cell, Rule
 from patchstudy.study.pairs import marks
 from patchstudy.study.pairs.design import BUILT_IN
 from patchstudy.study.pairs.kind import PAIRS
@@ -56,11 +57,11 @@ def test_a_table_as_a_spreadsheet_saves_it_reads_the_same(habits, **dialect):
 @given(st.lists(st.tuples(st.text("ab{}:é.", min_size=1, max_size=4), st.booleans()), min_size=1, max_size=6))
 def test_a_region_ends_where_its_text_does(words):
     marked = {index for index, (word, is_marked) in enumerate(words) if is_marked and not {*"{}"} & {*word}}
-    cell = "  ".join(
+    cell = " ".join(
         f"{{R{index}: {word} }}" if index in marked else word.replace("{", "{{").replace("}", "}}")
         for index, (word, _) in enumerate(words)
     )
-    plain, found = [word for word, _ in words], marks.unmark(cell)
+    plain, found = [word for word, _ in words], marks.unmark(Cell(cell), Rule.DEFAULT)
     assert found.text == " ".join(plain)
     assert found.stops == {f"r{index}": len(" ".join(plain[: index + 1])) for index in marked}
 
@@ -75,7 +76,7 @@ def test_a_region_ends_where_its_text_does(words):
 )
 def test_with_no_mark_the_site_is_the_end_of_what_differs(model, base, source, tokens):
     found = study.patch(
-        model(), [{"base": base, "source": source, "base_answer": ".", "source_answer": "was"}], "changed@1"
+        model(), [{"base": base, "source": source, "base_answer": ".", "source_answer": " was"}], "changed@1"
     )
     assert found["site_token"].values.ravel().tolist() == tokens
     assert found["answer"].values.tolist() == [[".", " was"]]
@@ -84,7 +85,7 @@ def test_with_no_mark_the_site_is_the_end_of_what_differs(model, base, source, t
 def test_check_names_every_pair_that_cannot_be_used_and_no_stage_drops_one(model):
     faults = {
         "The {a:guard left,The {a:poet} left,was,the": "unclosed",
-        "The guard,The  guard,was,the": "prompts are identical",
+        "The guard,The guard ,was,the": "prompts are identical",
         "The guard,The poet,was,was": "answers are identical",
         'The guard,"The poet",was,': "no source_answer",
         "The {a:guard},The poet,was,the": "only one of its prompts marks",
@@ -108,8 +109,8 @@ def test_check_names_every_pair_that_cannot_be_used_and_no_stage_drops_one(model
     assert not Path("runs").exists()
 
 
-def test_a_token_across_the_join_is_named(tmp_path):
-    tokenizer = tiny.word_tokenizer(["Go now. Stop?! Wait? then"], r"\?!| ?\w+|\W")
+def test_a_join_that_cannot_be_parted_is_named(tmp_path):
+    tokenizer = tiny.word_tokenizer(["Go now. Stop?! Wait? then"], r"\?!| ?\w+|\W")  # it has no ! by itself
     folder = tiny.save(tiny.build("llama"), tmp_path / "joined", tokenizer)
     with pytest.raises(study.Refusal, match=r"pair 0.*a token spans the join"):
         study.patch(
@@ -122,7 +123,7 @@ def test_a_token_across_the_join_is_named(tmp_path):
     [
         (HEADER + 'a,"Go" he said,x,y,z\n', "goes on after its closing one"),
         (HEADER + 'a,"Go,x,y,z\nb,w,x,y,z\n', "unclosed quotation mark"),
-        (HEADER.replace("\n", ",c,d,e,f,g,h\n") + 'a,w,x,y,z,"so\nb,v,x,y,z,far"\n', "unclosed quotation mark"),
+        (HEADER.replace("\n", ",c\n") + 'a,w,x,y,z,"so\nb,v,x,y,z,far\n', "row 2 has an unclosed quotation mark"),
         (HEADER + "a,When he left, he,x,y,z\n", "more cells than the header"),
         (HEADER + "Key,w,x,y,z\nkey,v,x,y,z\n", "spell them alike"),
         ("split," + HEADER + "dev,a,w,x,y,z\ntest,a,v,x,y,z\n", "one side of the split"),

@@ -261,5 +261,5 @@ def test_two_revisions_of_one_model_make_a_ladder(model, tmp_path, monkeypatch):
 
 
 def test_a_later_format_is_refused_by_name(passed):
-    edit(passed / "record.json", '"format_version": 2', '"format_version": 3')
+    edit(passed / "record.json", '"format_version": 3', '"format_version": 4')
     assert "Upgrade" in refused("report", passed)

@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 import tiny
 from patchstudy import analysis, study
 from patchstudy.analysis.surprisal import predictions
+from patchstudy.study.inputs.text import Rule
 from patchstudy.study.surprisal.kind import SURPRISAL, with_layout
-from patchstudy.study.surprisal.text import joined
+from patchstudy.study.surprisal.text import of_regions
 from support import PAIRS, Page, ok, outside, write
 
 TEXTS = ["The guard left, at last.", 'The poet said "go" again.']
@@ -92,6 +93,7 @@ def test_a_workbook_reads_as_its_table_for_any_kind_of_study(model):
         ("a.csv", "word,zone,item\nThe,1,a\nThe,1,a", "rows 2 and 3 are both word 1 of item a"),
         ("a.csv", "word,zone,item\nThe,1,a\nTotal,1,", "row 3 has no item"),
         ("a.csv", "item,condition,region,content\n1,a,1,A\n1,a,2,b\n2,a,1,A", "item 2, a, needs a row for each"),
+        ("a.csv", "word,item\nThe,A\nguard,a", "spell them alike"),
         ("a.csv", "word,item\nThe,a\nA,b\nguard,a", "do not stand together"),
         ("a.csv", "sentence,id\nThe guard left.,1\n\nSource: ours,", "row 4 looks like a note"),
         ("a.csv", 'id,sentence\n1,"Go," she said.', "goes on after its closing one"),
@@ -100,7 +102,7 @@ def test_a_workbook_reads_as_its_table_for_any_kind_of_study(model):
         ("a.xlsx", "not a workbook", "not an Excel workbook"),
         ("a.txt", "a\n" * 100_001, "limit of 100,000"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_an_unclear_file_is_refused_with_its_cause(name, text, words):
     with pytest.raises(study.Refusal) as refusal:
@@ -144,7 +146,7 @@ def test_the_disambiguator_is_found(one, other, word, compared):
     ],
 )
 def test_regions_join_into_natural_text(text):
-    assert joined(text.split("|"))[0] == text.replace("|", "")
+    assert of_regions([*map(str.strip, text.split("|"))], Rule.DEFAULT).text == text.replace("|", "")
 
 
 def suite(metric="sum", formulas=(), items=6):

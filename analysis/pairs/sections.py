@@ -10,11 +10,12 @@ import xarray as xr
 
 from .. import stamps, subspaces
 from ..intervals import supplementary
-from ..phrases import PEAK, site_name
+from ..phrases import PEAK, SPACES, site_name, with_spaces_shown
 from ..sections import Methods, Notice, Part, Plot, Table, frame, how, map_methods, numerical_checks, what_is_patched
-from .effects import OVERALL
+from .effects import CONDITIONS, OVERALL
 
 _MOST_ROWS, _MOST_FOR_SUPPLEMENT = 2_000, 200  # in a folded table; families
+_MOST_EXAMPLES, _LONGEST_EXAMPLE = 6, 400  # pairs; characters
 _EFFECT = {"effect_mean": "mean", "effect_low": "low", "effect_high": "high"}
 _SHARE = {"share_recovered": "share", "share_recovered_low": "low", "share_recovered_high": "high"}
 _ACCURACY = {"interchange_accuracy": "accuracy", "interchange_accuracy_low": "low", "interchange_accuracy_high": "high"}
@@ -41,6 +42,7 @@ def development(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
             caption = f"The {min(len(wrong), _MOST_ROWS)} prompts that {model} got most wrong (nats)"
             yield Table(f"wrong-{number}", caption, wrong.nsmallest(_MOST_ROWS, "margin"), folded=True)
     if full:
+        yield _examples(dataset)
         yield Plot("pair_margins", "Each prompt's margin. One to the right of zero prefers its own answer.", dataset)
         yield numerical_checks(dataset)
         yield Methods(
@@ -79,6 +81,7 @@ def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         return
     controls = "a seeded random direction matched to the L2 norm of the change to the donor's state"
     yield from _supplement(dataset)
+    yield _examples(dataset)
     yield Methods(
         "Methods: patching",
         f"{how(dataset)} {_SCORING} In {_size(dataset)} ({attrs['split']}) we patched {attrs['sites']} with the "
@@ -97,6 +100,26 @@ def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         "to vary. Each family's random direction is fixed, so intervals leave out uncertainty over seeds. Every "
         "contrast is reported, and its bootstrap interval has no adjustment for multiplicity.",
     )
+
+
+def _examples(dataset: xr.Dataset) -> Table:
+    """The first pair of each construction, and the pairs after them if there are few."""
+    constructions = pd.Series(dataset["construction"].values)
+    rank = constructions.groupby(constructions).cumcount()
+    shown = rank.sort_values(kind="stable").index[: min(max(constructions.nunique(), 3), _MOST_EXAMPLES)]
+    rows = []
+    for index in sorted(shown):
+        pair = dataset.isel(pair=index)
+        for condition in CONDITIONS:
+            prompt, answer = (
+                pair["prompt"].sel(condition=condition).item(),
+                pair["answer"].sel(candidate=condition).item(),
+            )
+            if len(prompt) > _LONGEST_EXAMPLE:
+                prompt = f"{prompt[: _LONGEST_EXAMPLE // 2]}…{prompt[-_LONGEST_EXAMPLE // 2 :]}"
+            rows.append((pair["pair"].item(), condition, with_spaces_shown(prompt), with_spaces_shown(answer)))
+    table = pd.DataFrame(rows, columns=["pair", "condition", "prompt", "answer"])
+    return Table("examples", f"Some pairs, as the model read them. {SPACES}", table)
 
 
 def _supplement(dataset: xr.Dataset) -> Iterator[Part]:

@@ -61,7 +61,9 @@ def _region(own: xr.Dataset) -> str:
 
 
 def _accuracy(own: xr.Dataset) -> str:
-    return f"the good sentence was the likelier in {_share(own)} of {own.sizes['judged']:,} pairs."
+    if not (compared := own["paradigm_items"].sum().item()):
+        return "no pair could be compared, since with no BOS a first token has no surprisal."
+    return f"the good sentence was the likelier in {_share(own)} of {compared:,} pairs."
 
 
 def _mean(own: xr.Dataset) -> str:

@@ -39,9 +39,10 @@ _VARIABLES = {
     "pair_corrected_surprisal": (_PAIR, _CORRECTED, "nats"),
     "judged_paradigm": ("judged", "the minimal pair's paradigm", "1"),
     "judged_text": (("judged", "version"), "the numbers of the good text and the bad one", "1"),
+    "judged_surprisal": (("judged", "version"), "with no BOS: after the first token, or NaN if those differ", "nats"),
     "formula": ("prediction", "the suite's prediction, over surprisal in bits", "1"),
 }
-_BY_MODEL = ("window", "stride", "windowed_texts", "cut_texts", "revision", "prediction_holds", "judged_rightly")
+_BY_MODEL = ["window", "stride", "windowed_texts", "cut_texts", "revision", "prediction_holds", "judged_rightly"]
 _PAIR_GRIDS = ("present", "sentence", "word", "word_surprisal", "critical_position", "critical_surprisal", "cost")
 
 
@@ -75,7 +76,9 @@ def of_pairs(labels: Sequence[tuple[str, Any]], **values: Any) -> xr.Dataset:
 
 
 def along_model(dataset: xr.Dataset, model: str) -> xr.Dataset:
-    scores = {name: own for name, own in dataset.data_vars.items() if own.dtype.kind == "f" or name in _BY_MODEL}
+    # With no BOS, each tokenizer has its own pairs that cannot be compared.
+    by_model = [*_BY_MODEL, "paradigm_items"] if "judged_surprisal" in dataset else _BY_MODEL
+    scores = {name: own for name, own in dataset.data_vars.items() if own.dtype.kind == "f" or name in by_model}
     return dataset.assign({name: own.expand_dims(model=[model]) for name, own in scores.items()})
 
 

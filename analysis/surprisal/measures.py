@@ -98,6 +98,32 @@ def _costs(dataset: xr.Dataset) -> xr.Dataset:
     return xr.Dataset(found, {"construction": constructions, "offset": OFFSETS})
 
 
+def first_word_differences(dataset: xr.Dataset) -> pd.DataFrame:
+    """Of one model and a suite of two conditions: the first's surprisal less the second's, at each region's first word.
+
+    An item counts where both conditions have the same word there.
+    """
+    columns = dataset["row_column"].values.tolist() if "row_columns" in dataset else []
+    regions = dataset["region"].values.tolist()
+    owners = (
+        dataset["row_columns"].sel(row_column=name).values for name in columns if name.lower().startswith("region")
+    )
+    owner = next((labels for labels in owners if {*labels} <= {*regions}), None)
+    if owner is None:
+        return pd.DataFrame()
+    words = pd.DataFrame({"text": dataset["row_text"], "word": dataset["row_word"], "surprisal": dataset["surprisal"]})
+    firsts = words.assign(region=owner).drop_duplicates(["text", "region"]).set_index(["region", "text"])
+    texts = dataset["suite_text"].sortby("item").transpose("condition", "item").values
+    rows = []
+    for region in regions:
+        one, other = (firsts.reindex([(region, text) for text in condition]) for condition in texts)
+        differences = one["surprisal"].to_numpy() - other["surprisal"].to_numpy()
+        usable = (one["word"].to_numpy() == other["word"].to_numpy()) & ~np.isnan(differences)
+        if usable.any():
+            rows.append((region, usable.sum(), *_interval(differences[usable])))
+    return pd.DataFrame(rows, columns=["region", "items", "mean", "low", "high"])
+
+
 def _predictions(dataset: xr.Dataset) -> xr.Dataset:
     holds = np.array([predictions.holds(formula, dataset["region_surprisal"]) for formula in dataset["formula"].values])
     found = {
@@ -110,15 +136,20 @@ def _predictions(dataset: xr.Dataset) -> xr.Dataset:
 
 def _judgements(dataset: xr.Dataset) -> xr.Dataset:
     """A pair is right if its good sentence is the likelier, so a tie is wrong."""
-    totals = np.bincount(dataset["row_text"], dataset["surprisal"].fillna(0))[dataset["judged_text"].values]
-    right = pd.Series(totals[:, 0] < totals[:, 1])
-    groups = {name: own.to_numpy() for name, own in right.groupby(dataset["judged_paradigm"].values, sort=False)}
+    if "judged_surprisal" in dataset:
+        totals = dataset["judged_surprisal"].values
+    else:
+        totals = np.bincount(dataset["row_text"], dataset["surprisal"].fillna(0))[dataset["judged_text"].values]
+    right, comparable = totals[:, 0] < totals[:, 1], ~np.isnan(totals[:, 0])
+    paradigms = dataset["judged_paradigm"].values
+    groups = {name: right[comparable & (paradigms == name)] for name in pd.unique(paradigms)}
     ends = np.transpose([*map(_interval, groups.values())])
+    outcome = np.where(comparable, right, np.nan) if "judged_surprisal" in dataset else right
     found = {
-        "judged_rightly": labelled(xr.DataArray(right.to_numpy(), dims="judged"), "the good sentence is the likelier"),
+        "judged_rightly": labelled(xr.DataArray(outcome, dims="judged"), "the good sentence is the likelier"),
         "paradigm_items": labelled(xr.DataArray([*map(len, groups.values())], dims="paradigm"), "minimal pairs"),
         **_with_ends("paradigm", ends, "paradigm", "share of pairs judged rightly", "1"),
-        **_with_ends("accuracy", _interval(right.to_numpy()), (), "share of pairs judged rightly", "1"),
+        **_with_ends("accuracy", _interval(right[comparable]), (), "share of pairs judged rightly", "1"),
     }
     return xr.Dataset(found, {"paradigm": [*groups]})
 

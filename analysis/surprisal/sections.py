@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
 from ..phrases import PEAK, listed
 from ..sections import Methods, Notice, Part, Plot, Table, frame, how, numerical_checks
 from .layout import by_pair, critical_rows, each_model
+from .measures import first_word_differences
 from .words import of_pairs
 
 _INTERVALS = "Intervals are 95% percentile intervals from 10,000 resamples of the items, seed 0."
@@ -61,6 +63,7 @@ def words(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     if "region_surprisal" in dataset:
         yield from _suite(dataset, full)
     if "paradigm" in dataset.dims:
+        yield from _left_out(dataset)
         caption = "Share of pairs whose good sentence is the likelier, with 95% intervals"
         yield from _sized("accuracy", caption, _table(dataset, "paradigm", "paradigm"), full)
         yield from [Plot("paradigm_accuracy", f"{caption}.", dataset)] * full
@@ -71,6 +74,24 @@ def words(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         corrected = [_CORRECTION] * bool(dataset["corrected_surprisal"].notnull().any())
         text = " ".join([how(dataset), _conventions(dataset), *corrected, *windows, _INTERVALS])
         yield Methods("Methods: surprisal", text)
+
+
+def _left_out(dataset: xr.Dataset) -> Iterator[Part]:
+    """The judged pairs that cannot be compared with no BOS."""
+    if dataset.attrs["bos"] != "none":
+        return
+    if "judged_surprisal" not in dataset:  # in formats 1 and 2
+        yield Notice("With no BOS, this accuracy leaves out first words even where they differ. Score the file again.")
+        return
+    for model, scores in each_model(dataset):
+        good_texts = scores["judged_text"].values[np.isnan(scores["judged_surprisal"].values[:, 0]), 0]
+        if len(good_texts):
+            names = [f"{text} and {text + 1}" for text in good_texts]
+            yield Notice(
+                f"With no BOS, {len(names)} of {scores.sizes['judged']} pairs cannot be compared on {model}, since "
+                f"their first tokens differ. They are left out: the texts {'; '.join(names[:_MOST_SHOWN])}"
+                f"{'; …' if len(names) > _MOST_SHOWN else '.'}"
+            )
 
 
 def _windows(dataset: xr.Dataset) -> Iterator[str]:
@@ -113,8 +134,21 @@ def _suite(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         table["formula"], table["prediction"] = dataset["formula"].values[table["prediction"]], table["prediction"] + 1
         yield Table("predictions", "Share of items for which each prediction holds, with 95% intervals", table)
     yield from _sized("regions", caption, _table(dataset, "region", "region", "condition"), full)
+    if dataset.sizes["condition"] == 2 and "pair" not in dataset.dims:
+        yield from _first_words(dataset, full)
     if full:
         yield Plot("region_surprisal", "Mean surprisal by region, with 95% intervals over items.", dataset)
+
+
+def _first_words(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
+    tables = {model: first_word_differences(scores) for model, scores in each_model(dataset)}
+    table = pd.concat(tables, names=["model", None]).reset_index("model", drop=len(tables) == 1)
+    if table.empty:
+        return
+    one, other = dataset["condition"].values
+    caption = f"Cost at each region's first word (nats): {one} less {other}, with 95% intervals"
+    yield from _sized("first-words", caption, table, full)
+    yield "For the words after one of these, and for patches, give --ambiguous, --unambiguous and --critical-region."
 
 
 def patches(dataset: xr.Dataset, full: bool) -> Iterator[Part]:

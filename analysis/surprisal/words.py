@@ -6,7 +6,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from .. import stamps
 from ..cells import ResultError
+from ..columns import free_names
 from ..sections import frame
 from . import layout
 from .upgrade import whole
@@ -30,7 +32,7 @@ def word_table(surprisal: xr.Dataset, *, bits: bool = False) -> pd.DataFrame:
             values = pd.Series(dataset[f"{dim}_columns"].sel({f"{dim}_column": name}).values)
             if values.str.len().max() > MAX_REPEATED:
                 continue
-            is_numeric = name != "word" and values.any() and values.str.fullmatch(_NUMBER).all()
+            is_numeric = name != "word" and _are_numbers(values)
             own[name] = (pd.to_numeric(values) if is_numeric else values).to_numpy()[rows]
     tables = []
     for model, scores in layout.each_model(dataset):
@@ -41,14 +43,20 @@ def word_table(surprisal: xr.Dataset, *, bits: bool = False) -> pd.DataFrame:
             else scores["tokens"].values.astype(int)
         )
         columns = {"model": model, **labels, **values, "length": word.str.len(), "units": "bits" if bits else "nats"}
-        for name, column in own.items():
-            if name == "word" and (word == column).all():
-                continue
-            while name in columns:
-                name = f"column_{name}"
-            columns[name] = column
+        users = {name: column for name, column in own.items() if name != "word" or (word != column).any()}
+        columns |= zip(free_names(users, {*columns, *stamps.SHOWN}), users.values(), strict=True)
         tables.append(pd.DataFrame(columns))
     return pd.concat(tables, ignore_index=True)
+
+
+def _are_numbers(values: pd.Series) -> bool:
+    """As opposed to labels such as 1.1 and 1.10, which would be one number, or 1.10 beside 1.2."""
+    distinct = values.drop_duplicates()
+    if not (distinct.any() and distinct.str.fullmatch(_NUMBER).all()):
+        return False
+    decimals = distinct.str.extract(r"\.(\d+)$")[0].dropna()
+    is_padded_unevenly = decimals.str.len().nunique() > 1 and decimals.str.fullmatch(r"\d+0").any()
+    return not is_padded_unevenly and pd.to_numeric(distinct).is_unique
 
 
 def of_pairs(dataset: xr.Dataset, values: xr.Dataset) -> pd.DataFrame:

@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import itertools
 import os
 import sys
 from enum import StrEnum
@@ -13,6 +12,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from ..errors import Refusal
+from . import chain
 from .arguments import (
     AnyRun,
     Chat,
@@ -34,13 +35,14 @@ from .arguments import (
     Sites,
     StudyFile,
     Subspace,
+    Text,
     Wordings,
     calls,
 )
 
 app = typer.Typer(
     help="Preregistered activation-patching studies on language models.",
-    epilog="Commands joined by --then run in one process, which starts sooner, and stop at the first that fails.",
+    epilog="Commands joined by --then work on one run, in one process, and stop at the first that fails.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -48,7 +50,6 @@ app = typer.Typer(
 )
 command = partial(app.command, cls=Command)
 LATEST, COMPARISON = Path("runs/latest"), Path("comparison")
-THEN = "--then"
 
 
 class BuiltIn(StrEnum):
@@ -84,6 +85,7 @@ def check(
     pairs: Pairs = None,
     construction: Construction = None,
     chat: Chat = None,
+    text: Text = None,
     **options: Any,
 ) -> None:
     """Show the prompts, their alignment, the memory needed and the stamp to expect, without weights."""
@@ -100,6 +102,7 @@ def register(
     pairs: Pairs = None,
     construction: Construction = None,
     chat: Chat = None,
+    text: Text = None,
     latest: Latest = False,
     **options: Any,
 ) -> None:
@@ -117,6 +120,7 @@ def dev_gate(
     pairs: Pairs = None,
     construction: Construction = None,
     chat: Chat = None,
+    text: Text = None,
     latest: Latest = False,
     **options: Any,
 ) -> None:
@@ -193,6 +197,7 @@ def panel(
     pairs: Pairs = None,
     construction: Construction = None,
     chat: Chat = None,
+    text: Text = None,
     map: Annotated[bool, Option("--map", help="Also map each model's blocks.")] = False,
     register_only: Annotated[bool, Option("--register-only", help="Stop before any inference.")] = False,
     out: ComparisonFolder = COMPARISON,
@@ -227,7 +232,7 @@ def surprisal(
     bos: Annotated[bool | None, Option(help="Put the tokenizer's BOS before each sentence, as by default.")] = None,
     ambiguous: Annotated[str | None, Option(help="A suite's ambiguous condition.")] = None,
     unambiguous: Annotated[str | None, Option(help="A suite's unambiguous condition.")] = None,
-    critical_region: Annotated[int | None, Option(help="The number of a suite's disambiguating region.")] = None,
+    critical_region: Annotated[str | None, Option(help="A suite's disambiguating region, by number or name.")] = None,
     patch: Annotated[list[int] | None, Option(min=0, help="Patch this block's output. Repeatable.")] = None,
     map: Annotated[bool, Option("--map", help="Patch every block.")] = False,
     words_before: Annotated[
@@ -240,6 +245,7 @@ def surprisal(
     region_column: Annotated[list[str] | None, Option(help="A column that holds a region. Repeat, in order.")] = None,
     window: Annotated[int | None, Option(min=2, help="Tokens in a forward: the context, or at most 2048.")] = None,
     stride: Annotated[int | None, Option(min=1, help="Tokens between windows' starts: half of one.")] = None,
+    text: Text = None,
     latest: Latest = False,
     **options: Any,
 ) -> None:
@@ -322,11 +328,36 @@ def main() -> None:
     # Importing torch makes a million objects, which full collections would scan again and again, and once more at exit.
     gc.set_threshold(*gc.get_threshold()[:2], 200)
     atexit.register(gc.freeze)
-    *earlier, last = [[*own] for is_break, own in itertools.groupby(sys.argv[1:], THEN.__eq__) if not is_break] or [[]]
+    run(sys.argv[1:])
+
+
+def run(words: list[str]) -> None:
+    """Run a command, or several joined by --then. It ends in SystemExit, as a typer application does."""
+    *earlier, last = chain.steps(words) or [[]]
+    if earlier:
+        _check_chain([*earlier, last])
+    shared = chain.Chain()
     for arguments in earlier:
         try:
-            app(arguments)
+            app(arguments, obj=shared)
         except SystemExit as end:
             if end.code:
                 raise
-    app(last)
+    app(last, obj=shared)
+
+
+def _check_chain(steps: list[list[str]]) -> None:
+    """A mistake in the last command must not wait until the first has spent its families."""
+    commands, parsed = typer.main.get_group(app).commands, []
+    try:
+        for name, *words in steps:
+            if name not in commands:
+                raise Refusal(f"There is no command {name!r}. Choose from: {', '.join(commands)}.")
+            parsed.append((name, commands[name].make_context(name, words).params))
+        chain.require_runs(parsed)
+    except typer.Exit as end:
+        sys.exit(end.exit_code)
+    except Refusal as refusal:
+        sys.exit(f"patchstudy: {refusal}")
+    except typer.TyperException as error:
+        sys.exit(f"patchstudy: {name}: {error.format_message()}")

@@ -14,6 +14,7 @@ from typer import Argument, Option
 from typer.core import TyperCommand
 
 from ..errors import AGAIN, Refusal
+from .chain import Chain
 
 NewRun = Annotated[Path | None, Option("--run", help="The run folder. By default, one under runs/.")]
 GatedRun = Annotated[Path | None, Option("--run", help="The gate's run folder. By default, the latest gate's.")]
@@ -44,6 +45,11 @@ class Engine(StrEnum):
     literal = "literal"
 
 
+class TextRule(StrEnum):
+    exact = "exact"
+    words = "words"
+
+
 class Method(StrEnum):
     mean = "mean"
     das = "das"
@@ -53,9 +59,14 @@ class Method(StrEnum):
 Subspace = Annotated[
     Method | None, Option(help="Patch only a subspace, fitted by the mean difference or by DAS.", case_sensitive=False)
 ]
+Text = Annotated[
+    TextRule | None,
+    Option(help="Read the text byte for byte, or as words. By default, as it is plainly meant.", case_sensitive=False),
+]
 Rank = Annotated[int | None, Option(help="Of a DAS subspace. By default 1.")]
 FitOn = Annotated[str | None, Option(help="Fit the subspace on this construction alone, and score all.")]
 Seed = Annotated[int | None, Option(help="Of DAS's first subspace and its order of pairs. By default 0.")]
+_POSITIONAL = inspect.Parameter.POSITIONAL_OR_KEYWORD
 _OPTIONS = {
     "engine": Annotated[Engine | None, Option(help="tree (the default), or one forward per candidate.")],
     "remote": Annotated[bool | None, Option("--remote/--local", help="Run on the NDIF server at NDIF_HOST.")],
@@ -88,9 +99,10 @@ def calls(function: str) -> Callable[[Callable[..., None]], Callable[..., None]]
 
     def command(declaration: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(declaration)
-        def run(**flags: Any) -> None:
+        def run(context: typer.Context, **flags: Any) -> None:
             try:
-                _call(function, flags)
+                chain = context.obj or Chain()
+                _call(function, chain.flags_for(str(context.info_name), flags), chain)
             except (Exception, KeyboardInterrupt) as error:
                 if os.environ.get("PATCHSTUDY_DEBUG") or isinstance(error, BrokenPipeError):
                     raise
@@ -100,6 +112,7 @@ def calls(function: str) -> Callable[[Callable[..., None]], Callable[..., None]]
         own, keyword = dict(inspect.signature(declaration).parameters), inspect.Parameter.KEYWORD_ONLY
         if own.pop("options", None):
             own |= {name: inspect.Parameter(name, keyword, default=None, annotation=f) for name, f in _OPTIONS.items()}
+        own = {"context": inspect.Parameter("context", _POSITIONAL, annotation=typer.Context), **own}
         run.__signature__ = inspect.Signature([*own.values()])  # type: ignore[attr-defined]
         run.__annotations__ = {name: parameter.annotation for name, parameter in own.items()}
         return run
@@ -107,13 +120,18 @@ def calls(function: str) -> Callable[[Callable[..., None]], Callable[..., None]]
     return command
 
 
-def _call(function: str, flags: dict[str, Any]) -> None:
+def _call(function: str, flags: dict[str, Any], chain: Chain) -> None:
+    from patchstudy.analysis import Run
+
     from .. import api
     from . import terminal
 
     arguments = {name: value.value if isinstance(value, StrEnum) else value for name, value in flags.items()}
     try:
-        terminal.show_outcome(getattr(api, function)(**arguments), function)
+        outcome = getattr(api, function)(**arguments)
+        if isinstance(outcome, Run):
+            chain.run = outcome.path.resolve()
+        terminal.show_outcome(outcome, function)
     except Refusal as refusal:
         terminal.show(refusal.shown)
         raise

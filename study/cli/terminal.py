@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from patchstudy.analysis import Run, sections
+from patchstudy.analysis import Run, columns, sections
 from patchstudy.analysis.results import describe
 from patchstudy.analysis.runs import PREREGISTRATION
 
@@ -74,7 +74,7 @@ def _show_registered(run: Run) -> None:
 
 def _show_result(run: Run) -> None:
     name = str(run.current)
-    show(describe(run[name], full=False))
+    show(describe(columns.prefixed(run[name]), full=False))
     show([f"\n{run.outlook}"] if run.outlook else [])
     show([f"\nSaved in {relative(run.path / f'{name}.nc')}", "Next:"])
     show(f"  {line}" for line in (*_next_steps(run, name), f"patchstudy report {quoted(run.path)}"))

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 
 from ..errors import Refusal, refuse_any
 from .files import TextFile, visible
+from .text import Cell
+from .workbook import Place
 
 MAX_ROWS = 2_000
 MAX_CELL = 500
@@ -28,42 +30,59 @@ class Sheet:
     rows: dict[int, list[str]]  # by their number in a spreadsheet; as long as the header, with their white space
     problems: list[str]
     titles: list[str]  # the header, as it was typed
+    quoted: set[Place]  # the cells with white space at an edge, inside their quotation marks
+    faults: dict[Place, str]  # a workbook's cells that cannot serve as text
+
+    def cell(self, row: int, index: int) -> Cell:
+        return Cell(self.rows[row][index], (row, index) in self.quoted, self.faults.get((row, index), ""))
 
 
 class NoHeader(Refusal):
     """The file has none of the layouts."""
 
 
-def read_sheet(file: TextFile, *layouts: Sequence[str], most: int = MAX_ROWS, strict: bool = False) -> Sheet:
-    """Titles above the header, blank rows and repeated headers are passed over. `strict` is about quotation marks."""
+def read_sheet(
+    file: TextFile, *layouts: Sequence[str], most: int = MAX_ROWS, prose: bool = False, verbatim: bool = False
+) -> Sheet:
+    """Titles above the header, blank rows and repeated headers are passed over.
+
+    Cells of `prose` may hold quotation marks of their own. `verbatim` keeps their line endings and accents as stored.
+    """
     text = file.text
     separator, start, titles, columns = _find_header(file, text, layouts)
-    header, literal = [*map(column_name, titles)], strict and separator == "\t" and _quotes_are_text(text, start)
-    every = (line.split("\t") for line in text.split("\n")) if literal else _rows(file, text, separator)
-    rows, problems = {}, []
-    for number, row in itertools.islice(enumerate(every, 1), start, None):
-        # An unclosed quote swallows the rows after it into one cell, which would drop them silently.
-        if any(
-            line.count(separator) >= (len(columns) - 1 or len(header) // 2)
-            for cell in row
-            for line in cell.split("\n")[1:]
-        ):
-            raise Refusal(
-                f"{file.path}: row {number} has an unclosed quotation mark. Close or remove it. "
-                "If its cell is meant to hold lines that look like rows, save the table with another separator."
-            )
-        if not visible("".join(row)) or (column_name(row[0]) == header[0] and [*map(column_name, row)] == header):
+    header, below = [*map(column_name, titles)], text.split("\n", start)[-1]
+    lines = io.StringIO(file.verbatim if verbatim else text, newline="").readlines()
+    if prose and separator == "\t" and _quotes_are_text(below, file.format_version):
+        every: Iterator[tuple[list[str], str]] = ((line.rstrip("\r\n").split("\t"), "") for line in lines)
+    else:
+        every = _rows(file, lines, separator)
+        if file.format_version >= 3:  # older runs were frozen with what the lenient parser made of such cells
+            _refuse_stray_quotes(file, below, separator, start)
+    rows, quoted, problems = {}, set[Place](), []
+    for number, (row, written) in itertools.islice(enumerate(every, 1), start + 1, None):
+        if not visible("".join(row)) or _repeats_the_header(row, header, file.format_version):
             continue
         if visible("".join(row[len(header) :])):
             problems.append(f"row {number} has more cells than the header: quote any text with a separator in it")
         rows[number] = (row + [""] * len(header))[: len(header)]
+        quoted.update((number, index) for index in _quoted_with_spaces(row, written))
         if len(rows) > most:
             raise Refusal(f"{file.path} is over the limit of {most} rows. Split it into several runs.")
-    if strict and not literal:  # stored runs of the other kinds may hold such cells, and must still open
-        _refuse_stray_quotes(file, text, separator, start)
-    return Sheet(
-        header, columns, rows, problems if rows else ["there are no rows below the header"], [*map(visible, titles)]
-    )
+    if not rows:
+        problems.append("there are no rows below the header")
+    return Sheet(header, columns, rows, problems, [*map(visible, titles)], quoted, dict(file.faults))
+
+
+def _repeats_the_header(row: list[str], header: list[str], format_version: int) -> bool:
+    """In a table of one column, a row that has the header's word is text."""
+    if format_version >= 3 and sum(map(bool, header)) == 1:
+        return False
+    return column_name(row[0]) == header[0] and [*map(column_name, row)] == header
+
+
+def _quoted_with_spaces(row: list[str], written: str) -> list[int]:
+    spaced = ((index, cell.replace('"', '""')) for index, cell in enumerate(row) if cell != cell.strip())
+    return [index for index, cell in spaced if f'"{cell}"' in written]
 
 
 def read_table(file: TextFile, *layouts: Sequence[str], optional: Sequence[str] = ()) -> dict[int, dict[str, str]]:
@@ -75,6 +94,7 @@ def read_table(file: TextFile, *layouts: Sequence[str], optional: Sequence[str] 
         table[number] = {name: visible(row[sheet.header.index(name)]) for name in wanted}
         if empty := [name for name in sheet.columns if not table[number][name]]:
             problems.append(f"row {number} has no {', '.join(empty)}: fill it in, or delete the row")
+        problems += filter(None, (sheet.cell(number, sheet.header.index(name)).fault for name in wanted))
         if any(len(cell) > MAX_CELL for cell in table[number].values()):
             problems.append(f"row {number} has a cell over the limit of {MAX_CELL} characters")
     refuse_any(f"{file.path} cannot be used:", problems)
@@ -85,15 +105,16 @@ def doubled(header: list[str], wanted: Sequence[str]) -> list[str]:
     return [f"the header has two columns named {name}" for name in wanted if header.count(name) > 1]
 
 
-def _rows(file: TextFile, text: str, separator: str) -> Iterator[list[str]]:
-    """Spaces before a cell are kept, unless they would hide that it is quoted."""
-    padded, exact = (
-        csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=skip) for skip in (True, False)
-    )
+def _rows(file: TextFile, lines: list[str], separator: str) -> Iterator[tuple[list[str], str]]:
+    """Each row's cells, and the row as it is written. Spaces before a cell are kept, unless it is quoted."""
+    padded, exact = (csv.reader(lines, delimiter=separator, skipinitialspace=skip) for skip in (True, False))
+    first_line = 0
     try:
         for row in padded:
-            own = next(exact, [])
-            yield own if [*map(str.strip, own)] == [*map(str.strip, row)] else row
+            with_spaces = next(exact, [])
+            is_same = [*map(str.strip, with_spaces)] == [*map(str.strip, row)]
+            yield with_spaces if is_same else row, "".join(lines[first_line : padded.line_num])
+            first_line = padded.line_num
     except csv.Error as error:
         raise Refusal(f"{file.path} is not a table ({error}). Look for an unclosed quotation mark.") from None
 
@@ -102,10 +123,10 @@ def _find_header(
     file: TextFile, text: str, layouts: Sequence[Sequence[str]]
 ) -> tuple[str, int, list[str], Sequence[str]]:
     """The separator, the header's index and cells, and the layout that it holds."""
-    missing, opening = list(layouts[0]), text[:100_000]
+    missing, opening = list(layouts[0]), io.StringIO(text[:100_000]).readlines()
     for separator in _SEPARATORS:
         above: list[int] = []
-        for start, row in enumerate(itertools.islice(_rows(file, opening, separator), 100)):
+        for start, (row, _) in enumerate(itertools.islice(_rows(file, opening, separator), 100)):
             names = [*map(column_name, row)]
             filled = sum(map(bool, names))
             for columns in layouts:
@@ -121,34 +142,41 @@ def _find_header(
     )
 
 
-def _quotes_are_text(text: str, start: int) -> bool:
+def _quotes_are_text(table: str, format_version: int) -> bool:
     """In a tab-separated file, quotation marks belong to the text unless they stand as a program would put them."""
-    below = text.split("\n", start)[-1]
-    cells = re.findall(r'(?:^|(?<=\t))(?:("(?:[^"\t]|"")*")(?=\t|$)|([^\t\n]*))', below, re.M)
-    quoted, bare = [own for own, _ in cells if own], [own for _, own in cells]
+    if format_version >= 3 and _has_cells_of_several_lines(table):
+        return False
+    cells = re.findall(r'(?:^|(?<=\t))(?:("(?:[^"\t]|"")*")(?=\t|$)|([^\t\n]*))', table, re.M)
+    quoted, bare = [cell for cell, _ in cells if cell], [cell for _, cell in cells]
     if any('"' in cell for cell in bare) or not quoted:
         return True
-    if '"' in below.partition("\n")[0] or any('""' in cell[1:-1] for cell in quoted):
+    if '"' in table.partition("\n")[0] or any('""' in cell[1:-1] for cell in quoted):
         return False
     # Spreadsheets quote just the cells that hold a comma or a line break.
     return any("," in cell for cell in bare) or not all(re.search("[,\n]", cell) or cell == '""' for cell in quoted)
 
 
-def _refuse_stray_quotes(file: TextFile, text: str, separator: str, start: int) -> None:
-    """A cell that opens with a quotation mark, and goes on after the closing one, would silently lose both."""
-    below = text.split("\n", start)[-1]
-    reader = csv.reader(
-        io.StringIO(re.sub('"[ \xa0]+(?![ \xa0"])', '"', below)),
-        delimiter=separator,
-        skipinitialspace=True,
-        strict=True,
-    )
+def _has_cells_of_several_lines(table: str) -> bool:
+    """Whether its lines have unequal numbers of tabs, and yet the parser finds rows of equal length."""
+    if len({line.count("\t") for line in table.split("\n") if line}) == 1:
+        return False
+    try:
+        return len({len(row) for row in csv.reader(io.StringIO(table), delimiter="\t", strict=True) if row}) == 1
+    except csv.Error:
+        return False
+
+
+def _refuse_stray_quotes(file: TextFile, table: str, separator: str, start: int) -> None:
+    """The lenient parser would drop such marks, or swallow the rows after one, without a word."""
+    unpadded = re.sub('"[ \xa0]+(?![ \xa0"])', '"', table)
+    reader = csv.reader(io.StringIO(unpadded), delimiter=separator, skipinitialspace=True, strict=True)
+    rows_read = 0
     try:
         for _ in reader:
-            pass
+            rows_read += 1
     except csv.Error:
         raise Refusal(
-            f"{file.path}: line {start + reader.line_num} has an unclosed quotation mark, or a cell that goes on after "
+            f"{file.path}: row {start + rows_read + 1} has an unclosed quotation mark, or a cell that goes on after "
             'its closing one. Put the whole cell in quotation marks, and double those inside it: """Go,"" she said".'
         ) from None
 

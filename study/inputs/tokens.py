@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from patchstudy.traces.job import Prompt
 
@@ -20,6 +20,10 @@ MAX_PROMPT = 50_000  # characters
 
 class Misaligned(Exception):
     """One problem with one prompt. Callers gather these, and report them together."""
+
+
+class SpansTheJoin(Misaligned):
+    """A text's last token changes when its continuation follows."""
 
 
 @dataclass(frozen=True)
@@ -100,8 +104,19 @@ class Encoder:
     def continuation(self, prompt: Encoded, text: str) -> tuple[int, ...]:
         whole, start = self.encode(prompt.text + text).prompt.tokens, prompt.prompt.tokens
         if whole[: len(start)] != start or len(whole) == len(start):
-            raise Misaligned(f"a token spans the join of {prompt.text[-12:]!r} and {text!r}")
+            raise SpansTheJoin(f"a token spans the join of {prompt.text[-12:]!r} and {text!r}")
         return whole[len(start) :]
+
+    def continuation_apart(self, prompt: Encoded, text: str) -> tuple[int, ...]:
+        """The text's tokens by itself, with no space before it, for where a token would span the join."""
+        whole = self.tokenizer.decode(self.encode(prompt.text + text).prompt.tokens)
+        # Some tokenizers put a space before every text. Then the text follows an anchor, whose tokens are dropped.
+        for anchor in ("", "\n", "¶"):
+            head, both = self.tokenizer([anchor, anchor + text], add_special_tokens=False)["input_ids"]
+            tokens = tuple(both[len(head) :])
+            if tokens and self.tokenizer.decode(prompt.prompt.tokens + tokens) == whole:
+                return tokens
+        raise Misaligned(f"a token spans the join of {prompt.text[-12:]!r} and {text!r}, which cannot be parted")
 
     def refuse(self, problems: list[str]) -> None:
         location = self.checkpoint.source.location
@@ -110,4 +125,21 @@ class Encoder:
         )
 
     def pieces(self, tokens: tuple[int, ...]) -> list[str]:
-        return [self.tokenizer.decode([token]) for token in tokens]
+        return pieces(self.tokenizer, tokens)
+
+
+def pieces(tokenizer: Any, tokens: Sequence[int]) -> list[str]:
+    """What each token adds to the text. A character of several tokens stands at the last of them.
+
+    Decoding each by itself would lose its space in some tokenizers, and break such characters.
+    """
+    found, start = [], 0
+    for stop in range(1, len(tokens) + 1):
+        context = max(0, start - 4)
+        before, through = (tokenizer.decode(tokens[context:end]) for end in (start, stop))
+        if through.endswith("\ufffd") and stop - start < 8 and stop < len(tokens):
+            found.append("")
+        else:
+            found.append(through[len(before) :])
+            start = stop
+    return found

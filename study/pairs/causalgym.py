@@ -25,7 +25,11 @@ class _Example(pydantic.BaseModel):
     task: str
 
 
-def read(folder: Path) -> TextFile:
+class Table(TextFile):
+    """A table of pairs that was made from CausalGym's files."""
+
+
+def read(folder: Path) -> Table:
     """The rows of train, dev and test, in that order. A pair and its reversal are a family, named after the first."""
     if not (folder / "dev.json").exists():
         raise Refusal(
@@ -46,12 +50,12 @@ def read(folder: Path) -> TextFile:
             writer.writerow([family, *prompts, *labels, each.task, split, each.base_type, each.src_type])
     if len(data := table.getvalue().encode()) > MAX_LARGE_BYTES:
         raise Refusal(f"{folder} is over the limit of {MAX_LARGE_BYTES // 10**6} MB. Keep fewer tasks in its files.")
-    return TextFile(folder, data)
+    return Table(folder, data)
 
 
 def _examples(path: Path) -> list[_Example]:
     try:
-        examples = pydantic.TypeAdapter(list[_Example]).validate_json(TextFile.read(path, MAX_LARGE_BYTES).text)
+        examples = pydantic.TypeAdapter(list[_Example]).validate_json(TextFile.read(path, MAX_LARGE_BYTES).verbatim)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         where = "".join(f"[{part!r}]" for part in first["loc"])

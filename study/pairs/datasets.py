@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from patchstudy.analysis import hypotheses
+from patchstudy.analysis import columns
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.pairs import effects
 from patchstudy.analysis.pairs.effects import CONDITIONS
@@ -16,7 +16,7 @@ from patchstudy.analysis.pairs.effects import CONDITIONS
 from ..measure.cells import Grid
 from ..measure.scorer import Scorer
 from .design import Design
-from .prompts import Item, Tokens
+from .prompts import Item, Tokens, disclosures
 from .table import Pair
 
 
@@ -67,8 +67,11 @@ def texts(pairs: Sequence[Pair]) -> xr.Dataset:
     )
 
 
-def framed(design: Design, items: list[Item], dataset: xr.Dataset) -> xr.Dataset:
+def framed(design: Design, items: list[Item], dataset: xr.Dataset, model: str) -> xr.Dataset:
+    """The scores, with their pairs' texts and columns, and the study's settings."""
     study, given = design.study, texts([item.pair for item in items])
+    for name in items[0].pair.others:
+        given.coords[columns.PREFIX + name] = "pair", np.array([item.pair.others[name] for item in items], object)
     return (
         dataset.assign_coords(given.coords)
         .assign(given.data_vars)
@@ -77,22 +80,11 @@ def framed(design: Design, items: list[Item], dataset: xr.Dataset) -> xr.Dataset
             bootstrap_seed=study.seeds.bootstrap,
             bootstrap_replicates=study.seeds.replicates,
             materials="shipped" if design.shipped else "the user's",
+            deviations="\n".join(disclosures(items, model)),
         )
     )
 
 
-def with_effects(design: Design, items: list[Item], dataset: xr.Dataset) -> xr.Dataset:
-    dataset = framed(design, items, dataset).assign(contrast_weight=design.weights())
-    return with_columns(dataset.assign(effects.contrasts(dataset)), items)
-
-
-def with_columns(dataset: xr.Dataset, items: list[Item]) -> xr.Dataset:
-    """The table's other columns. One whose name a result or its export uses is renamed."""
-    taken = {*dataset.variables, "model", "protocol", "evidence", "deviations", "run", *hypotheses.NAMES}
-    for name in items[0].pair.others:
-        values = np.array([item.pair.others[name] for item in items], object)
-        while name in taken:
-            name = f"column_{name}"
-        taken.add(name)
-        dataset.coords[name] = "pair", values
-    return dataset
+def with_effects(design: Design, dataset: xr.Dataset) -> xr.Dataset:
+    dataset = dataset.assign(contrast_weight=design.weights())
+    return dataset.assign(effects.contrasts(dataset))

@@ -18,10 +18,12 @@ from patchstudy.analysis.pairs.effects import GATE_FRACTION, OVERALL
 from patchstudy.analysis.runs import sha256
 
 from ..errors import Refusal, refuse_any
+from ..inputs import format2
 from ..inputs.files import TextFile
 from ..inputs.settings import Confirmable, Section
 from ..inputs.split import divide
 from ..inputs.subspace import Flags, Subspace, overridden
+from ..inputs.text import Rule
 from ..measure.sites import NamedSite, in_order
 from .marks import END
 from .table import MAX_CONSTRUCTIONS, Pair, read_pairs
@@ -76,10 +78,12 @@ class Design:
     sites: list[NamedSite]  # the study file's, or those given since
     subspace: Subspace | None  # likewise
     chat: bool
+    text_rule: Rule
 
     @classmethod
     def parse(cls, files: dict[str, TextFile], choices: dict[str, Any]) -> Design:
-        study, table = Study.parse(files["study.toml"]), read_pairs(files[TABLE])
+        rule = Rule.of(files[TABLE], choices)
+        study, table = Study.parse(files["study.toml"]), read_pairs(files[TABLE], rule)
         constructions = list(dict.fromkeys(pair.construction for pair in table))
         refuse_any(f"{files['study.toml'].path} cannot be used:", _contrast_problems(study, constructions))
         chosen = {name.casefold() for name in choices.get("construction", constructions)}
@@ -89,7 +93,7 @@ class Design:
                 f"Choose from: {', '.join(constructions)}."
             )
         pairs = [pair for pair in table if pair.construction.casefold() in chosen]
-        design = cls(study, table, pairs, {}, in_order(study.sites), study.subspace, choices.get("chat", False))
+        design = cls(study, table, pairs, {}, in_order(study.sites), study.subspace, choices.get("chat", False), rule)
         problems = study.hypothesis_problems(design.weights()["contrast"].values.tolist(), ESTIMATES)
         refuse_any(f"{files['study.toml'].path} cannot be used with these pairs:", problems)
         return design.keep_sides({}).within({})
@@ -113,7 +117,7 @@ class Design:
         keys: dict[str, list[str]] = {pair.family: [] for pair in pairs}
         for pair in self.table:
             if pair.family in keys and not pair.fault:
-                prompts = json.dumps(sorted(own.text.casefold() for own in pair.prompts.values()))
+                prompts = json.dumps(sorted(format2.prompt(each.text).casefold() for each in pair.prompts.values()))
                 keys[pair.family].append(sha256(prompts.encode())[:16])
         return keys
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,20 +14,23 @@ import xarray as xr
 from patchstudy.analysis import stamps
 from patchstudy.analysis.cells import disagreements
 from patchstudy.analysis.pairs.effects import KINDS
+from patchstudy.analysis.phrases import SPACES, with_spaces_shown
 from patchstudy.analysis.sections import Heading, Notice, Part
 
 from ..errors import Refusal
 from ..inputs.files import MAX_LARGE_BYTES, TextFile
 from ..inputs.split import SIDES
 from ..inputs.tables import column_name
+from ..inputs.tokens import pieces
 from ..measure import sites
 from ..measure.fitting import Groups, attributes
 from ..record import fits
 from ..record.kind import Gated, Kind, Stage
 from . import causalgym, datasets, deviations, measure, prompts, subspace
+from .answers import IS_A_LIST
 from .design import SHIPPED, TABLE, Design, regions_of
 from .plan import plan
-from .table import Pair
+from .table import COLUMNS, Pair
 
 if TYPE_CHECKING:
     from patchstudy.traces.checkpoint import Checkpoint
@@ -38,15 +42,24 @@ def _read(path: Path) -> TextFile:
     return causalgym.read(path) if path.is_dir() else TextFile.read(path, MAX_LARGE_BYTES)
 
 
+def _implied(files: dict[str, TextFile]) -> dict[str, Any]:
+    """CausalGym's own code joins spans and labels as they are. A run keeps only their CSV, so the rule is a choice."""
+    return {"text": "exact"} if isinstance(files[TABLE], causalgym.Table) else {}
+
+
 def table_of(rows: Any) -> TextFile:
     """A notebook's DataFrame, or list of dicts. Without families, each pair is its own."""
     try:
-        frame = pd.DataFrame(rows)
+        frame = pd.DataFrame(rows, dtype=object)  # or else the answer 2 would become 2.0 beside 2.5
     except (TypeError, ValueError):
         raise Refusal("pairs= takes a table's path, a DataFrame, or a list with a dict for each pair.") from None
-    if "family" not in map(column_name, map(str, frame.columns)):
+    names = [column_name(str(name)) for name in frame.columns]
+    for name, (_, cells) in zip(names, frame.items(), strict=True):
+        if name in COLUMNS and any(map(pd.api.types.is_list_like, cells)):
+            raise Refusal(f"A pair's {name} {IS_A_LIST}.")
+    if "family" not in names:
         frame = frame.assign(family=range(len(frame)))
-    return TextFile(Path("pairs"), frame.to_csv(sep="\t", index=False).encode())
+    return TextFile(Path("pairs"), frame.to_csv(index=False, quoting=csv.QUOTE_ALL).encode())
 
 
 def _at_sites(design: Design, title: str, split: str, evidence: Any, disclosed: list[str]) -> Stage[Design]:
@@ -64,7 +77,7 @@ def _at_sites(design: Design, title: str, split: str, evidence: Any, disclosed: 
         prompts.build(design, pairs, checkpoint, design.sites)
 
     patching = partial(measure.at_sites, title=title, split=split)
-    stage: Stage[Design] = Stage(title.lower(), patching, evidence, disclosed, request, check)
+    stage: Stage[Design] = Stage(title.lower(), patching, evidence, disclosed, request, check, analyse=measure.analysed)
     return _after_a_fit(design, stage, split, lambda _: [design.sites])
 
 
@@ -132,15 +145,14 @@ def _align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
     items = prompts.build(design, design.pairs, checkpoint)
     if not design.side("development"):
         raise Refusal("No family is on the development side, so there is nothing to gate. Add families.")
-    yield "| parts tokens, and {name:token} is a region's site\n"
-    for item in [*{item.pair.construction: item for item in items[::-1]}.values()][::-1][:_MOST_SHOWN]:
-        for condition, own in item.tokens.items():
-            pieces = [checkpoint.tokenizer.decode([token]) for token in own.prompt.tokens]
-            for region in item.pair.regions:
-                pieces[own.sites[region]] = f"{{{region}:{pieces[own.sites[region]]}}}"
-            [answer] = (each.tokens for each in own.candidates if each.name == condition)
-            yield f"{'|'.join(pieces)}  →  {'|'.join(checkpoint.tokenizer.decode([token]) for token in answer)!r}"
+    yield f"| parts tokens, and {{name:token}} is a region's site. {SPACES}\n"
+    firsts: dict[str, prompts.Item] = {}
+    for item in items:
+        firsts.setdefault(item.pair.construction, item)
+    for item in [*firsts.values()][:_MOST_SHOWN]:
+        yield from (_as_tokens(item, condition, checkpoint) for condition in item.tokens)
         yield ""
+    yield from (Notice(f"{line}.") for line in prompts.disclosures(items, checkpoint.source.location))
     if nested := [item.pair.name for item in items if _one_answer_begins_the_other(item)]:
         yield Notice(
             f"In {len(nested)} pairs one answer begins the other, and so always wins. The first is {nested[0]}."
@@ -152,6 +164,20 @@ def _align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
     except Refusal as refusal:
         yield Notice(f"As the study stands, `confirm` would refuse: {refusal}")
     yield f"All {len(items)} pairs align."
+
+
+def _as_tokens(item: prompts.Item, condition: str, checkpoint: Checkpoint) -> str:
+    """One prompt and its own answer, as the model reads them."""
+
+    def spelled(tokens: Sequence[int]) -> list[str]:
+        return [with_spaces_shown(piece) for piece in pieces(checkpoint.tokenizer, tokens)]
+
+    tokens = item.tokens[condition]
+    prompt = spelled(tokens.prompt.tokens)
+    for region in item.pair.regions:
+        prompt[tokens.sites[region]] = f"{{{region}:{prompt[tokens.sites[region]]}}}"
+    [answer] = (each.tokens for each in tokens.candidates if each.name == condition)
+    return f"{'|'.join(prompt)}  →  {'|'.join(spelled(tokens.prompt.tokens[-1:] + answer)[1:])}"
 
 
 def _one_answer_begins_the_other(item: prompts.Item) -> bool:
@@ -184,8 +210,9 @@ PAIRS = Kind(
     parse=Design.parse,
     align=_align,
     first=Stage("development", measure.development, "gate"),
-    optional=("chat", "construction"),
+    optional=("chat", "construction", "text"),
     read=_read,
+    implied=_implied,
     gated=Gated(
         families=lambda design, side: design.families(design.side(side)),
         site=_site,

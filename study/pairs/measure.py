@@ -18,7 +18,7 @@ from ..measure.cells import Cells, Grid
 from ..measure.fitted import Fitted
 from ..measure.scorer import Scorer
 from . import prompts, queries, subspace
-from .datasets import framed, grid, site_tokens, with_columns, with_effects
+from .datasets import framed, grid, site_tokens, with_effects
 from .design import Design
 from .marks import END
 from .prompts import Item
@@ -41,9 +41,9 @@ def development(design: Design, scorer: Scorer) -> xr.Dataset:
             ),
         }
     )
-    dataset = framed(design, items, dataset.expand_dims(model=[scorer.model.name]))
+    dataset = framed(design, items, dataset.expand_dims(model=[scorer.model.name]), scorer.model.name)
     dataset.attrs |= {"result": "pair_development", "title": "Development gate"}
-    return with_columns(dataset.assign(effects.gate(dataset)), items)
+    return dataset.assign(effects.gate(dataset))
 
 
 def at_sites(design: Design, scorer: Scorer, title: str, split: str, fitted: xr.Dataset | None = None) -> xr.Dataset:
@@ -71,7 +71,6 @@ def at_sites(design: Design, scorer: Scorer, title: str, split: str, fitted: xr.
         },
         attrs={"result": "pair_patching", "title": title, "split": split, "sites": " + ".join(names)},
     )
-    dataset = dataset.assign(effects.from_scores(dataset))
     if patches.fitted:
         projection = grid(items, condition=CONDITIONS, site=names)
         projection.fill(patches.fitted.projections(scorer, subspace.oriented(items, patches.turned), design.sites))
@@ -79,7 +78,12 @@ def at_sites(design: Design, scorer: Scorer, title: str, split: str, fitted: xr.
             transfer_log_odds=transfers.array("log_odds, with the subspace fitted on one construction or all", "nats"),
             projection=projection.array(PROJECTION),
         )
-    return with_effects(design, items, dataset)
+    return framed(design, items, dataset, scorer.model.name)
+
+
+def analysed(design: Design, scores: xr.Dataset) -> xr.Dataset:
+    """What `at_sites` gave, with its effects and their intervals."""
+    return with_effects(design, scores.assign(effects.from_scores(scores)))
 
 
 def patch_map(
@@ -113,7 +117,9 @@ def patch_map(
         },
         attrs={"result": "pair_map", "title": "Map", "split": "development", "patched": component},
     )
-    return with_effects(design, items, _with_subspace(dataset, items, patches, controls) if patches.fitted else dataset)
+    if patches.fitted:
+        dataset = _with_subspace(dataset, items, patches, controls)
+    return with_effects(design, framed(design, items, dataset, scorer.model.name))
 
 
 def _sweep(

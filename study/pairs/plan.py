@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 import pandas as pd
 
 from patchstudy.analysis import subspaces
-from patchstudy.analysis.phrases import listed
+from patchstudy.analysis.phrases import SPACES, listed, with_spaces_shown
 from patchstudy.analysis.sections import Heading, Part, Table
 
 from ..measure.fitting import attributes
@@ -25,12 +25,12 @@ def plan(design: Design, _: Mapping[str, int]) -> Iterator[Part]:
     )
     firsts = {pair.construction: pair for pair in reversed(design.pairs)}
     rows = [
-        (name, condition, prompt.text, firsts[name].answers[condition])
+        (name, condition, with_spaces_shown(prompt.text), with_spaces_shown(firsts[name].answers[condition]))
         for name in design.constructions
         for condition, prompt in firsts[name].prompts.items()
     ]
     columns = ["construction", "condition", "prompt", "answer"]
-    yield Table("examples", "The first pair of each construction", pd.DataFrame(rows, columns=columns))
+    yield Table("examples", f"The first pair of each construction. {SPACES}", pd.DataFrame(rows, columns=columns))
     yield Heading("Sites")
     if sites := [*map(str, design.sites)]:
         yield f"The confirmation patches {listed(sites, len(sites))}{', together' * (len(sites) > 1)}."

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import re
-import unicodedata
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from patchstudy.analysis.pairs.effects import CONDITIONS, OVERALL
 
 from ..errors import refuse_any
 from ..inputs.files import TextFile, readable
 from ..inputs.tables import Sheet, doubled, read_sheet
+from ..inputs.text import Cell, Rule, Unclear, as_it_looks
+from .answers import spaced_answers
 from .marks import Marked, Unusable, unmark, with_changed
 
 COLUMNS = ("family", "base", "source", "base_answer", "source_answer")
@@ -44,13 +45,15 @@ class Pair:
 
 
 @functools.lru_cache(maxsize=4)  # a command reads the same table for each rule that it applies
-def read_pairs(file: TextFile) -> tuple[Pair, ...]:
-    sheet, heading = read_sheet(file, COLUMNS, most=MAX_PAIRS, strict=True), f"{file.path} cannot be used:"
-    columns = _columns(sheet)
+def read_pairs(file: TextFile, rule: Rule = Rule.DEFAULT) -> tuple[Pair, ...]:
+    sheet = read_sheet(file, COLUMNS, most=MAX_PAIRS, prose=True, verbatim=rule is Rule.EXACT)
+    columns, heading = _columns(sheet), f"{file.path} cannot be used:"
     problems = [*doubled([*columns.values()], [*columns.values()]), *sheet.problems]
     refuse_any(heading, problems + _over(len(columns), MAX_COLUMNS, "columns"))
-    rows = {row: {name: cells[index] for index, name in columns.items()} for row, cells in sheet.rows.items()}
-    pairs = tuple(_pair(number, row, cells) for number, (row, cells) in enumerate(rows.items()))
+    pairs = tuple(
+        _pair(number, row, {name: sheet.cell(row, index) for index, name in columns.items()}, rule)
+        for number, row in enumerate(sheet.rows)
+    )
     refuse_any(heading, _between_rows(pairs))
     return pairs
 
@@ -65,30 +68,43 @@ def _columns(sheet: Sheet) -> dict[int, str]:
     }
 
 
-def _pair(number: int, row: int, cells: dict[str, str]) -> Pair:
-    names = readable(cells["family"]), readable(cells.get("construction", OVERALL))
+def _pair(number: int, row: int, cells: dict[str, Cell], rule: Rule) -> Pair:
+    labels = {name: readable(cell.text) for name, cell in cells.items()}
+    names = labels["family"], labels.get("construction", OVERALL)
     try:
-        if any(len(cell) > MAX_CELL for cell in cells.values()) or max(map(len, names)) > MAX_NAME:
+        if any(len(cell.text) > MAX_CELL for cell in cells.values()) or max(map(len, names)) > MAX_NAME:
             raise Unusable(f"it is over the limit of {MAX_CELL:,} characters in a cell, or of {MAX_NAME} in a name")
-        if empty := [name for name in (*COLUMNS, "construction") if name in cells and not readable(cells[name])]:
-            raise Unusable(f"it has no {', '.join(empty)}: fill it in, or delete the row")
-        if (split := readable(cells.get("split", "")).casefold()) not in _SPLITS:
+        if empty := [name for name in (*COLUMNS, "construction") if name in cells and _is_empty(name, cells, rule)]:
+            blank = ", unless its white space is meant: then add --text exact" if cells[empty[0]].text else ""
+            raise Unusable(f"it has no {', '.join(empty)}: fill it in, or delete the row{blank}")
+        if (split := labels.get("split", "").casefold()) not in _SPLITS:
             raise Unusable(f"its split is {split!r:.40}: write train, development or confirmation")
-        others = {
-            name: readable(cell) for name, cell in cells.items() if name not in (*COLUMNS, "construction", "split")
-        }
-        return Pair(number, row, *names, _SPLITS[split], _prompts(cells), _answers(cells), others)
+        others = {name: label for name, label in labels.items() if name not in (*COLUMNS, "construction", "split")}
+        prompts = _prompts(cells, rule)
+        return Pair(number, row, *names, _SPLITS[split], prompts, spaced_answers(cells, prompts, rule), others)
     except Unusable as fault:
         return Pair(number, row, *names, fault=str(fault))
 
 
-def _prompts(cells: dict[str, str]) -> dict[str, Marked]:
+def _is_empty(name: str, cells: dict[str, Cell], rule: Rule) -> bool:
+    """Under the exact rule, white space is an answer like any other."""
+    if rule is Rule.EXACT and name.endswith("_answer"):
+        return not cells[name].text
+    return not readable(cells[name].text)
+
+
+def _prompts(cells: dict[str, Cell], rule: Rule) -> dict[str, Marked]:
     prompts = {}
     for condition in CONDITIONS:
+        cell = cells[condition]
+        if _edges(cell) == _edges(cells["family"]):  # every cell is padded alike, so the spaces are plainly stray
+            cell = replace(cell, is_quoted=False)
         try:
-            prompts[condition] = unmark(cells[condition])
+            prompts[condition] = unmark(cell, rule)
         except Unusable as fault:
             raise Unusable(f"its {condition} {fault}") from None
+        except Unclear as doubt:
+            raise Unusable(f"its {condition} is unclear, since {doubt}") from None
     base, source = prompts.values()
     if base.text == source.text:
         raise Unusable("its two prompts are identical")
@@ -97,16 +113,10 @@ def _prompts(cells: dict[str, str]) -> dict[str, Marked]:
     return prompts if base.stops else dict(zip(CONDITIONS, with_changed(base.text, source.text), strict=True))
 
 
-def _answers(cells: dict[str, str]) -> dict[str, str]:
-    """A space before punctuation is the user's own, unless the row's other cells are padded too."""
-    padded, answers = any(cells[condition].startswith(" ") for condition in CONDITIONS), {}
-    for condition in CONDITIONS:
-        cell = cells[f"{condition}_answer"]
-        joins = unicodedata.category(readable(cell)[0]).startswith("P") and (padded or not cell.startswith(" "))
-        answers[condition] = readable(cell) if joins else f" {readable(cell)}"
-    if len({*answers.values()}) == 1:
-        raise Unusable("its two answers are identical")
-    return answers
+def _edges(cell: Cell) -> tuple[str, str]:
+    """The white space before its text, and after it."""
+    text = as_it_looks(cell.text)
+    return text.removesuffix(text.lstrip()), text.removeprefix(text.rstrip())
 
 
 def _between_rows(pairs: tuple[Pair, ...]) -> list[str]:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from patchstudy.analysis.registration import FORMAT_VERSION
 from patchstudy.traces.source import folder_has
 
 from .. import progress
 from ..errors import Refusal
+from ..inputs import format2
+from ..inputs.files import TextFile
 from ..inputs.settings import differences
 from ..measure.models import REHEARSAL, LoadedModel, Model
 from . import paths
@@ -26,7 +30,7 @@ def between(old: Design, new: Design) -> tuple[list[str], list[str]]:
 def in_files(kind: Kind[D], folder: RunFolder, study: Path | None, given: dict[str, Path]) -> list[str]:
     design, problems = folder.design(kind), []
     for name, current in _current_files(kind, folder, study, given).items():
-        files = folder.frozen | {name: kind.file(name, current)}
+        files = folder.frozen | {name: _read_alike(kind, name, current, folder.frozen[name])}
         try:
             settings, materials = between(design, kind.parse(files, folder.registration.choices))
         except Refusal:
@@ -35,6 +39,38 @@ def in_files(kind: Kind[D], folder: RunFolder, study: Path | None, given: dict[s
         if materials and not settings:
             problems.append(f"the {Path(name).stem}: {current} differs from {folder.path / 'frozen' / name}")
     return problems
+
+
+def _read_alike(kind: Kind[D], name: str, path: Path, frozen: TextFile) -> TextFile:
+    """The user's file, by the rules that read its frozen copy."""
+    file = kind.file(name, path)
+    if frozen.format_version < 3 and path.suffix.lower() == ".xlsx":
+        return format2.workbook(path)
+    return replace(file, format_version=frozen.format_version)
+
+
+def read_otherwise_today(kind: Kind[D], folder: RunFolder) -> list[str]:
+    """A warning, if the run was frozen in an older format and a new run would read other text from its files."""
+    if folder.registration.format_version >= 3:
+        return []
+    files = {name: replace(file, format_version=FORMAT_VERSION) for name, file in folder.frozen.items()}
+    for name, hint in folder.registration.origins.items():
+        if hint.lower().endswith(".xlsx") and (workbook := paths.locate(hint, folder.path, Path.is_file)):
+            with suppress(Refusal):
+                files[name] = kind.file(name, workbook)
+    try:
+        frozen = kind.design(folder.frozen, folder.registration)
+    except Refusal:  # it is damaged, which is said elsewhere
+        return []
+    try:
+        changed = between(frozen, kind.design(files, folder.registration))[1]
+    except Refusal:
+        changed = ["materials"]
+    return [
+        f"Warning: this run keeps the text that it was frozen with, and today's rule would read its {name} otherwise. "
+        "To see how, and to score them so, start a new run with the same files"
+        for name in changed
+    ]
 
 
 def _current_files(kind: Kind[D], folder: RunFolder, study: Path | None, given: dict[str, Path]) -> dict[str, Path]:

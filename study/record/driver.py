@@ -10,7 +10,7 @@ from typing import Any
 
 import xarray as xr
 
-from patchstudy.analysis import Run, hypotheses, stamps, subspaces
+from patchstudy.analysis import Run, columns, hypotheses, stamps, subspaces
 from patchstudy.analysis.history import Observed, Published, Started
 from patchstudy.analysis.results import result_type
 
@@ -20,15 +20,18 @@ from ..measure import loading, numerics
 from ..measure.models import Model
 from ..measure.options import Options
 from ..measure.scorer import Scorer, Unsaved
-from . import evidence
+from . import changes, evidence, parts
 from .attempt import attempt
 from .folder import RunFolder
 from .kind import D, Stage
 from .limit import time_limit
-from .parts import Parts
 from .sightings import tell_ancestors
-from .stamp import after_earlier_models, stamp, with_provenance
+from .stamp import after_earlier_models, stamp, with_history, with_provenance
 from .start import Opened
+
+
+class _FailedChecks(Refusal):
+    """A result does not follow from its scores, or those are not as they must be."""
 
 
 def first_stage(run: Opened[D]) -> Run:
@@ -84,6 +87,8 @@ def _check(design: D, stage: Stage[D], model: Model, options: Options) -> None:
 
 
 def _run(run: Opened[D], stage: Stage[D], model: Model, name: str) -> None:
+    if _finish_from_scores(run, stage, model, name):
+        return
     run.require_unchanged(model)
     _check(run.design, stage, model, run.options)
     run.folder.require_source(run.options.disclose)
@@ -93,11 +98,33 @@ def _run(run: Opened[D], stage: Stage[D], model: Model, name: str) -> None:
     with _scorer(run, stage, model, name) as scorer:
         if evidence.judge(run, stage, model, judged)[0] != stage.evidence:
             progress.note(evidence.forecast(run, model))
-        dataset = stage.measure(run.design, scorer)
+        scores = stage.measure(run.design, scorer)
         level, deviations = evidence.judge(run, stage, model, judged)  # another run may have looked meanwhile
-        dataset = stamp(dataset, run.folder, name, scorer, level, deviations)
-        stated = run.design.study.stated if stage.evidence == "confirmatory" else {}
-        _publish(run, name, model, hypotheses.with_verdicts(dataset, stated))
+        deviations += changes.read_otherwise_today(run.kind, run.folder)
+        scores = stamp(scores, run.folder, name, scorer, level, deviations)
+        if stage.evidence == "confirmatory":
+            parts.keep_scores(run.folder, name, scores)
+        _finish(run, stage, model, name, scores)
+
+
+def _finish_from_scores(run: Opened[D], stage: Stage[D], model: Model, name: str) -> bool:
+    """Finish, with no model, a stage that had all its scores when it stopped. Says whether it could."""
+    if (scores := parts.kept_scores(run.folder, name)) is None:
+        return False
+    run.folder.require_source(run.options.disclose)
+    progress.note("Every score had been saved earlier, so no model is loaded")
+    try:
+        with attempt(run.folder, name, model.name, stage.request, run.options):
+            _finish(run, stage, model, name, scores)
+    except _FailedChecks:  # the fault may lie in the scores, which a mended engine would make again
+        return False
+    return True
+
+
+def _finish(run: Opened[D], stage: Stage[D], model: Model, name: str, scores: xr.Dataset) -> None:
+    dataset = stage.analyse(run.design, with_history(scores, run.folder, name, model.name))
+    stated = run.design.study.stated if stage.evidence == "confirmatory" else {}
+    _publish(run, name, model, hypotheses.with_verdicts(dataset, stated))
 
 
 @contextmanager
@@ -113,7 +140,7 @@ def _scorer(run: Opened[D], stage: Stage[D], model: Model, name: str) -> Iterato
             weights = engine.backend.checksum() if stage.evidence == "gate" else None
             seen: dict[str, Any] = asdict(engine.numerics) | {"blocks": engine.checkpoint.blocks}
             tolerances = numerics.tolerances(engine, options, study.tolerances)
-            scorer = Scorer(model, engine, options, tolerances, Parts(folder, name, engine, clock.stop_if_late))
+            scorer = Scorer(model, engine, options, tolerances, parts.Parts(folder, name, engine, clock.stop_if_late))
             if scorer.method == "tree":  # a resumed stage keeps its products, so that it rounds as it would have
                 earlier = [each.products for each in folder.events.of(Observed) if each.stage == name]
                 seen["products"] = engine.backend.products(earlier[-1] if earlier else None)
@@ -125,7 +152,7 @@ def _scorer(run: Opened[D], stage: Stage[D], model: Model, name: str) -> Iterato
 
 def _publish(run: Opened[D], name: str, model: Model, dataset: xr.Dataset) -> None:
     """Nothing is published that `audit` would reject."""
-    passed = bool(dataset["passed"].item()) if "passed" in dataset else None
+    passed = bool(dataset["passed"].item()) if run.kind.gated and name == run.kind.first.name else None
     is_first = name == run.kind.first.name
     if is_first and len(run.ladder) == 1 and not run.kind.gated:
         dataset = _of_one_model(dataset)
@@ -140,7 +167,10 @@ def _of_one_model(dataset: xr.Dataset) -> xr.Dataset:
 
 
 def _verified(dataset: xr.Dataset) -> xr.Dataset:
-    refuse_any("The scores failed their checks, so no result was written:", result_type(dataset).verify(dataset))
+    try:
+        refuse_any("The scores failed their checks, so no result was written:", result_type(dataset).verify(dataset))
+    except Refusal as refusal:
+        raise _FailedChecks(str(refusal)) from None
     return dataset
 
 
@@ -156,10 +186,11 @@ def unrecorded(design: D, stage: Stage[D], model: Model, options: Options) -> xr
         deviations = [*[stamps.DRY_RUN] * model.is_rehearsal, *stage.deviations, *numerics.deviations(engine, options)]
         if stage.fit:
             fitted = _verified(stage.fit.measure(design, scorer))
-            dataset = subspaces.with_fit(stage.measure(design, scorer, fitted=fitted), fitted)
+            dataset = subspaces.with_fit(stage.analyse(design, stage.measure(design, scorer, fitted=fitted)), fitted)
         else:
-            dataset = _of_one_model(stage.measure(design, scorer))
-        return _verified(with_provenance(dataset, scorer, design.study.name, stage.evidence, deviations))
+            dataset = _of_one_model(stage.analyse(design, stage.measure(design, scorer)))
+        dataset = with_provenance(dataset, scorer, design.study.name, stage.evidence, deviations)
+        return columns.unprefixed(_verified(dataset))
 
 
 def _require_as_chosen(folder: RunFolder, stage: Stage[Any]) -> None:

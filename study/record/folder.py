@@ -15,6 +15,7 @@ from typing import Any
 import filelock
 import xarray as xr
 
+from patchstudy.analysis import columns
 from patchstudy.analysis.history import Disclosed, Ended, Event, Frozen, Published, Started
 from patchstudy.analysis.registration import Registration
 from patchstudy.analysis.runs import HISTORY, PREREGISTRATION, RECORD, Run, sha256
@@ -26,6 +27,9 @@ from ..measure.models import REHEARSAL, Model
 from . import paths, source, storage
 from .kind import D, Kind
 from .source import digest
+
+_FREEZING = ".freezing"  # lies in a folder until its record does, so that what a kill left is known to be ours
+_OURS = ("frozen", "source", "parts", "amendments", HISTORY, PREREGISTRATION, ".gitattributes")
 
 
 def _chained(previous: str, event: Event) -> dict[str, Any]:
@@ -39,12 +43,7 @@ def _as_text(lines: list[dict[str, Any]]) -> bytes:
 
 
 def _has_hash(path: Path, expected: str) -> bool:
-    """Git may have changed a text file's line endings, either way."""
-    if not path.is_file():
-        return False
-    data = path.read_bytes()
-    plain = data.replace(b"\r\n", b"\n")
-    return any(sha256(each) == expected for each in (data, plain, plain.replace(b"\n", b"\r\n")))
+    return storage.as_hashed(path, expected) is not None
 
 
 @contextmanager
@@ -72,6 +71,12 @@ def freeze(path: Path, files: dict[str, TextFile], registration: Registration) -
     with _lock(path):
         if is_run(path):
             raise Refusal(f"Another patchstudy process has just started a run in {path}. Use another folder.")
+        if not (path / _FREEZING).exists():
+            refuse_any(
+                f"{path} holds files of yours that a run would replace. Give --run a new folder, or move these:",
+                [name for name in _OURS if storage.is_taken(path / name)],
+            )
+        storage.write(path / _FREEZING, b"")
         for name, file in files.items():
             storage.write(path / "frozen" / name, file.data)
         source.snapshot(path)
@@ -80,15 +85,25 @@ def freeze(path: Path, files: dict[str, TextFile], registration: Registration) -
         text = json.dumps(record, indent=2, ensure_ascii=False).encode()
         storage.write(path / HISTORY, _as_text([_chained("", Frozen(record=sha256(text)))]))
         storage.write(path / RECORD, text)  # last: this is what makes the folder a run
+        (path / _FREEZING).unlink()
     return RunFolder(path)
 
 
 class RunFolder(Run):
-    """A run that can be added to."""
+    """A run that can be added to. Its results have the user's columns apart from our own names."""
+
+    def __getitem__(self, name: str) -> xr.Dataset:
+        return columns.prefixed(super().__getitem__(name))
 
     @cached_property
     def frozen(self) -> dict[str, TextFile]:
-        return {name: TextFile.read(self.path / "frozen" / name, MAX_LARGE_BYTES) for name in self.registration.files}
+        """The files as they were frozen, to be read by the rules of that time."""
+        found = {}
+        for name, expected in self.registration.files.items():
+            path = self.path / "frozen" / name
+            data = storage.as_hashed(path, expected) or TextFile.read(path, MAX_LARGE_BYTES).data
+            found[name] = TextFile(path, data, self.registration.format_version)
+        return found
 
     def design(self, kind: Kind[D]) -> D:
         """As it was frozen, with the sites and the subspace that a confirmation has frozen since."""
@@ -156,7 +171,7 @@ class RunFolder(Run):
 
     def publish(self, stage: str, dataset: xr.Dataset, model: str, final: bool, passed: bool | None) -> None:
         path = self.path / f"{stage}.nc"
-        storage.write_dataset(path, dataset)
+        storage.write_dataset(path, columns.unprefixed(dataset))
         self.append(Published(stage=stage, sha256=sha256(path.read_bytes()), final=final, passed=passed, model=model))
         if final:
             shutil.rmtree(self.path / "parts" / stage, ignore_errors=True)

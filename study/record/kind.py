@@ -46,6 +46,8 @@ class Stage(Generic[D]):
     check: Callable[[D, Checkpoint], object] = lambda *_: None  # refuses that request before any weights load
     fit: Stage[D] | None = None  # a stage that comes first, whose result `measure` takes as `fitted`
     needs_gradients: bool = False
+    # Adds to what `measure` gave all that needs no model. A confirmation's scores are saved in between.
+    analyse: Callable[[D, xr.Dataset], xr.Dataset] = lambda _, scores: scores
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ class Kind(Generic[D]):
     choices: Mapping[str, Any] = field(default_factory=dict)  # flags that change what is measured, with defaults
     optional: tuple[str, ...] = ()  # any others, which are recorded only when they are made
     read: Callable[[Path], TextFile] = TextFile.read  # for its materials
+    implied: Callable[[dict[str, TextFile]], dict[str, Any]] = lambda _: {}  # choices that their layout makes
     gated: Gated[D] | None = None
     later: tuple[str, ...] = ()  # the names of any other stages
     marker: str | None = None  # a setting that only its study files have, if users can write them

@@ -18,7 +18,7 @@ from ..inputs.split import SIDES
 from . import changes, driver, gated, preregistration, start
 from .folder import RunFolder
 from .kind import D, Kind
-from .sightings import what_is_tested
+from .sightings import what_is_tested, what_was_chosen
 from .start import Draft, Request
 
 
@@ -67,7 +67,8 @@ def _differences(first: RunFolder, run: RunFolder, kind: Kind[D]) -> Iterator[st
         return
     old, new = first.design(kind), run.design(kind)
     yield from differences(what_is_tested(old.study), what_is_tested(new.study))
-    yield from (f"the choice {each}" for each in differences(first.registration.choices, run.registration.choices))
+    for change in differences(what_was_chosen(first.registration), what_was_chosen(run.registration)):
+        yield f"the choice {change}"
     if other := changes.between(old, new)[1]:
         yield f"it has other {' and '.join(other)}"
     elif kind.gated and any(kind.gated.families(old, side) != kind.gated.families(new, side) for side in SIDES):

@@ -10,6 +10,7 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 import numpy as np
+import xarray as xr
 
 from patchstudy.analysis.history import Saved
 from patchstudy.analysis.runs import sha256
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from patchstudy.traces.engine import Engine
 
 PART_FORMAT = 3
+_SCORES = "scores"  # the part that holds them all, stamped
 
 
 class Parts:
@@ -66,6 +68,21 @@ class Parts:
         path = self.folder.path / "parts" / self.stage / f"{name}.npz"
         data = path.read_bytes() if path.is_file() else b""
         return dict(np.load(io.BytesIO(data))) if (name, sha256(data)) in self.recorded else None
+
+
+def keep_scores(folder: RunFolder, stage: str, scores: xr.Dataset) -> None:
+    """Before their analysis, so that it can be run again with no model."""
+    path = folder.path / "parts" / stage / f"{_SCORES}.nc"
+    storage.write_dataset(path, scores)
+    folder.append(Saved(stage=stage, part=_SCORES, sha256=sha256(path.read_bytes()), families=[]))
+
+
+def kept_scores(folder: RunFolder, stage: str) -> xr.Dataset | None:
+    path = folder.path / "parts" / stage / f"{_SCORES}.nc"
+    hashes = [event.sha256 for event in folder.events.of(Saved, stage) if event.part == _SCORES]
+    if not (path.is_file() and sha256(path.read_bytes()) in hashes):
+        return None
+    return xr.load_dataset(path, engine="netcdf4")
 
 
 def _packed(scores: list[Score]) -> Arrays:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import shlex
 import tempfile
@@ -10,8 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from patchstudy.analysis import links
-
-from . import storage
 
 
 def hint(target: Path, base: Path) -> str:
@@ -34,15 +33,28 @@ def locate(hint: str, base: Path, is_there: Callable[[Path], bool]) -> Path | No
 
 
 def point(link: Path, target: Path) -> None:
-    """A copy that unzipping left in the link's place is put aside. A run of that name stays."""
+    """A copy that unzipping left in the link's place is put aside. A run or a file of the user's stays."""
+    if link.is_file() and not link.is_symlink() and not _is_a_flattened_link(link):
+        raise OSError(errno.EEXIST, "a file of yours has that name")
     if link.is_dir() and not link.is_symlink():
         if links.follow(link) == link and any(link.iterdir()):
             return
         link.rename(Path(tempfile.mkdtemp(prefix=".unzipped-", dir=link.parent)) / link.name)
-    storage.write(links.pointer(link), hint(target, link.parent).encode())
-    partial = link.with_name(f".{link.name}.{os.getpid()}")
-    partial.symlink_to(hint(target, link.parent))
-    partial.replace(link)
+    link.parent.mkdir(parents=True, exist_ok=True)
+    partial = link.with_name(f".{link.name}.{os.getpid()}")  # another process may be moving the same link
+    try:
+        partial.write_bytes(hint(target, link.parent).encode())
+        partial.replace(links.pointer(link))
+        partial.symlink_to(hint(target, link.parent))
+        partial.replace(link)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _is_a_flattened_link(file: Path) -> bool:
+    """Git on Windows turns a link into a file that holds its target."""
+    target = file.read_text(encoding="utf-8", errors="replace").strip()
+    return not target or ("\n" not in target and (file.parent / target[:200]).is_dir())
 
 
 def followed(path: Path) -> Path:

@@ -37,10 +37,18 @@ def register(draft: Draft[D]) -> Run:
         _require_unused(run)
         if not run.folder.preregistration:
             text = markdown(_document(run), f"Preregistration: {run.registration.protocol}").encode()
+            _require_no_other(run)
             storage.write(run.path / "frozen" / PREREGISTRATION, text)
             storage.write(run.path / PREREGISTRATION, text)
             run.folder.append(Registered(sha256=sha256(text)))
     return Run(run.path, outlook=evidence.forecast(run, run.ladder[0]))
+
+
+def _require_no_other(run: Opened[D]) -> None:
+    """One that matches the frozen copy is ours, left by a kill before its event."""
+    path, copy = run.path / PREREGISTRATION, run.path / "frozen" / PREREGISTRATION
+    if storage.is_taken(path) and not (copy.is_file() and storage.as_hashed(path, sha256(copy.read_bytes()))):
+        raise Refusal(f"{path} is a file of yours, which registering would replace. Move it.")
 
 
 def _require_unused(run: Opened[D]) -> None:

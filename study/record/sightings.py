@@ -45,12 +45,17 @@ def what_is_tested(study: Settings) -> dict[str, Any]:
     return {key: value for key, value in study.flat().items() if key.split(".")[0] not in _INCIDENTAL}
 
 
+def what_was_chosen(registration: Registration) -> dict[str, Any]:
+    """Without the text rule, since the materials show whatever difference it made."""
+    return {name: value for name, value in registration.choices.items() if name != "text"}
+
+
 def study_key(kind: Kind[D], design: D, registration: Registration, blocks: int | None) -> str:
     """The same for two runs that test the same thing at the same site, whatever they are called."""
     assert kind.gated
     settings = what_is_tested(design.study)
     sides = [sorted(kind.gated.families(design, side)) for side in SIDES]
-    return digest([settings, design.materials, registration.choices, sides, kind.gated.site(design, blocks)])
+    return digest([settings, design.materials, what_was_chosen(registration), sides, kind.gated.site(design, blocks)])
 
 
 def observed(run: RunFolder, model: str) -> Observed | None:

@@ -9,8 +9,9 @@ from importlib.metadata import version
 import numpy as np
 import xarray as xr
 
+from patchstudy.analysis import columns, stamps
 from patchstudy.analysis.cells import CHECKS
-from patchstudy.analysis.history import Disclosed, now
+from patchstudy.analysis.history import Attempt, Disclosed, now
 from patchstudy.analysis.registration import RESULT_FORMAT_VERSION
 
 from ..measure.scorer import Scorer
@@ -22,29 +23,42 @@ def stamp(
     dataset: xr.Dataset, folder: RunFolder, stage: str, scorer: Scorer, evidence: str, deviations: Sequence[str]
 ) -> xr.Dataset:
     """Whatever departed from the protocol in scoring this model, here or in the gate before, is listed."""
-    attempts = [each for each in folder.events.attempts() if each.stage in (stage, "development")]
-    attempts = [each for each in attempts if each.model == scorer.model.name or each.stage == stage]
+    attempts = _attempts(folder, stage, scorer.model.name)
     observed = [each.observed for each in attempts if each.observed and (each.saved or each is attempts[-1])]
     deviations = [
         *folder.registration.deviations,
         *deviations,
         *(line for event in observed for line in event.deviations),
-        *(f"patchstudy's source changed after freezing: {event.reason}" for event in folder.events.of(Disclosed)),
     ]
-    ended = [each.ended for each in attempts if each.ended and each.ended.outcome != "finished"]
     evidence = "exploratory" if any(event.reduced for event in observed) else evidence
     stamped = with_provenance(dataset, scorer, folder.registration.protocol, evidence, deviations)
     products = (event.products or "plain" for event in observed if event.stage == stage)
     stamped.attrs["products"] = "; ".join(dict.fromkeys(products))
     if folder.preregistration:
         stamped.attrs["preregistration"] = folder.preregistration.sha256
-    return stamped.assign_attrs(reruns="; ".join(f"{event.stage}, {event.outcome}" for event in ended) or "none")
+    return stamped
+
+
+def with_history(dataset: xr.Dataset, folder: RunFolder, stage: str, model: str) -> xr.Dataset:
+    """The part of a stamp that can still change once the scores are in: changes of source, and unfinished attempts."""
+    changes = [f"patchstudy's source changed after freezing: {event.reason}" for event in folder.events.of(Disclosed)]
+    ended = [each.ended for each in _attempts(folder, stage, model) if each.ended and each.ended.outcome != "finished"]
+    return dataset.assign_attrs(
+        deviations="\n".join(dict.fromkeys([*stamps.deviations(dataset.attrs), *changes])) or "none",
+        reruns="; ".join(f"{event.stage}, {event.outcome}" for event in ended) or "none",
+    )
+
+
+def _attempts(folder: RunFolder, stage: str, model: str) -> list[Attempt]:
+    """At this stage, and at this model's gate."""
+    attempts = folder.events.attempts()
+    return [each for each in attempts if each.stage == stage or (each.stage, each.model) == ("development", model)]
 
 
 def with_provenance(
     dataset: xr.Dataset, scorer: Scorer, protocol: str, evidence: str, deviations: Sequence[str]
 ) -> xr.Dataset:
-    """The part of a stamp that needs no run folder."""
+    """The part of a stamp that needs no run folder. It keeps any `deviations` that the measurement itself noted."""
     numerics, checkpoint, checks = scorer.engine.numerics, scorer.checkpoint, scorer.checks
     rounded = [
         f"Rounding alone takes {CHECKS[check]} to {checks.largest[check]:.2g} on {scorer.model.name}, past its "
@@ -61,7 +75,7 @@ def with_provenance(
         model=scorer.model.name,
         revision=scorer.model.source.revision,
         evidence=evidence,
-        deviations="\n".join(dict.fromkeys([*deviations, *rounded])) or "none",
+        deviations="\n".join(dict.fromkeys([*deviations, *stamps.deviations(dataset.attrs), *rounded])) or "none",
         reruns="none",
         software=", ".join(f"{name} {version(name)}" for name in LIBRARIES[:4]),
         engine=scorer.method,
@@ -86,6 +100,7 @@ def after_earlier_models(earlier: xr.Dataset, latest: xr.Dataset) -> xr.Dataset:
     """Several models' scores as one result, whose stamp covers them all."""
     # A kill may have left the latest model in the file but not in the history.
     earlier = earlier.drop_sel(model=latest["model"].values, errors="ignore")[[*latest.data_vars]]
+    earlier = earlier.drop_vars(columns.users(earlier))
     # Tokenizers differ in how many tokens a text takes.
     padding = {name: -1 for name, values in latest.data_vars.items() if values.dtype.kind == "i"}
     both = xr.concat([earlier, latest], "model", data_vars="minimal", join="outer", fill_value=padding)

@@ -81,7 +81,7 @@ def look_up(kind: Kind[D], request: Request) -> Draft[D]:
         return reopen(kind, RunFolder(path), request)
     files = kind.gather(request.study, request.files)
     inherited = lineage.choices if (lineage := Lineage.among(files)) and lineage.kind == kind.name else {}
-    choices = kind.settled(inherited | request.choices)
+    choices = kind.settled(kind.implied(files) | inherited | request.choices)
     design, options = kind.parse(files, choices), request.options
     ladder = _ladder(kind, design, request)
     registration = register(kind, files, choices, design, ladder, options, request.run or RUNS / "new", request.panel)
@@ -118,6 +118,8 @@ def commit(run: Draft[D], later: Sequence[Stage[D]], runs_here: bool) -> Opened[
 
 def _opened(kind: Kind[D], folder: RunFolder, ladder: list[Model], request: Request, hashed: set[Model]) -> Opened[D]:
     frozen, options = folder.registration, request.options.over(folder.registration.settings)
+    for warning in changes.read_otherwise_today(kind, folder):
+        progress.note(f"{warning}.")
     return Opened(
         kind, folder.path, folder.frozen, folder.design(kind), ladder, frozen, options, request, folder, hashed
     )

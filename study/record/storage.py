@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import errno
+import hashlib
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -47,6 +49,27 @@ def write_dataset(path: Path, dataset: xr.Dataset) -> None:
             dataset.drop_encoding().to_netcdf(partial, engine="netcdf4", encoding=_compression(dataset))
         except (RuntimeError, PermissionError) as error:  # how HDF5 reports a full disk
             raise OSError(errno.ENOSPC, f"{error}, most likely for lack of space", str(path)) from error
+
+
+def dataset_bytes(dataset: xr.Dataset) -> bytes:
+    """What `write_dataset` would write."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_dataset(path := Path(folder, "dataset.nc"), dataset)
+        return path.read_bytes()
+
+
+def is_taken(path: Path) -> bool:
+    return path.exists() or path.is_symlink()
+
+
+def as_hashed(path: Path, sha256: str) -> bytes | None:
+    """The file as it was when it had this hash, if it is still that. Git may have changed its line endings."""
+    if not path.is_file():
+        return None
+    data = path.read_bytes()
+    plain = data.replace(b"\r\n", b"\n")
+    versions = (data, plain, plain.replace(b"\n", b"\r\n"))
+    return next((version for version in versions if hashlib.sha256(version).hexdigest() == sha256), None)
 
 
 def _compression(dataset: xr.Dataset) -> dict[Any, dict[str, Any]]:

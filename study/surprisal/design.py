@@ -9,7 +9,7 @@ from ..errors import Refusal
 from ..inputs.files import TextFile
 from ..inputs.settings import Settings
 from . import items, suites
-from .text import Items
+from .text import Items, Sentence
 
 if TYPE_CHECKING:
     from patchstudy.traces.checkpoint import Checkpoint
@@ -41,7 +41,7 @@ class Design:
     def materials(self) -> dict[str, Any]:
         """Without the texts' names, which hold their rows' numbers."""
         own = self.items
-        texts = [[repr(text.sentence), text.columns, text.word_columns] for text in own.texts]
+        texts = [[_places(text.sentence), text.columns, text.word_columns] for text in own.texts]
         return {"items": [texts, repr(own.pairs), repr(own.suite), own.judged]}
 
     def window(self, checkpoint: Checkpoint) -> tuple[int, int]:
@@ -53,3 +53,7 @@ class Design:
         if (stride := self.choices.get("stride") or window // 2) >= window:
             raise Refusal(f"--stride {stride} must be less than the window, which is {window} tokens for {name}.")
         return window, stride
+
+
+def _places(sentence: Sentence) -> list[Any]:
+    return [sentence.text, sentence.word_ends, sentence.region_ends, sentence.critical, sentence.end_marker]

@@ -10,8 +10,9 @@ from dataclasses import replace
 from patchstudy.analysis.surprisal.layout import AMBIGUITY
 
 from ..inputs.tables import MAX_CELL, repeats
+from ..inputs.text import is_unspaced
 from .rows import Rows
-from .text import Items, Pair, Sentence, Text, cleaned, is_unspaced
+from .text import Items, Pair, Sentence, Text, of_text
 
 OWN = ["item", "construction", "ambiguous", "unambiguous", "disambiguator"]
 SAP = ["item", "condition", "ambiguous", "unambiguous", "disambpositionamb", "disambpositionunamb"]
@@ -46,12 +47,14 @@ def marked(sentences: Sequence[Sentence], spans: Sequence[Span]) -> list[Sentenc
 
 
 def _whole(text: str, span: Span) -> Span:
+    """The span, widened to the white space on either side."""
+    text = re.sub(r"\s", " ", text)
     return text.rfind(" ", 0, span[0]) + 1, (text + " ").index(" ", span[1])
 
 
 def _find(sentence: Sentence, disambiguator: str) -> Span:
     """Its first word. The words after that serve only to tell which is meant."""
-    words = [word.strip(_PUNCTUATION) or word for word in cleaned(disambiguator).split()]
+    words = [word.strip(_PUNCTUATION) or word for word in disambiguator.replace("\\'", "'").split()]
     first, *rest = (re.sub("['’]", "['’]", re.escape(word)) for word in words)
     pattern = re.compile(f"({first})" + "".join(rf"\W+{word}" for word in rest), re.I)
     text = sentence.text
@@ -88,7 +91,7 @@ def read_pairs(rows: Rows) -> Items:
     pairs: dict[int, Pair] = {}
     problems = []
     for number, row in rows.filled(rows.layout).items():
-        sentences = [Sentence(cleaned(row[name])) for name in AMBIGUITY]
+        sentences = [of_text(rows.text(number, name), rows.rule) for name in AMBIGUITY]
         try:
             if any(len(row[name]) > MAX_CELL for name in rows.layout):
                 raise ValueError(f"a cell is over the limit of {MAX_CELL} characters")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,21 +9,20 @@ from typing import Any
 from ..errors import Refusal, refuse_any
 from ..inputs.files import TextFile
 from ..inputs.tables import NoHeader, column_name
-from . import disambiguators, suites
+from ..inputs.text import Cell, Rule, Unclear
+from . import disambiguators, suites, words
 from .rows import Rows
-from .text import Items, Sentence, Text, cleaned, joined
+from .text import Items, Text, of_text, text_of, unread_marker
 
 MAX_TEXTS, MAX_CHARACTERS = 100_000, 1_000_000  # in a file; in a text
 COLUMN_FLAGS = ("sentence_column", "word_column", "group_column", "region_column")
 _PAIRS = [disambiguators.OWN, disambiguators.SAP]
-_JUDGED, _WIDE = ["sentence_good", "sentence_bad"], ["item_number", "condition_name"]
+_BLIMP, _GOOD_AND_BAD = ["sentence_good", "sentence_bad"], ["good_sentence", "bad_sentence"]
+_WIDE = ["item_number", "condition_name"]
 _SENTENCES = ("sentence", "sentences", "stimulus", "text")
 _REGION = re.compile(r"(?:r|reg|region)_?\d+")
 _FIRST_REGIONS = [[f"{stem}{number}" for number in (1, 2)] for stem in ("r", "reg", "region", "region_")]
-_LAYOUTS = [*_PAIRS, *suites.LONG, _JUDGED, *_FIRST_REGIONS, ["word"], *([name] for name in _SENTENCES), _WIDE]
-_GROUPS = ("item", "item_number", "item_id", "story", "story_id", "passage", "text_id", "sentence_id", "sent_id")
-_CONDITIONS = ("condition", "condition_name", "construction", "ambiguity")
-_ORDERS = ("zone", "position", "word_pos", "word_position", "word_number", "word_id", "word_index")
+_ONE_COLUMN = [[name] for name in ("word", *_SENTENCES)]
 
 
 def is_plain_text(file: TextFile) -> bool:
@@ -43,32 +41,47 @@ def read(file: TextFile, choices: Mapping[str, Any]) -> Items:
     named = {flag: [*map(column_name, choices.get(flag, []))] for flag in COLUMN_FLAGS}
     if sum(map(bool, (choices.get("lines"), *(own for flag, own in named.items() if flag != "group_column")))) > 1:
         raise Refusal("Give only one of --lines, --sentence-column, --word-column and --region-column.")
+    rule = Rule.of(file, choices)
     if choices.get("lines"):
-        lines = ((number, cleaned(line)) for number, line in enumerate(file.text.split("\n"), 1))
-        found = Items([Text(f"line {number}", Sentence(line)) for number, line in lines if line])
+        lines = re.split("\r\n?|\n", file.verbatim)
+        texts = (of_cell(f"line {number}", Cell(line), rule) for number, line in enumerate(lines, 1))
+        found = Items([text for text in texts if text.sentence.text.strip()])
     elif file.text.lstrip().startswith("{") and not re.match(r'\s*\{(?!.*"items").*\}[ \t]*$', file.text, re.M):
-        found = suites.read_json(file)
+        found = suites.read_json(file, rule)
     else:
-        found = _read_table(file, named)
-    return within_limits(found, str(file.path))
+        found = _read_table(file, named, rule)
+    return checked(found, str(file.path), rule)
 
 
-def within_limits(items: Items, name: str) -> Items:
-    problems = [
-        f"{text.name} is over the limit of {MAX_CHARACTERS:,} characters"
-        for text in items.texts
-        if len(text.sentence.text) > MAX_CHARACTERS
-    ]
+def of_cell(name: str, cell: Cell, rule: Rule) -> Text:
+    try:
+        return Text(name, of_text(text_of(cell, rule), rule))
+    except Unclear as doubt:
+        raise Refusal(f"{name.capitalize()} is unclear, since {doubt}.") from None
+
+
+def checked(items: Items, name: str, rule: Rule) -> Items:
+    """Refuses what is over a limit, and special tokens' names that would be scored as their spelling."""
+    problems = []
+    for text in items.texts:
+        if len(text.sentence.text) > MAX_CHARACTERS:
+            problems.append(f"{text.name} is over the limit of {MAX_CHARACTERS:,} characters")
+        elif marker := unread_marker(text.sentence, rule):
+            remedy = "delete it, or add --text exact if it is text"
+            problems.append(f"{text.name} has {marker}, a special token, other than at the text's end: {remedy}")
     if not 0 < len(items.texts) <= MAX_TEXTS:
         problems.append(f"it has {len(items.texts):,} texts, and must have from 1 to the limit of {MAX_TEXTS:,}")
     refuse_any(f"{name} cannot be used:", problems)
     return items
 
 
-def _read_table(file: TextFile, named: dict[str, list[str]]) -> Items:
-    sentences, words, groups, regions = named.values()
+def _read_table(file: TextFile, named: dict[str, list[str]], rule: Rule) -> Items:
+    sentences, word, groups, regions = named.values()
+    asked = sentences or word or regions
+    judged = [_BLIMP] if rule is Rule.FORMAT_2 else [_BLIMP, _GOOD_AND_BAD]
+    layouts = [asked] if asked else [*_PAIRS, *suites.LONG, *judged, *_FIRST_REGIONS, *_ONE_COLUMN, _WIDE]
     try:
-        rows = Rows.read(file, [asked] if (asked := sentences or words or regions) else _LAYOUTS)
+        rows = Rows.read(file, layouts, rule)
     except NoHeader:
         lack = f"It lacks one of the columns {', '.join(asked)}" if asked else "No column of it says where its text is"
         raise _unclear(file, lack) from None
@@ -85,7 +98,7 @@ def _read_table(file: TextFile, named: dict[str, list[str]]) -> Items:
         )
     if regions:
         return suites.read_wide(rows, regions)
-    rivals = [] if asked or rows.layout == _JUDGED else rows.among("word", *_SENTENCES)
+    rivals = [] if asked or rows.layout in judged else rows.among("word", *_SENTENCES)
     with_prose = [
         name
         for name in rivals
@@ -93,11 +106,11 @@ def _read_table(file: TextFile, named: dict[str, list[str]]) -> Items:
     ]
     if len(with_prose) > 1:
         raise _unclear(file, f"Its text could be in {' or '.join(map(rows.title, with_prose))}")
-    if words or (rows.layout == ["word"] and not asked):
+    if word or (rows.layout == ["word"] and not asked):
         return _words(file, rows, rows.layout[0], groups)
     if groups:
         raise Refusal("--group-column is for a table with one word to a row. Add --word-column, or leave it out.")
-    return _sentences(rows, with_prose or rows.layout)
+    return _sentences(rows, with_prose or rows.layout, is_judged=rows.layout in judged)
 
 
 def _unclear(file: TextFile, cause: str) -> Refusal:
@@ -114,14 +127,16 @@ def _unclear(file: TextFile, cause: str) -> Refusal:
     )
 
 
-def _sentences(rows: Rows, columns: Sequence[str]) -> Items:
+def _sentences(rows: Rows, columns: Sequence[str], is_judged: bool) -> Items:
+    """If the table `is_judged`, each row has a good sentence and then a bad one."""
     texts: list[Text] = []
     judged, identical = [], []
     for number, row in rows.filled(columns).items():
         for name in columns:
             which = {"version": rows.title(name)} if len(columns) > 1 else {}
-            texts.append(Text(f"row {number}", Sentence(cleaned(row[name])), rows.own(number, *which) | which))
-        if columns == _JUDGED:
+            sentence = of_text(rows.text(number, name), rows.rule)
+            texts.append(Text(f"row {number}", sentence, rows.own(number, *which) | which))
+        if is_judged:
             judged.append((row.get("uid") or "all", len(texts) - 2, len(texts) - 1))
             identical += [str(number)] * (texts[-1].sentence == texts[-2].sentence)
     note = f"Warning: the two sentences are identical, and so count as wrong, in row {', '.join(identical[:12])}"
@@ -129,51 +144,9 @@ def _sentences(rows: Rows, columns: Sequence[str]) -> Items:
 
 
 def _words(file: TextFile, rows: Rows, word: str, groups: list[str]) -> Items:
-    order = rows.among(*_ORDERS)[:1]
     if missing := [name for name in groups if name not in rows.header]:
         raise _unclear(file, f"It lacks the column {missing[0]}")
-    groups = groups or [name for name in rows.among(*_GROUPS, *_SENTENCES, *_CONDITIONS) if name != word]
-    if not groups and {*rows.header} - {word, *order, ""}:
+    groups = groups or words.group_columns(rows, word, _SENTENCES)
+    if not groups and {*rows.header} - {word, *rows.among(*words.ORDERS)[:1], ""}:
         raise _unclear(file, "No column of it says which text each word is in")
-    passages: dict[tuple[str, ...], list[int]] = {}
-    filled = rows.filled([word, *order, *groups[:1]])
-    for number, row in filled.items():
-        passages.setdefault(tuple(row[name] for name in groups), []).append(number)
-    texts, notes = [], []
-    for key, numbers in passages.items():
-        name = (
-            ", ".join(f"{rows.title(column)} {value}" for column, value in zip(groups, key, strict=True)) or "the text"
-        )
-        numbers, has_gap = (
-            _in_order(rows, name, {n: filled[n][order[0]] for n in numbers}) if order else (numbers, False)
-        )
-        if not order and any(
-            later > earlier + 1 and earlier + 1 in filled for earlier, later in itertools.pairwise(numbers)
-        ):
-            rows.refuse(
-                [f"the words of {name} do not stand together: add a column named position, or a --group-column"]
-            )
-        notes += (
-            [f"Warning: the {rows.title(order[0])} of {name} skips numbers, so words may be missing"] if has_gap else []
-        )
-        text, ends = joined(filled[number][word] for number in numbers)
-        own = [rows.own(number) for number in numbers]
-        texts.append(
-            Text(name, Sentence(text, given_ends=ends), {}, {key: [row[key] for row in own] for key in own[0]})
-        )
-    return Items(texts, notes=notes[:12])
-
-
-def _in_order(rows: Rows, name: str, places: dict[int, str]) -> tuple[list[int], bool]:
-    """The rows by their place in the text, and whether any place is skipped."""
-    by_place: dict[int, int] = {}
-    for number, place in places.items():
-        if (
-            not re.fullmatch(r"-?\d{1,9}([.,]\d+)?(E\+?0?\d)?", place, re.I)
-            or (value := float(place.replace(",", "."))) % 1
-        ):
-            raise Refusal(f"{rows.path}: {place!r:.40}, in row {number}, is not a word's number. Correct it.")
-        if (first := by_place.setdefault(int(value), number)) != number:
-            remedy = "Keep one row for each word, or name every column that tells texts apart, with --group-column"
-            rows.refuse([f"rows {first} and {number} are both word {place} of {name}. {remedy}"])
-    return [by_place[place] for place in sorted(by_place)], max(by_place) - min(by_place) >= len(by_place)
+    return words.read(rows, word, groups)

@@ -11,11 +11,12 @@ from patchstudy.analysis.sections import Part
 
 from ..errors import Refusal
 from ..inputs.files import MAX_LARGE_BYTES, TextFile
+from ..inputs.text import Cell, Rule
 from ..record.kind import STUDY_FILE, Kind, Stage
 from . import items, measure, prompts
 from . import patches as patching
 from .design import Design
-from .text import Items, Sentence, Text, cleaned
+from .text import Items
 
 if TYPE_CHECKING:
     from patchstudy.traces.checkpoint import Checkpoint
@@ -55,7 +56,7 @@ SURPRISAL = Kind(
     align=_align,
     first=Stage("surprisal", measure.words, "descriptive"),
     choices={"bos": True, "leading_space": False, "ambiguous": None, "unambiguous": None, "critical_region": None},
-    optional=("lines", *items.COLUMN_FLAGS, "window", "stride"),
+    optional=("lines", *items.COLUMN_FLAGS, "window", "stride", "text"),
     read=lambda path: TextFile.read(path, MAX_LARGE_BYTES),
     later=("patches",),
     takes_several_models=True,
@@ -73,8 +74,11 @@ def with_layout(file: Path | None, choices: dict[str, Any]) -> dict[str, Any]:
 
 def of_sentences(sentences: Sequence[str], choices: dict[str, Any]) -> Design:
     """For a notebook."""
-    texts = [Text(f"sentence {number}", Sentence(cleaned(each))) for number, each in enumerate(sentences)]
-    if empty := [text.name for text in texts if not text.sentence.text]:
+    rule = Rule(choices.get("text", Rule.DEFAULT))
+    texts = [
+        items.of_cell(f"sentence {number}", Cell(each, is_quoted=True), rule) for number, each in enumerate(sentences)
+    ]
+    if empty := [text.name for text in texts if not text.sentence.words]:
         raise Refusal(f"{empty[0].capitalize()} is empty. Leave it out.")
     settings = TextFile.read(SURPRISAL.shipped / STUDY_FILE)
-    return Design.of(settings, items.within_limits(Items(texts), "The list"), SURPRISAL.settled(choices))
+    return Design.of(settings, items.checked(Items(texts), "The list", rule), SURPRISAL.settled(choices))

@@ -34,6 +34,8 @@ class _Scored:
         self.surprisal = -following[:-1]
         is_boundary = np.append(starts[[*reading.tokens]], True) & starts.any()
         self.ending = np.where(is_boundary, boundary, 0)
+        if reading.has_end and starts.any():  # the end of the text is a boundary, and nothing follows it
+            self.ending[-2:] = boundary[-2], 0
         self.opening = self.ending.copy()
         if starts.any() and not is_boundary[first := reading.words[0]]:
             self.opening[first] = unspaced[first]
@@ -72,17 +74,31 @@ def words(design: Design, scorer: Scorer) -> xr.Dataset:
     if items.judged:
         paradigms, *texts = zip(*items.judged, strict=True)
         found = found.assign(layout.variables(judged_paradigm=paradigms, judged_text=np.transpose(texts)))
+        if not design.choices["bos"]:
+            totals = [_judged_without_bos(readings, scored, pair) for _, *pair in items.judged]
+            found = found.assign(layout.variables(judged_surprisal=totals))
     found.attrs = {"result": "surprisal", "title": "Surprisal", "format_version": 2, **conventions(design, scorer)}
     found.attrs |= {"metric": items.suite.metric} if items.suite else {}
     return layout.along_model(layout.with_grid(found.assign(measures.summarise(found))), scorer.model.name)
 
 
 def conventions(design: Design, scorer: Scorer) -> dict[str, str]:
-    return {
+    tokenizer, lead = scorer.checkpoint.tokenizer, prompts.leading_tokens(design, scorer.checkpoint)
+    found = {
         "units": "nats",
-        "bos": scorer.checkpoint.tokenizer.bos_token if design.choices["bos"] else "none",
+        "bos": tokenizer.convert_ids_to_tokens(lead[0]) if lead else "none",
         "leading_space": "yes" if design.choices["leading_space"] else "no",
     }
+    if lead and tokenizer.bos_token_id is None:
+        found["deviations"] = f"{scorer.model.name} has no BOS, so its end-of-text token {found['bos']} leads each text"
+    return found
+
+
+def _judged_without_bos(readings: list[Reading], scored: Callable[[int], _Scored], pair: list[int]) -> list[float]:
+    """Each sentence's surprisal after its first token. Sentences whose first tokens differ cannot be compared."""
+    if len({readings[number].tokens[0] for number in pair}) > 1:
+        return [np.nan, np.nan]
+    return [scored(number).surprisal[1:].sum() for number in pair]
 
 
 def _surveys(design: Design, scorer: Scorer, readings: list[Reading]) -> dict[Tokens, np.ndarray]:

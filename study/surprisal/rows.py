@@ -5,13 +5,17 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from patchstudy.analysis.columns import free_names
+
 from ..errors import Refusal, refuse_any
 from ..inputs.files import TextFile, readable
-from ..inputs.tables import NoHeader, column_name, doubled, read_sheet
+from ..inputs.tables import NoHeader, Sheet, column_name, doubled, read_sheet
+from ..inputs.text import Cell, Rule, Unclear
+from .text import text_of
 
 MAX_ROWS, MAX_COLUMNS = 500_000, 200
 
@@ -19,30 +23,61 @@ MAX_ROWS, MAX_COLUMNS = 500_000, 200
 @dataclass(frozen=True)
 class Rows:
     path: Path
-    layout: Sequence[str]  # the columns that say what kind of table it is
-    titles: list[str]  # the header, as it was typed
-    cells: dict[int, list[str]]  # by the row's number in a spreadsheet
+    sheet: Sheet
+    cells: dict[int, list[str]]  # as labels, by the row's number in a spreadsheet
+    rule: Rule
 
     @classmethod
-    def read(cls, file: TextFile, layouts: Sequence[Sequence[str]]) -> Rows:
+    def read(cls, file: TextFile, layouts: Sequence[Sequence[str]], rule: Rule) -> Rows:
         """Raises NoHeader if it has none of the layouts."""
         if file.text.lstrip().startswith("{"):
-            titles, cells = _json_lines(file)
-            if not (fitting := [each for each in layouts if {*each} <= {*map(column_name, titles)}]):
-                raise NoHeader(f"{file.path} lacks the keys {', '.join(layouts[0])}.")
-            layout, problems = fitting[0], []
+            sheet = _json_lines(file, layouts, rule)
         else:
-            sheet = read_sheet(file, *layouts, most=MAX_ROWS, strict=True)
-            layout, titles, cells, problems = sheet.columns, sheet.titles, sheet.rows, sheet.problems
-        if sum(map(bool, titles)) > MAX_COLUMNS:
+            sheet = read_sheet(file, *layouts, most=MAX_ROWS, prose=True, verbatim=rule is Rule.EXACT)
+        if sum(map(bool, sheet.titles)) > MAX_COLUMNS:
             raise Refusal(f"{file.path} is over the limit of {MAX_COLUMNS} columns. Delete some.")
-        rows = cls(file.path, layout, titles, {number: [*map(readable, own)] for number, own in cells.items()})
-        rows.refuse([*doubled(rows.header, layout), *problems])
+        rows = cls(file.path, sheet, {number: [*map(readable, row)] for number, row in sheet.rows.items()}, rule)
+        rows.refuse([*doubled(rows.header, rows.layout), *sheet.problems])
         return rows
 
-    @cached_property
+    @property
+    def layout(self) -> Sequence[str]:
+        """The columns that say what kind of table it is."""
+        return self.sheet.columns
+
+    @property
     def header(self) -> list[str]:
-        return [*map(column_name, self.titles)]
+        return self.sheet.header
+
+    @property
+    def titles(self) -> list[str]:
+        """The header, as it was typed."""
+        return self.sheet.titles
+
+    def text(self, number: int, column: str) -> str:
+        """A sentence or a passage."""
+        cell = self.sheet.cell(number, self.header.index(column))
+        filled = [text for text in self.sheet.rows[number] if text.strip()]
+        if len(filled) > 1 and all(text != text.strip() for text in filled):  # so the spaces are plainly stray
+            cell = replace(cell, is_quoted=False)
+        return self._read(cell, number, column)
+
+    def piece(self, number: int, column: str) -> str:
+        """A word or a region, whose spacing comes from the join."""
+        cell = self.sheet.cell(number, self.header.index(column))
+        return self._read(replace(cell, is_quoted=False), number, column)
+
+    def _read(self, cell: Cell, number: int, column: str) -> str:
+        try:
+            text = text_of(cell, self.rule)
+        except Unclear as doubt:
+            raise Refusal(f"{self.path}: the {self.title(column)} in row {number} is unclear, since {doubt}.") from None
+        return text.replace("\\'", "'") if self._has_stray_backslashes else text
+
+    @cached_property
+    def _has_stray_backslashes(self) -> bool:
+        """The SAP benchmark's files do, and its own scores leave them out."""
+        return self.rule is not Rule.EXACT and any(name.startswith("disambposition") for name in self.header)
 
     @cached_property
     def _own_names(self) -> dict[int, str]:
@@ -56,8 +91,12 @@ class Rows:
 
     def own(self, number: int, taken: str = "") -> dict[str, str]:
         """A row under the file's own names, but for one that the caller needs for a column of its own."""
-        row = self.cells[number]
-        return {f"column_{name}" if name == taken else name: row[index] for index, name in self._own_names.items()}
+        row = {name: self._carried(number, index) for index, name in self._own_names.items()}
+        return dict(zip(free_names(row, [taken]), row.values(), strict=True)) if taken in row else row
+
+    def _carried(self, number: int, index: int) -> str:
+        written = self.sheet.rows[number][index].strip()
+        return written if "\n" in written and self.rule is not Rule.FORMAT_2 else self.cells[number][index]
 
     def among(self, *names: str) -> list[str]:
         return [name for name in names if name in self.header]
@@ -89,15 +128,28 @@ class Rows:
         refuse_any(f"{self.path} cannot be used:", problems)
 
 
-def _json_lines(file: TextFile) -> tuple[list[str], dict[int, list[str]]]:
+def _json_lines(file: TextFile, layouts: Sequence[Sequence[str]], rule: Rule) -> Sheet:
+    as_written = None if rule is Rule.FORMAT_2 else str  # or else the item 1.10 would become 1.1
     lines = {}
-    for number, line in enumerate(file.text.split("\n"), 1):
+    for number, line in enumerate((file.verbatim if rule is Rule.EXACT else file.text).split("\n"), 1):
         try:
             if line.strip():
-                lines[number] = {**json.loads(line)}
+                lines[number] = {**json.loads(line, parse_float=as_written)}
         except (ValueError, TypeError, RecursionError):
             raise Refusal(f"{file.path}: line {number} is not valid JSON. Each line must be one object.") from None
-    titles = [*dict.fromkeys(key for own in lines.values() for key in own)]
+    titles = [*dict.fromkeys(key for line in lines.values() for key in line)]
     if len(titles) > MAX_COLUMNS or len(lines) > MAX_ROWS:
         raise Refusal(f"{file.path} is over the limit of {MAX_COLUMNS} keys or {MAX_ROWS:,} lines. Split it.")
-    return titles, {n: ["" if own.get(key) is None else str(own[key]) for key in titles] for n, own in lines.items()}
+    header = [*map(column_name, titles)]
+    if not (fitting := [layout for layout in layouts if {*layout} <= {*header}]):
+        raise NoHeader(f"{file.path} lacks the keys {', '.join(layouts[0])}.")
+    rows, quoted, faults = {}, set(), {}
+    for number, entry in lines.items():
+        values = [entry.get(key) for key in titles]
+        rows[number] = ["" if value is None else str(value) for value in values]
+        for index, value in enumerate(values):
+            if isinstance(value, list | dict):
+                faults[number, index] = "it is a list or an object, and not text: join its words"
+            elif isinstance(value, str) and value != value.strip():
+                quoted.add((number, index))
+    return Sheet(header, fitting[0], rows, [], titles, quoted, faults)

@@ -13,9 +13,10 @@ from patchstudy.analysis.surprisal.measures import METRICS
 from ..errors import Refusal, refuse_any
 from ..inputs.files import TextFile, readable
 from ..inputs.tables import MAX_CELL, MAX_ROWS
+from ..inputs.text import Cell, Rule, Unclear
 from .disambiguators import marked, word_at
 from .rows import Rows
-from .text import Items, Pair, Sentence, Suite, Text, joined
+from .text import Items, Pair, Suite, Text, of_regions, text_of
 
 LONG = [
     [item, condition, region, "content"]
@@ -52,10 +53,10 @@ class _Published(pydantic.BaseModel):
     items: list[_Item] = pydantic.Field(min_length=1, max_length=MAX_ROWS)
 
 
-def read_json(file: TextFile) -> Items:
+def read_json(file: TextFile, rule: Rule) -> Items:
     heading = f"{file.path} cannot be used as a SyntaxGym suite:"
     try:
-        suite = _Published.model_validate_json(file.text)
+        suite = _Published.model_validate_json(file.verbatim)
     except pydantic.ValidationError as error:
         if error.errors()[0]["type"] == "json_invalid":
             said = error.errors()[0]["ctx"]["error"].replace("recursion limit exceeded", "nested past the limit of 200")
@@ -68,8 +69,13 @@ def read_json(file: TextFile) -> Items:
             regions = sorted(condition.regions, key=lambda region: region.region_number)
             labels.append((str(item.item_number), condition.condition_name))
             columns = dict(zip(("item_number", "condition_name"), labels[-1], strict=True))
-            texts.append(Text(f"item {item.item_number}", Sentence(*joined(each.content for each in regions)), columns))
-            if [region.region_number for region in regions] != numbers or not texts[-1].sentence.text:
+            name = f"item {item.item_number}"
+            try:
+                contents = [text_of(Cell(region.content), rule) for region in regions]
+            except Unclear as doubt:
+                raise Refusal(f"{file.path}: a region of {name} is unclear, since {doubt}.") from None
+            texts.append(Text(name, of_regions(contents, rule, is_published=True), columns))
+            if [region.region_number for region in regions] != numbers or not texts[-1].sentence.words:
                 problems.append(f"item {', '.join(labels[-1])}, needs regions 1 to {len(numbers)}, and text")
     named = [
         each.casefold() for each in ([suite.meta.metric] if isinstance(suite.meta.metric, str) else suite.meta.metric)
@@ -109,14 +115,23 @@ def _gaps(labels: Sequence[tuple[str, str]]) -> list[str]:
 
 
 def _items(name: str, regions: list[str], texts: list[Text], labels: Sequence[tuple[str, str]]) -> Items:
-    """Each word gets its region. The texts make a suite if every item has every condition."""
+    """The texts as a suite, with each word's region."""
     regions = [own if regions.count(own) == 1 else f"{own} ({number})" for number, own in enumerate(regions, 1)]
-    items: dict[str, dict[str, int]] = {}
-    for number, (text, (item, condition)) in enumerate(zip(texts, labels, strict=True)):
+    for number, text in enumerate(texts):
         sentence = text.sentence
-        starts = [end - len(word) for end, word in zip(sentence.word_ends, sentence.words, strict=True)]
+        # A word's own characters start where the white space before it stops.
+        starts = [
+            sentence.text.index(word, at) for at, word in zip((0, *sentence.word_ends), sentence.words, strict=False)
+        ]
         owners = [regions[sum(end <= start for end in sentence.region_ends)] for start in starts]
         texts[number] = replace(text, word_columns={"region": owners})
+    return as_suite(name, regions, texts, labels)
+
+
+def as_suite(name: str, regions: list[str], texts: list[Text], labels: Sequence[tuple[str, str]]) -> Items:
+    """The texts make a suite if every item has every condition. `labels` has each text's item and condition."""
+    items: dict[str, dict[str, int]] = {}
+    for number, (item, condition) in enumerate(labels):
         items.setdefault(item, {})[condition] = number
     if gaps := _gaps(labels):
         return Items(texts, notes=[f"There are no means by region, since {gaps[0]}"])
@@ -131,7 +146,7 @@ def read_long(rows: Rows) -> Items:
         own = contents.setdefault((row[item], row[condition]), {})
         if row[region] in own:
             problems.append(f"row {number} repeats region {row[region]} of item {row[item]}, {row[condition]}")
-        own[row[region]], names[row[region]] = row[content], row.get("region_name") or row[region]
+        own[row[region]], names[row[region]] = rows.piece(number, content), row.get("region_name") or row[region]
     is_numbered = all(map(str.isdecimal, names))
     order = sorted(names, key=int) if is_numbered else [*names]
     problems += [
@@ -142,12 +157,12 @@ def read_long(rows: Rows) -> Items:
     texts = [
         Text(
             f"item {key[0]}",
-            Sentence(*joined(own.get(each, "") for each in order)),
+            of_regions([own.get(each, "") for each in order], rows.rule, is_published=True),
             {rows.title(item): key[0], rows.title(condition): key[1]},
         )
         for key, own in contents.items()
     ]
-    rows.refuse(problems + [f"{text.name} has a condition with no text" for text in texts if not text.sentence.text])
+    rows.refuse(problems + [f"{text.name} has a condition with no text" for text in texts if not text.sentence.words])
     return _items("regions", [names[each] for each in order], texts, [*contents])
 
 
@@ -157,23 +172,29 @@ def read_wide(rows: Rows, regions: Sequence[str]) -> Items:
     )
     texts, labels = [], []
     for number, row in rows.filled([*item, *condition]).items():
-        texts.append(
-            Text(f"row {number}", Sentence(*joined(row[name] for name in regions)), rows.own(number, taken="region"))
-        )
+        try:
+            sentence = of_regions([rows.piece(number, name) for name in regions], rows.rule)
+        except Unclear as doubt:
+            raise Refusal(f"{rows.path}: row {number} is unclear, since {doubt}.") from None
+        texts.append(Text(f"row {number}", sentence, rows.own(number, taken="region")))
         labels.append((row[item[0]] if item else str(len(texts)), row[condition[0]] if condition else "all"))
-    rows.refuse([f"{text.name} has no text in any region" for text in texts if not text.sentence.text])
+    rows.refuse([f"{text.name} has no text in any region" for text in texts if not text.sentence.words])
     return _items("regions", [*map(rows.title, regions)], texts, labels)
 
 
-def paired(items: Items, ambiguous: str | None, unambiguous: str | None, region: int | None) -> Items:
-    """With two of its conditions as pairs, disambiguated by the first word of a region."""
+def paired(items: Items, ambiguous: str | None, unambiguous: str | None, critical: int | str | None) -> Items:
+    """With two of its conditions as pairs, disambiguated by the first word of a region, given its number or name."""
     if not (suite := items.suite):
         raise Refusal("--ambiguous, --unambiguous and --critical-region are only for suites, with items and regions.")
     conditions = [*next(iter(suite.items.values()))]
-    if len({ambiguous, unambiguous} & {*conditions}) < 2 or not region or not 1 <= region <= len(suite.regions):
+    names = [name.casefold() for name in suite.regions]
+    region = critical if isinstance(critical, int) else 0
+    if isinstance(critical, str) and critical.casefold() in names:
+        region = names.index(critical.casefold()) + 1
+    if len({ambiguous, unambiguous} & {*conditions}) < 2 or not 1 <= region <= len(suite.regions):
         raise Refusal(
             f"Give --ambiguous and --unambiguous, from {', '.join(conditions)}, "
-            f"and --critical-region, from 1 to {len(suite.regions)}."
+            f"and --critical-region, from 1 to {len(suite.regions)} or by its name: {', '.join(suite.regions)}."
         )
     texts, pairs, problems = [*items.texts], [], []
     for item, numbers in suite.items.items():

@@ -4,44 +4,25 @@ from __future__ import annotations
 
 import itertools
 import re
-import unicodedata
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..inputs.files import readable
-
-_CLOSES = re.compile(r"""[,;:!?)\]}%…”»]|\.(?!\d)|(?:n['’]t|['’](?:s|m|d|t|re|ve|ll))\b|['’](?!\w)|[-—][^\W\d]""", re.I)
-_OPENS = re.compile(r"(?:[(\[{“‘«¿¡]|\w[-—])$")
-_UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "IDEOGRAPHIC", "FULLWIDTH", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
-
-
-def cleaned(text: str) -> str:
-    """Some of the SAP benchmark's sentences have a stray backslash, which its own scores leave out."""
-    return readable(text).replace("\\'", "'")
-
-
-def is_unspaced(character: str) -> bool:
-    """Its script puts no spaces between words."""
-    return unicodedata.name(character, "").startswith(_UNSPACED)
-
-
-def joined(pieces: Iterable[str]) -> tuple[str, tuple[int, ...]]:
-    """Regions or words as natural text, and where each ends. An empty one adds nothing."""
-    parts, ends, length, tail, quotes = [], [], 0, "", 0
-    for piece in map(cleaned, pieces):
-        if piece:
-            space = " " * bool(tail and not _attaches(tail, piece, in_quotes=quotes % 2 == 1))
-            parts.append(space + piece)
-            length, tail, quotes = length + len(parts[-1]), (tail + parts[-1])[-2:], quotes + piece.count('"')
-        ends.append(length)
-    return "".join(parts), tuple(ends)
-
-
-def _attaches(tail: str, piece: str, in_quotes: bool) -> bool:
-    if in_quotes and (tail in ('"', ' "') or re.match(r'"(?!\w)', piece)):
-        return True
-    return bool(_CLOSES.match(piece) or _OPENS.search(tail)) or is_unspaced(tail[-1]) or is_unspaced(piece[0])
+from ..inputs import format2
+from ..inputs.text import (
+    CHOICES,
+    DIGITS_MEET,
+    END_MARKER,
+    MARKER,
+    Cell,
+    Joint,
+    Rule,
+    Unclear,
+    closes,
+    content,
+    is_unspaced,
+    joints,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,12 +31,13 @@ class Sentence:
 
     text: str
     region_ends: tuple[int, ...] = ()
-    given_ends: tuple[int, ...] = ()  # of its words, if the file had one to a row
+    given_ends: tuple[int, ...] = ()  # of its words, where spaces do not tell them
     critical: tuple[int, ...] = ()  # in a pair: where its disambiguator starts and stops
+    end_marker: str = ""  # its last word, if that stands for the end of the text
 
     @property
     def word_ends(self) -> tuple[int, ...]:
-        return self.given_ends or tuple(word.end() for word in re.finditer(r"\S+", self.text))
+        return self.given_ends or _word_ends(self.text)
 
     @property
     def words(self) -> list[str]:
@@ -114,3 +96,63 @@ class Items:
     suite: Suite | None = None
     judged: list[tuple[str, int, int]] = field(default_factory=list)  # a paradigm, its good text and its bad one
     notes: list[str] = field(default_factory=list)  # what a reader of the results must be told
+
+
+def text_of(cell: Cell, rule: Rule) -> str:
+    """Raises Unclear."""
+    return format2.sentence(cell.text) if rule is Rule.FORMAT_2 else content(cell, rule)
+
+
+def of_text(text: str, rule: Rule) -> Sentence:
+    marker = _end_marker(text, rule)
+    if not marker:
+        return Sentence(text)
+    return Sentence(text, given_ends=_word_ends(text, [len(text.removesuffix(marker).rstrip())]), end_marker=marker)
+
+
+def of_words(words: Sequence[str], rule: Rule) -> Sentence:
+    text, ends, _ = _joined(words, rule)
+    return Sentence(text, given_ends=ends, end_marker=_end_marker(text, rule))
+
+
+def of_regions(regions: Sequence[str], rule: Rule, is_published: bool = False) -> Sentence:
+    """A region may hold part of a number, unless its layout `is_published` as one of whole words. Raises Unclear."""
+    text, ends, between = _joined(regions, rule)
+    if not is_published and any(joint.doubt == DIGITS_MEET for joint in between):
+        raise Unclear(f"{DIGITS_MEET} where two of its regions join: {CHOICES}")
+    if rule is Rule.FORMAT_2:
+        return Sentence(text, ends)
+    marker = _end_marker(text, rule)
+    # A region starts a word even with no space before it, unless it only finishes the word before.
+    breaks = [end for end in ends if text[end : end + 1].strip() and not _finishes_a_word(text, end)]
+    breaks += [len(text.removesuffix(marker).rstrip())] if marker else []
+    return Sentence(text, ends, _word_ends(text, breaks), end_marker=marker)
+
+
+def unread_marker(sentence: Sentence, rule: Rule) -> str:
+    """A special token's name that would be scored as its spelling, if there is one."""
+    found = MARKER.search(sentence.text.removesuffix(sentence.end_marker))
+    return found[0] if found and rule in (Rule.DEFAULT, Rule.WORDS) else ""
+
+
+def _joined(pieces: Sequence[str], rule: Rule) -> tuple[str, tuple[int, ...], list[Joint]]:
+    """Regions or words as one text, where each ends, and what went before each."""
+    between = [*(format2.joints(pieces) if rule is Rule.FORMAT_2 else joints(pieces, rule))]
+    spaced = [joint.space + piece for joint, piece in zip(between, pieces, strict=True)]
+    return "".join(spaced), tuple(itertools.accumulate(map(len, spaced))), between
+
+
+def _finishes_a_word(text: str, at: int) -> bool:
+    return closes(text[at : at + 5]) and not is_unspaced(text[at - 1])
+
+
+def _word_ends(text: str, breaks: Sequence[int] = ()) -> tuple[int, ...]:
+    """At white space, and at these places within words. The last word has any white space after it."""
+    ends = {word.end() for word in re.finditer(r"\S+", text)}
+    ends.update(at for at in breaks if text[:at][-1:].strip())
+    return (*sorted(ends)[:-1], len(text)) if ends else ()
+
+
+def _end_marker(text: str, rule: Rule) -> str:
+    found = END_MARKER.search(text)
+    return found[0] if found and text[: found.start()].strip() and rule in (Rule.DEFAULT, Rule.WORDS) else ""

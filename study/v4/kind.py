@@ -57,11 +57,13 @@ def _map(design: Design, regions: Sequence[str], controls: bool, component: str)
 def _confirmation(design: Design) -> Stage[Design]:
     if design.subspace:
         raise Refusal("This study's confirmation patches the whole state. Give --subspace to `explore` or `map`.")
-    return Stage("confirmation", measure.confirmation, "confirmatory")
+    return Stage("confirmation", measure.confirmation, "confirmatory", analyse=measure.analysed)
 
 
 def _exploration(design: Design) -> Stage[Design]:
-    stage: Stage[Design] = Stage("exploration", measure.exploration, "exploratory", [_EXPLORE])
+    stage: Stage[Design] = Stage(
+        "exploration", measure.exploration, "exploratory", [_EXPLORE], analyse=measure.analysed
+    )
     return _after_a_fit(design, stage, (), lambda model: [[measure.site_in(design, model)]])
 
 

@@ -82,9 +82,14 @@ def _at_the_site(design: Design, scorer: Scorer, split: str, fitted: Fitted | No
     dataset = _patching(design, items, scores, [region], scorer, fitted).squeeze(["region", "layer"], drop=True)
     if fitted:
         dataset["projection"] = fitted.projections(scorer, oriented(items), [site]).array(PROJECTION)
-    return dataset.assign(contrasts(dataset)).assign_attrs(
+    return dataset.assign_attrs(
         result="patching", layer=layer, region=region, interventions=len(scores.having("kind")), split=split
     )
+
+
+def analysed(_: Design, scores: xr.Dataset) -> xr.Dataset:
+    """A confirmation's or an exploration's scores, with their contrasts."""
+    return scores.assign(contrasts(scores))
 
 
 def patch_map(

@@ -1,0 +1,62 @@
+"""How formats 1 and 2 read text. A run that was frozen in one of them goes on with the text that it was frozen with."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from .files import TextFile, readable
+from .text import Joint
+
+_CLOSES = re.compile(r"""[,;:!?)\]}%…”»]|\.(?!\d)|(?:n['’]t|['’](?:s|m|d|t|re|ve|ll))\b|['’](?!\w)|[-—][^\W\d]""", re.I)
+_OPENS = re.compile(r"(?:[(\[{“‘«¿¡]|\w[-—])$")
+_UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "IDEOGRAPHIC", "FULLWIDTH", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
+
+
+def prompt(text: str) -> str:
+    """Line breaks are kept. Any other run of white space becomes one space."""
+    return "\n".join(map(readable, text.split("\n"))).strip()
+
+
+def answer(cell: str, row_is_padded: bool) -> str:
+    """With a space before it, unless it begins with punctuation that the user put no space before."""
+    text = readable(cell)
+    is_punctuation = unicodedata.category(text[0]).startswith("P")
+    if is_punctuation and (row_is_padded or not cell.startswith(" ")):
+        return text
+    return f" {text}"
+
+
+def sentence(text: str) -> str:
+    """On one line, and without any backslash before an apostrophe."""
+    return readable(text).replace("\\'", "'")
+
+
+def joints(pieces: Iterable[str]) -> Iterator[Joint]:
+    """What goes before each region or word."""
+    tail, quotation_marks = "", 0
+    for piece in pieces:
+        is_spaced = tail and piece and not _attaches(tail, piece, in_quotes=quotation_marks % 2 == 1)
+        space = " " if is_spaced else ""
+        yield Joint(space)
+        tail = (tail + space + piece)[-2:]
+        quotation_marks += piece.count('"')
+
+
+def _attaches(tail: str, piece: str, in_quotes: bool) -> bool:
+    if in_quotes and (tail in ('"', ' "') or re.match(r'"(?!\w)', piece)):
+        return True
+    if any(unicodedata.name(character, "").startswith(_UNSPACED) for character in (tail[-1], piece[0])):
+        return True
+    return bool(_CLOSES.match(piece) or _OPENS.search(tail))
+
+
+def workbook(path: Path) -> TextFile:
+    """Each cell's stored value, whatever the sheet shows."""
+    import pandas as pd
+
+    sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=str, na_filter=False)
+    [sheet] = (sheet for sheet in sheets.values() if not sheet.empty)
+    return TextFile(path, sheet.to_csv(index=False, header=False, lineterminator="\n").encode(), format_version=2)

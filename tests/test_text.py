@@ -1,0 +1,375 @@
+"""The Text rule: the model reads what was written, from files, DataFrames and lists alike."""
+
+import csv
+import datetime
+import io
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+import tokenizers
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tiny
+from patchstudy import analysis, study
+from patchstudy.study.inputs.files import TextFile
+from patchstudy.study.measure.models import Model
+from patchstudy.study.pairs import prompts
+from patchstudy.study.pairs.kind import PAIRS, table_of
+from support import Page, load, ok, refused, stored_runs, write
+
+COLUMNS = ["family", "base", "source", "base_answer", "source_answer"]
+
+
+def saved(rows, **dialect):
+    csv.writer(text := io.StringIO(), **dialect).writerows(rows)
+    return text.getvalue()
+
+
+def as_file(cells, how):
+    if how == "list":
+        return table_of([dict(zip(COLUMNS[1:], cells, strict=True))])
+    dialect = {"csv": {}, "quoted": {"quoting": csv.QUOTE_ALL}, "tsv": {"delimiter": "\t"}}[how]
+    return TextFile(Path("pairs.csv"), saved([COLUMNS, ["f", *cells]], **dialect).encode())
+
+
+def scored(file, text=None, model="rehearsal"):
+    """The two prompts and the two answers, decoded from the tokens that would be scored."""
+    design = PAIRS.parse(PAIRS.gather() | {"pairs.csv": file}, PAIRS.settled({"text": text}))
+    checkpoint = Model.named(str(model)).checkpoint()
+    [item] = prompts.build(design, design.pairs, checkpoint)
+    decode = checkpoint.tokenizer.decode
+    texts = [decode(tokens.prompt.tokens[1:]) for tokens in item.tokens.values()]
+    answers = [
+        [decode(tokens.prompt.tokens[1:] + each.tokens).removeprefix(prompt) for each in tokens.candidates]
+        for prompt, tokens in zip(texts, item.tokens.values(), strict=True)
+    ]
+    assert answers[0] == answers[1]
+    return [*texts, *answers[0]]
+
+
+@pytest.mark.parametrize("how", ["csv", "quoted", "tsv", "list"])
+@pytest.mark.parametrize(
+    ("written", "answers"),
+    [
+        (["猫しか", "猫は", "来なかった", "来た"], ["来なかった", "来た"]),
+        (["5 - 3 =", "5 - 9 =", "2", "-4"], [" 2", " -4"]),
+        (["It costs $", "It is worth €", "5", "60"], ["5", "60"]),
+        (["He paid 5 €", "He owed 5 €", "and", "for"], [" and", " for"]),
+        (["Il boit de l'", "Il voit la", "eau", "mer"], ["eau", " mer"]),
+        (['He said "', "She said (", "yes", "no"], ["yes", "no"]),
+        (["The boys'", 'He said "no"', "cat", "twice"], [" cat", " twice"]),
+        (["It is well-", "It is ill-", "known", "made"], ["known", "made"]),
+        (["He left", "Did he go", ".", "?"], [".", "?"]),
+        (["He left", "He met", ".", " her"], [".", " her"]),
+        (["In 1990", "In 1991", " 300", " 400"], [" 300", " 400"]),
+        (["def f(a):\n\tif  a:\n        x, y, z, w,", "def f(b):\n\n    b, c, d, e,", "f", "g"], [" f", " g"]),
+    ],
+    ids=range(12),
+)
+def test_what_is_plainly_meant_needs_no_flag(written, answers, how):
+    assert scored(as_file(written, how)) == [*written[:2], *answers]
+
+
+@pytest.mark.parametrize("how", ["quoted", "list"])
+@pytest.mark.parametrize(
+    ("written", "as_words"),
+    [
+        (["to the year 17", "to the year 18", "48", "05"], ["to the year 17", "to the year 18", " 48", " 05"]),
+        (["Pi is 3.", "E is 2.", "14", "71"], ["Pi is 3.", "E is 2.", " 14", " 71"]),
+        (["Red", "Red and", "\nViolets", " blue"], ["Red", "Red and", " Violets", " blue"]),
+        (
+            [" Lisbon is in", " Nairobi is in", " Europe", " Africa"],
+            ["Lisbon is in", "Nairobi is in", " Europe", " Africa"],
+        ),
+        (["Dear Sam,\n", "Dear Kim,\n", "I", "We"], ["Dear Sam,", "Dear Kim,", " I", " We"]),
+        (["He left", "He met", ".", "her"], ["He left", "He met", ".", " her"]),
+        (["x = f", "x = g", "(", "["], ["x = f", "x = g", "(", "["]),
+        (["Cat is", "Dog is", "猫", "犬"], ["Cat is", "Dog is", " 猫", " 犬"]),
+    ],
+    ids=range(8),
+)
+def test_what_is_unclear_is_refused_and_either_flag_settles_it(written, as_words, how):
+    with pytest.raises(study.Refusal, match=r"--text exact.*--text words"):
+        scored(as_file(written, how))
+    assert scored(as_file(written, how), "exact") == written
+    assert scored(as_file(written, how), "words") == as_words
+
+
+def test_white_space_is_an_answer_only_when_the_text_is_exact():
+    written = ["Roses are red,", "Roses are red and", "\n", " blue"]
+    assert scored(as_file(written, "csv"), "exact") == written
+    with pytest.raises(study.Refusal, match=r"row 2.*--text exact"):
+        scored(as_file(written, "csv"))
+
+
+@pytest.mark.parametrize("text", [None, "exact", "words"])
+@pytest.mark.parametrize("answer", [["birds", "animals"], [389], "['birds']", '["a", "b"]', "[1, 2]", "('a', 'b')"])
+def test_a_list_is_never_scored_as_its_spelling(answer, text):
+    with pytest.raises(study.Refusal, match="is a list"):
+        scored(as_file(["Sparrows and other", "Trout and other", answer, "fish"], "list"), text)
+
+
+def test_another_tokenizers_special_token_is_not_scored_as_its_spelling():
+    with pytest.raises(study.Refusal, match="</s> stands for a special token"):
+        scored(as_file(["He left.", "He", "</s>", "left"], "csv"))
+
+
+_ODD = st.text("ab 17\n\r\t\xa0\u200b\u0301.,;-'\"($€猫はกé😀", min_size=1, max_size=6)
+
+
+@settings(max_examples=300)
+@given(st.tuples(_ODD, _ODD, _ODD, _ODD, _ODD), st.sampled_from(["csv", "quoted", "list"]))
+def test_exact_tokens_decode_to_what_was_written(parts, how):
+    opening, base_end, source_end, base_answer, source_answer = parts
+    written = [f"{opening}x{base_end}", f"{opening}yy{source_end}", f"{base_answer}p", f"q{source_answer}"]
+    assert scored(as_file(written, how), "exact") == written
+
+
+# A prompt's ending, with what a writer puts between it and a next word, and the words that may follow.
+_ENDINGS = st.sampled_from(
+    [
+        ("the cat", " ", ["sat", "Été", "12", "-4", "$5", "кошка", "고양이"]),
+        ("the cat", "", [".", "?", "'s", ", and", ")"]),
+        ("year 17", "", ["48", "05", ".5", "%"]),
+        ("year 17", " ", ["48", "and", "-4"]),
+        ("猫は", "", ["来た", "。", "犬", "John", "3匹"]),
+        ("แมว", "", ["นอน", "กิน"]),
+        ("costs £", "", ["5", "20"]),
+        ("dit qu'", "", ["il", "elle"]),
+        ("said “", "", ["yes", "12"]),
+        ("said", " ", ["“yes", "(no", '"so']),
+        ("print", "", ["(x", "[0"]),
+        ("2+2=", "", ["4", "5"]),
+        ("red,", "\n", ["Violets", "And"]),
+    ]
+)
+
+
+@settings(max_examples=300)
+@given(st.data(), st.sampled_from(["", " ", "\n", "  "]), st.sampled_from(["", "a  b ", "if x:\n\t", "é\n\n    "]))
+def test_with_no_flag_the_tokens_are_the_intended_ones_or_the_refusal_names_the_flag(data, edge, opening):
+    ending, between, words = data.draw(_ENDINGS)
+    answers = data.draw(st.permutations(words))[:2]
+    intended = [f"{edge}{opening}{name} {ending}" for name in ("猫猫A", "猫猫B")] + [between + each for each in answers]
+    # A writer may leave out a space before an answer, but never a line break.
+    written = intended if between != " " or data.draw(st.booleans()) else [*intended[:2], *answers]
+    try:
+        assert scored(as_file(written, data.draw(st.sampled_from(["quoted", "list"])))) == intended
+    except study.Refusal as refusal:
+        assert "--text exact" in str(refusal) and "--text words" in str(refusal)
+
+
+def plain_logp(folder, prompt, answer):
+    tokenizer, model = tiny.rehearsal_tokenizer(), transformers.AutoModelForCausalLM.from_pretrained(folder)
+    before, after = tokenizer.encode(prompt), tokenizer.encode(answer, add_special_tokens=False)
+    logp = model(torch.tensor([before + after])).logits[0].log_softmax(-1)
+    return sum(logp[len(before) - 1 + index, token].item() for index, token in enumerate(after))
+
+
+def test_an_answer_is_tokenized_alone_where_a_token_would_span_the_join(model):
+    pair = {"base": "It was th", "source": "\n  It is th", "base_answer": "e", "source_answer": "en"}
+    assert len(tiny.rehearsal_tokenizer().tokenize(" the")) == 1
+    found = study.patch(model(), pd.DataFrame([pair]), "end@1", text="exact")
+    expected = [[plain_logp(model(), pair[side], answer) for answer in ("e", "en")] for side in ("base", "source")]
+    np.testing.assert_allclose(found["baseline_logp"][0], expected, atol=1e-4)
+    assert "the answer was tokenized alone" in found.attrs["deviations"]
+
+
+def test_a_tokenizer_that_spaces_every_text_adds_no_space_to_an_answer(tmp_path):
+    pieces = ["<unk>", "<s>", *"▁1830ab\n", "▁1", "▁18", "▁183", "30"]
+    core = tokenizers.Tokenizer(
+        tokenizers.models.BPE(
+            {piece: n for n, piece in enumerate(pieces)}, [("▁", "1"), ("▁1", "8"), ("▁18", "3"), ("3", "0")]
+        )
+    )
+    core.pre_tokenizer, core.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", unk_token="<unk>")
+    folder = tiny.save(tiny.build("llama"), tmp_path / "spacing", tokenizer)
+    written = ["a 18", "b 18", "30", "31"]
+    assert scored(as_file(written, "csv"), "exact", folder) == written
+
+
+def test_check_and_the_report_show_spaces_and_line_breaks_and_the_rule_is_frozen(model):
+    rows = [[name, f" {name}:\n\t猫  x", f" {name}:\n\t猫  y", "\n", " b"] for name in "abcd"]
+    flags = ["--model", model(), "--pairs", write("p.csv", saved([COLUMNS, *rows])), "--run", "run"]
+    shown = ok("check", *flags, "--text", "exact").replace("|", "")
+    assert "·a:↵⇥猫··x  →  ↵" in re.sub(r"\{changed:|\}", "", shown)
+    ok("dev-gate", *flags, "--text", "exact")
+    assert ":↵⇥猫··y" in Page("run").text
+    assert "text: 'exact' → 'words'" in refused("dev-gate", *flags, "--text", "words")
+    ok("explore", "--site", "end@1")
+    assert load("run", "exploration")["answer"].values[0].tolist() == ["\n", " b"]
+
+
+def workbook(*answers):
+    book = openpyxl.Workbook()
+    book.active.append([*COLUMNS, "added"])
+    for number, (value, number_format) in enumerate(answers, 2):
+        book.active.append([f"f{number}", "It is", "It was", value, "x", datetime.date(2024, 3, 1)])
+        book.active.cell(number, 4).number_format = number_format
+        book.active.cell(number, 6).number_format = "mm-dd-yy"
+    book.save("pairs.xlsx")
+    return PAIRS.parse(PAIRS.gather(given={"pairs.csv": Path("pairs.xlsx")}), {}).pairs
+
+
+def test_a_workbooks_cells_are_read_as_it_shows_them():
+    day = datetime.datetime(2024, 3, 1, 16, 5)
+    shown = {
+        (True, "General"): "TRUE",
+        (0.1 + 0.2, "General"): "0.3",
+        (0.5, "0%"): "50%",
+        (0.125, "0.0%"): "12.5%",
+        (7, "000"): "007",
+        (1.1, "0.00"): "1.10",
+        (2.5, "0"): "3",
+        (-1234.5, '"$"#,##0.00'): "-$1,234.50",
+        (day, "mmmm d"): "March 1",
+        (day, "ddd, dd/mm/yy"): "Fri, 01/03/24",
+        (day, "[$-409]d\\-mmm\\-yyyy;@"): "1-Mar-2024",
+        (day.time(), "h:mm"): "16:05",
+        (day.time(), "h:mm AM/PM"): "4:05 PM",
+    }
+    assert [pair.answers["base"].strip() for pair in workbook(*shown)] == [*shown.values()]
+
+
+@pytest.mark.parametrize("cell", [(datetime.date(2024, 3, 1), "mm-dd-yy"), (0.5, "# ?/?"), ("#NAME?", "General")])
+def test_a_cell_whose_look_cannot_be_told_is_named_if_it_is_scored(cell):
+    [pair] = workbook(cell)
+    assert "the cell D2" in pair.fault and "Retype it as text" in pair.fault
+
+
+def plain_surprisal(folder, tokens):
+    logp = transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([tokens])).logits[0].log_softmax(-1)
+    return np.array([-logp[index, token].item() for index, token in enumerate(tokens[1:])])
+
+
+def words_of(folder, name, content, **flags):
+    return analysis.word_table(study.run_surprisal(model=folder, items=write(name, content), **flags)["surprisal"])
+
+
+def test_surprisal_keeps_a_texts_own_spacing(model):
+    text, encode = "The rain  stopped, it\\'s said.\n\n    The road dried.", tiny.rehearsal_tokenizer().encode
+    total = plain_surprisal(model(), encode(text)).sum()
+    from_file = words_of(model(), "a.csv", saved([["item", "text"], [1, text]]))
+    assert from_file["word"].tolist() == text.split() and from_file["surprisal"].sum() == pytest.approx(total, abs=1e-3)
+    assert study.word_surprisal(model(), [text])["surprisal"].sum() == pytest.approx(total, abs=1e-3)
+    with pytest.raises(study.Refusal, match="--text exact"):
+        study.word_surprisal(model(), [f" {text}\n"])
+    for rule, meant in {"exact": f" {text}\n", "words": text}.items():
+        found = study.word_surprisal(model(), [f" {text}\n"], text=rule)["surprisal"].sum()
+        assert found == pytest.approx(plain_surprisal(model(), encode(meant)).sum(), abs=1e-3)
+
+
+def test_labels_stay_apart_and_the_word_word_is_a_word(model):
+    table = words_of(model(), "a.csv", "item,rt,sentence\n1.1,3.50,A\n1.10,4.25,B\n1.2,5.00,C\n")
+    assert table["item"].tolist() == ["1.1", "1.10", "1.2"] and table["rt"].tolist() == [3.5, 4.25, 5]
+    table = words_of(model(), "a.jsonl", '{"item": 1.10, "text": "A"}\n{"item": 1.2, "text": "B"}')
+    assert table["item"].tolist() == ["1.10", "1.2"]
+    assert words_of(model(), "b.csv", "word\nnot\none\nword\nmore\n")["word"].tolist() == ["not", "one", "word", "more"]
+
+
+@pytest.mark.parametrize(
+    "text", ["word\nThe\nguard\n.\n<EOS>\n", "sentence\nThe guard. </s>\n", "r1,r2\nThe guard,.<|endoftext|>\n"]
+)
+def test_an_end_marker_is_the_end_of_the_text(model, text):
+    tokenizer = tiny.rehearsal_tokenizer()
+    expected = plain_surprisal(model(), [*tokenizer.encode("The guard."), tokenizer.eos_token_id])
+    table = words_of(model(), "a.csv", text)
+    assert table["tokens"].iloc[-1] == 1 and table["surprisal"].iloc[-1] == pytest.approx(expected[-1], abs=1e-4)
+    assert table["surprisal"].sum() == pytest.approx(expected.sum(), abs=1e-3)
+    with pytest.raises(study.Refusal, match="has <unk>, a special token"):
+        study.word_surprisal(model(), "The <unk> left.")
+
+
+def test_each_unspaced_region_has_its_row_and_digits_that_meet_are_named(model):
+    table = words_of(model(), "a.csv", "r1,r2,r3\n猫しか,来なかった,。\n")
+    assert [*zip(table["word"], table["region"], strict=True)] == [("猫しか", "r1"), ("来なかった", "r2"), ("。", "r3")]
+    with pytest.raises(study.Refusal, match=r"digits meet digits.*--text"):
+        words_of(model(), "b.csv", "r1,r2\nin 17,48\n")
+    assert words_of(model(), "b.csv", "r1,r2\nin 17,48\n", text="words")["word"].tolist() == ["in", "17", "48"]
+
+
+def test_a_word_to_a_row_with_regions_and_conditions_gives_the_cost(model):
+    texts = {"reduced": "The guard paid|by the poet|left", "unreduced": "The guard who was paid|by the poet|left"}
+    rows = [["", "sent_index", "word_index", "word", "region", "condition"]]
+    for condition, text in texts.items():
+        parts = zip(["Start", "by-phrase", "End"], text.split("|"), strict=True)
+        words = [(word, region) for region, part in parts for word in part.split()]
+        rows += [[len(rows) + index, 0, index, *word, condition] for index, word in enumerate(words)]
+    encode = tiny.rehearsal_tokenizer().encode
+    by = [
+        plain_surprisal(model(), encode(f"{start} by"))[len(encode(start)) - 1 :].sum()
+        for start in (text.partition("|")[0] for text in texts.values())
+    ]
+    flags = ["--model", model(), "--items", write("a.tsv", saved(rows, delimiter="\t"))]
+    assert f"{by[0] - by[1]:.3f}"[:-1] in ok("surprisal", *flags).partition("Cost at each region's first word")[2]
+    pairing = ["--ambiguous", "reduced", "--unambiguous", "unreduced", "--critical-region", "By-phrase"]
+    ok("surprisal", *flags, *pairing, "--run", "run")
+    assert load("run", "surprisal")["pair_cost"][0, 0] == pytest.approx(by[0] - by[1], abs=1e-4)
+    assert "audit passed" in ok("audit", "run")
+
+
+JUDGED = [("The guard left.", "The left guard."), ("The guard left.", "A guard left."), ("Zqa left.", "Zxb left.")]
+
+
+def judged(folder, **flags):
+    lines = [json.dumps({"good_sentence": good, "bad_sentence": bad}) for good, bad in JUDGED]
+    return study.run_surprisal(model=folder, items=write("a.jsonl", "\n".join(lines)), **flags)
+
+
+def test_a_tokenizer_with_no_bos_leads_with_its_end_of_text(tmp_path):
+    tokenizer = tiny.rehearsal_tokenizer()
+    tokenizer.bos_token = None
+    folder = tiny.save(tiny.build("llama"), tmp_path / "no-bos", tokenizer)
+    lead = [tokenizer.eos_token_id]
+    totals = np.array(
+        [
+            [plain_surprisal(folder, lead + tokenizer.encode(text, add_special_tokens=False)).sum() for text in pair]
+            for pair in JUDGED
+        ]
+    )
+    run = judged(folder)
+    np.testing.assert_allclose(
+        analysis.word_table(run["surprisal"]).groupby("text")["surprisal"].sum(), totals.ravel(), 1e-5
+    )
+    assert run["surprisal"]["accuracy_mean"] == (totals[:, 0] < totals[:, 1]).mean()
+    assert "has no BOS, so its end-of-text token <eos> leads each text" in Page(run.path).first
+
+
+def test_with_no_bos_pairs_whose_first_tokens_differ_are_named_and_left_out(model):
+    tokenizer = tiny.rehearsal_tokenizer()
+    totals = np.array(
+        [
+            [plain_surprisal(model(), tokenizer.encode(text, add_special_tokens=False)).sum() for text in pair]
+            for pair in JUDGED[::2]
+        ]
+    )
+    run = judged([model(), model("gpt2")], bos=False)
+    found = run["surprisal"].isel(model=0)
+    np.testing.assert_allclose(found["judged_surprisal"][::2], totals, 1e-5)
+    assert found["judged_rightly"][1].isnull() and found["accuracy_mean"] == (totals[:, 0] < totals[:, 1]).mean()
+    assert "1 of 3 pairs cannot be compared" in Page(run.path).first and "the texts 2 and 3" in Page(run.path).first
+    assert "audit passed" in ok("audit", run.path)
+
+
+def test_a_run_of_format_2_goes_on_with_its_own_text_and_says_so():
+    stored_runs("2-rules")
+    said = "keeps the text that it was frozen with"
+    assert said in ok("confirm", "--run", "runs/text", "--disclose", "an upgrade")
+    for name in ("development", "confirmation"):
+        found = load("runs/text", name)
+        assert ":\nin 1" in found["prompt"].values[0, 0] and found["answer"].values[0].tolist() == [" 48", " 05"]
+    for run in ("runs/text", "runs/lines"):
+        assert said in Page(run).first and "audit passed" in ok("audit", run)
+    ok("surprisal", "--run", "runs/lines", "--items", "items.csv")
+    assert said not in Page("confirmed/weights").first
+    ok("amend", "runs/text", "next", "--reason", "a new run has today's rule")
+    assert "digits meet digits" in refused("check", "--study", "next", "--model", "rehearsal")
