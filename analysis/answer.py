@@ -97,9 +97,8 @@ def _stamp(run: Run, name: str) -> tuple[str, str]:
             f"The gate asks whether the model can do the task, and its outcome is a result to report.{unseen}",
         )
     if attrs["evidence"] == "confirmatory":
-        why = (
-            "The study and its site were frozen, and the gate had passed, before the confirmation families were scored."
-        )
+        why = "The study and its site were frozen, and the gate had passed, "
+        why += "before this run scored its confirmation families."
         why += " So was the subspace, which was fitted on other families." * ("subspace" in attrs)
         if run.preregistration:
             why += f" It was registered on {run.preregistration.time[:10]}, before this run used any model."

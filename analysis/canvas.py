@@ -13,10 +13,11 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
 
-from . import fonts, stamps
+from . import fonts, foregone, stamps
 from .cells import ResultError
 from .fonts import labels, plain
 from .markup import without_ticks
+from .phrases import with_weights
 from .sections import TWO_COLUMNS, what_is_patched
 
 # Okabe and Ito's colour-blind-safe palette. Series also differ in marker or line style.
@@ -172,16 +173,31 @@ def _heat(axis: Axes, means: xr.DataArray, limit: float) -> Any:
     return image
 
 
+def _mark_foregone(axis: Axes, outcomes: xr.DataArray, is_dark: xr.DataArray) -> None:
+    """Both have a row for each of the panel's."""
+    for (row, column), outcome in np.ndenumerate(outcomes.transpose("region", "layer").values):
+        if mark := foregone.MARKS.get(outcome):
+            colour = "white" if is_dark[row, column] else "0.35"
+            axis.text(outcomes["layer"].values[column], row, mark, ha="center", va="center", color=colour)
+
+
 def heatmaps(dataset: xr.Dataset, means: xr.DataArray, title: str, ax: Where, size: Size) -> Figure:
     """A panel of regions for each contrast or, for heads, a panel of heads for each contrast and region."""
     rows = "head" if "head" in means.dims else "region"
     panels = means.stack(panel=[dim for dim in ("contrast", "region") if dim != rows])
-    canvas = Canvas(dataset, ax, size, panels.sizes["panel"], (3, min(0.17 * means.sizes[rows], 2.4) + 0.85))
+    legend, limit = [*foregone.legend(dataset)], float(abs(means).max()) or 1.0
+    canvas = Canvas(
+        dataset, ax, size, panels.sizes["panel"], (3, min(0.17 * means.sizes[rows], 2.4) + 0.85 + 0.13 * len(legend))
+    )
     for index, axis in enumerate(canvas.axes):
         own = panels.isel(panel=index).transpose(rows, "layer")
-        image = _heat(axis, own, float(abs(means).max()) or 1.0)
-        axis.set_title(labels([" at ".join(own["panel"].item())], canvas.letters - 12)[0])
-        axis.set_xlabel(f"block ({what_is_patched(dataset)}{' patched' * ('subspace' not in dataset.attrs)})")
+        image = _heat(axis, own, limit)
+        contrast, *region = own["panel"].item()
+        outcomes = foregone.of(dataset).sel(region=region * own.sizes[rows] or own["region"].values)
+        _mark_foregone(axis, outcomes, is_dark=abs(own) > limit / 2)
+        axis.set_title(labels([" at ".join([with_weights(dataset, contrast), *region])], canvas.letters - 12)[0])
+        patched = f"block ({what_is_patched(dataset)}{' patched' * ('subspace' not in dataset.attrs)})"
+        axis.set_xlabel("\n".join([patched, *legend]) if axis is canvas.axes[-1] else patched)
         axis.locator_params(axis="x", integer=True, min_n_ticks=1)
     canvas.colorbar(image, title)
     return canvas.done()

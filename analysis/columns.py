@@ -13,7 +13,7 @@ import xarray as xr
 from . import stamps
 
 PREFIX = "column_"
-_OURS = ("pair", "family", "construction")  # the other coordinates along `pair`
+_OURS = ("pair", "family", "family_unit", "construction")  # the other coordinates along `pair`
 
 
 def users(dataset: xr.Dataset | xr.DataArray) -> list[str]:
@@ -31,7 +31,9 @@ def unprefixed(dataset: xr.Dataset) -> xr.Dataset:
     """A result that has been worked on, made ready to store."""
     names = users(dataset)
     ours = dataset.drop_vars(names)
-    free = free_names([name.removeprefix(PREFIX) for name in names], {*ours.variables, *ours.dims, *stamps.SHOWN})
+    free = free_names(
+        [name.removeprefix(PREFIX) for name in names], {*ours.variables, *ours.dims, *_OURS, *stamps.SHOWN}
+    )
     return ours.assign_coords({new: dataset[old].variable for old, new in zip(names, free, strict=True)})
 
 

@@ -87,7 +87,7 @@ class Comparison:
         """By the name of each one's file. The main one is first."""
         plots, found = {}, estimates(self.combined)
         if found is not None:
-            caption = "Each run's estimate, with its 95% bootstrap interval and its stamp."
+            caption = "Each run's estimate, with its 95% interval and its stamp."
             plots["forest"] = Plot("runs_forest", caption, found.isel(contrast=slice(_MOST_DRAWN)))
         if "retention" in self.combined:
             plots["retention"] = Plot("maps_by_depth", "Answers kept after each arm's transplant.", self.combined)
@@ -166,7 +166,7 @@ class Comparison:
         if (found := estimates(self.combined)) is not None:
             cells = found.reset_coords(drop=True).to_dataframe(["contrast", "estimate", "run"]).dropna(how="all")
             cells = cells.rename(columns=lambda name: name.removeprefix("effect_")).reset_index()
-            yield Table("estimates", "Every estimate (nats), with its 95% bootstrap interval", cells, folded=True)
+            yield Table("estimates", "Every estimate (nats), with its 95% interval", cells, folded=True)
 
     def chapters(self) -> Iterator[list[Part]]:
         for name, run in self.runs.items():

@@ -76,10 +76,16 @@ def _results(run: Run, first: Answer) -> Iterator[Part]:
 
 def _methods(run: Run, parts: dict[str, list[Part]], damage: Sequence[str]) -> Iterator[Part]:
     yield from (Notice(f"{problem}.") for problem in damage)
+    paragraphs = [part for own in parts.values() for part in own if isinstance(part, Methods)]
+    openings = dict.fromkeys(sentence for paragraph in paragraphs for sentence in paragraph.opening)
+    yield Methods("Model and scoring", " ".join(openings))
     yield from provenance.study(run.registration)
-    paragraphs = dict.fromkeys(part for own in parts.values() for part in own if isinstance(part, Methods))
-    for each in sorted(paragraphs, key=lambda each: each.title.startswith("Limits")):
-        yield Methods(each.title.removeprefix("Methods: ").capitalize(), each.text)
+    by_title: dict[str, list[str]] = {}
+    for paragraph in sorted(paragraphs, key=lambda each: each.title.startswith("Limits")):
+        by_title.setdefault(paragraph.title.removeprefix("Methods: ").capitalize(), []).append(paragraph.text)
+    for title, texts in by_title.items():
+        yield Heading(title)
+        yield from dict.fromkeys(texts)
     yield from (Heading("Registration, deviations and amendments"), *provenance.record(run))
     for name, own in parts.items():
         for part in filter(_is_checks, own):
@@ -96,7 +102,7 @@ def _tidy(values: xr.DataArray) -> pd.DataFrame:
     if "pair" not in values.dims:
         return table
     users = columns.users(values)
-    names = {name: name for name in ("family", "construction") if name in values.coords}
+    names = {name: name for name in ("family", "family_unit", "construction") if name in values.coords}
     bare = [name.removeprefix(columns.PREFIX) for name in users]
     names |= zip(users, columns.free_names(bare, {*table, *names, *stamps.SHOWN}), strict=True)
     for name, title in names.items():

@@ -5,6 +5,7 @@
 
 from .address.figures import depth_curves, transfer_maps
 from .comparison_figures import maps_by_depth, runs_forest
+from .forest import forest
 from .pairs.figures import pair_margins
 from .subspace_figures import projections, training_curves, transfer_matrix
 from .surprisal.figures import (
@@ -14,7 +15,7 @@ from .surprisal.figures import (
     surprisal_by_word,
     surprisal_patches,
 )
-from .v4.figures import effects_by_cell, forest, gate_grid, gate_margins, map_heatmaps
+from .v4.figures import effects_by_cell, gate_grid, gate_margins, map_heatmaps
 
 __all__ = [
     "depth_curves",

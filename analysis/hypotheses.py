@@ -9,7 +9,8 @@ import numpy as np
 import xarray as xr
 
 from .cells import disagreements, labelled
-from .phrases import listed
+from .intervals import STUDENTISED, WIDER_END, studentised_interval, t_interval
+from .phrases import listed, weights_in_words
 from .sections import Part, Table, frame
 
 ALPHA = 0.05  # the chance of any wrong verdict in a study
@@ -25,11 +26,10 @@ _STATED = {
 _FOUND = {
     "hypothesis_families": ("families that have the contrast", "1"),
     "hypothesis_mean": ("contrast, mean over families", "nats"),
-    "hypothesis_low": ("lower end of the corrected t interval", "nats"),
-    "hypothesis_high": ("upper end of the corrected t interval", "nats"),
+    "hypothesis_low": ("lower end of the corrected interval", "nats"),
+    "hypothesis_high": ("upper end of the corrected interval", "nats"),
     "verdict": ("what that interval says of the hypothesis", "1"),
 }
-NAMES = ("hypothesis", *(name for name, *_ in _STATED.values()), *_FOUND)
 
 
 def level(count: int) -> float:
@@ -37,13 +37,16 @@ def level(count: int) -> float:
     return 1 - ALPHA / count
 
 
-def t_interval(values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Of the mean along the last axis, as one of `count` intervals."""
-    from scipy import stats
+def interval(values: np.ndarray, count: int, attrs: Mapping[Any, Any]) -> tuple[np.ndarray, np.ndarray]:
+    """Of the mean along the last axis, as one of `count` intervals, in a result with these attributes."""
+    if not is_studentised(attrs):
+        return t_interval(values, level(count))
+    return studentised_interval(values, level(count), int(attrs["bootstrap_seed"]), int(attrs["bootstrap_replicates"]))
 
-    mean = values.mean(axis=-1)
-    half = stats.t.ppf((1 + level(count)) / 2, values.shape[-1] - 1) * stats.sem(values, axis=-1)
-    return mean - half, mean + half
+
+def is_studentised(attrs: Mapping[Any, Any]) -> bool:
+    """As for minimal pairs. V4's verdicts, and those of format 2, use a t interval."""
+    return attrs.get("interval") == STUDENTISED
 
 
 def verdict(low: float, high: float, direction: str, smallest: float, rounding: float = 0) -> str:
@@ -70,10 +73,12 @@ def verdicts(dataset: xr.Dataset) -> xr.Dataset:
     for own in frame(dataset[[name for name, *_ in _STATED.values()]], "hypothesis").itertuples():
         values = dataset["family_effect"].sel(contrast=own.hypothesis_contrast, estimate=own.hypothesis_estimate).values
         values = values[~np.isnan(values)]  # of families that lack one of the contrast's constructions
-        low, high = t_interval(values, dataset.sizes["hypothesis"]) if len(values) > 1 else (np.nan, np.nan)
+        low = high = np.nan
+        if len(values) > 1:
+            low, high = map(float, interval(values, dataset.sizes["hypothesis"], dataset.attrs))
         rule = own.predicted_direction, own.smallest_effect, dataset.attrs["tolerance_identity"]
         mean = values.mean() if len(values) else np.nan
-        rows.append((len(values), mean, low, high, verdict(float(low), float(high), *rule)))
+        rows.append((len(values), mean, low, high, verdict(low, high, *rule)))
     coords = {"hypothesis": dataset["hypothesis"].values}
     columns = zip(_FOUND.items(), zip(*rows, strict=True), strict=True)
     return xr.Dataset({name: labelled(xr.DataArray([*own], coords), *about) for (name, about), own in columns})
@@ -95,14 +100,16 @@ def problems(dataset: xr.Dataset, hypotheses: Mapping[str, Mapping[str, Any]]) -
     )
 
 
-def rule(count: int) -> str:
+def rule(count: int, studentised: bool) -> str:
     """In words, for a preregistration and for a paper's methods."""
     corrected = f", which is Bonferroni's correction for {count} hypotheses" if count > 1 else ""
+    ends = f" Each of its ends is {WIDER_END}." if studentised else ""
     return (
-        f"Each hypothesis is judged by a two-sided {percent(count)} t interval over the confirmation families"
-        f"{corrected}. It is equivalent to zero if the interval lies within ± its smallest effect of interest. "
-        "Otherwise it is supported if the interval lies wholly on the predicted side of zero, beyond the identity "
-        "patch's tolerance, contradicted if it so lies on the other side, and else inconclusive."
+        f"Each hypothesis is judged by a two-sided {percent(count)} {'' if studentised else 't '}interval over the "
+        f"confirmation families{corrected}.{ends} A hypothesis is equivalent to zero if the interval lies within ± its "
+        "smallest effect of interest. Otherwise it is supported if the interval lies wholly on the predicted side of "
+        "zero, beyond the identity patch's tolerance, contradicted if it so lies on the other side, and else "
+        "inconclusive."
     )
 
 
@@ -117,8 +124,29 @@ def table(dataset: xr.Dataset) -> Iterator[Part]:
     names += ["hypothesis_families", "hypothesis_mean", "hypothesis_low", "hypothesis_high"]
     rows = frame(dataset[names], "hypothesis").rename(columns={"predicted_direction": "predicted"})
     rows = rows.rename(columns=lambda name: name.removeprefix("hypothesis_"))
-    caption = f"Hypotheses, with {percent(len(rows))} t intervals over families (nats)"
+    if "stratum" in dataset.dims:  # V4's weights are too many for a cell, and have a table of their own
+        rows.insert(3, "weights", [weights_in_words(dataset, contrast) or None for contrast in rows["contrast"]])
+    kind = "intervals" if is_studentised(dataset.attrs) else "t intervals"
+    caption = f"Hypotheses, with {percent(len(rows))} {kind} over families (nats)"
     yield Table("hypotheses", caption, rows.dropna(axis="columns", how="all"))
+
+
+def drawn(dataset: xr.Dataset, most: int) -> list[str]:
+    """A main figure's contrasts: the first `most` or, if that would leave some out, the first and each tested one."""
+    contrasts = dataset["contrast"].values.tolist()
+    if "hypothesis" not in dataset.dims or len(contrasts) <= most:
+        return contrasts[:most]
+    return [name for name in contrasts if name == contrasts[0] or name in dataset["hypothesis_contrast"].values]
+
+
+def caption(dataset: xr.Dataset) -> str:
+    """What a forest plot's caption adds, if there are hypotheses."""
+    if "hypothesis" not in dataset.dims:
+        return ""
+    return (
+        f" Each hypothesis has the {percent(dataset.sizes['hypothesis'])} interval that its verdict used, "
+        "with any range of effects too small to be of interest shaded."
+    )
 
 
 def sentences(dataset: xr.Dataset) -> list[str]:

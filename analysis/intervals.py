@@ -9,6 +9,8 @@ from .cells import ResultError, complete, labelled
 
 MOST_EXACT = 16  # families up to which every pattern of signs is enumerated
 _MOST_DRAWS = 2_000_000
+STUDENTISED = "the wider of t and the studentised bootstrap"  # a result's `interval`, if its intervals are so
+WIDER_END = "the wider of a t interval's and a studentised bootstrap's (the latter widened by √(n/(n − 1)))"
 
 
 def bootstrap(values: xr.DataArray, *, dim: str = "family", seed: int = 0, replicates: int = 10_000) -> xr.Dataset:
@@ -40,6 +42,45 @@ def resamples(size: int, seed: int | np.random.Generator, replicates: int) -> np
     return np.bincount(draws.ravel(), minlength=draws.size).reshape(draws.shape).astype(float)
 
 
+def t_critical(level: float, size: int) -> float:
+    from scipy import special
+
+    return float(special.stdtrit(size - 1, (1 + level) / 2))
+
+
+def t_interval(values: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray]:
+    """Of the mean along the last axis."""
+    size, mean = values.shape[-1], values.mean(axis=-1)
+    half = t_critical(level, size) * values.std(axis=-1, ddof=1) / np.sqrt(size)
+    return mean - half, mean + half
+
+
+def studentised_interval(values: np.ndarray, level: float, seed: int, replicates: int) -> tuple[np.ndarray, np.ndarray]:
+    """Of the mean along the last axis. Each end is the t interval's or the studentised bootstrap's, whichever is wider.
+
+    The bootstrap follows the values' skew, which a t interval ignores. A small sample shows less skew than its source
+    has, so the bootstrap's ends are widened by √(n / (n − 1)), a factor that was chosen by simulation.
+    """
+    size, rows = values.shape[-1], values.reshape(-1, values.shape[-1])
+    step = max(1, _MOST_DRAWS // replicates)  # rows at a time, to spare memory
+    tails = [(1 - level) / 2, (1 + level) / 2]
+    parts = [_resampled_t(rows[start : start + step], seed, replicates, tails) for start in range(0, len(rows), step)]
+    lowest, highest = np.concatenate(parts, axis=-1).reshape(2, *values.shape[:-1]) * np.sqrt(size / (size - 1))
+    mean, error = values.mean(axis=-1), values.std(axis=-1, ddof=1) / np.sqrt(size)
+    critical = t_critical(level, size)
+    return mean - np.maximum(highest, critical) * error, mean - np.minimum(lowest, -critical) * error
+
+
+def _resampled_t(rows: np.ndarray, seed: int, replicates: int, quantiles: list[float]) -> np.ndarray:
+    """Quantiles of each row's t statistic over its resamples. One that repeats a single value has none, and is 0."""
+    deviations = rows - rows.mean(axis=-1, keepdims=True)
+    means, squares = resampled_means(np.stack([deviations, deviations**2]), seed, replicates)
+    variances = squares - means**2
+    varies = variances > 1e-12 * squares
+    errors = np.sqrt(np.where(varies, variances, 1) / (rows.shape[-1] - 1))
+    return np.quantile(np.where(varies, means / errors, 0), quantiles, axis=-1)
+
+
 def supplementary(values: xr.DataArray, *, dim: str = "family") -> xr.Dataset:
     """Small-sample companions to `bootstrap`, which are no part of the protocol.
 
@@ -51,8 +92,7 @@ def supplementary(values: xr.DataArray, *, dim: str = "family") -> xr.Dataset:
 
     values = _sample(values, dim)
     sample, size = values.values, values.sizes[dim]
-    mean = sample.mean(axis=-1)
-    half = stats.t.ppf(0.975, size - 1) * stats.sem(sample, axis=-1)
+    t_low, t_high = t_interval(sample, 0.95)
     flipped = stats.permutation_test(
         (sample,),
         np.mean,
@@ -65,8 +105,8 @@ def supplementary(values: xr.DataArray, *, dim: str = "family") -> xr.Dataset:
     others = (sample.sum(axis=-1, keepdims=True) - sample) / (size - 1)
     result = _like(
         values.mean(dim),
-        t_low=mean - half,
-        t_high=mean + half,
+        t_low=t_low,
+        t_high=t_high,
         sign_flip_p=flipped.pvalue,
         leave_one_out_low=others.min(axis=-1),
         leave_one_out_high=others.max(axis=-1),

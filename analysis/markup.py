@@ -11,7 +11,9 @@ from collections.abc import Iterable
 from .sections import Bullets, Heading, Methods, Notice, Part, Table, Verbatim
 
 # Our own messages, stored ones too, put backticks around a command. Any others are the user's.
-COMMAND = re.compile(r"`((?:patchstudy|explore|map|amend|confirm|dev-gate|register)(?: [\w -]+)?)`")
+COMMAND = re.compile(
+    r"`((?:patchstudy|explore|map|amend|confirm|dev-gate|register|surprisal|study\.patch)(?: [\w -]+)?)`"
+)
 _LATEX = {c: "\\" + c for c in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -59,7 +61,7 @@ def markdown(parts: Iterable[Part], title: str = "") -> str:
             case Heading():
                 blocks.append(f"## {escaped(part.text)}")
             case Methods():
-                blocks += [f"## {escaped(part.title)}", _paragraph(part.text)]
+                blocks += [f"## {escaped(part.title)}", _paragraph(part.whole)]
             case Notice():
                 opening, *items = part.text.split("\n- ")
                 blocks.append(textwrap.indent(markdown([Bullets(opening, items)]).strip(), "> ", lambda _: True))

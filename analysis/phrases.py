@@ -37,6 +37,24 @@ def amount(cell: xr.Dataset, name: str = "effect", first: bool = False) -> str:
     return f"{mean} nats (95% interval {low} to {high})" if first else f"{mean} ({low} to {high})"
 
 
+def weights_in_words(dataset: xr.Dataset, contrast: str) -> str:
+    """As in “+1 a, −1 b”. Nothing for a contrast that is one construction, or all of them alike."""
+    if "contrast_weight" not in dataset.variables:
+        return ""
+    weights = dataset["contrast_weight"].sel(contrast=contrast).to_series().dropna()
+    terms = {"/".join(np.atleast_1d(name)): weight for name, weight in weights.items() if weight}
+    if terms == {contrast: 1}:
+        return ""
+    positive_first = sorted(terms.items(), key=lambda term: term[1] < 0)
+    return ", ".join(f"{weight:+.4g} {name}".replace("-", "−", weight < 0) for name, weight in positive_first)
+
+
+def with_weights(dataset: xr.Dataset, contrast: str) -> str:
+    """Its name and, among minimal pairs, its weights. V4's are too many for a label, and have a table of their own."""
+    weights = weights_in_words(dataset, contrast) if "stratum" in dataset.dims else ""
+    return f"{contrast} ({weights})" if weights else contrast
+
+
 def peak(means: xr.DataArray) -> dict[Any, Any]:
     """The labels of the cell that lies furthest from zero."""
     at = np.unravel_index(np.nanargmax(abs(means.values)), means.shape)

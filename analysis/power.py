@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,32 +10,57 @@ import numpy as np
 from scipy import optimize, stats
 
 from .cells import ResultError, required
+from .intervals import studentised_interval, t_critical, t_interval
 
 MOST_FAMILIES = 100_000
+_STUDIES, _REPLICATES = 2_000, 2_000
+_MOST_SIMULATED = 200  # families, past which the two intervals agree on normal values
 
 
-def _power(effect: float, sizes: Any, level: float) -> Any:
+def _t_power(effect: float, sizes: Any, level: float) -> Any:
     """How often a t interval excludes zero, for an effect in standard deviations."""
     shift, critical = effect * np.sqrt(sizes), stats.t.ppf((1 + level) / 2, sizes - 1)
     return stats.nct.sf(critical, sizes - 1, shift) + np.nan_to_num(stats.nct.sf(critical, sizes - 1, -shift))
 
 
-def detectable(families: int, level: float = 0.95) -> float:
+@functools.cache
+def _simulated_ends(size: int, level: float) -> tuple[np.ndarray, np.ndarray]:
+    """The lower ends of the t interval and of the studentised one, in seeded studies of normal values with mean 0."""
+    values = np.random.default_rng(0).standard_normal((_STUDIES, size))
+    return t_interval(values, level)[0], studentised_interval(values, level, 0, _REPLICATES)[0]
+
+
+def chance(effect: float, size: int, level: float, studentised: bool) -> float:
+    """How often the interval over so many normal families excludes zero, for an effect in standard deviations."""
+    power = float(_t_power(effect, size, level))
+    if not studentised or size > _MOST_SIMULATED:
+        return power
+    # Only the studies that the wider interval loses are simulated, which leaves little noise.
+    t_low, low = _simulated_ends(size, level)
+    return power - float(np.mean((t_low + effect > 0) & (low + effect <= 0)))
+
+
+def detectable(families: int, level: float = 0.95, studentised: bool = False) -> float:
     """The effect, in standard deviations between families, for which that is 80% of the time."""
     if families < 2:
         return np.nan
-    enough = 3 * (stats.t.ppf((1 + level) / 2, families - 1) + 1) / np.sqrt(families)
-    return optimize.brentq(lambda effect: _power(effect, families, level) - 0.8, 0, enough)
+    enough = 3 * (t_critical(level, families) + 1) / np.sqrt(families)
+    while chance(enough, families, level, studentised) < 0.8:
+        enough *= 2
+    return optimize.brentq(lambda effect: chance(effect, families, level, studentised) - 0.8, 0, enough)
 
 
-def families_needed(spread: float, effect: float, power: float = 0.8) -> int:
-    """The fewest confirmation families for which a 95% t interval excludes zero with this probability."""
+def families_needed(spread: float, effect: float, power: float = 0.8, studentised: bool = False) -> int:
+    """The fewest confirmation families for which a 95% interval excludes zero with this probability."""
     if not (np.isfinite([spread, effect]).all() and spread > 0 and effect != 0 and 0 < power < 1):
         raise ResultError("Power needs pilot values that vary, an effect other than 0 and a power between 0 and 1.")
-    for sizes in (np.arange(2, 1_000), np.arange(1_000, MOST_FAMILIES + 1)):
-        chance = _power(abs(effect) / spread, sizes, 0.95)
-        if (chance >= power).any():
-            return int(sizes[np.argmax(chance >= power)])
+    size = abs(effect) / spread
+    for counts in (np.arange(2, 1_000), np.arange(1_000, MOST_FAMILIES + 1)):
+        if (is_enough := _t_power(size, counts, 0.95) >= power).any():
+            families = int(counts[np.argmax(is_enough)])
+            while chance(size, families, 0.95, studentised) < power:
+                families += 1
+            return families
     raise ResultError(f"An effect of {effect:g} would need more than {MOST_FAMILIES:,} families.")
 
 

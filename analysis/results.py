@@ -96,7 +96,10 @@ def describe(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     if "fold" in dataset.data_vars:
         yield from subspaces.beside(dataset, full)
     if full and "hypothesis" in dataset.dims:
-        yield Methods("Methods: hypotheses", hypotheses.rule(dataset.sizes["hypothesis"]))
+        yield Methods(
+            "Methods: hypotheses",
+            hypotheses.rule(dataset.sizes["hypothesis"], hypotheses.is_studentised(dataset.attrs)),
+        )
 
 
 def contrasts(dataset: xr.Dataset) -> xr.Dataset:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -45,6 +46,11 @@ class Methods:
 
     title: str
     text: str
+    opening: Sequence[str] = ()  # sentences that other stages' paragraphs may share, and that a paper says once
+
+    @property
+    def whole(self) -> str:
+        return " ".join([*self.opening, self.text])
 
 
 @dataclass(frozen=True)
@@ -167,10 +173,17 @@ def what_is_patched(patch_map: xr.Dataset) -> str:
     return part + names.get(patch_map.attrs.get("patched", ""), "one block's output")
 
 
-def map_methods(patch_map: xr.Dataset) -> Methods:
+def map_size(patch_map: xr.Dataset) -> int:
+    """Its number of sites."""
+    return math.prod(patch_map.sizes.get(dim, 1) for dim in ("region", "layer", "head"))
+
+
+def map_methods(patch_map: xr.Dataset, intervals: str) -> Methods:
+    sites = map_size(patch_map)
     return Methods(
         "Methods: the map",
-        f"{how(patch_map)} In the development families we replaced {what_is_patched(patch_map)} at a time, in every "
-        f"block, at the last token of each of these regions: {', '.join(patch_map['region'].values)}. Patches went in "
-        "both directions. Intervals are 95% percentile intervals over families. The analysis is exploratory.",
+        f"In the development families we replaced {what_is_patched(patch_map)} at a time, in every block, at the last "
+        f"token of each of these regions: {', '.join(patch_map['region'].values)}. That made {sites} sites, each "
+        f"patched in both directions. {intervals} The analysis is exploratory.",
+        [how(patch_map)],
     )

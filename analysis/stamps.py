@@ -62,7 +62,11 @@ def brief(line: str) -> str:
     """Without a long list of changes or of families, which the record and the methods give in full."""
     if len(line) > _LONGEST and line.startswith(_DIFFERENCES):
         return line.partition(": ")[0]
-    return line.rpartition(": ")[0] if line.startswith("The run ") and " scored these families " in line else line
+    return (
+        line.rpartition(": ")[0]
+        if line.startswith(("The run ", "`study.patch`")) and " scored these families " in line
+        else line
+    )
 
 
 def in_full(lines: list[str]) -> list[str]:

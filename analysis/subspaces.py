@@ -93,7 +93,7 @@ def sections(fit: xr.Dataset, full: bool) -> Iterator[Part]:
         yield curves
     yield numerical_checks(fit)
     if full:
-        yield Methods("Methods: the subspace", f"{how(fit)} {method(fit.attrs)} {finding(fit).sentences[0]}")
+        yield Methods("Methods: the subspace", f"{method(fit.attrs)} {finding(fit).sentences[0]}", [how(fit)])
 
 
 def beside(scored: xr.Dataset, full: bool) -> Iterator[Part]:

@@ -1,6 +1,7 @@
 """Time V4's patching stage, the head map, a DAS map and surprisal, each beside its peers."""
 
 import argparse
+import os
 import tempfile
 from pathlib import Path
 
@@ -25,6 +26,7 @@ parser.add_argument("--tree-only", action="store_true")
 options = parser.parse_args()
 print(f"{processor()}; torch {torch.__version__}, transformers {transformers.__version__}\n")
 with tempfile.TemporaryDirectory() as scratch:
+    os.environ["PATCHSTUDY_LEDGER"] = str(Path(scratch, "ledger.sqlite"))  # a timing uses up none of your families
     everything = not (options.model or options.heads or options.das or options.surprisal or options.against)
     if options.against:
         release.measure(options.against, Path(scratch))

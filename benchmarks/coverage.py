@@ -1,63 +1,104 @@
-"""How often each 95% interval holds the true mean, and how often each verdict is given, in simulated studies."""
+"""How often each 95% interval holds the true value, and how often each verdict is given, in simulated studies."""
+
+from collections.abc import Callable
 
 import numpy as np
 import xarray as xr
 
-from patchstudy.analysis import bootstrap, hypotheses, supplementary
+from patchstudy.analysis import bootstrap, hypotheses, power
+from patchstudy.analysis.intervals import STUDENTISED, t_interval
+from patchstudy.analysis.pairs.intervals import Rule
 
 STUDIES, AT_ONCE = 10_000, 250
-SIZES, HYPOTHESES = (6, 12, 48), 3
+SIZES, HYPOTHESES = (6, 12, 24, 48), 3
+PAIRS = {"interval": STUDENTISED, "bootstrap_seed": 0, "bootstrap_replicates": 10_000}  # as a result's attributes
+Draw = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
+SHAPES: dict[str, Draw] = {  # each with a mean of 0
+    "normal": lambda rng, shape: rng.standard_normal(shape),
+    "heavy tails (t, 3 df)": lambda rng, shape: rng.standard_t(3, shape),
+    "skewed right (exponential)": lambda rng, shape: rng.exponential(1, shape) - 1,
+    "skewed left": lambda rng, shape: 1 - rng.exponential(1, shape),
+}
 
 
-def coverage() -> None:
-    rng = np.random.default_rng(0)
-    print("| families | percentile bootstrap | t interval |\n|--:|--:|--:|")
-    for size in (6, 12, 24):
-        held = np.zeros(2)
-        for _ in range(STUDIES // AT_ONCE):
-            values = xr.DataArray(rng.normal(size=(AT_ONCE, size)), dims=("study", "family"))
-            found = bootstrap(values).merge(supplementary(values))
-            held += [((found[f"{kind}low"] <= 0) & (found[f"{kind}high"] >= 0)).sum().item() for kind in ("", "t_")]
-        print(f"| {size} | {held[0] / STUDIES:.1%} | {held[1] / STUDIES:.1%} |")
+def table(title: str, rows: dict[str, Callable[[np.random.Generator, int], float]]) -> None:
+    print(f"\n| {title} | {' | '.join(f'{size} families' for size in SIZES)} |\n|---|{'--:|' * len(SIZES)}")
+    for name, share in rows.items():
+        print(f"| {name} | {' | '.join(f'{share(np.random.default_rng(size), size):.1%}' for size in SIZES)} |")
 
 
-def verdicts() -> None:
-    rng = np.random.default_rng(0)
-    # What is counted, the family values, the smallest effect of interest or 0, and whether any hypothesis counts.
-    cases = [
-        ("no effect: any is *supported*", rng.standard_normal, 0, hypotheses.SUPPORTED, True),
-        ("the same, with heavy tails (t, 3 df)", lambda s: rng.standard_t(3, s), 0, hypotheses.SUPPORTED, True),
-        (
-            "the same, skewed right (exponential)",
-            lambda s: rng.exponential(1, s) - 1,
-            0,
-            hypotheses.SUPPORTED,
-            True,
-        ),
-        ("the same, skewed left", lambda s: 1 - rng.exponential(1, s), 0, hypotheses.SUPPORTED, True),
-        (
-            "the smallest effect, 1 SD: any is *equivalent*",
-            lambda s: rng.normal(1, 1, s),
-            1,
-            hypotheses.EQUIVALENT,
-            True,
-        ),
-        ("+1 SD: it is *supported*", lambda s: rng.normal(1, 1, s), 0, hypotheses.SUPPORTED, False),
-        ("+2 SD: it is *supported*", lambda s: rng.normal(2, 1, s), 0, hypotheses.SUPPORTED, False),
-        ("−2 SD: it is *contradicted*", lambda s: rng.normal(-2, 1, s), 0, hypotheses.CONTRADICTED, False),
-        ("no effect, smallest effect 2 SD: it is *equivalent*", rng.standard_normal, 2, hypotheses.EQUIVALENT, False),
-    ]
-    print(f"| truth, and verdict | {' | '.join(f'{size} families' for size in SIZES)} |\n|---|--:|--:|--:|")
-    for name, draw, smallest, verdict, is_any in cases:
-        shares = []
-        for size in SIZES:
-            low, high = hypotheses.t_interval(draw((2 * STUDIES, HYPOTHESES, size)), HYPOTHESES)
-            given = np.vectorize(hypotheses.verdict, [object])(low, high, "positive", smallest) == verdict
-            shares.append(f"{(given.any(axis=1) if is_any else given[:, 0]).mean():.1%}")
-        print(f"| {name} | {' | '.join(shares)} |")
+def holds(ends: tuple[np.ndarray, np.ndarray], truth: float = 0) -> float:
+    return float(np.mean((ends[0] <= truth) & (truth <= ends[1])))
+
+
+def percentile_coverage(rng: np.random.Generator, size: int) -> float:
+    held = []
+    for _ in range(STUDIES // AT_ONCE):
+        found = bootstrap(xr.DataArray(rng.normal(size=(AT_ONCE, size)), dims=("study", "family")))
+        held.append(holds((found["low"].values, found["high"].values)))
+    return float(np.mean(held))
+
+
+def coverage(draw: Draw) -> Callable[[np.random.Generator, int], float]:
+    return lambda rng, size: holds(Rule.of(PAIRS).of_mean(draw(rng, (STUDIES, size))))
+
+
+def share_recovered_coverage(rng: np.random.Generator, size: int) -> float:
+    """Whole prompts give 8 nats, with an SD of 2, and a patch gives half of that, with skewed noise."""
+    held = []
+    for _ in range(STUDIES // 5):
+        wholes = rng.normal(8, 2, size)
+        effects = wholes / 2 + SHAPES["skewed left"](rng, (1, size))
+        held.append(holds(Rule.of(PAIRS).of_ratio(effects, wholes), 0.5))
+    return float(np.mean(held))
+
+
+def accuracy_coverage(rng: np.random.Generator, size: int) -> float:
+    """Eight patches to a family, whose chances vary about 0.9."""
+    return holds(Rule.of(PAIRS).of_share(rng.binomial(8, rng.beta(2.7, 0.3, (STUDIES, size))) / 8), 0.9)
+
+
+def verdicts(
+    draw: Draw, verdict: str, attrs: dict = PAIRS, mean: float = 0, smallest: float = 0, is_any: bool = True
+) -> Callable[[np.random.Generator, int], float]:
+    """How often any of a study's hypotheses gets this verdict, or else its first one. Each predicts a rise."""
+
+    def share(rng: np.random.Generator, size: int) -> float:
+        values = mean + draw(rng, (STUDIES, HYPOTHESES if is_any else 1, size))
+        low, high = hypotheses.interval(values, HYPOTHESES, attrs)
+        given = np.vectorize(hypotheses.verdict, [object])(low, high, "positive", smallest) == verdict
+        return float(given.any(axis=1).mean())
+
+    return share
 
 
 if __name__ == "__main__":
-    coverage()
-    print()
-    verdicts()
+    normal, supported = SHAPES["normal"], hypotheses.SUPPORTED
+    others = {"share recovered": share_recovered_coverage, "interchange accuracy": accuracy_coverage}
+    table("pairs: coverage", {name: coverage(draw) for name, draw in SHAPES.items()} | others)
+    table("pairs: a false *supported*", {name: verdicts(draw, supported) for name, draw in SHAPES.items()})
+    table(
+        "pairs: truth, and verdict",
+        {
+            "the smallest effect, 1 SD: any is *equivalent*": verdicts(
+                normal, hypotheses.EQUIVALENT, mean=1, smallest=1
+            ),
+            "+1 SD: it is *supported*": verdicts(normal, supported, mean=1, is_any=False),
+            "+2 SD: it is *supported*": verdicts(normal, supported, mean=2, is_any=False),
+            "no effect, smallest effect 2 SD: it is *equivalent*": verdicts(
+                normal, hypotheses.EQUIVALENT, smallest=2, is_any=False
+            ),
+            "+1 SD, as `power` has it": lambda _, size: power.chance(1, size, hypotheses.level(HYPOTHESES), True),
+        },
+    )
+    table(
+        "V4",
+        {
+            "coverage of the percentile bootstrap, normal": percentile_coverage,
+            "coverage of the t interval, normal": lambda rng, size: holds(
+                t_interval(normal(rng, (STUDIES, size)), 0.95)
+            ),
+            "a false *supported*, normal": verdicts(normal, supported, {}),
+            "a false *supported*, skewed left": verdicts(SHAPES["skewed left"], supported, {}),
+        },
+    )

@@ -65,7 +65,7 @@ def saving_scorer(
     model, options = Model("bench", engine.checkpoint.source), Options(batch_size=batch_size)
     design, path = kind.parse(files, choices or {}), Path(tempfile.mkdtemp(dir=scratch))
     folder = freeze(path, files, register(kind, files, choices or {}, design, [model], options, path, {}))
-    parts = Parts(folder, "exploration", engine, lambda: None)
+    parts = Parts(folder, "exploration", engine, lambda: None, lambda _: None)
     return Scorer(model, engine, options, design.study.tolerances.model_dump(), parts)
 
 

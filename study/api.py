@@ -28,8 +28,8 @@ from .pairs import kind as minimal_pairs
 from .pairs.design import BUILT_IN, TABLE
 from .pairs.kind import PAIRS
 from .record import audit as auditing
-from .record import changes, driver, gated, lineage, preregistration, start
 from .record import check as checking
+from .record import driver, gated, lineage, older, preregistration, start
 from .record import panel as panels
 from .surprisal import kind as surprisal
 from .surprisal.items import COLUMN_FLAGS
@@ -235,9 +235,10 @@ def patch(
     text: Text | None = None,
     **options: Any,
 ) -> xr.Dataset:
-    """Patch these sites together in every pair, with controls. Exploratory: nothing is saved or remembered.
+    """Patch these sites together in every pair, with controls. Exploratory: no score is saved.
 
-    `pairs` is a table's path, a CausalGym folder, a DataFrame, or a list with a dict for each pair.
+    `pairs` is a table's path, a CausalGym folder, a DataFrame, or a list with a dict for each pair. The ledger notes
+    which families it scores, so that those can no longer confirm a study on this model.
     """
     request = calls.request(None, model, None, options, choices=lookup.gated_choices(chat, construction, text))
     if len(request.models) != 1:
@@ -246,7 +247,10 @@ def patch(
     choices = PAIRS.settled(PAIRS.implied({TABLE: table}) | request.choices)
     design = PAIRS.parse(PAIRS.gather() | {TABLE: table}, choices).at_sites(several(sites))
     design = design.within(lookup.subspace(subspace, rank, fit_on, seed))
-    return driver.unrecorded(design, minimal_pairs.patch(design), Model.named(request.models[0]), request.options)
+    stage = minimal_pairs.patch(design)
+    for warning in minimal_pairs.about_to_use_up(design, is_a_file=isinstance(pairs, str | os.PathLike)):
+        progress.note(warning)
+    return driver.unrecorded(PAIRS, design, stage, Model.named(request.models[0]), request.options)
 
 
 @public
@@ -339,7 +343,8 @@ def word_surprisal(
     if not (models := [Model.named(each) for each in request.models]):
         raise Refusal("word_surprisal needs a model: a hub id, a folder, or what load_model gave.")
     found = [
-        driver.unrecorded(design, surprisal.SURPRISAL.first, each, request.options) for each in start.told_apart(models)
+        driver.unrecorded(surprisal.SURPRISAL, design, surprisal.SURPRISAL.first, each, request.options)
+        for each in start.told_apart(models)
     ]
     return pd.concat([word_table(own, bits=bits) for own in found], ignore_index=True)
 
@@ -365,7 +370,7 @@ def report(run: AnyRun = LATEST, *, out: Place | None = None) -> Path:
     """Write a run's report.html in its folder, or in the folder or .html file `out`. Gives its path."""
     folder = lookup.folder(run)
     kind, out = kind_of(folder), folder.path if out is None else path(out)
-    return outputs.report(folder, out, folder.problems(kind), changes.read_otherwise_today(kind, folder))
+    return outputs.report(folder, out, folder.problems(kind), older.for_a_report(kind, folder))
 
 
 @public
@@ -388,7 +393,7 @@ def export(
     """Write results.md and methods.md, tables as CSV, LaTeX and Markdown, and figures. Gives their paths."""
     folder = lookup.folder(run)
     out = path(out) if out else folder.path / "export"
-    damage, outdated = folder.problems(kind_of(folder)), changes.read_otherwise_today(kind_of(folder), folder)
+    damage, outdated = folder.problems(kind_of(folder)), older.for_a_report(kind_of(folder), folder)
     return outputs.export(folder, out, figures, (column_width, text_width), damage, outdated, bits)
 
 

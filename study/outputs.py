@@ -126,14 +126,16 @@ def families_needed(
         pilots = {f"{name} ({estimate})": found.sel(contrast=name, estimate=estimate).values for name in names}
     elif len(values) < 2:
         raise Refusal("--values needs at least two family values.")
-    yield f"Confirmation families for {level:.0%} power with a 95% t interval (the families file holds twice as many):"
+    studentised = not run or run.registration.kind == "pairs"
+    interval = "the 95% interval of minimal pairs" if studentised else "a 95% t interval"
+    yield f"Confirmation families for {level:.0%} power with {interval} (the table holds twice as many):"
     for name, pilot in pilots.items():
         if run and len(pilot := pilot[~np.isnan(pilot)]) < 2:
             yield f"  {name}: fewer than two of the pilot's families have this contrast"
             continue
         size, spread = pilot.mean() if effect is None else effect, pilot.std(ddof=1)
         try:
-            needed = power.families_needed(spread, size, level)
+            needed = power.families_needed(spread, size, level, studentised)
             yield f"  {name}: {needed} for {size:.3g} nats, at the pilot's SD of {spread:.3g}"
         except ResultError as error:
             if len(pilots) == 1:

@@ -30,11 +30,13 @@ def pytest_configure(config):
 def _away_from_the_checkout(tmp_path_factory):
     """Shared runs move runs/latest too."""
     os.chdir(tmp_path_factory.mktemp("shared"))
+    os.environ["PATCHSTUDY_LEDGER"] = str(tmp_path_factory.mktemp("ledger"))
 
 
 @pytest.fixture(autouse=True)
-def in_scratch_folder(tmp_path, monkeypatch):
+def in_scratch_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATCHSTUDY_LEDGER", str(tmp_path_factory.mktemp("ledger")))
     gc.collect()
     gc.freeze()  # each stage ends with a collection, which would otherwise rescan all of torch
 

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import transformers
+from scipy import stats
 
 SENTENCES = {
     "active": "While the {actor} {verb}, the {first}| {event} the {second}.",
@@ -279,3 +280,15 @@ def pair_distance(result, hooked, rows, sites):
                     own["log_odds"].loc[key].item() - log_odds(cell, *key),
                 ]
     return np.abs(errors).max()
+
+
+def studentised_interval(values):
+    """The 95% interval of minimal pairs, resample by resample."""
+    size, error = len(values), stats.sem(values)
+    resamples = values[np.random.default_rng(0).integers(size, size=(10_000, size))]
+    varies = np.ptp(resamples, axis=1) > 0
+    statistics = np.zeros(len(resamples))
+    statistics[varies] = (resamples[varies].mean(axis=1) - values.mean()) / stats.sem(resamples[varies], axis=1)
+    low, high = values.mean() - np.quantile(statistics, [0.975, 0.025]) * error * np.sqrt(size / (size - 1))
+    t_low, t_high = stats.t.interval(0.95, size - 1, values.mean(), error)
+    return min(low, t_low), max(high, t_high)

@@ -20,7 +20,7 @@ def at_a_site(folder="study", table=MINIMAL_PAIRS):
 
 def test_a_panel_registers_every_model_first_and_reports_them_all(model):
     append(Path(at_a_site(), "study.toml"), HYPOTHESES)
-    models = [model(), tiny.save(tiny.build("llama", num_hidden_layers=3), Path("shallow"))]
+    models = [model(), tiny.save(tiny.build("llama", num_hidden_layers=4), Path("shallow"))]
     command = ["panel", "--study", "study", "--run", "p", "--map", *(f"--model={each}" for each in models)]
     ok(*command, "--register-only")
     assert [event["event"] for event in events("p-1") + events("p-2")] == ["frozen", "registered"] * 2
@@ -29,7 +29,7 @@ def test_a_panel_registers_every_model_first_and_reports_them_all(model):
     combined, maps = xr.load_dataset("comparison/combined.nc"), xr.load_dataset("comparison/maps-residual.nc")
     assert combined["evidence"].values.tolist() == ["confirmatory"] * 2
     page, lines = Page(file="comparison/report.html"), figures.maps_by_depth(maps).axes[0].lines[1:]
-    for name, blocks, line in zip(("p-1", "p-2"), (8, 3), lines, strict=True):
+    for name, blocks, line in zip(("p-1", "p-2"), (8, 4), lines, strict=True):
         own = load(name, "confirmation")["effect_mean"]
         np.testing.assert_array_equal(combined["effect_mean"].sel(run=name), own)
         assert f"{abs(own[0, 0].item()):.2f}" in page.first
@@ -54,6 +54,7 @@ def test_each_run_keeps_its_stamp_whatever_its_state(confirmed, failed, twins):
     assert figures.runs_forest(analysis.combine([confirmed, explored])).axes[0].has_data()
 
 
+@pytest.mark.slow
 def test_gates_alone_and_studies_without_a_gate_are_compared(passed, failed, addressed, model):
     assert "passed in 1 of 2" in Page(file=study.compare([passed, failed])).first
     assert xr.load_dataset("comparison/combined.nc")["passed"].values.tolist() == [True, False]
@@ -62,6 +63,7 @@ def test_gates_alone_and_studies_without_a_gate_are_compared(passed, failed, add
     assert f"{abs(runs[1]['surprisal']['cost_mean'][0, 0].item()):.2f}" in Page(file=study.compare(runs)).first
 
 
+@pytest.mark.slow
 def test_runs_that_are_not_comparable_are_refused_with_the_reason(model, passed):
     def explored(name, site="subject@2", table=MINIMAL_PAIRS, on="llama", **flags):
         return study.explore(

@@ -18,6 +18,7 @@ from patchstudy.traces import architectures
 from support import PAIRS, ROOT, ok, write
 
 
+@pytest.mark.slow
 def test_the_tutorial():
     """As it is written, but for the model, whose name leads to a tiny one here."""
     shutil.copytree(ROOT / "docs", "docs")

@@ -131,13 +131,15 @@ def test_a_confirmation_that_another_overtakes_is_a_second_look(parent, monkeypa
     assert load("runs/rival", "confirmation").attrs["evidence"] == "confirmatory"
 
 
-def test_a_neighbour_that_is_damaged_is_named_or_still_counts(parent):
+def test_a_neighbour_that_is_damaged_is_named_or_still_counts(parent, monkeypatch):
     confirm("parent")
     history = Path(parent, "history.jsonl")
     history.write_text("".join(line for line in history.read_text().splitlines(True) if "confirmation" not in line))
     set_site(small_study("next"), 2)
     assert "stamped exploratory" in gate("next")
     history.write_text("{\n")
+    assert "stamped exploratory" in gate("next")  # the ledger remembers
+    monkeypatch.setenv("PATCHSTUDY_LEDGER", "another-machine")
     assert "the run parent is damaged" in gate("next")
 
 
@@ -154,7 +156,7 @@ def test_the_same_block_written_another_way_is_the_same_site(parent):
     assert "stamped confirmatory" in gate("again")
 
 
-def test_relatives_are_found_after_a_renaming_and_a_lost_one_is_named(parent):
+def test_relatives_are_found_after_a_renaming_and_a_lost_one_is_named(parent, monkeypatch):
     ok("map", "--region", "first")
     amend(parent, "child", 1)
     Path(parent).rename("runs/pilot")
@@ -164,6 +166,8 @@ def test_relatives_are_found_after_a_renaming_and_a_lost_one_is_named(parent):
     assert evidence == "confirmatory" and "An ancestor's `map` patched" in deviations and "found" not in deviations
     assert "stamped exploratory" in ok("check", "--run", "runs/pilot")
     shutil.rmtree("amended")
+    assert "stamped exploratory" in ok("check", "--run", "runs/pilot")  # the ledger remembers
+    monkeypatch.setenv("PATCHSTUDY_LEDGER", "another-machine")
     assert "an amendment of this run could not be found" in ok("check", "--run", "runs/pilot")
 
 
@@ -311,6 +315,7 @@ def test_random_sequences_get_the_stamp_that_the_rules_give(twins, tmp_path, mon
         rng, runs = random.Random(seed), {}
         (project := tmp_path / f"project-{seed}").mkdir()
         monkeypatch.chdir(project)
+        monkeypatch.setenv("PATCHSTUDY_LEDGER", str(tmp_path / f"ledger-{seed}"))
         start(rng, runs)
         for number in range(14):
             waiting = [name for name, own in runs.items() if not own.confirmed]

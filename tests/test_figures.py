@@ -14,6 +14,7 @@ from patchstudy.analysis import figures, fonts
 from support import PAIRS, load, write
 
 
+@pytest.mark.slow
 def test_every_figure_fits_a_column_in_8_point_text_and_draws_in_given_axes(confirmed, paired, addressed):
     surprised = study.run_surprisal(model="rehearsal", items=write("items.csv", PAIRS), patch=[1, 2])
     drawn = [

@@ -101,6 +101,7 @@ def test_init_overwrites_nothing():
     assert "already exists" in refused("init", "study")
 
 
+@pytest.mark.slow
 def test_accents_reach_a_terminal_that_has_only_ascii():
     command = [Path(sys.executable).with_name("patchstudy"), "check", "--model", "rehearsal"]
     command += ["--families", write("families.csv", FAMILIES)]

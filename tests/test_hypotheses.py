@@ -61,7 +61,8 @@ def test_error_rates_and_power_are_as_stated(families):
     def supported(effect):
         values = np.random.default_rng(families).normal(effect, 1, (10_000, 3, families))
         return (
-            np.vectorize(hypotheses.verdict, [object])(*hypotheses.t_interval(values, 3), "positive", 0) == "supported"
+            np.vectorize(hypotheses.verdict, [object])(*hypotheses.interval(values, 3, {}), "positive", 0)
+            == "supported"
         )
 
     assert supported(0).any(axis=1).mean() == pytest.approx(0.025, abs=0.005)

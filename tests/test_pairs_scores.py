@@ -89,13 +89,12 @@ def test_a_confirmation_agrees_with_hooks_and_its_estimates_with_plain_loops(pai
     expected = {
         "overall": table.groupby("family")["log_odds"].mean(),
         "long": by_construction["long"].dropna(),
-        "difference": ((by_construction["short"] - by_construction["long"]) / 2).dropna(),
+        "difference": (by_construction["short"] - by_construction["long"]).dropna(),
     }
     assert len(expected["overall"]) > len(expected["difference"]) > 1
     for contrast, values in expected.items():
         own = found.sel(contrast=contrast, estimate="cross")
-        draws = np.random.default_rng(0).integers(len(values), size=(10_000, len(values)))
-        low, high = np.percentile(values.to_numpy()[draws].mean(axis=1), [2.5, 97.5])
+        low, high = reference.studentised_interval(values.to_numpy())
         ours = [own[name].item() for name in ("families", "effect_mean", "effect_low", "effect_high")]
         assert ours == pytest.approx([len(values), values.mean(), low, high])
     logp = found["patched_logp"].sel(kind="cross")

@@ -192,6 +192,7 @@ def test_a_gated_or_mistyped_model_gets_one_message(tmp_path, flags, words):
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
             "HF_HOME": str(tmp_path),
             "PATH": os.environ["PATH"],
+            "PATCHSTUDY_LEDGER": os.environ["PATCHSTUDY_LEDGER"],
         }
         command = [Path(sys.executable).with_name("patchstudy"), "dev-gate", *flags]
         done = subprocess.run(command, env=own, capture_output=True, text=True, check=False)

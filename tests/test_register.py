@@ -43,8 +43,8 @@ def test_it_states_the_hypotheses_and_their_power(paired):
         "The patch moves the answer.",
         "will be negative",
         "500 nats",
-        "97.5% t",
-        "will be chosen",
+        "97.5% interval",
+        "will be given to confirm",
         "+1 short",
     ):
         assert words in text
@@ -86,5 +86,5 @@ def test_sites_are_checked_beforehand_and_a_departure_from_them_is_a_warning(mod
     assert "from 0 to 7" in refused("register", "--run", "run", "--study", "study", "--model", model())
     assert not Path("run").exists()
     edit(file, "end@80", "end@2")
-    study.confirm(study.dev_gate(study.register("run", study="study", model=model())), site="end@3")
+    study.confirm(study.dev_gate("run", study="study", model=model()), site="end@3")
     assert "the study file names end@2" in Page("run").first

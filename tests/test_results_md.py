@@ -17,6 +17,7 @@ def read_back(run, expected):
     text = Path("out/results.md").read_text().replace(load(run, "confirmation").attrs["model"].replace("_", r"\_"), "M")
     text = text.replace(load(run, "confirmation").attrs["model"], "M").replace("V4", "V")
     text = re.sub(r"(?<=\d)-(?=\d)", " ", text)  # a date
+    text = text.replace("+1 short, −1 long", "weights")
     blocks = [block.strip() for block in text.split("\n\n") if re.search(r"\d", block)]
     assert len(blocks) == len(expected), blocks
     for block, (opening, values) in zip(blocks, expected, strict=True):
@@ -63,6 +64,8 @@ def test_v4(confirmed):
         ("6 families", [6, odds.size, patched.size]),
         ("Contrasts in nats", [0.95]),
         ("| contrast", effect(found, "contrast", "estimate")),
+        ("Each contrast's weights", [1]),
+        ("| contrast", found["contrast_weight"].transpose("contrast", "question", "construction").values.ravel()),
         ("Preferred-answer", [patched.size / flips.size]),
         ("| kind", flips.transpose("kind", "direction").values.ravel()),
         ("Baseline accuracy", [right.sel(condition=name).mean() for name in ("clean", "gap")]),
@@ -85,7 +88,7 @@ def test_pairs(paired):
     finding = [*sites, *first_effect(cross), cross["families"], *share, *effect(overall.sel(estimate="random"))]
     judged = ["smallest_effect", "hypothesis_families", *(f"hypothesis_{end}" for end in ENDS)]
     mass, right = np.exp(gate["baseline_logp"]).sum("candidate"), (gate["margin"] > 0).mean("pair")
-    size = abs(mapped["effect_mean"])
+    size = abs(mapped["effect_mean"]).where(mapped["layer"] < 7)  # the last block is foregone
     top, columns = [], [*(f"effect_{end}" for end in ENDS), "share_recovered", "interchange_accuracy"]
     for region in mapped["region"].values:
         for layer in np.argsort(-size.sel(region=region).values, kind="stable")[:3]:
@@ -101,9 +104,9 @@ def test_pairs(paired):
     expected = [
         ("Minimal pairs on M", [*sites, day.year, day.month, day.day]),
         ("Patching", finding),
-        ("> With", [cross["families"]]),
+        ("> With", [cross["families"], 0.95]),
         ("## Confirmation", sites),
-        ("> Deviations", [found.attrs["gate_fraction"], 0.75]),
+        ("> Deviations", [found.attrs["gate_fraction"], 0.75, size.size, day.year, day.month, day.day]),
         ("Hypotheses", [1 - 0.05 / 2]),
         ("| hypothesis", cells(found, judged, "hypothesis")),
         ("", sizes(found)),
@@ -116,7 +119,7 @@ def test_pairs(paired):
         ("| construction", cells(gate, ["prompts", "prompts_correct", "prompts_required"], "stratum")),
         ("", [*right.values, mass.median()]),
         ("> Deviations", [found.attrs["gate_fraction"], 0.75]),
-        ("Of ", [size.size, best["layer"], *first_effect(best)]),
+        ("Of ", [size.count(), size.size, best["layer"], *first_effect(best)]),
         ("", sizes(mapped)),
         ("Each region's", [0.95]),
         ("| site", top),

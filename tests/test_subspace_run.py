@@ -45,7 +45,7 @@ def test_the_subspace_is_hashed_before_any_score_and_cannot_change(gate, monkeyp
     assert "with the mean-difference direction" in ok("confirm")
     found, fit = load(run, "confirmation"), load(run, "subspace")
     assert analysis.open_run(run).results == ["development", "subspace", "confirmation"]
-    assert found.attrs["evidence"] == "confirmatory" and "subspace was chosen after" in found.attrs["deviations"]
+    assert found.attrs["evidence"] == "confirmatory" and "subspace was given to `confirm`" in found.attrs["deviations"]
     assert found["kind"].values.tolist() == ["cross", "identity", "random"]
     assert {*fit["family"].values[fit["fitted"][0]]} == {*load(run, "development")["family"].values}
     assert all({"units", "long_name"} <= {*own.attrs} for each in (found, fit) for own in each.data_vars.values())
@@ -62,6 +62,7 @@ def test_a_check_that_compared_nothing_is_not_reported_as_passed(gate):
     assert applied == {"development": [True, False], "subspace": [False, True], "exploration": [True, True]}
 
 
+@pytest.mark.slow
 def test_another_subspace_at_the_same_site_is_a_second_look(gate):
     def stamp(name, *flags):
         ok("confirm", "--run", gate(name), "--site", "subject@1", *flags)
@@ -140,6 +141,7 @@ def test_a_site_where_the_prompts_do_not_differ_has_no_direction(model):
     assert found["loss"].isnull().all()
 
 
+@pytest.mark.slow
 def test_a_registered_subspace_is_confirmed_reported_and_exported(model):
     folder = Path(pairs_study())
     append(folder / "study.toml", BRIEF)

@@ -115,6 +115,7 @@ def test_faulty_items_are_named(text, words):
     assert words in refused("surprisal", "--model", "rehearsal", "--items", write("items", text))
 
 
+@pytest.mark.slow
 def test_gpt2_reproduces_the_sap_benchmarks_published_values():
     published = pd.read_csv(outside("sap/gpt2-critical-word-npz.csv")).set_index(["item", "ambiguity"])[
         "surprisal_nats"

@@ -107,6 +107,7 @@ def test_a_text_longer_than_the_context_runs_in_recorded_windows():
     assert "the choice stride" in refused("surprisal", "--run", "run", "--stride", 8)
 
 
+@pytest.mark.slow
 def test_several_models_share_one_result_survive_an_interruption_and_are_exported(model, monkeypatch):
     command = [
         "surprisal",
@@ -184,6 +185,7 @@ def test_a_stored_run_of_format_1_has_a_word_table():
     assert words["corrected_surprisal"].isna().all() and figures.garden_path_cost(load("surprisal", "surprisal")).axes
 
 
+@pytest.mark.slow
 def test_gpt2_agrees_with_published_values():
     right = pd.read_csv(outside("../cases/reading/sentences.right.csv"))
     gpt2 = study.load_model(GPT2)

@@ -202,6 +202,7 @@ def test_a_score_that_is_not_finite_is_an_error_and_no_failed_gate(tmp_path):
     assert outcomes("run") == ["model error"]
 
 
+@pytest.mark.slow
 def test_the_kernel_runs_in_a_process_that_lacks_the_package(engine, model, tmp_path):
     import nnsight
     from nnsight.intervention import serialization

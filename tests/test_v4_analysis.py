@@ -167,13 +167,16 @@ def test_the_chance_of_passing_matches_a_simulation():
 
 
 def test_the_power_command(confirmed):
-    assert "34 for 0.5 nats" in ok("power", "--values", "-1, 0, 1", "--effect", 0.5)
+    assert power.families_needed(1, 0.5) == 34 and "35 for 0.5 nats" in ok(
+        "power", "--values", "-1, 0, 1", "--effect", 0.5
+    )
     assert "first_mention (cross): 3 for" in ok("power", confirmed)
     assert f"probability {power.gate_chance(0.95):.3f}" in ok("power", "--accuracy", 0.95)
     assert "from 0 to 1" in refused("power", "--accuracy", 95)
     assert "decimal points" in refused("power", "--values", "0,2; 0,4")
 
 
+@pytest.mark.slow
 def test_analysis_audit_and_report_load_no_torch(confirmed):
     program = f"""
 import sys

@@ -62,7 +62,7 @@ def address(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         yield from _details(dataset)
     yield numerical_checks(dataset, **{"splice floor (logits)": (dataset["splice_floor"].max().item(), 0)})
     if full:
-        yield Methods("Methods", _methods(dataset))
+        yield Methods("Methods", _methods(dataset), [how(dataset)])
         yield Methods("Limits of the protocol", " ".join([LIMITS, *shipped_materials(dataset, "facts", "wordings")]))
 
 
@@ -123,7 +123,7 @@ def _details(dataset: xr.Dataset) -> Iterator[Part]:
 def _methods(dataset: xr.Dataset) -> str:
     attrs, sizes = dataset.attrs, dataset.sizes
     return (
-        f"{how(dataset)} Of {sizes['entity']} entities × {sizes['relation']} relations × {sizes['wording']} wordings "
+        f"Of {sizes['entity']} entities × {sizes['relation']} relations × {sizes['wording']} wordings "
         f"we kept the prompts answered rightly in one token. In {sizes['recipient']} seeded recipients we replaced the "
         "input of each block, at the last position, by that of four donors in one other wording: the same binding "
         "(T1), another entity (T2), another relation (T3), and both (T4). A prompt's own state left its logits "

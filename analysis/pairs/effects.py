@@ -9,8 +9,8 @@ import pandas as pd
 import xarray as xr
 
 from ..cells import ResultError, complete, labelled, required
-from ..intervals import percentiles, resampled_means
 from ..patches import recipient
+from .intervals import Rule
 
 CONDITIONS = ["base", "source"]
 DIRECTIONS = ["source_to_base", "base_to_source"]
@@ -95,6 +95,11 @@ def contrasts(dataset: xr.Dataset) -> xr.Dataset:
     return found.transpose("region", ..., "estimate", "contrast")
 
 
+def units_of(dataset: xr.Dataset) -> np.ndarray:
+    """Each pair's unit of the intervals: its family or, where families share a pair, the first of those."""
+    return dataset["family_unit" if "family_unit" in dataset.coords else "family"].values
+
+
 def _contrasts(dataset: xr.Dataset, keep_families: bool) -> xr.Dataset:
     change = dataset["log_odds"].reset_coords(drop=True)
     if "kind" not in change.dims:
@@ -108,11 +113,12 @@ def _contrasts(dataset: xr.Dataset, keep_families: bool) -> xr.Dataset:
     margins = complete(dataset["margin"].reset_coords(drop=True), condition=CONDITIONS)
     effect, hits = _estimates(change), _estimates((change > recipient(margins, DIRECTIONS)).astype(float))
     columns = [each.values.reshape(dataset.sizes["pair"], -1) for each in (effect, hits, margins.sum("condition"))]
-    by_pair = pd.DataFrame(np.hstack(columns), [dataset["family"].values, dataset["construction"].values])
-    template, names, parts = effect.isel(pair=0, drop=True), np.unique(dataset["family"].values).tolist(), []
+    by_pair = pd.DataFrame(np.hstack(columns), [units_of(dataset), dataset["construction"].values])
+    template, names, parts = effect.isel(pair=0, drop=True), np.unique(units_of(dataset)).tolist(), []
+    is_share = template["estimate"].isin([*KINDS, *CONTROLS]).broadcast_like(template).values.ravel()
     for weights in dataset["contrast_weight"].transpose("contrast", "stratum"):
         values = _by_family(by_pair, weights.to_series())
-        found = _intervals(values.to_numpy().T, bool((weights < 0).any()), dataset.attrs)
+        found = _intervals(values.to_numpy().T, weights.values, is_share, Rule.of(dataset.attrs))
         part = xr.Dataset({"families": labelled(xr.DataArray(len(values)), "families that have the contrast")})
         for (variables, long_name, units), ends in zip(_MEASURES, found, strict=True):
             for variable, end, prefix in zip(
@@ -134,7 +140,7 @@ def _contrasts(dataset: xr.Dataset, keep_families: bool) -> xr.Dataset:
 
 def _transfer(dataset: xr.Dataset) -> xr.Dataset:
     change = complete(dataset["transfer_log_odds"], direction=DIRECTIONS).mean("direction").transpose("pair", ...)
-    by_pair = pd.DataFrame(change.values, [dataset["family"].values, dataset["construction"].values])
+    by_pair = pd.DataFrame(change.values, [units_of(dataset), dataset["construction"].values])
     coords: dict[str, Any] = {
         "end": ["mean", "low", "high"],
         **{dim: dataset[dim].values for dim in ("fitted_on", "stratum")},
@@ -145,14 +151,10 @@ def _transfer(dataset: xr.Dataset) -> xr.Dataset:
         if values.shape[1]:
             found.loc["mean", :, name] = values.mean(axis=1)
         if values.shape[1] > 1:
-            found.loc["low":, :, name] = percentiles(_resampled(values, dataset.attrs))
+            found.loc["low":, :, name] = np.array(Rule.of(dataset.attrs).of_mean(values))
     long_name = "of the effect in a construction, by what the subspace was fitted on"
     ends = found.to_dataset("end").items()
     return xr.Dataset({f"transfer_{end}": labelled(own, f"{end} {long_name}", "nats") for end, own in ends})
-
-
-def _resampled(values: np.ndarray, attrs: dict[Any, Any]) -> np.ndarray:
-    return resampled_means(values, int(attrs.get("bootstrap_seed", 0)), int(attrs.get("bootstrap_replicates", 10_000)))
 
 
 def _estimates(by_kind: xr.DataArray) -> xr.DataArray:
@@ -173,18 +175,25 @@ def _by_family(by_pair: pd.DataFrame, weights: pd.Series) -> pd.DataFrame:
     return sum(terms[1:], terms[0]).dropna().sort_index()
 
 
-def _intervals(values: np.ndarray, signed: bool, attrs: dict[Any, Any]) -> np.ndarray:
-    """(measure, end, cell), from rows of effects, as many of accuracies, and one of what the whole prompts give."""
+def _intervals(values: np.ndarray, weights: np.ndarray, is_share: np.ndarray, rule: Rule) -> np.ndarray:
+    """(measure, end, cell), from rows of effects, as many of accuracies, and one of what the whole prompts give.
+
+    `is_share` tells the cells of one kind of patch from those that are a difference between two.
+    """
     cells, families = len(values) // 2, values.shape[1]
+    effects, hits, wholes = values[:cells], values[cells:-1], values[-1]
     found = np.full((len(_MEASURES), 3, cells), np.nan)
     if families:
-        effect, hits, whole = np.split(values.mean(axis=1), [cells, 2 * cells])
-        found[:, 0] = effect, effect / (whole if whole > 0 else np.nan), hits
+        found[0, 0] = effects.mean(axis=1)
     if families > 1:
-        effect, hits, whole = np.split(_resampled(values, attrs), [cells, 2 * cells])
-        found[0, 1:], found[2, 1:] = percentiles(effect), percentiles(hits)
-        if percentiles(whole)[0] > 0:  # or else the ratio has no bounds
-            found[1, 1:] = percentiles(effect / whole)
-    if signed:  # a difference is no share of anything
-        found[1:] = np.nan
+        found[0, 1:] = rule.of_mean(effects)
+    if not families or (weights < 0).any():  # a difference is no share of anything
+        return found
+    hits = hits / (np.nansum(weights) or 1)  # a share is a mean, whatever the weights sum to
+    found[1, 0], found[2, 0] = found[0, 0] / (wholes.mean() if wholes.mean() > 0 else np.nan), hits.mean(axis=1)
+    if families > 1:
+        found[1, 1:] = rule.of_ratio(effects, wholes)
+        for chosen, interval in ((is_share, rule.of_share), (~is_share, rule.of_mean)):
+            if chosen.any():
+                found[2, 1:][:, chosen] = interval(hits[chosen])
     return found

@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 import xarray as xr
 
-from .. import hypotheses, stamps
-from ..phrases import PEAK, amount, in_words, listed, peak, site_name, too_narrow
+from .. import foregone, hypotheses, stamps
+from ..phrases import PEAK, amount, in_words, listed, numbers, peak, site_name, too_narrow
 from ..sections import Finding, Plot, frame
 from .effects import CONTROLS, OVERALL
+from .intervals import Rule
 
 _MOST_DRAWN = 6
 
@@ -41,10 +42,20 @@ def patching(dataset: xr.Dataset) -> Finding:
         _controls(own),
         *hypotheses.sentences(dataset),
     ]
-    drawn = slice(1 if dataset.sizes["contrast"] == 2 else _MOST_DRAWN)  # a lone construction repeats `overall`
-    shown = dataset.sel(estimate=["cross", "random", *(CONTROLS if within else ())]).isel(contrast=drawn)
+    most = 1 if dataset.sizes["contrast"] == 2 else _MOST_DRAWN  # a lone construction repeats `overall`
+    shown = dataset.sel(
+        estimate=["cross", "random", *(CONTROLS if within else ())], contrast=hypotheses.drawn(dataset, most)
+    )
     caption = f"The patch and its control{'s' * bool(within)}, with 95% intervals. Small points are families."
-    return Finding(sentences, Plot("forest", caption, shown), too_narrow(families) + _past_the_whole(own))
+    warnings = [*_too_narrow(dataset, families), *_past_the_whole(dataset)]
+    return Finding(sentences, Plot("forest", caption + hypotheses.caption(dataset), shown), warnings)
+
+
+def _too_narrow(dataset: xr.Dataset, families: int) -> list[str]:
+    if not Rule.of(dataset.attrs).is_studentised:
+        return too_narrow(families)
+    warning = f"With {families} families, a 95% interval misses a skewed effect more often than one time in twenty."
+    return [warning] if 1 < families < 12 else []
 
 
 def _controls(cell: xr.Dataset) -> str:
@@ -62,23 +73,41 @@ def _controls(cell: xr.Dataset) -> str:
     return f"A {control}"
 
 
-def _past_the_whole(cell: xr.Dataset) -> list[str]:
-    if "whole" in cell["estimate"] and cell["effect_low"].loc["cross"] > max(0, cell["effect_high"].loc["whole"]):
-        return ["The subspace moves the answer more than the whole state does, so it may use a pathway that is idle."]
-    return []
+def _past_the_whole(site: xr.Dataset) -> list[str]:
+    """Judged in each construction, since the others can hide it."""
+    if "whole" not in site["estimate"]:
+        return []
+    found = []
+    for name in dict.fromkeys([OVERALL, *site["stratum"].values]):
+        cross, whole = (site.sel(contrast=name, estimate=estimate) for estimate in ("cross", "whole"))
+        if cross["effect_low"] > 0 and _is_larger(cross, whole):
+            where = "overall" if name == OVERALL else f"in “{name}”"
+            sizes = " against ".join(numbers(cross["effect_mean"].item(), whole["effect_mean"].item()))
+            found.append(f"{where} ({sizes} nats)")
+    warning = f"The subspace moves the answer more than the whole state does {listed(found, 8)}"
+    return [f"{warning}, so it may use a pathway that is idle."] if found else []
+
+
+def _is_larger(one: xr.Dataset, other: xr.Dataset) -> bool:
+    """Family by family, where their values are kept, and by more than rounding."""
+    if "family_effect" not in one.data_vars:
+        return bool(one["effect_low"] > other["effect_high"])
+    differences = (one["family_effect"] - other["family_effect"]).dropna("family_name").values
+    return bool(Rule.of(one.attrs).of_mean(differences)[0] > one.attrs["tolerance_engines"])
 
 
 def patch_map(dataset: xr.Dataset) -> Finding:
     cross = dataset[["effect_mean", "effect_low", "effect_high"]].sel(estimate="cross", contrast=OVERALL, drop=True)
-    at = peak(cross["effect_mean"])
+    candidates = foregone.open_cells(dataset, cross["effect_mean"])
+    at = peak(candidates)
     place = [at[dim] for dim in ("region", "layer", "head") if dim in at]
     sentences = [
-        f"Of {cross['effect_mean'].size} sites, {in_words(site_name(dataset, *place))} changed the log odds of "
+        f"Of {foregone.count(candidates)}, {in_words(site_name(dataset, *place))} changed the log odds of "
         f"the donor's answer most: by {amount(cross.sel(at), first=True)}.",
     ]
     warnings = [PEAK]
     if "whole" in dataset["estimate"]:
-        sentences.append(_controls(cell := dataset.sel(at).sel(contrast=OVERALL)))
-        warnings += _past_the_whole(cell)
+        sentences.append(_controls(dataset.sel(at).sel(contrast=OVERALL)))
+        warnings += _past_the_whole(dataset.sel(at))
     shown = dataset.sel(contrast=[OVERALL], region=[at["region"]] if "head" in at else slice(None))
     return Finding(sentences, Plot("map_heatmaps", "The cross patch's effect, block by block.", shown), warnings)

@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from .. import stamps, subspaces
+from .. import foregone, stamps, subspaces
 from ..intervals import supplementary
-from ..phrases import PEAK, SPACES, site_name, with_spaces_shown
+from ..phrases import PEAK, SPACES, site_name, weights_in_words, with_spaces_shown
 from ..sections import Methods, Notice, Part, Plot, Table, frame, how, map_methods, numerical_checks, what_is_patched
-from .effects import CONDITIONS, OVERALL
+from .effects import CONDITIONS, OVERALL, units_of
+from .intervals import Rule
 
 _MOST_ROWS, _MOST_FOR_SUPPLEMENT = 2_000, 200  # in a folded table; families
 _MOST_EXAMPLES, _LONGEST_EXAMPLE = 6, 400  # pairs; characters
@@ -47,9 +48,10 @@ def development(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         yield numerical_checks(dataset)
         yield Methods(
             "Methods: the gate",
-            f"{how(dataset)} {_SCORING} The gate used {_size(dataset)} set aside for development, and required "
+            f"The gate used {_size(dataset)} set aside for development, and required "
             f"{dataset.attrs['gate_fraction']:.0%} of each construction's prompts to prefer their own answer; "
             "ties failed.",
+            (how(dataset), _SCORING),
         )
 
 
@@ -57,21 +59,23 @@ def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     attrs, dims = dataset.attrs, ("contrast", "estimate")
     yield f"{_size(dataset)}, patched in both directions. {_SIGN}"
     table = _table(dataset, {"families": "families"} | _EFFECT, *dims)
-    yield Table("contrasts", "Effects in nats, with 95% family-bootstrap intervals", table)
+    yield Table("contrasts", "Effects in nats, with 95% intervals over families", table)
     yield from _too_few(dataset)
     if full:
         yield Plot("forest", "Every contrast with its controls. Small points are families.", dataset)
     caption = "Share recovered: the effect over what the donor's whole prompt gives"
-    yield Table("recovered", caption, _table(dataset.sel(estimate=["cross", "random"]), _SHARE, *dims).dropna(thresh=3))
+    yield Table(
+        "recovered", caption, _table(dataset.sel(estimate=["cross", "random"]), _SHARE, *dims).dropna(subset="share")
+    )
     caption = "Interchange accuracy: how often the patched model prefers the donor's answer. Identity is the base rate"
     kinds = dataset.drop_sel(estimate="cross_minus_random")
-    yield Table("interchange", caption, _table(kinds, _ACCURACY, *dims).dropna(thresh=3))
+    yield Table("interchange", caption, _table(kinds, _ACCURACY, *dims).dropna(subset="accuracy"))
     if "transfer_mean" in dataset and dataset.sizes["stratum"] > 1:
         ends = {f"transfer_{end}": end for end in ("mean", "low", "high")}
         table = _table(dataset, ends, "fitted_on", "stratum").rename(
             columns={"fitted_on": "fitted on", "stratum": "scored on"}
         )
-        yield Table("transfer", "Transfer between constructions (nats), with 95% family-bootstrap intervals", table)
+        yield Table("transfer", "Transfer between constructions (nats), with 95% intervals over families", table)
         if full:
             yield Plot(
                 "transfer_matrix", "Each cell is scored on families that its subspace was not fitted on.", dataset
@@ -83,14 +87,14 @@ def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     yield from _supplement(dataset)
     yield _examples(dataset)
     yield Methods(
-        "Methods: patching",
-        f"{how(dataset)} {_SCORING} In {_size(dataset)} ({attrs['split']}) we patched {attrs['sites']} with the "
+        f"Methods: the {attrs['title'].lower()}",
+        f"In {_size(dataset)} ({attrs['split']}) we patched {attrs['sites']} with the "
         "other prompt's unpatched state, in both directions. A site is a region's last token, in each prompt's own "
         "tokens, at a zero-based block: its output or, after a point, its attention, its MLP or one head. Controls "
         f"were the identity, and {subspaces.CONTROLS if 'subspace' in attrs else controls}. "
         "The effect is the change in log p(donor's answer) − log p(recipient's answer), averaged over a family's pairs "
-        f"and directions. Intervals are 95% percentile intervals from {attrs['bootstrap_replicates']:,} family "
-        f"resamples, seed {attrs['bootstrap_seed']}. No pair was excluded. The analysis is {stamps.evidence(attrs)}.",
+        f"and directions. {Rule.of(attrs).in_words()} No pair was excluded. The analysis is {stamps.evidence(attrs)}.",
+        (how(dataset), _SCORING),
     )
     yield Methods(
         "Limits of the method",
@@ -98,7 +102,7 @@ def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         * (attrs["materials"] == "shipped")
         + "A whole state carries everything in which two prompts differ, not only the feature that they were written "
         "to vary. Each family's random direction is fixed, so intervals leave out uncertainty over seeds. Every "
-        "contrast is reported, and its bootstrap interval has no adjustment for multiplicity.",
+        "contrast is reported, and its 95% interval has no adjustment for multiplicity.",
     )
 
 
@@ -129,8 +133,8 @@ def _supplement(dataset: xr.Dataset) -> Iterator[Part]:
         for name in names
     ]
     if found:
-        yield "With few families a bootstrap interval is too narrow, so a t interval and a sign-flip test follow."
-        table = frame(xr.concat(found, "contrast"), "contrast", "estimate")
+        yield "A plain t interval, a sign-flip test and the mean without each family follow, as supplements."
+        table = _with_weights(dataset, frame(xr.concat(found, "contrast"), "contrast", "estimate"))
         yield Table(
             "supplementary", "95% t interval, sign-flip p and leave-one-family-out range (nats)", table, folded=True
         )
@@ -145,14 +149,21 @@ def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     columns = _EFFECT | {"share_recovered": "share recovered", "interchange_accuracy": "interchange accuracy"}
     cells = _table(dataset.sel(contrast=OVERALL, estimate="cross", drop=True), columns, *site)
     names = [site_name(dataset, *place) for place in cells[site].itertuples(index=False)]
-    ranked = cells.assign(site=names).sort_values("mean", key=abs, ascending=False, kind="stable")
+    open_cells = frame(
+        foregone.open_cells(dataset, dataset["effect_mean"].sel(contrast=OVERALL, estimate="cross")), *site
+    )
+    ranked = cells.assign(site=names)[open_cells["effect_mean"].notna()].sort_values(
+        "mean", key=abs, ascending=False, kind="stable"
+    )
     top = ranked.groupby("region").head(12 if "head" in site else 3)
     top = top.sort_values("region", key=lambda own: own.map([*dataset["region"].values].index), kind="stable")
     top = top[["site", *columns.values()]]
     if "subspace" in dataset.attrs:
         beside = dataset["effect_mean"].sel(contrast=OVERALL, estimate=["random", "whole", "selectivity"])
         top = top[["site", *_EFFECT.values()]].join(frame(beside.to_dataset("estimate"), *site).drop(columns=site))
-    yield Table("top-sites", "Each region's largest overall effects (nats), with 95% family-bootstrap intervals", top)
+    yield Table("top-sites", "Each region's largest overall effects (nats), with 95% intervals over families", top)
+    if foregone.of(dataset).isin([*foregone.MARKS]).any():
+        yield "Sites whose outcome is known beforehand are left out of that table, and are marked in the figure."
     yield f"{PEAK} To test a site, give it to `confirm --site`, which scores unseen families."
     if full:
         shown = dataset.sel(contrast=[OVERALL]) if "head" in site else dataset
@@ -161,7 +172,7 @@ def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         yield Table(
             "cells", "The map's cells (nats)", _table(shown, columns, "contrast", "estimate", *site), folded=True
         )
-        yield map_methods(dataset)
+        yield map_methods(dataset, Rule.of(dataset.attrs).in_words())
     yield numerical_checks(dataset)
 
 
@@ -171,8 +182,18 @@ def _too_few(dataset: xr.Dataset) -> Iterator[Part]:
 
 
 def _size(dataset: xr.Dataset) -> str:
-    return f"{dataset.sizes['pair']} pairs in {len(set(dataset['family'].values))} families"
+    return f"{dataset.sizes['pair']} pairs in {len(set(units_of(dataset)))} families"
 
 
 def _table(dataset: xr.Dataset, columns: dict[str, str], *dims: str) -> pd.DataFrame:
-    return frame(dataset[[*columns]], *dims).rename(columns=columns)
+    return _with_weights(dataset, frame(dataset[[*columns]], *dims).rename(columns=columns))
+
+
+def _with_weights(dataset: xr.Dataset, table: pd.DataFrame) -> pd.DataFrame:
+    """With each contrast's weights beside its name, if the study file has contrasts of its own."""
+    if "contrast" not in table:
+        return table
+    weights = {name: weights_in_words(dataset, name) for name in table["contrast"].unique()}
+    if any(weights.values()):
+        table.insert(table.columns.get_loc("contrast") + 1, "weights", table["contrast"].map(weights))
+    return table

@@ -8,6 +8,7 @@ import xarray as xr
 from ..phrases import PEAK, amount, listed, numbers, peak
 from ..sections import Finding, Plot
 from .layout import each_model
+from .measures import before_the_last_block
 
 _MOST_DRAWN = 3
 
@@ -75,7 +76,7 @@ def _mean(own: xr.Dataset) -> str:
 
 
 def patches(dataset: xr.Dataset) -> Finding:
-    at = peak(dataset["effect_mean"].sel(estimate="cross", drop=True))
+    at = peak(before_the_last_block(dataset)["effect_mean"].sel(estimate="cross", drop=True))
     own = dataset.sel(at)
     sentences = [
         f"The unambiguous sentence's state had its largest effect in {at['construction']}, at block {at['layer']} of "

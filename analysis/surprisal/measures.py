@@ -166,6 +166,12 @@ def patch_effects(dataset: xr.Dataset) -> xr.Dataset:
     return xr.Dataset({"item_effect": labelled(effect, name, "nats"), **means})
 
 
+def before_the_last_block(patches: xr.Dataset) -> xr.Dataset:
+    """For picking a peak, since a swap at the last block is idle or else simply gives the donor's prediction."""
+    is_earlier = patches["layer"] != patches.attrs.get("blocks", 0) - 1
+    return patches.isel(layer=is_earlier.values) if is_earlier.any() else patches
+
+
 def _over_items(
     name: str, values: xr.DataArray, use: xr.DataArray, groups: list[str], long_name: str
 ) -> dict[str, xr.DataArray]:

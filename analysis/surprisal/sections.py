@@ -11,7 +11,7 @@ import xarray as xr
 from ..phrases import PEAK, listed
 from ..sections import Methods, Notice, Part, Plot, Table, frame, how, numerical_checks
 from .layout import by_pair, critical_rows, each_model
-from .measures import first_word_differences
+from .measures import before_the_last_block, first_word_differences
 from .words import of_pairs
 
 _INTERVALS = "Intervals are 95% percentile intervals from 10,000 resamples of the items, seed 0."
@@ -72,8 +72,8 @@ def words(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     yield numerical_checks(dataset)
     if full:
         corrected = [_CORRECTION] * bool(dataset["corrected_surprisal"].notnull().any())
-        text = " ".join([how(dataset), _conventions(dataset), *corrected, *windows, _INTERVALS])
-        yield Methods("Methods: surprisal", text)
+        text = " ".join([_conventions(dataset), *corrected, *windows, _INTERVALS])
+        yield Methods("Methods: surprisal", text, [how(dataset)])
 
 
 def _left_out(dataset: xr.Dataset) -> Iterator[Part]:
@@ -161,7 +161,9 @@ def patches(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     caption = "Surprisal saved by the unambiguous sentence's state (nats), with 95% intervals"
     is_map = dataset.sizes["layer"] > 3
     if is_map:
-        cross = cells.query("estimate == 'cross'")
+        cross = cells[
+            (cells["estimate"] == "cross") & cells["layer"].isin(before_the_last_block(dataset)["layer"].values)
+        ]
         peaks = cross.loc[
             cross["mean"].abs().groupby([cross["construction"], cross["words_before"]], sort=False).idxmax()
         ]
@@ -175,8 +177,9 @@ def patches(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     if full:
         yield Methods(
             "Methods: patches",
-            f"{how(dataset)} We patched the output of each zero-based block at the last token of a word before the "
+            "We patched the output of each zero-based block at the last token of a word before the "
             "disambiguating one, in both directions between the unambiguous sentence and the same with its extra "
             "tokens removed and all other position ids preserved. Controls were the identity and one seeded random "
             f"direction of the cross patch's L2 norm. Directions were averaged, gap-to-clean reversed. {_INTERVALS}",
+            [how(dataset)],
         )

@@ -53,29 +53,6 @@ def gate_margins(development: xr.Dataset, *, ax: Where = None, size: Size = None
     return canvas.done()
 
 
-def forest(patching: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
-    """Each contrast's estimates, with their bootstrap intervals and each family's value."""
-    estimates, contrasts = patching["estimate"].values.tolist(), patching["contrast"].values
-    canvas = Canvas(patching, ax, size, 1, (3, max(1.3, 0.14 * (len(estimates) + 1) * len(contrasts) + 0.5)))
-    [axis], rows, step = canvas.axes, np.arange(len(contrasts)), 1 / (len(estimates) + 1)
-    axis.axvline(0, color="grey", linewidth=0.8)
-    for index, estimate in enumerate(estimates):
-        own, look, at = patching.sel(estimate=estimate), style(estimate), rows - 0.5 + step * (index + 1)
-        families = own["family_effect"].transpose("contrast", ...).values
-        dots(axis, families.ravel(), np.repeat(at + 0.4 * step, families.shape[1]), look["color"])
-        axis.hlines(at, own["effect_low"], own["effect_high"], color=look["color"], linewidth=1.6)
-        name = estimate.replace("_minus_", " − ")
-        axis.plot(own["effect_mean"], at, linestyle="none", markersize=4, label=name, **look)
-    for row in rows[1:]:
-        axis.axhline(row - 0.5, color="0.85", linewidth=0.6)
-    axis.set_yticks(rows, labels(contrasts, max(13, canvas.letters // 4)))
-    axis.set(xlabel="effect on log odds (nats)", ylim=(len(rows) - 0.5, -0.5))
-    values = patching["family_effect"].transpose("contrast", "estimate", ...).values
-    allow_for_outliers([axis], "x", values.reshape(-1, values.shape[-1]))
-    canvas.legend()
-    return canvas.done()
-
-
 def effects_by_cell(patching: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
     """E by construction, with a panel for each question."""
     effect, kinds = effects(patching)["E"], ["cross", "lexical", "random"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import xarray as xr
 
-from .. import hypotheses, stamps
+from .. import foregone, hypotheses, stamps
 from ..phrases import PEAK, amount, in_words, listed, numbers, peak, site_name, too_narrow
 from ..sections import Finding, Plot
 from .gate import STRATUM, gate
@@ -49,17 +49,20 @@ def patching(dataset: xr.Dataset) -> Finding:
     ends = dict.fromkeys(numbers(others.min().item(), others.max().item())) if others.size else {}
     rest = f"The other contrasts ran from {' to '.join(ends)}." if len(ends) > 1 else f"The rest gave {''.join(ends)}."
     sentences += hypotheses.sentences(dataset) or [rest] * bool(ends)
-    shown = dataset.sel(estimate=estimates).isel(contrast=slice(_MOST_DRAWN))
+    shown = dataset.sel(estimate=estimates, contrast=hypotheses.drawn(dataset, _MOST_DRAWN))
     caption = "The patch and its controls, with 95% intervals. Small points are families."
-    return Finding(sentences, Plot("forest", caption, shown), too_narrow(dataset.sizes["family"]))
+    return Finding(
+        sentences, Plot("forest", caption + hypotheses.caption(dataset), shown), too_narrow(dataset.sizes["family"])
+    )
 
 
 def patch_map(dataset: xr.Dataset) -> Finding:
     cross = dataset[["effect_mean", "effect_low", "effect_high"]].sel(estimate="cross", drop=True)
-    at = peak(cross["effect_mean"])
+    candidates = foregone.open_cells(dataset, cross["effect_mean"])
+    at = peak(candidates)
     place = [at[dim] for dim in ("region", "layer", "head") if dim in at]
     sentences = [
-        f"Of {cross['effect_mean'].size // dataset.sizes['contrast']} sites, "
+        f"Of {foregone.count(candidates.isel(contrast=0))}, "
         f"{in_words(site_name(dataset, *place))} had the largest effect, on the contrast {at['contrast']}: "
         f"{amount(cross.sel(at), first=True)}.",
     ]

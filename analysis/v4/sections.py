@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import pandas as pd
 import xarray as xr
 
-from .. import stamps
+from .. import foregone, stamps
 from ..intervals import MOST_EXACT, supplementary
 from ..phrases import PEAK
 from ..sections import (
@@ -61,9 +61,10 @@ def development(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         yield numerical_checks(dataset)
         yield Methods(
             "Methods: the gate",
-            f"{how(dataset)} {_SCORING} The gate used the clean condition of {families} development families, and "
+            f"The gate used the clean condition of {families} development families, and "
             f"required {dataset['answer_sign'].attrs['gate_fraction']:.0%} of them to be answered correctly under both "
             "participant reversals in every construction and question; ties failed.",
+            (how(dataset), _SCORING),
         )
 
 
@@ -108,6 +109,7 @@ def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         "interventions. Positive first-versus-second effects mean that the clean state favours the first participant."
     )
     yield Table("contrasts", "Contrasts in nats, with 95% family-bootstrap intervals", _intervals(dataset))
+    yield _weights(dataset)
     yield from _overlaps(dataset)
     counts = flips(dataset).transpose("kind", "direction").to_pandas().map("{:g}".format).reset_index()
     each = dataset["patch_norm"].size // (sizes["kind"] * sizes["direction"])
@@ -150,8 +152,8 @@ def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     else:
         yield numerical_checks(dataset, relative_norm_mismatch=(mismatch.max().item(), attrs["tolerance_norm"]))
     yield Methods(
-        "Methods: patching",
-        f"{how(dataset)} {_SCORING} In {sizes['family']} {attrs['split']} families we patched the output of "
+        f"Methods: the {attrs['title'].lower()}",
+        f"In {sizes['family']} {attrs['split']} families we patched the output of "
         f"zero-based block {attrs['layer']} at the last token of the region “{attrs['region']}”, in both directions "
         "between the clean prompt and one with the marked tokens removed and all other position ids preserved. "
         f"Controls were the identity, a lexical replacement and {controls}. "
@@ -159,6 +161,7 @@ def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         "participant reversals within each family. Intervals are "
         f"95% percentile intervals from {attrs['bootstrap_replicates']:,} family resamples, seed "
         f"{attrs['bootstrap_seed']}. No family was excluded. The analysis is {stamps.evidence(attrs)}.",
+        (how(dataset), _SCORING),
     )
     own = [_V4_LIMITS] if attrs["protocol"] == "V4" else []
     yield Methods(
@@ -171,16 +174,25 @@ def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     site = [dim for dim in ("region", "layer", "head") if dim in dataset.dims]
     yield f"Each patch replaced {what_is_patched(dataset)}."
     cells = _intervals(dataset.sel(estimate="cross", drop=True), "contrast", *site)
+    means = foregone.open_cells(dataset, dataset["effect_mean"].sel(estimate="cross", drop=True))
+    cells = cells[frame(means, "contrast", *site)["effect_mean"].notna()]
     peaks = cells.loc[cells["mean"].abs().groupby([cells["contrast"], cells["region"]], sort=False).idxmax()]
     yield Table("peaks", "The block with the largest cross effect (nats), for each contrast and region", peaks)
+    yield _weights(dataset)
     yield from _overlaps(dataset)
     yield f"{PEAK} To test a site, freeze it in an amended study and confirm on unseen families."
     if full:
         yield Plot("map_heatmaps", "The cross patch's effect at each region's last token, block by block.", dataset)
         every = _intervals(dataset, "contrast", "estimate", *site)
         yield Table("cells", "Every cell of the map (nats)", every, folded=True)
-        yield map_methods(dataset)
+        yield map_methods(dataset, "Intervals are 95% percentile intervals over families.")
     yield numerical_checks(dataset)
+
+
+def _weights(dataset: xr.Dataset) -> Table:
+    table = dataset["contrast_weight"].transpose("contrast", "question", "construction").to_series().unstack(sort=False)
+    caption = "Each contrast's weights on E, scaled so that their absolute values sum to 1"
+    return Table("contrast-weights", caption, table.reset_index(allow_duplicates=True), digits=3)
 
 
 def _overlaps(dataset: xr.Dataset) -> Iterator[Part]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import itertools
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
@@ -26,6 +28,8 @@ _ELIDES = re.compile(
     r"\b(?:[cdjlmnst]|\w*qu|(?:a|da|de|ne|su|que|be)ll|un|quest|sant|cos|dov|com)['’]\Z", re.IGNORECASE
 )
 _TAIL = 80  # characters before a join that can bear on it
+_WORD = re.compile(r"[^\W\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]+|\S")  # in Thai, Lao, kana and Han, a character
+_MOST_KEYS = 60
 
 
 class Rule(StrEnum):
@@ -150,3 +154,17 @@ def is_unspaced(character: str) -> bool:
     """Whether its script puts no spaces between words."""
     is_cjk_punctuation = "\u3001" <= character <= "\u303f"
     return is_cjk_punctuation or bool(_UNSPACED.match(unicodedata.name(character, "")))
+
+
+def opening_keys(text: str) -> list[str]:
+    """A hash of the text's first word, of its first two, and so on, whatever its spacing and letter case."""
+    digest, keys = hashlib.sha256(), []
+    for word in itertools.islice(_WORD.finditer(text.casefold()), _MOST_KEYS):
+        digest.update(f"{word[0]} ".encode())
+        keys.append(digest.hexdigest()[:16])
+    return keys
+
+
+def words_of(text: str) -> list[re.Match[str]]:
+    """Its words and marks."""
+    return [*_WORD.finditer(text)]

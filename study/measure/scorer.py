@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -27,6 +27,7 @@ LONG_PROMPT = 512  # tokens, past which jobs in one tree would mostly add to the
 SAVED_STEPS = 10  # of training, between saves
 
 Arrays = dict[str, Any]
+Look = Callable[[Collection[str]], None]  # is told of families as they are scored
 
 
 class Store(Protocol):
@@ -45,20 +46,27 @@ class Store(Protocol):
 class Unsaved:
     """The store of a measurement that has no run folder."""
 
+    def __init__(self, look: Look) -> None:
+        self.look = look
+
     def load(self, job: Job, method: str) -> None:
         return None
 
     def save(self, job: Job, method: str, scores: Cells[Score]) -> None:
-        """Nothing is kept."""
+        self.look(families_in(scores))
 
     def recall(self, work: object, method: str) -> None:
         return None
 
     def keep(self, work: object, method: str, arrays: Arrays, families: Collection[str]) -> None:
-        """Nothing is kept."""
+        self.look(families)
 
     def between_batches(self) -> None:
         """There is no time limit."""
+
+
+def method_for(engine: Engine, options: Options) -> str:
+    return (options.engine or "tree") if engine.checkpoint.runs_as_tree else "literal"
 
 
 class Scorer:
@@ -69,7 +77,7 @@ class Scorer:
     ) -> None:
         self.model, self.engine, self.checkpoint = model, engine, engine.checkpoint
         self.options, self.checks, self.store = options, Checks(engine, tolerances), store
-        self.method = (options.engine or "tree") if engine.checkpoint.runs_as_tree else "literal"
+        self.method = method_for(engine, options)
 
     def score(self, groups: Sequence[Cells[Query]], title: str, stem: int = 0, abreast: int = 1) -> Cells[Score]:
         """Each query's score, under its labels. A group is scored, and saved, as one job.
@@ -146,6 +154,10 @@ class Scorer:
         merged = replace(jobs[0], queries=tuple(query for job in jobs for query in job.queries))
         scores = iter(self.engine.score([merged], method)[0])
         return [[next(scores) for _ in job.queries] for job in jobs]
+
+
+def families_in(scores: Cells[Score]) -> set[str]:
+    return {labels["family"] for labels, _ in scores if "family" in labels}
 
 
 def _relabelled(group: Cells[Query], scores: list[Score]) -> Cells[Score]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from patchstudy.analysis import columns
+from patchstudy.analysis import columns, stamps
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.pairs import effects
 from patchstudy.analysis.pairs.effects import CONDITIONS
@@ -73,18 +73,24 @@ def framed(design: Design, items: list[Item], dataset: xr.Dataset, model: str) -
     for name in items[0].pair.others:
         given.coords[columns.PREFIX + name] = "pair", np.array([item.pair.others[name] for item in items], object)
     return (
-        dataset.assign_coords(given.coords)
+        with_units(design, dataset.assign_coords(given.coords))
         .assign(given.data_vars)
         .assign_attrs(
             gate_fraction=study.gate.fraction,
-            bootstrap_seed=study.seeds.bootstrap,
-            bootstrap_replicates=study.seeds.replicates,
             materials="shipped" if design.shipped else "the user's",
-            deviations="\n".join(disclosures(items, model)),
+            deviations="\n".join([*stamps.deviations(dataset.attrs), *disclosures(items, model)]),
         )
     )
 
 
+def with_units(design: Design, dataset: xr.Dataset) -> xr.Dataset:
+    """With what its intervals are over, where that is not simply the family, and how they are made."""
+    families = dataset["family"].values.tolist()
+    if (units := [design.units[family] for family in families]) != families:
+        dataset = dataset.assign_coords(family_unit=("pair", units))
+    return dataset.assign_attrs(design.interval_attrs)
+
+
 def with_effects(design: Design, dataset: xr.Dataset) -> xr.Dataset:
-    dataset = dataset.assign(contrast_weight=design.weights())
+    dataset = with_units(design, dataset).assign(contrast_weight=design.weights())
     return dataset.assign(effects.contrasts(dataset))

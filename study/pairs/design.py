@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,19 +13,18 @@ import xarray as xr
 from pydantic import Field
 
 from patchstudy.analysis.cells import labelled
+from patchstudy.analysis.intervals import STUDENTISED
 from patchstudy.analysis.pairs.effects import GATE_FRACTION, OVERALL
-from patchstudy.analysis.runs import sha256
 
 from ..errors import Refusal, refuse_any
-from ..inputs import format2
 from ..inputs.files import TextFile
 from ..inputs.settings import Confirmable, Section
-from ..inputs.split import divide
 from ..inputs.subspace import Flags, Subspace, overridden
 from ..inputs.text import Rule
 from ..measure.sites import NamedSite, in_order
 from .marks import END
 from .table import MAX_CONSTRUCTIONS, Pair, read_pairs
+from .units import contrast_key, prompts_key, sides_of, units_of
 
 SHIPPED = Path(__file__).parent
 BUILT_IN = {name: SHIPPED / name for name in ("agreement", "ioi")}
@@ -79,6 +77,7 @@ class Design:
     subspace: Subspace | None  # likewise
     chat: bool
     text_rule: Rule
+    format_version: int  # of its run, which keeps the weights, the units and the intervals of that format
 
     @classmethod
     def parse(cls, files: dict[str, TextFile], choices: dict[str, Any]) -> Design:
@@ -93,7 +92,17 @@ class Design:
                 f"Choose from: {', '.join(constructions)}."
             )
         pairs = [pair for pair in table if pair.construction.casefold() in chosen]
-        design = cls(study, table, pairs, {}, in_order(study.sites), study.subspace, choices.get("chat", False), rule)
+        design = cls(
+            study,
+            table,
+            pairs,
+            {},
+            in_order(study.sites),
+            study.subspace,
+            choices.get("chat", False),
+            rule,
+            files[TABLE].format_version,
+        )
         problems = study.hypothesis_problems(design.weights()["contrast"].values.tolist(), ESTIMATES)
         refuse_any(f"{files['study.toml'].path} cannot be used with these pairs:", problems)
         return design.keep_sides({}).within({})
@@ -101,9 +110,22 @@ class Design:
     def keep_sides(self, kept: dict[str, str]) -> Design:
         """The table's own split comes before an ancestor's."""
         given = {pair.family: pair.split for pair in self.table if pair.split}
-        divided = {pair.family for pair in self.table if given.get(pair.family) != "train"}
         fixed = kept | {family.casefold(): side for family, side in given.items()}
-        return replace(self, sides=given | divide(divided, self.study.seeds.split, fixed))
+        divided = {family: unit for family, unit in self.units.items() if given.get(family) != "train"}
+        return replace(self, sides=given | sides_of(divided, self.study.seeds.split, fixed))
+
+    @cached_property
+    def units(self) -> dict[str, str]:
+        """Each family's unit of the split, the intervals and the count. Training families stand apart."""
+        alone = {pair.family: pair.family for pair in self.table}
+        if self.format_version < 3:
+            return alone
+        training = {pair.family for pair in self.table if pair.split == "train"}
+        return alone | units_of([pair for pair in self.table if pair.family not in training])
+
+    def count(self, pairs: Sequence[Pair]) -> int:
+        """How many units these pairs are in."""
+        return len({self.units[pair.family] for pair in pairs})
 
     def at_sites(self, sites: Sequence[str]) -> Design:
         return replace(self, sites=in_order(sites))
@@ -113,12 +135,15 @@ class Design:
         return replace(self, subspace=subspace and subspace.among(self.constructions))
 
     def families(self, pairs: Sequence[Pair]) -> dict[str, list[str]]:
-        """Those of these pairs, with their content: their pairs of prompts, either way round, in any construction."""
-        keys: dict[str, list[str]] = {pair.family: [] for pair in pairs}
+        """Those of these pairs, each with the keys by which it is known again, from all its constructions."""
+        return {pair.family: self._keys[pair.family] for pair in pairs}
+
+    @cached_property
+    def _keys(self) -> dict[str, list[str]]:
+        keys: dict[str, list[str]] = {pair.family: [] for pair in self.table}
         for pair in self.table:
-            if pair.family in keys and not pair.fault:
-                prompts = json.dumps(sorted(format2.prompt(each.text).casefold() for each in pair.prompts.values()))
-                keys[pair.family].append(sha256(prompts.encode())[:16])
+            if not pair.fault:
+                keys[pair.family] += [prompts_key(pair), contrast_key(pair)]
         return keys
 
     def side(self, name: str) -> list[Pair]:
@@ -150,17 +175,28 @@ class Design:
         rows: dict[str, dict[str, float]] = {name: {name: 1.0} for name in strata} | self.study.contrasts
         rows = {name: row for name, row in rows.items() if all(key in strata for key in row if row[key])}
         weights = {name: np.array([row.get(stratum, 0) for stratum in strata], float) for name, row in rows.items()}
-        scaled = {OVERALL: np.full(len(strata), np.nan)} | {name: own / abs(own).sum() for name, own in weights.items()}
-        array = xr.DataArray([*scaled.values()], {"contrast": [*scaled], "stratum": strata})
+        if self.format_version < 3:
+            weights = {name: row / abs(row).sum() for name, row in weights.items()}
+        weights = {OVERALL: np.full(len(strata), np.nan)} | weights
+        array = xr.DataArray([*weights.values()], {"contrast": [*weights], "stratum": strata})
         return labelled(array, "weight of each construction; NaN where every pair of a family counts alike")
 
+    def needed_by(self, contrast: str) -> set[str]:
+        """The constructions that it weights."""
+        return {name for name, weight in self.study.contrasts.get(contrast, {contrast: 1}).items() if weight}
+
     def families_with(self, contrast: str) -> int:
-        """How many confirmation families have every construction that it needs."""
-        needed = {key for key, weight in self.study.contrasts.get(contrast, {contrast: 1}).items() if weight}
+        """How many confirmation units have every construction that it needs."""
         held: dict[str, set[str]] = {}
         for pair in self.side("confirmation"):
-            held.setdefault(pair.family, {OVERALL}).add(pair.construction)
-        return sum(needed <= own for own in held.values())
+            held.setdefault(self.units[pair.family], {OVERALL}).add(pair.construction)
+        return sum(self.needed_by(contrast) <= constructions for constructions in held.values())
+
+    @property
+    def interval_attrs(self) -> dict[str, Any]:
+        """A result's attributes that say how its intervals are made."""
+        seeds = {"bootstrap_seed": self.study.seeds.bootstrap, "bootstrap_replicates": self.study.seeds.replicates}
+        return seeds | ({"interval": STUDENTISED} if self.format_version >= 3 else {})
 
 
 def regions_of(pairs: Sequence[Pair]) -> list[str]:

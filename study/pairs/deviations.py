@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from patchstudy.analysis.pairs.effects import GATE_FRACTION
+from patchstudy.analysis.phrases import listed
 from patchstudy.analysis.stamps import subspace_in_words
 
 from ..inputs.files import TextFile
 from ..inputs.settings import differences
 from ..inputs.split import SIDES
 from ..measure.sites import in_order
+from ..record.kind import Unplanned
 from .design import BUILT_IN, Design, Study
 
 
 def of(design: Design) -> list[str]:
-    return [*choices(design), *_shared_prompts(design), *_warnings(design)]
+    return [*choices(design), *copies(design), *_shared_prompts(design), *_warnings(design)]
 
 
 def choices(design: Design) -> Iterator[str]:
@@ -32,15 +34,21 @@ def choices(design: Design) -> Iterator[str]:
         yield f"Only some of the table's constructions: {', '.join(design.constructions)}"
 
 
-def after_exploring(design: Design) -> Iterator[str]:
+def copies(design: Design) -> Iterator[str]:
+    families = dict.fromkeys(pair.family for pair in design.pairs)
+    if later := [f"{name} with {design.units[name]}" for name in families if design.units[name] != name]:
+        yield f"Families that share a pair count as one: {listed(later)}"
+
+
+def unplanned(design: Design) -> Iterator[Unplanned]:
     """What a confirmation tests that the study file did not say."""
-    study, frozen = design.study, "chosen after exploring, and frozen before any confirmation family was scored"
-    if design.sites != (sites := in_order(study.sites)):
-        yield f"The sites were {frozen}" + f"; the study file names {' + '.join(map(str, sites))}" * bool(sites)
-    if design.subspace != (planned := study.subspace and study.subspace.among(design.constructions)):
-        named = subspace_in_words(planned.model_dump()) if planned else "the whole state"
-        said = f"; the study file names {named}" * bool(planned or sites or study.hypotheses)
-        yield f"The {'subspace' if design.subspace else 'whole state'} was {frozen}{said}"
+    study, sites = design.study, in_order(design.study.sites)
+    if design.sites != sites:
+        yield Unplanned("The sites were", " + ".join(map(str, sites)))
+    planned = study.subspace and study.subspace.among(design.constructions)
+    if design.subspace != planned:
+        named = subspace_in_words(planned.model_dump()) if planned else "the whole state" if sites else ""
+        yield Unplanned(f"The {'subspace' if design.subspace else 'whole state'} was", named)
 
 
 def _shared_prompts(design: Design) -> Iterator[str]:

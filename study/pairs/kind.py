@@ -13,8 +13,8 @@ import xarray as xr
 
 from patchstudy.analysis import stamps
 from patchstudy.analysis.cells import disagreements
-from patchstudy.analysis.pairs.effects import KINDS
-from patchstudy.analysis.phrases import SPACES, with_spaces_shown
+from patchstudy.analysis.pairs.effects import KINDS, units_of
+from patchstudy.analysis.phrases import SPACES, listed, with_spaces_shown
 from patchstudy.analysis.sections import Heading, Notice, Part
 
 from ..errors import Refusal
@@ -26,11 +26,12 @@ from ..measure import sites
 from ..measure.fitting import Groups, attributes
 from ..record import fits
 from ..record.kind import Gated, Kind, Stage
-from . import causalgym, datasets, deviations, measure, prompts, subspace
+from . import causalgym, datasets, deviations, foregone, measure, prompts, subspace, today
 from .answers import IS_A_LIST
 from .design import SHIPPED, TABLE, Design, regions_of
 from .plan import plan
 from .table import COLUMNS, Pair
+from .units import sentence_keys
 
 if TYPE_CHECKING:
     from patchstudy.traces.checkpoint import Checkpoint
@@ -74,7 +75,9 @@ def _at_sites(design: Design, title: str, split: str, evidence: Any, disclosed: 
     def check(design: Design, checkpoint: Checkpoint) -> None:
         for site in design.sites:
             site.require_in(checkpoint)
-        prompts.build(design, pairs, checkpoint, design.sites)
+        items = prompts.build(design, pairs, checkpoint, design.sites)
+        if evidence == "confirmatory":
+            foregone.require_a_test(design, items, checkpoint.blocks)
 
     patching = partial(measure.at_sites, title=title, split=split)
     stage: Stage[Design] = Stage(title.lower(), patching, evidence, disclosed, request, check, analyse=measure.analysed)
@@ -93,9 +96,13 @@ def _after_a_fit(
 
 
 def _confirmation(design: Design) -> Stage[Design]:
-    if len({pair.family for pair in design.side("confirmation")}) < 2:
-        raise Refusal("A confirmation needs two confirmation families or more, for its interval. Add families.")
-    return _at_sites(design, "Confirmation", "confirmation", "confirmatory", [*deviations.after_exploring(design)])
+    pairs = design.side("confirmation")
+    if design.count(pairs) < 2:
+        shared = " Families that share a pair count as one." if len(design.families(pairs)) > 1 else ""
+        raise Refusal(
+            f"A confirmation needs two confirmation families or more, for its interval.{shared} Add families."
+        )
+    return _at_sites(design, "Confirmation", "confirmation", "confirmatory", [])
 
 
 def _exploration(design: Design) -> Stage[Design]:
@@ -104,7 +111,19 @@ def _exploration(design: Design) -> Stage[Design]:
 
 def patch(design: Design) -> Stage[Design]:
     """Every pair of the table, for a notebook."""
-    return _at_sites(design, "Patch", "all", "exploratory", [*deviations.choices(design)])
+    return _at_sites(design, "Patch", "all", "exploratory", [*deviations.choices(design), *deviations.copies(design)])
+
+
+def about_to_use_up(design: Design, is_a_file: bool) -> list[str]:
+    """A warning for `patch`. A file's default split counts as its marks, since a run on that file would use it."""
+    marked = [*dict.fromkeys(pair.family for pair in design.side("confirmation") if pair.split or is_a_file)]
+    if not marked:
+        return []
+    return [
+        f"Warning: this uses up {len(marked)} families that the table holds back for confirmation ({listed(marked)}). "
+        "A later confirmation of them on this model will be exploratory. To keep them, interrupt now, and pass only "
+        "the development pairs, or use `explore`."
+    ]
 
 
 def _map(design: Design, regions: Sequence[str], controls: bool, component: str) -> Stage[Design]:
@@ -136,7 +155,7 @@ def _show(design: Design) -> Iterator[Part]:
     for side in ("train", *SIDES):
         if families := list(dict.fromkeys(pair.family for pair in design.side(side))):
             names = ", ".join(families[:_MOST_SHOWN]) + ", …" * (len(families) > _MOST_SHOWN)
-            yield f"{side}: {len(design.side(side))} pairs in {len(families)} families: {names}"
+            yield f"{side}: {len(design.side(side))} pairs in {design.count(design.side(side))} families: {names}"
     yield f"Constructions: {', '.join(design.constructions)}. Regions: {', '.join(regions_of(design.pairs))}."
     yield from map(Notice, deviations.of(design))
 
@@ -194,6 +213,10 @@ def _audit(design: Design, name: str, dataset: xr.Dataset) -> list[str]:
     frozen = datasets.texts(pairs).reset_coords()
     if name != "development":
         frozen["contrast_weight"] = design.weights()
+        if units_of(dataset).tolist() != [design.units[family] for family in dataset["family"].values]:
+            problems.append("its families do not count as they do in the frozen study")
+        if dataset.attrs.get("interval") != design.interval_attrs.get("interval"):
+            problems.append("its intervals are not of the kind that was frozen")
     if name == "confirmation" and dataset["site"].values.tolist() != [*map(str, design.sites)]:
         problems.append("its sites are not those that were frozen")
     if name == "confirmation" and stamps.subspace(dataset.attrs) != stamps.subspace(attributes(design.subspace)):
@@ -225,7 +248,11 @@ PAIRS = Kind(
         map=_map,
         within=Design.within,
         at_sites=Design.at_sites,
+        unplanned=deviations.unplanned,
+        is_studentised=lambda design: "interval" in design.interval_attrs,
+        reading_today=today.reading,
     ),
+    sentences=lambda design: sentence_keys(design.side("confirmation")),
     marker="sites",
     show=_show,
     is_protocol=False,

@@ -8,12 +8,10 @@ from dataclasses import dataclass
 
 from ..inputs import format2
 from ..inputs.files import UNSEEN, readable
-from ..inputs.text import Cell, Rule, content
+from ..inputs.text import Cell, Rule, content, words_of
 
 END, CHANGED = "end", "changed"
 _BRACES = re.compile(r"\{\{|\}\}|\{(?P<name>[^{}:]*):(?P<text>[^{}]*)\}|[{}]")
-_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, kana and Han: a character counts as a word
-_WORD = re.compile(rf"[^\W{_UNSPACED}]+|\S")
 
 
 class Unusable(Exception):
@@ -65,7 +63,7 @@ def _without_padding(text: str, before: str, after: str) -> str:
 
 def with_changed(base: str, source: str) -> tuple[Marked, Marked]:
     """The stretch runs to the last word that differs. If one prompt only adds words, the other's ends before them."""
-    one, other = words = [[*_WORD.finditer(text)] for text in (base, source)]
+    one, other = words = [words_of(text) for text in (base, source)]
     same = len(os.path.commonprefix([[word[0] for word in own] for own in words]))  # noqa: RUF071
     tail = len(os.path.commonprefix([[word[0] for word in own[same:][::-1]] for own in words]))  # noqa: RUF071
     if not (one and other):

@@ -17,7 +17,7 @@ from ..measure import gate, sites
 from ..measure.cells import Cells, Grid
 from ..measure.fitted import Fitted
 from ..measure.scorer import Scorer
-from . import prompts, queries, subspace
+from . import foregone, prompts, queries, subspace
 from .datasets import framed, grid, site_tokens, with_effects
 from .design import Design
 from .marks import END
@@ -71,6 +71,7 @@ def at_sites(design: Design, scorer: Scorer, title: str, split: str, fitted: xr.
         },
         attrs={"result": "pair_patching", "title": title, "split": split, "sites": " + ".join(names)},
     )
+    dataset.attrs["deviations"] = "\n".join(foregone.warnings(design, items, scorer.checkpoint.blocks))
     if patches.fitted:
         projection = grid(items, condition=CONDITIONS, site=names)
         projection.fill(patches.fitted.projections(scorer, subspace.oriented(items, patches.turned), design.sites))
@@ -113,6 +114,7 @@ def patch_map(
             "log_odds": every.sel(kind="cross", drop=True),
             "margin": margin.array(effects.MARGIN, "nats"),
             **({"control_log_odds": every.drop_sel(kind="cross")} if len(kinds) > 1 else {}),
+            "foregone": foregone.in_a_map(items, regions, component, scorer.checkpoint.blocks, not patches.fitted),
             **site_tokens(items, "region", {region: region for region in regions}, scorer),
         },
         attrs={"result": "pair_map", "title": "Map", "split": "development", "patched": component},

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 import pandas as pd
 
 from patchstudy.analysis import subspaces
-from patchstudy.analysis.phrases import SPACES, listed, with_spaces_shown
+from patchstudy.analysis.pairs.intervals import Rule
+from patchstudy.analysis.phrases import SPACES, listed, with_spaces_shown, with_weights
 from patchstudy.analysis.sections import Heading, Part, Table
 
 from ..measure.fitting import attributes
@@ -15,10 +16,10 @@ from .design import Design, regions_of
 
 
 def plan(design: Design, _: Mapping[str, int]) -> Iterator[Part]:
-    study, families = design.study, {pair.family for pair in design.pairs}
+    study = design.study
     yield Heading("Materials")
     yield (
-        f"{len(design.pairs)} minimal pairs in {len(families)} families, with the regions "
+        f"{len(design.pairs)} minimal pairs in {design.count(design.pairs)} families, with the regions "
         f"{', '.join(regions_of(design.pairs))}. An answer scores as the sum of its tokens' log probabilities."
         + " The pairs are model-written, and people have not validated them."
         * bool(design.shipped)
@@ -35,7 +36,11 @@ def plan(design: Design, _: Mapping[str, int]) -> Iterator[Part]:
     if sites := [*map(str, design.sites)]:
         yield f"The confirmation patches {listed(sites, len(sites))}{', together' * (len(sites) > 1)}."
     else:
-        yield "The sites will be chosen on the development families, and frozen before any other family is scored."
+        within = "" if design.subspace else ", and any subspace of them,"
+        yield (
+            f"No site is named here. The sites{within} will be given to `confirm`, after any search of the development "
+            "families, and frozen before any other family is scored."
+        )
     yield (
         "A site is a region's last token at a zero-based block: its output or, after a point, its attention, its MLP "
         "or one head. Each prompt receives the other's unpatched state there."
@@ -58,10 +63,10 @@ def plan(design: Design, _: Mapping[str, int]) -> Iterator[Part]:
         f"{subspaces.CONTROLS if design.subspace else random}."
     )
     yield Heading("Analysis")
+    weights = design.weights().to_dataset(name="contrast_weight")
     yield (
         "The effect is the change in log p(donor's answer) − log p(recipient's answer), averaged over a family's pairs "
         "and both directions, so a positive one is toward the donor. It is reported for each kind of patch, and for "
-        f"the cross patch less the random one, with a 95% percentile interval from {study.seeds.replicates:,} "
-        f"resamples of the families, seed {study.seeds.bootstrap}. The contrasts are "
-        f"{', '.join(design.weights()['contrast'].values)}."
+        f"the cross patch less the random one. {Rule.of(design.interval_attrs).in_words()} The contrasts are "
+        f"{'; '.join(with_weights(weights, name) for name in weights['contrast'].values)}."
     )

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from patchstudy.analysis.registration import FORMAT_VERSION
 from patchstudy.traces.source import folder_has
 
 from .. import progress
@@ -47,30 +45,6 @@ def _read_alike(kind: Kind[D], name: str, path: Path, frozen: TextFile) -> TextF
     if frozen.format_version < 3 and path.suffix.lower() == ".xlsx":
         return format2.workbook(path)
     return replace(file, format_version=frozen.format_version)
-
-
-def read_otherwise_today(kind: Kind[D], folder: RunFolder) -> list[str]:
-    """A warning, if the run was frozen in an older format and a new run would read other text from its files."""
-    if folder.registration.format_version >= 3:
-        return []
-    files = {name: replace(file, format_version=FORMAT_VERSION) for name, file in folder.frozen.items()}
-    for name, hint in folder.registration.origins.items():
-        if hint.lower().endswith(".xlsx") and (workbook := paths.locate(hint, folder.path, Path.is_file)):
-            with suppress(Refusal):
-                files[name] = kind.file(name, workbook)
-    try:
-        frozen = kind.design(folder.frozen, folder.registration)
-    except Refusal:  # it is damaged, which is said elsewhere
-        return []
-    try:
-        changed = between(frozen, kind.design(files, folder.registration))[1]
-    except Refusal:
-        changed = ["materials"]
-    return [
-        f"Warning: this run keeps the text that it was frozen with, and today's rule would read its {name} otherwise. "
-        "To see how, and to score them so, start a new run with the same files"
-        for name in changed
-    ]
 
 
 def _current_files(kind: Kind[D], folder: RunFolder, study: Path | None, given: dict[str, Path]) -> dict[str, Path]:

@@ -19,11 +19,11 @@ from ..errors import Refusal, refuse_any
 from ..measure import loading, numerics
 from ..measure.models import Model
 from ..measure.options import Options
-from ..measure.scorer import Scorer, Unsaved
-from . import changes, evidence, parts
+from ..measure.scorer import Scorer, Unsaved, method_for
+from . import evidence, ledger, looks, older, parts
 from .attempt import attempt
 from .folder import RunFolder
-from .kind import D, Stage
+from .kind import D, Kind, Stage
 from .limit import time_limit
 from .sightings import tell_ancestors
 from .stamp import after_earlier_models, stamp, with_history, with_provenance
@@ -94,13 +94,15 @@ def _run(run: Opened[D], stage: Stage[D], model: Model, name: str) -> None:
     run.folder.require_source(run.options.disclose)
     loading.fetch(model, run.options)
     tell_ancestors(run.folder)
+    if stage.evidence in ("gate", "confirmatory"):
+        looks.remember_neighbours(run)
     judged = evidence.already_judged(run.folder)
-    with _scorer(run, stage, model, name) as scorer:
+    with _scorer(run, stage, model, name) as (scorer, look):
         if evidence.judge(run, stage, model, judged)[0] != stage.evidence:
             progress.note(evidence.forecast(run, model))
         scores = stage.measure(run.design, scorer)
         level, deviations = evidence.judge(run, stage, model, judged)  # another run may have looked meanwhile
-        deviations += changes.read_otherwise_today(run.kind, run.folder)
+        deviations += [*look.disclosures, *older.text_warnings(run.kind, run.folder)]
         scores = stamp(scores, run.folder, name, scorer, level, deviations)
         if stage.evidence == "confirmatory":
             parts.keep_scores(run.folder, name, scores)
@@ -128,7 +130,7 @@ def _finish(run: Opened[D], stage: Stage[D], model: Model, name: str, scores: xr
 
 
 @contextmanager
-def _scorer(run: Opened[D], stage: Stage[D], model: Model, name: str) -> Iterator[Scorer]:
+def _scorer(run: Opened[D], stage: Stage[D], model: Model, name: str) -> Iterator[tuple[Scorer, ledger.Recorder]]:
     folder, options, study = run.folder, run.options, run.design.study
     with (
         attempt(folder, name, model.name, stage.request, options) as hardware,
@@ -140,12 +142,13 @@ def _scorer(run: Opened[D], stage: Stage[D], model: Model, name: str) -> Iterato
             weights = engine.backend.checksum() if stage.evidence == "gate" else None
             seen: dict[str, Any] = asdict(engine.numerics) | {"blocks": engine.checkpoint.blocks}
             tolerances = numerics.tolerances(engine, options, study.tolerances)
-            scorer = Scorer(model, engine, options, tolerances, parts.Parts(folder, name, engine, clock.stop_if_late))
-            if scorer.method == "tree":  # a resumed stage keeps its products, so that it rounds as it would have
+            if method_for(engine, options) == "tree":  # a resumed stage keeps its products, to round as it would have
                 earlier = [each.products for each in folder.events.of(Observed) if each.stage == name]
                 seen["products"] = engine.backend.products(earlier[-1] if earlier else None)
             folder.append(Observed(stage=name, **seen, weights=weights, reduced=reduced, deviations=deviations))
-            yield scorer
+            look = looks.recorder(run, stage, model)
+            store = parts.Parts(folder, name, engine, clock.stop_if_late, look)
+            yield Scorer(model, engine, options, tolerances, store), look
         finally:
             hardware.update(engine.backend.hardware())
 
@@ -174,22 +177,22 @@ def _verified(dataset: xr.Dataset) -> xr.Dataset:
     return dataset
 
 
-def unrecorded(design: D, stage: Stage[D], model: Model, options: Options) -> xr.Dataset:
-    """A stage with all its numerical checks, but with no folder: nothing is frozen, saved or remembered."""
+def unrecorded(kind: Kind[D], design: D, stage: Stage[D], model: Model, options: Options) -> xr.Dataset:
+    """A stage with all its numerical checks, but with no folder. Nothing is saved but its look, in the ledger."""
     for each in filter(None, (stage, stage.fit)):
         _check(design, each, model, options)
     loading.fetch(model, options)
     with loading.connect(model, options, lambda _: None) as engine:
-        scorer = Scorer(
-            model, engine, options, numerics.tolerances(engine, options, design.study.tolerances), Unsaved()
-        )
+        look = looks.notebook_recorder(kind, design, model, engine)
+        tolerances = numerics.tolerances(engine, options, design.study.tolerances)
+        scorer = Scorer(model, engine, options, tolerances, Unsaved(look))
         deviations = [*[stamps.DRY_RUN] * model.is_rehearsal, *stage.deviations, *numerics.deviations(engine, options)]
         if stage.fit:
             fitted = _verified(stage.fit.measure(design, scorer))
             dataset = subspaces.with_fit(stage.analyse(design, stage.measure(design, scorer, fitted=fitted)), fitted)
         else:
             dataset = _of_one_model(stage.analyse(design, stage.measure(design, scorer)))
-        dataset = with_provenance(dataset, scorer, design.study.name, stage.evidence, deviations)
+        dataset = with_provenance(dataset, scorer, design.study.name, stage.evidence, deviations + look.disclosures)
         return columns.unprefixed(_verified(dataset))
 
 

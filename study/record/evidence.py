@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
+import xarray as xr
+
+from patchstudy.analysis import stamps
 from patchstudy.analysis.history import Judged, Published
-from patchstudy.analysis.stamps import evidence
+from patchstudy.analysis.phrases import listed
+from patchstudy.analysis.sections import map_size, what_is_patched
 
 from ..measure.models import LoadedModel, Model
+from . import ledger, looks
 from .folder import RunFolder
 from .kind import D, Stage
-from .lineage import Lineage
-from .sightings import Sighting, look_around, observed, patched, study_key
+from .sightings import COMMANDS, Sighting, observed, scored, study_key
 from .start import Draft, Opened
 
 _MOST_NAMED = 12
@@ -22,51 +26,65 @@ _MOST_NAMED = 12
 class Verdict:
     against: list[str] = field(default_factory=list)  # any one of these makes a confirmation exploratory
     disclosed: list[str] = field(default_factory=list)
+    has_searched: bool = False  # another run or a notebook has patched the development families
 
 
 def weigh(run: Draft[D], model: Model, judged: Collection[str] = ()) -> Verdict:
-    """What other runs' scores mean for a confirmation on this model, leaving out the families already `judged`."""
+    """What earlier looks mean for a confirmation on this model, leaving out the families already `judged`."""
     assert run.kind.gated
     families = run.kind.gated.families(run.design, "confirmation")
     families = {name: keys for name, keys in families.items() if name not in judged}
-    ancestors = set(run.registration.ancestors.values())
-    around, verdict = look_around(run.kind, run.path, run.registration.ancestors), Verdict()
-    found = {other.id for other in around.runs}
-    lineages = [Lineage.among(files) for files in (run.files, *(other.frozen for other in around.runs))]
-    remembered = [each for lineage in filter(None, lineages) for each in lineage.remembered(found)]
-    live = {(each.run, each.model): each.name for each in around.sightings}  # so that each run has one name
-    seen = [*around.sightings, *(s.model_copy(update={"name": live.get((s.run, s.model), s.name)}) for s in remembered)]
-    weights, blocks = _identity(run, model, seen)
+    development = run.kind.gated.families(run.design, "development")
+    ancestors, seen, verdict = set(run.registration.ancestors.values()), looks.seen_of(run), Verdict()
+    weights, blocks = _identity(run, model, seen.sightings)
     studies = {study_key(run.kind, run.design, run.registration, each) for each in (blocks, None)}
-    if names := _shared(families, run.kind.gated.families(run.design, "development"), by_name=False):
+    if names := _shared(families, development, by_name=False):
         verdict.against.append(f"Confirmation families that the gate scores under another name: {names}")
-    for sighting in seen:
+    for sighting in seen.sightings:
         if sighting.rehearsal and not model.is_rehearsal:
             continue
-        is_ancestor = sighting.run in ancestors
+        is_ancestor, subject = sighting.run in ancestors, sighting.subject
+        same_model = sighting.revision == model.source.revision or bool(weights and sighting.weights == weights)
         if is_ancestor:
             verdict.disclosed += [
                 f"An ancestor's `{each}` patched its development families" for each in sighting.patched
             ]
+            verdict.has_searched |= bool(sighting.patched)
+        elif same_model and (sighting.patched or not sighting.run) and _shared(development, sighting.families, False):
+            commands = f", with {listed([f'`{each}`' for each in sighting.patched])}" if sighting.patched else ""
+            verdict.disclosed.append(f"The development families were patched before by {subject}{commands}")
+            verdict.has_searched = True
         if not (names := _shared(families, sighting.families, by_name=is_ancestor)):
             continue
-        same_model = sighting.revision == model.source.revision or (weights and sighting.weights == weights)
-        earlier, there = f"Confirmation families already seen by an earlier study: {names}", f"The run {sighting.name}"
+        earlier, there = (
+            f"Confirmation families already seen by an earlier study: {names}",
+            subject[0].upper() + subject[1:],
+        )
         if is_ancestor:
-            verdict.against.append(f"{earlier} (its ancestor, the run {sighting.name})")
+            verdict.against.append(f"{earlier} (its ancestor, {subject})")
         elif same_model and sighting.study not in studies:
-            verdict.against.append(f"{earlier} (the run {sighting.name}, on this model, with another study or site)")
+            verdict.against.append(f"{earlier} ({subject}, on this model, with another study or site)")
         elif same_model:
             verdict.disclosed.append(f"{there} scored these families for the same study and site: {names}")
         else:
             doubt = "" if weights and sighting.weights else ", whose weights could not be compared with this model's"
             verdict.disclosed.append(f"{there} scored these families on {sighting.model}{doubt}: {names}")
-    if ancestors - found:
-        verdict.disclosed.append("An ancestor could not be found, so what it scored after the amendment is unknown")
-    if around.lost_amendments:
-        verdict.disclosed.append("An amendment of this run could not be found, so what it scored is unknown")
-    verdict.disclosed += [f"The run {name} is damaged, so what it scored is not known" for name in around.damaged]
-    return Verdict([*dict.fromkeys(verdict.against)], [*dict.fromkeys(verdict.disclosed)])
+    if read := looks.read_as_sentences(run, model):
+        verdict.disclosed.append(f"`surprisal` has scored these families' sentences on this model: {listed(read, 12)}")
+    verdict.disclosed += _unknown(seen, ancestors)
+    return Verdict([*dict.fromkeys(verdict.against)], [*dict.fromkeys(verdict.disclosed)], verdict.has_searched)
+
+
+def _unknown(seen: looks.Seen, ancestors: set[str]) -> Iterator[str]:
+    """What could not be searched."""
+    if not seen.has_ledger:
+        yield ledger.UNREADABLE
+    if ancestors - {other.id for other in seen.around.runs}:
+        yield "An ancestor could not be found, so anything that it scored on another machine since is unknown"
+    if seen.around.lost_amendments:
+        yield "An amendment of this run could not be found, so anything that it scored on another machine is unknown"
+    for name in seen.around.damaged:
+        yield f"The run {name} is damaged, so anything that it scored on another machine is unknown"
 
 
 def _identity(run: Draft[D], model: Model, seen: list[Sighting]) -> tuple[str | None, int | None]:
@@ -107,17 +125,45 @@ def judge(run: Opened[D], stage: Stage[D], model: Model, judged: Collection[str]
         (event.against, event.disclosed)
     ]:
         folder.append(event)
+    chosen = _how_chosen(run, has_searched=verdict.has_searched or bool(_own_searches(folder)))
     verdict = _with_history(folder, Verdict())
-    return "exploratory" if verdict.against else "confirmatory", [
-        *stage.deviations,
-        *verdict.disclosed,
-        *verdict.against,
-    ]
+    stamp = "exploratory" if verdict.against else "confirmatory"
+    return stamp, [*stage.deviations, *chosen, *verdict.disclosed, *verdict.against]
+
+
+def _how_chosen(run: Opened[D], has_searched: bool) -> list[str]:
+    """A line for each thing that the confirmation tests, and that the study file did not say."""
+    assert run.kind.gated
+    how = "chosen after exploring" if has_searched else "given to `confirm` with no search on record"
+    lines = []
+    for each in run.kind.gated.unplanned(run.design):
+        planned = f"; the study file names {each.planned}" if each.planned else ""
+        lines.append(f"{each.subject} {how}, and frozen before this run scored any confirmation family{planned}")
+    return lines
+
+
+def _own_searches(folder: RunFolder) -> list[str]:
+    """A line for each map and exploration of this run that saved a score: over which sites, and when."""
+    lines = {}
+    for attempt in folder.events.attempts():
+        command = COMMANDS.get(attempt.stage.split("-")[0])
+        if command and scored(folder, attempt) != set():
+            sites = _sites_of(folder[attempt.stage]) if attempt.published else "without finishing"
+            day = attempt.started.time[:10]
+            lines[attempt.stage] = f"An earlier `{command}` patched the development families {sites}, on {day}"
+    return [*lines.values()]
+
+
+def _sites_of(result: xr.Dataset) -> str:
+    within = f", with {subspace}" if (subspace := stamps.subspace(result.attrs)) else ""
+    if "layer" not in result.dims:
+        return f"at {stamps.site(result.attrs)}{within}"
+    return f"at {map_size(result)} sites, each {what_is_patched(result)}"
 
 
 def _with_history(folder: RunFolder, verdict: Verdict) -> Verdict:
     """Add this run's own looks at the development families, and what its earlier verdicts found."""
-    own = [f"An earlier `{command}` patched the development families" for command in patched(folder)]
+    own = _own_searches(folder)
     earlier = folder.events.of(Judged)
     against = [*(line for event in earlier for line in event.against), *verdict.against]
     disclosed = [*own, *(line for event in earlier for line in event.disclosed), *verdict.disclosed]
@@ -132,7 +178,9 @@ def forecast(run: Draft[D], model: Model) -> str:
     folder = run.folder
     gates = {event.model: event.passed for event in folder.events.of(Published, "development")}
     if gates.get(model.name) and folder.events.finished("confirmation"):
-        return f"The confirmation on {model.name} has run, and is stamped {evidence(folder['confirmation'].attrs)}."
+        return (
+            f"The confirmation on {model.name} has run, and is stamped {stamps.evidence(folder['confirmation'].attrs)}."
+        )
     if model.name in gates:
         opening = (
             f"{'A' if gates[model.name] else 'Had the gate passed, a'} confirmation on {model.name} would be stamped"
@@ -153,8 +201,7 @@ def _sentence(opening: str, verdict: Verdict, model: Model) -> str:
 
     if verdict.against:
         return f"{opening} exploratory, for this reason: {joined(verdict.against)}."
-    return (
-        f"{opening} confirmatory{' (a rehearsal)' * model.is_rehearsal}, since no ancestor, and no other study of this "
-        f"model beside it, has scored its families{'; it would disclose that ' * bool(verdict.disclosed)}"
-        f"{joined(verdict.disclosed)}."
-    )
+    stamp = "confirmatory (a rehearsal)" if model.is_rehearsal else "confirmatory"
+    reason = "no ancestor, and no other study or notebook on this model, is known to have scored its families"
+    disclosed = f"; it would disclose that {joined(verdict.disclosed)}" if verdict.disclosed else ""
+    return f"{opening} {stamp}, since {reason}{disclosed}."

@@ -45,10 +45,23 @@ def confirm(run: Opened[D], sites: Sequence[str], subspace: Flags, fit_only: boo
             f"Run `patchstudy explore --run {here}` (make explore), or gate another model."
         )
     run = _choose(run, gated, run.design, sites, subspace)
+    _require_as_registered(run, gated)
     stage = gated.confirmation(run.design)
     if fit_only and not stage.fit:
         raise Refusal("--fit-only is for a subspace. Add --subspace mean or --subspace das.")
     return (fit if fit_only else drive)(run, stage, model)
+
+
+def _require_as_registered(run: Opened[D], gated: Gated[D]) -> None:
+    """A confirmation that has started is frozen already, and goes on as it began."""
+    if not run.folder.preregistration or run.folder.chosen:
+        return
+    if planned := [each.planned for each in gated.unplanned(run.design) if each.planned]:
+        amend = f'patchstudy amend {quoted(run.path)} my-study --reason "..."'
+        raise Refusal(
+            f"The preregistration names {', with '.join(planned)}, and `confirm` cannot override that. "
+            f"Leave out --site and the subspace's flags or, to test something else, run: {amend}"
+        )
 
 
 def explore(run: Opened[D], sites: Sequence[str], subspace: Flags) -> Run:

@@ -51,6 +51,14 @@ class Stage(Generic[D]):
 
 
 @dataclass(frozen=True)
+class Unplanned:
+    """Something that a confirmation tests, and that the study file did not say."""
+
+    subject: str  # of a sentence, as in "The sites were"
+    planned: str  # what the study file names in its place, if anything
+
+
+@dataclass(frozen=True)
 class Gated(Generic[D]):
     """What a kind adds if its first stage is a gate, whose result has `passed` along `model`."""
 
@@ -66,6 +74,9 @@ class Gated(Generic[D]):
     map: Callable[..., Stage[D]]  # takes the design and the command's flags
     within: Callable[[D, Flags], D]  # the design, with its subspace changed by these flags
     at_sites: Callable[[D, Sequence[str]], D] | None = None  # the design with these sites, if `--site` can give them
+    unplanned: Callable[[D], Iterable[Unplanned]] = lambda _: ()
+    is_studentised: Callable[[D], bool] = lambda _: False  # or else its verdicts use a t interval
+    reading_today: Callable[[D, xr.Dataset], list[str]] = lambda *_: []  # of an older format's confirmation
 
 
 @dataclass(frozen=True)
@@ -81,6 +92,8 @@ class Kind(Generic[D]):
     read: Callable[[Path], TextFile] = TextFile.read  # for its materials
     implied: Callable[[dict[str, TextFile]], dict[str, Any]] = lambda _: {}  # choices that their layout makes
     gated: Gated[D] | None = None
+    # Keys by which the same words are known in another kind of study. With a gate, its confirmation families'.
+    sentences: Callable[[D], dict[str, list[str]]] = lambda _: {}
     later: tuple[str, ...] = ()  # the names of any other stages
     marker: str | None = None  # a setting that only its study files have, if users can write them
     show: Callable[[D], Iterable[Part]] = lambda _: ()  # the materials, for `check`

@@ -17,7 +17,7 @@ from patchstudy.analysis.runs import sha256
 from patchstudy.traces.job import Job, Score, Site, Summary
 
 from ..measure.cells import Cells
-from ..measure.scorer import Arrays
+from ..measure.scorer import Arrays, Look, families_in
 from . import source, storage
 from .folder import RunFolder
 
@@ -31,8 +31,10 @@ _SCORES = "scores"  # the part that holds them all, stamped
 class Parts:
     """A scorer's store."""
 
-    def __init__(self, folder: RunFolder, stage: str, engine: Engine, stop_if_late: Callable[[], None]) -> None:
-        self.folder, self.stage, self.stop_if_late = folder, stage, stop_if_late
+    def __init__(
+        self, folder: RunFolder, stage: str, engine: Engine, stop_if_late: Callable[[], None], look: Look
+    ) -> None:
+        self.folder, self.stage, self.stop_if_late, self.look = folder, stage, stop_if_late, look
         self.recorded = {(event.part, event.sha256) for event in folder.events.of(Saved, stage)}
         self.progressed = False
         # Saved work is reused only for the same tokens, weights and numerics, and the same code beneath the scorer.
@@ -48,7 +50,7 @@ class Parts:
             self.stop_if_late()
 
     def save(self, job: Job, method: str, scores: Cells[Score]) -> None:
-        self.keep(job, method, _packed(scores.values), {labels["family"] for labels, _ in scores if "family" in labels})
+        self.keep(job, method, _packed(scores.values), families_in(scores))
 
     def load(self, job: Job, method: str) -> list[Score] | None:
         return _unpacked(arrays) if (arrays := self.recall(job, method)) else None
@@ -56,6 +58,7 @@ class Parts:
     def keep(self, work: object, method: str, arrays: Arrays, families: Collection[str]) -> None:
         np.savez(buffer := io.BytesIO(), allow_pickle=False, **arrays)
         name, data = self._name(work, method), buffer.getvalue()
+        self.look(families)  # first, so that no kill leaves a score that the ledger lacks
         storage.write(self.folder.path / "parts" / self.stage / f"{name}.npz", data)
         self.folder.append(Saved(stage=self.stage, part=name, sha256=sha256(data), families=sorted(families)))
         self.recorded.add((name, sha256(data)))

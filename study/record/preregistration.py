@@ -16,9 +16,8 @@ from patchstudy.analysis.sections import Bullets, Heading, Part, Table
 
 from ..errors import Refusal
 from ..inputs.split import SIDES
-from . import evidence, start, storage
+from . import evidence, looks, start, storage
 from .kind import D, Stage
-from .sightings import look_around
 from .start import Draft, Opened
 
 
@@ -66,7 +65,7 @@ def _document(run: Opened[D]) -> Iterator[Part]:
     yield f"Frozen on {frozen.created} by patchstudy, before this run used any model."
     yield from (Heading("Question"), question(frozen), Heading("Hypotheses"))
     if stated := design.study.stated:
-        yield from (*provenance.hypotheses(frozen), hypotheses.rule(len(stated)))
+        yield from (*provenance.hypotheses(frozen), hypotheses.rule(len(stated), gated.is_studentised(design)))
     else:
         yield "None gets a verdict. Every contrast will be reported as an estimate, with its interval."
     yield Heading("Data collected so far")
@@ -98,16 +97,19 @@ def _seen(run: Opened[D]) -> Iterator[Part]:
     assert run.kind.gated
     sides = {side: run.kind.gated.families(run.design, side) for side in SIDES}
     lines = []
-    for sighting in look_around(run.kind, run.path, run.registration.ancestors).sightings:
-        keys = {key for own in sighting.families.values() for key in own}
+    for sighting in looks.seen_of(run).sightings:
+        keys, subject = sighting.keys, sighting.subject[0].upper() + sighting.subject[1:]
         counts = {side: sum(not keys.isdisjoint(own) for own in sides[side].values()) for side in SIDES}
         if scored := [f"{count} of the {side} families" for side, count in counts.items() if count]:
             patched = f", with {listed(sighting.patched)}" * bool(sighting.patched)
-            lines.append(f"The run {sighting.name} scored {listed(scored)} on {sighting.model}{patched}.")
+            lines.append(f"{subject} scored {listed(scored)} on {sighting.model}{patched}.")
     if lines:
-        yield Bullets("This run has scored nothing. These runs, beside it or in its lineage, have:", lines)
+        yield Bullets(
+            "This run has scored nothing. These have, by its lineage, its neighbours and the ledger:",
+            [*dict.fromkeys(lines)],
+        )
     else:
-        yield "No run that could be found, beside this one or in its lineage, has scored any of these families."
+        yield "No look at any of these families was found in this run's lineage, its neighbours or the ledger."
     yield from (evidence.forecast(run, model) for model in run.ladder)
 
 
@@ -116,17 +118,19 @@ def _power(run: Opened[D]) -> Iterator[Part]:
 
     assert run.kind.gated
     gated, stated = run.kind.gated, run.design.study.stated
+    studentised = gated.is_studentised(run.design)
     if not stated:
-        count = len(gated.families(run.design, "confirmation"))
+        count = gated.families_with(run.design, stamps.ALL)
         yield (
-            f"With {count} confirmation families, a 95% t interval excludes zero 80% of the time for an effect of "
-            f"{detectable(count):.2f} standard deviations between families."
+            f"With {count} confirmation families, a 95% {'' if studentised else 't '}interval excludes zero 80% of "
+            f"the time for an effect of {detectable(count, 0.95, studentised):.2f} standard deviations "
+            "between families."
         )
         return
     rows = []
     for name, own in stated.items():
         count = gated.families_with(run.design, own["contrast"])
-        size = detectable(count, hypotheses.level(len(stated)))
+        size = detectable(count, hypotheses.level(len(stated)), studentised)
         rows.append((name, count, size, (own["smallest_effect"] or float("nan")) / size))
     table = pd.DataFrame(rows, columns=["hypothesis", "families", "effect in SDs", "largest SD (nats)"])
     caption = (

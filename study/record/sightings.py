@@ -24,7 +24,7 @@ from .source import digest
 CHILDREN = "amendments"  # in a run folder: a hint of where each run that amends it lies
 # The sites and the subspace are added as they resolve.
 _INCIDENTAL = ("name", "question", "time_limit_minutes", "models", "tolerances", "site", "sites", "subspace")
-_COMMANDS = {"exploration": "explore", "map": "map"}
+COMMANDS = {"exploration": "explore", "map": "map"}
 
 
 class Sighting(BaseModel):
@@ -39,6 +39,15 @@ class Sighting(BaseModel):
     rehearsal: bool
     families: dict[str, list[str]]  # each one's name, and the keys of its content
     patched: list[str] = []  # the commands that patched its development families
+
+    @property
+    def keys(self) -> set[str]:
+        return {key for keys in self.families.values() for key in keys}
+
+    @property
+    def subject(self) -> str:
+        """For a sentence. A look through `study.patch` has no run."""
+        return f"the run {self.name}" if self.run else self.name
 
 
 def what_is_tested(study: Settings) -> dict[str, Any]:
@@ -66,7 +75,7 @@ def observed(run: RunFolder, model: str) -> Observed | None:
 
 def patched(run: RunFolder, model: str | None = None) -> list[str]:
     attempts = [each for each in run.events.attempts() if model in (None, each.model) and scored(run, each) != set()]
-    return [command for stage, command in _COMMANDS.items() if any(e.stage.split("-")[0] == stage for e in attempts)]
+    return [command for stage, command in COMMANDS.items() if any(e.stage.split("-")[0] == stage for e in attempts)]
 
 
 def scored(run: RunFolder, attempt: Attempt) -> set[str] | None:

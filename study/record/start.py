@@ -10,6 +10,7 @@ from typing import Any, Generic
 from patchstudy.analysis.history import Published
 from patchstudy.analysis.links import LATEST, LATEST_GATE, RUNS
 from patchstudy.analysis.registration import Registration
+from patchstudy.analysis.sections import Notice
 from patchstudy.traces.job import EngineError
 
 from .. import progress
@@ -19,7 +20,7 @@ from ..inputs.settings import differences
 from ..measure import loading
 from ..measure.models import LoadedModel, Model
 from ..measure.options import Options
-from . import changes, paths
+from . import changes, older, paths
 from .folder import RunFolder, freeze, is_run
 from .kind import D, Kind, Stage
 from .lineage import Lineage
@@ -118,7 +119,7 @@ def commit(run: Draft[D], later: Sequence[Stage[D]], runs_here: bool) -> Opened[
 
 def _opened(kind: Kind[D], folder: RunFolder, ladder: list[Model], request: Request, hashed: set[Model]) -> Opened[D]:
     frozen, options = folder.registration, request.options.over(folder.registration.settings)
-    for warning in changes.read_otherwise_today(kind, folder):
+    for warning in older.text_warnings(kind, folder):
         progress.note(f"{warning}.")
     return Opened(
         kind, folder.path, folder.frozen, folder.design(kind), ladder, frozen, options, request, folder, hashed
@@ -161,7 +162,9 @@ def check(run: Draft[D], later: Sequence[Stage[D]], runs_here: bool) -> None:
     except EngineError as error:
         raise error if run.request.models else _with_alternatives(run.kind, error) from None
     for model in run.ladder:
-        list(run.kind.align(run.design, model.checkpoint()))
+        for part in run.kind.align(run.design, model.checkpoint()):
+            if isinstance(part, Notice):
+                progress.note(part.text)
         for stage in later:
             stage.check(run.design, model.checkpoint())
         fits, sentence = loading.memory(model, run.options)

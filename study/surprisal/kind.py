@@ -11,7 +11,7 @@ from patchstudy.analysis.sections import Part
 
 from ..errors import Refusal
 from ..inputs.files import MAX_LARGE_BYTES, TextFile
-from ..inputs.text import Cell, Rule
+from ..inputs.text import Cell, Rule, opening_keys
 from ..record.kind import STUDY_FILE, Kind, Stage
 from . import items, measure, prompts
 from . import patches as patching
@@ -58,6 +58,7 @@ SURPRISAL = Kind(
     choices={"bos": True, "leading_space": False, "ambiguous": None, "unambiguous": None, "critical_region": None},
     optional=("lines", *items.COLUMN_FLAGS, "window", "stride", "text"),
     read=lambda path: TextFile.read(path, MAX_LARGE_BYTES),
+    sentences=lambda design: {text.sentence.text: opening_keys(text.sentence.text) for text in design.items.texts},
     later=("patches",),
     takes_several_models=True,
     deviations=lambda design: design.items.notes,

@@ -96,7 +96,7 @@ def patches(design: Design, scorer: Scorer, layers: Sequence[int] | None, before
         "patch_norm": norms.array("L2 norm of the state's change", sparse=True),
     }
     attrs = {"result": "surprisal_patches", "title": "Patches on surprisal", "left_out": "\n".join(left_out) or "none"}
-    dataset = xr.Dataset(variables, attrs=attrs | conventions(design, scorer))
+    dataset = xr.Dataset(variables, attrs={**attrs, **conventions(design, scorer), "blocks": scorer.checkpoint.blocks})
     return dataset.assign(measures.patch_effects(dataset))
 
 

@@ -57,7 +57,16 @@ def _map(design: Design, regions: Sequence[str], controls: bool, component: str)
 def _confirmation(design: Design) -> Stage[Design]:
     if design.subspace:
         raise Refusal("This study's confirmation patches the whole state. Give --subspace to `explore` or `map`.")
-    return Stage("confirmation", measure.confirmation, "confirmatory", analyse=measure.analysed)
+    return Stage("confirmation", measure.confirmation, "confirmatory", check=_require_a_test, analyse=measure.analysed)
+
+
+def _require_a_test(design: Design, checkpoint: Checkpoint) -> None:
+    site = measure.site_in(design, checkpoint)
+    if site.place.layer == checkpoint.blocks - 1 and site.region != "end":
+        raise Refusal(
+            f"{site} is idle: a swap there cannot move the answer, since no later block carries it to the last token. "
+            "No confirmation family was scored. Amend the study, with an earlier block."
+        )
 
 
 def _exploration(design: Design) -> Stage[Design]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from patchstudy.analysis import contrasts, gate
+from patchstudy.analysis import contrasts, foregone, gate
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.patches import CONDITIONS, DIRECTIONS
 from patchstudy.analysis.subspaces import FOLD, PROJECTION
@@ -106,8 +106,22 @@ def patch_map(
     groups = [queries(design, own, region, places, kinds, False, within) for region in regions for own in families]
     scores = scorer.score(groups, "Regions × families", _stem(items))
     dataset = _patching(design, items, scores, regions, scorer, within)
+
+    def outcome(region: str, layer: int) -> str:
+        if _are_alike_at(items, region):
+            return foregone.IDLE
+        if layer < scorer.checkpoint.blocks - 1:
+            return foregone.OPEN
+        return foregone.at_the_last_block(region, is_whole_output=component == "residual" and not within)
+
+    dataset["foregone"] = foregone.variable(regions, range(scorer.checkpoint.blocks), outcome)
     dataset.attrs |= {"result": "map", "title": "Map", "split": "development", "patched": component}
     return dataset.assign(contrasts(dataset))
+
+
+def _are_alike_at(items: Cells[Item], region: str) -> bool:
+    """Whether the region ends before the gap in every item."""
+    return all(item.pair.sites[region] < item.pair.gap[0] for item in items.values)
 
 
 def queries(

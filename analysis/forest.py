@@ -1,0 +1,93 @@
+"""The forest plot: each contrast's estimates, and each hypothesis with the interval that its verdict used."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+
+from . import hypotheses
+from .canvas import Canvas, Size, Where, allow_for_outliers, dots, style
+from .fonts import labels, plain
+from .phrases import weights_in_words
+
+_LINE = 0.14  # inches, for one estimate
+_HYPOTHESIS_LINES = 2.2  # for its label and its interval
+_ENDS = ("hypothesis_low", "hypothesis_high")
+
+
+def forest(patching: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
+    """Each contrast's estimates, with their 95% intervals and each family's value, and below them its hypotheses."""
+    estimates, contrasts = patching["estimate"].values.tolist(), patching["contrast"].values.tolist()
+    tested = [_hypotheses_of(patching, contrast) for contrast in contrasts]
+    heights = np.array([len(estimates) + 1 + _HYPOTHESIS_LINES * len(each) for each in tested])
+    tops = np.cumsum(heights) - heights  # in lines, from the top
+    canvas = Canvas(patching, ax, size, 1, (3, max(1.3, _LINE * heights.sum() + 0.5)))
+    [axis] = canvas.axes
+    axis.axvline(0, color="grey", linewidth=0.8)
+    for line, estimate in enumerate(estimates, 1):
+        _draw_estimate(axis, patching.sel(estimate=estimate), tops + line)
+    for top, names in zip(tops, tested, strict=True):
+        for number, name in enumerate(names, 1):
+            line = top + len(estimates) + _HYPOTHESIS_LINES * number
+            _draw_hypothesis(axis, patching, name, line, letters=canvas.letters * 2 // 3)
+    for top in tops[1:]:
+        axis.axhline(top, color="0.85", linewidth=0.6)
+    width = max(13, canvas.letters // 4)
+    names = labels(contrasts, width)
+    weights = [_weights(patching, contrast, width) for contrast in contrasts]
+    axis.set_yticks(tops + heights / 2, ["\n".join(filter(None, each)) for each in zip(names, weights, strict=True)])
+    axis.set(xlabel="effect on log odds (nats)", ylim=(heights.sum(), 0))
+    values = patching["family_effect"].transpose("contrast", "estimate", ...).values
+    samples = [*values.reshape(-1, values.shape[-1])]
+    for name in itertools.chain(*tested):  # so that a verdict's interval is never cut short
+        samples += [patching[end].sel(hypothesis=[name]).values for end in _ENDS]
+    allow_for_outliers([axis], "x", samples)
+    canvas.legend()
+    return canvas.done()
+
+
+def _hypotheses_of(patching: xr.Dataset, contrast: str) -> list[str]:
+    if "hypothesis" not in patching.dims:
+        return []
+    return patching["hypothesis"].values[patching["hypothesis_contrast"].values == contrast].tolist()
+
+
+def _weights(patching: xr.Dataset, contrast: str, width: int) -> str:
+    """For a label. V4's are too many, and have a table of their own."""
+    weights = weights_in_words(patching, contrast) if "stratum" in patching.dims else ""
+    return plain(weights.replace(" ", "\xa0").replace(",\xa0", " "), width, 4)
+
+
+def _draw_estimate(axis: Axes, estimate: xr.Dataset, lines: np.ndarray) -> None:
+    name = estimate["estimate"].item()
+    look, families = style(name), estimate["family_effect"].transpose("contrast", ...).values
+    dots(axis, families.ravel(), np.repeat(lines + 0.4, families.shape[1]), look["color"])
+    axis.hlines(lines, estimate["effect_low"], estimate["effect_high"], color=look["color"], linewidth=1.6)
+    axis.plot(estimate["effect_mean"], lines, linestyle="none", markersize=4, label=_in_words(name), **look)
+
+
+def _draw_hypothesis(axis: Axes, patching: xr.Dataset, name: str, line: float, letters: int) -> None:
+    found = patching.sel(hypothesis=name)
+    if np.isfinite(smallest := found["smallest_effect"].item()):
+        # It takes no part in the axis's limits, since it may be far wider than any effect.
+        axis.add_artist(Rectangle((-smallest, line - 0.4), 2 * smallest, 0.8, color="#F0E442", alpha=0.5, linewidth=0))
+    legend = f"verdict's {hypotheses.percent(patching.sizes['hypothesis'])} interval"
+    is_first = legend not in axis.get_legend_handles_labels()[1]
+    ends = [found[end].item() for end in _ENDS]
+    axis.plot(ends, [line, line], "|-", color="black", linewidth=1, markersize=5, label=legend if is_first else None)
+    axis.plot(found["hypothesis_mean"], line, "o", color="black", markersize=3)
+    estimate = found["hypothesis_estimate"].item()
+    about = "" if estimate == "cross" else f" ({_in_words(estimate)})"
+    verdict = f"{about}: {found['verdict'].item()}"
+    words = plain(name, max(8, letters - len(verdict))) + verdict
+    ground = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
+    axis.text(0.01, line - 0.95, words, transform=axis.get_yaxis_transform(), va="center", bbox=ground)
+
+
+def _in_words(estimate: str) -> str:
+    return estimate.replace("_minus_", " − ")

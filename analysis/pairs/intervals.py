@@ -1,0 +1,68 @@
+"""Intervals over families for minimal pairs. docs/statistics.md gives their coverage, and why they were chosen.
+
+Each function takes families along the last axis, and gives the lower and the upper end.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..intervals import STUDENTISED, WIDER_END, percentiles, resampled_means, studentised_interval, t_critical
+
+Ends = tuple[np.ndarray, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How a result's intervals are made."""
+
+    seed: int
+    replicates: int
+    is_studentised: bool  # or else they are percentile intervals, as in runs of format 2
+
+    @classmethod
+    def of(cls, attrs: Mapping[Any, Any]) -> Rule:
+        seed, replicates = int(attrs.get("bootstrap_seed", 0)), int(attrs.get("bootstrap_replicates", 10_000))
+        return cls(seed, replicates, attrs.get("interval") == STUDENTISED)
+
+    def of_mean(self, values: np.ndarray) -> Ends:
+        if self.is_studentised:
+            return studentised_interval(values, 0.95, self.seed, self.replicates)
+        low, high = percentiles(self._resampled(values))
+        return low, high
+
+    def of_ratio(self, values: np.ndarray, wholes: np.ndarray) -> Ends:
+        """Of the values' mean over the wholes' mean. A ratio has no bounds if its divisor may be zero."""
+        if not self.of_mean(wholes)[0] > 0:
+            return np.full(values.shape[:-1], np.nan), np.full(values.shape[:-1], np.nan)
+        if not self.is_studentised:
+            low, high = percentiles(self._resampled(values) / self._resampled(wholes))
+            return low, high
+        # The delta method: these have the ratio as their mean, and its standard error as theirs.
+        ratio = values.mean(axis=-1, keepdims=True) / wholes.mean()
+        return self.of_mean(ratio + (values - ratio * wholes) / wholes.mean())
+
+    def of_share(self, shares: np.ndarray) -> Ends:
+        """Wilson's interval, for as many independent trials as would vary as these do (Korn and Graubard 1998)."""
+        if not self.is_studentised:
+            return self.of_mean(shares)
+        families, share = shares.shape[-1], shares.mean(axis=-1)
+        # A few families can look more alike than they are, so one more is added that varies as much as any can.
+        variance = (shares.var(axis=-1) * families + share * (1 - share)) / families**2
+        trials = np.divide(share * (1 - share), variance, out=np.full(share.shape, float(families)), where=variance > 0)
+        spread = t_critical(0.95, families) ** 2 / trials
+        half = np.sqrt(spread * share * (1 - share) + spread**2 / 4)
+        return (share + spread / 2 - half) / (1 + spread), (share + spread / 2 + half) / (1 + spread)
+
+    def in_words(self) -> str:
+        resamples = f"{self.replicates:,} resamples of the families, seed {self.seed}"
+        if self.is_studentised:
+            return f"Each end of an effect's 95% interval is {WIDER_END}, from {resamples}."
+        return f"Intervals are 95% percentile intervals from {resamples}."
+
+    def _resampled(self, values: np.ndarray) -> np.ndarray:
+        return resampled_means(values, self.seed, self.replicates)

@@ -1,0 +1,36 @@
+"""How today's weights, units and intervals read a confirmation that keeps those of format 2."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import xarray as xr
+
+from patchstudy.analysis import hypotheses
+from patchstudy.analysis.pairs.effects import OVERALL
+from patchstudy.analysis.phrases import amount
+from patchstudy.analysis.registration import FORMAT_VERSION
+
+from .datasets import with_effects
+from .design import Design
+
+
+def reading(design: Design, stored: xr.Dataset) -> list[str]:
+    """A line for the overall effect, and a warning for each contrast whose size, or verdict, would change."""
+    scores = stored.drop_dims(["estimate", "contrast", "hypothesis", "family_name"], errors="ignore")
+    today = with_effects(replace(design, format_version=FORMAT_VERSION), scores)
+    today = hypotheses.with_verdicts(today, design.study.stated)
+    opening = "this run keeps the weights and the test that it was frozen with. By today's rules"
+    lines = []
+    for contrast in stored["contrast"].values:
+        old, new = (each.sel(contrast=contrast, estimate="cross") for each in (stored, today))
+        said = f"{opening} the contrast {contrast} is {amount(new, first=True)}, over {new['families'].item()} families"
+        if abs(new["effect_mean"] - old["effect_mean"]) > 1e-9:
+            lines.append(f"Warning: {said}")
+        elif contrast == OVERALL and amount(new) != amount(old):
+            lines.append(said[0].upper() + said[1:])
+    for name in design.study.hypotheses:
+        old, new = (each.sel(hypothesis=name) for each in (stored, today))
+        if (verdict := new["verdict"].item()) != old["verdict"].item():
+            lines.append(f"Warning: {opening} the verdict on “{name}” is {verdict}: {amount(new, 'hypothesis')}")
+    return lines
