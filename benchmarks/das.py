@@ -22,7 +22,8 @@ from patchstudy.study.measure.models import Model
 from patchstudy.study.pairs import prompts
 from patchstudy.study.pairs.design import BUILT_IN, TABLE, Design, regions_of
 from patchstudy.study.pairs.kind import PAIRS
-from patchstudy.traces import devices, local
+from patchstudy.traces import devices
+from patchstudy.traces.backends import local
 from patchstudy.traces.engine import Engine
 
 from .timing import TREE, Row, saving_scorer, show, thrice, timed

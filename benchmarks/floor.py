@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 
-from patchstudy.traces.checkpoint import Checkpoint
-from patchstudy.traces.job import Job, Probe, Prompt
-from patchstudy.traces.shortcuts import onednn
+from patchstudy.traces.backends.shortcuts import onednn
+from patchstudy.traces.job.prompts import Prompt
+from patchstudy.traces.job.queries import Job
+from patchstudy.traces.job.reads import Probe
+from patchstudy.traces.models.checkpoint import Checkpoint
 
 from .timing import Row
 

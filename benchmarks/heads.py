@@ -21,7 +21,8 @@ from patchstudy.study.pairs import measure as pairs
 from patchstudy.study.pairs import prompts
 from patchstudy.study.pairs.design import BUILT_IN
 from patchstudy.study.pairs.kind import PAIRS
-from patchstudy.traces import devices, local
+from patchstudy.traces import devices
+from patchstudy.traces.backends import local
 from patchstudy.traces.engine import Engine
 
 from .timing import TREE, Row, saving_scorer, show, thrice, timed

@@ -23,10 +23,12 @@ from patchstudy.study.v4 import measure as v4
 from patchstudy.study.v4 import prompts
 from patchstudy.study.v4.design import Design
 from patchstudy.study.v4.kind import V4
-from patchstudy.traces import devices, local
-from patchstudy.traces.checkpoint import Checkpoint
+from patchstudy.traces import devices
+from patchstudy.traces.backends import local
 from patchstudy.traces.engine import Engine
-from patchstudy.traces.job import Job, Site
+from patchstudy.traces.job.queries import Job
+from patchstudy.traces.job.sites import Site
+from patchstudy.traces.models.checkpoint import Checkpoint
 
 from . import floor, peers
 from .timing import TREE, Row, saving_scorer, show, thrice, timed

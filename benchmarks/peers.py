@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from patchstudy.traces.checkpoint import Checkpoint
-from patchstudy.traces.job import Job, Prompt, Span
+from patchstudy.traces.job.prompts import Prompt, Span
+from patchstudy.traces.job.queries import Job
+from patchstudy.traces.models.checkpoint import Checkpoint
 
 BATCH = 32
 # (inputs, residual to resume from or None, first position read) -> (logits from there on, residual at the site's block)

@@ -17,8 +17,8 @@ from patchstudy.study.measure.models import Model
 from patchstudy.study.v4 import measure as v4
 from patchstudy.study.v4 import prompts
 from patchstudy.study.v4.kind import V4
-from patchstudy.traces.job import Job
-from patchstudy.traces.local import Local
+from patchstudy.traces.backends.local import Local
+from patchstudy.traces.job.queries import Job
 
 from . import floor
 

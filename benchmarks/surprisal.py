@@ -17,7 +17,8 @@ from patchstudy.study.measure.models import Model
 from patchstudy.study.pairs.design import BUILT_IN
 from patchstudy.study.pairs.kind import PAIRS
 from patchstudy.study.surprisal.kind import SURPRISAL, with_layout
-from patchstudy.traces import devices, local
+from patchstudy.traces import devices
+from patchstudy.traces.backends import local
 from patchstudy.traces.engine import Engine
 
 from .heads import GPT2

@@ -13,7 +13,7 @@ import pydantic
 
 from patchstudy.analysis import ResultError, Run
 from patchstudy.analysis.sections import Heading, Notice, Part
-from patchstudy.traces.job import EngineError
+from patchstudy.traces.errors import EngineError
 
 from .errors import AGAIN, Refusal, TimeLimit, is_disk_full
 from .measure import loading

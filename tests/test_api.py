@@ -20,7 +20,7 @@ import xarray as xr
 
 from patchstudy import analysis, study
 from patchstudy.study.cli import app
-from patchstudy.traces.local import Local
+from patchstudy.traces.backends.local import Local
 from support import PAIRS, REHEARSAL, ROOT, edit, fail_on_call, load, outcomes, refused, small_study, write
 
 

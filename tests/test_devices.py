@@ -5,12 +5,17 @@ import torch
 
 import cards
 import tiny
-from patchstudy.traces import crosscheck, devices, weights
-from patchstudy.traces.checkpoint import read_checkpoint
+from patchstudy.traces import crosscheck, devices
+from patchstudy.traces.backends.local import Local
 from patchstudy.traces.engine import Engine
-from patchstudy.traces.job import Candidate, Capture, Distribution, Edit, Job, Odds, Probe, Prompt, Query, Site, Span
-from patchstudy.traces.local import Local
-from patchstudy.traces.source import resolve
+from patchstudy.traces.job.edits import Edit
+from patchstudy.traces.job.prompts import Prompt, Span
+from patchstudy.traces.job.queries import Job, Query
+from patchstudy.traces.job.reads import Candidate, Capture, Distribution, Odds, Probe
+from patchstudy.traces.job.sites import Site
+from patchstudy.traces.models import weights
+from patchstudy.traces.models.checkpoint import read_checkpoint
+from patchstudy.traces.models.source import resolve
 from support import invoke, load, refused, small_study, write
 
 OWN, DONOR, THIRD = (Prompt.of((2, 9, 8, word, 6, 7, 5, 4)) for word in (10, 11, 12))

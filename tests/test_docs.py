@@ -14,7 +14,7 @@ import pytest
 
 import tiny
 from patchstudy import analysis
-from patchstudy.traces import architectures
+from patchstudy.traces.models import architectures
 from support import PAIRS, ROOT, ok, write
 
 

@@ -13,8 +13,8 @@ from patchstudy import study
 from patchstudy.study.measure import controls
 from patchstudy.study.v4 import prompts, schema
 from patchstudy.traces import crosscheck, job, kernel
-from patchstudy.traces.architectures import ARCHITECTURES
 from patchstudy.traces.engine import Engine
+from patchstudy.traces.models.architectures import ARCHITECTURES
 from support import FAMILIES, events, fail_on_call, ok, refused, rows, set_site, small_study, write
 
 LEAD = "Sentence: The queen thanked the knight.\nQuestion: Who was thanked?\nAnswer: the knight."
@@ -109,7 +109,7 @@ def test_the_reference_catches_a_fault_planted_in_the_product(model, monkeypatch
 
 
 def test_the_cross_check_stops_a_tree_that_ignores_the_sliding_window(model, monkeypatch):
-    from patchstudy.traces import tree
+    from patchstudy.traces.plans import tree
 
     plan = tree.plan
     monkeypatch.setattr(tree, "plan", lambda job, width, windows, cached: plan(job, width, dict.fromkeys(windows)))

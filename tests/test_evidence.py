@@ -239,7 +239,7 @@ def test_an_amendment_inherits_reasons_and_the_position_bias_warning():
 
 
 def test_a_reduced_attempt_that_scored_nothing_costs_no_stamp(parent, monkeypatch):
-    from patchstudy.traces.local import Local
+    from patchstudy.traces.backends.local import Local
 
     start = Local.__init__
     with monkeypatch.context() as patch:

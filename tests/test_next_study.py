@@ -8,8 +8,12 @@ import xarray as xr
 
 import reference
 from patchstudy import analysis
-from patchstudy.traces.job import Candidate, Edit, Prompt, Query, Site, Span
-from patchstudy.traces.local import Local
+from patchstudy.traces.backends.local import Local
+from patchstudy.traces.job.edits import Edit
+from patchstudy.traces.job.prompts import Prompt, Span
+from patchstudy.traces.job.queries import Query
+from patchstudy.traces.job.reads import Candidate
+from patchstudy.traces.job.sites import Site
 from support import FAMILIES, V4, edit, fail_on_call, load, ok, refused, rows, small_study, throw, write
 
 GERMAN = """

@@ -11,9 +11,10 @@ import transformers
 from test_engines import distance, explore, one_construction
 
 from patchstudy import study
-from patchstudy.traces import shortcuts, weights
+from patchstudy.traces.backends import shortcuts
 from patchstudy.traces.engine import Engine
-from patchstudy.traces.source import resolve
+from patchstudy.traces.models import weights
+from patchstudy.traces.models.source import resolve
 from support import events, fail_on_call, invoke, load, ok, refused, set_site, throw
 
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")

@@ -10,7 +10,8 @@ from patchstudy import analysis, study
 from patchstudy.analysis import figures, subspaces
 from patchstudy.study.measure import folds
 from patchstudy.study.record.parts import Parts
-from patchstudy.traces import das, kernel
+from patchstudy.traces import kernel
+from patchstudy.traces.gradients import das
 from support import MINIMAL_PAIRS, Page, append, events, fail_on_call, load, ok, pairs_study, refused, rows, throw
 
 BRIEF = '[subspace]\nmethod = "das"\nsteps = 25\n'

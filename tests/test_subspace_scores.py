@@ -13,13 +13,19 @@ import reference
 import tiny
 from patchstudy import study
 from patchstudy.study.measure.controls import random_basis
-from patchstudy.traces import das, kernel
-from patchstudy.traces.architectures import ARCHITECTURES
-from patchstudy.traces.checkpoint import read_checkpoint
+from patchstudy.traces import kernel
+from patchstudy.traces.backends.local import Local
 from patchstudy.traces.engine import Engine
-from patchstudy.traces.job import COMPONENTS, Candidate, Edit, Example, Fit, Prompt, Query, Site, Span
-from patchstudy.traces.local import Local
-from patchstudy.traces.source import resolve
+from patchstudy.traces.gradients import das
+from patchstudy.traces.job.edits import Edit
+from patchstudy.traces.job.fits import Example, Fit
+from patchstudy.traces.job.prompts import Prompt, Span
+from patchstudy.traces.job.queries import Query
+from patchstudy.traces.job.reads import Candidate
+from patchstudy.traces.job.sites import COMPONENTS, Site
+from patchstudy.traces.models.architectures import ARCHITECTURES
+from patchstudy.traces.models.checkpoint import read_checkpoint
+from patchstudy.traces.models.source import resolve
 from support import MINIMAL_PAIRS, REHEARSAL, V4, Page, append, outside, pairs_study, rows, write
 
 ROWS = rows(MINIMAL_PAIRS)

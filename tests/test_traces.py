@@ -13,26 +13,18 @@ from hypothesis import strategies as st
 import reference
 import tiny
 from patchstudy.study.measure.controls import random_basis
-from patchstudy.traces import kernel, tree
-from patchstudy.traces.architectures import ARCHITECTURES
-from patchstudy.traces.checkpoint import read_checkpoint
+from patchstudy.traces import kernel
+from patchstudy.traces.backends.local import Local
 from patchstudy.traces.engine import Engine
-from patchstudy.traces.job import (
-    COMPONENTS,
-    Candidate,
-    Capture,
-    Distribution,
-    Edit,
-    Job,
-    Odds,
-    Probe,
-    Prompt,
-    Query,
-    Site,
-    Span,
-)
-from patchstudy.traces.local import Local
-from patchstudy.traces.source import resolve
+from patchstudy.traces.job.edits import Edit
+from patchstudy.traces.job.prompts import Prompt, Span
+from patchstudy.traces.job.queries import Job, Query
+from patchstudy.traces.job.reads import Candidate, Capture, Distribution, Odds, Probe
+from patchstudy.traces.job.sites import COMPONENTS, Site
+from patchstudy.traces.models.architectures import ARCHITECTURES
+from patchstudy.traces.models.checkpoint import read_checkpoint
+from patchstudy.traces.models.source import resolve
+from patchstudy.traces.plans import tree
 from support import edit, load, ok, outcomes, refused
 
 

@@ -11,8 +11,8 @@ import reference
 import tiny
 from patchstudy.study.measure import controls
 from patchstudy.study.measure import gate as gating
+from patchstudy.traces.backends.local import Local
 from patchstudy.traces.engine import Engine
-from patchstudy.traces.local import Local
 from support import REHEARSAL, V4, events, load, ok, outside, refused, rows
 
 ITEM = ("family", "construction", "question", "reversal")

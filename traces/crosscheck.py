@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from .job import Job, Prompt, Query, Score
+from .job.prompts import Prompt
+from .job.queries import Job, Query
+from .job.scores import Score
 
 MOVES = 1e-3  # nats: a patch that does less would pass the check even if it were ignored
 

@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import torch
 
-from .job import EngineError
+from .errors import EngineError
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # of malloc.h

@@ -7,9 +7,13 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from . import kernel, literal, tree
-from .checkpoint import Checkpoint
-from .job import EngineError, Job, Score, Survey
+from . import kernel
+from .errors import EngineError
+from .job.queries import Job
+from .job.reads import Survey
+from .job.scores import Score
+from .models.checkpoint import Checkpoint
+from .plans import literal, tree
 
 # As a share of what a token does to its own position's scores. Routed experts reach 1e-5 by rounding.
 PROBE_LIMIT, REDUCED_PROBE_LIMIT = 1e-3, 0.1

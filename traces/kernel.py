@@ -19,7 +19,7 @@ from transformers.utils import cached_file
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator
 
-    from .wire import Branching, Forward, Point, Prefix, Reads, Tap, Write
+    from .plans.wire import Branching, Forward, Point, Prefix, Reads, Tap, Write
 
 HEADS, RESIDUAL = 0, 3  # of `job.COMPONENTS`
 TRIM_FROM = 256  # tokens in a forward; below that, trimming saves nothing

@@ -14,7 +14,7 @@ from . import measure, prompts
 from .design import Design
 
 if TYPE_CHECKING:
-    from patchstudy.traces.checkpoint import Checkpoint
+    from patchstudy.traces.models.checkpoint import Checkpoint
 
 
 def _align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:

@@ -13,7 +13,12 @@ import xarray as xr
 from patchstudy.analysis.address import readers
 from patchstudy.analysis.address.summary import ARMS, PROMPT, SPLICES, summarise
 from patchstudy.analysis.cells import labelled
-from patchstudy.traces.job import Capture, Distribution, Edit, Probe, Query, Score, Site, Span, Summary
+from patchstudy.traces.job.edits import Edit
+from patchstudy.traces.job.prompts import Span
+from patchstudy.traces.job.queries import Query
+from patchstudy.traces.job.reads import Capture, Distribution, Probe
+from patchstudy.traces.job.scores import Score, Summary
+from patchstudy.traces.job.sites import Site
 
 from ..errors import Refusal, refuse_any
 from ..measure.cells import Cells

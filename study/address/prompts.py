@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from patchstudy.traces.job import Prompt, Span
+from patchstudy.traces.job.prompts import Prompt, Span
 
 from ..errors import Refusal
 from ..inputs.settings import FIELD
@@ -17,7 +17,7 @@ from ..measure.cells import Cells
 from .design import Design
 
 if TYPE_CHECKING:
-    from patchstudy.traces.checkpoint import Checkpoint
+    from patchstudy.traces.models.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ..errors import Refusal
 
 if TYPE_CHECKING:
-    from patchstudy.traces.checkpoint import Checkpoint
+    from patchstudy.traces.models.checkpoint import Checkpoint
 
 _DAY = date(2025, 1, 1)  # some templates state the date, which must not differ between stages
 _TURNS = "First line.\n\nSecond line?", "Another"

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from patchstudy.traces.job import Prompt
+from patchstudy.traces.job.prompts import Prompt
 
 from ..errors import refuse_any
 from .chat import Frame, chat_frame
 
 if TYPE_CHECKING:
-    from patchstudy.traces.checkpoint import Checkpoint
+    from patchstudy.traces.models.checkpoint import Checkpoint
 
 MAX_PROMPT = 50_000  # characters
 

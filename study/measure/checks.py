@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from patchstudy.analysis.cells import ROUNDING_MARGIN
 from patchstudy.traces import crosscheck
-from patchstudy.traces.job import Job, Query, Score
+from patchstudy.traces.job.queries import Job, Query
+from patchstudy.traces.job.scores import Score
 
 from ..errors import Refusal
 

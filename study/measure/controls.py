@@ -7,7 +7,9 @@ import hashlib
 
 import numpy as np
 
-from patchstudy.traces.job import Basis, Edit, Site, Span
+from patchstudy.traces.job.edits import Basis, Edit
+from patchstudy.traces.job.prompts import Span
+from patchstudy.traces.job.sites import Site
 
 
 def random_seed(*parts: object) -> int:

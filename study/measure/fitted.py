@@ -10,7 +10,8 @@ import numpy as np
 import xarray as xr
 
 from patchstudy.analysis.subspaces import ANSWERS, DESCRIBED
-from patchstudy.traces.job import Basis, Edit, Span
+from patchstudy.traces.job.edits import Basis, Edit
+from patchstudy.traces.job.prompts import Span
 
 from . import controls
 from .cells import Cells

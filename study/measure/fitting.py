@@ -14,7 +14,10 @@ import xarray as xr
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.stamps import ALL
 from patchstudy.analysis.subspaces import ANSWERS
-from patchstudy.traces.job import Capture, Example, Fit, Query, Span
+from patchstudy.traces.job.fits import Example, Fit
+from patchstudy.traces.job.prompts import Span
+from patchstudy.traces.job.queries import Query
+from patchstudy.traces.job.reads import Capture
 
 from ..errors import Refusal
 from ..inputs.subspace import Subspace
@@ -25,7 +28,7 @@ from .scorer import Scorer
 from .sites import NamedSite
 
 if TYPE_CHECKING:
-    from patchstudy.traces.checkpoint import Checkpoint
+    from patchstudy.traces.models.checkpoint import Checkpoint
 
 MOST_NUMBERS = 100_000_000  # in all the bases of one stage
 MOST_TRANSFERS = 12  # constructions, past which each does not get a fit of its own

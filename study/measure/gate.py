@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from patchstudy.analysis.cells import ROUNDING_MARGIN
-from patchstudy.traces.job import Query, Score
+from patchstudy.traces.job.queries import Query
+from patchstudy.traces.job.scores import Score
 
 from .cells import Cells
 from .scorer import Scorer

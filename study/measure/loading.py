@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from patchstudy.traces.job import EngineError
+from patchstudy.traces.errors import EngineError
 
 from .. import progress
 from ..errors import Refusal
@@ -14,9 +14,9 @@ from .models import LoadedModel, Model
 from .options import Options
 
 if TYPE_CHECKING:
-    from patchstudy.traces.checkpoint import Checkpoint
+    from patchstudy.traces.backends.local import Local
     from patchstudy.traces.engine import Backend, Engine
-    from patchstudy.traces.local import Local
+    from patchstudy.traces.models.checkpoint import Checkpoint
 
 _NO_MPS = "Apple's MPS lacks the float64 that the scores and their checks need, so the CPU is used"
 
@@ -45,7 +45,7 @@ def require_memory(model: Model, options: Options) -> None:
 
 def fetch(model: Model, options: Options) -> None:
     require_memory(model, options)
-    from patchstudy.traces import weights
+    from patchstudy.traces.models import weights
 
     if not (options.remote or LoadedModel.serving(model, options)):
         weights.download(model.source, progress.note)
@@ -63,7 +63,7 @@ def connect(model: Model, options: Options, set_waiting: Callable[[bool], None])
         return
     backend: Backend
     if options.remote:
-        from patchstudy.traces.remote import Remote
+        from patchstudy.traces.backends.remote import Remote
 
         def waiting(status: str | None) -> None:
             set_waiting(status is not None)
@@ -79,7 +79,8 @@ def connect(model: Model, options: Options, set_waiting: Callable[[bool], None])
 
 
 def _local(model: Model, options: Options) -> Local:
-    from patchstudy.traces import devices, local
+    from patchstudy.traces import devices
+    from patchstudy.traces.backends import local
 
     if (options.device or "").startswith("mps"):
         progress.note(_NO_MPS)
@@ -97,7 +98,8 @@ def load(name: str, options: Options) -> LoadedModel:
 
 
 def borrow(module: Any, tokenizer: Any) -> LoadedModel:
-    from patchstudy.traces import borrowed, checkpoint, local
+    from patchstudy.traces.backends import local
+    from patchstudy.traces.models import borrowed, checkpoint
 
     twin = borrowed.borrow(module, tokenizer)
     if module.device.type == "mps":
@@ -115,7 +117,7 @@ def _probed(model: Model, checkpoint: Checkpoint, backend: Local) -> LoadedModel
 
 def _require_unchanged(loaded: LoadedModel) -> None:
     """The user may go on training weights that we share."""
-    from patchstudy.traces import borrowed
+    from patchstudy.traces.models import borrowed
 
     source = loaded.model.source
     if source.in_memory and borrowed.identify(loaded.backend.module, loaded.checkpoint.tokenizer) != source:

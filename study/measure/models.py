@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from patchstudy.traces.source import Source, resolve
+from patchstudy.traces.models.source import Source, resolve
 
 from ..errors import Refusal
 from .options import Options
 
 if TYPE_CHECKING:
-    from patchstudy.traces.checkpoint import Checkpoint
-    from patchstudy.traces.local import Local
+    from patchstudy.traces.backends.local import Local
+    from patchstudy.traces.models.checkpoint import Checkpoint
 
 REHEARSAL = Path(__file__).parents[1] / "v4" / "rehearsal"
 
@@ -59,7 +59,7 @@ def _checkpoint(source: Source) -> Checkpoint:
     # The collector would rescan the million objects that these imports make, again and again.
     gc.disable()
     try:
-        from patchstudy.traces.checkpoint import read_checkpoint
+        from patchstudy.traces.models.checkpoint import read_checkpoint
 
         return read_checkpoint(source)
     finally:

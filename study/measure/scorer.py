@@ -10,7 +10,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from patchstudy.traces import crosscheck
-from patchstudy.traces.job import Fit, Job, Query, Score
+from patchstudy.traces.job.fits import Fit
+from patchstudy.traces.job.queries import Job, Query
+from patchstudy.traces.job.scores import Score
 
 from .. import progress
 from .cells import Cells
@@ -122,7 +124,7 @@ class Scorer:
 
     def train(self, fits: Sequence[Fit], rate: float, families: Collection[str]) -> tuple[list[list[Any]], Any]:
         """DAS. Gives each fit's columns at each of its places, and the loss by fit and step."""
-        from patchstudy.traces.das import Training
+        from patchstudy.traces.gradients.das import Training
 
         work = hashlib.sha256(repr(rate).encode())
         for fit in fits:

@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from patchstudy.traces.job import Site
+from patchstudy.traces.job.sites import Site
 
 from ..errors import Refusal
 from .cells import Cells
 
 if TYPE_CHECKING:
-    from patchstudy.traces.checkpoint import Checkpoint
+    from patchstudy.traces.models.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import xarray as xr
 
 from patchstudy.analysis import foregone
 from patchstudy.analysis.pairs.effects import OVERALL
-from patchstudy.traces.job import Site
+from patchstudy.traces.job.sites import Site
 
 from ..errors import Refusal
 from ..measure.sites import NamedSite

@@ -34,7 +34,7 @@ from .table import COLUMNS, Pair
 from .units import sentence_keys
 
 if TYPE_CHECKING:
-    from patchstudy.traces.checkpoint import Checkpoint
+    from patchstudy.traces.models.checkpoint import Checkpoint
 
 _MOST_SHOWN = 12
 

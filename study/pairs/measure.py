@@ -11,7 +11,8 @@ from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.pairs import effects
 from patchstudy.analysis.pairs.effects import CONDITIONS, CONTROLS, DIRECTIONS, KINDS
 from patchstudy.analysis.subspaces import FOLD, PROJECTION
-from patchstudy.traces.job import Score, Site
+from patchstudy.traces.job.scores import Score
+from patchstudy.traces.job.sites import Site
 
 from ..measure import gate, sites
 from ..measure.cells import Cells, Grid

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from patchstudy.analysis.phrases import listed
-from patchstudy.traces.job import Candidate, Prompt, Span
+from patchstudy.traces.job.prompts import Prompt, Span
+from patchstudy.traces.job.reads import Candidate
 
 from ..errors import refuse_any
 from ..inputs.text import MARKER, Rule
@@ -18,7 +19,7 @@ from .marks import CHANGED, END, Marked
 from .table import Pair
 
 if TYPE_CHECKING:
-    from patchstudy.traces.checkpoint import Checkpoint
+    from patchstudy.traces.models.checkpoint import Checkpoint
 
 _CAUSALGYM_BOS = "<|endoftext|>"
 _AT_ONCE, _MOST_NAMED = 500, 2_000  # pairs in one call to the tokenizer, and in a refusal

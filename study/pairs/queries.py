@@ -7,7 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from patchstudy.analysis.pairs.effects import CONDITIONS, DIRECTIONS
-from patchstudy.traces.job import Edit, Odds, Query, Read, Score, Site
+from patchstudy.traces.job.edits import Edit
+from patchstudy.traces.job.queries import Query
+from patchstudy.traces.job.reads import Odds, Read
+from patchstudy.traces.job.scores import Score
+from patchstudy.traces.job.sites import Site
 
 from ..measure import controls
 from ..measure.cells import Cells, Labels

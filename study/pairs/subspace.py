@@ -19,7 +19,7 @@ from .queries import labels_of
 from .table import Pair
 
 if TYPE_CHECKING:
-    from patchstudy.traces.checkpoint import Checkpoint
+    from patchstudy.traces.models.checkpoint import Checkpoint
 
 _COMMON = 10_000  # tokens. A vocabulary starts with its frequent ones.
 _CAUSALGYMS = ("dog", "give")

@@ -13,7 +13,7 @@ from importlib.metadata import version
 from typing import Any
 
 from patchstudy.analysis.history import Ended, Started
-from patchstudy.traces.job import EngineError
+from patchstudy.traces.errors import EngineError
 
 from ..errors import Refusal, TimeLimit, is_disk_full
 from ..measure.options import Options

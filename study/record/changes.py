@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from patchstudy.traces.source import folder_has
+from patchstudy.traces.models.source import folder_has
 
 from .. import progress
 from ..errors import Refusal

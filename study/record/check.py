@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from patchstudy.analysis.sections import Heading, Notice, Part
-from patchstudy.traces.job import EngineError
+from patchstudy.traces.errors import EngineError
 
 from ..errors import Refusal
 from ..measure import loading

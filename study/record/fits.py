@@ -15,7 +15,7 @@ from ..measure.scorer import Scorer
 from .kind import D, Stage
 
 if TYPE_CHECKING:
-    from patchstudy.traces.checkpoint import Checkpoint
+    from patchstudy.traces.models.checkpoint import Checkpoint
 
 
 def request(subspace: Subspace) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from patchstudy.analysis import columns
 from patchstudy.analysis.history import Disclosed, Ended, Event, Frozen, Published, Started
 from patchstudy.analysis.registration import Registration
 from patchstudy.analysis.runs import HISTORY, PREREGISTRATION, RECORD, Run, sha256
-from patchstudy.traces.source import Source
+from patchstudy.traces.models.source import Source
 
 from ..errors import Refusal, refuse_any
 from ..inputs.files import MAX_LARGE_BYTES, TextFile

@@ -18,7 +18,7 @@ from ..inputs.settings import Settings
 from ..inputs.subspace import Flags
 
 if TYPE_CHECKING:
-    from patchstudy.traces.checkpoint import Checkpoint
+    from patchstudy.traces.models.checkpoint import Checkpoint
 
 STUDY_FILE, LINEAGE = "study.toml", "lineage.json"
 

@@ -14,7 +14,9 @@ import xarray as xr
 
 from patchstudy.analysis.history import Saved
 from patchstudy.analysis.runs import sha256
-from patchstudy.traces.job import Job, Score, Site, Summary
+from patchstudy.traces.job.queries import Job
+from patchstudy.traces.job.scores import Score, Summary
+from patchstudy.traces.job.sites import Site
 
 from ..measure.cells import Cells
 from ..measure.scorer import Arrays, Look, families_in

@@ -11,7 +11,7 @@ from patchstudy.analysis.history import Published
 from patchstudy.analysis.links import LATEST, LATEST_GATE, RUNS
 from patchstudy.analysis.registration import Registration
 from patchstudy.analysis.sections import Notice
-from patchstudy.traces.job import EngineError
+from patchstudy.traces.errors import EngineError
 
 from .. import progress
 from ..errors import Refusal, refuse_any

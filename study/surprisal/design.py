@@ -12,7 +12,7 @@ from . import items, suites
 from .text import Items, Sentence
 
 if TYPE_CHECKING:
-    from patchstudy.traces.checkpoint import Checkpoint
+    from patchstudy.traces.models.checkpoint import Checkpoint
 
 USUAL_WINDOW = 2048  # at most, since eager attention's memory grows as its square
 

@@ -19,7 +19,7 @@ from .design import Design
 from .text import Items
 
 if TYPE_CHECKING:
-    from patchstudy.traces.checkpoint import Checkpoint
+    from patchstudy.traces.models.checkpoint import Checkpoint
 
 
 def patches(layers: Sequence[int], every_layer: bool, before: Sequence[int]) -> list[Stage[Design]]:

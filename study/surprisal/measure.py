@@ -10,7 +10,9 @@ import numpy as np
 import xarray as xr
 
 from patchstudy.analysis.surprisal import layout, measures
-from patchstudy.traces.job import Prompt, Query, Survey
+from patchstudy.traces.job.prompts import Prompt
+from patchstudy.traces.job.queries import Query
+from patchstudy.traces.job.reads import Survey
 
 from ..measure.cells import Cells
 from ..measure.scorer import Scorer

@@ -12,7 +12,11 @@ import xarray as xr
 
 from patchstudy.analysis.patches import CONDITIONS, DIRECTIONS
 from patchstudy.analysis.surprisal import measures
-from patchstudy.traces.job import Candidate, Edit, Prompt, Query, Site
+from patchstudy.traces.job.edits import Edit
+from patchstudy.traces.job.prompts import Prompt
+from patchstudy.traces.job.queries import Query
+from patchstudy.traces.job.reads import Candidate
+from patchstudy.traces.job.sites import Site
 
 from ..errors import refuse_any
 from ..inputs.tokens import Misaligned
@@ -26,7 +30,7 @@ from .prompts import Reading
 from .text import Pair
 
 if TYPE_CHECKING:
-    from patchstudy.traces.checkpoint import Checkpoint
+    from patchstudy.traces.models.checkpoint import Checkpoint
 
 PER_JOB = 24
 

@@ -14,7 +14,7 @@ from .design import Design
 from .text import Sentence
 
 if TYPE_CHECKING:
-    from patchstudy.traces.checkpoint import Checkpoint
+    from patchstudy.traces.models.checkpoint import Checkpoint
 
 _AT_ONCE = 1_000  # texts that are tokenized in one call
 

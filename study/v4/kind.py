@@ -27,7 +27,7 @@ from .design import Design, Family
 from .plan import plan
 
 if TYPE_CHECKING:
-    from patchstudy.traces.checkpoint import Checkpoint
+    from patchstudy.traces.models.checkpoint import Checkpoint
 
 
 def _map(design: Design, regions: Sequence[str], controls: bool, component: str) -> Stage[Design]:

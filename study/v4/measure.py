@@ -15,7 +15,11 @@ from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.patches import CONDITIONS, DIRECTIONS
 from patchstudy.analysis.subspaces import FOLD, PROJECTION
 from patchstudy.analysis.v4.protocol import KINDS, REVERSALS, are_v4s
-from patchstudy.traces.job import Edit, Probe, Query, Score, Site
+from patchstudy.traces.job.edits import Edit
+from patchstudy.traces.job.queries import Query
+from patchstudy.traces.job.reads import Probe
+from patchstudy.traces.job.scores import Score
+from patchstudy.traces.job.sites import Site
 
 from ..measure import controls, sites
 from ..measure.cells import Cells, Labels
@@ -29,7 +33,7 @@ from .design import Design
 from .prompts import Item
 
 if TYPE_CHECKING:
-    from patchstudy.traces.checkpoint import Checkpoint
+    from patchstudy.traces.models.checkpoint import Checkpoint
 
 _PROMPT = "test item, after the demonstrations"
 

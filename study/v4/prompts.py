@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from patchstudy.analysis.v4.protocol import CANDIDATES, REVERSALS
-from patchstudy.traces.job import Candidate, Prompt, Span
+from patchstudy.traces.job.prompts import Prompt, Span
+from patchstudy.traces.job.reads import Candidate
 
 from ..errors import Refusal
 from ..inputs.chat import Frame
@@ -19,7 +20,7 @@ from .design import Design, Family
 from .schema import column_for
 
 if TYPE_CHECKING:
-    from patchstudy.traces.checkpoint import Checkpoint
+    from patchstudy.traces.models.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,10 @@ from typing import Any
 import nnsight
 import torch
 
-from . import devices, float64, weights
-from .checkpoint import Checkpoint
+from .. import devices
+from ..models import weights
+from ..models.checkpoint import Checkpoint
+from . import float64
 from .shortcuts import Shortcuts
 
 

@@ -18,8 +18,8 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 from transformers.utils.hub import get_checkpoint_shard_files
 
-from . import devices
-from .job import EngineError
+from .. import devices
+from ..errors import EngineError
 from .source import Source, adapter_refusal, quiet_hub
 
 _FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")

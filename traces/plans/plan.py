@@ -9,7 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from .job import Basis, Edit, EngineError, Score, Site, Span, Summary
+from ..errors import EngineError
+from ..job.edits import Basis, Edit
+from ..job.prompts import Span
+from ..job.scores import Score, Summary
+from ..job.sites import Site
 from .wire import Branching, Forward, Point, Prefix, Reads, Slot, Tap, Write
 
 Output = tuple[Any, ...]  # the keys that lead to one value in the kernel's results

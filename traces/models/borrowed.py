@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import transformers
 
+from ..errors import EngineError
 from .checkpoint import require_plain_causal
-from .job import EngineError
 from .source import Source, adapter_refusal
 from .weights import checksum, has_adapter
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from .job import EngineError
+from ..errors import EngineError
 
 _ADAPTER = "adapter_config.json"
 _TEXT_FILES, _BINARY_FILES = {".json", ".txt"}, {".safetensors", ".bin", ".model"}

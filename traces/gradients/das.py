@@ -10,11 +10,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import kernel, literal
-from .engine import Engine
-from .job import Basis, Candidate, Edit, Example, Fit, Job, Query, Score, Span
-from .lessons import Trunk
-from .tree import Tree
+from .. import kernel
+from ..engine import Engine
+from ..job.edits import Basis, Edit
+from ..job.fits import Example, Fit
+from ..job.prompts import Span
+from ..job.queries import Job, Query
+from ..job.reads import Candidate
+from ..job.scores import Score
+from ..plans import literal
+from ..plans.tree import Tree
+from .passes import Trunk
 
 WARM_UP = 0.1  # of the steps
 TRUNK_TOKENS = 512  # past which attention over a trunk, which grows as their square, costs more than sharing saves

@@ -14,9 +14,9 @@ from huggingface_hub import HfApi
 from nnsight.intervention.backends.remote import RemoteBackend, RemoteError
 from nnsight.modeling import huggingface
 
-from . import kernel
-from .checkpoint import Checkpoint
-from .job import EngineError
+from .. import kernel
+from ..errors import EngineError
+from ..models.checkpoint import Checkpoint
 
 _AGAIN = "Finished jobs are saved, and the same command continues."
 # What the server's message matches, the outcome for the history, and the cause with its remedy.

@@ -10,10 +10,12 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 
-from .job import Query, Site, Span
-from .plan import Answer, Plan, Step, Widths, inputs
-from .tree import Tree, resumes_after
-from .wire import Branching, Slot
+from ..job.prompts import Span
+from ..job.queries import Query
+from ..job.sites import Site
+from ..plans.plan import Answer, Plan, Step, Widths, inputs
+from ..plans.tree import Tree, resumes_after
+from ..plans.wire import Branching, Slot
 
 
 class Trunk:

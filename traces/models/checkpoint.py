@@ -11,8 +11,8 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 from transformers.utils import find_adapter_config_file
 
+from ..errors import EngineError
 from .architectures import Architecture, architecture_of, windows
-from .job import EngineError
 from .source import Source, adapter_refusal, quiet_hub
 
 

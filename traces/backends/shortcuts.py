@@ -19,7 +19,7 @@ from torch.nn import functional
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from .job import EngineError
+from ..errors import EngineError
 
 ATTENTION = "patchstudy_eager"
 # oneDNN must win by this much, so that a machine's noise does not choose otherwise from one run to the next.

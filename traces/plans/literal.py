@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from .job import Candidate, Capture, Distribution, Job, Odds, Probe, Prompt, Query, Site, Span, Survey
+from ..job.prompts import Prompt, Span
+from ..job.queries import Job, Query
+from ..job.reads import Candidate, Capture, Distribution, Odds, Probe, Survey
+from ..job.sites import Site
 from .plan import Answer, Plan, Step, Widths, inputs
 from .wire import Prefix, Slot
 

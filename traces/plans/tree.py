@@ -21,7 +21,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from .job import Candidate, Capture, Distribution, Edit, Job, Odds, Probe, Prompt, Query, Site, Span, Survey
+from ..job.edits import Edit
+from ..job.prompts import Prompt, Span
+from ..job.queries import Job, Query
+from ..job.reads import Candidate, Capture, Distribution, Odds, Probe, Survey
+from ..job.sites import Site
 from .plan import Answer, Output, Plan, Step, Widths, inputs
 from .wire import Branching, Slot
 

@@ -1,0 +1,1 @@
+"""Where the kernel runs: on this machine, or on an NDIF server."""

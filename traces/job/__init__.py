@@ -1,0 +1,1 @@
+"""Prompts, sites, edits, reads and scores, as immutable data. Nothing here loads torch."""

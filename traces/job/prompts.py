@@ -1,0 +1,55 @@
+"""Prompts as tokens, and places in them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """Token ids with their position ids, which may jump."""
+
+    tokens: tuple[int, ...]
+    positions: tuple[int, ...]
+    _hash: int = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(
+            self, "_hash", hash((self.tokens, self.positions))
+        )  # a map hashes each prompt thousands of times
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @classmethod
+    def of(cls, tokens: tuple[int, ...]) -> Prompt:
+        return cls(tokens, tuple(range(len(tokens))))
+
+    @property
+    def last(self) -> int:
+        return len(self.tokens) - 1
+
+    @property
+    def has_gap(self) -> bool:
+        return self.positions[-1] != self.last
+
+    def followed_by(self, tokens: tuple[int, ...]) -> Prompt:
+        start = self.positions[-1] + 1
+        return Prompt(self.tokens + tokens, self.positions + tuple(range(start, start + len(tokens))))
+
+    def without(self, gap: range) -> Prompt:
+        """Drop the tokens at these indices; the rest keep their position ids."""
+        return Prompt(
+            self.tokens[: gap.start] + self.tokens[gap.stop :], self.positions[: gap.start] + self.positions[gap.stop :]
+        )
+
+    def at_position(self, position: int) -> Span:
+        return Span(self, (self.positions.index(position),))
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Some tokens of a prompt, by ascending index."""
+
+    prompt: Prompt
+    at: tuple[int, ...]

@@ -1,0 +1,51 @@
+"""What an engine is asked. Both engines run the same description."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from .edits import Edit
+from .prompts import Prompt, Span
+from .reads import Candidate, Capture, Read
+from .sites import Site
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    """One prompt, what to read from it, and the edits that are made together on the way."""
+
+    prompt: Prompt
+    reads: tuple[Read, ...] = ()
+    edits: tuple[Edit, ...] = ()
+
+    def __post_init__(self) -> None:
+        if len(self.edits) > 1:
+            places = [(each.site.point, each.site.head, index) for each in self.edits for index in each.site.at]
+            if len(set(places)) < len(places):
+                raise ValueError("a query's edits must not overlap")
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        return [read for read in self.reads if isinstance(read, Candidate)]
+
+    @property
+    def sites(self) -> list[Site]:
+        return [each.site for each in (*self.edits, *self.reads) if isinstance(each, Edit | Capture)]
+
+    @property
+    def is_identity(self) -> bool:
+        unchanged = (edit.toward is None and edit.donor == Span(self.prompt, edit.site.at) for edit in self.edits)
+        return bool(self.edits) and all(unchanged)
+
+    @property
+    def unpatched(self) -> Query:
+        return replace(self, edits=())
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """Queries that are scored, and saved, together."""
+
+    queries: tuple[Query, ...]
+    stem: int = 0  # leading tokens that all prompts share and nothing reads: a tree computes them once
+    abreast: int = 1  # how many patches of one prompt a tree makes side by side in one forward

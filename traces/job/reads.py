@@ -1,0 +1,59 @@
+"""What a query reads from a model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .sites import Site
+
+# The log-probability of the prompt's next token (0 after its last), of any token that starts a word, of any other
+# token, and of the end of the text; and the entropy of the next token.
+SURVEYED = ("next", "word_start", "other", "end", "entropy")
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """Read the log-probability of each token of a continuation."""
+
+    name: str
+    tokens: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """Read the log-probability of one token after an index of the prompt."""
+
+    name: str
+    index: int
+    token: int
+
+
+@dataclass(frozen=True, slots=True)
+class Odds:
+    """Read log p(token) − log p(rival) after the prompt. The normaliser cancels, so two rows of the head suffice."""
+
+    name: str
+    token: int
+    rival: int
+
+
+@dataclass(frozen=True, slots=True)
+class Distribution:
+    """Read a summary of the whole next-token distribution after the prompt."""
+
+
+@dataclass(frozen=True, slots=True)
+class Capture:
+    """Read the unpatched state at a site."""
+
+    site: Site
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    """Read `SURVEYED` after each index of the prompt, from `start` on."""
+
+    start: int
+
+
+Read = Candidate | Probe | Odds | Distribution | Capture | Survey

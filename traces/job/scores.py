@@ -1,0 +1,36 @@
+"""What an engine answers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from .sites import Site
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """The answer to a `Distribution`. It is compared with an unpatched pass of the same shape."""
+
+    top_tokens: list[int]  # the likeliest two
+    top_logp: list[float]
+    kl: float  # KL(unpatched ‖ patched)
+    logit_change: float  # the largest absolute change in any logit
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """The answer to one query, under the names of its reads. Log-probabilities are in nats."""
+
+    candidates: dict[str, list[float]] = field(default_factory=dict)
+    probes: dict[str, float] = field(default_factory=dict)  # and odds
+    summary: Summary | None = None
+    states: dict[Site, np.ndarray] = field(default_factory=dict)  # each (token, unit)
+    survey: list[list[float]] = field(default_factory=list)  # (index, SURVEYED)
+    norms: list[float] = field(default_factory=list)  # ‖new state − own state‖ for each edit, after the write
+    prefix_error: float = 0.0  # literal engine: the largest prompt-logit difference between candidates
+
+    @property
+    def totals(self) -> dict[str, float]:
+        return {name: sum(tokens) for name, tokens in self.candidates.items()}

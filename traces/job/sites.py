@@ -1,0 +1,26 @@
+"""Where in a model an edit is made, or a state is read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+COMPONENTS = ("head", "attention", "mlp", "residual")
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """One component of zero-based block `layer`, at some ascending indices of a query's prompt.
+
+    `residual` is the block's output, and `attention` and `mlp` are those modules' outputs. A `head` is its
+    slice of the input to the attention's output projection.
+    """
+
+    layer: int
+    at: tuple[int, ...]
+    component: str = "residual"
+    head: int = 0
+
+    @property
+    def point(self) -> tuple[int, int]:
+        """Points sort in the order in which a forward reaches them."""
+        return self.layer, COMPONENTS.index(self.component)

@@ -1,0 +1,1 @@
+"""A job as forwards, for the literal engine or the tree."""
