@@ -4,10 +4,10 @@ The names in `__all__`, and those of `patchstudy.analysis.figures`, are the publ
 """
 
 from .cells import ResultError
-from .intervals import bootstrap, supplementary
-from .reshape import combine, tidy
 from .results import contrasts
-from .runs import Run, open_run
+from .runs.reshape import combine, tidy
+from .runs.run import Run, open_run
+from .stats.intervals import bootstrap, supplementary
 from .surprisal.words import word_table
 from .v4.contrasts import accuracy, effects, flips
 from .v4.gate import diagnose, gate

@@ -4,10 +4,10 @@
 """
 
 from .address.figures import depth_curves, transfer_maps
-from .comparison_figures import maps_by_depth, runs_forest
-from .forest import forest
 from .pairs.figures import pair_margins
-from .subspace_figures import projections, training_curves, transfer_matrix
+from .plots.forest import forest
+from .plots.subspaces import projections, training_curves, transfer_matrix
+from .runs.figures import maps_by_depth, runs_forest
 from .surprisal.figures import (
     garden_path_cost,
     paradigm_accuracy,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pandas as pd
 import xarray as xr
 
-from . import columns, hypotheses, subspaces
+from . import columns, subspaces
 from .address import findings as address_findings
 from .address import sections as address_sections
 from .address import summary as address_summary
@@ -17,7 +17,7 @@ from .pairs import effects as pair_effects
 from .pairs import findings as pair_findings
 from .pairs import sections as pair_sections
 from .pairs import verify as pair_verify
-from .sections import Finding, Methods, Part, stamp
+from .stats import hypotheses
 from .surprisal import findings as surprisal_findings
 from .surprisal import measures as surprisal_measures
 from .surprisal import sections as surprisal_sections
@@ -26,6 +26,7 @@ from .v4 import contrasts as v4_contrasts
 from .v4 import findings as v4_findings
 from .v4 import sections as v4_sections
 from .v4 import verify as v4_verify
+from .wording.parts import Finding, Methods, Part, stamp
 
 
 @dataclass(frozen=True)

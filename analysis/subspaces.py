@@ -9,8 +9,8 @@ import numpy as np
 import xarray as xr
 
 from .cells import beyond
-from .sections import Finding, Methods, Notice, Part, Plot, Table, frame, how, numerical_checks
 from .stamps import subspace
+from .wording.parts import Finding, Methods, Notice, Part, Plot, Table, frame, how, numerical_checks
 
 ANSWERS = ["own", "arbitrary"]
 FOLD = "the fold of the subspace that scored it"

@@ -5,9 +5,10 @@ from collections.abc import Callable
 import numpy as np
 import xarray as xr
 
-from patchstudy.analysis import bootstrap, hypotheses, power
-from patchstudy.analysis.intervals import STUDENTISED, t_interval
+from patchstudy.analysis import bootstrap
 from patchstudy.analysis.pairs.intervals import Rule
+from patchstudy.analysis.stats import hypotheses, power
+from patchstudy.analysis.stats.intervals import STUDENTISED, t_interval
 
 STUDIES, AT_ONCE = 10_000, 250
 SIZES, HYPOTHESES = (6, 12, 24, 48), 3

@@ -14,8 +14,8 @@ import xarray as xr
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from patchstudy.analysis import Run, word_table
-from patchstudy.analysis.links import LATEST
-from patchstudy.analysis.sections import ONE_COLUMN, TWO_COLUMNS
+from patchstudy.analysis.runs.links import LATEST
+from patchstudy.analysis.wording.parts import ONE_COLUMN, TWO_COLUMNS
 
 from . import calls, lookup, outputs, progress
 from .address.kind import ADDRESS

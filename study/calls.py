@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 import pydantic
 
 from patchstudy.analysis import ResultError, Run
-from patchstudy.analysis.sections import Heading, Notice, Part
+from patchstudy.analysis.wording.parts import Heading, Notice, Part
 from patchstudy.traces.errors import EngineError
 
 from .errors import AGAIN, Refusal, TimeLimit, is_disk_full

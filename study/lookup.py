@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from patchstudy.analysis import Run
-from patchstudy.analysis.links import LATEST_GATE, is_link_name
+from patchstudy.analysis.runs.links import LATEST_GATE, is_link_name
 
 from . import calls, progress
 from .calls import Place, path, several

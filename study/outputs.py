@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from patchstudy.analysis import ResultError, Run, columns
-from patchstudy.analysis.runs import RECORD
-from patchstudy.analysis.sections import ONE_COLUMN, TWO_COLUMNS
+from patchstudy.analysis.runs.run import RECORD
+from patchstudy.analysis.wording.parts import ONE_COLUMN, TWO_COLUMNS
 
 from . import owned, progress
 from .errors import Refusal, is_disk_full
@@ -33,7 +33,7 @@ def write_study(folder: Path, files: dict[str, bytes]) -> Path:
 
 
 def report(run: Run, out: Path, damage: list[str], outdated: list[str]) -> Path:
-    from patchstudy.analysis.report import render
+    from patchstudy.analysis.reports.page import render
 
     file = out if out.suffix.lower() == ".html" else out / "report.html"
     try:
@@ -56,7 +56,7 @@ def export(
     outdated: list[str],
     bits: bool,
 ) -> list[Path]:
-    from patchstudy.analysis.export import files
+    from patchstudy.analysis.reports.export import files
 
     if altered := run.altered():
         raise Refusal(f"{', '.join(altered)} changed after the run wrote it. See `patchstudy audit {run.path}`.")
@@ -78,9 +78,9 @@ def _put_aside_if_older(run: Run, place: Path, own_place: Path) -> None:
 
 
 def compare(runs: Sequence[Run], out: Path) -> Path:
-    from patchstudy.analysis.comparison import Comparison
-    from patchstudy.analysis.export import figures
-    from patchstudy.analysis.report import page
+    from patchstudy.analysis.reports.comparison import Comparison
+    from patchstudy.analysis.reports.export import figures
+    from patchstudy.analysis.reports.page import page
 
     found = Comparison.of(runs)
     files = {"combined.nc": storage.dataset_bytes(columns.unprefixed(found.combined))}
@@ -107,7 +107,7 @@ def for_comparison(out: Path) -> Path:
 def families_needed(
     run: Run | None, given: Any, contrast: str | None, estimate: str, effect: float | None, level: float
 ) -> Iterator[str]:
-    from patchstudy.analysis import power
+    from patchstudy.analysis.stats import power
 
     try:
         words = given.replace(",", " ").split() if isinstance(given, str) else given
@@ -145,7 +145,7 @@ def families_needed(
 
 
 def gate_chance(run: Run | None, accuracy: float, families: int | None) -> str:
-    from patchstudy.analysis import power
+    from patchstudy.analysis.stats import power
 
     opening = f"A model that gets each prompt right with probability {accuracy:g}, independently, passes a gate of"
     size, strata, fraction = 6, 8, 0.75

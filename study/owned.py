@@ -6,7 +6,7 @@ import json
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
-from patchstudy.analysis.runs import sha256
+from patchstudy.analysis.runs.run import sha256
 
 from .errors import refuse_any
 from .record import storage

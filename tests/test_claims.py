@@ -13,12 +13,13 @@ from scipy import stats
 import reference
 import tiny
 from patchstudy import analysis, study
-from patchstudy.analysis import export, hypotheses, power
-from patchstudy.analysis.answer import answer
-from patchstudy.analysis.intervals import STUDENTISED, studentised_interval
 from patchstudy.analysis.pairs import findings
 from patchstudy.analysis.pairs.intervals import Rule
-from patchstudy.analysis.phrases import amount
+from patchstudy.analysis.reports import export
+from patchstudy.analysis.reports.answer import answer
+from patchstudy.analysis.stats import hypotheses, power
+from patchstudy.analysis.stats.intervals import STUDENTISED, studentised_interval
+from patchstudy.analysis.wording.phrases import amount
 from patchstudy.study.pairs.kind import PAIRS, table_of
 from support import Page, events, load, ok, refused, set_site, small_study, stored_runs, write
 

@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 from patchstudy import analysis, study
-from patchstudy.analysis import figures, fonts
+from patchstudy.analysis import figures
+from patchstudy.analysis.plots import fonts
 from support import PAIRS, load, write
 
 

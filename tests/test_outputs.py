@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from patchstudy import analysis
-from patchstudy.analysis.markup import markdown
-from patchstudy.analysis.sections import Bullets, Heading, Notice, Table, Verbatim
+from patchstudy.analysis.wording.markup import markdown
+from patchstudy.analysis.wording.parts import Bullets, Heading, Notice, Table, Verbatim
 from support import FAMILIES, ROOT, Page, edit, load, ok, refused, small_study, write
 
 _MARKDOWN = MarkdownIt().enable(["table", "strikethrough"])

@@ -11,7 +11,7 @@ import xarray as xr
 import reference
 import tiny
 from patchstudy import analysis, study
-from patchstudy.analysis import intervals
+from patchstudy.analysis.stats import intervals
 from patchstudy.traces import kernel
 from support import MINIMAL_PAIRS, load, ok, outside, pairs_study, refused, rows, write
 

@@ -11,7 +11,8 @@ import pytest
 import xarray as xr
 
 from patchstudy import analysis, study
-from patchstudy.analysis import figures, hypotheses
+from patchstudy.analysis import figures
+from patchstudy.analysis.stats import hypotheses
 from patchstudy.study import api, cli
 from patchstudy.study.record import source
 from support import (

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from patchstudy import analysis
-from patchstudy.analysis import power
-from patchstudy.analysis.sections import Notice
+from patchstudy.analysis.stats import power
 from patchstudy.analysis.v4.sections import explain
+from patchstudy.analysis.wording.parts import Notice
 from support import load, ok, outside, refused
 
 LABELS = {

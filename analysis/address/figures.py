@@ -9,9 +9,9 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from ..canvas import POINTS, Canvas, Size, Where, style
 from ..cells import ResultError
-from ..fonts import labels
+from ..plots.canvas import POINTS, Canvas, Size, Where, style
+from ..plots.fonts import labels
 
 _ARMS = {"T1": "T1 same binding", "T2": "T2 other entity", "T3": "T3 other relation", "T4": "T4 unrelated"}
 _PANELS = {

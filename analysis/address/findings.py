@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import xarray as xr
 
-from ..phrases import listed
-from ..sections import Finding, Plot
+from ..wording.parts import Finding, Plot
+from ..wording.phrases import listed
 
 
 def address(dataset: xr.Dataset) -> Finding:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 import xarray as xr
 
-from ..sections import Heading, Methods, Notice, Part, Plot, Table, frame, how, numerical_checks, shipped_materials
+from ..wording.parts import Heading, Methods, Notice, Part, Plot, Table, frame, how, numerical_checks, shipped_materials
 from .summary import PROMPT, REPLICATES
 
 LIMITS = (

@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 from ..cells import ROUNDING_MARGIN, beyond, complete, disagreements, labelled
-from ..intervals import resamples
+from ..stats.intervals import resamples
 from .verdicts import endpoint_band, transport, verdicts
 
 PROMPT = ["entity", "relation", "wording"]

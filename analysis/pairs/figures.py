@@ -6,8 +6,8 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from ..canvas import Canvas, Size, Where, allow_for_outliers, style
-from ..fonts import labels, plain
+from ..plots.canvas import Canvas, Size, Where, allow_for_outliers, style
+from ..plots.fonts import labels, plain
 from .effects import CONDITIONS
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 import xarray as xr
 
-from .. import foregone, hypotheses, stamps
-from ..phrases import PEAK, amount, in_words, listed, numbers, peak, site_name, too_narrow
-from ..sections import Finding, Plot, frame
+from .. import foregone, stamps
+from ..stats import hypotheses
+from ..wording.parts import Finding, Plot, frame
+from ..wording.phrases import PEAK, amount, in_words, listed, numbers, peak, site_name, too_narrow
 from .effects import CONTROLS, OVERALL
 from .intervals import Rule
 

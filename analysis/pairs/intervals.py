@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..intervals import STUDENTISED, WIDER_END, percentiles, resampled_means, studentised_interval, t_critical
+from ..stats.intervals import STUDENTISED, WIDER_END, percentiles, resampled_means, studentised_interval, t_critical
 
 Ends = tuple[np.ndarray, np.ndarray]
 

@@ -9,9 +9,20 @@ import pandas as pd
 import xarray as xr
 
 from .. import foregone, stamps, subspaces
-from ..intervals import supplementary
-from ..phrases import PEAK, SPACES, site_name, weights_in_words, with_spaces_shown
-from ..sections import Methods, Notice, Part, Plot, Table, frame, how, map_methods, numerical_checks, what_is_patched
+from ..stats.intervals import supplementary
+from ..wording.parts import (
+    Methods,
+    Notice,
+    Part,
+    Plot,
+    Table,
+    frame,
+    how,
+    map_methods,
+    numerical_checks,
+    what_is_patched,
+)
+from ..wording.phrases import PEAK, SPACES, site_name, weights_in_words, with_spaces_shown
 from .effects import CONDITIONS, OVERALL, units_of
 from .intervals import Rule
 

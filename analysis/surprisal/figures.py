@@ -9,8 +9,8 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from ..canvas import Canvas, Size, Where, allow_for_outliers, dots, style
-from ..fonts import labels, plain
+from ..plots.canvas import Canvas, Size, Where, allow_for_outliers, dots, style
+from ..plots.fonts import labels, plain
 from .layout import each_model
 from .upgrade import whole
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 import xarray as xr
 
-from ..phrases import PEAK, amount, listed, numbers, peak
-from ..sections import Finding, Plot
+from ..wording.parts import Finding, Plot
+from ..wording.phrases import PEAK, amount, listed, numbers, peak
 from .layout import each_model
 from .measures import before_the_last_block
 

@@ -9,8 +9,8 @@ import pandas as pd
 import xarray as xr
 
 from ..cells import beyond, complete, disagreements, labelled
-from ..intervals import bootstrap, percentiles, resampled_means
 from ..patches import DIRECTIONS, norm_problems, recipient
+from ..stats.intervals import bootstrap, percentiles, resampled_means
 from . import layout, predictions
 from .layout import OFFSETS
 

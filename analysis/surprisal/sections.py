@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ..phrases import PEAK, listed
-from ..sections import Methods, Notice, Part, Plot, Table, frame, how, numerical_checks
+from ..wording.parts import Methods, Notice, Part, Plot, Table, frame, how, numerical_checks
+from ..wording.phrases import PEAK, listed
 from .layout import by_pair, critical_rows, each_model
 from .measures import before_the_last_block, first_word_differences
 from .words import of_pairs

@@ -9,7 +9,7 @@ import xarray as xr
 from .. import stamps
 from ..cells import ResultError
 from ..columns import free_names
-from ..sections import frame
+from ..wording.parts import frame
 from . import layout
 from .upgrade import whole
 

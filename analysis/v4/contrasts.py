@@ -6,8 +6,8 @@ import numpy as np
 import xarray as xr
 
 from ..cells import ResultError, complete, labelled
-from ..intervals import bootstrap
 from ..patches import CONDITIONS, DIRECTIONS, recipient
+from ..stats.intervals import bootstrap
 from .protocol import CANDIDATES, KINDS, REVERSALS, carried, log_odds
 
 _ITEM = {"family": None, "construction": None, "question": None, "reversal": REVERSALS}

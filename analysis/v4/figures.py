@@ -8,8 +8,8 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from ..canvas import Canvas, Size, Where, allow_for_outliers, dots, heatmaps, style
-from ..fonts import labels, plain
+from ..plots.canvas import Canvas, Size, Where, allow_for_outliers, dots, heatmaps, style
+from ..plots.fonts import labels, plain
 from .contrasts import effects, resample
 from .gate import diagnose, gate
 

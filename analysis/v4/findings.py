@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import xarray as xr
 
-from .. import foregone, hypotheses, stamps
-from ..phrases import PEAK, amount, in_words, listed, numbers, peak, site_name, too_narrow
-from ..sections import Finding, Plot
+from .. import foregone, stamps
+from ..stats import hypotheses
+from ..wording.parts import Finding, Plot
+from ..wording.phrases import PEAK, amount, in_words, listed, numbers, peak, site_name, too_narrow
 from .gate import STRATUM, gate
 
 _MOST_DRAWN = 6

@@ -9,9 +9,8 @@ import pandas as pd
 import xarray as xr
 
 from .. import foregone, stamps
-from ..intervals import MOST_EXACT, supplementary
-from ..phrases import PEAK
-from ..sections import (
+from ..stats.intervals import MOST_EXACT, supplementary
+from ..wording.parts import (
     Heading,
     Methods,
     Notice,
@@ -25,6 +24,7 @@ from ..sections import (
     shipped_materials,
     what_is_patched,
 )
+from ..wording.phrases import PEAK
 from .contrasts import accuracy, ancillary, effects, flips, resample
 from .gate import biased_strata, diagnose, one_sided
 from .protocol import carried

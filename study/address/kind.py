@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from patchstudy.analysis.sections import Part
+from patchstudy.analysis.wording.parts import Part
 
 from ..inputs.tokens import Encoder
 from ..record.kind import Kind, Stage

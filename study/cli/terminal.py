@@ -10,9 +10,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from patchstudy.analysis import Run, columns, sections
+from patchstudy.analysis import Run, columns
 from patchstudy.analysis.results import describe
-from patchstudy.analysis.runs import PREREGISTRATION
+from patchstudy.analysis.runs.run import PREREGISTRATION
+from patchstudy.analysis.wording import parts as sections
 
 from ..calls import Findings
 from ..progress import inert

@@ -7,7 +7,7 @@ import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
-from patchstudy.analysis.registration import FORMAT_VERSION
+from patchstudy.analysis.runs.registration import FORMAT_VERSION
 
 from ..errors import Refusal
 from . import workbook

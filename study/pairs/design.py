@@ -13,8 +13,8 @@ import xarray as xr
 from pydantic import Field
 
 from patchstudy.analysis.cells import labelled
-from patchstudy.analysis.intervals import STUDENTISED
 from patchstudy.analysis.pairs.effects import GATE_FRACTION, OVERALL
+from patchstudy.analysis.stats.intervals import STUDENTISED
 
 from ..errors import Refusal, refuse_any
 from ..inputs.files import TextFile

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from patchstudy.analysis.pairs.effects import GATE_FRACTION
-from patchstudy.analysis.phrases import listed
 from patchstudy.analysis.stamps import subspace_in_words
+from patchstudy.analysis.wording.phrases import listed
 
 from ..inputs.files import TextFile
 from ..inputs.settings import differences

@@ -14,8 +14,8 @@ import xarray as xr
 from patchstudy.analysis import stamps
 from patchstudy.analysis.cells import disagreements
 from patchstudy.analysis.pairs.effects import KINDS, units_of
-from patchstudy.analysis.phrases import SPACES, listed, with_spaces_shown
-from patchstudy.analysis.sections import Heading, Notice, Part
+from patchstudy.analysis.wording.parts import Heading, Notice, Part
+from patchstudy.analysis.wording.phrases import SPACES, listed, with_spaces_shown
 
 from ..errors import Refusal
 from ..inputs.files import MAX_LARGE_BYTES, TextFile

@@ -8,8 +8,8 @@ import pandas as pd
 
 from patchstudy.analysis import subspaces
 from patchstudy.analysis.pairs.intervals import Rule
-from patchstudy.analysis.phrases import SPACES, listed, with_spaces_shown, with_weights
-from patchstudy.analysis.sections import Heading, Part, Table
+from patchstudy.analysis.wording.parts import Heading, Part, Table
+from patchstudy.analysis.wording.phrases import SPACES, listed, with_spaces_shown, with_weights
 
 from ..measure.fitting import attributes
 from .design import Design, regions_of

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import xarray as xr
 
-from patchstudy.analysis import hypotheses
 from patchstudy.analysis.pairs.effects import OVERALL
-from patchstudy.analysis.phrases import amount
-from patchstudy.analysis.registration import FORMAT_VERSION
+from patchstudy.analysis.runs.registration import FORMAT_VERSION
+from patchstudy.analysis.stats import hypotheses
+from patchstudy.analysis.wording.phrases import amount
 
 from .datasets import with_effects
 from .design import Design

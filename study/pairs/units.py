@@ -7,7 +7,7 @@ import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from patchstudy.analysis.runs import sha256
+from patchstudy.analysis.runs.run import sha256
 
 from ..inputs import format2
 from ..inputs.split import divide

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from typing import Any
 
-from patchstudy.analysis.history import Ended, Started
+from patchstudy.analysis.runs.history import Ended, Started
 from patchstudy.traces.errors import EngineError
 
 from ..errors import Refusal, TimeLimit, is_disk_full

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from patchstudy.analysis import ResultError, hypotheses, subspaces
+from patchstudy.analysis import ResultError, subspaces
 from patchstudy.analysis.cells import CHECKS
-from patchstudy.analysis.history import Published, Registered, Started
 from patchstudy.analysis.results import result_type
-from patchstudy.analysis.runs import PREREGISTRATION
+from patchstudy.analysis.runs.history import Published, Registered, Started
+from patchstudy.analysis.runs.run import PREREGISTRATION
+from patchstudy.analysis.stats import hypotheses
 
 from ..errors import Refusal, refuse_any
 from . import source

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from patchstudy.analysis.sections import Heading, Notice, Part
+from patchstudy.analysis.wording.parts import Heading, Notice, Part
 from patchstudy.traces.errors import EngineError
 
 from ..errors import Refusal

@@ -10,9 +10,10 @@ from typing import Any
 
 import xarray as xr
 
-from patchstudy.analysis import Run, columns, hypotheses, stamps, subspaces
-from patchstudy.analysis.history import Observed, Published, Started
+from patchstudy.analysis import Run, columns, stamps, subspaces
 from patchstudy.analysis.results import result_type
+from patchstudy.analysis.runs.history import Observed, Published, Started
+from patchstudy.analysis.stats import hypotheses
 
 from .. import progress
 from ..errors import Refusal, refuse_any

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import xarray as xr
 
 from patchstudy.analysis import stamps
-from patchstudy.analysis.history import Judged, Published
-from patchstudy.analysis.phrases import listed
-from patchstudy.analysis.sections import map_size, what_is_patched
+from patchstudy.analysis.runs.history import Judged, Published
+from patchstudy.analysis.wording.parts import map_size, what_is_patched
+from patchstudy.analysis.wording.phrases import listed
 
 from ..measure.models import LoadedModel, Model
 from . import ledger, looks

@@ -16,9 +16,9 @@ import filelock
 import xarray as xr
 
 from patchstudy.analysis import columns
-from patchstudy.analysis.history import Disclosed, Ended, Event, Frozen, Published, Started
-from patchstudy.analysis.registration import Registration
-from patchstudy.analysis.runs import HISTORY, PREREGISTRATION, RECORD, Run, sha256
+from patchstudy.analysis.runs.history import Disclosed, Ended, Event, Frozen, Published, Started
+from patchstudy.analysis.runs.registration import Registration
+from patchstudy.analysis.runs.run import HISTORY, PREREGISTRATION, RECORD, Run, sha256
 from patchstudy.traces.models.source import Source
 
 from ..errors import Refusal, refuse_any

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from patchstudy.analysis import Run
-from patchstudy.analysis.history import Published
+from patchstudy.analysis.runs.history import Published
 
 from ..errors import Refusal
 from ..inputs.subspace import Flags

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar
 
 import xarray as xr
 
-from patchstudy.analysis.registration import Registration
-from patchstudy.analysis.sections import Part
+from patchstudy.analysis.runs.registration import Registration
+from patchstudy.analysis.wording.parts import Part
 
 from ..errors import Refusal
 from ..inputs.files import MAX_LARGE_BYTES, TextFile

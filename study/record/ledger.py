@@ -15,7 +15,7 @@ from pathlib import Path
 
 import platformdirs
 
-from patchstudy.analysis.history import now
+from patchstudy.analysis.runs.history import now
 
 UNREADABLE = "The ledger of earlier looks could not be read, so only this run's lineage and neighbours were searched"
 UNWRITABLE = "The ledger of looks could not be written, so a later run elsewhere will not learn of this one"

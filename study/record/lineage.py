@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import pydantic
 
-from patchstudy.analysis.registration import Amendment
+from patchstudy.analysis.runs.registration import Amendment
 
 from ..errors import Refusal
 from ..inputs.files import TextFile

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from patchstudy.analysis import ResultError
-from patchstudy.analysis.registration import FORMAT_VERSION
+from patchstudy.analysis.runs.registration import FORMAT_VERSION
 
 from ..errors import Refusal
 from . import changes, paths

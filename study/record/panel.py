@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from patchstudy.analysis import Run, stamps
-from patchstudy.analysis.comparison import compared
-from patchstudy.analysis.history import Published
+from patchstudy.analysis.reports.comparison import compared
+from patchstudy.analysis.runs.history import Published
 
 from .. import progress
 from ..errors import Refusal, refuse_any

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xarray as xr
 
-from patchstudy.analysis.history import Saved
-from patchstudy.analysis.runs import sha256
+from patchstudy.analysis.runs.history import Saved
+from patchstudy.analysis.runs.run import sha256
 from patchstudy.traces.job.queries import Job
 from patchstudy.traces.job.scores import Score, Summary
 from patchstudy.traces.job.sites import Site

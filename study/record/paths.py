@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from patchstudy.analysis import links
+from patchstudy.analysis.runs import links
 
 
 def hint(target: Path, base: Path) -> str:

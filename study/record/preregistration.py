@@ -6,13 +6,15 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from patchstudy.analysis import Run, hypotheses, provenance, stamps
-from patchstudy.analysis.answer import question
-from patchstudy.analysis.history import Registered
-from patchstudy.analysis.markup import markdown
-from patchstudy.analysis.phrases import listed
-from patchstudy.analysis.runs import PREREGISTRATION, sha256
-from patchstudy.analysis.sections import Bullets, Heading, Part, Table
+from patchstudy.analysis import Run, stamps
+from patchstudy.analysis.reports import provenance
+from patchstudy.analysis.reports.answer import question
+from patchstudy.analysis.runs.history import Registered
+from patchstudy.analysis.runs.run import PREREGISTRATION, sha256
+from patchstudy.analysis.stats import hypotheses
+from patchstudy.analysis.wording.markup import markdown
+from patchstudy.analysis.wording.parts import Bullets, Heading, Part, Table
+from patchstudy.analysis.wording.phrases import listed
 
 from ..errors import Refusal
 from ..inputs.split import SIDES
@@ -114,7 +116,7 @@ def _seen(run: Opened[D]) -> Iterator[Part]:
 
 
 def _power(run: Opened[D]) -> Iterator[Part]:
-    from patchstudy.analysis.power import detectable
+    from patchstudy.analysis.stats.power import detectable
 
     assert run.kind.gated
     gated, stated = run.kind.gated, run.design.study.stated

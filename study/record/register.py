@@ -7,8 +7,8 @@ import secrets
 from pathlib import Path
 from typing import Any
 
-from patchstudy.analysis.registration import FrozenModel, Registration
-from patchstudy.analysis.runs import sha256
+from patchstudy.analysis.runs.registration import FrozenModel, Registration
+from patchstudy.analysis.runs.run import sha256
 from patchstudy.analysis.stamps import ANOTHER_STUDY, DRY_RUN
 
 from ..inputs.files import TextFile

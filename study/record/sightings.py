@@ -9,9 +9,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from patchstudy.analysis import ResultError, links
-from patchstudy.analysis.history import Attempt, Observed
-from patchstudy.analysis.registration import Registration
+from patchstudy.analysis import ResultError
+from patchstudy.analysis.runs import links
+from patchstudy.analysis.runs.history import Attempt, Observed
+from patchstudy.analysis.runs.registration import Registration
 
 from ..errors import Refusal
 from ..inputs.settings import Settings

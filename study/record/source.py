@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from patchstudy import analysis, traces
-from patchstudy.analysis.runs import sha256
+from patchstudy.analysis.runs.run import sha256
 
 from . import storage
 

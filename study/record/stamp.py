@@ -11,8 +11,8 @@ import xarray as xr
 
 from patchstudy.analysis import columns, stamps
 from patchstudy.analysis.cells import CHECKS
-from patchstudy.analysis.history import Attempt, Disclosed, now
-from patchstudy.analysis.registration import RESULT_FORMAT_VERSION
+from patchstudy.analysis.runs.history import Attempt, Disclosed, now
+from patchstudy.analysis.runs.registration import RESULT_FORMAT_VERSION
 
 from ..measure.scorer import Scorer
 from .attempt import LIBRARIES

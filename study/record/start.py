@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic
 
-from patchstudy.analysis.history import Published
-from patchstudy.analysis.links import LATEST, LATEST_GATE, RUNS
-from patchstudy.analysis.registration import Registration
-from patchstudy.analysis.sections import Notice
+from patchstudy.analysis.runs.history import Published
+from patchstudy.analysis.runs.links import LATEST, LATEST_GATE, RUNS
+from patchstudy.analysis.runs.registration import Registration
+from patchstudy.analysis.wording.parts import Notice
 from patchstudy.traces.errors import EngineError
 
 from .. import progress

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from patchstudy.analysis.sections import Part
+from patchstudy.analysis.wording.parts import Part
 
 from ..errors import Refusal
 from ..inputs.files import MAX_LARGE_BYTES, TextFile

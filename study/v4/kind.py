@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import xarray as xr
 
 from patchstudy.analysis.cells import disagreements
-from patchstudy.analysis.sections import Heading, Notice, Part
 from patchstudy.analysis.v4.gate import bias_warnings, one_sided
 from patchstudy.analysis.v4.protocol import KINDS
+from patchstudy.analysis.wording.parts import Heading, Notice, Part
 
 from ..errors import Refusal
 from ..inputs.tokens import Encoder

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 import pandas as pd
 
 from patchstudy.analysis.cells import required
-from patchstudy.analysis.sections import Heading, Part, Table, Verbatim
+from patchstudy.analysis.wording.parts import Heading, Part, Table, Verbatim
 
 from .design import Design
 

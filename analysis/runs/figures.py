@@ -6,11 +6,11 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from . import stamps
-from .canvas import Canvas, Size, Where, style
-from .cells import ResultError
-from .comparison import by_run, estimates
-from .fonts import labels, plain
+from .. import stamps
+from ..cells import ResultError
+from ..plots.canvas import Canvas, Size, Where, style
+from ..plots.fonts import labels, plain
+from ..reports.comparison import by_run, estimates
 
 
 def runs_forest(combined: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:

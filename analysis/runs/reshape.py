@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from .cells import ResultError
-from .columns import prefixed, unprefixed
-from .runs import Run
+from ..cells import ResultError
+from ..columns import prefixed, unprefixed
+from .run import Run
 
 
 def tidy(dataset: xr.Dataset, *names: str) -> pd.DataFrame:

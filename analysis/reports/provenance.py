@@ -7,11 +7,11 @@ from typing import Any
 
 import pandas as pd
 
-from . import stamps
-from .history import Disclosed
-from .registration import Registration
-from .runs import PREREGISTRATION, Run
-from .sections import Bullets, Heading, Part, Table
+from .. import stamps
+from ..runs.history import Disclosed
+from ..runs.registration import Registration
+from ..runs.run import PREREGISTRATION, Run
+from ..wording.parts import Bullets, Heading, Part, Table
 
 
 def _within(settings: dict[str, Any], table: str) -> dict[str, Any]:

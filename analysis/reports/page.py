@@ -11,12 +11,13 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup, escape
 
-from . import provenance, stamps
+from .. import stamps
+from ..results import describe
+from ..runs.run import Run
+from ..wording.markup import COMMAND
+from ..wording.parts import TWO_COLUMNS, Heading, Notice, Part, Plot
+from . import provenance
 from .answer import Answer, answer, main_first
-from .markup import COMMAND
-from .results import describe
-from .runs import Run
-from .sections import TWO_COLUMNS, Heading, Notice, Part, Plot
 
 _MAIN_WIDTH = 4.2  # inches, at which a figure's text is still legible on a phone
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import optimize, stats
 
-from .cells import ResultError, required
+from ..cells import ResultError, required
 from .intervals import studentised_interval, t_critical, t_interval
 
 MOST_FAMILIES = 100_000

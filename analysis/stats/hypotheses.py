@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from .cells import disagreements, labelled
+from ..cells import disagreements, labelled
+from ..wording.parts import Part, Table, frame
+from ..wording.phrases import listed, weights_in_words
 from .intervals import STUDENTISED, WIDER_END, studentised_interval, t_interval
-from .phrases import listed, weights_in_words
-from .sections import Part, Table, frame
 
 ALPHA = 0.05  # the chance of any wrong verdict in a study
 SUPPORTED, CONTRADICTED, EQUIVALENT, INCONCLUSIVE = "supported", "contradicted", "equivalent to zero", "inconclusive"

@@ -8,7 +8,7 @@ import textwrap
 import unicodedata
 from collections.abc import Iterable
 
-from .sections import Bullets, Heading, Methods, Notice, Part, Table, Verbatim
+from .parts import Bullets, Heading, Methods, Notice, Part, Table, Verbatim
 
 # Our own messages, stored ones too, put backticks around a command. Any others are the user's.
 COMMAND = re.compile(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import xarray as xr
 
-from .cells import ResultError, complete, labelled
+from ..cells import ResultError, complete, labelled
 
 MOST_EXACT = 16  # families up to which every pattern of signs is enumerated
 _MOST_DRAWS = 2_000_000

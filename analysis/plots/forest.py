@@ -10,10 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from . import hypotheses
+from ..stats import hypotheses
+from ..wording.phrases import weights_in_words
 from .canvas import Canvas, Size, Where, allow_for_outliers, dots, style
 from .fonts import labels, plain
-from .phrases import weights_in_words
 
 _LINE = 0.14  # inches, for one estimate
 _HYPOTHESIS_LINES = 2.2  # for its label and its interval

@@ -10,13 +10,13 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
+from ..address.verdicts import with_t1_relabelled
+from ..cells import ResultError
+from ..stamps import evidence
+from ..surprisal import upgrade
 from . import links
-from .address.verdicts import with_t1_relabelled
-from .cells import ResultError
 from .history import Ended, Frozen, History, Published, Registered, Started
 from .registration import FORMAT_VERSION, Registration
-from .stamps import evidence
-from .surprisal import upgrade
 
 RECORD, HISTORY, PREREGISTRATION = "record.json", "history.jsonl", "preregistration.md"
 _UPGRADES = {"address": with_t1_relabelled, "surprisal": upgrade.whole}  # by the type of result

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 import xarray as xr
 
-from . import stamps
-from .registration import Registration
-from .results import result_type
-from .runs import Run
-from .sections import Finding, Notice
+from .. import stamps
+from ..results import result_type
+from ..runs.registration import Registration
+from ..runs.run import Run
+from ..wording.parts import Finding, Notice
 
 _PROTOCOLS = {
     "V4": "Does a garden-path comma, patched in at the first participant, move answers by first mention, by subject "

@@ -8,15 +8,16 @@ from dataclasses import dataclass
 import pandas as pd
 import xarray as xr
 
-from . import provenance, stamps
+from .. import stamps
+from ..pairs.effects import OVERALL
+from ..runs.history import Observed
+from ..runs.reshape import along_runs, names_of
+from ..runs.run import Run
+from ..surprisal.layout import without_grid
+from ..wording.parts import Finding, Heading, Notice, Part, Plot, Table
+from ..wording.phrases import PEAK, amount, listed
+from . import provenance
 from .answer import Answer, answer, question
-from .history import Observed
-from .pairs.effects import OVERALL
-from .phrases import PEAK, amount, listed
-from .reshape import along_runs, names_of
-from .runs import Run
-from .sections import Finding, Heading, Notice, Part, Plot, Table
-from .surprisal.layout import without_grid
 
 _EFFECT = ["effect_mean", "effect_low", "effect_high"]
 _MOST_DRAWN = 6

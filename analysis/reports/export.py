@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 import xarray as xr
 
-from . import columns, provenance, stamps
+from .. import columns, stamps
+from ..results import describe, result_type
+from ..runs.run import Run
+from ..wording.markup import latex, markdown
+from ..wording.parts import Heading, Methods, Notice, Part, Plot, Table, frame
+from . import provenance
 from .answer import Answer, answer, main_first
-from .markup import latex, markdown
-from .results import describe, result_type
-from .runs import Run
-from .sections import Heading, Methods, Notice, Part, Plot, Table, frame
 
 _PAGE_HEIGHT = 9  # inches
 

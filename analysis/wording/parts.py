@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from . import stamps
-from .cells import CHECKS
+from .. import stamps
+from ..cells import CHECKS
 
 ONE_COLUMN, TWO_COLUMNS = 3.25, 6.75  # a figure's width in a paper, in inches
 
@@ -81,7 +81,7 @@ class Plot:
     dataset: xr.Dataset
 
     def draw(self, width: float = TWO_COLUMNS) -> Any:
-        from . import figures
+        from .. import figures
 
         return getattr(figures, self.name)(self.dataset, size=width)
 

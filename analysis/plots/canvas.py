@@ -13,12 +13,13 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
 
-from . import fonts, foregone, stamps
-from .cells import ResultError
+from .. import foregone, stamps
+from ..cells import ResultError
+from ..wording.markup import without_ticks
+from ..wording.parts import TWO_COLUMNS, what_is_patched
+from ..wording.phrases import with_weights
+from . import fonts
 from .fonts import labels, plain
-from .markup import without_ticks
-from .phrases import with_weights
-from .sections import TWO_COLUMNS, what_is_patched
 
 # Okabe and Ito's colour-blind-safe palette. Series also differ in marker or line style.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]

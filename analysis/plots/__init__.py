@@ -1,0 +1,1 @@
+"""What figures share, with the forest plot and the heat map."""

@@ -1,0 +1,1 @@
+"""The page, the export and the comparison."""

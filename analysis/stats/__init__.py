@@ -1,0 +1,1 @@
+"""Intervals, hypotheses and power."""

@@ -1,0 +1,1 @@
+"""A result as sentences and tables, and those as Markdown or LaTeX."""
