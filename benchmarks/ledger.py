@@ -7,7 +7,7 @@ import tempfile
 import time
 from contextlib import closing
 
-from patchstudy.study.record import ledger
+from patchstudy.study.record.evidence import ledger
 
 LOOKS, KEYS = 100_000, 48  # each look has so many keys, and shares them with nine others
 

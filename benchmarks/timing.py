@@ -17,10 +17,10 @@ import torch
 from patchstudy.study.measure.models import Model
 from patchstudy.study.measure.options import Options
 from patchstudy.study.measure.scorer import Scorer
-from patchstudy.study.record.folder import freeze
+from patchstudy.study.record.folder.parts import Parts
+from patchstudy.study.record.folder.run_folder import freeze
 from patchstudy.study.record.kind import Kind
-from patchstudy.study.record.parts import Parts
-from patchstudy.study.record.register import register
+from patchstudy.study.record.stages.register import register
 from patchstudy.traces.engine import Engine
 
 TREE = "tree, checks included"

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from .errors import Refusal
 
 if TYPE_CHECKING:
-    from .api import (
+    from .api.commands import (
         amend,
         audit,
         check,
@@ -56,7 +56,7 @@ def __getattr__(name: str) -> Any:
     """The functions load on first use, so that `patchstudy --help` waits for no library."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(".api", __name__), name)
+    return getattr(importlib.import_module(".api.commands", __name__), name)
 
 
 def __dir__() -> list[str]:

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from patchstudy import study
-from patchstudy.study.record import source
+from patchstudy.study.record.folder import source
 from patchstudy.traces.engine import Engine
 from support import (
     edit,

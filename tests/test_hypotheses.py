@@ -10,7 +10,7 @@ from scipy import stats
 from patchstudy import study
 from patchstudy.analysis.stats import hypotheses, power
 from patchstudy.study.pairs.kind import PAIRS
-from patchstudy.study.record.folder import RunFolder
+from patchstudy.study.record.folder.run_folder import RunFolder
 from support import HYPOTHESES, MINIMAL_PAIRS, Page, append, edit, load, ok, pairs_study, refused
 
 

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 from patchstudy import study
-from patchstudy.study.record import ledger
+from patchstudy.study.record.evidence import ledger
 from support import invoke, load, ok, refused, stored_runs, write
 
 NOUNS = ["guard", "pilot", "poet", "dean", "boxer", "baker", "farmer", "sailor"]

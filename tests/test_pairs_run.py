@@ -8,7 +8,7 @@ import pytest
 
 from patchstudy import analysis, study
 from patchstudy.analysis.results import result_type
-from patchstudy.study.record.parts import Parts
+from patchstudy.study.record.folder.parts import Parts
 from support import (
     HYPOTHESES,
     MINIMAL_PAIRS,

@@ -14,9 +14,9 @@ import tiny
 from patchstudy import study
 from patchstudy.study.inputs.files import TextFile
 from patchstudy.study.inputs.text import Cell, Rule
-from patchstudy.study.pairs import marks
 from patchstudy.study.pairs.design import BUILT_IN
 from patchstudy.study.pairs.kind import PAIRS
+from patchstudy.study.pairs.table import marks
 from support import MINIMAL_PAIRS, ok, refused, write
 
 HEADER = "family,base,source,base_answer,source_answer\n"

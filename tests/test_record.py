@@ -15,7 +15,7 @@ import xarray as xr
 
 import tiny
 from patchstudy import analysis
-from patchstudy.study.record import source
+from patchstudy.study.record.folder import source
 from support import (
     REHEARSAL,
     V4,

@@ -8,7 +8,7 @@ import pytest
 
 from patchstudy import analysis, study
 from patchstudy.study.measure import loading
-from patchstudy.study.record.folder import RunFolder
+from patchstudy.study.record.folder.run_folder import RunFolder
 from patchstudy.traces import devices
 from support import Page, append, edit, events, fail_on_call, load, ok, pairs_study, refused, small_study, throw
 

@@ -12,7 +12,8 @@ import pytest
 import xarray as xr
 
 from patchstudy.study.errors import TimeLimit
-from patchstudy.study.record import limit, storage
+from patchstudy.study.record.folder import storage
+from patchstudy.study.record.stages import limit
 from patchstudy.traces.engine import Engine
 from support import (
     edit,

@@ -13,8 +13,9 @@ import xarray as xr
 from patchstudy import analysis, study
 from patchstudy.analysis import figures
 from patchstudy.analysis.stats import hypotheses
-from patchstudy.study import api, cli
-from patchstudy.study.record import source
+from patchstudy.study import cli
+from patchstudy.study.api import commands as api
+from patchstudy.study.record.folder import source
 from support import (
     PAIRS,
     ROOT,

@@ -9,7 +9,7 @@ import xarray as xr
 from patchstudy import analysis, study
 from patchstudy.analysis import figures, subspaces
 from patchstudy.study.measure import folds
-from patchstudy.study.record.parts import Parts
+from patchstudy.study.record.folder.parts import Parts
 from patchstudy.traces import kernel
 from patchstudy.traces.gradients import das
 from support import MINIMAL_PAIRS, Page, append, events, fail_on_call, load, ok, pairs_study, refused, rows, throw

@@ -16,7 +16,7 @@ import reference
 import tiny
 from patchstudy import analysis, study
 from patchstudy.analysis import figures
-from patchstudy.study.record.parts import Parts
+from patchstudy.study.record.folder.parts import Parts
 from support import PAIRS, ROOT, Page, fail_on_call, load, ok, outside, refused, stored_runs, throw, write
 
 GPT2 = "openai-community/gpt2"

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from patchstudy import analysis
-from patchstudy.study.record import storage
+from patchstudy.study.record.folder import storage
 from support import PAIRS, REHEARSAL, edit, events, load, ok, refused, set_site, small_study, stored_runs, write
 
 

@@ -123,7 +123,7 @@ def calls(function: str) -> Callable[[Callable[..., None]], Callable[..., None]]
 def _call(function: str, flags: dict[str, Any], chain: Chain) -> None:
     from patchstudy.analysis import Run
 
-    from .. import api
+    from ..api import commands as api
     from . import terminal
 
     arguments = {name: value.value if isinstance(value, StrEnum) else value for name, value in flags.items()}

@@ -15,9 +15,9 @@ from patchstudy.analysis.results import describe
 from patchstudy.analysis.runs.run import PREREGISTRATION
 from patchstudy.analysis.wording import parts as sections
 
-from ..calls import Findings
+from ..api.calls import Findings
 from ..progress import inert
-from ..record.paths import quoted, relative
+from ..record.folder.paths import quoted, relative
 
 
 def show(parts: Iterable[sections.Part]) -> None:

@@ -17,7 +17,7 @@ from ..measure.cells import Grid
 from ..measure.scorer import Scorer
 from .design import Design
 from .prompts import Item, Tokens, disclosures
-from .table import Pair
+from .table.rows import Pair
 
 
 def grid(items: list[Item], **axes: Iterable[Any]) -> Grid:

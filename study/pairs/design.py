@@ -22,9 +22,9 @@ from ..inputs.settings import Confirmable, Section
 from ..inputs.subspace import Flags, Subspace, overridden
 from ..inputs.text import Rule
 from ..measure.sites import NamedSite, in_order
-from .marks import END
-from .table import MAX_CONSTRUCTIONS, Pair, read_pairs
-from .units import contrast_key, prompts_key, sides_of, units_of
+from .table.marks import END
+from .table.rows import MAX_CONSTRUCTIONS, Pair, read_pairs
+from .table.units import contrast_key, prompts_key, sides_of, units_of
 
 SHIPPED = Path(__file__).parent
 BUILT_IN = {name: SHIPPED / name for name in ("agreement", "ioi")}

@@ -24,14 +24,15 @@ from ..inputs.tables import column_name
 from ..inputs.tokens import pieces
 from ..measure import sites
 from ..measure.fitting import Groups, attributes
-from ..record import fits
 from ..record.kind import Gated, Kind, Stage
-from . import causalgym, datasets, deviations, foregone, measure, prompts, subspace, today
-from .answers import IS_A_LIST
+from ..record.stages import fits
+from . import datasets, deviations, foregone, measure, prompts, subspace, today
 from .design import SHIPPED, TABLE, Design, regions_of
 from .plan import plan
-from .table import COLUMNS, Pair
-from .units import sentence_keys
+from .table import causalgym
+from .table.answers import IS_A_LIST
+from .table.rows import COLUMNS, Pair
+from .table.units import sentence_keys
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint

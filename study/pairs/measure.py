@@ -21,9 +21,9 @@ from ..measure.scorer import Scorer
 from . import foregone, prompts, queries, subspace
 from .datasets import framed, grid, site_tokens, with_effects
 from .design import Design
-from .marks import END
 from .prompts import Item
 from .queries import PATCHED_TOKENS, Patches, in_jobs, reach_of, stem_of
+from .table.marks import END
 
 
 def development(design: Design, scorer: Scorer) -> xr.Dataset:

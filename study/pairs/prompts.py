@@ -15,8 +15,8 @@ from ..inputs.text import MARKER, Rule
 from ..inputs.tokens import Encoder, Misaligned, SpansTheJoin
 from ..measure.sites import NamedSite
 from .design import Design
-from .marks import CHANGED, END, Marked
-from .table import Pair
+from .table.marks import CHANGED, END, Marked
+from .table.rows import Pair
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint

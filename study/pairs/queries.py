@@ -19,7 +19,7 @@ from ..measure.fitted import Fitted
 from ..measure.sites import NamedSite
 from .design import Design
 from .prompts import Item, Tokens
-from .table import Pair
+from .table.rows import Pair
 
 # In one job. More tokens make larger products, which are faster, but attention over the trunk grows as their square.
 PROMPT_TOKENS, PATCHED_TOKENS = 256, 384

@@ -16,7 +16,7 @@ from . import prompts
 from .design import Design
 from .prompts import Item
 from .queries import labels_of
-from .table import Pair
+from .table.rows import Pair
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint

@@ -19,9 +19,9 @@ from ..inputs.tokens import Encoder
 from ..measure import folds, sites
 from ..measure.cells import Cells
 from ..measure.fitting import Fitting, Groups, Oriented
-from ..record import fits
+from ..record.folder.source import digest
 from ..record.kind import Gated, Kind, Stage
-from ..record.source import digest
+from ..record.stages import fits
 from . import measure, prompts
 from .design import Design, Family
 from .plan import plan

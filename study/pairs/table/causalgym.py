@@ -1,0 +1,76 @@
+"""CausalGym's published files (Arora, Jurafsky and Potts 2024), as a table of pairs."""
+
+from __future__ import annotations
+
+import csv
+import io
+from pathlib import Path
+
+import pydantic
+
+from patchstudy.study.errors import Refusal
+from patchstudy.study.inputs.files import MAX_LARGE_BYTES, TextFile
+
+from .rows import COLUMNS
+
+_FILES = {"train": "train", "dev": "development", "test": "confirmation"}
+
+
+class _Example(pydantic.BaseModel):
+    base: list[str]
+    src: list[str]
+    base_type: str
+    src_type: str
+    base_label: str
+    src_label: str
+    task: str
+
+
+class Table(TextFile):
+    """A table of pairs that was made from CausalGym's files."""
+
+
+def read(folder: Path) -> Table:
+    """The rows of train, dev and test, in that order. A pair and its reversal are a family, named after the first."""
+    if not (folder / "dev.json").exists():
+        raise Refusal(
+            f"{folder} is a folder without CausalGym's dev.json. Give --pairs a table, or a folder of train.json, "
+            "dev.json and test.json. A study's folder goes after --study."
+        )
+    table = io.StringIO()
+    writer = csv.writer(table, lineterminator="\n")
+    writer.writerow([*COLUMNS, "construction", "split", "base_type", "source_type"])
+    for name, split in _FILES.items():
+        families: dict[tuple[str, ...], str] = {}
+        path = folder / f"{name}.json"
+        for number, each in enumerate(_examples(path) if path.exists() else []):
+            content = each.task, *sorted(map("".join, (each.base, each.src)))
+            family = families.setdefault(content, f"{each.task}/{name}/{number}")
+            prompts = _marked(each.base, each.src), _marked(each.src, each.base)
+            labels = each.base_label, each.src_label
+            writer.writerow([family, *prompts, *labels, each.task, split, each.base_type, each.src_type])
+    if len(data := table.getvalue().encode()) > MAX_LARGE_BYTES:
+        raise Refusal(f"{folder} is over the limit of {MAX_LARGE_BYTES // 10**6} MB. Keep fewer tasks in its files.")
+    return Table(folder, data)
+
+
+def _examples(path: Path) -> list[_Example]:
+    try:
+        examples = pydantic.TypeAdapter(list[_Example]).validate_json(TextFile.read(path, MAX_LARGE_BYTES).verbatim)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        where = "".join(f"[{part!r}]" for part in first["loc"])
+        raise Refusal(f"{path} is not a list of CausalGym's examples: {where} {first['msg']}.") from None
+    for number, each in enumerate(examples):
+        if len(each.base) != len(each.src):
+            raise Refusal(f"{path}: in example {number}, base and src have different numbers of spans.")
+    return examples
+
+
+def _marked(spans: list[str], others: list[str]) -> str:
+    """A span that is empty in either prompt has no last token to exchange, so it is no region."""
+    text = ""
+    for index, (span, other) in enumerate(zip(spans, others, strict=True)):
+        literal = span.replace("{", "{{").replace("}", "}}")
+        text += f"{{span{index}:{literal}}}" if span.strip() and other.strip() else literal
+    return text

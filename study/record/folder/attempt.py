@@ -1,0 +1,58 @@
+"""One attempt at a stage, as the history tells it: how it started, and how it ended."""
+
+from __future__ import annotations
+
+import os
+import platform
+import resource
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from typing import Any
+
+from patchstudy.analysis.runs.history import Ended, Started
+from patchstudy.study.errors import Refusal, TimeLimit, is_disk_full
+from patchstudy.study.measure.options import Options
+from patchstudy.traces.errors import EngineError
+
+from .run_folder import RunFolder
+
+LIBRARIES = ("patchstudy", "nnsight", "torch", "transformers", "numpy", "xarray", "scipy", "scikit-learn")
+
+
+@contextmanager
+def attempt(
+    folder: RunFolder, stage: str, model: str, request: dict[str, Any] | None, options: Options
+) -> Iterator[dict[str, Any]]:
+    """Records the outcome, whatever that is, with the hardware that the caller adds to the given dict."""
+    machine = {"system": platform.system(), "processor": platform.machine(), "cores": os.cpu_count()}
+    versions = {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES}
+    folder.append(
+        Started(stage=stage, model=model, request=request, options=options.settings, versions=versions, machine=machine)
+    )
+    started, outcome = time.monotonic(), "finished"
+    hardware: dict[str, Any] = {}
+    try:
+        yield hardware
+    except BaseException as error:
+        outcome = _outcome(error)
+        raise
+    finally:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        seconds = round(time.monotonic() - started, 2)
+        with suppress(OSError):  # on a full disk, the next attempt records that this one did not end
+            folder.append(Ended(stage=stage, outcome=outcome, seconds=seconds, peak_bytes=peak, **hardware))
+
+
+def _outcome(error: BaseException) -> str:
+    """Other libraries' messages are left out, since they may hold a host or a key."""
+    if isinstance(error, EngineError):
+        return error.outcome
+    if isinstance(error, Refusal):
+        return "refused: " + str(error).split(". ")[0]
+    if is_disk_full(error):
+        return "disk full"
+    names = {KeyboardInterrupt: "interrupted", TimeLimit: "time limit", MemoryError: "out of memory"}
+    return names.get(type(error), f"error: {type(error).__name__}")

@@ -1,0 +1,99 @@
+"""How the user's files and models differ from what a run has frozen."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from patchstudy.study import progress
+from patchstudy.study.errors import Refusal
+from patchstudy.study.inputs import format2
+from patchstudy.study.inputs.files import TextFile
+from patchstudy.study.inputs.settings import differences
+from patchstudy.study.measure.models import REHEARSAL, LoadedModel, Model
+from patchstudy.traces.models.source import folder_has
+
+from ..kind import LINEAGE, STUDY_FILE, D, Design, Kind, study_file
+from . import paths
+from .run_folder import RunFolder
+
+
+def between(old: Design, new: Design) -> tuple[list[str], list[str]]:
+    """The settings that differ, and the names of the materials that do."""
+    settings = differences(old.study.flat(), new.study.flat())
+    return settings, [name for name, content in old.materials.items() if new.materials[name] != content]
+
+
+def in_files(kind: Kind[D], folder: RunFolder, study: Path | None, given: dict[str, Path]) -> list[str]:
+    design, problems = folder.design(kind), []
+    for name, current in _current_files(kind, folder, study, given).items():
+        files = folder.frozen | {name: _read_alike(kind, name, current, folder.frozen[name])}
+        try:
+            settings, materials = between(design, kind.parse(files, folder.registration.choices))
+        except Refusal:
+            settings, materials = [], [name]
+        problems += [f"the study, {current}: {change}" for change in settings]
+        if materials and not settings:
+            problems.append(f"the {Path(name).stem}: {current} differs from {folder.path / 'frozen' / name}")
+    return problems
+
+
+def _read_alike(kind: Kind[D], name: str, path: Path, frozen: TextFile) -> TextFile:
+    """The user's file, by the rules that read its frozen copy."""
+    file = kind.file(name, path)
+    if frozen.format_version < 3 and path.suffix.lower() == ".xlsx":
+        return format2.workbook(path)
+    return replace(file, format_version=frozen.format_version)
+
+
+def _current_files(kind: Kind[D], folder: RunFolder, study: Path | None, given: dict[str, Path]) -> dict[str, Path]:
+    origins, found = folder.registration.origins, {}
+    if study:
+        found[STUDY_FILE] = file = study_file(study)
+        for name in kind.materials:
+            # Materials that came by a flag of their own stand in for the study folder's.
+            came_apart = name in origins and Path(origins[name]) != Path(origins.get(STUDY_FILE, "/")).parent / name
+            if (file.parent / name).is_file() and not came_apart:
+                found[name] = file.parent / name
+    found |= given
+    for name in origins.keys() - found.keys() - {LINEAGE}:
+        if place := paths.locate(origins[name], folder.path, Path.exists):
+            found[name] = place
+        else:
+            progress.note(f"Your {name} is no longer where it was, so it was not compared with the frozen copy")
+    return dict(sorted(found.items()))
+
+
+def in_models(ladder: list[Model], given: Sequence[str | LoadedModel]) -> tuple[list[Model], list[str]]:
+    """The ladder where it now lies, and a problem if the given models are not the frozen ones."""
+    if not given:
+        return ladder, []
+    found = [*filter(None, map(_as_given, ladder, given))]
+    if len(found) == len(ladder) == len(given):
+        return found, []
+    frozen = ", ".join(f"{model.name} ({model.source.revision:.19})" for model in ladder)
+    return ladder, [f"the model: {frozen} was frozen, which is not what {', '.join(map(str, given))} is now"]
+
+
+def _as_given(model: Model, given: str | LoadedModel) -> Model | None:
+    """A hub model is known by its name, and keeps its frozen commit. Any other is known by content, and may move."""
+    source = model.source
+    if isinstance(given, LoadedModel):
+        return Model(model.name, given.model.source) if given.model.source.revision == source.revision else None
+    if source.is_folder:
+        place = REHEARSAL if given == "rehearsal" else Path(given).expanduser().resolve()
+        return Model(model.name, replace(source, location=str(place))) if folder_has(place, source.revision) else None
+    names = (source.location, *(f"{source.location}@{each}" for each in (source.revision, source.requested)))
+    return model if given in names else None
+
+
+def require_same_files(model: Model, run: Path) -> None:
+    place = Path(model.source.location)
+    if model.source.is_folder and not place.is_dir():
+        raise Refusal(f"The model {model.name} is no longer at {place}. Give its new folder with --model.")
+    if model.source.is_folder and not folder_has(place, model.source.revision):
+        raise Refusal(
+            f"The model {model.name} has changed since {run} was frozen: its files' hash is no longer "
+            f"{model.source.revision:.19}. Restore them, or start a new run."
+        )

@@ -1,0 +1,132 @@
+"""Check a run from its folder alone: no model, no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from patchstudy.analysis import ResultError, subspaces
+from patchstudy.analysis.cells import CHECKS
+from patchstudy.analysis.results import result_type
+from patchstudy.analysis.runs.history import Published, Registered, Started
+from patchstudy.analysis.runs.run import PREREGISTRATION
+from patchstudy.analysis.stats import hypotheses
+from patchstudy.study.errors import Refusal, refuse_any
+
+from ..folder import source
+from ..folder.run_folder import RunFolder
+from ..kind import D, Kind
+
+
+def audit(kind: Kind[D], folder: RunFolder) -> list[str]:
+    """A line for each check. Refuses if any fails."""
+    checks: dict[str, Callable[[], list[str]]] = {
+        "the record, frozen files, results and history match their hashes": partial(folder.problems, kind),
+        "the source snapshots match their hashes": partial(_sources, folder),
+    }
+    for name in folder.results:
+        checks[f"{name}.nc follows from its raw scores, within its tolerances"] = partial(_result, folder, name)
+    if kind.audit:
+        checks["the results' cells and settings are the frozen study's"] = partial(_design, kind, folder)
+    if "confirmation" in folder.results:
+        checks["any verdicts follow from the frozen hypotheses and the scores"] = partial(_verdicts, kind, folder)
+    if any(name.startswith("subspace") for name in folder.results):
+        claim = "each subspace was hashed before it was used, and no family was both fitted and scored"
+        checks[claim] = partial(_subspaces, kind, folder)
+    if folder.events.of(Registered) or (folder.path / PREREGISTRATION).exists():
+        checks[f"{PREREGISTRATION} came before any inference, and the results name it"] = partial(_registered, folder)
+    if kind.gated:
+        checks["the gate came before any confirmation inference"] = partial(_order, folder)
+    lines, problems = [], []
+    for claim, check in checks.items():
+        try:
+            found = check()
+        except (ResultError, Refusal) as error:
+            found = [str(error)]
+        except (KeyError, ValueError, IndexError) as error:
+            found = [f"cannot check that {claim}: something is missing or misshapen ({error})"]
+        lines.append(f"{'FAILED' if found else 'ok    '} {claim}")
+        problems += found
+    refuse_any(f"The audit of {folder.path} failed:", problems, lines)
+    return [*lines, f"The audit passed ({folder.state})."]
+
+
+def _sources(folder: RunFolder) -> list[str]:
+    return [problem for each in folder.sources for problem in source.snapshot_problems(folder.path, each)]
+
+
+def _result(folder: RunFolder, name: str) -> list[str]:
+    dataset = folder[name]
+    try:
+        problems = result_type(dataset).verify(dataset)
+    except ResultError as error:
+        problems = [str(error)]
+    attrs = dataset.attrs
+    for check, key in CHECKS.items():
+        if key in attrs and attrs.get(f"{key}_float64", attrs[key]) > attrs[f"tolerance_{check}"]:
+            problems.append(f"{key} is past its tolerance")
+    # A mean direction's fit reads only states.
+    across = "state_difference" if attrs.get("result") == "subspace" else "engine_difference"
+    if attrs["engine"] == "tree" and not attrs[across] >= 0:
+        problems.append("the tree engine was not cross-checked")
+    return [f"{name}.nc: {problem}" for problem in problems]
+
+
+def _design(kind: Kind[D], folder: RunFolder) -> list[str]:
+    assert kind.audit
+    design = folder.design(kind)
+    return [f"{name}.nc: {problem}" for name in folder.results for problem in kind.audit(design, name, folder[name])]
+
+
+def _verdicts(kind: Kind[D], folder: RunFolder) -> list[str]:
+    problems = hypotheses.problems(folder["confirmation"], folder.design(kind).study.stated)
+    return [f"confirmation.nc: {problem}" for problem in problems]
+
+
+def _subspaces(kind: Kind[D], folder: RunFolder) -> list[str]:
+    assert kind.gated
+    problems, published, unseen = [], {}, kind.gated.families(folder.design(kind), "confirmation")
+    for each in folder.events.attempts():
+        request = each.started.request or {}
+        if each.published:
+            published[each.stage] = each.published.sha256
+        if each.stage.startswith("subspace") and any(
+            {*event.families} & {*unseen} for event in each.saved if event.families
+        ):
+            problems.append(f"{each.stage} used a confirmation family")
+        if not (fit := request.get("subspace_result")):
+            continue
+        if published.get(fit) != request["subspace_sha256"]:
+            problems.append(f"{each.stage} started before {fit}.nc had the hash that it names")
+        if each.published:
+            if folder[each.stage].attrs.get("subspace_sha256") != request["subspace_sha256"]:
+                problems.append(f"{each.stage}.nc does not name the subspace that was frozen for it")
+            problems += [f"{each.stage}.nc: {line}" for line in subspaces.leaks(folder[fit], folder[each.stage])]
+    return problems
+
+
+def _registered(folder: RunFolder) -> list[str]:
+    if not folder.preregistration:
+        return [f"{PREREGISTRATION} is not in the history, so nothing ties it to this run"]
+    first = next(event for event in folder.events if isinstance(event, Registered | Started))
+    problems = [f"inference started before {PREREGISTRATION} was written"] * isinstance(first, Started)
+    return problems + [
+        f"{name}.nc does not name this {PREREGISTRATION}"
+        for name in folder.results
+        if folder[name].attrs.get("preregistration") != folder.preregistration.sha256
+    ]
+
+
+def _order(folder: RunFolder) -> list[str]:
+    problems, passer = [], None
+    for event in folder.events:
+        if isinstance(event, Published) and event.passed:
+            passer = event.model
+        elif isinstance(event, Started) and event.stage == "confirmation" and event.model != passer:
+            problems.append(f"confirmation inference on {event.model} started before that model had passed the gate")
+    for gate in (gates := folder.events.of(Published, "development")):
+        if bool(folder["development"]["passed"].sel(model=gate.model)) != gate.passed:
+            problems.append(f"the history's gate outcome for {gate.model} is not what its scores give")
+    if "development" in folder.results and folder["development"].sizes["model"] > len(gates):
+        problems.append("development.nc has a model whose gate is not in the history: run `dev-gate` again")
+    return problems

@@ -1,0 +1,117 @@
+"""The provenance that every result carries as attributes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from importlib.metadata import version
+
+import numpy as np
+import xarray as xr
+
+from patchstudy.analysis import columns, stamps
+from patchstudy.analysis.cells import CHECKS
+from patchstudy.analysis.runs.history import Attempt, Disclosed, now
+from patchstudy.analysis.runs.registration import RESULT_FORMAT_VERSION
+from patchstudy.study.measure.scorer import Scorer
+
+from ..folder.attempt import LIBRARIES
+from ..folder.run_folder import RunFolder
+
+
+def stamp(
+    dataset: xr.Dataset, folder: RunFolder, stage: str, scorer: Scorer, evidence: str, deviations: Sequence[str]
+) -> xr.Dataset:
+    """Whatever departed from the protocol in scoring this model, here or in the gate before, is listed."""
+    attempts = _attempts(folder, stage, scorer.model.name)
+    observed = [each.observed for each in attempts if each.observed and (each.saved or each is attempts[-1])]
+    deviations = [
+        *folder.registration.deviations,
+        *deviations,
+        *(line for event in observed for line in event.deviations),
+    ]
+    evidence = "exploratory" if any(event.reduced for event in observed) else evidence
+    stamped = with_provenance(dataset, scorer, folder.registration.protocol, evidence, deviations)
+    products = (event.products or "plain" for event in observed if event.stage == stage)
+    stamped.attrs["products"] = "; ".join(dict.fromkeys(products))
+    if folder.preregistration:
+        stamped.attrs["preregistration"] = folder.preregistration.sha256
+    return stamped
+
+
+def with_history(dataset: xr.Dataset, folder: RunFolder, stage: str, model: str) -> xr.Dataset:
+    """The part of a stamp that can still change once the scores are in: changes of source, and unfinished attempts."""
+    changes = [f"patchstudy's source changed after freezing: {event.reason}" for event in folder.events.of(Disclosed)]
+    ended = [each.ended for each in _attempts(folder, stage, model) if each.ended and each.ended.outcome != "finished"]
+    return dataset.assign_attrs(
+        deviations="\n".join(dict.fromkeys([*stamps.deviations(dataset.attrs), *changes])) or "none",
+        reruns="; ".join(f"{event.stage}, {event.outcome}" for event in ended) or "none",
+    )
+
+
+def _attempts(folder: RunFolder, stage: str, model: str) -> list[Attempt]:
+    """At this stage, and at this model's gate."""
+    attempts = folder.events.attempts()
+    return [each for each in attempts if each.stage == stage or (each.stage, each.model) == ("development", model)]
+
+
+def with_provenance(
+    dataset: xr.Dataset, scorer: Scorer, protocol: str, evidence: str, deviations: Sequence[str]
+) -> xr.Dataset:
+    """The part of a stamp that needs no run folder. It keeps any `deviations` that the measurement itself noted."""
+    numerics, checkpoint, checks = scorer.engine.numerics, scorer.checkpoint, scorer.checks
+    rounded = [
+        f"Rounding alone takes {CHECKS[check]} to {checks.largest[check]:.2g} on {scorer.model.name}, past its "
+        f"tolerance of {checks.tolerances[check]:g}: in float64 it is {error:.2g}"
+        for check, error in checks.in_float64.items()
+    ]
+    note = "none"
+    if not checkpoint.runs_as_tree:
+        note = f"The tree engine does not support this {checkpoint.architecture} model, so this ran literally."
+    return dataset.assign_attrs(
+        format_version=dataset.attrs.get("format_version", RESULT_FORMAT_VERSION),
+        created=now(),
+        protocol=protocol,
+        model=scorer.model.name,
+        revision=scorer.model.source.revision,
+        evidence=evidence,
+        deviations="\n".join(dict.fromkeys([*deviations, *stamps.deviations(dataset.attrs), *rounded])) or "none",
+        reruns="none",
+        software=", ".join(f"{name} {version(name)}" for name in LIBRARIES[:4]),
+        engine=scorer.method,
+        products=scorer.engine.backend.products() if scorer.method == "tree" else "plain",
+        engine_note=note,
+        numerics=(
+            f"{numerics.dtype}, {'no TF32' if numerics.true_float32 else 'reduced-precision products'}, "
+            f"{'eager' if numerics.eager_attention else 'non-eager'} attention, "
+            f"on {'an NDIF server' if scorer.options.remote else numerics.device}"
+        ),
+        probe_future=numerics.future_effect,
+        probe_inputs=numerics.input_effect,
+        tolerance_probe=scorer.engine.probe_limit,
+        **{name: checks.largest.get(check, math.nan) for check, name in CHECKS.items()},
+        **{f"{CHECKS[check]}_float64": error for check, error in checks.in_float64.items()},
+        **({"rounding": checks.rounding} if checks.rounding else {}),
+        **{f"tolerance_{check}": limit for check, limit in checks.tolerances.items()},
+    )
+
+
+def after_earlier_models(earlier: xr.Dataset, latest: xr.Dataset) -> xr.Dataset:
+    """Several models' scores as one result, whose stamp covers them all."""
+    # A kill may have left the latest model in the file but not in the history.
+    earlier = earlier.drop_sel(model=latest["model"].values, errors="ignore")[[*latest.data_vars]]
+    earlier = earlier.drop_vars(columns.users(earlier))
+    # Tokenizers differ in how many tokens a text takes.
+    padding = {name: -1 for name, values in latest.data_vars.items() if values.dtype.kind == "i"}
+    both = xr.concat([earlier, latest], "model", data_vars="minimal", join="outer", fill_value=padding)
+    attrs = latest.attrs | {name: ", ".join(both[name].values) for name in ("model", "revision")}
+    attrs = earlier.attrs | attrs
+    for name in attrs:
+        if name.startswith((*CHECKS.values(), "tolerance_", "probe_", "rounding")):
+            attrs[name] = np.fmax(earlier.attrs.get(name, math.nan), latest.attrs.get(name, math.nan))
+    lines = [line for each in (earlier, latest) for line in each.attrs["deviations"].split("\n") if line != "none"]
+    attrs["deviations"] = "\n".join(dict.fromkeys(lines)) or "none"
+    for name in {"engine", "engine_note", "numerics", "bos"} & {*latest.attrs}:
+        said = dict.fromkeys(each.attrs[name] for each in (earlier, latest) if each.attrs[name] != "none")
+        attrs[name] = "; ".join(said) or "none"
+    return both.drop_attrs(deep=False).assign_attrs(attrs)
