@@ -11,8 +11,7 @@ import filelock
 import pytest
 from hypothesis import settings
 
-import tiny
-from support import HYPOTHESES, append, ok, pairs_study, small_study
+from support import HYPOTHESES, append, ok, pairs_study, small_study, tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

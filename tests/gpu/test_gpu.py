@@ -4,8 +4,7 @@ import pytest
 import torch
 from test_engines import distance, explore, one_construction
 
-import tiny
-from support import events, refused
+from support import events, refused, tiny
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device here")
 

@@ -6,14 +6,13 @@ from pathlib import Path
 
 import pytest
 
-import reference
 from patchstudy import study
 from patchstudy.analysis.results import RESULTS
 from patchstudy.study.kinds import KINDS
 from patchstudy.study.measure.options import Options
 from patchstudy.study.record.stages import driver, start
 from patchstudy.traces.engine import Engine
-from support import REHEARSAL, ROOT, edit, fail_on_call, ok, outcomes, refused, throw, write
+from support import REHEARSAL, ROOT, edit, fail_on_call, ok, outcomes, reference, refused, throw, write
 
 
 @pytest.fixture

@@ -10,14 +10,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import tiny
 from patchstudy import study
 from patchstudy.study.inputs.files import TextFile
 from patchstudy.study.inputs.text import Cell, Rule
 from patchstudy.study.pairs.design import BUILT_IN
 from patchstudy.study.pairs.kind import PAIRS
 from patchstudy.study.pairs.table import marks
-from support import MINIMAL_PAIRS, ok, refused, write
+from support import MINIMAL_PAIRS, ok, refused, tiny, write
 
 HEADER = "family,base,source,base_answer,source_answer\n"
 CELLS = list(csv.reader(io.StringIO(MINIMAL_PAIRS.replace("watched the", "watched; said |x| and the"))))

@@ -4,8 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-import reference
-from support import PAIRS, load, ok, outside, refused, rows, write
+from support import PAIRS, load, ok, outside, reference, refused, rows, write
 
 GPT2 = "openai-community/gpt2"
 

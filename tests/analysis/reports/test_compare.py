@@ -7,10 +7,23 @@ import numpy as np
 import pytest
 import xarray as xr
 
-import tiny
 from patchstudy import analysis, study
 from patchstudy.analysis import figures
-from support import HYPOTHESES, MINIMAL_PAIRS, PAIRS, Page, append, edit, events, load, ok, pairs_study, refused, write
+from support import (
+    HYPOTHESES,
+    MINIMAL_PAIRS,
+    PAIRS,
+    Page,
+    append,
+    edit,
+    events,
+    load,
+    ok,
+    pairs_study,
+    refused,
+    tiny,
+    write,
+)
 
 
 def at_a_site(folder="study", table=MINIMAL_PAIRS):

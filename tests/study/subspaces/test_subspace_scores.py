@@ -9,8 +9,6 @@ import pytest
 import torch
 import transformers
 
-import reference
-import tiny
 from patchstudy import study
 from patchstudy.study.measure.controls import random_basis
 from patchstudy.traces import kernel
@@ -26,7 +24,7 @@ from patchstudy.traces.job.sites import COMPONENTS, Site
 from patchstudy.traces.models.architectures import ARCHITECTURES
 from patchstudy.traces.models.checkpoint import read_checkpoint
 from patchstudy.traces.models.source import resolve
-from support import MINIMAL_PAIRS, REHEARSAL, V4, Page, append, outside, pairs_study, rows, write
+from support import MINIMAL_PAIRS, REHEARSAL, V4, Page, append, outside, pairs_study, reference, rows, tiny, write
 
 ROWS = rows(MINIMAL_PAIRS)
 DIRECTIONS = ["source_to_base", "base_to_source"]

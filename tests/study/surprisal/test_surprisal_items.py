@@ -11,13 +11,12 @@ import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
 
-import tiny
 from patchstudy import analysis, study
 from patchstudy.analysis.surprisal import predictions
 from patchstudy.study.inputs.text import Rule
 from patchstudy.study.surprisal.kind import SURPRISAL, with_layout
 from patchstudy.study.surprisal.text import of_regions
-from support import PAIRS, Page, ok, outside, write
+from support import PAIRS, Page, ok, outside, tiny, write
 
 TEXTS = ["The guard left, at last.", 'The poet said "go" again.']
 HEADER = PAIRS.splitlines(True)[0]

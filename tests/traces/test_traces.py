@@ -10,8 +10,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import reference
-import tiny
 from patchstudy.study.measure.controls import random_basis
 from patchstudy.traces import kernel
 from patchstudy.traces.backends.local import Local
@@ -25,7 +23,7 @@ from patchstudy.traces.models.architectures import ARCHITECTURES
 from patchstudy.traces.models.checkpoint import read_checkpoint
 from patchstudy.traces.models.source import resolve
 from patchstudy.traces.plans import tree
-from support import edit, load, ok, outcomes, refused
+from support import edit, load, ok, outcomes, reference, refused, tiny
 
 
 def engine_for(folder):

@@ -3,8 +3,6 @@
 import pytest
 import torch
 
-import cards
-import tiny
 from patchstudy.traces import crosscheck, devices
 from patchstudy.traces.backends.local import Local
 from patchstudy.traces.engine import Engine
@@ -16,7 +14,7 @@ from patchstudy.traces.job.sites import Site
 from patchstudy.traces.models import weights
 from patchstudy.traces.models.checkpoint import read_checkpoint
 from patchstudy.traces.models.source import resolve
-from support import invoke, load, refused, small_study, write
+from support import cards, invoke, load, refused, small_study, tiny, write
 
 OWN, DONOR, THIRD = (Prompt.of((2, 9, 8, word, 6, 7, 5, 4)) for word in (10, 11, 12))
 READS = Candidate("a", (13, 14)), Candidate("b", (15,)), Probe("p", 5, 3), Distribution(), Capture(Site(5, (6,)))

@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 import xarray as xr
 
-import tiny
 from patchstudy import analysis
 from patchstudy.study.record.folder import source
 from support import (
@@ -29,6 +28,7 @@ from support import (
     small_study,
     stored_runs,
     throw,
+    tiny,
     write,
 )
 

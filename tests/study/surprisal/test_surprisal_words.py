@@ -12,12 +12,24 @@ import pytest
 import torch
 import xarray as xr
 
-import reference
-import tiny
 from patchstudy import analysis, study
 from patchstudy.analysis import figures
 from patchstudy.study.record.folder.parts import Parts
-from support import PAIRS, ROOT, Page, fail_on_call, load, ok, outside, refused, stored_runs, throw, write
+from support import (
+    PAIRS,
+    ROOT,
+    Page,
+    fail_on_call,
+    load,
+    ok,
+    outside,
+    reference,
+    refused,
+    stored_runs,
+    throw,
+    tiny,
+    write,
+)
 
 GPT2 = "openai-community/gpt2"
 SENTENCES = ["As the guard watched, the zoologist vanished.", "The pilot", "As the guard watched the poet left again."]

@@ -8,15 +8,13 @@ from pathlib import Path
 import pytest
 import transformers
 
-import reference
-import tiny
 from patchstudy import study
 from patchstudy.traces.engine import Engine
 from patchstudy.traces.errors import EngineError
 from patchstudy.traces.models import weights
 from patchstudy.traces.models.source import Source
 from patchstudy.traces.plans import tree
-from support import PAIRS, edit, events, load, ok, outcomes, refused, rows, small_study, write
+from support import PAIRS, edit, events, load, ok, outcomes, reference, refused, rows, small_study, tiny, write
 
 BERT = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 

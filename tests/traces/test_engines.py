@@ -7,15 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import reference
-import tiny
 from patchstudy import study
 from patchstudy.study.measure import controls
 from patchstudy.study.v4 import prompts, schema
 from patchstudy.traces import crosscheck, job, kernel
 from patchstudy.traces.engine import Engine
 from patchstudy.traces.models.architectures import ARCHITECTURES
-from support import FAMILIES, events, fail_on_call, ok, refused, rows, set_site, small_study, write
+from support import FAMILIES, events, fail_on_call, ok, reference, refused, rows, set_site, small_study, tiny, write
 
 LEAD = "Sentence: The queen thanked the knight.\nQuestion: Who was thanked?\nAnswer: the knight."
 CELLS = [

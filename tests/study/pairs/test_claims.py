@@ -10,8 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-import reference
-import tiny
 from patchstudy import analysis, study
 from patchstudy.analysis.pairs import findings
 from patchstudy.analysis.pairs.intervals import Rule
@@ -21,7 +19,7 @@ from patchstudy.analysis.stats import hypotheses, power
 from patchstudy.analysis.stats.intervals import STUDENTISED, studentised_interval
 from patchstudy.analysis.wording.phrases import amount
 from patchstudy.study.pairs.kind import PAIRS, table_of
-from support import Page, events, load, ok, refused, set_site, small_study, stored_runs, write
+from support import Page, events, load, ok, reference, refused, set_site, small_study, stored_runs, tiny, write
 
 NOUNS = ["guard", "pilot", "poet", "dean", "boxer", "baker", "farmer", "sailor", "singer", "dancer"]
 ATTRS = {"interval": STUDENTISED, "bootstrap_seed": 0, "bootstrap_replicates": 2_000}

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 from patchstudy.study.cli import app
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 V4, ADDRESS = ROOT / "study" / "v4", ROOT / "study" / "address"
 REHEARSAL = V4 / "rehearsal"
 CONSTRUCTIONS = ["active", "passive", "object_relative", "passive_relative"]

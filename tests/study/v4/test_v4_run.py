@@ -7,13 +7,11 @@ import numpy as np
 import pytest
 import xarray as xr
 
-import reference
-import tiny
 from patchstudy.study.measure import controls
 from patchstudy.study.measure import gate as gating
 from patchstudy.traces.backends.local import Local
 from patchstudy.traces.engine import Engine
-from support import REHEARSAL, V4, events, load, ok, outside, refused, rows
+from support import REHEARSAL, V4, events, load, ok, outside, reference, refused, rows, tiny
 
 ITEM = ("family", "construction", "question", "reversal")
 CONTRASTS = ["first_mention", "event_subject", "semantic_agent", "construction_interaction", "role_selective"]

@@ -8,12 +8,10 @@ import pytest
 import transformers
 import xarray as xr
 
-import reference
-import tiny
 from patchstudy import analysis, study
 from patchstudy.analysis.stats import intervals
 from patchstudy.traces import kernel
-from support import MINIMAL_PAIRS, load, ok, outside, pairs_study, refused, rows, write
+from support import MINIMAL_PAIRS, load, ok, outside, pairs_study, reference, refused, rows, tiny, write
 
 ROWS = rows(MINIMAL_PAIRS)
 DIRECTIONS = ["source_to_base", "base_to_source"]

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 import xarray as xr
 
-import reference
 from patchstudy import analysis
 from patchstudy.traces.backends.local import Local
 from patchstudy.traces.job.edits import Edit
@@ -14,7 +13,7 @@ from patchstudy.traces.job.prompts import Prompt, Span
 from patchstudy.traces.job.queries import Query
 from patchstudy.traces.job.reads import Candidate
 from patchstudy.traces.job.sites import Site
-from support import FAMILIES, V4, edit, fail_on_call, load, ok, refused, rows, small_study, throw, write
+from support import FAMILIES, V4, edit, fail_on_call, load, ok, reference, refused, rows, small_study, throw, write
 
 GERMAN = """
 name = "Komma"

@@ -2,12 +2,11 @@ import numpy as np
 import pytest
 import torch
 
-import reference
 from patchstudy.study.address import prompts
 from patchstudy.study.address.kind import ADDRESS as KIND
 from patchstudy.study.measure.models import Model
 from patchstudy.traces import kernel
-from support import ADDRESS, edit, events, load, ok, refused, rows, write
+from support import ADDRESS, edit, events, load, ok, reference, refused, rows, write
 
 
 def test_arms_agree_with_hooks_on_each_blocks_input(addressed, geographer):

@@ -17,13 +17,12 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import tiny
 from patchstudy import analysis, study
 from patchstudy.study.inputs.files import TextFile
 from patchstudy.study.measure.models import Model
 from patchstudy.study.pairs import prompts
 from patchstudy.study.pairs.kind import PAIRS, table_of
-from support import Page, load, ok, refused, stored_runs, write
+from support import Page, load, ok, refused, stored_runs, tiny, write
 
 COLUMNS = ["family", "base", "source", "base_answer", "source_answer"]
 

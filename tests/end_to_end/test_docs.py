@@ -12,10 +12,9 @@ import nbclient
 import nbformat
 import pytest
 
-import tiny
 from patchstudy import analysis
 from patchstudy.traces.models import architectures
-from support import PAIRS, ROOT, ok, write
+from support import PAIRS, ROOT, ok, tiny, write
 
 
 @pytest.mark.slow
