@@ -11,7 +11,7 @@ import xarray as xr
 from .. import stamps
 from ..pairs.effects import OVERALL
 from ..runs.history import Observed
-from ..runs.reshape import along_runs, names_of
+from ..runs.reshape import EFFECT, along_runs, by_run, estimates, names_of
 from ..runs.run import Run
 from ..surprisal.layout import without_grid
 from ..wording.parts import Finding, Heading, Notice, Part, Plot, Table
@@ -19,7 +19,6 @@ from ..wording.phrases import PEAK, amount, listed
 from . import provenance
 from .answer import Answer, answer, question
 
-_EFFECT = ["effect_mean", "effect_low", "effect_high"]
 _MOST_DRAWN = 6
 _WHY = "Each run keeps its own stamp. No difference between models is tested."
 
@@ -44,26 +43,6 @@ def _blocks(run: Run) -> int | None:
 
 def _with_run(run: Run, dataset: xr.Dataset) -> xr.Dataset:
     return dataset.assign_attrs(record=run.id, run_state=run.state)
-
-
-def by_run(combined: xr.Dataset) -> Iterator[tuple[str, xr.Dataset]]:
-    """Each run's part, with its stamp as attributes again, under its model's name or, if need be, a longer one."""
-    parts = [combined.isel(run=index) for index in range(combined.sizes["run"])]
-    parts = [own.assign_attrs({key: own[key].item() for key in own.coords if not own[key].dims}) for own in parts]
-    names = [str(own.attrs["model"]).rstrip("/").rpartition("/")[2] for own in parts]
-    for name, own in zip(names, parts, strict=True):
-        yield name if names.count(name) == 1 else f"{name} ({own.attrs['run']})", own
-
-
-def estimates(dataset: xr.Dataset) -> xr.Dataset | None:
-    """`effect_mean` and its interval by estimate and contrast, which for surprisal are the garden-path costs."""
-    if "cost_mean" in dataset.data_vars:
-        names = {name.replace("effect", "cost"): name for name in _EFFECT}
-        costs = dataset[[*names]].sel(offset=0, drop=True).rename(names | {"construction": "contrast"})
-        return costs.expand_dims(estimate=["cost"])
-    if "effect_mean" not in dataset.data_vars:
-        return None
-    return dataset[_EFFECT].sel(estimate=dataset["estimate"].isin(["cross", "random", "cost"]))
 
 
 @dataclass(frozen=True)
@@ -183,7 +162,7 @@ def _maps(runs: dict[str, Run]) -> dict[str, xr.Dataset]:
         maps = [run[each] for each in run.results if each.startswith("map") and each not in run.superseded()]
         maps = [own for own in maps if "head" not in own.dims and own.attrs.get("fit_on", stamps.ALL) == stamps.ALL]
         for own in sorted(maps, key=lambda own: own.sizes["region"]):
-            cross = own[_EFFECT].sel(estimate="cross", drop=True).reset_coords(drop=True)
+            cross = own[EFFECT].sel(estimate="cross", drop=True).reset_coords(drop=True)
             depth = (own["layer"] / max(1, own.sizes["layer"] - 1)).assign_attrs(long_name="relative depth", units="1")
             patched = own.attrs.get("patched", "residual"), *(own.attrs.get(key) for key in ("subspace", "rank"))
             found.setdefault("-".join(map(str, filter(None, patched))), {})[name] = _with_run(

@@ -15,6 +15,7 @@ from ..wording.markup import latex, markdown
 from ..wording.parts import Heading, Methods, Notice, Part, Plot, Table, frame
 from . import provenance
 from .answer import Answer, answer, main_first
+from .drawing import draw
 
 _PAGE_HEIGHT = 9  # inches
 
@@ -59,7 +60,7 @@ def files(
 def figures(name: str, plot: Plot, file_format: str, widths: tuple[float, float]) -> Iterator[tuple[str, bytes]]:
     """At two columns' width, and at one's if that fits on a page."""
     for suffix, width in zip(("-one-column", ""), widths, strict=True):
-        figure, buffer = plot.draw(width), io.BytesIO()
+        figure, buffer = draw(plot, width), io.BytesIO()
         if not suffix or figure.get_figheight() <= _PAGE_HEIGHT:
             figure.savefig(buffer, format=file_format, dpi=300)
             yield f"{name}{suffix}.{file_format}", buffer.getvalue()

@@ -18,6 +18,7 @@ from ..wording.markup import COMMAND
 from ..wording.parts import TWO_COLUMNS, Heading, Notice, Part, Plot
 from . import provenance
 from .answer import Answer, answer, main_first
+from .drawing import draw
 
 _MAIN_WIDTH = 4.2  # inches, at which a figure's text is still legible on a phone
 
@@ -58,7 +59,7 @@ def _without_footer(plot: Plot) -> Plot:
 
 def _png(plot: Plot, width: float = TWO_COLUMNS, dpi: int = 150) -> str:
     buffer = io.BytesIO()
-    plot.draw(width).savefig(
+    draw(plot, width).savefig(
         buffer, format="png", dpi=dpi, metadata={"Software": None}, pil_kwargs={"compress_level": 3}
     )
     return base64.b64encode(buffer.getvalue()).decode()

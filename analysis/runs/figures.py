@@ -10,7 +10,7 @@ from .. import stamps
 from ..cells import ResultError
 from ..plots.canvas import Canvas, Size, Where, style
 from ..plots.fonts import labels, plain
-from ..reports.comparison import by_run, estimates
+from .reshape import by_run, estimates
 
 
 def runs_forest(combined: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ import xarray as xr
 from ..cells import ResultError
 from ..columns import prefixed, unprefixed
 from .run import Run
+
+EFFECT = ["effect_mean", "effect_low", "effect_high"]
 
 
 def tidy(dataset: xr.Dataset, *names: str) -> pd.DataFrame:
@@ -126,3 +128,23 @@ def _aligned(datasets: list[xr.Dataset], blanks: dict[Any, str]) -> list[xr.Data
         flags = {n: v.astype(float) for n, v in dataset.data_vars.items() if v.dtype == bool and ragged & set(v.dims)}
         aligned.append(dataset.assign(flags).reindex({dim: [*labels[dim]] for dim in dataset.dims}, fill_value=blanks))
     return aligned
+
+
+def by_run(combined: xr.Dataset) -> Iterator[tuple[str, xr.Dataset]]:
+    """Each run's part, with its stamp as attributes again, under its model's name or, if need be, a longer one."""
+    parts = [combined.isel(run=index) for index in range(combined.sizes["run"])]
+    parts = [own.assign_attrs({key: own[key].item() for key in own.coords if not own[key].dims}) for own in parts]
+    names = [str(own.attrs["model"]).rstrip("/").rpartition("/")[2] for own in parts]
+    for name, own in zip(names, parts, strict=True):
+        yield name if names.count(name) == 1 else f"{name} ({own.attrs['run']})", own
+
+
+def estimates(dataset: xr.Dataset) -> xr.Dataset | None:
+    """`effect_mean` and its interval by estimate and contrast, which for surprisal are the garden-path costs."""
+    if "cost_mean" in dataset.data_vars:
+        names = {name.replace("effect", "cost"): name for name in EFFECT}
+        costs = dataset[[*names]].sel(offset=0, drop=True).rename(names | {"construction": "contrast"})
+        return costs.expand_dims(estimate=["cost"])
+    if "effect_mean" not in dataset.data_vars:
+        return None
+    return dataset[EFFECT].sel(estimate=dataset["estimate"].isin(["cross", "random", "cost"]))

@@ -76,14 +76,9 @@ class Table:
 
 @dataclass(frozen=True)
 class Plot:
-    name: str  # of its function in `figures`, which is imported only when something is drawn
+    name: str  # of its function in `analysis.figures`
     caption: str
     dataset: xr.Dataset
-
-    def draw(self, width: float = TWO_COLUMNS) -> Any:
-        from .. import figures
-
-        return getattr(figures, self.name)(self.dataset, size=width)
 
 
 @dataclass(frozen=True)

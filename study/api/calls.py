@@ -19,7 +19,7 @@ from ..errors import AGAIN, Refusal, TimeLimit, is_disk_full
 from ..measure import loading
 from ..measure.models import LoadedModel
 from ..measure.options import Options
-from ..record.stages.start import Request
+from ..record.folder.opened import Request
 
 P = ParamSpec("P")
 T = TypeVar("T")

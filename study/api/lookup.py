@@ -14,10 +14,10 @@ from ..kinds import kind_for, kind_of, located
 from ..pairs.design import TABLE
 from ..pairs.kind import PAIRS
 from ..record.folder import paths
+from ..record.folder.opened import Opened, Request
 from ..record.folder.run_folder import RunFolder, is_run
 from ..record.kind import Kind
 from ..record.stages import start
-from ..record.stages.start import Opened, Request
 from ..v4.kind import V4
 from . import calls
 from .calls import Place, path, several

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from test_engines import distance, explore, one_construction
 
 from support import events, refused, tiny
+from support.v4 import distance, explore, one_construction
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device here")
 

@@ -1,51 +1,18 @@
 """Both engines against plain hooks, through the command line."""
 
-import itertools
 from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from patchstudy import study
 from patchstudy.study.measure import controls
 from patchstudy.study.v4 import prompts, schema
 from patchstudy.traces import crosscheck, job, kernel
 from patchstudy.traces.engine import Engine
 from patchstudy.traces.models.architectures import ARCHITECTURES
-from support import FAMILIES, events, fail_on_call, ok, reference, refused, rows, set_site, small_study, tiny, write
-
-LEAD = "Sentence: The queen thanked the knight.\nQuestion: Who was thanked?\nAnswer: the knight."
-CELLS = [
-    ("active", "agent", 0),
-    ("passive", "patient", 1),
-    ("object_relative", "patient", 0),
-    ("passive_relative", "agent", 1),
-]
-
-
-def explore(folder, *flags, run="run"):
-    materials = "--families", write("families.csv", FAMILIES), "--demonstrations", write("lead.txt", LEAD)
-    ok("dev-gate", "--run", run, "--model", folder, *materials, *flags)
-    return study.explore(run)["exploration"]
-
-
-def distance(folder, result, layer=None):
-    hooked, families = reference.Hooked(folder), {row["event"]: row for row in rows(FAMILIES)}
-    errors = []
-    for event, (construction, question, reversal) in zip(itertools.cycle(result["family"].values), CELLS, strict=False):
-        if construction in result["construction"]:
-            cell = result.sel(family=event, construction=construction, question=question, reversal=reversal)
-            template = reference.v4_template(LEAD, construction, question)
-            errors.append(
-                reference.distance(cell, reference.v4_cell(hooked, families[event], template, reversal, layer))
-            )
-    return max(errors)
-
-
-def one_construction():
-    """A quarter of V4, since the literal engine is slow."""
-    return "--study", small_study("study", "passive_relative")
+from support import events, fail_on_call, ok, refused, set_site, tiny
+from support.v4 import distance, explore, one_construction
 
 
 @pytest.mark.parametrize("name", sorted({*ARCHITECTURES, *tiny.CONFIGS, "gemma3"}))

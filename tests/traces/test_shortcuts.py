@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from test_engines import distance, explore, one_construction
 
 from patchstudy import study
 from patchstudy.traces.backends import shortcuts
@@ -16,6 +15,7 @@ from patchstudy.traces.engine import Engine
 from patchstudy.traces.models import weights
 from patchstudy.traces.models.source import resolve
 from support import events, fail_on_call, invoke, load, ok, refused, set_site, throw
+from support.v4 import distance, explore, one_construction
 
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 from patchstudy.study.inputs.split import SIDES
 from patchstudy.study.measure.models import Model
 
+from ..folder.opened import Draft, Opened
 from ..folder.run_folder import RunFolder
 from ..kind import D, Kind, Stage
-from ..stages.start import Draft, Opened
 from . import ledger
 from .lineage import Lineage
 from .sightings import COMMANDS, Around, Sighting, look_around, observed, study_key

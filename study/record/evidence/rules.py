@@ -13,9 +13,9 @@ from patchstudy.analysis.wording.parts import map_size, what_is_patched
 from patchstudy.analysis.wording.phrases import listed
 from patchstudy.study.measure.models import LoadedModel, Model
 
+from ..folder.opened import Draft, Opened
 from ..folder.run_folder import RunFolder
 from ..kind import D, Stage
-from ..stages.start import Draft, Opened
 from . import ledger, looks
 from .sightings import COMMANDS, Sighting, observed, scored, study_key
 

@@ -17,6 +17,7 @@ from patchstudy.traces.models.source import folder_has
 from ..kind import LINEAGE, STUDY_FILE, D, Design, Kind, study_file
 from . import paths
 from .run_folder import RunFolder
+from .source import digest
 
 
 def between(old: Design, new: Design) -> tuple[list[str], list[str]]:
@@ -97,3 +98,8 @@ def require_same_files(model: Model, run: Path) -> None:
             f"The model {model.name} has changed since {run} was frozen: its files' hash is no longer "
             f"{model.source.revision:.19}. Restore them, or start a new run."
         )
+
+
+def chat_template(model: Model) -> str:
+    """Its hash. A folder's own hash leaves out the file that holds it."""
+    return digest(model.checkpoint().tokenizer.chat_template)

@@ -8,9 +8,9 @@ from patchstudy.study.measure import loading
 from patchstudy.traces.errors import EngineError
 
 from ..evidence import rules
+from ..folder.opened import Request
 from ..kind import D, Kind
 from . import start
-from .start import Request
 
 
 def check(kind: Kind[D], request: Request) -> list[Part]:

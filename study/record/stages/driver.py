@@ -25,11 +25,11 @@ from ..evidence import ledger, looks, rules
 from ..evidence.sightings import tell_ancestors
 from ..folder import older, parts
 from ..folder.attempt import attempt
+from ..folder.opened import Opened
 from ..folder.run_folder import RunFolder
 from ..kind import D, Kind, Stage
 from .limit import time_limit
 from .stamp import after_earlier_models, stamp, with_history, with_provenance
-from .start import Opened
 
 
 class _FailedChecks(Refusal):

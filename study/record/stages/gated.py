@@ -12,10 +12,10 @@ from patchstudy.study.errors import Refusal
 from patchstudy.study.inputs.subspace import Flags
 from patchstudy.study.measure.models import Model
 
+from ..folder.opened import Opened
 from ..folder.paths import quoted
 from ..kind import D, Gated
 from .driver import drive, fit
-from .start import Opened
 
 
 def _after_gate(run: Opened[D]) -> tuple[Gated[D], Model]:

@@ -17,10 +17,10 @@ from patchstudy.study.inputs.split import SIDES
 
 from ..evidence.sightings import what_is_tested, what_was_chosen
 from ..folder import changes
+from ..folder.opened import Draft, Request
 from ..folder.run_folder import RunFolder
 from ..kind import D, Kind
 from . import driver, gated, preregistration, start
-from .start import Draft, Request
 
 
 def register(kind: Kind[D], request: Request) -> list[Request]:

@@ -20,9 +20,9 @@ from patchstudy.study.inputs.split import SIDES
 
 from ..evidence import looks, rules
 from ..folder import storage
+from ..folder.opened import Draft, Opened
 from ..kind import D, Stage
 from . import start
-from .start import Draft, Opened
 
 
 def planned(draft: Draft[D]) -> list[Stage[D]]:

@@ -52,11 +52,6 @@ def register(
     )
 
 
-def chat_template(model: Model) -> str:
-    """Its hash. A folder's own hash leaves out the file that holds it."""
-    return digest(model.checkpoint().tokenizer.chat_template)
-
-
 def _frozen(model: Model, run: Path, chat: bool) -> FrozenModel:
     own = model.source
     location = paths.hint(Path(own.location), run) if own.is_folder else own.location
@@ -65,7 +60,7 @@ def _frozen(model: Model, run: Path, chat: bool) -> FrozenModel:
         location=None if model.name == "rehearsal" else location,
         revision=own.revision,
         requested=own.requested,
-        chat_template=chat_template(model) if chat else None,
+        chat_template=changes.chat_template(model) if chat else None,
     )
 
 

@@ -3,76 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Generic
 
-from patchstudy.analysis.runs.history import Published
 from patchstudy.analysis.runs.links import LATEST, LATEST_GATE, RUNS
-from patchstudy.analysis.runs.registration import Registration
 from patchstudy.analysis.wording.parts import Notice
 from patchstudy.study import progress
 from patchstudy.study.errors import Refusal, refuse_any
-from patchstudy.study.inputs.files import TextFile
 from patchstudy.study.inputs.settings import differences
 from patchstudy.study.measure import loading
-from patchstudy.study.measure.models import LoadedModel, Model
-from patchstudy.study.measure.options import Options
+from patchstudy.study.measure.models import Model
 from patchstudy.traces.errors import EngineError
 
 from ..evidence.lineage import Lineage
 from ..folder import changes, older, paths
+from ..folder.opened import Draft, Opened, Request
 from ..folder.run_folder import RunFolder, freeze, is_run
 from ..kind import D, Kind, Stage
-from .register import chat_template, default_name, register
-
-
-@dataclass(frozen=True)
-class Request:
-    """What was asked for. Whatever it leaves out comes from the run's record, or is built in."""
-
-    run: Path | None = None
-    models: Sequence[str | LoadedModel] = ()
-    study: Path | None = None
-    files: dict[str, Path] = field(default_factory=dict)
-    choices: dict[str, Any] = field(default_factory=dict)
-    options: Options = field(default_factory=Options)
-    panel: dict[str, str] = field(default_factory=dict)  # as in the record
-
-
-@dataclass(frozen=True)
-class Draft(Generic[D]):
-    """A run as it would be frozen."""
-
-    kind: Kind[D]
-    path: Path
-    files: dict[str, TextFile]
-    design: D
-    ladder: list[Model]
-    registration: Registration
-    options: Options
-    request: Request  # held, since a model stays loaded only while someone holds it
-
-
-@dataclass(frozen=True)
-class Opened(Draft[D]):
-    folder: RunFolder
-    hashed: set[Model]  # those whose folders this command has already found unchanged
-
-    @property
-    def last_gated(self) -> Model:
-        if not (tried := self.folder.events.of(Published, "development")):
-            raise Refusal(f"The gate in {self.path} has not finished. Run the same `dev-gate` command again.")
-        return self.ladder[len(tried) - 1]
-
-    def require_unchanged(self, model: Model) -> None:
-        """Hashing a large folder is slow, so it waits until a stage is about to use the model."""
-        if model not in self.hashed:
-            changes.require_same_files(model, self.path)
-            self.hashed.add(model)
-        [frozen] = (each for each in self.registration.models if each.name == model.name)
-        if frozen.chat_template not in (None, frozen.chat_template and chat_template(model)):
-            raise Refusal(f"{model.name}: its chat template has changed since {self.path} was frozen. Restore it.")
+from .register import default_name, register
 
 
 def look_up(kind: Kind[D], request: Request) -> Draft[D]:

@@ -15,6 +15,7 @@ from patchstudy.analysis.pairs import findings
 from patchstudy.analysis.pairs.intervals import Rule
 from patchstudy.analysis.reports import export
 from patchstudy.analysis.reports.answer import answer
+from patchstudy.analysis.reports.drawing import draw
 from patchstudy.analysis.stats import hypotheses, power
 from patchstudy.analysis.stats.intervals import STUDENTISED, studentised_interval
 from patchstudy.analysis.wording.phrases import amount
@@ -114,7 +115,7 @@ def test_a_contrast_has_the_weights_that_were_written_and_shows_them(weighted):
 
 def test_the_main_figure_has_each_hypothesis_with_its_verdicts_interval(weighted):
     found = weighted.patching
-    [axis] = answer(weighted).finding.plot.draw().axes
+    [axis] = draw(answer(weighted).finding.plot).axes
     ticks = " ".join(" ".join(label.get_text() for label in axis.get_yticklabels()).split())
     assert "less +1 a −1 b" in ticks and "mixed" in ticks
     drawn = [tuple(line.get_xdata()) for line in axis.lines]
@@ -133,7 +134,7 @@ def test_a_map_marks_what_is_foregone_and_headlines_another_cell(weighted):
     assert abs(swapped - found["margin"].sum("condition")).max() < 1e-4
     finding = findings.patch_map(found)
     assert "the 14 of 24 sites" in finding.sentences[0] and "block 7" not in finding.sentences[0]
-    assert sorted(text.get_text() for text in finding.plot.draw().axes[0].texts) == ["=", *"×" * 9]
+    assert sorted(text.get_text() for text in draw(finding.plot).axes[0].texts) == ["=", *"×" * 9]
 
 
 def test_the_methods_open_once_and_tell_what_was_searched(weighted):

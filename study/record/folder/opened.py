@@ -1,0 +1,67 @@
+"""A run at each step of its opening: as it is asked for, as it would be frozen, and in its folder."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic
+
+from patchstudy.analysis.runs.history import Published
+from patchstudy.analysis.runs.registration import Registration
+from patchstudy.study.errors import Refusal
+from patchstudy.study.inputs.files import TextFile
+from patchstudy.study.measure.models import LoadedModel, Model
+from patchstudy.study.measure.options import Options
+
+from ..kind import D, Kind
+from . import changes
+from .run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Request:
+    """What was asked for. Whatever it leaves out comes from the run's record, or is built in."""
+
+    run: Path | None = None
+    models: Sequence[str | LoadedModel] = ()
+    study: Path | None = None
+    files: dict[str, Path] = field(default_factory=dict)
+    choices: dict[str, Any] = field(default_factory=dict)
+    options: Options = field(default_factory=Options)
+    panel: dict[str, str] = field(default_factory=dict)  # as in the record
+
+
+@dataclass(frozen=True)
+class Draft(Generic[D]):
+    """A run as it would be frozen."""
+
+    kind: Kind[D]
+    path: Path
+    files: dict[str, TextFile]
+    design: D
+    ladder: list[Model]
+    registration: Registration
+    options: Options
+    request: Request  # held, since a model stays loaded only while someone holds it
+
+
+@dataclass(frozen=True)
+class Opened(Draft[D]):
+    folder: RunFolder
+    hashed: set[Model]  # those whose folders this command has already found unchanged
+
+    @property
+    def last_gated(self) -> Model:
+        if not (tried := self.folder.events.of(Published, "development")):
+            raise Refusal(f"The gate in {self.path} has not finished. Run the same `dev-gate` command again.")
+        return self.ladder[len(tried) - 1]
+
+    def require_unchanged(self, model: Model) -> None:
+        """Hashing a large folder is slow, so it waits until a stage is about to use the model."""
+        if model not in self.hashed:
+            changes.require_same_files(model, self.path)
+            self.hashed.add(model)
+        [frozen] = (each for each in self.registration.models if each.name == model.name)
+        if frozen.chat_template not in (None, frozen.chat_template and changes.chat_template(model)):
+            raise Refusal(f"{model.name}: its chat template has changed since {self.path} was frozen. Restore it.")
