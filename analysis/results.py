@@ -37,17 +37,20 @@ class ResultType:
     finding: Callable[[xr.Dataset], Finding] = lambda _: Finding([])
     observations: Callable[[xr.Dataset], xr.DataArray] | None = None  # the effect of each patch, for a mixed model
     tables: Callable[[xr.Dataset, bool], dict[str, pd.DataFrame]] = lambda *_: {}  # any others, given `--bits`
+    is_gate: bool = False  # so it has `passed`, along `model`
 
 
 _PATCHED, _GATED = ("baseline_logp", "patched_logp", "family_effect", "projection"), ("baseline_logp", "margin")
 RESULTS = {
-    "development": ResultType(v4_sections.development, v4_verify.development, _GATED, v4_findings.development),
+    "development": ResultType(
+        v4_sections.development, v4_verify.development, _GATED, v4_findings.development, is_gate=True
+    ),
     "patching": ResultType(
         v4_sections.patching, v4_verify.patching, _PATCHED, v4_findings.patching, v4_contrasts.each_patch
     ),
     "map": ResultType(v4_sections.patch_map, v4_verify.patching, _PATCHED, v4_findings.patch_map),
     "pair_development": ResultType(
-        pair_sections.development, pair_verify.development, _GATED, pair_findings.development
+        pair_sections.development, pair_verify.development, _GATED, pair_findings.development, is_gate=True
     ),
     "pair_patching": ResultType(
         pair_sections.patching,

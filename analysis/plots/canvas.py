@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
 
-from .. import foregone, stamps
+from .. import deviations, foregone, stamps
 from ..cells import ResultError
 from ..wording.markup import without_ticks
 from ..wording.parts import TWO_COLUMNS, what_is_patched
@@ -118,8 +118,8 @@ def _footer(attrs: stamps.Attributes, letters: int) -> str:
     # Runs that differ in their deviations have no stamp in common, since one may be a rehearsal.
     is_stamped = "evidence" in attrs and ("deviations" in attrs or attrs["evidence"] != "confirmatory")
     lines = [plain(" · ".join([stamps.evidence(attrs), *named] if is_stamped else named), letters)]
-    if found := sorted(stamps.deviations(attrs), key=stamps.is_warning, reverse=True):
-        lines.append(plain(without_ticks(f"Deviations: {'; '.join(map(stamps.brief, found))}"), letters, 2))
+    if found := sorted(deviations.of(attrs), key=lambda each: each.is_warning, reverse=True):
+        lines.append(plain(without_ticks(f"Deviations: {'; '.join(each.brief for each in found)}"), letters, 2))
     return "\n".join(lines)
 
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 import xarray as xr
 
-from .. import stamps
+from .. import deviations, stamps
+from ..deviations import Deviation, Severity
 from ..results import result_type
 from ..runs.registration import Registration
 from ..runs.run import Run
@@ -57,7 +58,7 @@ def main_first(run: Run) -> list[str]:
     return sorted(run.results, key=lambda name: name != main)
 
 
-def answer(run: Run, damage: Sequence[str] = (), outdated: Sequence[str] = ()) -> Answer:
+def answer(run: Run, damage: Sequence[str] = (), outdated: Sequence[Deviation] = ()) -> Answer:
     """`damage` is what the run's hashes show to have changed. `outdated` warns of rules that have changed since."""
     frozen, name = run.registration, main_result(run)
     warnings = [f"{problem}. Trust nothing here until `patchstudy audit` passes." for problem in damage]
@@ -66,23 +67,24 @@ def answer(run: Run, damage: Sequence[str] = (), outdated: Sequence[str] = ()) -
     if name is None:
         subject = f"{frozen.protocol} on {', '.join(model.name for model in frozen.models)}"
         stamp, why = "registered" if run.preregistration else "frozen", f"It was frozen on {frozen.created[:10]}."
-        finding, lines = Finding(["There is no result yet."]), frozen.deviations
+        finding, lines = Finding(["There is no result yet."]), frozen.disclosed
     else:
         dataset = run[name]
-        site, lines = stamps.site(dataset.attrs), stamps.deviations(dataset.attrs)
+        site, lines = stamps.site(dataset.attrs), deviations.of(dataset.attrs)
         subject = f"{frozen.protocol} on {dataset.attrs['model']}{f', at {site}' * bool(site)}"
         subject += f", with {within}" if (within := stamps.subspace(dataset.attrs)) else ""
         stamp, why, finding = *_stamp(run, name), result_type(dataset).finding(dataset)
         warnings += [*_of_the_gate(run, name), *_notices(dataset), *finding.warnings]
-        lines += [f"Rerun after unfinished attempts: {dataset.attrs['reruns']}"] * (dataset.attrs["reruns"] != "none")
+        if dataset.attrs["reruns"] != "none":
+            lines.append(deviations.note(f"Rerun after unfinished attempts: {dataset.attrs['reruns']}"))
     lines = [*lines, *outdated]
-    if stamps.DRY_RUN in lines:
+    if deviations.REHEARSAL in lines:
         stamp, why = f"{stamp} (a rehearsal)", f"A rehearsal is a dry run, and no evidence about language models. {why}"
     if damage:
         stamp, why = "unverified", "The run is not as it was written."
-    lines = [stamps.brief(line) for line in lines if line != stamps.DRY_RUN and line not in why]
-    warnings += [f"{line.removeprefix('Warning: ')}." for line in lines if stamps.is_warning(line)]
-    disclosures = [line for line in lines if not stamps.is_warning(line)]
+    lines = [line for line in lines if line != deviations.REHEARSAL and line.text not in why]
+    warnings += [f"{line.brief.removeprefix('Warning: ')}." for line in lines if line.is_warning]
+    disclosures = [line.brief for line in lines if not line.is_warning]
     warnings = [*dict.fromkeys(line[0].upper() + line[1:] if line.split()[0].isalpha() else line for line in warnings)]
     return Answer(question(frozen), subject, stamp, why, finding, warnings, disclosures, _next_steps(run))
 
@@ -103,7 +105,7 @@ def _stamp(run: Run, name: str) -> tuple[str, str]:
         if run.preregistration:
             why += f" It was registered on {run.preregistration.time[:10]}, before this run used any model."
     elif name == "confirmation":
-        why = " ".join(f"{line}." for line in stamps.deviations(attrs) if stamps.is_against(line))
+        why = " ".join(f"{each.text}." for each in deviations.of(attrs) if each.severity is Severity.SPOILS)
     elif attrs["result"] == "subspace":
         why = "A fit uses no confirmation family."
     elif "split" in attrs:
@@ -114,7 +116,7 @@ def _stamp(run: Run, name: str) -> tuple[str, str]:
 
 
 def _notices(dataset: xr.Dataset) -> Iterator[str]:
-    latest = dataset.isel(model=[-1]) if "passed" in dataset.data_vars else dataset  # of a ladder, only the last gate
+    latest = dataset.isel(model=[-1]) if result_type(dataset).is_gate else dataset  # of a ladder, only the last gate
     parts = result_type(dataset).sections(latest, False)
     return (part.text.removeprefix("Warning: ") for part in parts if isinstance(part, Notice))
 

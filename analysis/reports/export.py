@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 import xarray as xr
 
-from .. import columns, stamps
+from .. import columns, deviations, stamps
+from ..deviations import Deviation
 from ..results import describe, result_type
 from ..runs.run import Run
 from ..wording.markup import latex, markdown
@@ -25,7 +26,7 @@ def files(
     figure_format: str,
     widths: tuple[float, float],
     damage: Sequence[str],
-    outdated: Sequence[str],
+    outdated: Sequence[Deviation],
     bits: bool,
 ) -> Iterator[tuple[str, bytes]]:
     """The name and content of each exported file. `widths` are those of one column and of two."""
@@ -39,7 +40,7 @@ def files(
         stamp = {key: str(attrs[key]).replace("\n", "; ") for key in stamps.SHOWN}
         note = (
             f"Protocol: {attrs['protocol']}. Model: {attrs['model']}. Evidence: {stamps.evidence(attrs)}. "
-            f"Deviations: {'; '.join(map(stamps.brief, stamps.deviations(attrs))) or 'none'}."
+            f"Deviations: {'; '.join(each.brief for each in deviations.of(attrs)) or 'none'}."
         )
         tables = {variable: _tidy(dataset[variable]) for variable in kind.exported if variable in dataset}
         tables |= {"long": _tidy(kind.observations(dataset).rename("effect"))} if kind.observations else {}

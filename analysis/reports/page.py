@@ -12,6 +12,7 @@ import jinja2
 from markupsafe import Markup, escape
 
 from .. import stamps
+from ..deviations import Deviation
 from ..results import describe
 from ..runs.run import Run
 from ..wording.markup import COMMAND
@@ -23,7 +24,7 @@ from .drawing import draw
 _MAIN_WIDTH = 4.2  # inches, at which a figure's text is still legible on a phone
 
 
-def render(run: Run, damage: Sequence[str] = (), outdated: Sequence[str] = ()) -> str:
+def render(run: Run, damage: Sequence[str] = (), outdated: Sequence[Deviation] = ()) -> str:
     chapters = []
     for name in main_first(run):
         chapters.append(list(describe(run[name], full=True)))

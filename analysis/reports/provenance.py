@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from .. import stamps
+from .. import deviations
 from ..runs.history import Disclosed
 from ..runs.registration import Registration
 from ..runs.run import PREREGISTRATION, Run
@@ -83,9 +83,9 @@ def record(run: Run) -> Iterator[Part]:
         yield f"The preregistration was written on {run.preregistration.time}, before this run used any model."
     else:
         yield "The study was frozen before this run used any model. No preregistration was written for it."
-    stamped = [line for name in run.results for line in stamps.deviations(run[name].attrs)]
-    if lines := [*dict.fromkeys([*run.registration.deviations, *stamped])]:
-        yield Bullets("Deviations and disclosures, in full:", stamps.in_full(lines))
+    stamped = [line for name in run.results for line in deviations.of(run[name].attrs)]
+    if lines := [*dict.fromkeys([*run.registration.disclosed, *stamped])]:
+        yield Bullets("Deviations and disclosures, in full:", [text for line in lines for text in line.in_full])
     else:
         yield "There were no deviations."
     for event in run.events.of(Disclosed):

@@ -11,6 +11,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
+from ..deviations import Code, Deviation, read
+
 
 def now() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
@@ -75,6 +77,11 @@ class Observed(StageEvent):
     products: str | None = None  # how the tree multiplied matrices
     reduced: bool
     deviations: list[str]
+    deviation_codes: list[str] | None = None  # formats 1 and 2 have none
+
+    @property
+    def findings(self) -> list[Deviation]:
+        return read(self.deviations, self.deviation_codes)
 
 
 class Judged(StageEvent):
@@ -83,6 +90,12 @@ class Judged(StageEvent):
     event: Literal["judged"] = "judged"
     against: list[str]
     disclosed: list[str]
+    disclosed_codes: list[str] | None = None  # formats 1 and 2 have none
+
+    @property
+    def findings(self) -> list[Deviation]:
+        second_looks = [Deviation(Code.SECOND_LOOK, text) for text in self.against]
+        return [*read(self.disclosed, self.disclosed_codes), *second_looks]
 
 
 class Saved(StageEvent):

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from ..deviations import Deviation, read
 from .history import now
 
 FORMAT_VERSION = 3  # of a run folder
@@ -27,7 +28,12 @@ class Amendment(BaseModel):
     runs: dict[str, str]  # where each ancestor lay, and its id
     difference: list[str]
     inherited: list[str] = []  # earlier reasons, and the warnings of earlier gates
+    inherited_codes: list[str] | None = None  # formats 1 and 2 have none
     sides: dict[str, str] = {}  # of the split, that its ancestors gave their families
+
+    @property
+    def heritage(self) -> list[Deviation]:
+        return read(self.inherited, self.inherited_codes)
 
 
 class Registration(BaseModel):
@@ -39,6 +45,7 @@ class Registration(BaseModel):
     choices: dict[str, Any]  # flags that change what is measured
     protocol: str
     deviations: list[str]
+    deviation_codes: list[str] | None = None  # formats 1 and 2 have none
     lineage: Amendment | None = None
     origins: dict[str, str]  # where the user's own files lay
     models: list[FrozenModel]
@@ -50,3 +57,8 @@ class Registration(BaseModel):
     @property
     def ancestors(self) -> dict[str, str]:
         return self.lineage.runs if self.lineage else {}
+
+    @property
+    def disclosed(self) -> list[Deviation]:
+        """The deviations that every result of the run carries."""
+        return read(self.deviations, self.deviation_codes)

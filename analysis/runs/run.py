@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
+from .. import deviations
 from ..address.verdicts import with_t1_relabelled
 from ..cells import ResultError
 from ..stamps import evidence
@@ -155,8 +156,7 @@ class Run:
         return ", ".join(words) or f"{'registered' if self.preregistration else 'frozen'}, with no inference yet"
 
     def _summary(self) -> dict[str, str]:
-        stamps = [self[name].attrs["deviations"].split("\n") for name in self.results]
-        deviations = dict.fromkeys(line for lines in stamps for line in lines if line != "none")
+        stamped = dict.fromkeys(each.text for name in self.results for each in deviations.of(self[name].attrs))
         rows = {"run": str(self.path), "protocol": self.registration.protocol, "state": self.state}
         rows["models"] = ", ".join(model.name for model in self.registration.models)
         for name in self.results:
@@ -165,7 +165,7 @@ class Run:
             rows[f'run["{name}"]'] = f"{attrs['title']} ({evidence(attrs)}){earlier}"
         if self.outlook:
             rows["outlook"] = self.outlook
-        rows["deviations"] = "; ".join(deviations or self.registration.deviations) or "none"
+        rows["deviations"] = "; ".join(stamped or self.registration.deviations) or "none"
         if altered := self.altered():
             rows["WARNING"] = f"{', '.join(altered)} changed after the run: see `patchstudy audit`"
         return rows

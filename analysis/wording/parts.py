@@ -11,8 +11,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from .. import stamps
+from .. import deviations, stamps
 from ..cells import CHECKS
+from ..deviations import Code
 
 ONE_COLUMN, TWO_COLUMNS = 3.25, 6.75  # a figure's width in a paper, in inches
 
@@ -118,8 +119,8 @@ def stamp(dataset: xr.Dataset) -> list[Part]:
         parts.append(Notice(f"EXPLORATORY{' (a rehearsal)' * stamps.is_rehearsal(attrs)}: not a confirmatory result."))
     else:
         parts.append(f"Evidence: {stamps.evidence(attrs)}.")
-    if lines := stamps.deviations(attrs):
-        parts.append(Notice("\n- ".join(["Deviations and disclosures:", *map(stamps.brief, lines)])))
+    if lines := [deviation.brief for deviation in deviations.of(attrs)]:
+        parts.append(Notice("\n- ".join(["Deviations and disclosures:", *lines])))
     if attrs["reruns"] != "none":
         parts.append(Notice(f"Rerun after unfinished attempts: {attrs['reruns']}."))
     if attrs["engine_note"] != "none":
@@ -158,7 +159,8 @@ def how(dataset: xr.Dataset) -> str:
 
 def shipped_materials(dataset: xr.Dataset, *names: str) -> list[str]:
     """A sentence about those of these materials that are patchstudy's own, if any is."""
-    own = [name for name in names if f"the {name} are not the shipped ones" not in dataset.attrs["deviations"]]
+    replaced = [each.about for each in deviations.of(dataset.attrs) if each.code is Code.OTHER_MATERIALS]
+    own = [name for name in names if (name,) not in replaced]
     return [f"The shipped {' and '.join(own)} are model-written and have not been validated by people."] if own else []
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from patchstudy.analysis.deviations import note
 from patchstudy.analysis.wording.parts import Part
 
 from ..inputs.tokens import Encoder
@@ -41,6 +42,6 @@ ADDRESS = Kind(
     first=Stage("address", measure.address, "exploratory"),
     choices={"continent": False, "entity_splice": False},
     marker="relations",
-    deviations=_deviations,
+    deviations=lambda design: [*map(note, _deviations(design))],
     laptop="  make address MODEL=HuggingFaceTB/SmolLM2-360M  (patchstudy address --model ...)",
 )

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from patchstudy.analysis import ResultError, Run, columns
+from patchstudy.analysis.deviations import Deviation
 from patchstudy.analysis.runs.run import RECORD
 from patchstudy.analysis.wording.parts import ONE_COLUMN, TWO_COLUMNS
 
@@ -33,7 +34,7 @@ def write_study(folder: Path, files: dict[str, bytes]) -> Path:
     return folder
 
 
-def report(run: Run, out: Path, damage: list[str], outdated: list[str]) -> Path:
+def report(run: Run, out: Path, damage: list[str], outdated: list[Deviation]) -> Path:
     from patchstudy.analysis.reports.page import render
 
     file = out if out.suffix.lower() == ".html" else out / "report.html"
@@ -54,7 +55,7 @@ def export(
     figure_format: str,
     widths: tuple[float, float],
     damage: list[str],
-    outdated: list[str],
+    outdated: list[Deviation],
     bits: bool,
 ) -> list[Path]:
     from patchstudy.analysis.reports.export import files

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from patchstudy.analysis.deviations import Code, Deviation, note
+
 from ..errors import Refusal
 from ..inputs.settings import Tolerances
 from .options import Options
@@ -31,17 +33,20 @@ def is_reduced(engine: Engine, options: Options) -> bool:
     return bool(_faults(engine) and options.allow_reduced_precision)
 
 
-def deviations(engine: Engine, options: Options) -> list[str]:
-    found = [f"Reduced precision: the model {fault}" for fault in _faults(engine) if options.allow_reduced_precision]
-    if (
-        len(devices := engine.backend.hardware().get("devices", engine.numerics.device.split(", "))) > 1
-        or "disk" in devices
-    ):
-        found.append(f"The model was spread by a device map over {', '.join(devices)}, not held on one GPU")
+def deviations(engine: Engine, options: Options) -> list[Deviation]:
+    """What a result must disclose about where, and how, this engine runs its model."""
+    found = []
+    if options.allow_reduced_precision:
+        found += [
+            Deviation(Code.REDUCED_PRECISION, f"Reduced precision: the model {fault}") for fault in _faults(engine)
+        ]
+    devices = engine.backend.hardware().get("devices", engine.numerics.device.split(", "))
+    if len(devices) > 1 or "disk" in devices:
+        found.append(note(f"The model was spread by a device map over {', '.join(devices)}, not held on one GPU"))
     if options.remote and engine.numerics.commit is None:
-        found.append("The server's copy of the weights could not be verified against the frozen revision")
+        found.append(note("The server's copy of the weights could not be verified against the frozen revision"))
     if not engine.numerics.takes_positions:
-        found.append("The model takes no position ids, so removing tokens leaves no gap")
+        found.append(note("The model takes no position ids, so removing tokens leaves no gap"))
     return found
 
 

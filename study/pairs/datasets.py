@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from patchstudy.analysis import columns, stamps
+from patchstudy.analysis import columns, deviations
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.pairs import effects
 from patchstudy.analysis.pairs.effects import CONDITIONS
@@ -78,7 +78,7 @@ def framed(design: Design, items: list[Item], dataset: xr.Dataset, model: str) -
         .assign_attrs(
             gate_fraction=study.gate.fraction,
             materials="shipped" if design.shipped else "the user's",
-            deviations="\n".join([*stamps.deviations(dataset.attrs), *disclosures(items, model)]),
+            **deviations.as_attrs([*deviations.of(dataset.attrs), *disclosures(items, model)]),
         )
     )
 

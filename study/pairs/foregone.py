@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import xarray as xr
 
 from patchstudy.analysis import foregone
+from patchstudy.analysis.deviations import Deviation, warning
 from patchstudy.analysis.pairs.effects import OVERALL
 from patchstudy.traces.job.sites import Site
 
@@ -67,13 +68,13 @@ def require_a_test(design: Design, items: Sequence[Item], blocks: int) -> None:
             )
 
 
-def warnings(design: Design, items: Sequence[Item], blocks: int) -> Iterator[str]:
+def warnings(design: Design, items: Sequence[Item], blocks: int) -> Iterator[Deviation]:
     """For a result at the design's sites."""
     if idle := sum(_is_idle(item, design.sites, blocks) for item in items):
-        yield f"Warning: in {idle} of {len(items)} pairs the sites are idle, so a swap cannot move the answer"
+        yield warning(f"in {idle} of {len(items)} pairs the sites are idle, so a swap cannot move the answer")
     for site in design.sites:
         if outcome(items, site, blocks, not design.subspace) == foregone.DONORS_ANSWER:
-            yield f"Warning: a swap at {site} simply gives the donor's answer, so it says nothing of where that is held"
+            yield warning(f"a swap at {site} simply gives the donor's answer, so it says nothing of where that is held")
 
 
 def _is_idle(item: Item, sites: Sequence[NamedSite], blocks: int) -> bool:

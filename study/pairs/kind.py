@@ -13,6 +13,7 @@ import xarray as xr
 
 from patchstudy.analysis import stamps
 from patchstudy.analysis.cells import disagreements
+from patchstudy.analysis.deviations import Deviation
 from patchstudy.analysis.pairs.effects import KINDS, units_of
 from patchstudy.analysis.wording.parts import Heading, Notice, Part
 from patchstudy.analysis.wording.phrases import SPACES, listed, with_spaces_shown
@@ -64,7 +65,7 @@ def table_of(rows: Any) -> TextFile:
     return TextFile(Path("pairs"), frame.to_csv(index=False, quoting=csv.QUOTE_ALL).encode())
 
 
-def _at_sites(design: Design, title: str, split: str, evidence: Any, disclosed: list[str]) -> Stage[Design]:
+def _at_sites(design: Design, title: str, split: str, evidence: Any, disclosed: list[Deviation]) -> Stage[Design]:
     if not design.sites:
         raise Refusal(
             "No site is named. Add --site REGION@BLOCK, as in --site end@3, or list `sites` in the study file. "
@@ -158,7 +159,7 @@ def _show(design: Design) -> Iterator[Part]:
             names = ", ".join(families[:_MOST_SHOWN]) + ", …" * (len(families) > _MOST_SHOWN)
             yield f"{side}: {len(design.side(side))} pairs in {design.count(design.side(side))} families: {names}"
     yield f"Constructions: {', '.join(design.constructions)}. Regions: {', '.join(regions_of(design.pairs))}."
-    yield from map(Notice, deviations.of(design))
+    yield from (Notice(deviation.text) for deviation in deviations.of(design))
 
 
 def _align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
@@ -172,7 +173,7 @@ def _align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
     for item in [*firsts.values()][:_MOST_SHOWN]:
         yield from (_as_tokens(item, condition, checkpoint) for condition in item.tokens)
         yield ""
-    yield from (Notice(f"{line}.") for line in prompts.disclosures(items, checkpoint.source.location))
+    yield from (Notice(f"{each.text}.") for each in prompts.disclosures(items, checkpoint.source.location))
     if nested := [item.pair.name for item in items if _one_answer_begins_the_other(item)]:
         yield Notice(
             f"In {len(nested)} pairs one answer begins the other, and so always wins. The first is {nested[0]}."

@@ -7,6 +7,7 @@ from typing import Any
 
 import xarray as xr
 
+from patchstudy.analysis import deviations
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.pairs import effects
 from patchstudy.analysis.pairs.effects import CONDITIONS, CONTROLS, DIRECTIONS, KINDS
@@ -72,7 +73,7 @@ def at_sites(design: Design, scorer: Scorer, title: str, split: str, fitted: xr.
         },
         attrs={"result": "pair_patching", "title": title, "split": split, "sites": " + ".join(names)},
     )
-    dataset.attrs["deviations"] = "\n".join(foregone.warnings(design, items, scorer.checkpoint.blocks))
+    dataset.attrs |= deviations.as_attrs(foregone.warnings(design, items, scorer.checkpoint.blocks))
     if patches.fitted:
         projection = grid(items, condition=CONDITIONS, site=names)
         projection.fill(patches.fitted.projections(scorer, subspace.oriented(items, patches.turned), design.sites))

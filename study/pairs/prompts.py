@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from patchstudy.analysis.deviations import Deviation, note
 from patchstudy.analysis.wording.phrases import listed
 from patchstudy.traces.job.prompts import Prompt, Span
 from patchstudy.traces.job.reads import Candidate
@@ -68,14 +69,16 @@ def build(design: Design, pairs: Sequence[Pair], checkpoint: Checkpoint, sites: 
     return items
 
 
-def disclosures(items: Sequence[Item], model: str) -> list[str]:
+def disclosures(items: Sequence[Item], model: str) -> list[Deviation]:
     """What a result must say about how its pairs were tokenized."""
     apart = [item.pair.name for item in items if any(tokens.is_apart for tokens in item.tokens.values())]
     if not apart:
         return []
     return [
-        f"A token of {model} would span a prompt and its answer, so the answer was tokenized alone, with no space "
-        f"added, in {len(apart)} of {len(items)} pairs: {listed(apart)}"
+        note(
+            f"A token of {model} would span a prompt and its answer, so the answer was tokenized alone, with no space "
+            f"added, in {len(apart)} of {len(items)} pairs: {listed(apart)}"
+        )
     ]
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import xarray as xr
 
+from patchstudy.analysis.deviations import Deviation, note, warning
 from patchstudy.analysis.pairs.effects import OVERALL
 from patchstudy.analysis.runs.registration import FORMAT_VERSION
 from patchstudy.analysis.stats import hypotheses
@@ -15,7 +16,7 @@ from .datasets import with_effects
 from .design import Design
 
 
-def reading(design: Design, stored: xr.Dataset) -> list[str]:
+def reading(design: Design, stored: xr.Dataset) -> list[Deviation]:
     """A line for the overall effect, and a warning for each contrast whose size, or verdict, would change."""
     scores = stored.drop_dims(["estimate", "contrast", "hypothesis", "family_name"], errors="ignore")
     today = with_effects(replace(design, format_version=FORMAT_VERSION), scores)
@@ -26,11 +27,11 @@ def reading(design: Design, stored: xr.Dataset) -> list[str]:
         old, new = (each.sel(contrast=contrast, estimate="cross") for each in (stored, today))
         said = f"{opening} the contrast {contrast} is {amount(new, first=True)}, over {new['families'].item()} families"
         if abs(new["effect_mean"] - old["effect_mean"]) > 1e-9:
-            lines.append(f"Warning: {said}")
+            lines.append(warning(said))
         elif contrast == OVERALL and amount(new) != amount(old):
-            lines.append(said[0].upper() + said[1:])
+            lines.append(note(said[0].upper() + said[1:]))
     for name in design.study.hypotheses:
         old, new = (each.sel(hypothesis=name) for each in (stored, today))
         if (verdict := new["verdict"].item()) != old["verdict"].item():
-            lines.append(f"Warning: {opening} the verdict on “{name}” is {verdict}: {amount(new, 'hypothesis')}")
+            lines.append(warning(f"{opening} the verdict on “{name}” is {verdict}: {amount(new, 'hypothesis')}"))
     return lines

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar
 
 import xarray as xr
 
+from patchstudy.analysis.deviations import Deviation
 from patchstudy.analysis.runs.registration import Registration
 from patchstudy.analysis.wording.parts import Part
 
@@ -41,7 +42,7 @@ class Stage(Generic[D]):
     name: str  # of its result file
     measure: Callable[..., xr.Dataset]  # takes the design and a scorer
     evidence: Literal["gate", "confirmatory", "exploratory", "descriptive"]  # the most that it can be
-    deviations: Sequence[str] = ()
+    deviations: Sequence[Deviation] = ()
     request: dict[str, Any] | None = None  # if it can be asked for in several ways, each of which is kept
     check: Callable[[D, Checkpoint], object] = lambda *_: None  # refuses that request before any weights load
     fit: Stage[D] | None = None  # a stage that comes first, whose result `measure` takes as `fitted`
@@ -76,7 +77,7 @@ class Gated(Generic[D]):
     at_sites: Callable[[D, Sequence[str]], D] | None = None  # the design with these sites, if `--site` can give them
     unplanned: Callable[[D], Iterable[Unplanned]] = lambda _: ()
     is_studentised: Callable[[D], bool] = lambda _: False  # or else its verdicts use a t interval
-    reading_today: Callable[[D, xr.Dataset], list[str]] = lambda *_: []  # of an older format's confirmation
+    reading_today: Callable[[D, xr.Dataset], list[Deviation]] = lambda *_: []  # of an older format's confirmation
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class Kind(Generic[D]):
     show: Callable[[D], Iterable[Part]] = lambda _: ()  # the materials, for `check`
     takes_several_models: bool = False  # each of which is scored, along `model` in its first result
     is_protocol: bool = True  # so that other settings, materials and models are deviations
-    deviations: Callable[[D], list[str]] = lambda _: []  # any others
+    deviations: Callable[[D], list[Deviation]] = lambda _: []  # any others
     audit: Callable[[D, str, xr.Dataset], list[str]] | None = None  # holds a named result to the frozen design
     laptop: str = ""  # commands that work without the protocol's own models
 

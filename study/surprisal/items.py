@@ -6,6 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from patchstudy.analysis.deviations import warning
+
 from ..errors import Refusal, refuse_any
 from ..inputs.files import TextFile
 from ..inputs.tables import NoHeader, column_name
@@ -139,8 +141,12 @@ def _sentences(rows: Rows, columns: Sequence[str], is_judged: bool) -> Items:
         if is_judged:
             judged.append((row.get("uid") or "all", len(texts) - 2, len(texts) - 1))
             identical += [str(number)] * (texts[-1].sentence == texts[-2].sentence)
-    note = f"Warning: the two sentences are identical, and so count as wrong, in row {', '.join(identical[:12])}"
-    return Items(texts, judged=judged, notes=[note + ", …" * (len(identical) > 12)] * bool(identical))
+    if not identical:
+        return Items(texts, judged=judged)
+    named = ", ".join(identical[:12]) + (", …" if len(identical) > 12 else "")
+    return Items(
+        texts, judged=judged, notes=[warning(f"the two sentences are identical, and so count as wrong, in row {named}")]
+    )
 
 
 def _words(file: TextFile, rows: Rows, word: str, groups: list[str]) -> Items:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import xarray as xr
 
+from patchstudy.analysis import deviations
 from patchstudy.analysis.surprisal import layout, measures
 from patchstudy.traces.job.prompts import Prompt
 from patchstudy.traces.job.queries import Query
@@ -92,7 +93,8 @@ def conventions(design: Design, scorer: Scorer) -> dict[str, str]:
         "leading_space": "yes" if design.choices["leading_space"] else "no",
     }
     if lead and tokenizer.bos_token_id is None:
-        found["deviations"] = f"{scorer.model.name} has no BOS, so its end-of-text token {found['bos']} leads each text"
+        text = f"{scorer.model.name} has no BOS, so its end-of-text token {found['bos']} leads each text"
+        found |= deviations.as_attrs([deviations.note(text)])
     return found
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pydantic
 
+from patchstudy.analysis.deviations import note, warning
 from patchstudy.analysis.surprisal import predictions
 from patchstudy.analysis.surprisal.measures import METRICS
 
@@ -88,7 +89,7 @@ def read_json(file: TextFile, rule: Rule) -> Items:
     formulas, notes = [], []
     for number, formula in enumerate(map(_formula, suite.predictions or []), 1):
         if fault := predictions.fault(formula, [*found.suite.items[labels[0][0]]], len(numbers)):
-            notes.append(f"Warning: prediction {number} was not evaluated, since {fault}")
+            notes.append(warning(f"prediction {number} was not evaluated, since {fault}"))
         else:
             formulas.append(formula)
     return replace(found, suite=replace(found.suite, metric=metric, predictions=formulas), notes=notes)
@@ -134,7 +135,7 @@ def as_suite(name: str, regions: list[str], texts: list[Text], labels: Sequence[
     for number, (item, condition) in enumerate(labels):
         items.setdefault(item, {})[condition] = number
     if gaps := _gaps(labels):
-        return Items(texts, notes=[f"There are no means by region, since {gaps[0]}"])
+        return Items(texts, notes=[note(f"There are no means by region, since {gaps[0]}")])
     return Items(texts, suite=Suite(name, regions, items))
 
 

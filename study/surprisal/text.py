@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from patchstudy.analysis.deviations import Deviation
+
 from ..inputs import format2
 from ..inputs.text import (
     CHOICES,
@@ -95,7 +97,7 @@ class Items:
     pairs: list[Pair] = field(default_factory=list)
     suite: Suite | None = None
     judged: list[tuple[str, int, int]] = field(default_factory=list)  # a paradigm, its good text and its bad one
-    notes: list[str] = field(default_factory=list)  # what a reader of the results must be told
+    notes: list[Deviation] = field(default_factory=list)  # what a reader of the results must be told
 
 
 def text_of(cell: Cell, rule: Rule) -> str:

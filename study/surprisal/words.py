@@ -9,6 +9,8 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 
+from patchstudy.analysis.deviations import note, warning
+
 from ..errors import Refusal
 from ..inputs.text import Rule
 from . import suites
@@ -46,7 +48,7 @@ def read(rows: Rows, word: str, groups: list[str]) -> Items:
         if order:
             numbers, has_gap = _in_order(rows, name, {number: filled[number][order[0]] for number in numbers})
             if has_gap:
-                notes.append(f"Warning: the {rows.title(order[0])} of {name} skips numbers, so words may be missing")
+                notes.append(warning(f"the {rows.title(order[0])} of {name} skips numbers, so words may be missing"))
         elif any(later > earlier + 1 and earlier + 1 in filled for earlier, later in itertools.pairwise(numbers)):
             remedy = "add a column named position, or a --group-column"
             rows.refuse([f"the words of {name} do not stand together: {remedy}"])
@@ -98,8 +100,8 @@ def _with_regions(rows: Rows, items: Items, groups: list[dict[str, str]]) -> Ite
     title = rows.title(rows.among(*_REGIONS)[0])
     labels = [text.word_columns[title] for text in items.texts]
     if not (regions := _common_order(labels)):
-        note = f"There are no means by region, since {title} does not divide the texts into stretches in one order"
-        return replace(items, notes=[*items.notes, note])
+        cause = f"There are no means by region, since {title} does not divide the texts into stretches in one order"
+        return replace(items, notes=[*items.notes, note(cause)])
     texts = []
     for text, by_word in zip(items.texts, labels, strict=True):
         last_ends = dict(zip(by_word, text.sentence.word_ends, strict=True))

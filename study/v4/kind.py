@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import xarray as xr
 
 from patchstudy.analysis.cells import disagreements
+from patchstudy.analysis.deviations import Deviation, note, warning
 from patchstudy.analysis.v4.gate import bias_warnings, one_sided
 from patchstudy.analysis.v4.protocol import KINDS
 from patchstudy.analysis.wording.parts import Heading, Notice, Part
@@ -47,7 +48,7 @@ def _map(design: Design, regions: Sequence[str], controls: bool, component: str)
         "map",
         partial(measure.patch_map, regions=regions, kinds=kinds, component=component),
         "exploratory",
-        ["`map` searches over sites in the development families, which the protocol does not allow"],
+        [note("`map` searches over sites in the development families, which the protocol does not allow")],
         request={"regions": regions, "kinds": kinds} | ({} if component == "residual" else {"component": component}),
         check=check,
     )
@@ -95,7 +96,7 @@ def _show(design: Design) -> Iterator[Part]:
     yield from (Heading("Demonstrations"), design.demonstrations, Heading("Families"))
     for split in ("development", "confirmation"):
         yield from (f"{split}: {', '.join(family.values())}" for family in design.side(split))
-    yield from map(Notice, _deviations(design))
+    yield from (Notice(deviation.text) for deviation in _deviations(design))
 
 
 def _align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
@@ -128,9 +129,9 @@ def _site(design: Design, blocks: int | None) -> list[object]:
     return [site.region, site.block(blocks) if blocks else site.layer]
 
 
-def _deviations(design: Design) -> list[str]:
-    chat = ["Each prompt is inside the tokenizer's chat template"] if design.chat else []
-    return [*chat, *(f"Warning: {line}" for line in one_sided(design.study.answer_sign()))]
+def _deviations(design: Design) -> list[Deviation]:
+    chat = [note("Each prompt is inside the tokenizer's chat template")] if design.chat else []
+    return [*chat, *map(warning, one_sided(design.study.answer_sign()))]
 
 
 def _audit(design: Design, name: str, dataset: xr.Dataset) -> list[str]:
@@ -148,7 +149,7 @@ def _audit(design: Design, name: str, dataset: xr.Dataset) -> list[str]:
     return problems + disagreements(dataset, frozen, "the frozen study")
 
 
-_EXPLORE = "`explore` patches the development families, which the protocol does not allow"
+_EXPLORE = note("`explore` patches the development families, which the protocol does not allow")
 V4 = Kind(
     name="v4",
     shipped=Path(__file__).parent,

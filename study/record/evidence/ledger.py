@@ -15,6 +15,7 @@ from pathlib import Path
 
 import platformdirs
 
+from patchstudy.analysis.deviations import Deviation, note
 from patchstudy.analysis.runs.history import now
 
 UNREADABLE = "The ledger of earlier looks could not be read, so only this run's lineage and neighbours were searched"
@@ -105,5 +106,5 @@ class Recorder:
             self.has_failed = True
 
     @property
-    def disclosures(self) -> list[str]:
-        return [UNWRITABLE] if self.has_failed else []
+    def disclosures(self) -> list[Deviation]:
+        return [note(UNWRITABLE)] if self.has_failed else []

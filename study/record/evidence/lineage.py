@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 import pydantic
 
+from patchstudy.analysis import deviations
+from patchstudy.analysis.deviations import Code, Deviation
 from patchstudy.analysis.runs.registration import Amendment
 from patchstudy.study.errors import Refusal
 from patchstudy.study.inputs.files import TextFile
@@ -35,6 +37,7 @@ class Lineage(Section):
     kind: str = "v4"
     choices: dict[str, Any] = pydantic.Field(default_factory=dict)  # the parent's, which hold unless given again
     inherited: list[str] = pydantic.Field(default_factory=list)  # earlier reasons, and the warnings of earlier gates
+    inherited_codes: list[str] | None = None  # formats 1 and 2 have none
     sides: dict[str, str] = pydantic.Field(default_factory=dict)
     sightings: list[Sighting] = pydantic.Field(default_factory=list)  # in case an ancestor is lost
 
@@ -58,8 +61,8 @@ class Lineage(Section):
         ]
 
 
-def amendment_line(parent: str, reason: str) -> str:
-    return f"An amendment of {parent.rpartition(' (')[0]}: {reason}"
+def amendment_line(parent: str, reason: str) -> Deviation:
+    return deviations.note(f"An amendment of {parent.rpartition(' (')[0]}: {reason}")
 
 
 def fork(kind: Kind[D], parent: RunFolder, folder: Path, reason: str) -> dict[str, bytes]:
@@ -83,7 +86,8 @@ def fork(kind: Kind[D], parent: RunFolder, folder: Path, reason: str) -> dict[st
         models=[model.name for model in frozen.models],
         seen=sorted({family for sighting in seen for family in sighting.families}),
         runs=_hints(frozen.ancestors, ancestors, folder),
-        inherited=inherited,
+        inherited=deviations.texts(inherited),
+        inherited_codes=deviations.codes(inherited),
         sides=sides,
         sightings=seen,
     )
@@ -100,7 +104,10 @@ def amendment(
     beside = files[LINEAGE].path.parent
     located = {str([*find(hint, own, beside), beside / hint][0]): own for hint, own in lineage.runs.items()}
     ancestors = _ancestors(kind, run, located)
-    inherited, sides = (lineage.inherited, lineage.sides) if lineage.version > 1 else _heritage(kind, ancestors)
+    if lineage.version > 1:
+        inherited, sides = deviations.read(lineage.inherited, lineage.inherited_codes), lineage.sides
+    else:
+        inherited, sides = _heritage(kind, ancestors)
     before = {name: digest(each) if lineage.version == 1 else each for name, each in lineage.materials.items()}
     difference = differences(lineage.study, design.study.flat())
     difference += [f"other {name}" for name, content in design.materials.items() if before.get(name) != digest(content)]
@@ -110,7 +117,8 @@ def amendment(
         **lineage.model_dump(include={"parent", "reason", "seen"}),
         runs=_hints(lost, ancestors, run),
         difference=difference,
-        inherited=inherited,
+        inherited=deviations.texts(inherited),
+        inherited_codes=deviations.codes(inherited),
         sides=sides,
     )
 
@@ -132,18 +140,21 @@ def _hints(earlier: dict[str, str], found: list[RunFolder], base: Path) -> dict[
     return {own if hint in hints[index + 1 :] else hint: own for index, (own, hint) in enumerate(by_id.items())}
 
 
-def _heritage(kind: Kind[D], ancestors: list[RunFolder]) -> tuple[list[str], dict[str, str]]:
+def _heritage(kind: Kind[D], ancestors: list[RunFolder]) -> tuple[list[Deviation], dict[str, str]]:
     """Their reasons and warnings, and the side that each gave its families."""
-    lines: list[str] = []
+    lines: list[Deviation] = []
     sides: dict[str, str] = {}
     for run in ancestors:
         if earlier := run.registration.lineage:
-            lines += [*earlier.inherited, amendment_line(earlier.parent, earlier.reason)]
+            lines += [*earlier.heritage, amendment_line(earlier.parent, earlier.reason)]
             sides |= earlier.sides
         if kind.gated:
             design = run.design(kind)
             sides |= {name.casefold(): side for side in SIDES for name in kind.gated.families(design, side)}
             if "development" in run.results:
                 warnings = kind.gated.warnings(run["development"])
-                lines += [f"Warning from an ancestor, {run.registration.protocol}: {line}" for line in warnings]
+                lines += [
+                    Deviation(Code.WARNING, f"Warning from an ancestor, {run.registration.protocol}: {line}")
+                    for line in warnings
+                ]
     return list(dict.fromkeys(lines)), sides

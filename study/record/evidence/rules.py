@@ -3,80 +3,109 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-import xarray as xr
-
-from patchstudy.analysis import stamps
+from patchstudy.analysis import deviations, stamps
+from patchstudy.analysis.deviations import Code, Deviation, Severity, note
 from patchstudy.analysis.runs.history import Judged, Published
-from patchstudy.analysis.wording.parts import map_size, what_is_patched
 from patchstudy.analysis.wording.phrases import listed
 from patchstudy.study.measure.models import LoadedModel, Model
 
 from ..folder.opened import Draft, Opened
 from ..folder.run_folder import RunFolder
 from ..kind import D, Stage
-from . import ledger, looks
-from .sightings import COMMANDS, Sighting, observed, scored, study_key
+from . import ledger, looks, searches
+from .sightings import Sighting, observed, study_key
 
+Families = dict[str, list[str]]  # by name, with the keys by which each is known again
 _MOST_NAMED = 12
 
 
-@dataclass
+@dataclass(frozen=True)
 class Verdict:
-    against: list[str] = field(default_factory=list)  # any one of these makes a confirmation exploratory
-    disclosed: list[str] = field(default_factory=list)
-    has_searched: bool = False  # another run or a notebook has patched the development families
+    """What earlier looks mean for a confirmation."""
+
+    findings: list[Deviation]
+    has_searched: bool  # another run or a notebook has patched the development families
+
+
+@dataclass(frozen=True)
+class _Test:
+    """The confirmation that earlier looks are weighed against."""
+
+    families: Families
+    development: Families
+    ancestors: set[str]  # their ids
+    revision: str
+    weights: str | None  # their checksum, if it is known
+    study_keys: set[str]  # with the site as it is written, and as it resolves in this model
+
+    def has_model_of(self, sighting: Sighting) -> bool:
+        return sighting.revision == self.revision or bool(self.weights and sighting.weights == self.weights)
 
 
 def weigh(run: Draft[D], model: Model, judged: Collection[str] = ()) -> Verdict:
-    """What earlier looks mean for a confirmation on this model, leaving out the families already `judged`."""
+    """Weigh every earlier look against a confirmation on this model, leaving out the families already `judged`."""
     assert run.kind.gated
-    families = run.kind.gated.families(run.design, "confirmation")
-    families = {name: keys for name, keys in families.items() if name not in judged}
-    development = run.kind.gated.families(run.design, "development")
-    ancestors, seen, verdict = set(run.registration.ancestors.values()), looks.seen_of(run), Verdict()
+    seen = looks.seen_of(run)
     weights, blocks = _identity(run, model, seen.sightings)
-    studies = {study_key(run.kind, run.design, run.registration, each) for each in (blocks, None)}
-    if names := _shared(families, development, by_name=False):
-        verdict.against.append(f"Confirmation families that the gate scores under another name: {names}")
+    held_back = run.kind.gated.families(run.design, "confirmation")
+    test = _Test(
+        families={name: keys for name, keys in held_back.items() if name not in judged},
+        development=run.kind.gated.families(run.design, "development"),
+        ancestors=set(run.registration.ancestors.values()),
+        revision=model.source.revision,
+        weights=weights,
+        study_keys={study_key(run.kind, run.design, run.registration, count) for count in (blocks, None)},
+    )
+    findings, has_searched = [], False
+    if names := _shared(test.families, test.development):
+        text = f"Confirmation families that the gate scores under another name: {names}"
+        findings.append(Deviation(Code.SECOND_LOOK, text))
     for sighting in seen.sightings:
-        if sighting.rehearsal and not model.is_rehearsal:
-            continue
-        is_ancestor, subject = sighting.run in ancestors, sighting.subject
-        same_model = sighting.revision == model.source.revision or bool(weights and sighting.weights == weights)
-        if is_ancestor:
-            verdict.disclosed += [
-                f"An ancestor's `{each}` patched its development families" for each in sighting.patched
-            ]
-            verdict.has_searched |= bool(sighting.patched)
-        elif same_model and (sighting.patched or not sighting.run) and _shared(development, sighting.families, False):
-            commands = f", with {listed([f'`{each}`' for each in sighting.patched])}" if sighting.patched else ""
-            verdict.disclosed.append(f"The development families were patched before by {subject}{commands}")
-            verdict.has_searched = True
-        if not (names := _shared(families, sighting.families, by_name=is_ancestor)):
-            continue
-        earlier, there = (
-            f"Confirmation families already seen by an earlier study: {names}",
-            subject[0].upper() + subject[1:],
-        )
-        if is_ancestor:
-            verdict.against.append(f"{earlier} (its ancestor, {subject})")
-        elif same_model and sighting.study not in studies:
-            verdict.against.append(f"{earlier} ({subject}, on this model, with another study or site)")
-        elif same_model:
-            verdict.disclosed.append(f"{there} scored these families for the same study and site: {names}")
-        else:
-            doubt = "" if weights and sighting.weights else ", whose weights could not be compared with this model's"
-            verdict.disclosed.append(f"{there} scored these families on {sighting.model}{doubt}: {names}")
+        if model.is_rehearsal or not sighting.rehearsal:  # a dry run uses up nothing for a real model
+            searched = [*_searches(test, sighting)]
+            has_searched = has_searched or bool(searched)
+            findings += [*searched, *_scores(test, sighting)]
     if read := looks.read_as_sentences(run, model):
-        verdict.disclosed.append(f"`surprisal` has scored these families' sentences on this model: {listed(read, 12)}")
-    verdict.disclosed += _unknown(seen, ancestors)
-    return Verdict([*dict.fromkeys(verdict.against)], [*dict.fromkeys(verdict.disclosed)], verdict.has_searched)
+        named = listed(read, _MOST_NAMED)
+        findings.append(note(f"`surprisal` has scored these families' sentences on this model: {named}"))
+    findings += map(note, _unknown(seen, test.ancestors))
+    return Verdict(_in_order(findings), has_searched)
+
+
+def _searches(test: _Test, sighting: Sighting) -> Iterator[Deviation]:
+    """Disclose an earlier look that patched the development families."""
+    if sighting.run in test.ancestors:
+        for command in sighting.patched:
+            yield note(f"An ancestor's `{command}` patched its development families")
+        return
+    has_patched = sighting.patched or not sighting.run  # a notebook's look has no run, and always patches
+    if has_patched and test.has_model_of(sighting) and _shared(test.development, sighting.families):
+        commands = f", with {listed([f'`{command}`' for command in sighting.patched])}" if sighting.patched else ""
+        yield note(f"The development families were patched before by {sighting.subject}{commands}")
+
+
+def _scores(test: _Test, sighting: Sighting) -> Iterator[Deviation]:
+    """Judge an earlier look that scored any of the confirmation families."""
+    is_ancestor, subject = sighting.run in test.ancestors, sighting.subject
+    if not (names := _shared(test.families, sighting.families, by_name=is_ancestor)):
+        return
+    seen_before = f"Confirmation families already seen by an earlier study: {names}"
+    scored = f"{subject[0].upper()}{subject[1:]} scored these families"
+    if is_ancestor:
+        yield Deviation(Code.SECOND_LOOK, f"{seen_before} (its ancestor, {subject})")
+    elif not test.has_model_of(sighting):
+        doubt = "" if test.weights and sighting.weights else ", whose weights could not be compared with this model's"
+        yield Deviation(Code.SCORED_ELSEWHERE, f"{scored} on {sighting.model}{doubt}: {names}")
+    elif sighting.study in test.study_keys:
+        yield Deviation(Code.SCORED_ELSEWHERE, f"{scored} for the same study and site: {names}")
+    else:
+        yield Deviation(Code.SECOND_LOOK, f"{seen_before} ({subject}, on this model, with another study or site)")
 
 
 def _unknown(seen: looks.Seen, ancestors: set[str]) -> Iterator[str]:
-    """What could not be searched."""
+    """Say what could not be searched."""
     if not seen.has_ledger:
         yield ledger.UNREADABLE
     if ancestors - {other.id for other in seen.around.runs}:
@@ -95,17 +124,28 @@ def _identity(run: Draft[D], model: Model, seen: list[Sighting]) -> tuple[str | 
     blocks = gate.blocks if gate else model.checkpoint().blocks
     if not gate and (loaded := LoadedModel.serving(model, run.options)):
         return loaded.backend.checksum(), blocks
-    return next(
-        (each.weights for each in seen if each.weights and each.revision == model.source.revision), None
-    ), blocks
+    checksums = (each.weights for each in seen if each.weights and each.revision == model.source.revision)
+    return next(checksums, None), blocks
 
 
-def _shared(families: dict[str, list[str]], seen: dict[str, list[str]], by_name: bool) -> str:
-    """A family is the same by its content and, for an ancestor, by its name too."""
-    keys = {key for own in seen.values() for key in own}
-    names = {name.casefold() for name in seen} if by_name else set()
-    shared = [name for name, own in families.items() if name.casefold() in names or not keys.isdisjoint(own)]
-    return ", ".join(shared[:_MOST_NAMED]) + f" and {len(shared) - _MOST_NAMED} more" * (len(shared) > _MOST_NAMED)
+def _shared(families: Families, seen: Families, by_name: bool = False) -> str:
+    """List those of the families that are among the ones seen: by their keys or, if asked, by their names too."""
+    seen_keys = {key for keys in seen.values() for key in keys}
+    seen_names = {name.casefold() for name in seen} if by_name else set()
+    shared = [name for name, keys in families.items() if name.casefold() in seen_names or seen_keys.intersection(keys)]
+    more = f" and {len(shared) - _MOST_NAMED} more" if len(shared) > _MOST_NAMED else ""
+    return ", ".join(shared[:_MOST_NAMED]) + more
+
+
+def _in_order(findings: list[Deviation]) -> list[Deviation]:
+    """Each once, with those that spoil the stamp last."""
+    return sorted(dict.fromkeys(findings), key=lambda finding: finding.severity is Severity.SPOILS)
+
+
+def _parted(findings: list[Deviation]) -> tuple[list[Deviation], list[Deviation]]:
+    """Those that spoil the stamp, and the rest."""
+    against = [finding for finding in findings if finding.severity is Severity.SPOILS]
+    return against, [finding for finding in findings if finding not in against]
 
 
 def already_judged(folder: RunFolder) -> set[str]:
@@ -114,94 +154,59 @@ def already_judged(folder: RunFolder) -> set[str]:
     return {family for attempt in attempts for event in attempt.saved for family in event.families or ()}
 
 
-def judge(run: Opened[D], stage: Stage[D], model: Model, judged: Collection[str]) -> tuple[str, list[str]]:
-    """The stamp, and the deviations that go with it. A confirmation's verdict is written to the history."""
+def judge(run: Opened[D], stage: Stage[D], model: Model, judged: Collection[str]) -> list[Deviation]:
+    """The deviations that the rules add to a stage's stamp. A confirmation's verdict is written to the history."""
     if stage.evidence != "confirmatory":
-        return stage.evidence, list(stage.deviations)
-    folder = run.folder
-    verdict = weigh(run, model, judged)
-    event = Judged(stage=stage.name, against=verdict.against, disclosed=verdict.disclosed)
-    if [(e.against, e.disclosed) for e in folder.events.attempts()[-1].judged][-1:] != [
-        (event.against, event.disclosed)
-    ]:
+        return list(stage.deviations)
+    folder, verdict = run.folder, weigh(run, model, judged)
+    earlier = folder.events.attempts()[-1].judged
+    if not earlier or earlier[-1].findings != verdict.findings:
+        against, disclosed = _parted(verdict.findings)
+        event = Judged(
+            stage=stage.name,
+            against=deviations.texts(against),
+            disclosed=deviations.texts(disclosed),
+            disclosed_codes=deviations.codes(disclosed),
+        )
         folder.append(event)
-    chosen = _how_chosen(run, has_searched=verdict.has_searched or bool(_own_searches(folder)))
-    verdict = _with_history(folder, Verdict())
-    stamp = "exploratory" if verdict.against else "confirmatory"
-    return stamp, [*stage.deviations, *chosen, *verdict.disclosed, *verdict.against]
+    chosen = searches.how_chosen(run, has_searched=verdict.has_searched or bool(searches.of_run(folder)))
+    return [*stage.deviations, *chosen, *_with_history(folder, [])]
 
 
-def _how_chosen(run: Opened[D], has_searched: bool) -> list[str]:
-    """A line for each thing that the confirmation tests, and that the study file did not say."""
-    assert run.kind.gated
-    how = "chosen after exploring" if has_searched else "given to `confirm` with no search on record"
-    lines = []
-    for each in run.kind.gated.unplanned(run.design):
-        planned = f"; the study file names {each.planned}" if each.planned else ""
-        lines.append(f"{each.subject} {how}, and frozen before this run scored any confirmation family{planned}")
-    return lines
-
-
-def _own_searches(folder: RunFolder) -> list[str]:
-    """A line for each map and exploration of this run that saved a score: over which sites, and when."""
-    lines = {}
-    for attempt in folder.events.attempts():
-        command = COMMANDS.get(attempt.stage.split("-")[0])
-        if command and scored(folder, attempt) != set():
-            sites = _sites_of(folder[attempt.stage]) if attempt.published else "without finishing"
-            day = attempt.started.time[:10]
-            lines[attempt.stage] = f"An earlier `{command}` patched the development families {sites}, on {day}"
-    return [*lines.values()]
-
-
-def _sites_of(result: xr.Dataset) -> str:
-    within = f", with {subspace}" if (subspace := stamps.subspace(result.attrs)) else ""
-    if "layer" not in result.dims:
-        return f"at {stamps.site(result.attrs)}{within}"
-    return f"at {map_size(result)} sites, each {what_is_patched(result)}"
-
-
-def _with_history(folder: RunFolder, verdict: Verdict) -> Verdict:
-    """Add this run's own looks at the development families, and what its earlier verdicts found."""
-    own = _own_searches(folder)
-    earlier = folder.events.of(Judged)
-    against = [*(line for event in earlier for line in event.against), *verdict.against]
-    disclosed = [*own, *(line for event in earlier for line in event.disclosed), *verdict.disclosed]
-    return Verdict([*dict.fromkeys(against)], [*dict.fromkeys(disclosed)])
+def _with_history(folder: RunFolder, findings: list[Deviation]) -> list[Deviation]:
+    """Add this run's searches of the development families, and what its earlier verdicts found."""
+    earlier = [finding for event in folder.events.of(Judged) for finding in event.findings]
+    return _in_order([*searches.of_run(folder), *earlier, *findings])
 
 
 def forecast(run: Draft[D], model: Model) -> str:
     """One sentence: the stamp that a confirmation on this model would get, and why."""
-    opening = f"After a passed gate, a confirmation on {model.name} would be stamped"
+    subject = "After a passed gate, a confirmation"
     if not isinstance(run, Opened):
-        return _sentence(opening, weigh(run, model), model)
+        return _sentence(subject, weigh(run, model).findings, model)
     folder = run.folder
     gates = {event.model: event.passed for event in folder.events.of(Published, "development")}
     if gates.get(model.name) and folder.events.finished("confirmation"):
-        return (
-            f"The confirmation on {model.name} has run, and is stamped {stamps.evidence(folder['confirmation'].attrs)}."
-        )
+        stamp = stamps.evidence(folder["confirmation"].attrs)
+        return f"The confirmation on {model.name} has run, and is stamped {stamp}."
     if model.name in gates:
-        opening = (
-            f"{'A' if gates[model.name] else 'Had the gate passed, a'} confirmation on {model.name} would be stamped"
-        )
-    verdict = _with_history(folder, weigh(run, model, already_judged(folder)))
-    if any(
-        each.observed.reduced
-        for each in folder.events.attempts()
-        if each.observed and each.saved and each.model == model.name
-    ):
-        verdict.against.append("It has run below the protocol's precision")
-    return _sentence(opening, verdict, model)
+        subject = "A confirmation" if gates[model.name] else "Had the gate passed, a confirmation"
+    findings = _with_history(folder, weigh(run, model, already_judged(folder)).findings)
+    scored = [attempt for attempt in folder.events.attempts() if attempt.saved and attempt.model == model.name]
+    if any(attempt.observed and attempt.observed.reduced for attempt in scored):
+        findings.append(Deviation(Code.REDUCED_PRECISION, "It has run below the protocol's precision"))
+    return _sentence(subject, findings, model)
 
 
-def _sentence(opening: str, verdict: Verdict, model: Model) -> str:
-    def joined(lines: list[str]) -> str:
-        return "; ".join(line[0].lower() + line[1:] for line in lines)
+def _sentence(subject: str, findings: list[Deviation], model: Model) -> str:
+    def joined(some: list[Deviation]) -> str:
+        return "; ".join(text[0].lower() + text[1:] for text in deviations.texts(some))
 
-    if verdict.against:
-        return f"{opening} exploratory, for this reason: {joined(verdict.against)}."
+    opening = f"{subject} on {model.name} would be stamped"
+    against, disclosed = _parted(findings)
+    if against:
+        return f"{opening} exploratory, for this reason: {joined(against)}."
     stamp = "confirmatory (a rehearsal)" if model.is_rehearsal else "confirmatory"
     reason = "no ancestor, and no other study or notebook on this model, is known to have scored its families"
-    disclosed = f"; it would disclose that {joined(verdict.disclosed)}" if verdict.disclosed else ""
-    return f"{opening} {stamp}, since {reason}{disclosed}."
+    also = f"; it would disclose that {joined(disclosed)}" if disclosed else ""
+    return f"{opening} {stamp}, since {reason}{also}."

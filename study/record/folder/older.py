@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from patchstudy.analysis import ResultError
+from patchstudy.analysis.deviations import Deviation, warning
 from patchstudy.analysis.runs.registration import FORMAT_VERSION
 from patchstudy.study.errors import Refusal
 
@@ -15,7 +16,7 @@ from . import changes, paths
 from .run_folder import RunFolder
 
 
-def text_warnings(kind: Kind[D], folder: RunFolder) -> list[str]:
+def text_warnings(kind: Kind[D], folder: RunFolder) -> list[Deviation]:
     """A warning, if a new run would read other text from this one's files."""
     if folder.registration.format_version >= 3:
         return []
@@ -30,13 +31,15 @@ def text_warnings(kind: Kind[D], folder: RunFolder) -> list[str]:
     except Refusal:
         changed = ["materials"]
     return [
-        f"Warning: this run keeps the text that it was frozen with, and today's rule would read its {name} otherwise. "
-        "To see how, and to score them so, start a new run with the same files"
+        warning(
+            f"this run keeps the text that it was frozen with, and today's rule would read its {name} otherwise. "
+            "To see how, and to score them so, start a new run with the same files"
+        )
         for name in changed
     ]
 
 
-def for_a_report(kind: Kind[D], folder: RunFolder) -> list[str]:
+def for_a_report(kind: Kind[D], folder: RunFolder) -> list[Deviation]:
     """That warning, and today's reading of the confirmation's scores."""
     try:
         lines = text_warnings(kind, folder)

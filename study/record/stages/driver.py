@@ -10,7 +10,7 @@ from typing import Any
 
 import xarray as xr
 
-from patchstudy.analysis import Run, columns, stamps, subspaces
+from patchstudy.analysis import Run, columns, deviations, stamps, subspaces
 from patchstudy.analysis.results import result_type
 from patchstudy.analysis.runs.history import Observed, Published, Started
 from patchstudy.analysis.stats import hypotheses
@@ -100,12 +100,12 @@ def _run(run: Opened[D], stage: Stage[D], model: Model, name: str) -> None:
         looks.remember_neighbours(run)
     judged = rules.already_judged(run.folder)
     with _scorer(run, stage, model, name) as (scorer, look):
-        if rules.judge(run, stage, model, judged)[0] != stage.evidence:
+        if deviations.spoil(rules.judge(run, stage, model, judged)):
             progress.note(rules.forecast(run, model))
         scores = stage.measure(run.design, scorer)
-        level, deviations = rules.judge(run, stage, model, judged)  # another run may have looked meanwhile
-        deviations += [*look.disclosures, *older.text_warnings(run.kind, run.folder)]
-        scores = stamp(scores, run.folder, name, scorer, level, deviations)
+        disclosed = rules.judge(run, stage, model, judged)  # another run may have looked meanwhile
+        disclosed += [*look.disclosures, *older.text_warnings(run.kind, run.folder)]
+        scores = stamp(scores, run.folder, name, scorer, stage.evidence, disclosed)
         if stage.evidence == "confirmatory":
             parts.keep_scores(run.folder, name, scores)
         _finish(run, stage, model, name, scores)
@@ -140,14 +140,15 @@ def _scorer(run: Opened[D], stage: Stage[D], model: Model, name: str) -> Iterato
         loading.connect(model, options, clock.set_waiting) as engine,
     ):
         try:
-            reduced, deviations = numerics.is_reduced(engine, options), numerics.deviations(engine, options)
+            reduced, findings = numerics.is_reduced(engine, options), numerics.deviations(engine, options)
             weights = engine.backend.checksum() if stage.evidence == "gate" else None
             seen: dict[str, Any] = asdict(engine.numerics) | {"blocks": engine.checkpoint.blocks}
             tolerances = numerics.tolerances(engine, options, study.tolerances)
             if method_for(engine, options) == "tree":  # a resumed stage keeps its products, to round as it would have
                 earlier = [each.products for each in folder.events.of(Observed) if each.stage == name]
                 seen["products"] = engine.backend.products(earlier[-1] if earlier else None)
-            folder.append(Observed(stage=name, **seen, weights=weights, reduced=reduced, deviations=deviations))
+            seen |= {"deviations": deviations.texts(findings), "deviation_codes": deviations.codes(findings)}
+            folder.append(Observed(stage=name, **seen, weights=weights, reduced=reduced))
             look = looks.recorder(run, stage, model)
             store = parts.Parts(folder, name, engine, clock.stop_if_late, look)
             yield Scorer(model, engine, options, tolerances, store), look
@@ -157,7 +158,7 @@ def _scorer(run: Opened[D], stage: Stage[D], model: Model, name: str) -> Iterato
 
 def _publish(run: Opened[D], name: str, model: Model, dataset: xr.Dataset) -> None:
     """Nothing is published that `audit` would reject."""
-    passed = bool(dataset["passed"].item()) if run.kind.gated and name == run.kind.first.name else None
+    passed = bool(dataset["passed"].item()) if result_type(dataset).is_gate else None
     is_first = name == run.kind.first.name
     if is_first and len(run.ladder) == 1 and not run.kind.gated:
         dataset = _of_one_model(dataset)
@@ -188,13 +189,14 @@ def unrecorded(kind: Kind[D], design: D, stage: Stage[D], model: Model, options:
         look = looks.notebook_recorder(kind, design, model, engine)
         tolerances = numerics.tolerances(engine, options, design.study.tolerances)
         scorer = Scorer(model, engine, options, tolerances, Unsaved(look))
-        deviations = [*[stamps.DRY_RUN] * model.is_rehearsal, *stage.deviations, *numerics.deviations(engine, options)]
+        disclosed = [deviations.REHEARSAL] if model.is_rehearsal else []
+        disclosed += [*stage.deviations, *numerics.deviations(engine, options)]
         if stage.fit:
             fitted = _verified(stage.fit.measure(design, scorer))
             dataset = subspaces.with_fit(stage.analyse(design, stage.measure(design, scorer, fitted=fitted)), fitted)
         else:
             dataset = _of_one_model(stage.analyse(design, stage.measure(design, scorer)))
-        dataset = with_provenance(dataset, scorer, design.study.name, stage.evidence, deviations + look.disclosures)
+        dataset = with_provenance(dataset, scorer, design.study.name, stage.evidence, disclosed + look.disclosures)
         return columns.unprefixed(_verified(dataset))
 
 

@@ -91,7 +91,10 @@ def _document(run: Opened[D]) -> Iterator[Part]:
     yield "The sample is fixed: every confirmation family is scored once, and none is excluded."
     yield from (Heading("Planned power"), *_power(run))
     if frozen.deviations:
-        yield from (Heading("Deviations and amendments"), Bullets("", stamps.in_full(frozen.deviations)))
+        yield from (
+            Heading("Deviations and amendments"),
+            Bullets("", [text for each in frozen.disclosed for text in each.in_full]),
+        )
         yield from provenance.amendments(frozen)
     yield from (Heading("Hashes"), provenance.hashes(run.folder))
     yield "The files themselves are in the run's folder, under frozen/. Every result will carry this document's SHA256."

@@ -7,9 +7,9 @@ import secrets
 from pathlib import Path
 from typing import Any
 
+from patchstudy.analysis.deviations import REHEARSAL, Code, Deviation, codes, note, other_study, texts
 from patchstudy.analysis.runs.registration import FrozenModel, Registration
 from patchstudy.analysis.runs.run import sha256
-from patchstudy.analysis.stamps import ANOTHER_STUDY, DRY_RUN
 from patchstudy.study.inputs.files import TextFile
 from patchstudy.study.measure.models import Model
 from patchstudy.study.measure.options import Options
@@ -32,16 +32,17 @@ def register(
 ) -> Registration:
     protocol, deviations = _departures(kind, design, ladder)
     if amendment := lineage.amendment(kind, files, design, ladder, run):
-        deviations += [*amendment.inherited, lineage.amendment_line(amendment.parent, amendment.reason)]
+        deviations += [*amendment.heritage, lineage.amendment_line(amendment.parent, amendment.reason)]
     if panel:
-        deviations.append(f"One of {len(panel)} models named together for this study: {', '.join(panel)}")
+        deviations.append(note(f"One of {len(panel)} models named together for this study: {', '.join(panel)}"))
     return Registration(
         nonce=secrets.token_hex(8),
         kind=kind.name,
         study=design.study.flat(),
         choices=choices,
         protocol=protocol,
-        deviations=deviations,
+        deviations=texts(deviations),
+        deviation_codes=codes(deviations),
         lineage=amendment,
         origins={name: paths.hint(file.path, run) for name, file in files.items() if not kind.ships(file.path)},
         models=[_frozen(model, run, "chat" in choices) for model in ladder],
@@ -64,24 +65,26 @@ def _frozen(model: Model, run: Path, chat: bool) -> FrozenModel:
     )
 
 
-def _departures(kind: Kind[D], design: D, ladder: list[Model]) -> tuple[str, list[str]]:
+def _departures(kind: Kind[D], design: D, ladder: list[Model]) -> tuple[str, list[Deviation]]:
     """The protocol's name, and the deviations."""
     name, deviations = design.study.name, []
     if not kind.is_protocol:
-        return name, [DRY_RUN for model in ladder if model.is_rehearsal] + kind.deviations(design)
+        return name, [REHEARSAL for model in ladder if model.is_rehearsal] + kind.deviations(design)
     shipped = kind.built_in()
     settings, materials = changes.between(shipped, design)
     if settings:
         if re.sub(r"\W", "", name.casefold()) == re.sub(r"\W", "", shipped.study.name.casefold()):
             name = f"custom study {digest(design.study.flat())[:6]}"
-        deviations.append(f"{ANOTHER_STUDY} {shipped.study.name}: {'; '.join(settings)}")
-    deviations += [f"Other materials: the {changed} are not the shipped ones" for changed in materials]
+        deviations.append(other_study(f"Another study, not {shipped.study.name}", settings))
+    for changed in materials:
+        text = f"Other materials: the {changed} are not the shipped ones"
+        deviations.append(Deviation(Code.OTHER_MATERIALS, text, about=(changed,)))
     for index, model in enumerate(ladder):
         own = {model.source.location, f"{model.source.location}@{model.source.revision}"}
         if model.is_rehearsal:
-            deviations.append(DRY_RUN)
+            deviations.append(REHEARSAL)
         elif not own & set(shipped.study.models[index : index + 1]):
-            deviations.append(f"Another model: {model.name}")
+            deviations.append(note(f"Another model: {model.name}"))
     return name, deviations + kind.deviations(design)
 
 

@@ -9,8 +9,9 @@ from importlib.metadata import version
 import numpy as np
 import xarray as xr
 
-from patchstudy.analysis import columns, stamps
+from patchstudy.analysis import columns, deviations
 from patchstudy.analysis.cells import CHECKS
+from patchstudy.analysis.deviations import Deviation
 from patchstudy.analysis.runs.history import Attempt, Disclosed, now
 from patchstudy.analysis.runs.registration import RESULT_FORMAT_VERSION
 from patchstudy.study.measure.scorer import Scorer
@@ -20,18 +21,15 @@ from ..folder.run_folder import RunFolder
 
 
 def stamp(
-    dataset: xr.Dataset, folder: RunFolder, stage: str, scorer: Scorer, evidence: str, deviations: Sequence[str]
+    dataset: xr.Dataset, folder: RunFolder, stage: str, scorer: Scorer, evidence: str, disclosed: Sequence[Deviation]
 ) -> xr.Dataset:
     """Whatever departed from the protocol in scoring this model, here or in the gate before, is listed."""
     attempts = _attempts(folder, stage, scorer.model.name)
     observed = [each.observed for each in attempts if each.observed and (each.saved or each is attempts[-1])]
-    deviations = [
-        *folder.registration.deviations,
-        *deviations,
-        *(line for event in observed for line in event.deviations),
-    ]
-    evidence = "exploratory" if any(event.reduced for event in observed) else evidence
-    stamped = with_provenance(dataset, scorer, folder.registration.protocol, evidence, deviations)
+    disclosed = [*folder.registration.disclosed, *disclosed, *(each for event in observed for each in event.findings)]
+    stamped = with_provenance(dataset, scorer, folder.registration.protocol, evidence, disclosed)
+    if deviations.spoil(disclosed):
+        stamped.attrs["evidence"] = "exploratory"
     products = (event.products or "plain" for event in observed if event.stage == stage)
     stamped.attrs["products"] = "; ".join(dict.fromkeys(products))
     if folder.preregistration:
@@ -41,10 +39,13 @@ def stamp(
 
 def with_history(dataset: xr.Dataset, folder: RunFolder, stage: str, model: str) -> xr.Dataset:
     """The part of a stamp that can still change once the scores are in: changes of source, and unfinished attempts."""
-    changes = [f"patchstudy's source changed after freezing: {event.reason}" for event in folder.events.of(Disclosed)]
+    changes = [
+        deviations.note(f"patchstudy's source changed after freezing: {event.reason}")
+        for event in folder.events.of(Disclosed)
+    ]
     ended = [each.ended for each in _attempts(folder, stage, model) if each.ended and each.ended.outcome != "finished"]
     return dataset.assign_attrs(
-        deviations="\n".join(dict.fromkeys([*stamps.deviations(dataset.attrs), *changes])) or "none",
+        **deviations.as_attrs([*deviations.of(dataset.attrs), *changes]),
         reruns="; ".join(f"{event.stage}, {event.outcome}" for event in ended) or "none",
     )
 
@@ -56,7 +57,7 @@ def _attempts(folder: RunFolder, stage: str, model: str) -> list[Attempt]:
 
 
 def with_provenance(
-    dataset: xr.Dataset, scorer: Scorer, protocol: str, evidence: str, deviations: Sequence[str]
+    dataset: xr.Dataset, scorer: Scorer, protocol: str, evidence: str, disclosed: Sequence[Deviation]
 ) -> xr.Dataset:
     """The part of a stamp that needs no run folder. It keeps any `deviations` that the measurement itself noted."""
     numerics, checkpoint, checks = scorer.engine.numerics, scorer.checkpoint, scorer.checks
@@ -75,7 +76,7 @@ def with_provenance(
         model=scorer.model.name,
         revision=scorer.model.source.revision,
         evidence=evidence,
-        deviations="\n".join(dict.fromkeys([*deviations, *stamps.deviations(dataset.attrs), *rounded])) or "none",
+        **deviations.as_attrs([*disclosed, *deviations.of(dataset.attrs), *map(deviations.note, rounded)]),
         reruns="none",
         software=", ".join(f"{name} {version(name)}" for name in LIBRARIES[:4]),
         engine=scorer.method,
@@ -109,8 +110,7 @@ def after_earlier_models(earlier: xr.Dataset, latest: xr.Dataset) -> xr.Dataset:
     for name in attrs:
         if name.startswith((*CHECKS.values(), "tolerance_", "probe_", "rounding")):
             attrs[name] = np.fmax(earlier.attrs.get(name, math.nan), latest.attrs.get(name, math.nan))
-    lines = [line for each in (earlier, latest) for line in each.attrs["deviations"].split("\n") if line != "none"]
-    attrs["deviations"] = "\n".join(dict.fromkeys(lines)) or "none"
+    attrs |= deviations.as_attrs([*deviations.of(earlier.attrs), *deviations.of(latest.attrs)])
     for name in {"engine", "engine_note", "numerics", "bos"} & {*latest.attrs}:
         said = dict.fromkeys(each.attrs[name] for each in (earlier, latest) if each.attrs[name] != "none")
         attrs[name] = "; ".join(said) or "none"

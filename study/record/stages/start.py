@@ -68,7 +68,7 @@ def commit(run: Draft[D], later: Sequence[Stage[D]], runs_here: bool) -> Opened[
 def _opened(kind: Kind[D], folder: RunFolder, ladder: list[Model], request: Request, hashed: set[Model]) -> Opened[D]:
     frozen, options = folder.registration, request.options.over(folder.registration.settings)
     for warning in older.text_warnings(kind, folder):
-        progress.note(f"{warning}.")
+        progress.note(f"{warning.text}.")
     return Opened(
         kind, folder.path, folder.frozen, folder.design(kind), ladder, frozen, options, request, folder, hashed
     )

@@ -1,0 +1,47 @@
+"""What a confirmation says, from its run's record, about how its sites came to be chosen."""
+
+from __future__ import annotations
+
+import xarray as xr
+
+from patchstudy.analysis import stamps
+from patchstudy.analysis.deviations import Code, Deviation, note
+from patchstudy.analysis.wording.parts import map_size, what_is_patched
+
+from ..folder.opened import Opened
+from ..folder.run_folder import RunFolder
+from ..kind import D
+from .sightings import COMMANDS, scored
+
+
+def of_run(folder: RunFolder) -> list[Deviation]:
+    """A line for each map and exploration of this run that saved a score: over which sites, and when."""
+    lines = {}
+    for attempt in folder.events.attempts():
+        command = COMMANDS.get(attempt.stage.split("-")[0])
+        if command and scored(folder, attempt) != set():
+            sites = _sites_of(folder[attempt.stage]) if attempt.published else "without finishing"
+            day = attempt.started.time[:10]
+            lines[attempt.stage] = note(f"An earlier `{command}` patched the development families {sites}, on {day}")
+    return [*lines.values()]
+
+
+def _sites_of(result: xr.Dataset) -> str:
+    if "layer" in result.dims:
+        return f"at {map_size(result)} sites, each {what_is_patched(result)}"
+    within = f", with {subspace}" if (subspace := stamps.subspace(result.attrs)) else ""
+    return f"at {stamps.site(result.attrs)}{within}"
+
+
+def how_chosen(run: Opened[D], has_searched: bool) -> list[Deviation]:
+    """A line for each thing that the confirmation tests, and that the study file did not say."""
+    assert run.kind.gated
+    how = "chosen after exploring" if has_searched else "given to `confirm` with no search on record"
+    lines = []
+    for choice in run.kind.gated.unplanned(run.design):
+        text = f"{choice.subject} {how}, and frozen before this run scored any confirmation family"
+        if choice.planned:
+            lines.append(Deviation(Code.OTHER_SITE, f"{text}; the study file names {choice.planned}"))
+        else:
+            lines.append(note(text))
+    return lines
