@@ -33,19 +33,25 @@ class Design:
 
     @classmethod
     def of(cls, settings: TextFile, found: Items, choices: dict[str, Any]) -> Design:
+        """The design for items that have been read, named after what they hold."""
         study = Settings.parse(settings)
-        name = study.name if found.pairs else f"Suite “{found.suite.name}”" if found.suite else "Word by word"
+        if found.pairs:
+            name = study.name
+        elif found.suite:
+            name = f"Suite “{found.suite.name}”"
+        else:
+            name = "Word by word"
         return cls(study.model_copy(update={"name": name}), found, choices)
 
     @property
     def materials(self) -> dict[str, Any]:
-        """Without the texts' names, which hold their rows' numbers."""
-        own = self.items
-        texts = [[_places(text.sentence), text.columns, text.word_columns] for text in own.texts]
-        return {"items": [texts, repr(own.pairs), repr(own.suite), own.judged]}
+        """The texts and what relates them. The texts' names are left out, since they hold their rows' numbers."""
+        items = self.items
+        texts = [[_places(text.sentence), text.columns, text.word_columns] for text in items.texts]
+        return {"items": [texts, repr(items.pairs), repr(items.suite), items.judged]}
 
     def window(self, checkpoint: Checkpoint) -> tuple[int, int]:
-        """In tokens, any BOS among them, and its stride."""
+        """The window's length in tokens, which counts any BOS, and the stride from one window to the next."""
         context, name = checkpoint.context, checkpoint.source.location
         window = self.choices.get("window") or min(context or USUAL_WINDOW, USUAL_WINDOW)
         if context and window > context:
@@ -56,4 +62,5 @@ class Design:
 
 
 def _places(sentence: Sentence) -> list[Any]:
+    """A sentence's text, and where its words, regions and disambiguator lie."""
     return [sentence.text, sentence.word_ends, sentence.region_ends, sentence.critical, sentence.end_marker]

@@ -24,31 +24,35 @@ _WIDE = ["item_number", "condition_name"]
 _SENTENCES = ("sentence", "sentences", "stimulus", "text")
 _REGION = re.compile(r"(?:r|reg|region)_?\d+")
 _FIRST_REGIONS = [[f"{stem}{number}" for number in (1, 2)] for stem in ("r", "reg", "region", "region_")]
+_SEPARATED = re.compile(r'\t|(?<!\d)[,;|]"?\w|[,;|]"?[^\W\d]')  # a separator with no space after it, but not in 1,000
+_JSON_LINE = re.compile(r'\s*\{(?!.*"items").*\}[ \t]*$', re.MULTILINE)  # a whole object on one line, and no suite
+_MOST_NAMED = 12
 _ONE_COLUMN = [[name] for name in ("word", *_SENTENCES)]
 
 
 def is_plain_text(file: TextFile) -> bool:
-    """Its name is no table's, and neither a header nor separators without spaces say otherwise."""
+    """Whether the file has a sentence to a line, and is neither a table nor JSON."""
     lines = [line.strip() for line in file.text[:100_000].split("\n") if line.strip()]
     if file.path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".json", ".jsonl") or not lines or lines[0][0] == "{":
         return False
-    separated = sum(bool(re.search(r'\t|(?<!\d)[,;|]"?\w|[,;|]"?[^\W\d]', line)) for line in lines)
-    is_header = column_name(lines[0]) in ("word", *_SENTENCES) or any(
-        "unambiguous" in each.lower().split(", ") for each in lines
-    )
-    return not (is_header or separated > len(lines) / 2)
+    has_one_column = column_name(lines[0]) in ("word", *_SENTENCES)
+    has_a_spaced_header = any("unambiguous" in line.lower().split(", ") for line in lines)
+    is_separated = sum(bool(_SEPARATED.search(line)) for line in lines) > len(lines) / 2
+    return not (has_one_column or has_a_spaced_header or is_separated)
 
 
 def read(file: TextFile, choices: Mapping[str, Any]) -> Items:
+    """The file's texts, by the layout that the choices name or else that the file shows."""
     named = {flag: [*map(column_name, choices.get(flag, []))] for flag in COLUMN_FLAGS}
-    if sum(map(bool, (choices.get("lines"), *(own for flag, own in named.items() if flag != "group_column")))) > 1:
+    layouts = [choices.get("lines"), named["sentence_column"], named["word_column"], named["region_column"]]
+    if sum(map(bool, layouts)) > 1:
         raise Refusal("Give only one of --lines, --sentence-column, --word-column and --region-column.")
     rule = Rule.of(file, choices)
     if choices.get("lines"):
         lines = re.split("\r\n?|\n", file.verbatim)
         texts = (of_cell(f"line {number}", Cell(line), rule) for number, line in enumerate(lines, 1))
         found = Items([text for text in texts if text.sentence.text.strip()])
-    elif file.text.lstrip().startswith("{") and not re.match(r'\s*\{(?!.*"items").*\}[ \t]*$', file.text, re.M):
+    elif file.text.lstrip().startswith("{") and not _JSON_LINE.match(file.text):
         found = suites.read_json(file, rule)
     else:
         found = _read_table(file, named, rule)
@@ -56,6 +60,7 @@ def read(file: TextFile, choices: Mapping[str, Any]) -> Items:
 
 
 def of_cell(name: str, cell: Cell, rule: Rule) -> Text:
+    """One line of a file, or one string from a notebook, as a text."""
     try:
         return Text(name, of_text(text_of(cell, rule), rule))
     except Unclear as doubt:
@@ -63,7 +68,7 @@ def of_cell(name: str, cell: Cell, rule: Rule) -> Text:
 
 
 def checked(items: Items, name: str, rule: Rule) -> Items:
-    """Refuses what is over a limit, and special tokens' names that would be scored as their spelling."""
+    """The same items. Refuses what is over a limit, and special tokens' names within a text."""
     problems = []
     for text in items.texts:
         if len(text.sentence.text) > MAX_CHARACTERS:
@@ -78,8 +83,9 @@ def checked(items: Items, name: str, rule: Rule) -> Items:
 
 
 def _read_table(file: TextFile, named: dict[str, list[str]], rule: Rule) -> Items:
-    sentences, word, groups, regions = named.values()
-    asked = sentences or word or regions
+    """`named` has the columns that each of `COLUMN_FLAGS` names."""
+    word, groups, regions = named["word_column"], named["group_column"], named["region_column"]
+    asked = named["sentence_column"] or word or regions
     judged = [_BLIMP] if rule is Rule.FORMAT_2 else [_BLIMP, _GOOD_AND_BAD]
     layouts = [asked] if asked else [*_PAIRS, *suites.LONG, *judged, *_FIRST_REGIONS, *_ONE_COLUMN, _WIDE]
     try:
@@ -87,35 +93,46 @@ def _read_table(file: TextFile, named: dict[str, list[str]], rule: Rule) -> Item
     except NoHeader:
         lack = f"It lacks one of the columns {', '.join(asked)}" if asked else "No column of it says where its text is"
         raise _unclear(file, lack) from None
-    if rows.layout in _PAIRS and not asked:
-        return disambiguators.read_pairs(rows)
-    if rows.layout in suites.LONG and not asked:
-        return suites.read_long(rows)
-    if not asked and (rows.layout in _FIRST_REGIONS or rows.layout == _WIDE):
-        others = [name for name in rows.header if name and name not in _WIDE]
-        regions = (
-            others
-            if rows.layout == _WIDE
-            else sorted(filter(_REGION.fullmatch, others), key=lambda name: int(re.sub(r"\D", "", name)))
-        )
+    if not asked:
+        if rows.layout in _PAIRS:
+            return disambiguators.read_pairs(rows)
+        if rows.layout in suites.LONG:
+            return suites.read_long(rows)
+        regions = _region_columns(rows)
     if regions:
         return suites.read_wide(rows, regions)
-    rivals = [] if asked or rows.layout in judged else rows.among("word", *_SENTENCES)
-    with_prose = [
-        name
-        for name in rivals
-        if name == "word" or any(" " in row[rows.header.index(name)] for row in rows.cells.values())
-    ]
-    if len(with_prose) > 1:
-        raise _unclear(file, f"Its text could be in {' or '.join(map(rows.title, with_prose))}")
+    is_judged = rows.layout in judged
+    prose = [] if asked or is_judged else _columns_of_prose(rows)
+    if len(prose) > 1:
+        raise _unclear(file, f"Its text could be in {' or '.join(map(rows.title, prose))}")
     if word or (rows.layout == ["word"] and not asked):
         return _words(file, rows, rows.layout[0], groups)
     if groups:
         raise Refusal("--group-column is for a table with one word to a row. Add --word-column, or leave it out.")
-    return _sentences(rows, with_prose or rows.layout, is_judged=rows.layout in judged)
+    return _sentences(rows, prose or rows.layout, is_judged)
+
+
+def _region_columns(rows: Rows) -> list[str]:
+    """The columns that hold regions, in order, if the table has a column for each."""
+    others = [name for name in rows.header if name and name not in _WIDE]
+    if rows.layout == _WIDE:
+        return others
+    if rows.layout in _FIRST_REGIONS:
+        return sorted(filter(_REGION.fullmatch, others), key=lambda name: int(re.sub(r"\D", "", name)))
+    return []
+
+
+def _columns_of_prose(rows: Rows) -> list[str]:
+    """The columns that may hold the text. One named `sentence` with no space in any cell holds only labels."""
+
+    def has_spaces(name: str) -> bool:
+        return any(" " in row[rows.header.index(name)] for row in rows.cells.values())
+
+    return [name for name in rows.among("word", *_SENTENCES) if name == "word" or has_spaces(name)]
 
 
 def _unclear(file: TextFile, cause: str) -> Refusal:
+    """A refusal that shows the file's likeliest header, and the flags that name its columns."""
     lines = [line.strip() for line in file.text[:100_000].split("\n")[:100] if line.strip(" ,;|\t")]
     header = next((line for line in lines if re.search(r"\w\W*[,;|\t]\W*\w", line)), "".join(lines[:1]))
     return Refusal(
@@ -130,7 +147,7 @@ def _unclear(file: TextFile, cause: str) -> Refusal:
 
 
 def _sentences(rows: Rows, columns: Sequence[str], is_judged: bool) -> Items:
-    """If the table `is_judged`, each row has a good sentence and then a bad one."""
+    """A text for each of these columns in each row. If the table `is_judged`, row is a good one and a bad one."""
     texts: list[Text] = []
     judged, identical = [], []
     for number, row in rows.filled(columns).items():
@@ -140,16 +157,18 @@ def _sentences(rows: Rows, columns: Sequence[str], is_judged: bool) -> Items:
             texts.append(Text(f"row {number}", sentence, rows.own(number, *which) | which))
         if is_judged:
             judged.append((row.get("uid") or "all", len(texts) - 2, len(texts) - 1))
-            identical += [str(number)] * (texts[-1].sentence == texts[-2].sentence)
+            if texts[-1].sentence == texts[-2].sentence:
+                identical.append(str(number))
     if not identical:
         return Items(texts, judged=judged)
-    named = ", ".join(identical[:12]) + (", …" if len(identical) > 12 else "")
+    named = ", ".join(identical[:_MOST_NAMED]) + (", …" if len(identical) > _MOST_NAMED else "")
     return Items(
         texts, judged=judged, notes=[warning(f"the two sentences are identical, and so count as wrong, in row {named}")]
     )
 
 
 def _words(file: TextFile, rows: Rows, word: str, groups: list[str]) -> Items:
+    """The texts of a table with a word to a row, grouped by these columns or else by the usual ones."""
     if missing := [name for name in groups if name not in rows.header]:
         raise _unclear(file, f"It lacks the column {missing[0]}")
     groups = groups or words.group_columns(rows, word, _SENTENCES)

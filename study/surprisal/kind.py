@@ -28,7 +28,8 @@ def patches(layers: Sequence[int], every_layer: bool, before: Sequence[int]) -> 
         raise Refusal("Give either --patch BLOCK or --map; --words-before chooses their sites.")
     if not (layers or every_layer):
         return []
-    layers, before = sorted(set(layers)), sorted(set(before or ([1, 2] if every_layer else [1])))
+    layers = sorted(set(layers))
+    before = sorted(set(before or ([1, 2] if every_layer else [1])))
 
     def check(design: Design, checkpoint: Checkpoint) -> None:
         if max(layers, default=0) >= checkpoint.blocks:
@@ -67,14 +68,14 @@ SURPRISAL = Kind(
 
 
 def with_layout(file: Path | None, choices: dict[str, Any]) -> dict[str, Any]:
-    """Whether a file is plain text depends on its name too, which a run does not keep. So it is kept as a choice."""
+    """The choices, with `lines` if the file is plain text. That depends on its name, which a run does not keep."""
     if not file or any(choices.get(name) for name in ("lines", *items.COLUMN_FLAGS)):
         return choices
     return choices | {"lines": items.is_plain_text(SURPRISAL.read(file)) or None}
 
 
 def of_sentences(sentences: Sequence[str], choices: dict[str, Any]) -> Design:
-    """For a notebook."""
+    """The design for a notebook's list of sentences."""
     rule = Rule(choices.get("text", Rule.DEFAULT))
     texts = [
         items.of_cell(f"sentence {number}", Cell(each, is_quoted=True), rule) for number, each in enumerate(sentences)

@@ -50,7 +50,8 @@ class Aligned:
 
 def align(design: Design, checkpoint: Checkpoint, before: Sequence[int]) -> tuple[list[Aligned], list[str]]:
     """The pairs that can be patched, and a line that names each of the others."""
-    readings, aligned, left_out = prompts.build(design, checkpoint), [], []
+    readings = prompts.build(design, checkpoint)
+    aligned, left_out = [], []
     for pair in design.items.pairs:
         try:
             ambiguous, clean = (readings[number] for number in pair.texts)
@@ -65,13 +66,16 @@ def align(design: Design, checkpoint: Checkpoint, before: Sequence[int]) -> tupl
 
 
 def _align(pair: Pair, ambiguous: Reading, clean: Reading, before: Sequence[int]) -> Aligned:
+    """Find the tokens that the ambiguous sentence lacks, and each site. Raises Misaligned."""
     short, long = ambiguous.tokens, clean.tokens
     start = len(os.path.commonprefix([short, long]))  # noqa: RUF071
-    gap, word = range(start, start + len(long) - len(short)), range(*clean.critical)
+    gap = range(start, start + len(long) - len(short))
+    word = range(*clean.critical)
     if not gap or Prompt.of(long).without(gap).tokens != short or ambiguous.critical[0] + len(gap) != word.start:
         raise Misaligned(
             "the ambiguous sentence is not the unambiguous one less one run of tokens before the disambiguator"
         )
+    # Padded with zeros, so that a site before the first word is refused below.
     ends = [0] * max(before) + [end for end in clean.words if end <= word.start]
     sites = {count: ends[-count] - 1 for count in before}
     if min(sites.values()) < gap.stop:
@@ -85,14 +89,15 @@ def _jobs(groups: Sequence[Cells[Query]]) -> list[Cells[Query]]:
 
 
 def patches(design: Design, scorer: Scorer, layers: Sequence[int] | None, before: Sequence[int]) -> xr.Dataset:
-    """At these blocks, or else all. Each site is scored apart, so that its baselines have its patches' shape."""
+    """Patch these blocks, or else all. Each site is scored apart, so that its baselines have its patches' shape."""
     aligned, left_out = align(design, scorer.checkpoint, before)
     layers = layers or range(scorer.checkpoint.blocks)
-    by_site = [_jobs([_queries(own, count, layers) for own in aligned]) for count in before]
+    by_site = [_jobs([_queries(pair, count, layers) for pair in aligned]) for count in before]
     scores = Cells.join(scorer.score(jobs, "Patches") for jobs in by_site)
-    surprisal, name = scores.map(lambda score: -score.totals["word"]), "surprisal of the disambiguating word"
+    surprisal = scores.map(lambda score: -score.totals["word"])
+    name = "surprisal of the disambiguating word"
     norms = scores.having("kind").map(lambda score: score.norms[0])
-    present = Cells((own.pair.labels, True) for own in aligned)
+    present = Cells((each.pair.labels, True) for each in aligned)
     variables = {
         "present": present.array("the pair was patched", fill=False, sparse=True),
         "baseline_surprisal": surprisal.having("condition").array(name, "nats", sparse=True),
@@ -104,16 +109,18 @@ def patches(design: Design, scorer: Scorer, layers: Sequence[int] | None, before
     return dataset.assign(measures.patch_effects(dataset))
 
 
-def _queries(own: Aligned, before: int, layers: Sequence[int]) -> Cells[Query]:
-    def query(condition: str, *edits: Edit) -> Query:
-        return Query(own.prompts[condition], (Candidate("word", own.word),), edits)
+def _queries(aligned: Aligned, before: int, layers: Sequence[int]) -> Cells[Query]:
+    """One pair's baselines, and its patches at the word that stands so many `before` the disambiguator."""
 
-    labels = own.pair.labels | {"words_before": before}
-    sites = {condition: prompt.at_position(own.sites[before]) for condition, prompt in own.prompts.items()}
+    def query(condition: str, *edits: Edit) -> Query:
+        return Query(aligned.prompts[condition], (Candidate("word", aligned.word),), edits)
+
+    labels = aligned.pair.labels | {"words_before": before}
+    sites = {condition: prompt.at_position(aligned.sites[before]) for condition, prompt in aligned.prompts.items()}
     cells = [(labels | {"condition": condition}, query(condition)) for condition in CONDITIONS]
     for layer, direction, kind in itertools.product(layers, DIRECTIONS, measures.KINDS):
         donor, recipient = direction.split("_to_")
-        seed = controls.random_seed("surprisal", own.pair.name, before, direction)
+        seed = controls.random_seed("surprisal", aligned.pair.name, before, direction)
         edit = controls.edit(kind, Site(layer, ()), sites[recipient], sites[donor], seed)
         cells.append((labels | {"layer": layer, "direction": direction, "kind": kind}, query(recipient, edit)))
     return Cells(cells)

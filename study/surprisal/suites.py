@@ -55,48 +55,68 @@ class _Published(pydantic.BaseModel):
 
 
 def read_json(file: TextFile, rule: Rule) -> Items:
+    """A suite in SyntaxGym's JSON."""
     heading = f"{file.path} cannot be used as a SyntaxGym suite:"
-    try:
-        suite = _Published.model_validate_json(file.verbatim)
-    except pydantic.ValidationError as error:
-        if error.errors()[0]["type"] == "json_invalid":
-            said = error.errors()[0]["ctx"]["error"].replace("recursion limit exceeded", "nested past the limit of 200")
-            raise Refusal(f"{file.path} is not valid JSON: {said}.") from None
-        refuse_any(heading, [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()])
-    numbers, texts, labels = [*range(1, len(suite.region_meta) + 1)], [], []
-    problems = [] if sorted(suite.region_meta) == numbers else ["region_meta must number its regions from 1"]
-    for item in suite.items:
+    published = _parsed(file, heading)
+    numbers = [*range(1, len(published.region_meta) + 1)]
+    problems = [] if sorted(published.region_meta) == numbers else ["region_meta must number its regions from 1"]
+    texts, labels = [], []
+    for item in published.items:
         for condition in item.conditions:
-            regions = sorted(condition.regions, key=lambda region: region.region_number)
+            texts.append(_text(file, item, condition, rule))
             labels.append((str(item.item_number), condition.condition_name))
-            columns = dict(zip(("item_number", "condition_name"), labels[-1], strict=True))
-            name = f"item {item.item_number}"
-            try:
-                contents = [text_of(Cell(region.content), rule) for region in regions]
-            except Unclear as doubt:
-                raise Refusal(f"{file.path}: a region of {name} is unclear, since {doubt}.") from None
-            texts.append(Text(name, of_regions(contents, rule, is_published=True), columns))
-            if [region.region_number for region in regions] != numbers or not texts[-1].sentence.words:
+            has_its_regions = sorted(region.region_number for region in condition.regions) == numbers
+            if not (has_its_regions and texts[-1].sentence.words):
                 problems.append(f"item {', '.join(labels[-1])}, needs regions 1 to {len(numbers)}, and text")
-    named = [
-        each.casefold() for each in ([suite.meta.metric] if isinstance(suite.meta.metric, str) else suite.meta.metric)
-    ]
-    metric = "sum" if {"sum", "all"} & {*named} else " and ".join(named)
-    problems += [f"its metric is {metric!r:.60}: choose one of {', '.join(METRICS)}"] * (metric not in METRICS)
+    metric = _metric(published.meta)
+    if metric not in METRICS:
+        problems.append(f"its metric is {metric!r:.60}: choose one of {', '.join(METRICS)}")
     refuse_any(heading, problems + _gaps(labels))
-    found = _items(suite.meta.name, [readable(suite.region_meta[number]) for number in numbers], texts, labels)
+    found = _items(published.meta.name, [readable(published.region_meta[number]) for number in numbers], texts, labels)
     assert found.suite
+    conditions = [*next(iter(found.suite.items.values()))]
     formulas, notes = [], []
-    for number, formula in enumerate(map(_formula, suite.predictions or []), 1):
-        if fault := predictions.fault(formula, [*found.suite.items[labels[0][0]]], len(numbers)):
+    for number, formula in enumerate(map(_formula, published.predictions or []), 1):
+        if fault := predictions.fault(formula, conditions, len(numbers)):
             notes.append(warning(f"prediction {number} was not evaluated, since {fault}"))
         else:
             formulas.append(formula)
     return replace(found, suite=replace(found.suite, metric=metric, predictions=formulas), notes=notes)
 
 
+def _parsed(file: TextFile, heading: str) -> _Published:
+    """Refuses a file that is no JSON, or that lacks a suite's structure."""
+    try:
+        published = _Published.model_validate_json(file.verbatim)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        if first["type"] == "json_invalid":
+            said = first["ctx"]["error"].replace("recursion limit exceeded", "nested past the limit of 200")
+            raise Refusal(f"{file.path} is not valid JSON: {said}.") from None
+        refuse_any(heading, [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()])
+    return published
+
+
+def _text(file: TextFile, item: _Item, condition: _Condition, rule: Rule) -> Text:
+    """One condition of one item, with its regions joined."""
+    name = f"item {item.item_number}"
+    regions = sorted(condition.regions, key=lambda region: region.region_number)
+    try:
+        contents = [text_of(Cell(region.content), rule) for region in regions]
+    except Unclear as doubt:
+        raise Refusal(f"{file.path}: a region of {name} is unclear, since {doubt}.") from None
+    columns = {"item_number": str(item.item_number), "condition_name": condition.condition_name}
+    return Text(name, of_regions(contents, rule, is_published=True), columns)
+
+
+def _metric(meta: _Meta) -> str:
+    """The one metric to use. Of several, that is the sum if it is among them."""
+    named = [name.casefold() for name in ([meta.metric] if isinstance(meta.metric, str) else meta.metric)]
+    return "sum" if "sum" in named or "all" in named else " and ".join(named)
+
+
 def _formula(prediction: dict | str) -> str:
-    """Early suites give a region, two conditions and a relation."""
+    """A prediction as a formula. Early suites give a region, two conditions and a relation."""
     if isinstance(prediction, str) or "formula" in prediction:
         return " ".join(str(prediction if isinstance(prediction, str) else prediction["formula"]).split())
     one, other = (f"({prediction.get('region_number')};%{prediction.get(f'{side}_operand')}%)" for side in "lr")
@@ -104,23 +124,24 @@ def _formula(prediction: dict | str) -> str:
 
 
 def _gaps(labels: Sequence[tuple[str, str]]) -> list[str]:
+    """A problem for each item that does not have the first item's conditions, once each."""
     by_item: dict[str, list[str]] = {}
     for item, condition in labels:
         by_item.setdefault(item, []).append(condition)
     conditions = [*dict.fromkeys(by_item[labels[0][0]])]
     return [
         f"item {item} needs each of the conditions {', '.join(conditions)} once"
-        for item, own in by_item.items()
-        if sorted(own) != sorted(conditions)
+        for item, found in by_item.items()
+        if sorted(found) != sorted(conditions)
     ]
 
 
 def _items(name: str, regions: list[str], texts: list[Text], labels: Sequence[tuple[str, str]]) -> Items:
     """The texts as a suite, with each word's region."""
-    regions = [own if regions.count(own) == 1 else f"{own} ({number})" for number, own in enumerate(regions, 1)]
+    regions = [title if regions.count(title) == 1 else f"{title} ({number})" for number, title in enumerate(regions, 1)]
     for number, text in enumerate(texts):
         sentence = text.sentence
-        # A word's own characters start where the white space before it stops.
+        # A word starts where the white space before it stops.
         starts = [
             sentence.text.index(word, at) for at, word in zip((0, *sentence.word_ends), sentence.words, strict=False)
         ]
@@ -140,37 +161,36 @@ def as_suite(name: str, regions: list[str], texts: list[Text], labels: Sequence[
 
 
 def read_long(rows: Rows) -> Items:
+    """A table with a row for each region of each item and condition."""
     item, condition, region, content = rows.layout
-    contents: dict[tuple[str, str], dict[str, str]] = {}
+    contents: dict[tuple[str, str], dict[str, str]] = {}  # by item and condition, and then by region
     names, problems = {}, []
     for number, row in rows.filled([item, condition, region]).items():
-        own = contents.setdefault((row[item], row[condition]), {})
-        if row[region] in own:
+        by_region = contents.setdefault((row[item], row[condition]), {})
+        if row[region] in by_region:
             problems.append(f"row {number} repeats region {row[region]} of item {row[item]}, {row[condition]}")
-        own[row[region]], names[row[region]] = rows.piece(number, content), row.get("region_name") or row[region]
+        by_region[row[region]] = rows.piece(number, content)
+        names[row[region]] = row.get("region_name") or row[region]
     is_numbered = all(map(str.isdecimal, names))
     order = sorted(names, key=int) if is_numbered else [*names]
-    problems += [
-        f"item {', '.join(key)}, needs a row for each of the regions {', '.join(order)}, in order, even if it is empty"
-        for key, own in contents.items()
-        if (sorted(own, key=order.index) if is_numbered else [*own]) != order
-    ]
-    texts = [
-        Text(
-            f"item {key[0]}",
-            of_regions([own.get(each, "") for each in order], rows.rule, is_published=True),
-            {rows.title(item): key[0], rows.title(condition): key[1]},
+    texts = []
+    for labels, by_region in contents.items():
+        given = sorted(by_region, key=order.index) if is_numbered else [*by_region]
+        if given != order:
+            needed = f"a row for each of the regions {', '.join(order)}, in order, even if it is empty"
+            problems.append(f"item {', '.join(labels)}, needs {needed}")
+        sentence = of_regions([by_region.get(name, "") for name in order], rows.rule, is_published=True)
+        texts.append(
+            Text(f"item {labels[0]}", sentence, {rows.title(item): labels[0], rows.title(condition): labels[1]})
         )
-        for key, own in contents.items()
-    ]
     rows.refuse(problems + [f"{text.name} has a condition with no text" for text in texts if not text.sentence.words])
-    return _items("regions", [names[each] for each in order], texts, [*contents])
+    return _items("regions", [names[name] for name in order], texts, [*contents])
 
 
 def read_wide(rows: Rows, regions: Sequence[str]) -> Items:
-    item, condition = (
-        rows.among(name, f"{name}_{more}")[:1] for name, more in (("item", "number"), ("condition", "name"))
-    )
+    """A table with a column for each of these regions. Without an item or a condition, each row is an item."""
+    item = rows.among("item", "item_number")[:1]
+    condition = rows.among("condition", "condition_name")[:1]
     texts, labels = [], []
     for number, row in rows.filled([*item, *condition]).items():
         try:
@@ -184,7 +204,7 @@ def read_wide(rows: Rows, regions: Sequence[str]) -> Items:
 
 
 def paired(items: Items, ambiguous: str | None, unambiguous: str | None, critical: int | str | None) -> Items:
-    """With two of its conditions as pairs, disambiguated by the first word of a region, given its number or name."""
+    """A suite with two of its conditions as pairs, which the first word of the `critical` region disambiguates."""
     if not (suite := items.suite):
         raise Refusal("--ambiguous, --unambiguous and --critical-region are only for suites, with items and regions.")
     conditions = [*next(iter(suite.items.values()))]

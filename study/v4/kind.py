@@ -32,9 +32,15 @@ if TYPE_CHECKING:
 
 
 def _map(design: Design, regions: Sequence[str], controls: bool, component: str) -> Stage[Design]:
+    """The stage for `map`, given its flags."""
     study = design.study
-    regions, kinds = list(dict.fromkeys(regions)) or study.regions_after_gap, KINDS if controls else ["cross"]
-    kinds = [*dict.fromkeys([*kinds, "random"])] if design.subspace else kinds
+    regions = list(dict.fromkeys(regions)) or study.regions_after_gap
+    if controls:
+        kinds = KINDS
+    elif design.subspace:
+        kinds = ["cross", "random"]
+    else:
+        kinds = ["cross"]
     if unknown := [region for region in regions if region not in study.regions]:
         raise Refusal(f"{', '.join(unknown)}: not a region of every sentence. Choose from: {', '.join(study.regions)}.")
     if controls and not set(regions) <= set(study.regions_after_gap):
@@ -62,6 +68,7 @@ def _confirmation(design: Design) -> Stage[Design]:
 
 
 def _require_a_test(design: Design, checkpoint: Checkpoint) -> None:
+    """Refuse a site at which a swap cannot move the answer."""
     site = measure.site_in(design, checkpoint)
     if site.place.layer == checkpoint.blocks - 1 and site.region != "end":
         raise Refusal(
@@ -80,7 +87,7 @@ def _exploration(design: Design) -> Stage[Design]:
 def _after_a_fit(
     design: Design, stage: Stage[Design], regions: Sequence[str], groups: Callable[[Checkpoint], Groups]
 ) -> Stage[Design]:
-    """The clean-minus-gap direction, cross-fitted within the development families."""
+    """The stage, preceded by any fit of the clean-minus-gap direction on halves of the development families."""
     if not (subspace := design.subspace):
         return stage
     halves = folds.crossed(_families(design, "development"), {})
@@ -93,6 +100,7 @@ def _after_a_fit(
 
 
 def _show(design: Design) -> Iterator[Part]:
+    """The materials, for `check`."""
     yield from (Heading("Demonstrations"), design.demonstrations, Heading("Families"))
     for split in ("development", "confirmation"):
         yield from (f"{split}: {', '.join(family.values())}" for family in design.side(split))
@@ -100,20 +108,30 @@ def _show(design: Design) -> Iterator[Part]:
 
 
 def _align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
-    families, site, encoder = prompts.build(design, design.families, checkpoint), design.study.site, Encoder(checkpoint)
+    """Refuse what the tokenizer cannot serve, and show one item of each construction as tokens."""
+    families = prompts.build(design, design.families, checkpoint)
+    site, encoder = design.study.site, Encoder(checkpoint)
     yield f"| parts tokens, [[gap]] is removed, <<site>> is patched after block {site.block(checkpoint.blocks)}\n"
-    for item in families[0].where("question", next(iter(design.study.questions))).where("reversal", 0).values:
-        pieces, at = encoder.pieces(item.pair.prompts["clean"].tokens), item.pair.sites[site.region]
+    first_question = next(iter(design.study.questions))
+    for item in families[0].where("question", first_question).where("reversal", 0).values:
+        pieces = encoder.pieces(item.pair.prompts["clean"].tokens)
         for index in item.pair.gap:
             pieces[index] = f"[[{pieces[index]}]]"
+        at = item.pair.sites[site.region]
         pieces[at] = f"<<{pieces[at]}>>"
+        shown = pieces if design.chat else pieces[item.stem :]  # the demonstrations were shown above
+        prompt = "|".join(shown).lstrip("\n|")
         candidates = " or ".join(repr("|".join(encoder.pieces(each.tokens))) for each in item.candidates)
-        yield f"{'|'.join(pieces[0 if design.chat else item.stem :]).lstrip(chr(10) + '|')}  →  {candidates}\n"
+        yield f"{prompt}  →  {candidates}\n"
     yield f"All {len(families)} families align."
 
 
 def _families(design: Design, split: str) -> dict[str, list[str]]:
-    """A family is its event and its participants, in either order. If the event is only a label, it is its words."""
+    """One side's families, each with two keys by which it is known again.
+
+    The first is its event with its participants, in either order. The second is its words, in case the event is only
+    a label.
+    """
     fields = design.study.fields
 
     def keys(family: Family) -> list[str]:
@@ -135,6 +153,7 @@ def _deviations(design: Design) -> list[Deviation]:
 
 
 def _audit(design: Design, name: str, dataset: xr.Dataset) -> list[str]:
+    """Name whatever in this result is not the frozen study's: its families, signs, weights or gate."""
     if name.startswith("subspace"):
         return []
     dataset, problems = dataset.reset_coords(), []

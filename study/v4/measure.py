@@ -64,11 +64,12 @@ def exploration(design: Design, scorer: Scorer, fitted: xr.Dataset | None = None
 
 
 def site_in(design: Design, checkpoint: Checkpoint) -> NamedSite:
+    """The study's site in this model, whose number of blocks may decide it."""
     return NamedSite(design.study.site.region, Site(design.study.site.block(checkpoint.blocks), ()))
 
 
 def oriented(items: Cells[Item]) -> list[Oriented]:
-    """From the gap prompt to the clean one."""
+    """The items as pairs to fit a direction on, which leads from the gap prompt to the clean one."""
     conditions, found = ("gap", "clean"), []
     for labels, item in items:
         spans = {region: tuple(item.pair.site(each, region) for each in conditions) for region in item.pair.sites}
@@ -77,11 +78,12 @@ def oriented(items: Cells[Item]) -> list[Oriented]:
 
 
 def _at_the_site(design: Design, scorer: Scorer, split: str, fitted: Fitted | None = None) -> xr.Dataset:
+    """Patch one side of the split at the study's site, with every kind of patch."""
     site = site_in(design, scorer.checkpoint)
     region, layer = site.region, site.place.layer
     families = prompts.build(design, design.side(split), scorer.checkpoint)
     places, items = Cells([({"layer": layer}, site.place)]), Cells.join(families)
-    groups = [queries(design, family, region, places, KINDS, True, fitted) for family in families]
+    groups = [queries(design, family, region, places, KINDS, ancillary=True, fitted=fitted) for family in families]
     scores = scorer.score(groups, "Families", _stem(items))
     dataset = _patching(design, items, scores, [region], scorer, fitted).squeeze(["region", "layer"], drop=True)
     if fitted:
@@ -104,10 +106,13 @@ def patch_map(
     component: str,
     fitted: xr.Dataset | None = None,
 ) -> xr.Dataset:
+    """Patch the development families at each of these regions, in one component of every block."""
     families = prompts.build(design, design.development, scorer.checkpoint, regions)
     places, items = sites.sweep(component, scorer.checkpoint), Cells.join(families)
     within = None if fitted is None else Fitted(fitted)
-    groups = [queries(design, own, region, places, kinds, False, within) for region in regions for own in families]
+    groups = [
+        queries(design, family, region, places, kinds, fitted=within) for region in regions for family in families
+    ]
     scores = scorer.score(groups, "Regions × families", _stem(items))
     dataset = _patching(design, items, scores, regions, scorer, within)
 
@@ -155,30 +160,31 @@ def queries(
         items, places, DIRECTIONS, variants
     ):
         donor, recipient = direction.split("_to_")
-        own, cross = item.pair.site(recipient, region), item.pair.site(donor, region)
-        seed, lexical = _seed(design, labels, direction, draw), item.lexical.site(recipient, region)
+        in_recipient, in_donor = item.pair.site(recipient, region), item.pair.site(donor, region)
+        lexical = item.lexical.site(recipient, region)
+        seed = _seed(design, labels, direction, draw)
         if fitted:
-            edit = fitted.edit(kind, NamedSite(region, place), labels["family"], own, cross, seed, lexical)
+            edit = fitted.edit(kind, NamedSite(region, place), labels["family"], in_recipient, in_donor, seed, lexical)
         else:
-            edit = controls.edit(kind, place, own, cross, seed, lexical)
+            edit = controls.edit(kind, place, in_recipient, in_donor, seed, lexical)
         patch = {**where, "direction": direction, "kind": kind, "draw": draw}
         cells.append(({"region": region, **labels, **patch}, query(item, recipient, edit)))
     return Cells(cells)
 
 
 def _seed(design: Design, labels: Labels, direction: str, draw: int = 0) -> int:
-    """Shared across questions and constructions. The first draw is the protocol's."""
+    """The seed of a random direction, which questions and constructions share. The first draw is the protocol's."""
     later = [draw] if draw else []
     return controls.random_seed(design.study.seeds.random, labels["family"], labels["reversal"], direction, *later)
 
 
 def _stem(items: Cells[Item]) -> int:
-    """The demonstrations' tokens, but for any that an item's first word has changed."""
+    """How many leading tokens all prompts share: the demonstrations', but for any that an item has changed."""
     return len(os.path.commonprefix([item.pair.prompts["clean"].tokens[: item.stem] for item in items.values]))  # noqa: RUF071
 
 
 def _frame(design: Design, items: Cells[Item]) -> xr.Dataset:
-    """What every result has."""
+    """The variables that every result has: the candidates' tokens, and the right answers."""
     sign = labelled(design.study.answer_sign(), "+1 where the first participant is the right answer, else -1")
     sign.attrs |= {"gate_fraction": design.study.gate.fraction, "strata": sign.size}
     candidates = items.spread("candidate", lambda item: {each.name: each.tokens for each in item.candidates})
@@ -188,6 +194,7 @@ def _frame(design: Design, items: Cells[Item]) -> xr.Dataset:
 
 
 def _logp(stage: str, scores: Cells[Score]) -> dict[str, xr.DataArray]:
+    """Each candidate's log probability, whole and token by token, under names that begin with `stage`."""
     tokens = scores.spread("candidate", lambda score: score.candidates)
     return {
         f"{stage}_logp": tokens.map(sum).array(f"{stage} log probability of the candidate", "nats"),
@@ -203,6 +210,7 @@ def _patching(
     scorer: Scorer,
     fitted: Fitted | None,
 ) -> xr.Dataset:
+    """Baselines and patches as a Dataset, with the study's weights. Several random draws are averaged."""
     study, patched = design.study, scores.having("kind")
     kinds = dict.fromkeys(labels["kind"] for labels, _ in patched)
     by_kind = {kind: _readings(design, "patched", patched.where("kind", kind)) for kind in kinds}
@@ -230,6 +238,7 @@ def _patching(
 
 
 def _readings(design: Design, stage: str, scores: Cells[Score]) -> xr.Dataset:
+    """All that was read from the `baseline` queries, or from the `patched` ones."""
     found = _logp(stage, scores)
     if stage == "patched":
         found["patch_norm"] = scores.map(lambda score: score.norms[0]).array("L2 norm of the state's change")
@@ -241,7 +250,7 @@ def _readings(design: Design, stage: str, scores: Cells[Score]) -> xr.Dataset:
 
 
 def _items(design: Design, items: Cells[Item], regions: Sequence[str], scorer: Scorer) -> dict[str, xr.DataArray]:
-    """What the model was given."""
+    """The variables that say what the model was given: prompts, sites and seeds."""
 
     def by_region(value: Callable[[Item, int], Any]) -> Cells[Any]:
         cells = itertools.product(regions, items)
@@ -253,18 +262,22 @@ def _items(design: Design, items: Cells[Item], regions: Sequence[str], scorer: S
 
     decode = scorer.checkpoint.tokenizer.decode
     tokens = items.spread("condition", by_position)
-    draws = itertools.product(dict.fromkeys(labels["family"] for labels, _ in items), REVERSALS, DIRECTIONS)
-    seeds = [{"family": family, "reversal": reversal, "direction": direction} for family, reversal, direction in draws]
+    site_tokens = by_region(lambda item, at: decode([item.pair.prompts["clean"].tokens[at]]))
+    token_ids = tokens.array("token id at each position id, or -1", along=["position"], fill=-1)
     return {
         "prompt": items.spread("condition", lambda item: item.texts).array(_PROMPT),
-        "prompt_token": tokens.array("token id at each position id, or -1", along=["position"], fill=-1).astype(
-            np.int32
-        ),
+        "prompt_token": token_ids.astype(np.int32),
         "site_position": by_region(lambda _, at: at).array("the site's position id"),
-        "site_token": by_region(lambda item, at: decode([item.pair.prompts["clean"].tokens[at]])).array(
-            "the token at the site"
-        ),
-        "random_seed": Cells((own, f"{_seed(design, own, own['direction']):016x}") for own in seeds).array(
-            "first random seed, in hex"
-        ),
+        "site_token": site_tokens.array("the token at the site"),
+        "random_seed": _seeds(design, items).array("first random seed, in hex"),
     }
+
+
+def _seeds(design: Design, items: Cells[Item]) -> Cells[str]:
+    """The seed of each family's first random direction, by reversal and direction."""
+    families = dict.fromkeys(labels["family"] for labels, _ in items)
+    cells = []
+    for family, reversal, direction in itertools.product(families, REVERSALS, DIRECTIONS):
+        labels = {"family": family, "reversal": reversal, "direction": direction}
+        cells.append((labels, f"{_seed(design, labels, direction):016x}"))
+    return Cells(cells)
