@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from patchstudy.traces.backends.shortcuts import onednn
+from patchstudy.traces.job.edits import NormMatched, RandomDirection
 from patchstudy.traces.job.prompts import Prompt
 from patchstudy.traces.job.queries import Job
 from patchstudy.traces.job.reads import Probe
@@ -52,8 +53,9 @@ def operations(jobs: Sequence[Job], checkpoint: Checkpoint, module: Any) -> floa
     for query in (query for job in jobs for query in job.queries):
         edit, name = next(iter(query.edits), None), None  # V4 makes one at a time
         if edit:
-            toward = edit.toward if isinstance(edit.toward, int) else None
-            name = (edit.site.layer, toward, *(node(span.prompt, span.at[0]) for span in edit.sources))
+            direction = edit.change.direction if isinstance(edit.change, NormMatched) else None
+            drawn = direction if isinstance(direction, RandomDirection) else None
+            name = (edit.site.layer, drawn, *(node(span.prompt, span.at[0]) for span in edit.sources))
             unpatched |= {node(span.prompt, i) for span in edit.sources for i in range(span.at[0] + 1)}
         probes = [read.index for read in query.reads if isinstance(read, Probe)]
         for candidate in query.candidates:

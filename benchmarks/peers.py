@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
+from patchstudy.traces.job.edits import Change, NormMatched, RandomDirection, Swap, Toward
 from patchstudy.traces.job.prompts import Prompt, Span
 from patchstudy.traces.job.queries import Job
 from patchstudy.traces.models.checkpoint import Checkpoint
@@ -69,7 +69,7 @@ def score(job: Job, forward: Forward) -> list[list[float]]:
 
     def run(prompts: Sequence[Prompt], resume: Sequence[torch.Tensor] = ()) -> Any:
         def pad(values: list[tuple[int, ...]]) -> torch.Tensor:
-            return torch.tensor([own + (0,) * (longest - len(own)) for own in values])
+            return torch.tensor([row + (0,) * (longest - len(row)) for row in values])
 
         columns = [p.tokens for p in prompts], [p.positions for p in prompts], [(1,) * len(p.tokens) for p in prompts]
         inputs = dict(zip(("input_ids", "position_ids", "attention_mask"), map(pad, columns), strict=True))
@@ -78,22 +78,28 @@ def score(job: Job, forward: Forward) -> list[list[float]]:
     def prefix(span: Span) -> Prompt:
         return Prompt(span.prompt.tokens[: span.at[0] + 1], span.prompt.positions[: span.at[0] + 1])
 
+    def new_state(change: Change, recipient: torch.Tensor) -> torch.Tensor:
+        match change:
+            case Swap(donor):
+                return states[prefix(donor)]
+            case NormMatched(matched, Toward(other)):
+                direction = states[prefix(other)] - recipient
+            case NormMatched(matched, RandomDirection() as random):
+                direction = torch.from_numpy(random.draw(len(recipient))).to(recipient)
+            case _:
+                raise ValueError(f"V4 has no such patch: {change}")
+        return recipient + (new_state(matched, recipient) - recipient).norm() * direction / direction.norm()
+
     def patched(query: Any, whole: Prompt) -> torch.Tensor:
-        [patch], residual = query.edits, residuals[whole].clone()
-        own, new = residual[patch.site.at[0]], states[prefix(patch.donor)]
-        if isinstance(patch.toward, Span):
-            direction = states[prefix(patch.toward)] - own
-        elif patch.toward is not None:
-            direction = torch.from_numpy(np.random.default_rng(patch.toward).normal(size=len(own))).to(own)
-        if patch.toward is not None:
-            new = own + (new - own).norm() * direction / direction.norm()
-        residual[patch.site.at[0]] = new
+        [edit] = query.edits
+        residual = residuals[whole].clone()
+        residual[edit.site.at[0]] = new_state(edit.change, residual[edit.site.at[0]])
         return residual
 
     spans = [span for query in job.queries for edit in query.edits for span in edit.sources]
     for is_patched in (False, True):
-        own = [row for row in rows if bool(row[0].edits) == is_patched]
-        for batch in (own[at : at + BATCH] for at in range(0, len(own), BATCH)):
+        chosen = [row for row in rows if bool(row[0].edits) == is_patched]
+        for batch in (chosen[at : at + BATCH] for at in range(0, len(chosen), BATCH)):
             wholes = [query.prompt.followed_by(tokens) for query, tokens in batch]
             resume = [patched(query, whole) for (query, _), whole in zip(batch, wholes, strict=True) if is_patched]
             logits, residual = run(wholes, resume)

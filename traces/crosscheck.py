@@ -18,36 +18,33 @@ from .job.scores import Score
 MOVES = 1e-3  # nats: a patch that does less would pass the check even if it were ignored
 
 
-def is_foreign(query: Query) -> bool:
-    return any(edit.donor.prompt != query.prompt for edit in query.edits)
-
-
 def sample(answers: dict[Query, Score], blocks: int, seed: int) -> tuple[Job, bool]:
-    """A patched row with its recipient's and its donor's baselines, or else three unpatched rows.
+    """Choose queries to score again: a patched one with the baselines of its prompts, or else three unpatched ones.
 
-    Where there is one, the patch moves its score, has blocks after it, and goes from another prompt into
-    one with a gap. The second result says whether it moves.
+    The patched one is drawn from those most likely to show a fault. The second result says whether it moves its score.
     """
     baselines: dict[Prompt, Query] = {query.prompt: query for query in answers if not query.edits}
 
     def moves(query: Query) -> bool:
-        twin = baselines.get(query.prompt)
-        return is_foreign(query) and twin is not None and difference(answers[query], answers[twin]) > MOVES
+        baseline = baselines.get(query.prompt)
+        return query.can_move and baseline is not None and difference(answers[query], answers[baseline]) > MOVES
 
     def strength(query: Query) -> tuple[bool, ...]:
-        early = any(edit.site.layer < blocks - 1 for edit in query.edits)
-        cross = any(edit.toward is None for edit in query.edits)
-        return bool(query.edits), moves(query), is_foreign(query), early, query.prompt.has_gap, cross
+        """What makes a query a good test, with the most important first."""
+        has_blocks_after = any(edit.site.layer < blocks - 1 for edit in query.edits)
+        is_no_control = any(not edit.change.is_control for edit in query.edits)
+        return bool(query.edits), moves(query), query.can_move, has_blocks_after, query.prompt.has_gap, is_no_control
 
     strengths = {query: strength(query) for query in answers}
     best = max(strengths.values())
-    pool = [query for query, own in strengths.items() if own == best]
+    pool = [query for query in answers if strengths[query] == best]
     rng = random.Random(seed)
     chosen = rng.choice(pool)
     if not chosen.edits:
         return Job(tuple(rng.sample(pool, min(3, len(pool))))), False
-    prompts = dict.fromkeys((chosen.prompt, *(edit.donor.prompt for edit in chosen.edits)))
-    return Job((*(baselines[prompt] for prompt in prompts if prompt in baselines), chosen)), moves(chosen)
+    prompts = [chosen.prompt, *(span.prompt for edit in chosen.edits for span in edit.sources)]
+    unpatched = [baselines[prompt] for prompt in dict.fromkeys(prompts) if prompt in baselines]
+    return Job((*unpatched, chosen)), moves(chosen)
 
 
 def difference(one: Score, other: Score) -> float:

@@ -13,7 +13,7 @@ import xarray as xr
 from patchstudy.analysis.address import readers
 from patchstudy.analysis.address.summary import ARMS, PROMPT, SPLICES, summarise
 from patchstudy.analysis.cells import labelled
-from patchstudy.traces.job.edits import Edit
+from patchstudy.traces.job.edits import Edit, Swap
 from patchstudy.traces.job.prompts import Span
 from patchstudy.traces.job.queries import Query
 from patchstudy.traces.job.reads import Capture, Distribution, Probe
@@ -120,7 +120,7 @@ def _require_enough(native: xr.Dataset, found: int, wanted: int) -> None:
 def _floor(facts: Cells[Fact], scorer: Scorer) -> xr.DataArray:
     by_prompt = []
     for labels, fact in facts:
-        edits = {layer: Edit(site, fact.last) for layer, site in _sites(scorer, fact.last.at).items()}
+        edits = {layer: Edit(site, Swap(fact.last)) for layer, site in _sites(scorer, fact.last.at).items()}
         patched = [(labels | {"layer": layer}, _query(fact, edit=edit)) for layer, edit in edits.items()]
         by_prompt.append(Cells([(labels, _query(fact)), *patched]))
     changes = _score(scorer, by_prompt, "Splice floor").having("layer").map(lambda s: _summary(s).logit_change)
@@ -164,7 +164,7 @@ def _transplant(splices: dict[Fact, dict[str, Splice]], scorer: Scorer, title: s
         for arm, (donor, at, source) in splices[fact].items():
             answer, span = Probe("donor", fact.prompt.last, donor.token), Span(donor.prompt, source)
             for layer, site in _sites(scorer, at).items():
-                cells.append((labels | {"arm": arm, "layer": layer}, _query(fact, answer, edit=Edit(site, span))))
+                cells.append((labels | {"arm": arm, "layer": layer}, _query(fact, answer, edit=Edit(site, Swap(span)))))
         by_prompt.append(Cells(cells))
     scores = _score(scorer, by_prompt, title, abreast=max(map(len, splices.values())))
     patched, r0 = scores.having("arm"), _margins(scores.having("unpatched"), facts)

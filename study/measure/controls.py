@@ -7,7 +7,7 @@ import hashlib
 
 import numpy as np
 
-from patchstudy.traces.job.edits import Basis, Edit
+from patchstudy.traces.job.edits import Basis, Edit, NormMatched, RandomDirection, Swap, Toward
 from patchstudy.traces.job.prompts import Span
 from patchstudy.traces.job.sites import Site
 
@@ -19,20 +19,26 @@ def random_seed(*parts: object) -> int:
 
 @functools.lru_cache(maxsize=16)  # a map uses one for all its sites
 def random_basis(seed: int, width: int, rank: int) -> Basis:
-    """The span of standard normal columns."""
+    """A random subspace: the span of seeded standard normal columns."""
     return Basis.of(np.linalg.qr(np.random.default_rng(seed).normal(size=(width, rank))).Q)
 
 
-def edit(kind: str, place: Site, own: Span, donor: Span, seed: int, lexical: Span | None = None) -> Edit:
-    """`place` is in the model. `own` has the tokens in the recipient's prompt, and `donor` in the other prompt."""
-    site = Site(place.layer, own.at, place.component, place.head)
+def edit(kind: str, place: Site, recipient: Span, donor: Span, seed: int, lexical: Span | None = None) -> Edit:
+    """The edit of one kind, in the part of the model that `place` names and at the recipient's tokens.
+
+    cross     writes the donor's state
+    identity  writes the recipient's state back
+    random    moves as far as `cross`, in a direction drawn with `seed`
+    lexical   moves as far as `cross`, toward the state at `lexical`
+    """
+    site = Site(place.layer, recipient.at, place.component, place.head)
     match kind:
         case "cross":
-            return Edit(site, donor)
+            return Edit(site, Swap(donor))
         case "identity":
-            return Edit(site, own)
+            return Edit(site, Swap(recipient))
         case "random":
-            return Edit(site, donor, toward=seed)
+            return Edit(site, NormMatched(Swap(donor), RandomDirection(seed)))
         case "lexical" if lexical:
-            return Edit(site, donor, toward=lexical)
+            return Edit(site, NormMatched(Swap(donor), Toward(lexical)))
     raise ValueError(f"there is no {kind} patch here")

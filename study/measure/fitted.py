@@ -42,25 +42,30 @@ class Fitted:
         kind: str,
         site: NamedSite,
         family: str,
-        own: Span,
+        recipient: Span,
         donor: Span,
         seed: int,
         lexical: Span | None = None,
         fitted_on: str = "",
     ) -> Edit:
-        """As `controls.edit`, with the kinds `whole` and `arbitrary` too. `random` is a random subspace."""
-        cross, basis = (
-            controls.edit("cross", site.place, own, donor, seed),
-            self.basis(family, site, fitted_on=fitted_on),
-        )
+        """The edit of one kind, within the subspace that may score this family.
+
+        The kinds are those of `controls.edit`, but for three that are the cross patch within something else:
+
+        whole      no subspace
+        arbitrary  the subspace that was fitted toward arbitrary answers
+        random     a random subspace of the same rank
+        """
+        cross = controls.edit("cross", site.place, recipient, donor, seed)
+        basis = self.basis(family, site, fitted_on=fitted_on)
         match kind:
             case "whole":
                 return cross
             case "arbitrary":
-                return replace(cross, basis=self.basis(family, site, ANSWERS[1]))
+                return replace(cross, within=self.basis(family, site, ANSWERS[1]))
             case "random":
-                return replace(cross, basis=controls.random_basis(seed, len(basis.columns), self.rank))
-        return replace(controls.edit(kind, site.place, own, donor, seed, lexical), basis=basis)
+                return replace(cross, within=controls.random_basis(seed, len(basis.columns), self.rank))
+        return replace(controls.edit(kind, site.place, recipient, donor, seed, lexical), within=basis)
 
     def projections(self, scorer: Scorer, pairs: Sequence[Oriented], sites: Sequence[NamedSite]) -> Cells[float]:
         """Each prompt's unpatched state on the first axis, from the middle of the prompts that were fitted on."""

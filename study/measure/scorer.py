@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
-from patchstudy.traces import crosscheck
 from patchstudy.traces.job.fits import Fit
 from patchstudy.traces.job.queries import Job, Query
 from patchstudy.traces.job.scores import Score
@@ -112,7 +111,7 @@ class Scorer:
                 found = [*map(_relabelled, batch, scores)]
                 answers = dict(zip(Cells.join(batch).values, Cells.join(found).values, strict=True))
                 if unchecked:  # before it is saved, and until a patch has been seen to move its score
-                    unchecked = not self.checks.across(answers) and any(map(crosscheck.is_foreign, answers))
+                    unchecked = not self.checks.across(answers) and any(query.can_move for query in answers)
                 self.checks.within(answers, method)
                 for job, labelled in zip(jobs, found, strict=True) if is_new else ():
                     self.store.save(job, method, labelled)

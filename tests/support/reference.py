@@ -50,8 +50,8 @@ class Hooked:
         return logits[0].double().log_softmax(-1), seen[0]
 
 
-def control(own, donor, direction):
-    return own + (donor - own).norm() * direction / direction.norm()
+def control(unpatched, donor, direction):
+    return unpatched + (donor - unpatched).norm() * direction / direction.norm()
 
 
 ATTENTIONS, PROJECTIONS = (
@@ -94,23 +94,35 @@ def answer(hooked, query, number=float):
             hooked.forward(prompt.tokens, prompt.positions)
         return seen[0]
 
+    def formula(site, change):
+        """A function from the recipient's states to the new ones. Other prompts run now, before any hook is set."""
+        match type(change).__name__:
+            case "Swap":
+                donor = state(site, change.donor.prompt, change.donor.at)
+                return lambda recipient: donor
+            case "Toward":
+                other = state(site, change.other.prompt, change.other.at)
+                return lambda recipient: other - recipient
+            case "RandomDirection":
+                return lambda recipient: draw(change.seed, recipient.shape[1]).expand_as(recipient)
+            case "NormMatched":
+                matched, direction = formula(site, change.change), formula(site, change.direction)
+                return lambda recipient: torch.stack(
+                    [control(*token) for token in zip(recipient, matched(recipient), direction(recipient), strict=True)]
+                )
+        raise NotImplementedError(change)
+
     def writer(index, edit):
-        site, toward = edit.site, edit.toward
-        donor = state(site, edit.donor.prompt, edit.donor.at)
-        other = state(site, toward.prompt, toward.at) if hasattr(toward, "prompt") else None
+        site, new_states = edit.site, formula(edit.site, edit.change)
 
         def write(states):
-            own, new = states[list(site.at)], donor
-            if other is not None:
-                new = torch.stack([control(*each) for each in zip(own, donor, other - own, strict=True)])
-            elif toward is not None:
-                draw = torch.from_numpy(np.random.default_rng(toward).normal(size=own.shape[1]).astype(np.float32))
-                new = torch.stack([control(*each, draw) for each in zip(own, donor, strict=True)])
-            if edit.basis is not None:
-                columns = torch.as_tensor(edit.basis.columns)
-                new = own + (new - own) @ columns @ columns.T
+            recipient = states[list(site.at)]
+            new = new_states(recipient)
+            if edit.within is not None:
+                columns = torch.as_tensor(edit.within.columns)
+                new = recipient + (new - recipient) @ columns @ columns.T
             states[list(site.at)] = new
-            norms[index] = (new - own).norm().item()
+            norms[index] = (new - recipient).norm().item()
 
         return site, write
 
@@ -139,9 +151,12 @@ def answer(hooked, query, number=float):
     return {"logp": logp, "norms": [norms[index] for index in sorted(norms)], "states": states}
 
 
-def normal(text, width):
-    seed = int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "big")
+def draw(seed, width):
     return torch.from_numpy(np.random.default_rng(seed).normal(size=width).astype(np.float32))
+
+
+def normal(text, width):
+    return draw(int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "big"), width)
 
 
 def v4_cell(
@@ -167,26 +182,26 @@ def v4_cell(
             tokens = encode(head + tail + candidate.format(name))
             kept = [i for i in range(len(tokens)) if condition == "clean" or i != gap]
             positions = kept if keep_positions else None
-            logp, own = hooked.forward([tokens[i] for i in kept], positions, layer, kept.index(site), state)
+            logp, unpatched = hooked.forward([tokens[i] for i in kept], positions, layer, kept.index(site), state)
             scores.append(sum(logp[kept.index(i) - 1, tokens[i]].item() for i in range(start, len(tokens))))
-        return [*scores, (logp[kept.index(site), was] - logp[kept.index(site), comma]).item()], own
+        return [*scores, (logp[kept.index(site), was] - logp[kept.index(site), comma]).item()], unpatched
 
     found, states = {}, {}
     for condition in ("clean", "gap"):
         found[condition], states[condition] = run(condition)
     for donor, recipient in (("clean", "gap"), ("gap", "clean")):
-        direction, own = f"{donor}_to_{recipient}", states[recipient]
-        random = normal(f"{seed}:{family['event']}:{reversal}:{direction}", len(own))
+        direction, unpatched = f"{donor}_to_{recipient}", states[recipient]
+        random = normal(f"{seed}:{family['event']}:{reversal}:{direction}", len(unpatched))
         patches = {
             "cross": states[donor],
-            "identity": own,
-            "lexical": control(own, states[donor], run(recipient, "lexical_actor")[1] - own),
-            "random": control(own, states[donor], random),
+            "identity": unpatched,
+            "lexical": control(unpatched, states[donor], run(recipient, "lexical_actor")[1] - unpatched),
+            "random": control(unpatched, states[donor], random),
         }
         if along is not None:
             axes = dict.fromkeys(patches, along) | {"random": random / random.norm()}
             patches["random"] = states[donor]
-            patches = {kind: own + axes[kind] * ((new - own) @ axes[kind]) for kind, new in patches.items()}
+            patches = {kind: unpatched + axes[kind] * ((new - unpatched) @ axes[kind]) for kind, new in patches.items()}
         found |= {(direction, kind): run(recipient, state=state)[0] for kind, state in patches.items()}
     return found | ({} if along is None else {"states": states})
 
@@ -200,10 +215,10 @@ def distance(cell, expected):
     errors = []
     for key, values in expected.items():
         stage, labels = ("baseline", ["condition"]) if isinstance(key, str) else ("patched", ["direction", "kind"])
-        own = cell.sel(dict(zip(labels, np.atleast_1d(key), strict=True)))
-        errors += [*(own[f"{stage}_logp"].sel(candidate=["first", "second"]).values - values[:2])]
-        if f"{stage}_ancillary" in own:
-            errors.append(own[f"{stage}_ancillary"].item() - values[2])
+        selected = cell.sel(dict(zip(labels, np.atleast_1d(key), strict=True)))
+        errors += [*(selected[f"{stage}_logp"].sel(candidate=["first", "second"]).values - values[:2])]
+        if f"{stage}_ancillary" in selected:
+            errors.append(selected[f"{stage}_ancillary"].item() - values[2])
     return np.abs(errors).max()
 
 
@@ -236,7 +251,9 @@ def pair_cell(hooked, row, sites, bases=None):
         return scores
 
     states = {"base": {}, "source": {}}
-    found = {name: run(name, lambda n, state, own=own: own.update({n: state.clone()})) for name, own in states.items()}
+    found = {
+        name: run(name, lambda n, state, kept=kept: kept.update({n: state.clone()})) for name, kept in states.items()
+    }
     for donor, recipient in (("source", "base"), ("base", "source")):
         direction = f"{donor}_to_{recipient}"
 
@@ -244,9 +261,9 @@ def pair_cell(hooked, row, sites, bases=None):
             new = states[recipient if kind == "identity" else donor][number]
             seed = f"pairs:{row['family']}:{direction}" + f":{site_name(*sites[number])}" * (number > 0)
             if bases:
-                own, shape = state.clone(), bases[number].shape
+                unpatched, shape = state.clone(), bases[number].shape
                 columns = torch.linalg.qr(normal(seed, shape)).Q if kind == "random" else bases[number]
-                new = own + columns @ (columns.T @ (new - own))
+                new = unpatched + columns @ (columns.T @ (new - unpatched))
             elif kind == "random":
                 new = control(state, new, normal(seed, len(state)))
             state.copy_(new)
@@ -270,14 +287,14 @@ def pair_distance(result, hooked, rows, sites):
     """The largest difference between a result at these sites and `pair_cell`'s."""
     errors = []
     for number in result["pair"].values:
-        own, cell = result.sel(pair=number, candidate=["base", "source"]), pair_cell(hooked, rows[number], sites)
+        selected, cell = result.sel(pair=number, candidate=["base", "source"]), pair_cell(hooked, rows[number], sites)
         for key, values in cell.items():
             if isinstance(key, str):
-                errors += [*(own["baseline_logp"].sel(condition=key).values - values)]
+                errors += [*(selected["baseline_logp"].sel(condition=key).values - values)]
             else:
                 errors += [
-                    *(own["patched_logp"].loc[key].values - values),
-                    own["log_odds"].loc[key].item() - log_odds(cell, *key),
+                    *(selected["patched_logp"].loc[key].values - values),
+                    selected["log_odds"].loc[key].item() - log_odds(cell, *key),
                 ]
     return np.abs(errors).max()
 

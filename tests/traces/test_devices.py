@@ -6,7 +6,7 @@ import torch
 from patchstudy.traces import crosscheck, devices
 from patchstudy.traces.backends.local import Local
 from patchstudy.traces.engine import Engine
-from patchstudy.traces.job.edits import Edit
+from patchstudy.traces.job.edits import Edit, NormMatched, RandomDirection, Swap, Toward
 from patchstudy.traces.job.prompts import Prompt, Span
 from patchstudy.traces.job.queries import Job, Query
 from patchstudy.traces.job.reads import Candidate, Capture, Distribution, Odds, Probe
@@ -16,15 +16,23 @@ from patchstudy.traces.models.checkpoint import read_checkpoint
 from patchstudy.traces.models.source import resolve
 from support import cards, invoke, load, refused, small_study, tiny, write
 
-OWN, DONOR, THIRD = (Prompt.of((2, 9, 8, word, 6, 7, 5, 4)) for word in (10, 11, 12))
+RECIPIENT, DONOR, THIRD = (Prompt.of((2, 9, 8, word, 6, 7, 5, 4)) for word in (10, 11, 12))
 READS = Candidate("a", (13, 14)), Candidate("b", (15,)), Probe("p", 5, 3), Distribution(), Capture(Site(5, (6,)))
+SWAP = Swap(Span(DONOR, (4,)))
+
+
+def with_controls(at):
+    swap = Swap(Span(DONOR, (at,)))
+    return swap, NormMatched(swap, RandomDirection(3)), NormMatched(swap, Toward(Span(THIRD, (4,))))
+
+
 EDITS = [
-    [Edit(Site(layer, (at,)), Span(DONOR, (at,)), toward) for layer, at in sites]
+    [Edit(Site(layer, (at,)), with_controls(at)[kind]) for layer, at in sites]
     for sites in ([], [(1, 4)], [(6, 4)], [(1, 4), (5, 6)])
-    for toward in (None, 3, Span(THIRD, (4,)))
+    for kind in range(3)
 ]
-EDITS += [[Edit(Site(6, (4,), "head", 1), Span(DONOR, (4,)), 3)]]
-JOB = Job(tuple(Query(OWN, READS, tuple(edits)) for edits in EDITS), stem=2)
+EDITS += [[Edit(Site(6, (4,), "head", 1), NormMatched(SWAP, RandomDirection(3)))]]
+JOB = Job(tuple(Query(RECIPIENT, READS, tuple(edits)) for edits in EDITS), stem=2)
 
 
 @pytest.fixture
@@ -49,7 +57,7 @@ def test_no_tensor_is_on_the_wrong_card(on_two_cards, method):
         engine = Engine(checkpoint, backend)
         assert engine.numerics.device == "cuda:0, cuda:1"
         assert_alike(engine.score([JOB], method)[0], expected)
-        odds = Job((Query(OWN, (Odds("odds", 5, 6),), (Edit(Site(6, (4,), "mlp"), Span(DONOR, (4,))),)),))
+        odds = Job((Query(RECIPIENT, (Odds("odds", 5, 6),), (Edit(Site(6, (4,), "mlp"), SWAP),)),))
         assert_alike(engine.score([odds], method)[0], engine.score([odds], "literal")[0])
         assert backend.checksum()
         with pytest.raises(RuntimeError, match="met tensors on"):
@@ -88,18 +96,18 @@ def test_a_limit_on_one_device_keeps_the_others(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("own", "folder", "limit", "used"),
+    ("membership", "folder", "limit", "used"),
     [
         ("0::/job/step", "job", "memory.max", "anon"),
         ("4:memory:/job/step", "memory/job", "memory.limit_in_bytes", "total_rss"),
     ],
     ids=["version 2", "version 1"],
 )
-def test_the_memory_check_respects_a_cgroup(tmp_path, monkeypatch, own, folder, limit, used):
+def test_the_memory_check_respects_a_cgroup(tmp_path, monkeypatch, membership, folder, limit, used):
     (tmp_path / folder / "step").mkdir(parents=True)
     for group, most in ((folder, 600_000_000), (f"{folder}/step", "max")):
         write(f"{group}/{limit}", f"{most}\n")
         write(f"{group}/memory.stat", f"{used} 100000000\nfile 400000000\n")
     monkeypatch.setattr(devices, "CGROUPS", tmp_path)
-    monkeypatch.setattr(devices, "OWN_CGROUPS", write("own", f"3:cpu:/other\n{own}\n"))
+    monkeypatch.setattr(devices, "OWN_CGROUPS", write("membership", f"3:cpu:/other\n{membership}\n"))
     assert "cpu has 0.5 GB free" in refused("dev-gate", "--model", "rehearsal", "--device", "cpu")

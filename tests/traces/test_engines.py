@@ -8,8 +8,13 @@ from hypothesis import strategies as st
 
 from patchstudy.study.measure import controls
 from patchstudy.study.v4 import prompts, schema
-from patchstudy.traces import crosscheck, job, kernel
+from patchstudy.traces import crosscheck, kernel
 from patchstudy.traces.engine import Engine
+from patchstudy.traces.job.edits import Edit, Swap
+from patchstudy.traces.job.prompts import Prompt, Span
+from patchstudy.traces.job.queries import Query
+from patchstudy.traces.job.scores import Score
+from patchstudy.traces.job.sites import Site
 from patchstudy.traces.models.architectures import ARCHITECTURES
 from support import events, fail_on_call, ok, refused, set_site, tiny
 from support.v4 import distance, explore, one_construction
@@ -57,9 +62,9 @@ def wrong_site(patch):
 
 
 def closed_gap(patch):
-    without = job.Prompt.without
-    patch.setattr(job.Prompt, "without", lambda *args: job.Prompt.of(without(*args).tokens))
-    patch.setattr(prompts.Pair, "site", lambda p, c, region: job.Span(p.prompts[c], (p.sites[region] - (c == "gap"),)))
+    without = Prompt.without
+    patch.setattr(Prompt, "without", lambda *args: Prompt.of(without(*args).tokens))
+    patch.setattr(prompts.Pair, "site", lambda p, c, region: Span(p.prompts[c], (p.sites[region] - (c == "gap"),)))
 
 
 def wrong_seed(patch):
@@ -98,11 +103,11 @@ def test_a_maps_cross_check_has_a_patch_that_moves_and_comes_before_any_saving(s
 
 @given(st.integers(0, 1000))
 def test_the_cross_check_draws_only_patches_that_move_below_the_last_block(seed):
-    own, donor = (job.Prompt.of((1, token, 3)) for token in (5, 6))
-    answers = {job.Query(own): job.Score({"a": [0.0]})}
+    recipient, donor = (Prompt.of((1, token, 3)) for token in (5, 6))
+    answers = {Query(recipient): Score({"a": [0.0]})}
     for layer, logp in enumerate([0.0, -1.0, 1e-5, -1.0]):
-        edit = job.Edit(job.Site(layer, (1,)), job.Span(donor, (1,)))
-        answers[job.Query(own, edits=(edit,))] = job.Score({"a": [logp]})
+        edit = Edit(Site(layer, (1,)), Swap(Span(donor, (1,))))
+        answers[Query(recipient, edits=(edit,))] = Score({"a": [logp]})
     sample, moved = crosscheck.sample(answers, 4, seed)
     assert moved and sample.queries[-1].edits[0].site.layer == 1
 
@@ -120,7 +125,7 @@ def test_the_cross_check_covers_every_quantity(geographer, monkeypatch, spoil):
     score = Engine.score
 
     def spoiled(engine, jobs, method, float64=False):
-        return [[*map(spoil, own)] if method == "tree" else own for own in score(engine, jobs, method, float64)]
+        return [[*map(spoil, each)] if method == "tree" else each for each in score(engine, jobs, method, float64)]
 
     monkeypatch.setattr(Engine, "score", spoiled)
     assert "engines differ" in refused("address", "--model", geographer)

@@ -131,7 +131,7 @@ def test_a_fault_no_larger_than_rounding_is_still_refused(coarse, monkeypatch):
         def nudge(each):
             return replace(each, candidates={k: [v[0] + 2e-3, *v[1:]] for k, v in each.candidates.items()})
 
-        return [[*map(nudge, own)] if method == "tree" else own for own in score(engine, jobs, method, float64)]
+        return [[*map(nudge, each)] if method == "tree" else each for each in score(engine, jobs, method, float64)]
 
     monkeypatch.setattr(Engine, "score", nudged)
     assert "this is not rounding" in refused("dev-gate", *coarse)

@@ -87,11 +87,11 @@ def test_a_resumed_stage_keeps_its_products_unless_told_otherwise(passed, monkey
 
 def test_gpt2s_weights_are_laid_anew_with_the_same_values_and_its_file_is_left_alone(model):
     file = Path(model("gpt2"), "model.safetensors")
-    before, own = file.read_bytes(), transformers.AutoModelForCausalLM.from_pretrained(model("gpt2"))
+    before, plain = file.read_bytes(), transformers.AutoModelForCausalLM.from_pretrained(model("gpt2"))
     laid = study.load_model(str(model("gpt2")), device="cpu").backend.module
     assert laid.transformer.h[0].mlp.c_fc.weight.T.is_contiguous()
-    torch.testing.assert_close(laid.state_dict(), own.state_dict(), rtol=0, atol=0)
-    assert weights.checksum(laid) == weights.checksum(own) and file.read_bytes() == before
+    torch.testing.assert_close(laid.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    assert weights.checksum(laid) == weights.checksum(plain) and file.read_bytes() == before
 
 
 def test_commands_joined_by_then_run_in_turn_until_one_fails():

@@ -14,7 +14,7 @@ from patchstudy.study.measure.controls import random_basis
 from patchstudy.traces import kernel
 from patchstudy.traces.backends.local import Local
 from patchstudy.traces.engine import Engine
-from patchstudy.traces.job.edits import Edit
+from patchstudy.traces.job.edits import Edit, NormMatched, RandomDirection, Swap, Toward
 from patchstudy.traces.job.prompts import Prompt, Span
 from patchstudy.traces.job.queries import Job, Query
 from patchstudy.traces.job.reads import Candidate, Capture, Distribution, Odds, Probe
@@ -62,9 +62,10 @@ def edits(draw, prompt):
     site, donor = draw(sites(prompt)), draw(prompts())
     # Its own first word, so that a lexical direction is never zero.
     lexical = Span(Prompt.of((*STEM, 4, *draw(tokens), 7)), tuple(range(4, 4 + len(site.at))))
-    toward = draw(st.sampled_from([None, lexical, draw(st.integers(0, 9))]))
+    direction = draw(st.sampled_from([None, Toward(lexical), RandomDirection(draw(st.integers(0, 9)))]))
     basis = random_basis(draw(st.integers(0, 1)), 8 if site.component == "head" else 32, draw(st.integers(1, 3)))
-    return Edit(site, Span(donor, draw(indices(donor, len(site.at)))), toward, draw(st.sampled_from([None, basis])))
+    swap = Swap(Span(donor, draw(indices(donor, len(site.at)))))
+    return Edit(site, NormMatched(swap, direction) if direction else swap, draw(st.sampled_from([None, basis])))
 
 
 @st.composite
@@ -100,20 +101,22 @@ def test_any_job_scores_in_both_engines_as_under_plain_hooks(engine, model, monk
                 for site, state in score.states.items():
                     assert state == pytest.approx(expected["states"][site], abs=1e-3)
                     reached.add("capture")
-            reached.update(type(edit.toward).__name__ for edit in query.edits)
-            reached.update(type(edit.basis).__name__ for edit in query.edits)
+            reached.update(type(getattr(edit.change, "direction", edit.change)).__name__ for edit in query.edits)
+            reached.update(type(edit.within).__name__ for edit in query.edits)
             reached.update(edit.site.component for edit in query.edits)
-            reached.update(["several blocks"] * (len({edit.site.layer for edit in query.edits}) > 1))
+            if len({edit.site.layer for edit in query.edits}) > 1:
+                reached.add("several blocks")
 
     alike()
-    assert reached == {"trim", "capture", "Span", "Basis", "int", "NoneType", "several blocks", *COMPONENTS}
+    kinds = {"Swap", "Toward", "RandomDirection", "Basis", "NoneType"}
+    assert reached == {"trim", "capture", *kinds, "several blocks", *COMPONENTS}
 
 
 @pytest.mark.parametrize("name", sorted({*ARCHITECTURES, *tiny.CONFIGS, "gemma3"}))
 def test_each_component_of_each_architecture_agrees_with_hooks(model, name):
     """Alone and together, from a donor of the same length and a longer one, and with the head's two rows alone."""
     engine, hooked = engine_for(model(name)), reference.Hooked(model(name))
-    own, last = Prompt.of((2, 20, 30, 40, 50, 60, 70, 80, 90, 91)), engine.checkpoint.blocks - 1
+    recipient, last = Prompt.of((2, 20, 30, 40, 50, 60, 70, 80, 90, 91)), engine.checkpoint.blocks - 1
     donors = (
         Span(Prompt.of((2, 20, 31, 41, 50, 60, 70, 80, 90, 91)), (3,)),
         Span(Prompt.of((2, 21, 32, 42, 52, 62)), (5,)),
@@ -121,12 +124,12 @@ def test_each_component_of_each_architecture_agrees_with_hooks(model, name):
 
     def patches(reads):
         alone = [
-            Edit(Site(layer, at, component, 2 * (component == "head")), donor)
+            Edit(Site(layer, at, component, 2 if component == "head" else 0), Swap(donor))
             for component in COMPONENTS
-            for layer, at, donor in ((0, (3,), donors[0]), (last, (own.last,), donors[1]))
+            for layer, at, donor in ((0, (3,), donors[0]), (last, (recipient.last,), donors[1]))
         ]
-        heads = tuple(Edit(Site(0, (3,), "head", head), donors[0]) for head in range(4))
-        return [Query(own, reads, edits) for edits in [(), *zip(alone), tuple(alone[:-1]), heads]]
+        heads = tuple(Edit(Site(0, (3,), "head", head), Swap(donors[0])) for head in range(4))
+        return [Query(recipient, reads, edits) for edits in [(), *zip(alone), tuple(alone[:-1]), heads]]
 
     for reads in ((Odds("odds", 5, 6),), (Candidate("long", (5, 6)), Candidate("short", (7,)))):
         some = patches(reads)
@@ -197,7 +200,7 @@ def test_the_kernel_runs_in_a_process_that_lacks_the_package(engine, model, tmp_
     import nnsight
     from nnsight.intervention import serialization
 
-    edit = Edit(Site(1, (2,)), Span(Prompt.of((2, 9, 9)), (2,)), 4)
+    edit = Edit(Site(1, (2,)), NormMatched(Swap(Span(Prompt.of((2, 9, 9)), (2,))), RandomDirection(4)))
     query = Query(Prompt.of((2, 5, 6, 7)), (Candidate("next", (8, 9)),), (edit,))
     plan = tree.plan(Job((query,), stem=1), engine.checkpoint.widths, engine.checkpoint.windows)
     arguments = ({**engine.checkpoint.layout, "dtype": "float32", "head_rows": True}, [plan.message()], {})

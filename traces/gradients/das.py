@@ -12,7 +12,7 @@ import torch
 
 from .. import kernel
 from ..engine import Engine
-from ..job.edits import Basis, Edit
+from ..job.edits import Basis, BasisInTraining, Edit, Swap
 from ..job.fits import Example, Fit
 from ..job.prompts import Span
 from ..job.queries import Job, Query
@@ -102,7 +102,7 @@ class Training:
             for example in self.fits[number].batches[step]:
                 spans = enumerate(zip(self.fits[number].places, example.recipient, example.donor, strict=True))
                 edits = tuple(
-                    Edit(replace(place, at=own.at), donor, basis=self.firsts[number] + index)
+                    Edit(replace(place, at=own.at), Swap(donor), BasisInTraining(self.firsts[number] + index))
                     for index, (place, own, donor) in spans
                 )
                 yield number, Query(example.recipient[0].prompt, (Candidate("answer", example.answer),), edits)
@@ -115,7 +115,7 @@ class Training:
         for lesson in self._lessons():
             queries = [query for _, query in lesson]
             plan = trunk.plan(queries) if trunk else literal.plan(Job(tuple(queries)), self.engine.checkpoint.widths)
-            used = {edit.basis: bases[edit.basis] for query in queries for edit in query.edits}  # type: ignore[index]
+            used = {_basis_number(edit): bases[_basis_number(edit)] for query in queries for edit in query.edits}
             results, parts = self.engine.call(self.method, kernel.run_lesson, self.layout, plan.message(), memory, used)
             for index, part in parts.items():
                 gradient[index, : len(part)] += part
@@ -129,7 +129,7 @@ class Training:
         self.adam.param_groups[0]["lr"] = self.rate * self._schedule()
         self.adam.step()
         self.step += 1
-        return {_frozen(query, bases): score for query, score in best}
+        return {_with_fixed_bases(query, bases): score for query, score in best}
 
     def _schedule(self) -> float:
         """Up from zero, and then down to it, in straight lines."""
@@ -155,6 +155,12 @@ class Training:
         return (query.prompt.last + answer - start) * (self.engine.checkpoint.blocks - layer + 4) + 16 * answer
 
 
-def _frozen(query: Query, bases: list[Any]) -> Query:
-    edits = (replace(edit, basis=Basis.of(bases[edit.basis].numpy())) for edit in query.edits)  # type: ignore[index]
+def _basis_number(edit: Edit) -> int:
+    assert isinstance(edit.within, BasisInTraining)
+    return edit.within.number
+
+
+def _with_fixed_bases(query: Query, bases: list[torch.Tensor]) -> Query:
+    """A training query with its bases as they now stand, so that either engine can score it."""
+    edits = (replace(edit, within=Basis.of(bases[_basis_number(edit)].numpy())) for edit in query.edits)
     return replace(query, edits=tuple(edits))

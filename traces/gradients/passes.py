@@ -28,7 +28,7 @@ class Trunk:
         for query in queries:
             self._branch(query)
             holds.add(resumes_after(query))
-            donors |= {(edit.site, edit.donor): None for edit in query.edits}
+            donors |= {(edit.site, span): None for edit in query.edits for span in edit.sources}
         for _, donor in donors:
             self.tree.path(donor.prompt)
         self.ancestry = self.tree.ancestry()

@@ -1,19 +1,119 @@
-"""What is done at a site."""
+"""An intervention, as a value: where it is made (`Site`), what it does (`Change`), and within which subspace.
+
+Throughout, t is the recipient's state at the site, just before the edit.
+"""
 
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from typing import ClassVar
 
 import numpy as np
 
-from .prompts import Span
+from .prompts import Prompt, Span
 from .sites import Site
 
 
 @dataclass(frozen=True, slots=True)
+class Formula:
+    """Something that the kernel computes at each token of a site, from t and from this value's fields.
+
+    `name` is the key of its arithmetic in `kernel.FORMULAS`. That function is given t, and then each field by name:
+
+        a Span             as its unpatched states, in the part of the model that is being edited
+        a RandomDirection  as the vector that it draws
+        a Formula          as its result
+        a number           as it is
+    """
+
+    name: ClassVar[str]
+
+    @property
+    def operands(self) -> dict[str, Operand]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+    @property
+    def sources(self) -> tuple[Span, ...]:
+        """Every span whose unpatched states it needs."""
+        spans: list[Span] = []
+        for operand in self.operands.values():
+            if isinstance(operand, Span):
+                spans.append(operand)
+            elif isinstance(operand, Formula):
+                spans.extend(operand.sources)
+        return tuple(spans)
+
+
+@dataclass(frozen=True, slots=True)
+class RandomDirection:
+    """A seeded standard normal vector, the same at each token of the site."""
+
+    seed: int
+
+    def draw(self, width: int) -> np.ndarray:
+        return np.random.default_rng(self.seed).normal(size=width).astype(np.float32)
+
+
+@dataclass(frozen=True, slots=True)
+class Toward(Formula):
+    """The direction from t to another prompt's unpatched state."""
+
+    name = "toward"
+    other: Span
+
+
+Operand = Span | RandomDirection | Formula | float
+
+
+@dataclass(frozen=True, slots=True)
+class Change(Formula):
+    """What an edit does: a formula for the new state. The defaults here suit any change that has no donor."""
+
+    is_control: ClassVar[bool] = False  # the cross-check prefers a patch that is not one
+
+    def is_identity(self, recipient: Span) -> bool:
+        """Whether it writes back the very state that is there. The identity check holds such a patch to no effect."""
+        return False
+
+    def can_move(self, recipient: Prompt) -> bool:
+        """Whether it is meant to move the recipient's scores. The cross-check looks for a patch that does."""
+        return True
+
+
+@dataclass(frozen=True, slots=True)
+class Swap(Change):
+    """The new state is the donor's unpatched state."""
+
+    name = "swap"
+    donor: Span
+
+    def is_identity(self, recipient: Span) -> bool:
+        return self.donor == recipient
+
+    def can_move(self, recipient: Prompt) -> bool:
+        return self.donor.prompt != recipient
+
+
+@dataclass(frozen=True, slots=True)
+class NormMatched(Change):
+    """A control for any other change: a step as long as that one's, in another direction d.
+
+    At each token the new state is t + n·d/‖d‖, where n = ‖what `change` would write − t‖.
+    """
+
+    name = "norm_matched"
+    is_control = True
+    change: Change
+    direction: Toward | RandomDirection
+
+    def can_move(self, recipient: Prompt) -> bool:
+        return self.change.can_move(recipient)
+
+
+@dataclass(frozen=True, slots=True)
 class Basis:
-    """Orthonormal float32 columns, as (unit, axis). It is known by its content."""
+    """A fixed subspace: orthonormal float32 columns, as (unit, axis). Two are equal if their contents are."""
 
     columns: np.ndarray = field(repr=False, compare=False)
     digest: str
@@ -25,25 +125,25 @@ class Basis:
 
 
 @dataclass(frozen=True, slots=True)
+class BasisInTraining:
+    """A subspace that DAS is training. The kernel is given its current columns at each step, under this number."""
+
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
 class Edit:
-    """Replace the state at a site by the donor's unpatched state in that part of the model.
+    """Make a change at a site.
 
-    With `toward` it is a control, t + n·d/‖d‖: t is the recipient's own state and n = ‖donor − t‖.
-    A span gives d = its state − t. An integer seeds a standard normal d.
-
-    With a `basis` U, only the part of that change within its subspace is made: t + U Uᵀ (new − t).
-    An integer numbers a basis that is being trained.
+    `within` a basis U, only the part of the change that lies in its subspace is made: t + U Uᵀ (new − t).
     """
 
     site: Site
-    donor: Span
-    toward: Span | int | None = None
-    basis: Basis | int | None = None
+    change: Change
+    within: Basis | BasisInTraining | None = None
+    sources: tuple[Span, ...] = field(init=False, repr=False, compare=False)  # the change's, found once
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "sources", self.change.sources)
         if any(len(span.at) != len(self.site.at) for span in self.sources):
             raise ValueError("a site and its donor must cover the same number of tokens")
-
-    @property
-    def sources(self) -> tuple[Span, ...]:
-        return (self.donor, self.toward) if isinstance(self.toward, Span) else (self.donor,)

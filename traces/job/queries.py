@@ -34,8 +34,14 @@ class Query:
 
     @property
     def is_identity(self) -> bool:
-        unchanged = (edit.toward is None and edit.donor == Span(self.prompt, edit.site.at) for edit in self.edits)
+        """Whether it has edits, all of which write back the state that is there."""
+        unchanged = (edit.change.is_identity(Span(self.prompt, edit.site.at)) for edit in self.edits)
         return bool(self.edits) and all(unchanged)
+
+    @property
+    def can_move(self) -> bool:
+        """Whether it has an edit that is meant to move its scores."""
+        return any(edit.change.can_move(self.prompt) for edit in self.edits)
 
     @property
     def unpatched(self) -> Query:

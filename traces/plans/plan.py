@@ -10,14 +10,15 @@ import numpy as np
 import torch
 
 from ..errors import EngineError
-from ..job.edits import Basis, Edit
+from ..job.edits import Basis, BasisInTraining, Edit, Formula, Operand, RandomDirection
 from ..job.prompts import Span
 from ..job.scores import Score, Summary
 from ..job.sites import Site
-from .wire import Branching, Forward, Point, Prefix, Reads, Slot, Tap, Write
+from .wire import Branching, FixedColumns, Forward, Point, Prefix, Reads, Result, Slot, Tap, Term, TrainedColumns, Write
 
 Output = tuple[Any, ...]  # the keys that lead to one value in the kernel's results
 Widths = dict[str, int]  # of each component's state
+Keep = Callable[[Site, Span], list[Slot]]  # has a span's unpatched states kept, in the site's part of the model
 
 
 class Step:
@@ -29,7 +30,7 @@ class Step:
         self.forward = Forward(number=number, inputs=inputs, taps={}, reads=self.reads)
         self._rows: dict[int, int] = {}
         self._kept: set[tuple[Point, int]] = set()
-        self._bases: dict[Basis, torch.Tensor] = {}  # so that each travels once
+        self._bases: dict[Basis, FixedColumns] = {}  # so that each travels once
 
     def _row(self, node: int) -> int:
         if node not in self._rows:
@@ -65,19 +66,36 @@ class Step:
     def send(self, site: Site, node: int) -> Output:
         return self.number, "states", site.point, _append(self._tap(site)["send"], node), site.head
 
-    def write(self, edit: Edit, nodes: list[int], keep: Callable[[Site, Span], list[Slot]], widths: Widths) -> Output:
-        """`keep` finds a donor's unpatched states."""
-        toward: Any = None
-        if isinstance(edit.toward, Span):
-            toward = keep(edit.site, edit.toward)
-        elif edit.toward is not None:
-            draw = np.random.default_rng(edit.toward).normal(size=widths[edit.site.component])
-            toward = torch.from_numpy(draw.astype(np.float32))
-        basis: Any = edit.basis
-        if isinstance(basis, Basis):
-            basis = self._bases.setdefault(basis, torch.from_numpy(basis.columns))
-        write = Write(at=nodes, head=edit.site.head, donor=keep(edit.site, edit.donor), toward=toward, basis=basis)
-        return self.number, "norms", edit.site.point, _append(self._tap(edit.site)["writes"], write)
+    def write(self, edit: Edit, nodes: list[int], keep: Keep, widths: Widths) -> Output:
+        """Make an edit at these nodes. The output is the norm of its change."""
+        site = edit.site
+        change = _term(edit.change, site, keep, widths)
+        write = Write(at=nodes, head=site.head, change=change, within=self._columns(edit.within))
+        return self.number, "norms", site.point, _append(self._tap(site)["writes"], write)
+
+    def _columns(self, basis: Basis | BasisInTraining | None) -> FixedColumns | TrainedColumns | None:
+        """A basis as the kernel takes it."""
+        if basis is None:
+            return None
+        if isinstance(basis, BasisInTraining):
+            return TrainedColumns(kind="trained", key=basis.number)
+        if basis not in self._bases:
+            self._bases[basis] = FixedColumns(kind="fixed", key=basis.digest, columns=torch.from_numpy(basis.columns))
+        return self._bases[basis]
+
+
+def _term(operand: Operand, site: Site, keep: Keep, widths: Widths) -> Term:
+    """A change at a site, or one of its operands, as the kernel takes it."""
+    match operand:
+        case Formula():
+            operands = {name: _term(each, site, keep, widths) for name, each in operand.operands.items()}
+            return {"kind": "formula", "name": operand.name, "operands": operands}
+        case Span():
+            return {"kind": "states", "slots": keep(site, operand)}
+        case RandomDirection():
+            return {"kind": "vector", "vector": torch.from_numpy(operand.draw(widths[site.component]))}
+        case _:
+            return {"kind": "number", "number": float(operand)}
 
 
 def _append(items: list[Any], item: Any) -> int:
@@ -104,7 +122,7 @@ class Answer:
     norms: list[Output] = field(default_factory=list)
     prefix_errors: list[Output] = field(default_factory=list)
 
-    def score(self, results: list[dict[str, Any]]) -> Score:
+    def score(self, results: list[Result]) -> Score:
         def get(output: Output) -> Any:
             found: Any = results
             for key in output:
@@ -131,7 +149,7 @@ class Plan:
     def message(self) -> list[tuple[Forward, Any]]:
         return [(step.forward, step.how) for step in self.steps]
 
-    def scores(self, results: list[dict[str, Any]]) -> list[Score]:
+    def scores(self, results: list[Result]) -> list[Score]:
         if not all(map(_finite, results)):
             raise EngineError(
                 "The model gave a score that is not a finite number, so nothing was saved from it. "
@@ -140,8 +158,8 @@ class Plan:
         return [answer.score(results) for answer in self.answers]
 
 
-def _finite(result: dict[str, Any]) -> bool:
+def _finite(result: Result) -> bool:
     summaries = [(*top_logp, kl) for _, top_logp, kl, _ in result["summaries"]]
-    parts = [result["logp"], result["prefix_error"], summaries, result["surveys"]]
+    parts: list[Any] = [result["logp"], result["prefix_error"], summaries, result["surveys"]]
     parts += [*result["norms"].values(), *result["states"].values()]
     return all(np.isfinite(np.asarray(part)).all() for part in parts)

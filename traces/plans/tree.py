@@ -14,14 +14,14 @@ hold several copies of its branch abreast, which share its ancestors and take a 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..job.edits import Edit
+from ..job.edits import Formula, Operand
 from ..job.prompts import Prompt, Span
 from ..job.queries import Job, Query
 from ..job.reads import Candidate, Capture, Distribution, Odds, Probe, Survey
@@ -76,14 +76,25 @@ class Tree:
         return matrix
 
     def identify(self, query: Query) -> Key:
-        """Queries that share their prefix through the sites share their edits."""
+        """A key for a query's edits, which is empty if it has none.
 
-        def one(edit: Edit) -> tuple[Any, ...]:
-            toward = self.nodes(edit.toward) if isinstance(edit.toward, Span) else edit.toward
-            own = self.nodes(Span(query.prompt, edit.site.at))
-            return edit.site, own, self.nodes(edit.donor), toward, edit.basis
+        It names nodes and not prompts, so queries that differ only after their sites share one patched pass.
+        """
+        keys = []
+        for edit in query.edits:
+            recipient = self.nodes(Span(query.prompt, edit.site.at))
+            keys.append((edit.site, recipient, self._identify_operand(edit.change), edit.within))
+        return tuple(keys)
 
-        return tuple(map(one, query.edits))
+    def _identify_operand(self, operand: Operand) -> Hashable:
+        """The operand, with nodes in place of each span in it."""
+        match operand:
+            case Formula():
+                return type(operand), *map(self._identify_operand, operand.operands.values())
+            case Span():
+                return self.nodes(operand)
+            case _:
+                return operand
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,68 @@
-"""What the kernel is sent. At run time these are plain dicts: a class can crash a server on another Python.
+"""What the kernel is sent, what it remembers between forwards, and what it returns.
 
+At run time these are plain dicts: a class can crash a server on another Python.
 A node is an index into a forward's flattened (row, token) grid.
 """
 
 from __future__ import annotations
 
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 import torch
 
 Slot = tuple[int, int]  # (a forward's number, node): the name under which the kernel keeps a state or logits
-Point = tuple[int, int]  # (block, index into `job.COMPONENTS`)
+Point = tuple[int, int]  # (block, index into `COMPONENTS`)
+KeysAndValues = list[tuple[torch.Tensor, torch.Tensor]]  # for each block; each tensor is (head, node, unit)
+
+
+class StatesTerm(TypedDict):
+    """Unpatched states that the kernel has kept, one for each token of a write."""
+
+    kind: Literal["states"]
+    slots: list[Slot]
+
+
+class VectorTerm(TypedDict):
+    """One vector, for all the tokens of a write."""
+
+    kind: Literal["vector"]
+    vector: torch.Tensor
+
+
+class NumberTerm(TypedDict):
+    kind: Literal["number"]
+    number: float
+
+
+class FormulaTerm(TypedDict):
+    """A function of `kernel.FORMULAS`, with its arguments."""
+
+    kind: Literal["formula"]
+    name: str
+    operands: dict[str, Term]
+
+
+Term = StatesTerm | VectorTerm | NumberTerm | FormulaTerm
+
+
+class FixedColumns(TypedDict):
+    kind: Literal["fixed"]
+    key: str  # the basis's digest
+    columns: torch.Tensor  # (unit, axis)
+
+
+class TrainedColumns(TypedDict):
+    kind: Literal["trained"]
+    key: int  # into `Memory.trained_bases`
 
 
 class Write(TypedDict):
-    """One `job.Edit`."""
+    """One `Edit`."""
 
-    at: list[int]
+    at: list[int]  # nodes
     head: int
-    donor: list[Slot]
-    toward: list[Slot] | torch.Tensor | None  # a control's other state, or its direction
-    basis: torch.Tensor | int | None  # (unit, axis), or the number of one that is being trained
+    change: Term
+    within: FixedColumns | TrainedColumns | None
 
 
 class Tap(TypedDict):
@@ -36,14 +78,14 @@ class Reads(TypedDict):
 
     nodes: list[int]
     targets: list[tuple[int, int]]  # (index into nodes, the token scored there)
-    summaries: list[tuple[int, Slot]]  # (index into nodes, its unpatched twin)
-    surveyed: bool  # the last four of `job.SURVEYED` are wanted, at every node
+    summaries: list[tuple[int, Slot]]  # (index into nodes, the same node in an unpatched forward)
+    surveyed: bool  # the last four of `SURVEYED` are wanted, at every node
     normalised: bool  # if not, only differences between targets are used
 
 
 class Forward(TypedDict):
     number: int
-    inputs: dict[str, torch.Tensor]  # the model's own arguments
+    inputs: dict[str, torch.Tensor]  # the model's arguments
     taps: dict[Point, Tap]
     reads: Reads
 
@@ -52,7 +94,7 @@ class Prefix(TypedDict):
     """With a literal forward: the prompt, over which the logits of its candidates must agree."""
 
     length: int
-    first: bool
+    first: bool  # this is the first candidate's forward, with which the others are compared
 
 
 class Branching(TypedDict):
@@ -65,3 +107,33 @@ class Branching(TypedDict):
     holds: list[int]  # blocks whose whole output later forwards resume from
     extends: bool  # later forwards attend to its keys and values
     stem: tuple[int, ...]  # set on the forward that jobs with these leading tokens can share
+
+
+class Memory(TypedDict):
+    """What the kernel carries from one forward of a plan to the next. It stays where the model runs."""
+
+    gradients: bool  # whether the forwards record them
+    states: dict[Point, dict[Slot, torch.Tensor]]  # unpatched, each (head, unit)
+    unpatched_logits: dict[Slot, torch.Tensor]  # with which summaries compare patched ones
+    # The literal engine's:
+    prefix_logits: torch.Tensor | None  # over the prompt, in its first candidate's forward
+    # The tree's:
+    past: KeysAndValues
+    held: dict[int, torch.Tensor]  # unpatched outputs, by block, from which patched forwards resume
+    trim_from: float  # the number of tokens from which a forward trims its last MLP
+    # Training's:
+    trained_bases: dict[int, torch.Tensor]  # each (unit, axis)
+    head_inputs: list[torch.Tensor]  # of each forward so far, at its targets
+    forwards_left: int
+    target_logits: torch.Tensor | None  # of all those targets, once the last forward has run
+
+
+class Result(TypedDict):
+    """What one forward returns."""
+
+    logp: list[float]  # for each of `Reads.targets`; mere logits, unless `Reads.normalised`
+    summaries: list[tuple]  # the fields of a `Summary`, for each of `Reads.summaries`
+    surveys: list[list[float]]  # for each of `Reads.nodes`
+    states: dict[Point, torch.Tensor]  # (node of `Tap.send`, head, unit)
+    norms: dict[Point, list[float]]  # of the change that each write made
+    prefix_error: float

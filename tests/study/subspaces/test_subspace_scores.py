@@ -15,7 +15,7 @@ from patchstudy.traces import kernel
 from patchstudy.traces.backends.local import Local
 from patchstudy.traces.engine import Engine
 from patchstudy.traces.gradients import das
-from patchstudy.traces.job.edits import Edit
+from patchstudy.traces.job.edits import Edit, Swap
 from patchstudy.traces.job.fits import Example, Fit
 from patchstudy.traces.job.prompts import Prompt, Span
 from patchstudy.traces.job.queries import Query
@@ -172,7 +172,7 @@ def test_the_gradient_at_each_component_of_each_architecture_is_that_of_plain_ho
         weights, loss = [torch.tensor(start.columns, requires_grad=True) for start in own.starts], 0
         for example in own.batches[0]:
             edits = tuple(
-                Edit(replace(place, at=span.at), donor, basis=SimpleNamespace(columns=torch.linalg.qr(each).Q))
+                Edit(replace(place, at=span.at), Swap(donor), SimpleNamespace(columns=torch.linalg.qr(each).Q))
                 for place, span, donor, each in zip(own.places, example.recipient, example.donor, weights, strict=True)
             )
             query = Query(example.recipient[0].prompt, (Candidate("answer", example.answer),), edits)

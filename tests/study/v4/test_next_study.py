@@ -8,7 +8,7 @@ import xarray as xr
 
 from patchstudy import analysis
 from patchstudy.traces.backends.local import Local
-from patchstudy.traces.job.edits import Edit
+from patchstudy.traces.job.edits import Edit, Swap
 from patchstudy.traces.job.prompts import Prompt, Span
 from patchstudy.traces.job.queries import Query
 from patchstudy.traces.job.reads import Candidate
@@ -204,7 +204,7 @@ def test_v4s_map_of_heads_agrees_with_hooks(small_failed, model):
     sentence = head + tail.split("\n")[0]
     at, comma = len(hooked.tokenizer.encode(sentence)) - 1, len(hooked.tokenizer.encode(head[: head.rindex(",")]))
     prompt = Prompt.of(tuple(clean))
-    patch = Edit(Site(1, (at,), "head", 2), Span(prompt.without(range(comma, comma + 1)), (at - 1,)))
+    patch = Edit(Site(1, (at,), "head", 2), Swap(Span(prompt.without(range(comma, comma + 1)), (at - 1,))))
     expected = reference.answer(hooked, Query(prompt, (Candidate("first", tuple(whole[len(clean) :])),), (patch,)))
     assert cell["patched_logp"] == pytest.approx(expected["logp"]["first"], abs=1e-4)
     assert abs(cell["patched_logp"] - cell["baseline_logp"].sel(condition="clean")) > 1e-3
