@@ -7,15 +7,26 @@ patch cannot reveal a wrong mask. Re-scoring a few rows literally tests both.
 from __future__ import annotations
 
 import random
+from collections.abc import Callable, Iterator
+from dataclasses import fields
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
 
 from .job.prompts import Prompt
 from .job.queries import Job, Query
-from .job.scores import Score
+from .job.scores import Score, Summary
+from .job.sites import Site
 
 MOVES = 1e-3  # nats: a patch that does less would pass the check even if it were ignored
+
+
+class Scale(Enum):
+    """How a difference between two scores is measured."""
+
+    NATS = auto()  # as it is, for log-probabilities and the like
+    RELATIVE = auto()  # against the value's size, which depends on the model
 
 
 def sample(answers: dict[Query, Score], blocks: int, seed: int) -> tuple[Job, bool]:
@@ -49,24 +60,81 @@ def sample(answers: dict[Query, Score], blocks: int, seed: int) -> tuple[Job, bo
 
 def difference(one: Score, other: Score) -> float:
     """The largest difference in the log-probabilities, entropies and KL that both scores have, in nats."""
-    gaps = [0.0]
-    for first, second in ((one.totals, other.totals), (one.probes, other.probes)):
-        gaps += [first[name] - second[name] for name in first.keys() & second.keys()]
-    for name in one.candidates.keys() & other.candidates.keys():
-        gaps += [a - b for a, b in zip(one.candidates[name], other.candidates[name], strict=False)]
-    if one.survey and other.survey:
-        gaps += np.subtract(one.survey, other.survey).ravel().tolist()
-    if (a := one.summary) and (b := other.summary):
-        gaps += [a.kl - b.kl, *np.subtract(a.top_logp, b.top_logp)]
-        if a.top_tokens[0] != b.top_tokens[0]:  # which only a tie excuses
-            gaps.append(a.top_logp[0] - a.top_logp[1])
-    return float(np.abs(gaps).max())
+    return largest_gap(Scale.NATS, one, other)
 
 
 def relative_difference(one: Score, other: Score) -> float:
-    """The same for norms, states and logit changes, whose scale is the model's own: ‖a − b‖ / (1 + ‖b‖)."""
-    pairs: list[tuple[Any, Any]] = [*zip(one.norms, other.norms, strict=True)]
-    pairs += [(one.states[site], state) for site, state in other.states.items()]
-    if one.summary and other.summary:
-        pairs.append((one.summary.logit_change, other.summary.logit_change))
-    return max((float(np.linalg.norm(np.subtract(a, b)) / (1 + np.linalg.norm(b))) for a, b in pairs), default=0.0)
+    """The largest difference in norms, states and logit changes, each as ‖a − b‖ / (1 + ‖b‖)."""
+    return largest_gap(Scale.RELATIVE, one, other)
+
+
+def has_values(score: Score, scale: Scale) -> bool:
+    """Whether a score holds anything that is compared on this scale."""
+    return any(getattr(score, name) for name in _FIELDS if scale in COMPARISONS[name])
+
+
+def largest_gap(scale: Scale, one: Score, other: Score) -> float:
+    """The largest difference between two scores, over all the fields that are compared on this scale."""
+    gaps = [0.0]
+    for name in _FIELDS:
+        if compare := COMPARISONS[name].get(scale):
+            gaps += compare(getattr(one, name), getattr(other, name))
+    return float(np.abs(gaps).max())
+
+
+def _candidate_gaps(one: dict[str, list[float]], other: dict[str, list[float]]) -> Iterator[float]:
+    """In the total, and in each token, of every candidate that both have."""
+    for name in one.keys() & other.keys():
+        yield sum(one[name]) - sum(other[name])
+        yield from (a - b for a, b in zip(one[name], other[name], strict=False))
+
+
+def _probe_gaps(one: dict[str, float], other: dict[str, float]) -> Iterator[float]:
+    for name in one.keys() & other.keys():
+        yield one[name] - other[name]
+
+
+def _survey_gaps(one: list[list[float]], other: list[list[float]]) -> Iterator[float]:
+    if one and other:
+        yield from np.subtract(one, other).ravel().tolist()
+
+
+def _distribution_gaps(one: Summary | None, other: Summary | None) -> Iterator[float]:
+    if one and other:
+        yield one.kl - other.kl
+        yield from np.subtract(one.top_logp, other.top_logp)
+        if one.top_tokens[0] != other.top_tokens[0]:  # which only a tie excuses
+            yield one.top_logp[0] - one.top_logp[1]
+
+
+def _logit_change_gaps(one: Summary | None, other: Summary | None) -> Iterator[float]:
+    if one and other:
+        yield _relative(one.logit_change, other.logit_change)
+
+
+def _state_gaps(one: dict[Site, np.ndarray], other: dict[Site, np.ndarray]) -> Iterator[float]:
+    for site, state in other.items():
+        yield _relative(one[site], state)
+
+
+def _norm_gaps(one: list[float], other: list[float]) -> Iterator[float]:
+    for a, b in zip(one, other, strict=True):
+        yield _relative(a, b)
+
+
+def _relative(a: Any, b: Any) -> float:
+    return float(np.linalg.norm(np.subtract(a, b)) / (1 + np.linalg.norm(b)))
+
+
+# How each field of a Score is compared: on each scale, a function from its two values to their differences.
+# Every field must have a row, or no comparison runs.
+COMPARISONS: dict[str, dict[Scale, Callable[[Any, Any], Iterator[float]]]] = {
+    "candidates": {Scale.NATS: _candidate_gaps},
+    "probes": {Scale.NATS: _probe_gaps},
+    "summary": {Scale.NATS: _distribution_gaps, Scale.RELATIVE: _logit_change_gaps},
+    "states": {Scale.RELATIVE: _state_gaps},
+    "survey": {Scale.NATS: _survey_gaps},
+    "norms": {Scale.RELATIVE: _norm_gaps},
+    "prefix_error": {},  # only the literal engine has it, and it has a check to itself
+}
+_FIELDS = [field.name for field in fields(Score)]

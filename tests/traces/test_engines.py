@@ -1,6 +1,6 @@
 """Both engines against plain hooks, through the command line."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import pytest
 from hypothesis import given
@@ -110,6 +110,10 @@ def test_the_cross_check_draws_only_patches_that_move_below_the_last_block(seed)
         answers[Query(recipient, edits=(edit,))] = Score({"a": [logp]})
     sample, moved = crosscheck.sample(answers, 4, seed)
     assert moved and sample.queries[-1].edits[0].site.layer == 1
+
+
+def test_each_field_of_a_score_says_how_it_is_compared():
+    assert set(crosscheck.COMPARISONS) == {field.name for field in fields(Score)}
 
 
 @pytest.mark.parametrize(

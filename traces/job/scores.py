@@ -21,14 +21,17 @@ class Summary:
 
 @dataclass(frozen=True, slots=True)
 class Score:
-    """The answer to one query, under the names of its reads. Log-probabilities are in nats."""
+    """The answer to one query, under the names of its reads. Log-probabilities are in nats.
+
+    Each field has a row in `crosscheck.COMPARISONS`, which says how the two engines are held to agree on it.
+    """
 
     candidates: dict[str, list[float]] = field(default_factory=dict)
     probes: dict[str, float] = field(default_factory=dict)  # and odds
     summary: Summary | None = None
     states: dict[Site, np.ndarray] = field(default_factory=dict)  # each (token, unit)
     survey: list[list[float]] = field(default_factory=list)  # (index, SURVEYED)
-    norms: list[float] = field(default_factory=list)  # ‖new state − own state‖ for each edit, after the write
+    norms: list[float] = field(default_factory=list)  # ‖new state − recipient's state‖ for each edit, after the write
     prefix_error: float = 0.0  # literal engine: the largest prompt-logit difference between candidates
 
     @property

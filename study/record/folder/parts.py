@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import json
 from collections.abc import Callable, Collection
-from dataclasses import asdict, astuple
+from dataclasses import asdict, astuple, fields
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
@@ -91,33 +91,31 @@ def kept_scores(folder: RunFolder, stage: str) -> xr.Dataset | None:
 
 
 def _packed(scores: list[Score]) -> Arrays:
-    numbers = [
-        {
-            "candidates": score.candidates,
-            "probes": score.probes,
-            "summary": score.summary and asdict(score.summary),
-            "states": [(astuple(site), state.shape[1]) for site, state in score.states.items()],
-            "survey": score.survey,
-            "norms": score.norms,
-            "prefix_error": score.prefix_error,
-        }
-        for score in scores
-    ]
-    states = [state.ravel() for score in scores for state in score.states.values()]
+    """Scores as two arrays: all their states end to end, and all their other fields as JSON."""
+    records = []
+    states = []
+    for score in scores:
+        record = {field.name: getattr(score, field.name) for field in fields(score)}
+        record["summary"] = asdict(score.summary) if score.summary else None
+        record["states"] = [(astuple(site), state.shape[1]) for site, state in score.states.items()]
+        records.append(record)
+        states += [state.ravel() for state in score.states.values()]
     return {
-        "scores": np.frombuffer(json.dumps(numbers).encode(), np.uint8),
+        "scores": np.frombuffer(json.dumps(records).encode(), np.uint8),
         "states": np.concatenate(states or [np.empty(0)]),
     }
 
 
 def _unpacked(arrays: Arrays) -> list[Score]:
-    scores, start = [], 0
-    for fields in json.loads(arrays["scores"].tobytes()):
+    """The inverse of `_packed`."""
+    scores = []
+    start = 0
+    for record in json.loads(arrays["scores"].tobytes()):
         states = {}
-        for (layer, at, component, head), width in fields["states"]:
+        for (layer, at, component, head), width in record["states"]:
             stop = start + len(at) * width
             states[Site(layer, tuple(at), component, head)] = arrays["states"][start:stop].reshape(-1, width)
             start = stop
-        summary = fields["summary"] and Summary(**fields["summary"])
-        scores.append(Score(**fields | {"states": states, "summary": summary}))
+        summary = Summary(**record["summary"]) if record["summary"] else None
+        scores.append(Score(**record | {"states": states, "summary": summary}))
     return scores
