@@ -84,8 +84,11 @@ def hook(hooked, site, visit):
     return {"residual": block, "attention": attention, "mlp": mlp}[site.component].register_forward_hook(after)
 
 
-def answer(hooked, query, number=float):
-    """What an engine's query should give. It is read as plain data. `number` takes each candidate's score."""
+def answer(hooked, query, number=float, changes=None):
+    """What an engine's query should give. It is read as plain data. `number` takes each candidate's score.
+
+    `changes` has further kinds of change, by their class's name: each a function of the change and the states.
+    """
     prompt, norms = query.prompt, {}
 
     def state(site, prompt, at):
@@ -110,7 +113,7 @@ def answer(hooked, query, number=float):
                 return lambda recipient: torch.stack(
                     [control(*token) for token in zip(recipient, matched(recipient), direction(recipient), strict=True)]
                 )
-        raise NotImplementedError(change)
+        return functools.partial(changes[type(change).__name__], change)
 
     def writer(index, edit):
         site, new_states = edit.site, formula(edit.site, edit.change)
