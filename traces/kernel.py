@@ -37,6 +37,10 @@ def _swap(recipient: torch.Tensor, donor: torch.Tensor) -> torch.Tensor:
     return donor
 
 
+def _zero(recipient: torch.Tensor) -> torch.Tensor:
+    return torch.zeros_like(recipient)
+
+
 def _toward(recipient: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     return other - recipient
 
@@ -48,6 +52,7 @@ def _norm_matched(recipient: torch.Tensor, change: torch.Tensor, direction: torc
 
 FORMULAS: dict[str, Callable[..., torch.Tensor]] = {
     "swap": _swap,
+    "zero": _zero,
     "toward": _toward,
     "norm_matched": _norm_matched,
 }

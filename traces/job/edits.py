@@ -96,6 +96,13 @@ class Swap(Change):
 
 
 @dataclass(frozen=True, slots=True)
+class Zero(Change):
+    """The new state is 0. Within a subspace, that removes the state's part in it."""
+
+    name = "zero"
+
+
+@dataclass(frozen=True, slots=True)
 class NormMatched(Change):
     """A control for any other change: a step as long as that one's, in another direction d.
 
