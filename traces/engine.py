@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from . import kernel
 from .errors import EngineError
-from .job.queries import Job
+from .job.queries import Job, Query
 from .job.reads import Survey
 from .job.scores import Score
 from .models.checkpoint import Checkpoint
@@ -20,22 +20,28 @@ PROBE_LIMIT, REDUCED_PROBE_LIMIT = 1e-3, 0.1
 
 
 class Backend(Protocol):
+    """Where a model runs: on this machine, or on a server."""
+
     @property
-    def stems(self) -> dict[Any, Any]: ...
+    def stems(self) -> dict[Any, Any]:
+        """Where `kernel.run_tree` keeps a stem's keys and values between calls."""
+
     @property
     def is_remote(self) -> bool: ...
     @property
     def holds_weights(self) -> bool:
-        """The kernel can read them: they are neither offloaded nor a sandbox's stand-ins."""
+        """Whether the kernel can read the weights: they are neither offloaded nor a sandbox's stand-ins."""
 
     @property
     def revision(self) -> str | None:
         """The hub revision by which that machine knows the model."""
 
-    def call(self, function: Any, *arguments: Any) -> Any: ...
+    def call(self, function: Any, *arguments: Any) -> Any:
+        """Run one of the kernel's functions on the model."""
+
     def in_float64(self) -> AbstractContextManager[None]: ...
     def with_shortcuts(self) -> AbstractContextManager[dict[str, Any]]:
-        """Gives what they add to the kernel's layout."""
+        """Switch on the faster arithmetic of `shortcuts.py`. Gives what that adds to the kernel's layout."""
 
     def products(self, earlier: str | None = None) -> str:
         """Settles how the tree multiplies matrices, given how an earlier attempt did, and names it."""
@@ -47,7 +53,7 @@ class Backend(Protocol):
 
 @dataclass(frozen=True)
 class Numerics:
-    """As observed where the model runs."""
+    """How a model computes, as observed where the model runs."""
 
     dtype: str
     eager_attention: bool
@@ -63,9 +69,11 @@ class Numerics:
 class Engine:
     def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
         """Probes the model, and refuses one that does not behave as a causal language model."""
-        self.checkpoint, self.backend, name = checkpoint, backend, checkpoint.source.location
+        self.checkpoint = checkpoint
+        self.backend = backend
+        name = checkpoint.source.location
         tokens = [1 + index * (checkpoint.vocabulary - 2) // 16 for index in range(1, 13)]
-        hub_id = checkpoint.source.commit and name
+        hub_id = name if checkpoint.source.commit else None
         self.numerics = Numerics(**backend.call(kernel.observe, checkpoint.layout, tokens, hub_id, backend.revision))
         self.probe_limit = PROBE_LIMIT if self.numerics.true_float32 else REDUCED_PROBE_LIMIT
         if self.numerics.future_effect > self.probe_limit:
@@ -81,29 +89,24 @@ class Engine:
 
     def score(self, jobs: Sequence[Job], method: str, float64: bool = False) -> list[list[Score]]:
         """Score jobs in one call to the backend. `method` is "tree" or "literal"."""
-        model, backend = self.checkpoint, self.backend
-        if not self.numerics.one_stream and any(query.sites for job in jobs for query in job.queries):
-            raise EngineError(
-                f"The blocks of {model.source.location} do not give one state for each token, so it has no site to "
-                "patch. A gate and surprisal work; for patches, use another model."
-            )
-        layout = {**model.layout, "dtype": "float64" if float64 else self.numerics.dtype}
-        if any(isinstance(read, Survey) for job in jobs for query in job.queries for read in query.reads):
-            layout["token_classes"] = model.token_classes
-        # A server's sandbox puts all that we send on its first card, where a later block cannot use it.
-        spread = backend.is_remote and "," in self.numerics.device
-        if spread and any(e.site.component in ("attention", "mlp") for j in jobs for q in j.queries for e in q.edits):
-            raise EngineError(
-                "NDIF cannot patch an attention or an MLP in a model on several cards. "
-                "Patch heads or blocks, or run the model locally."
-            )
+        checkpoint, backend = self.checkpoint, self.backend
+        queries = [query for job in jobs for query in job.queries]
+        self._require_sites(queries)
+        layout = {**checkpoint.layout, "dtype": "float64" if float64 else self.numerics.dtype}
+        if any(isinstance(read, Survey) for query in queries for read in query.reads):
+            layout["token_classes"] = checkpoint.token_classes
+
+        call: tuple[Any, ...]
         if method == "tree":
-            layout |= {"trim": layout["trim"] and not spread, "head_rows": backend.holds_weights}
-            plans = [tree.plan(job, model.widths, model.windows, cached=not spread) for job in jobs]
-            call = kernel.run_tree, layout, [plan.message() for plan in plans], {} if float64 else backend.stems
+            cached = not self._is_spread_on_server
+            layout |= {"trim": layout["trim"] and cached, "head_rows": backend.holds_weights}
+            plans = [tree.plan(job, checkpoint.widths, checkpoint.windows, cached=cached) for job in jobs]
+            stems = {} if float64 else backend.stems
+            call = kernel.run_tree, layout, [plan.message() for plan in plans], stems
         else:
-            plans = [literal.plan(job, model.widths) for job in jobs]
-            call = kernel.run_literal, layout, [plan.message() for plan in plans]  # type: ignore[assignment]
+            plans = [literal.plan(job, checkpoint.widths) for job in jobs]
+            call = kernel.run_literal, layout, [plan.message() for plan in plans]
+
         if float64:
             with backend.in_float64():
                 results = backend.call(*call)
@@ -112,6 +115,29 @@ class Engine:
         return [plan.scores(result) for plan, result in zip(plans, results, strict=True)]
 
     def call(self, method: str, function: Any, layout: dict[str, Any], *arguments: Any) -> Any:
-        """The literal engine runs the model's own code and nothing else."""
+        """Run one of the kernel's functions. The tree takes shortcuts; the literal engine runs the model as it is."""
         with self.backend.with_shortcuts() if method == "tree" else nullcontext({}) as more:
             return self.backend.call(function, layout | more, *arguments)
+
+    @property
+    def _is_spread_on_server(self) -> bool:
+        """Whether the model lies on several of a server's cards.
+
+        A server's sandbox puts all that we send on its first card, where a later block cannot use it.
+        """
+        return self.backend.is_remote and "," in self.numerics.device
+
+    def _require_sites(self, queries: Sequence[Query]) -> None:
+        """Refuse queries whose sites this model does not have, or that cannot be patched where it runs."""
+        if not self.numerics.one_stream and any(query.sites for query in queries):
+            raise EngineError(
+                f"The blocks of {self.checkpoint.source.location} do not give one state for each token, so it has no "
+                "site to patch. A gate and surprisal work; for patches, use another model."
+            )
+        if self._is_spread_on_server:
+            components = {edit.site.component for query in queries for edit in query.edits}
+            if components & {"attention", "mlp"}:
+                raise EngineError(
+                    "NDIF cannot patch an attention or an MLP in a model on several cards. "
+                    "Patch heads or blocks, or run the model locally."
+                )

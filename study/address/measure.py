@@ -6,6 +6,7 @@ The site is the input of block L, which is the output of block L − 1.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -28,11 +29,18 @@ from .design import MIN_ENTITIES, Design
 from .prompts import Fact
 
 PER_JOB = 72  # prompts: enough rows to keep a matrix product busy, few enough to save often
-Splice = tuple[Fact, tuple[int, ...], tuple[int, ...]]  # the donor, the recipient's indices and the donor's
+
+
+class Splice(NamedTuple):
+    donor: Fact
+    recipient_at: tuple[int, ...]  # indices into each prompt
+    donor_at: tuple[int, ...]
 
 
 def address(design: Design, scorer: Scorer) -> xr.Dataset:
-    study, facts = design.study, prompts.build(design, scorer.checkpoint)
+    """Run the whole study, and give its result."""
+    study = design.study
+    facts = prompts.build(design, scorer.checkpoint)
     dataset, kept = _native(facts, scorer)
     donors = prompts.choose_donors(kept, study.recipients, study.seed)
     _require_enough(dataset, len(donors), study.recipients)
@@ -52,19 +60,20 @@ def address(design: Design, scorer: Scorer) -> xr.Dataset:
 
 
 def _sites(scorer: Scorer, at: tuple[int, ...]) -> dict[int, Site]:
-    """By the block whose input it is."""
+    """The site at the input of each block but the first, by that block."""
     return {layer: Site(layer - 1, at) for layer in range(1, scorer.checkpoint.blocks)}
 
 
-def _score(scorer: Scorer, by_prompt: Sequence[Cells[Query]], title: str, abreast: int = 1) -> Cells[Score]:
+def _score(scorer: Scorer, by_prompt: Sequence[Cells[Query]], title: str, patches_per_row: int = 1) -> Cells[Score]:
+    """Score the queries of each prompt, with `PER_JOB` prompts in a job."""
     groups = [Cells.join(by_prompt[at : at + PER_JOB]) for at in range(0, len(by_prompt), PER_JOB)]
-    return scorer.score(groups, title, abreast=abreast)
+    return scorer.score(groups, title, patches_per_row=patches_per_row)
 
 
 def _query(fact: Fact, *reads: Probe | Capture, edit: Edit | None = None) -> Query:
-    """The next-token distribution, with the log probability of the fact's own answer."""
-    own = Probe("target", fact.prompt.last, fact.token)
-    return Query(fact.prompt, (own, Distribution(), *reads), (edit,) if edit else ())
+    """A query for the next-token distribution, the log probability of the fact's answer, and any further reads."""
+    target = Probe("target", fact.prompt.last, fact.token)
+    return Query(fact.prompt, (target, Distribution(), *reads), (edit,) if edit else ())
 
 
 def _summary(score: Score) -> Summary:
@@ -78,10 +87,12 @@ def _top(score: Score) -> int:
 
 def _margins(scores: Cells[Score], facts: Cells[Fact]) -> Cells[float]:
     """The target's log probability, less its best rival's."""
-    return Cells(
-        (labels, score.probes["target"] - _summary(score).top_logp[_top(score) == fact.token])
-        for (labels, score), fact in zip(scores, facts.at(scores).values, strict=True)
-    )
+    margins = []
+    for (labels, score), fact in zip(scores, facts.at(scores).values, strict=True):
+        likeliest, second = _summary(score).top_logp
+        best_rival = second if _top(score) == fact.token else likeliest
+        margins.append((labels, score.probes["target"] - best_rival))
+    return Cells(margins)
 
 
 def _native(facts: Cells[Fact], scorer: Scorer) -> tuple[xr.Dataset, list[Fact]]:
@@ -104,6 +115,7 @@ def _native(facts: Cells[Fact], scorer: Scorer) -> tuple[xr.Dataset, list[Fact]]
 
 
 def _require_enough(native: xr.Dataset, found: int, wanted: int) -> None:
+    """Refuse a model that knows too few facts. `found` and `wanted` count recipients that have donors."""
     kept = native["kept"]
     entities = int((kept.any("wording").sum("relation") >= 2).sum())
     if entities < MIN_ENTITIES or found < wanted:
@@ -118,6 +130,7 @@ def _require_enough(native: xr.Dataset, found: int, wanted: int) -> None:
 
 
 def _floor(facts: Cells[Fact], scorer: Scorer) -> xr.DataArray:
+    """Splice each prompt's state back into itself at every layer, and refuse unless no logit moves."""
     by_prompt = []
     for labels, fact in facts:
         edits = {layer: Edit(site, Swap(fact.last)) for layer, site in _sites(scorer, fact.last.at).items()}
@@ -133,42 +146,48 @@ def _floor(facts: Cells[Fact], scorer: Scorer) -> xr.DataArray:
 
 
 def _arms(donors: dict[Fact, list[Fact]], scorer: Scorer) -> xr.Dataset:
-    splices = {
-        fact: {arm: (donor, fact.last.at, donor.last.at) for arm, donor in zip(ARMS, four, strict=True)}
-        for fact, four in donors.items()
-    }
+    """Transplant each arm's donor into its recipient, at the last token."""
+    splices = {}
+    for fact, by_arm in donors.items():
+        arms = zip(ARMS, by_arm, strict=True)
+        splices[fact] = {arm: Splice(donor, fact.last.at, donor.last.at) for arm, donor in arms}
     return _transplant(splices, scorer, "Arms")
 
 
 def _entity_splice(twins: dict[Fact, Fact], scorer: Scorer) -> xr.Dataset:
+    """Transplant from each fact's twin, whose entity has as many tokens: at those tokens, and then at all."""
     if not twins:
         raise Refusal("No two entities have as many tokens, so they cannot be spliced. Leave out --entity-splice.")
     arms = []
     for name in SPLICES:  # apart, since a tree's rows are all as long as its longest
-        places = {f: f.entity_at if name == "entity_tokens" else tuple(range(len(f.prompt.tokens))) for f in twins}
-        splices = {fact: {name: (twins[fact], at, at)} for fact, at in places.items()}
+        splices = {}
+        for fact, twin in twins.items():
+            at = fact.entity_at if name == "entity_tokens" else tuple(range(len(fact.prompt.tokens)))
+            splices[fact] = {name: Splice(twin, at, at)}
         arms.append(_transplant(splices, scorer, f"Splice of the {name}"))
     both = xr.concat(arms, "arm", data_vars="minimal", coords="minimal", compat="override")
     queries = [Cells([({"recipient": fact.text}, _query(twin))]) for fact, twin in twins.items()]
-    own = _score(scorer, queries, "Their donors").map(lambda score: score.probes["target"])
-    both["donor_own_logp"] = own.array("log probability of the donor's answer, in the donor", "nats")
+    in_donor = _score(scorer, queries, "Their donors").map(lambda score: score.probes["target"])
+    both["donor_own_logp"] = in_donor.array("log probability of the donor's answer, in the donor", "nats")
     return both.rename({name: f"splice_{name}" for name in [*both.data_vars, "arm", "recipient"]})
 
 
 def _transplant(splices: dict[Fact, dict[str, Splice]], scorer: Scorer, title: str) -> xr.Dataset:
-    """`splices` has each recipient's arms."""
+    """Make each splice at every layer, and measure its effect. `splices` has each recipient's, by arm."""
     facts = Cells(({"recipient": fact.text}, fact) for fact in splices)
     by_prompt = []
     for labels, fact in facts:
         cells = [(labels | {"unpatched": True}, _query(fact))]
-        for arm, (donor, at, source) in splices[fact].items():
-            answer, span = Probe("donor", fact.prompt.last, donor.token), Span(donor.prompt, source)
-            for layer, site in _sites(scorer, at).items():
-                cells.append((labels | {"arm": arm, "layer": layer}, _query(fact, answer, edit=Edit(site, Swap(span)))))
+        for arm, splice in splices[fact].items():
+            answer = Probe("donor", fact.prompt.last, splice.donor.token)
+            swap = Swap(Span(splice.donor.prompt, splice.donor_at))
+            for layer, site in _sites(scorer, splice.recipient_at).items():
+                cells.append((labels | {"arm": arm, "layer": layer}, _query(fact, answer, edit=Edit(site, swap))))
         by_prompt.append(Cells(cells))
-    scores = _score(scorer, by_prompt, title, abreast=max(map(len, splices.values())))
-    patched, r0 = scores.having("arm"), _margins(scores.having("unpatched"), facts)
-    donors = facts.spread("arm", lambda fact: {arm: donor for arm, (donor, _, _) in splices[fact].items()})
+    scores = _score(scorer, by_prompt, title, patches_per_row=max(map(len, splices.values())))
+    patched = scores.having("arm")
+    r0 = _margins(scores.having("unpatched"), facts)
+    donors = facts.spread("arm", lambda fact: {arm: splice.donor for arm, splice in splices[fact].items()})
     summaries = patched.map(_summary)
     return xr.Dataset(
         {

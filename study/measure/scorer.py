@@ -32,13 +32,17 @@ Look = Callable[[Collection[str]], None]  # is told of families as they are scor
 
 
 class Store(Protocol):
-    """Keeps finished jobs, so that a stage can be resumed."""
+    """Keeps finished work, so that a stage can be resumed."""
 
-    def load(self, job: Job, method: str) -> list[Score] | None: ...
+    def load(self, job: Job, method: str) -> list[Score] | None:
+        """A job's saved scores, if there are any."""
+
     def save(self, job: Job, method: str, scores: Cells[Score]) -> None: ...
-    def recall(self, work: object, method: str) -> Arrays | None: ...
+    def recall(self, work: object, method: str) -> Arrays | None:
+        """What `keep` saved for this work, if anything."""
+
     def keep(self, work: object, method: str, arrays: Arrays, families: Collection[str]) -> None:
-        """For any other work, which is known by its repr."""
+        """Save work other than a job, such as a stretch of training. `work` is known by its repr."""
 
     def between_batches(self) -> None:
         """Called where stopping loses nothing."""
@@ -67,7 +71,10 @@ class Unsaved:
 
 
 def method_for(engine: Engine, options: Options) -> str:
-    return (options.engine or "tree") if engine.checkpoint.runs_as_tree else "literal"
+    """Which engine scores: the one asked for, or the tree, unless the model can only run literally."""
+    if not engine.checkpoint.runs_as_tree:
+        return "literal"
+    return options.engine or "tree"
 
 
 class Scorer:
@@ -76,63 +83,92 @@ class Scorer:
     def __init__(
         self, model: Model, engine: Engine, options: Options, tolerances: dict[str, float], store: Store
     ) -> None:
-        self.model, self.engine, self.checkpoint = model, engine, engine.checkpoint
-        self.options, self.checks, self.store = options, Checks(engine, tolerances), store
+        self.model = model
+        self.engine = engine
+        self.checkpoint = engine.checkpoint
+        self.options = options
+        self.checks = Checks(engine, tolerances)
+        self.store = store
         self.method = method_for(engine, options)
 
-    def score(self, groups: Sequence[Cells[Query]], title: str, stem: int = 0, abreast: int = 1) -> Cells[Score]:
+    def score(
+        self, groups: Sequence[Cells[Query]], title: str, stem: int = 0, patches_per_row: int = 1
+    ) -> Cells[Score]:
         """Each query's score, under its labels. A group is scored, and saved, as one job.
 
-        `stem` counts the leading tokens that all prompts share and that nothing reads.
+        `title` names the progress bar. `stem` counts the leading tokens that all prompts share and that nothing reads.
+        `patches_per_row` is how many patches of one prompt a tree makes side by side.
         """
-        return Cells.join(self.stream(groups, len(groups), title, stem, abreast))
+        return Cells.join(self.stream(groups, len(groups), title, stem, patches_per_row))
 
     def literally(self, group: Cells[Query], title: str) -> Cells[Score]:
+        """Score one group with the literal engine, whichever the stage uses."""
         return Cells.join(self.stream([group], 1, title, method="literal"))
 
     def note(self, text: str) -> None:
         progress.note(text)
 
     def stream(
-        self, groups: Iterable[Cells[Query]], count: int, title: str, stem: int = 0, abreast: int = 1, method: str = ""
+        self,
+        groups: Iterable[Cells[Query]],
+        count: int,
+        title: str,
+        stem: int = 0,
+        patches_per_row: int = 1,
+        method: str = "",
     ) -> Iterator[Cells[Score]]:
-        """The same for `count` groups, one at a time, so that a large stage need not hold all its queries."""
-        method, groups = method or self.method, iter(groups)
-        usual = min(math.ceil(count / REMOTE_JOBS), 64) if self.options.remote else LOCAL_BATCH[method]
-        unchecked, resumed = method == "tree", 0
+        """As `score`, for `count` groups, giving one at a time so that a large stage need not hold all its queries."""
+        method = method or self.method
+        groups = iter(groups)
+        batch_size = self._batch_size(count, method)
+        needs_cross_check = method == "tree"
+        resumed = 0
         with progress.bar(title, count) as advance:
             # A resumed run forms the same batches as an unbroken one, so that it rounds alike.
-            while batch := list(itertools.islice(groups, self.options.batch_size or usual)):
-                jobs = [Job(tuple(group.values), stem, abreast) for group in batch]
-                scores = [own for job in jobs if (own := self.store.load(job, method))]
-                if is_new := len(scores) < len(jobs):
+            while batch := list(itertools.islice(groups, batch_size)):
+                jobs = [Job(tuple(group.values), stem, patches_per_row) for group in batch]
+                scores = [saved for job in jobs if (saved := self.store.load(job, method))]
+                is_new = len(scores) < len(jobs)
+                if is_new:
                     self.store.between_batches()
                     scores = self._run(jobs, method)
-                found = [*map(_relabelled, batch, scores)]
+                found = list(map(_relabelled, batch, scores))
+
+                # Each batch is cross-checked before it is saved, until a patch has been seen to move its score.
                 answers = dict(zip(Cells.join(batch).values, Cells.join(found).values, strict=True))
-                if unchecked:  # before it is saved, and until a patch has been seen to move its score
-                    unchecked = not self.checks.across(answers) and any(query.can_move for query in answers)
+                if needs_cross_check:
+                    has_moved = self.checks.across(answers)
+                    needs_cross_check = not has_moved and any(query.can_move for query in answers)
                 self.checks.within(answers, method)
-                for job, labelled in zip(jobs, found, strict=True) if is_new else ():
-                    self.store.save(job, method, labelled)
-                resumed += 0 if is_new else len(batch)
+
+                if is_new:
+                    for job, labelled in zip(jobs, found, strict=True):
+                        self.store.save(job, method, labelled)
+                else:
+                    resumed += len(batch)
                 advance(len(batch))
                 yield from found
         if resumed:
             progress.note(f"{title}: {resumed} of {count} had been saved earlier")
 
     def train(self, fits: Sequence[Fit], rate: float, families: Collection[str]) -> tuple[list[list[Any]], Any]:
-        """DAS. Gives each fit's columns at each of its places, and the loss by fit and step."""
+        """Train subspaces by DAS, resuming from the latest save.
+
+        Gives each fit's columns at each of its places, and the loss by fit and step.
+        """
         from patchstudy.traces.gradients.das import Training
 
-        work = hashlib.sha256(repr(rate).encode())
+        digest = hashlib.sha256(repr(rate).encode())
         for fit in fits:
-            work.update(repr(fit).encode())
+            digest.update(repr(fit).encode())
+        work = digest.digest()
         steps = len(fits[0].batches)
-        stops = [*range(SAVED_STEPS, steps, SAVED_STEPS), steps]
-        saved = next(
-            filter(None, (self.store.recall((work.digest(), stop), self.method) for stop in stops[::-1])), None
-        )
+        saves_at = [*range(SAVED_STEPS, steps, SAVED_STEPS), steps]
+        saved = None
+        for step in reversed(saves_at):
+            if saved := self.store.recall((work, step), self.method):
+                break
+
         training = Training(self.engine, self.method, fits, rate, saved)
         with progress.bar(f"Steps of DAS, for {len(fits)} fits", steps) as advance:
             if saved:
@@ -142,19 +178,27 @@ class Scorer:
                 if sample and self.method == "tree" and training.step in (1, steps):
                     self.checks.across(sample)
                 advance(1)
-                if training.step in stops:
-                    self.store.keep((work.digest(), training.step), self.method, training.state(), families)
+                if training.step in saves_at:
+                    self.store.keep((work, training.step), self.method, training.state(), families)
                     self.store.between_batches()
         return training.columns(), training.loss
 
+    def _batch_size(self, count: int, method: str) -> int:
+        """How many of a stage's `count` jobs to run at once."""
+        if self.options.batch_size:
+            return self.options.batch_size
+        if self.options.remote:
+            return min(math.ceil(count / REMOTE_JOBS), 64)
+        return LOCAL_BATCH[method]
+
     def _run(self, jobs: list[Job], method: str) -> list[list[Score]]:
-        """A batch is one request to a server, or one tree on this machine."""
+        """Score a batch: as one request to a server, or on this machine as one merged job, if its prompts are short."""
         longest = max(len(query.prompt.tokens) - job.stem for job in jobs for query in job.queries)
         if self.options.remote or longest > LONG_PROMPT:
             return self.engine.score(jobs, method)
         merged = replace(jobs[0], queries=tuple(query for job in jobs for query in job.queries))
         scores = iter(self.engine.score([merged], method)[0])
-        return [[next(scores) for _ in job.queries] for job in jobs]
+        return [list(itertools.islice(scores, len(job.queries))) for job in jobs]
 
 
 def families_in(scores: Cells[Score]) -> set[str]:

@@ -87,9 +87,9 @@ def test_any_job_scores_in_both_engines_as_under_plain_hooks(engine, model, monk
     monkeypatch.setattr(kernel, "_trim", lambda *args: (reached.add("trim"), trim(*args)))
 
     @given(st.lists(queries(), min_size=1, max_size=4), st.sampled_from([0, 2]), st.sampled_from([1, 3]))
-    def alike(some, stem, abreast):
+    def alike(some, stem, patches_per_row):
         [packed], [literal] = (
-            engine.score([Job(tuple(some), stem, abreast)], method) for method in ("tree", "literal")
+            engine.score([Job(tuple(some), stem, patches_per_row)], method) for method in ("tree", "literal")
         )
         for query, *scores in zip(some, packed, literal, strict=True):
             expected = reference.answer(hooked, query)
@@ -135,7 +135,7 @@ def test_each_component_of_each_architecture_agrees_with_hooks(model, name):
         some = patches(reads)
         expected = [reference.answer(hooked, query)["logp"] for query in some]
         for method in ("tree", "literal") if len(reads) == 1 else ("tree",):
-            [scores] = engine.score([Job(tuple(some), abreast=2)], method)
+            [scores] = engine.score([Job(tuple(some), patches_per_row=2)], method)
             found = [score.totals | score.probes for score in scores]
             assert found == [pytest.approx(each, abs=1e-4) for each in expected]
         assert all(each != pytest.approx(found[0], abs=1e-3) for each in found[1:])

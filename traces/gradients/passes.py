@@ -14,44 +14,84 @@ from ..job.prompts import Span
 from ..job.queries import Query
 from ..job.sites import Site
 from ..plans.plan import Answer, Plan, Step, Widths, inputs
-from ..plans.tree import Tree, resumes_after
+from ..plans.prefixes import Tree
+from ..plans.tree import Windows, resumes_after
 from ..plans.wire import Branching, Slot
 
 
 class Trunk:
-    """Of every prompt in these queries, each of which has edits and one candidate."""
+    """The unpatched forward over every prompt of some queries, each of which has edits and one candidate.
 
-    def __init__(self, queries: Iterable[Query], widths: Widths, windows: dict[str, int | None]) -> None:
-        self.tree, self.widths, self.windows = Tree(), widths, windows
-        donors: dict[tuple[Site, Span], None] = {}
-        holds = set()
+    `step` is that forward. `plan` gives the patched passes for any of those queries.
+    """
+
+    def __init__(self, queries: Iterable[Query], widths: Widths, windows: Windows) -> None:
+        self.tree = Tree()
+        self.widths = widths
+        self.windows = windows
+        sources: dict[tuple[Site, Span], None] = {}  # a set that keeps its order
+        resumed_after = set()
         for query in queries:
             self._branch(query)
-            holds.add(resumes_after(query))
-            donors |= {(edit.site, span): None for edit in query.edits for span in edit.sources}
-        for _, donor in donors:
-            self.tree.path(donor.prompt)
+            resumed_after.add(resumes_after(query))
+            for edit in query.edits:
+                for span in edit.sources:
+                    sources[edit.site, span] = None
+        for _, span in sources:
+            self.tree.path(span.prompt)
         self.ancestry = self.tree.ancestry()
         self.depth = self.ancestry.sum(axis=1)
-        self.step = self._step(0, [[*range(len(self.depth))]], extends=True, holds=sorted(holds - {-1}))
-        for site, donor in donors:
-            self._keep(site, donor)
+        every_node = list(range(len(self.depth)))
+        self.step = self._step(0, [every_node], extends=True, holds=sorted(resumed_after - {-1}))
+        for site, span in sources:
+            self._keep(site, span)
+
+    def plan(self, queries: Sequence[Query]) -> Plan:
+        """Plan one pass for each block that some of these queries resume after."""
+        passes: dict[int, list[Query]] = {}
+        for query in queries:
+            passes.setdefault(resumes_after(query), []).append(query)
+        steps: list[Step] = []
+        answers = {}
+        for resumes, together in passes.items():
+            branches = [self._branch(query) for query in together]
+            step = self._step(len(steps), branches, extends=False, holds=[], resumes=resumes)
+            steps.append(step)
+            end = 0
+            for query, branch in zip(together, branches, strict=True):
+                end += len(branch)
+                answers[query] = self._answer(query, step, end)
+        return Plan(steps, [answers[query] for query in queries])
+
+    def _answer(self, query: Query, step: Step, end: int) -> Answer:
+        """Make a query's edits, and score its candidate, in a pass where its branch stops before node `end`."""
+        [candidate] = query.candidates
+        last = end - len(candidate.tokens)  # the prompt's last token, among the pass's nodes
+        targets = [step.target(at, token) for at, token in enumerate(candidate.tokens, last)]
+        norms = []
+        for edit in query.edits:
+            nodes = [last - query.prompt.last + index for index in edit.site.at]
+            norms.append(step.write(edit, nodes, self._keep, self.widths))
+        return Answer(candidates={candidate.name: targets}, norms=norms)
 
     def _branch(self, query: Query) -> list[int]:
+        """A query's nodes, from its first site to the one that predicts its candidate's last token."""
         whole = query.prompt.followed_by(query.candidates[0].tokens[:-1])
-        return self.tree.path(whole)[min(edit.site.at[0] for edit in query.edits) :]
+        first_site = min(edit.site.at[0] for edit in query.edits)
+        return self.tree.path(whole)[first_site:]
 
     def _keep(self, site: Site, span: Span) -> list[Slot]:
         return [self.step.keep(site, node) for node in self.tree.nodes(span)]
 
     def _step(self, number: int, branches: list[list[int]], extends: bool, holds: list[int], resumes: int = -1) -> Step:
-        """Each branch sees itself, and the trunk's copies of what comes before it."""
+        """A forward of these branches, end to end. Each sees itself, and the trunk's copies of what comes before it."""
         nodes = np.concatenate(branches)
-        branch = np.repeat(np.arange(len(branches)), [*map(len, branches)])
-        first = self.depth[[own[0] for own in branches]][branch]
-        before = self.ancestry[nodes] & (self.depth < first[:, None])
-        context = np.flatnonzero(before.any(axis=0))
-        seen = np.hstack([before[:, context], self.ancestry[np.ix_(nodes, nodes)] & (branch == branch[:, None])])
+        branch_of = np.repeat(np.arange(len(branches)), [len(branch) for branch in branches])
+        depth_of_branch = self.depth[[branch[0] for branch in branches]][branch_of]
+        in_trunk = self.ancestry[nodes] & (self.depth < depth_of_branch[:, None])
+        in_branch = self.ancestry[np.ix_(nodes, nodes)] & (branch_of == branch_of[:, None])
+        context = np.flatnonzero(in_trunk.any(axis=0))
+        seen = np.hstack([in_trunk[:, context], in_branch])
         distance = self.depth[nodes, None] - self.depth[[*context, *nodes]]
         how = Branching(
             visible={
@@ -67,24 +107,3 @@ class Trunk:
         )
         tokens, positions = np.array([self.tree.tokens, self.tree.positions])[:, None, nodes]
         return Step(number, inputs(tokens, positions, np.ones_like(tokens)), how)
-
-    def plan(self, queries: Sequence[Query]) -> Plan:
-        passes: dict[int, list[Query]] = {}
-        for query in queries:
-            passes.setdefault(resumes_after(query), []).append(query)
-        steps: list[Step] = []
-        answers = {}
-        for resumes, own in passes.items():
-            branches, end = [*map(self._branch, own)], 0
-            steps.append(step := self._step(len(steps), branches, extends=False, holds=[], resumes=resumes))
-            for query, branch in zip(own, branches, strict=True):
-                [answer], end = query.candidates, end + len(branch)
-                last = end - len(answer.tokens)  # the prompt's last token, among the pass's nodes
-                places = [[last - query.prompt.last + index for index in edit.site.at] for edit in query.edits]
-                answers[query] = Answer(
-                    candidates={answer.name: [step.target(at, token) for at, token in enumerate(answer.tokens, last)]},
-                    norms=[
-                        step.write(*each, self._keep, self.widths) for each in zip(query.edits, places, strict=True)
-                    ],
-                )
-        return Plan(steps, [answers[query] for query in queries])

@@ -24,7 +24,7 @@ class Formula:
         a Span             as its unpatched states, in the part of the model that is being edited
         a RandomDirection  as the vector that it draws
         a Formula          as its result
-        a number           as it is
+        a number           as a float
     """
 
     name: ClassVar[str]

@@ -14,9 +14,8 @@ class Prompt:
     _hash: int = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(
-            self, "_hash", hash((self.tokens, self.positions))
-        )  # a map hashes each prompt thousands of times
+        # Hashed once, since a map looks each prompt up thousands of times.
+        object.__setattr__(self, "_hash", hash((self.tokens, self.positions)))
 
     def __hash__(self) -> int:
         return self._hash
@@ -27,6 +26,7 @@ class Prompt:
 
     @property
     def last(self) -> int:
+        """The index of its last token."""
         return len(self.tokens) - 1
 
     @property
@@ -34,6 +34,7 @@ class Prompt:
         return self.positions[-1] != self.last
 
     def followed_by(self, tokens: tuple[int, ...]) -> Prompt:
+        """This prompt with more tokens, whose position ids count on from its last."""
         start = self.positions[-1] + 1
         return Prompt(self.tokens + tokens, self.positions + tuple(range(start, start + len(tokens))))
 
@@ -44,6 +45,7 @@ class Prompt:
         )
 
     def at_position(self, position: int) -> Span:
+        """The one token that has this position id."""
         return Span(self, (self.positions.index(position),))
 
 

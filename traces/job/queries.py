@@ -30,7 +30,9 @@ class Query:
 
     @property
     def sites(self) -> list[Site]:
-        return [each.site for each in (*self.edits, *self.reads) if isinstance(each, Edit | Capture)]
+        """Those that it edits, and those that it captures."""
+        captures = [read for read in self.reads if isinstance(read, Capture)]
+        return [edit.site for edit in self.edits] + [capture.site for capture in captures]
 
     @property
     def is_identity(self) -> bool:
@@ -54,4 +56,4 @@ class Job:
 
     queries: tuple[Query, ...]
     stem: int = 0  # leading tokens that all prompts share and nothing reads: a tree computes them once
-    abreast: int = 1  # how many patches of one prompt a tree makes side by side in one forward
+    patches_per_row: int = 1  # how many patches of one prompt a tree makes side by side in one forward

@@ -36,4 +36,5 @@ class Score:
 
     @property
     def totals(self) -> dict[str, float]:
+        """Each candidate's log-probability: the sum over its tokens."""
         return {name: sum(tokens) for name, tokens in self.candidates.items()}

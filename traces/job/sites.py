@@ -22,5 +22,5 @@ class Site:
 
     @property
     def point(self) -> tuple[int, int]:
-        """Points sort in the order in which a forward reaches them."""
+        """(block, component's index). Points sort in the order in which a forward reaches them."""
         return self.layer, COMPONENTS.index(self.component)

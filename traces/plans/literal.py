@@ -19,44 +19,36 @@ class _Planner:
         self.unpatched: dict[Prompt, Step] = {}  # where a prompt's states are captured
 
     def answer(self, query: Query) -> Answer:
+        """Plan a query's forwards, after any that it depends on. A query that comes twice is planned once."""
         if query in self.answers:
             return self.answers[query]
-        if query.edits and any(isinstance(read, Distribution | Capture) for read in query.reads):
-            self.answer(query.unpatched)
-        for span in (span for edit in query.edits for span in edit.sources):
-            if span.prompt not in self.unpatched:
-                self.answer(Query(span.prompt, tuple(query.candidates[:1])))
-        found = self.answers[query] = Answer()
-        steps = self._forwards(query)
+        self._plan_prerequisites(query)
+        steps = self._add_forwards(query)
         self.first[query] = steps[0]
         if not query.edits:
             self.unpatched.setdefault(query.prompt, steps[0])
+
+        answer = Answer(prefix_errors=[(step.number, "prefix_error") for step in steps])
         for step in steps:  # each makes the same edits, so any one gives the norms
-            found.norms = [step.write(edit, list(edit.site.at), self._keep, self.widths) for edit in query.edits]
-        found.prefix_errors = [(step.number, "prefix_error") for step in steps]
-        last, forward_of = query.prompt.last, dict(zip(query.candidates, steps, strict=False))
-        for read in query.reads:
-            match read:
-                case Candidate(name, tokens):
-                    found.candidates[name] = [forward_of[read].target(last + i, t) for i, t in enumerate(tokens)]
-                case Probe(name, index, token):
-                    found.probes[name] = steps[0].target(index, token)
-                case Odds(name, token, rival):
-                    found.odds[name] = steps[0].target(last, token), steps[0].target(last, rival)
-                case Distribution():
-                    found.summary = steps[0].summary(last, self.first[query.unpatched])
-                case Survey(start):
-                    following = [*query.prompt.tokens[start + 1 :], None]
-                    found.survey = [steps[0].survey(index, token) for index, token in enumerate(following, start)]
-                case Capture(site):
-                    found.states[site] = [self.first[query.unpatched].send(site, index) for index in site.at]
-        return found
+            answer.norms = [step.write(edit, list(edit.site.at), self._keep, self.widths) for edit in query.edits]
+        self._add_reads(query, steps, answer)
+        self.answers[query] = answer
+        return answer
 
-    def _keep(self, site: Site, span: Span) -> list[Slot]:
-        return [self.unpatched[span.prompt].keep(site, index) for index in span.at]
+    def _plan_prerequisites(self, query: Query) -> None:
+        """Plan the unpatched forwards that a query's reads compare with, and that its edits take states from."""
+        if query.edits and any(isinstance(read, Distribution | Capture) for read in query.reads):
+            self.answer(query.unpatched)
+        for edit in query.edits:
+            for span in edit.sources:
+                if span.prompt not in self.unpatched:
+                    self.answer(Query(span.prompt, tuple(query.candidates[:1])))
 
-    def _forwards(self, query: Query) -> list[Step]:
-        """All padded to one length, since float32 logits move by about 1e-5 with tensor shape."""
+    def _add_forwards(self, query: Query) -> list[Step]:
+        """Add a forward for each candidate, or one for the prompt alone.
+
+        All are padded to one length, since float32 logits move by about 1e-5 with tensor shape.
+        """
         candidates = [candidate.tokens for candidate in query.candidates] or [()]
         longest = max(map(len, candidates))
         for index, tokens in enumerate(candidates):
@@ -66,6 +58,31 @@ class _Planner:
             prefix = Prefix(length=len(query.prompt.tokens), first=index == 0) if len(candidates) > 1 else None
             self.steps.append(Step(len(self.steps), inputs([whole.tokens], [whole.positions], [real]), prefix))
         return self.steps[-len(candidates) :]
+
+    def _add_reads(self, query: Query, steps: list[Step], answer: Answer) -> None:
+        """Read each candidate from its forward, and all else from the first."""
+        first = steps[0]
+        last = query.prompt.last
+        forward_of = dict(zip(query.candidates, steps, strict=False))
+        for read in query.reads:
+            match read:
+                case Candidate(name, tokens):
+                    step = forward_of[read]
+                    answer.candidates[name] = [step.target(index, token) for index, token in enumerate(tokens, last)]
+                case Probe(name, index, token):
+                    answer.probes[name] = first.target(index, token)
+                case Odds(name, token, rival):
+                    answer.odds[name] = first.target(last, token), first.target(last, rival)
+                case Distribution():
+                    answer.summary = first.summary(last, self.first[query.unpatched])
+                case Survey(start):
+                    following = [*query.prompt.tokens[start + 1 :], None]
+                    answer.survey = [first.survey(index, token) for index, token in enumerate(following, start)]
+                case Capture(site):
+                    answer.states[site] = [self.first[query.unpatched].send(site, index) for index in site.at]
+
+    def _keep(self, site: Site, span: Span) -> list[Slot]:
+        return [self.unpatched[span.prompt].keep(site, index) for index in span.at]
 
 
 def plan(job: Job, widths: Widths) -> Plan:

@@ -22,10 +22,14 @@ Keep = Callable[[Site, Span], list[Slot]]  # has a span's unpatched states kept,
 
 
 class Step:
-    """Builds one forward. `how` is the part that only one engine reads."""
+    """Builds one forward. `how` is the part that only one engine reads.
+
+    Each method asks the forward for something, and gives the place where the kernel will put it.
+    """
 
     def __init__(self, number: int, inputs: dict[str, torch.Tensor], how: Prefix | Branching | None) -> None:
-        self.number, self.how = number, how
+        self.number = number
+        self.how = how
         self.reads = Reads(nodes=[], targets=[], summaries=[], surveyed=False, normalised=False)
         self.forward = Forward(number=number, inputs=inputs, taps={}, reads=self.reads)
         self._rows: dict[int, int] = {}
@@ -33,6 +37,7 @@ class Step:
         self._bases: dict[Basis, FixedColumns] = {}  # so that each travels once
 
     def _row(self, node: int) -> int:
+        """A node's index among those whose logits are read, to which it is added if it is new."""
         if node not in self._rows:
             self._rows[node] = _append(self.reads["nodes"], node)
         return self._rows[node]
@@ -41,29 +46,36 @@ class Step:
         return self.forward["taps"].setdefault(site.point, Tap(writes=[], keep=[], send=[]))
 
     def target(self, node: int, token: int, normalised: bool = True) -> Output:
+        """Score a token after a node. Unless `normalised`, its logit may stand in for its log-probability."""
         self.reads["normalised"] |= normalised
         return self.number, "logp", _append(self.reads["targets"], (self._row(node), token))
 
     def survey(self, node: int, token: int | None) -> tuple[Output | None, Output]:
-        """Of the distribution at a node, with the score of the token that follows it, if one does."""
-        self.reads["surveyed"] = self.reads["normalised"] = True
-        return None if token is None else self.target(node, token), (self.number, "surveys", self._row(node))
+        """Score the token that follows a node, if one does, and survey the distribution there."""
+        self.reads["surveyed"] = True
+        self.reads["normalised"] = True
+        following = None if token is None else self.target(node, token)
+        return following, (self.number, "surveys", self._row(node))
 
     def summary(self, node: int, baseline: Step) -> Output:
         """Summarise the distribution at a node, against that node in an unpatched step of this shape."""
-        entry, summaries = (self._row(node), (baseline.number, node)), self.reads["summaries"]
+        entry = (self._row(node), (baseline.number, node))
         self.reads["normalised"] = True
         if baseline is not self:
             baseline.summary(node, baseline)
-        return self.number, "summaries", summaries.index(entry) if entry in summaries else _append(summaries, entry)
+        summaries = self.reads["summaries"]
+        index = summaries.index(entry) if entry in summaries else _append(summaries, entry)
+        return self.number, "summaries", index
 
     def keep(self, site: Site, node: int) -> Slot:
+        """Have the kernel keep a node's unpatched state, for an edit to use."""
         if (site.point, node) not in self._kept:
             self._kept.add((site.point, node))
             self._tap(site)["keep"].append(node)
         return self.number, node
 
     def send(self, site: Site, node: int) -> Output:
+        """Have the kernel send a node's state back."""
         return self.number, "states", site.point, _append(self._tap(site)["send"], node), site.head
 
     def write(self, edit: Edit, nodes: list[int], keep: Keep, widths: Widths) -> Output:
@@ -99,12 +111,16 @@ def _term(operand: Operand, site: Site, keep: Keep, widths: Widths) -> Term:
 
 
 def _append(items: list[Any], item: Any) -> int:
+    """Append an item, and give its index."""
     items.append(item)
     return len(items) - 1
 
 
 def inputs(tokens: Any, positions: Any, real: Any) -> dict[str, torch.Tensor]:
-    """A mask is always passed: without one, transformers reads a jump in positions as a new sequence."""
+    """The model's arguments, each (row, token). `real` is 0 at padding.
+
+    A mask is always passed: without one, transformers reads a jump in positions as a new sequence.
+    """
     named = {"input_ids": tokens, "position_ids": positions, "attention_mask": real}
     return {name: torch.as_tensor(rows) for name, rows in named.items()}
 
@@ -123,16 +139,19 @@ class Answer:
     prefix_errors: list[Output] = field(default_factory=list)
 
     def score(self, results: list[Result]) -> Score:
+        """Collect the parts from the results of the plan's forwards."""
+
         def get(output: Output) -> Any:
             found: Any = results
             for key in output:
                 found = found[key]
             return found
 
+        probes = {name: get(output) for name, output in self.probes.items()}
+        odds = {name: get(token) - get(rival) for name, (token, rival) in self.odds.items()}
         return Score(
             candidates={name: [*map(get, outputs)] for name, outputs in self.candidates.items()},
-            probes={name: get(output) for name, output in self.probes.items()}
-            | {name: get(one) - get(other) for name, (one, other) in self.odds.items()},
+            probes=probes | odds,
             summary=Summary(*get(self.summary)) if self.summary else None,
             states={site: np.stack([*map(get, outputs)]) for site, outputs in self.states.items()},
             survey=[[get(target) if target else 0.0, *get(rest)] for target, rest in self.survey],
@@ -143,13 +162,17 @@ class Answer:
 
 @dataclass
 class Plan:
+    """A job's forwards, in order, and an answer for each of its queries."""
+
     steps: list[Step]
     answers: list[Answer]
 
     def message(self) -> list[tuple[Forward, Any]]:
+        """What the kernel is sent."""
         return [(step.forward, step.how) for step in self.steps]
 
     def scores(self, results: list[Result]) -> list[Score]:
+        """Each query's score, from what the kernel returned. Refuses any number that is not finite."""
         if not all(map(_finite, results)):
             raise EngineError(
                 "The model gave a score that is not a finite number, so nothing was saved from it. "

@@ -8,93 +8,50 @@ The tree runs in three parts, each attending to the keys and values of those bef
 
 The branches run once unpatched, through every block. Each patched pass has exactly that shape, so
 rounding cancels; it skips the blocks up to its first site and patches every row at once. A row may
-hold several copies of its branch abreast, which share its ancestors and take a patch each.
+hold several copies of its branch side by side, which share its ancestors and take a patch each.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from ..job.edits import Formula, Operand
-from ..job.prompts import Prompt, Span
+from ..job.prompts import Span
 from ..job.queries import Job, Query
 from ..job.reads import Candidate, Capture, Distribution, Odds, Probe, Survey
 from ..job.sites import Site
 from .plan import Answer, Output, Plan, Step, Widths, inputs
+from .prefixes import Key, Tree
 from .wire import Branching, Slot
 
-Row = tuple[int, ...]  # nodes in ascending order, which puts ancestors first
-Key = tuple[Any, ...]  # names a set of edits
+Row = tuple[int, ...]  # the tree's nodes in ascending order, which puts ancestors first
+Windows = dict[str, int | None]  # the attention window of each type of layer
+
+
+def plan(job: Job, widths: Widths, windows: Windows, cached: bool = True) -> Plan:
+    """Plan a job. Unless `cached`, no keys and values pass between forwards, and each row repeats its ancestors."""
+    return _Planner(job, widths, windows, cached).plan()
+
+
+def resumes_after(query: Query) -> int:
+    """The last block that a query's patched pass may skip, or -1 if there is none.
+
+    A patch of a block's output skips that block too. Its heads, attention and MLP lie before its output.
+    """
+    sites = [edit.site for edit in query.edits]
+    return min(site.layer if site.component == "residual" else site.layer - 1 for site in sites)
 
 
 @dataclass
-class Tree:
-    tokens: list[int] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
-    parents: list[int] = field(default_factory=list)
-    _children: dict[tuple[int, int, int], int] = field(default_factory=dict)
-    _paths: dict[Prompt, list[int]] = field(default_factory=dict)
+class _Patch:
+    """One set of edits, which several queries may share."""
 
-    def path(self, prompt: Prompt) -> list[int]:
-        if prompt not in self._paths:
-            node, path = -1, []
-            for token, position in zip(prompt.tokens, prompt.positions, strict=True):
-                parent, node = node, self._children.setdefault((node, token, position), len(self.tokens))
-                if node == len(self.tokens):
-                    self.tokens.append(token)
-                    self.positions.append(position)
-                    self.parents.append(parent)
-                path.append(node)
-            self._paths[prompt] = path
-        return self._paths[prompt]
-
-    def nodes(self, span: Span) -> Row:
-        path = self.path(span.prompt)
-        return tuple(path[index] for index in span.at)
-
-    def predicting(self, prompt: Prompt, candidate: Candidate) -> list[int]:
-        """The nodes that predict a candidate's tokens. Its last token needs no node."""
-        return self.path(prompt.followed_by(candidate.tokens[:-1]))[prompt.last :]
-
-    def reach(self, query: Query, start: int = 0) -> set[int]:
-        """The query's nodes, from an index of its prompt on."""
-        continuations = (self.predicting(query.prompt, candidate) for candidate in query.candidates)
-        return set(self.path(query.prompt)[start:]).union(*continuations)
-
-    def ancestry(self) -> np.ndarray:
-        """[i, j] is true where node j is node i or one of its ancestors."""
-        matrix = np.eye(len(self.tokens), dtype=bool)
-        for node, parent in enumerate(self.parents):
-            if parent >= 0:
-                matrix[node] |= matrix[parent]
-        return matrix
-
-    def identify(self, query: Query) -> Key:
-        """A key for a query's edits, which is empty if it has none.
-
-        It names nodes and not prompts, so queries that differ only after their sites share one patched pass.
-        """
-        keys = []
-        for edit in query.edits:
-            recipient = self.nodes(Span(query.prompt, edit.site.at))
-            keys.append((edit.site, recipient, self._identify_operand(edit.change), edit.within))
-        return tuple(keys)
-
-    def _identify_operand(self, operand: Operand) -> Hashable:
-        """The operand, with nodes in place of each span in it."""
-        match operand:
-            case Formula():
-                return type(operand), *map(self._identify_operand, operand.operands.values())
-            case Span():
-                return self.nodes(operand)
-            case _:
-                return operand
+    query: Query  # any of them
+    reached: set[int]  # their nodes, from the first site on
 
 
 @dataclass(frozen=True)
@@ -107,80 +64,93 @@ class _Patched:
 
 
 class _Planner:
-    def __init__(self, job: Job, widths: Widths, windows: dict[str, int | None], cached: bool) -> None:
-        self.tree, self.widths, self.windows = Tree(), widths, windows
+    def __init__(self, job: Job, widths: Widths, windows: Windows, cached: bool) -> None:
+        self.job = job
+        self.widths = widths
+        self.windows = windows
+        self.cached = cached
+        self.tree = Tree()
         self.steps: list[Step] = []
         self.past: list[int] = []  # nodes whose keys and values the kernel holds, in its order
-        self.home: dict[int, tuple[Step, int]] = {}  # where each node is computed unpatched
+        self.unpatched: dict[int, tuple[Step, int]] = {}  # the step, and its node, that computes each node unpatched
         self.patched: dict[Key, _Patched] = {}
 
-        needed: set[int] = set()
-        reached: dict[Key, set[int]] = {}
-        examples: dict[Key, Query] = {}
-        self.keys = [self.tree.identify(query) for query in job.queries]
-        for query, key in zip(job.queries, self.keys, strict=True):
-            needed |= self.tree.reach(query)
-            if key:
-                examples[key] = query
-                start = min(edit.site.at[0] for edit in query.edits)
-                reached.setdefault(key, set()).update(self.tree.reach(query, start))
-                for span in (span for edit in query.edits for span in edit.sources):
-                    needed.update(self.tree.path(span.prompt)[: span.at[-1] + 1])
+    def plan(self) -> Plan:
+        keys = [self.tree.identify(query) for query in self.job.queries]
+        needed, patches = self._grow_tree(keys)
         self.ancestry = self.tree.ancestry()
-        row_of = {
-            key: tuple(sorted(nodes)) if cached else self._with_ancestors(nodes) for key, nodes in reached.items()
-        }
+        row_of = {key: self._row(patch) for key, patch in patches.items()}
         rows = list(dict.fromkeys(row_of.values()))
-        job = job if cached else replace(job, stem=0)
 
-        tips = [*needed.difference(*rows), *(self.tree.parents[row[0]] for row in rows)]
-        trunk = list(self._with_ancestors(tip for tip in tips if tip >= 0))
-        stem = self.tree.path(job.queries[0].prompt)[: job.stem]
-        if trunk[: len(stem)] != stem or any(self.tree.parents[n] < job.stem - 1 for n in trunk[job.stem :]):
-            raise ValueError("a job's stem must be shared by all its prompts and end before every site")
+        stem, trunk = self._stem_and_trunk(needed, rows)
         if stem:
-            self._add([tuple(stem)], extends=True, stem=job.queries[0].prompt.tokens[: job.stem])
-            for node in stem:  # its forward may be skipped, so nothing can be read from it
-                del self.home[node]
-        if trunk[job.stem :]:
-            self._add([tuple(trunk[job.stem :])], extends=cached and bool(rows))
+            self._add_stem(stem)
+        if trunk:
+            self._add_unpatched([trunk], extends=self.cached and bool(rows))
         if rows:
-            self.base, how = self._add(rows, extends=False, abreast=job.abreast)
-            self._add_patched(rows, row_of, examples, how, job.abreast)
+            self.branches, how = self._add_unpatched(rows, extends=False, copies=self.job.patches_per_row)
+            self._add_patched(patches, row_of, rows, how)
+        return Plan(self.steps, [self._answer(query, key) for query, key in zip(self.job.queries, keys, strict=True)])
+
+    def _grow_tree(self, keys: list[Key]) -> tuple[set[int], dict[Key, _Patch]]:
+        """Put every query in the tree. Gives the nodes that must be computed, and the distinct sets of edits."""
+        needed: set[int] = set()
+        patches: dict[Key, _Patch] = {}
+        for query, key in zip(self.job.queries, keys, strict=True):
+            needed |= self.tree.reach(query)
+            if not query.edits:
+                continue
+            first_site = min(edit.site.at[0] for edit in query.edits)
+            patch = patches.setdefault(key, _Patch(query, set()))
+            patch.reached |= self.tree.reach(query, first_site)
+            for edit in query.edits:
+                for span in edit.sources:
+                    needed.update(self.tree.path(span.prompt)[: span.at[-1] + 1])
+        return needed, patches
+
+    def _row(self, patch: _Patch) -> Row:
+        """The nodes that a patch's pass computes."""
+        return tuple(sorted(patch.reached)) if self.cached else self._with_ancestors(patch.reached)
 
     def _with_ancestors(self, nodes: Iterable[int]) -> Row:
         return tuple(np.flatnonzero(self.ancestry[list(nodes)].any(axis=0)).tolist())
 
-    def _add(
-        self, rows: list[Row], extends: bool, stem: tuple[int, ...] = (), abreast: int = 1
+    def _stem_and_trunk(self, needed: set[int], rows: list[Row]) -> tuple[Row, Row]:
+        """The nodes that run before the branches: those that no row has, and those that a row descends from."""
+        tips = [*needed.difference(*rows), *(self.tree.parents[row[0]] for row in rows)]
+        nodes = self._with_ancestors(tip for tip in tips if tip >= 0)
+        length = self.job.stem if self.cached else 0
+        stem = tuple(self.tree.path(self.job.queries[0].prompt)[:length])
+        trunk = nodes[length:]
+        if nodes[: len(stem)] != stem or any(self.tree.parents[node] < length - 1 for node in trunk):
+            raise ValueError("a job's stem must be shared by all its prompts and end before every site")
+        return stem, trunk
+
+    def _add_stem(self, stem: Row) -> None:
+        self._add_unpatched([stem], extends=True, stem=self.job.queries[0].prompt.tokens[: len(stem)])
+        for node in stem:  # its forward may be skipped, so nothing can be read from it
+            del self.unpatched[node]
+
+    def _add_unpatched(
+        self, rows: list[Row], extends: bool, stem: tuple[int, ...] = (), copies: int = 1
     ) -> tuple[Step, Branching]:
-        """An unpatched step. Padding attends only to itself, and nothing attends to it."""
-        past = np.array(self.past, dtype=int)
-        # A row's own nodes may also stand in the trunk, unpatched; it must not see those copies.
-        contexts = [
-            np.flatnonzero(self.ancestry[np.ix_(np.array(row), past)].any(axis=0) & ~np.isin(past, row)) for row in rows
-        ]
-        length, behind = max(map(len, rows)), max(map(len, contexts))
+        """Add an unpatched step of these rows, each padded to the longest and then repeated `copies` times.
+
+        `extends` and `stem` are as in `Branching`.
+        """
+        contexts = self._contexts(rows)
+        length = max(map(len, rows))
         tokens, positions = np.zeros((2, len(rows), length), dtype=np.int64)
-        context = np.zeros((len(rows), behind), dtype=np.int64)
-        itself = np.eye(length, behind + length, behind, dtype=bool)
-        visible = {kind: np.tile(itself, (len(rows), 1, 1)) for kind in self.windows}
-        depth = self.ancestry.sum(axis=1)
-        for r, (row, own) in enumerate(zip(rows, contexts, strict=True)):
-            tokens[r, : len(row)] = [self.tree.tokens[node] for node in row]
-            positions[r, : len(row)] = [self.tree.positions[node] for node in row]
-            context[r, : len(own)] = own
-            keys = [*past[own], *row]
-            columns = [*range(len(own)), *range(behind, behind + len(row))]
-            # A sliding window counts tokens along a sequence, not position ids.
-            distance = depth[list(row), None] - depth[keys]
-            for kind, window in self.windows.items():
-                seen = self.ancestry[np.ix_(row, keys)] & (distance < (window or np.inf))
-                visible[kind][r][: len(row), columns] = seen
-        tokens, positions = np.tile(tokens, abreast), np.tile(positions, abreast)
-        visible = {kind: _side_by_side(mask, behind, abreast) for kind, mask in visible.items()}
+        context = np.zeros((len(rows), max(map(len, contexts))), dtype=np.int64)
+        for number, (row, ancestors) in enumerate(zip(rows, contexts, strict=True)):
+            tokens[number, : len(row)] = [self.tree.tokens[node] for node in row]
+            positions[number, : len(row)] = [self.tree.positions[node] for node in row]
+            context[number, : len(ancestors)] = ancestors
+        tokens = np.tile(tokens, copies)
+        positions = np.tile(positions, copies)
+
         how = Branching(
-            visible={kind: torch.from_numpy(mask)[:, None] for kind, mask in visible.items()},
+            visible=self._masks(rows, contexts, copies),
             context=torch.from_numpy(context),
             resumes=None,
             origins=None,
@@ -190,45 +160,95 @@ class _Planner:
         )
         step = Step(len(self.steps), inputs(tokens, positions, np.ones_like(tokens)), how)
         self.steps.append(step)
-        for r, row in reversed(list(enumerate(rows))):
-            self.home.update({node: (step, r * length * abreast + i) for i, node in enumerate(row)})
+        for number, row in reversed(list(enumerate(rows))):  # so that a node in several rows is read from the first
+            start = number * length * copies
+            self.unpatched.update({node: (step, at) for at, node in enumerate(row, start)})
         if extends:
             self.past.extend(rows[0])
         return step, how
 
-    def _add_patched(
-        self, rows: list[Row], row_of: dict[Key, Row], examples: dict[Key, Query], how: Branching, abreast: int
-    ) -> None:
-        length, numbers = max(map(len, rows)), {row: number for number, row in enumerate(rows)}
-        used: Counter[tuple[int, Row]] = Counter()
+    def _contexts(self, rows: list[Row]) -> list[np.ndarray]:
+        """For each row, its ancestors in earlier steps, as indices into `past`."""
+        past = np.array(self.past, dtype=int)
+        contexts = []
+        for row in rows:
+            is_ancestor = self.ancestry[np.ix_(np.array(row), past)].any(axis=0)
+            # A row's nodes may also stand in the trunk, unpatched. It must not see those copies.
+            contexts.append(np.flatnonzero(is_ancestor & ~np.isin(past, row)))
+        return contexts
+
+    def _masks(self, rows: list[Row], contexts: list[np.ndarray], copies: int) -> dict[str, torch.Tensor]:
+        """What each token may attend to, as `Branching.visible`: itself, and its ancestors within the window.
+
+        Padding attends only to itself, and nothing attends to it.
+        """
+        past = np.array(self.past, dtype=int)
+        length = max(map(len, rows))
+        context_length = max(map(len, contexts))
+        itself = np.eye(length, context_length + length, context_length, dtype=bool)
+        visible = {kind: np.tile(itself, (len(rows), 1, 1)) for kind in self.windows}
+        depth = self.ancestry.sum(axis=1)
+        for number, (row, context) in enumerate(zip(rows, contexts, strict=True)):
+            attended = [*past[context], *row]
+            columns = [*range(len(context)), *range(context_length, context_length + len(row))]
+            # A sliding window counts tokens along a sequence, not position ids.
+            distance = depth[list(row), None] - depth[attended]
+            for kind, window in self.windows.items():
+                seen = self.ancestry[np.ix_(row, attended)] & (distance < (window or np.inf))
+                visible[kind][number][: len(row), columns] = seen
+        return {
+            kind: torch.from_numpy(_side_by_side(mask, context_length, copies))[:, None]
+            for kind, mask in visible.items()
+        }
+
+    def _add_patched(self, patches: dict[Key, _Patch], row_of: dict[Key, Row], rows: list[Row], how: Branching) -> None:
+        """Add the patched passes, which have the shape of the branches' unpatched step. `how` is that step's.
+
+        Patches that resume after the same block share a pass, each in a copy of its row. When a row's copies are
+        used up, its next patch goes to the next pass.
+        """
+        copies = self.job.patches_per_row
+        length = max(map(len, rows))
+        row_numbers = {row: number for number, row in enumerate(rows)}
+        placed: Counter[tuple[int, Row]] = Counter()
         passes: dict[tuple[int, int], Step] = {}
-        for key, query in examples.items():
-            row, resumes = row_of[key], resumes_after(query)
-            turn, copy = divmod(used[resumes, row], abreast)
-            used[resumes, row] += 1
+        for key, patch in patches.items():
+            row = row_of[key]
+            resumes = resumes_after(patch.query)
+            turn, copy = divmod(placed[resumes, row], copies)
+            placed[resumes, row] += 1
             if (resumes, turn) not in passes:
-                own: Branching = {**how, "resumes": resumes if resumes >= 0 else None}
-                passes[resumes, turn] = Step(len(self.steps), self.base.forward["inputs"], own)
+                resuming: Branching = {**how, "resumes": resumes if resumes >= 0 else None}
+                passes[resumes, turn] = Step(len(self.steps), self.branches.forward["inputs"], resuming)
                 self.steps.append(passes[resumes, turn])
-            step, path, start = (
-                passes[resumes, turn],
-                self.tree.path(query.prompt),
-                (numbers[row] * abreast + copy) * length,
-            )
-            places = {node: start + index for index, node in enumerate(row)}
-            norms = [step.write(e, [places[path[i]] for i in e.site.at], self._keep, self.widths) for e in query.edits]
-            self.patched[key] = _Patched(step, places, norms)
+            start = (row_numbers[row] * copies + copy) * length
+            places = {node: at for at, node in enumerate(row, start)}
+            self.patched[key] = self._write(patch.query, passes[resumes, turn], places)
         how["holds"] = sorted({resumes for resumes, _ in passes} - {-1})
 
-    def _keep(self, site: Site, span: Span) -> list[Slot]:
-        return [step.keep(site, at) for step, at in map(self.home.__getitem__, self.tree.nodes(span))]
+    def _write(self, query: Query, step: Step, places: dict[int, int]) -> _Patched:
+        """Make a query's edits in a step. `places` has the step's node for each of the tree's."""
+        path = self.tree.path(query.prompt)
+        norms = []
+        for edit in query.edits:
+            nodes = [places[path[index]] for index in edit.site.at]
+            norms.append(step.write(edit, nodes, self._keep, self.widths))
+        return _Patched(step, places, norms)
 
-    def answer(self, query: Query, key: Key) -> Answer:
-        patched, path = self.patched.get(key), self.tree.path(query.prompt)
-        found = Answer(norms=patched.norms if patched else [])
+    def _keep(self, site: Site, span: Span) -> list[Slot]:
+        places = [self.unpatched[node] for node in self.tree.nodes(span)]
+        return [step.keep(site, at) for step, at in places]
+
+    def _answer(self, query: Query, key: Key) -> Answer:
+        """Ask for each of a query's reads: in its patched pass where that reaches, and elsewhere unpatched."""
+        patched = self.patched.get(key)
+        path = self.tree.path(query.prompt)
+        answer = Answer(norms=patched.norms if patched else [])
 
         def locate(node: int) -> tuple[Step, int]:
-            return (patched.step, patched.places[node]) if patched and node in patched.places else self.home[node]
+            if patched and node in patched.places:
+                return patched.step, patched.places[node]
+            return self.unpatched[node]
 
         def target(node: int, token: int, normalised: bool = True) -> Output:
             step, at = locate(node)
@@ -237,35 +257,29 @@ class _Planner:
         for read in query.reads:
             match read:
                 case Candidate(name, tokens):
-                    found.candidates[name] = [*map(target, self.tree.predicting(query.prompt, read), tokens)]
+                    answer.candidates[name] = list(map(target, self.tree.predicting(query.prompt, read), tokens))
                 case Probe(name, index, token):
-                    found.probes[name] = target(path[index], token)
+                    answer.probes[name] = target(path[index], token)
                 case Odds(name, token, rival):
-                    found.odds[name] = target(path[-1], token, False), target(path[-1], rival, False)
+                    answer.odds[name] = (
+                        target(path[-1], token, normalised=False),
+                        target(path[-1], rival, normalised=False),
+                    )
                 case Distribution():
                     step, at = locate(path[-1])
-                    found.summary = step.summary(at, self.base if patched else step)
+                    answer.summary = step.summary(at, self.branches if patched else step)
                 case Survey(start):
                     following = [*query.prompt.tokens[start + 1 :], None]
-                    places = zip(map(locate, path[start:]), following, strict=True)
-                    found.survey = [step.survey(at, token) for (step, at), token in places]
+                    surveyed = zip(map(locate, path[start:]), following, strict=True)
+                    answer.survey = [step.survey(at, token) for (step, at), token in surveyed]
                 case Capture(site):
-                    found.states[site] = [step.send(site, at) for step, at in (self.home[path[i]] for i in site.at)]
-        return found
+                    places = [self.unpatched[path[index]] for index in site.at]
+                    answer.states[site] = [step.send(site, at) for step, at in places]
+        return answer
 
 
-def resumes_after(query: Query) -> int:
-    """A block's attention and MLP lie before its output, so their pass resumes a block earlier."""
-    return min(edit.site.layer - (edit.site.component != "residual") for edit in query.edits)
-
-
-def _side_by_side(mask: np.ndarray, behind: int, copies: int) -> np.ndarray:
-    """Each copy of a row sees the row's context, and itself."""
-    own = np.kron(np.eye(copies, dtype=bool), mask[..., behind:])
-    return np.concatenate([np.tile(mask[..., :behind], (1, copies, 1)), own], axis=-1)
-
-
-def plan(job: Job, widths: Widths, windows: dict[str, int | None], cached: bool = True) -> Plan:
-    """Unless `cached`, no keys and values pass between forwards, and each row repeats its ancestors."""
-    planner = _Planner(job, widths, windows, cached)
-    return Plan(planner.steps, [*map(planner.answer, job.queries, planner.keys)])
+def _side_by_side(mask: np.ndarray, context_length: int, copies: int) -> np.ndarray:
+    """The mask for several copies of each row. A copy sees the row's context and itself, and no other copy."""
+    of_context = np.tile(mask[..., :context_length], (1, copies, 1))
+    of_itself = np.kron(np.eye(copies, dtype=bool), mask[..., context_length:])
+    return np.concatenate([of_context, of_itself], axis=-1)

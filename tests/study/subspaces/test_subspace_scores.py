@@ -144,8 +144,8 @@ def test_das_is_a_plain_training_loop_and_so_is_its_control(model):
 
 @pytest.mark.parametrize("name", [*sorted({*ARCHITECTURES, "gemma3", "opt:350m"}), "bloom", "llama, literally"])
 def test_the_gradient_at_each_component_of_each_architecture_is_that_of_plain_hooks(model, name, monkeypatch):
-    """Alone and together, with answers of one token and of two, in several lessons."""
-    monkeypatch.setattr(das, "LESSON_SIZE", 700)
+    """Alone and together, with answers of one token and of two, in several training batches."""
+    monkeypatch.setattr(das, "BATCH_COST", 700)
     monkeypatch.setenv("PATCHSTUDY_PRODUCTS", "onednn")  # the other tests of DAS take the plain ones
     folder = model(name.split(",")[0])
     checkpoint, hooked = read_checkpoint(resolve(str(folder))), reference.Hooked(folder)
@@ -168,12 +168,14 @@ def test_the_gradient_at_each_component_of_each_architecture_is_that_of_plain_ho
     method = "tree" if checkpoint.runs_as_tree and "," not in name else "literal"
     training = das.Training(Engine(checkpoint, Local.load(checkpoint, "cpu")), method, fits, 5e-3, None)
     list(training.steps())
-    for number, own in enumerate(fits):
-        weights, loss = [torch.tensor(start.columns, requires_grad=True) for start in own.starts], 0
-        for example in own.batches[0]:
+    for number, trained in enumerate(fits):
+        weights, loss = [torch.tensor(start.columns, requires_grad=True) for start in trained.starts], 0
+        for example in trained.batches[0]:
             edits = tuple(
                 Edit(replace(place, at=span.at), Swap(donor), SimpleNamespace(columns=torch.linalg.qr(each).Q))
-                for place, span, donor, each in zip(own.places, example.recipient, example.donor, weights, strict=True)
+                for place, span, donor, each in zip(
+                    trained.places, example.recipient, example.donor, weights, strict=True
+                )
             )
             query = Query(example.recipient[0].prompt, (Candidate("answer", example.answer),), edits)
             loss -= reference.answer(hooked, query, lambda score: score)["logp"]["answer"] / 2

@@ -1,0 +1,85 @@
+"""Prompts as a prefix tree, with one node for each distinct token in context."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..job.edits import Formula, Operand
+from ..job.prompts import Prompt, Span
+from ..job.queries import Query
+from ..job.reads import Candidate
+
+Key = tuple[Any, ...]  # names a set of edits
+
+
+@dataclass
+class Tree:
+    """A node is an index into the three lists, and comes after its parent. Asking for a path adds what it lacks."""
+
+    tokens: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    parents: list[int] = field(default_factory=list)  # -1 for a prompt's first token
+    _children: dict[tuple[int, int, int], int] = field(default_factory=dict)  # by (parent, token, position)
+    _paths: dict[Prompt, list[int]] = field(default_factory=dict)
+
+    def path(self, prompt: Prompt) -> list[int]:
+        """The node of each of a prompt's tokens."""
+        if prompt not in self._paths:
+            path = []
+            parent = -1
+            for token, position in zip(prompt.tokens, prompt.positions, strict=True):
+                node = self._children.setdefault((parent, token, position), len(self.tokens))
+                if node == len(self.tokens):
+                    self.tokens.append(token)
+                    self.positions.append(position)
+                    self.parents.append(parent)
+                path.append(node)
+                parent = node
+            self._paths[prompt] = path
+        return self._paths[prompt]
+
+    def nodes(self, span: Span) -> tuple[int, ...]:
+        path = self.path(span.prompt)
+        return tuple(path[index] for index in span.at)
+
+    def predicting(self, prompt: Prompt, candidate: Candidate) -> list[int]:
+        """The nodes that predict a candidate's tokens. Its last token needs no node."""
+        return self.path(prompt.followed_by(candidate.tokens[:-1]))[prompt.last :]
+
+    def reach(self, query: Query, start: int = 0) -> set[int]:
+        """The query's nodes, from an index of its prompt on."""
+        continuations = (self.predicting(query.prompt, candidate) for candidate in query.candidates)
+        return set(self.path(query.prompt)[start:]).union(*continuations)
+
+    def ancestry(self) -> np.ndarray:
+        """[i, j] is true where node j is node i or one of its ancestors."""
+        matrix = np.eye(len(self.tokens), dtype=bool)
+        for node, parent in enumerate(self.parents):
+            if parent >= 0:
+                matrix[node] |= matrix[parent]
+        return matrix
+
+    def identify(self, query: Query) -> Key:
+        """A key for a query's edits, which is empty if it has none.
+
+        It names nodes and not prompts, so queries that differ only after their sites share one patched pass.
+        """
+        keys = []
+        for edit in query.edits:
+            recipient = self.nodes(Span(query.prompt, edit.site.at))
+            keys.append((edit.site, recipient, self._identify_operand(edit.change), edit.within))
+        return tuple(keys)
+
+    def _identify_operand(self, operand: Operand) -> Hashable:
+        """The operand, with nodes in place of each span in it."""
+        match operand:
+            case Formula():
+                return type(operand), *map(self._identify_operand, operand.operands.values())
+            case Span():
+                return self.nodes(operand)
+            case _:
+                return operand
