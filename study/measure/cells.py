@@ -16,6 +16,8 @@ U = TypeVar("U")
 
 
 class Cells(Generic[T]):
+    """A list of (labels, value). Each method gives new cells, and leaves these as they are."""
+
     def __init__(self, cells: Iterable[tuple[Labels, T]]) -> None:
         self._cells = list(cells)
 
@@ -41,16 +43,18 @@ class Cells(Generic[T]):
         return Cells((labels | {dim: key}, entry) for labels, value in self for key, entry in function(value).items())
 
     def having(self, dim: str) -> Cells[T]:
+        """The cells that have any label along this dimension."""
         return Cells((labels, value) for labels, value in self if dim in labels)
 
     def where(self, dim: str, label: Any) -> Cells[T]:
+        """The cells that have this label along this dimension."""
         return Cells((labels, value) for labels, value in self if dim in labels and labels[dim] == label)
 
     def at(self, others: Cells[Any]) -> Cells[Any]:
-        """For each cell of `others`, the value here under the same labels."""
-        mine = {frozenset(labels.items()): value for labels, value in self}
+        """For each cell of `others`, the value here under the same labels. Its further dimensions are ignored."""
+        by_labels = {frozenset(labels.items()): value for labels, value in self}
         dims = self._cells[0][0]
-        return Cells((labels, mine[frozenset((dim, labels[dim]) for dim in dims)]) for labels, _ in others)
+        return Cells((labels, by_labels[frozenset((dim, labels[dim]) for dim in dims)]) for labels, _ in others)
 
     def array(
         self, long_name: str, units: str = "1", *, along: Sequence[str] = (), fill: Any = np.nan, sparse: bool = False
@@ -61,10 +65,14 @@ class Cells(Generic[T]):
         every combination of labels must have a cell.
         """
         dims = list(self._cells[0][0])
-        places: dict[str, dict[Any, int]] = {dim: {} for dim in dims}
-        index = [[places[dim].setdefault(labels[dim], len(places[dim])) for labels, _ in self] for dim in dims]
+        places: dict[str, dict[Any, int]] = {}  # each label's index along its dimension
+        index = []  # for each dimension, each cell's index along it
+        for dim in dims:
+            seen = places[dim] = {}
+            index.append([seen.setdefault(labels[dim], len(seen)) for labels, _ in self])
         shape = [len(places[dim]) for dim in dims]
-        if any(len(labels) != len(dims) for labels, _ in self) or len({*zip(*index, strict=True)}) < len(self):
+        has_other_dims = any(len(labels) != len(dims) for labels, _ in self)
+        if has_other_dims or len(set(zip(*index, strict=True))) < len(self):
             raise ValueError(f"{long_name}: {', '.join(dims)} do not tell its cells apart")
         if len(self) < math.prod(shape) and not sparse:
             raise ValueError(f"{long_name}: {math.prod(shape) - len(self)} cells are missing")
@@ -81,11 +89,16 @@ class Grid:
     """Numbers placed by their labels as they come, for a stage too large to hold as cells. Any other is NaN."""
 
     def __init__(self, **axes: Iterable[Any]) -> None:
-        self.places = {dim: {label: index for index, label in enumerate(labels)} for dim, labels in axes.items()}
+        self.places: dict[str, dict[Any, int]] = {}  # each label's index along its dimension
+        for dim, labels in axes.items():
+            self.places[dim] = {label: index for index, label in enumerate(labels)}
         self.data = np.full([*map(len, self.places.values())], np.nan)
 
     def fill(self, cells: Cells[Any]) -> None:
-        index = [[places[labels[dim]] for labels, _ in cells] for dim, places in self.places.items()]
+        """Put each value where its labels say."""
+        index = []
+        for dim, places in self.places.items():
+            index.append([places[labels[dim]] for labels, _ in cells])
         self.data[tuple(index)] = cells.values
 
     def array(self, long_name: str, units: str = "1") -> xr.DataArray:

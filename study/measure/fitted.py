@@ -21,20 +21,25 @@ from .sites import NamedSite
 
 
 class Fitted:
+    """The subspaces in a Dataset that `fitting.fit` made."""
+
     def __init__(self, dataset: xr.Dataset) -> None:
-        self.dataset, self.rank = dataset, dataset.sizes["axis"]
-        self.fitted_on: list[str] = dataset["fitted_on"].values.tolist()
+        self.dataset = dataset
+        self.rank = dataset.sizes["axis"]
+        self.fitted_on: list[str] = dataset["fitted_on"].values.tolist()  # the main fit comes first
         held_out = dataset["held_out"].to_series()
-        self.folds: dict[str, str] = {family: fold for fold, family in held_out.index[held_out]}
+        self.folds: dict[str, str] = {family: fold for fold, family in held_out.index[held_out]}  # which scores each
         self.arbitrary: list[int] = dataset["arbitrary_token"].values.tolist() if "side" in dataset.dims else []
         self.attrs = {key: dataset.attrs[key] for key in DESCRIBED if key in dataset.attrs}
         self._basis = cache(self._read)
 
     def _read(self, fold: str, fitted_on: str, answers: str, site: NamedSite) -> Basis:
+        """One basis, without the NaN that pads a narrow site's columns."""
         columns = self.dataset["basis"].sel(fold=fold, fitted_on=fitted_on, answers=answers, site=str(site)).values
         return Basis.of(columns[~np.isnan(columns[:, 0])])
 
     def basis(self, family: str, site: NamedSite, answers: str = ANSWERS[0], fitted_on: str = "") -> Basis:
+        """The basis that may score a family at a site. By default it is the main fit's, toward the real answers."""
         return self._basis(self.folds[family], fitted_on or self.fitted_on[0], answers, site)
 
     def edit(
@@ -69,13 +74,13 @@ class Fitted:
 
     def projections(self, scorer: Scorer, pairs: Sequence[Oriented], sites: Sequence[NamedSite]) -> Cells[float]:
         """Each prompt's unpatched state on the first axis, from the middle of the prompts that were fitted on."""
-        centres, cells = self.dataset["centre"].to_series(), []
-        for pair, found in states(scorer, pairs, sites, "Projections, in groups"):
+        centres = self.dataset["centre"].to_series()
+        cells = []
+        for pair, by_site in states(scorer, pairs, sites, "Projections, in groups"):
             family = pair.labels["family"]
-            for site, state in found.items():
-                values = state.astype(float) @ self.basis(family, site).columns[:, 0]
-                for condition, value in zip(
-                    pair.conditions, values - centres[self.folds[family], str(site)], strict=True
-                ):
+            for site, state in by_site.items():
+                first_axis = self.basis(family, site).columns[:, 0]
+                values = state.astype(float) @ first_axis - centres[self.folds[family], str(site)]
+                for condition, value in zip(pair.conditions, values, strict=True):
                     cells.append((pair.labels | {"condition": condition, "site": str(site)}, value))
         return Cells(cells)

@@ -6,7 +6,7 @@ import itertools
 import os
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -14,10 +14,12 @@ import xarray as xr
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.stamps import ALL
 from patchstudy.analysis.subspaces import ANSWERS
+from patchstudy.traces.job.edits import Basis
 from patchstudy.traces.job.fits import Example, Fit
 from patchstudy.traces.job.prompts import Span
 from patchstudy.traces.job.queries import Query
 from patchstudy.traces.job.reads import Capture
+from patchstudy.traces.job.sites import Site
 
 from ..errors import Refusal
 from ..inputs.subspace import Subspace
@@ -31,7 +33,7 @@ if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
 
 MOST_NUMBERS = 100_000_000  # in all the bases of one stage
-MOST_TRANSFERS = 12  # constructions, past which each does not get a fit of its own
+MOST_TRANSFERS = 12  # constructions, past which each does not get a separate fit
 _JOB_TOKENS = 256
 Answers = tuple[tuple[int, ...], ...]
 Groups = Sequence[Sequence[NamedSite]]  # the sites of one group are patched, and so trained, together
@@ -55,7 +57,7 @@ class Fitting:
     subspace: Subspace
     folds: Sequence[Fold]
     groups: Groups
-    transfers: Sequence[str] = ()  # constructions that also get a fit of their own
+    transfers: Sequence[str] = ()  # constructions that also get a separate fit
     arbitrary: tuple[int, ...] = ()  # two tokens, which stand for a first and a second prompt's answer
 
     @property
@@ -64,33 +66,52 @@ class Fitting:
 
     @property
     def main(self) -> str:
+        """What the main fit is made on: one construction, or all."""
         return self.subspace.fit_on or ALL
 
     def members(self, pairs: Sequence[Oriented], fold: Fold, fitted_on: str, region: str) -> list[Oriented]:
-        own = (pair for pair in pairs if pair.labels["family"] in fold.fitted and region in pair.spans)
-        return [pair for pair in own if fitted_on in (ALL, pair.construction)]
+        """The pairs that one fit is made on: those of the fold and the construction that have the region."""
+        in_fold = [pair for pair in pairs if pair.labels["family"] in fold.fitted]
+        return [pair for pair in in_fold if region in pair.spans and fitted_on in (ALL, pair.construction)]
 
     def fitted_on(self, pairs: Sequence[Oriented]) -> list[str]:
-        """The main fit, and then each transfer that every fold has pairs for."""
+        """The names of the fits: the main one, and then each transfer that every fold has pairs for."""
+        names = [self.main]
         region = self.sites[0].region
-        others = self.transfers if 1 < len(self.transfers) <= MOST_TRANSFERS and not self.subspace.fit_on else ()
-        return [self.main, *(name for name in others if all(self.members(pairs, f, name, region) for f in self.folds))]
+        if 1 < len(self.transfers) <= MOST_TRANSFERS and not self.subspace.fit_on:
+            for construction in self.transfers:
+                if all(self.members(pairs, fold, construction, region) for fold in self.folds):
+                    names.append(construction)
+        return names
 
     def check(self, pairs: Sequence[Oriented], checkpoint: Checkpoint) -> None:
-        rank, widths = self.subspace.rank, [checkpoint.widths[site.place.component] for site in self.sites]
+        """Refuse a rank that a site is too narrow for, bases too large to store, and a fold with nothing to fit on."""
+        rank = self.subspace.rank
+        widths = [checkpoint.widths[site.place.component] for site in self.sites]
         if rank > min(widths):
             raise Refusal(f"The state at {self.sites[np.argmin(widths)]} has {min(widths)} units. Lower --rank.")
-        if 2 * len(self.folds) * len(self.fitted_on(pairs)) * len(widths) * max(widths) * rank > MOST_NUMBERS:
+        bases = len(ANSWERS) * len(self.folds) * len(self.fitted_on(pairs)) * len(self.sites)
+        if bases * max(widths) * rank > MOST_NUMBERS:
             raise Refusal(
                 f"The subspaces would pass the limit of {MOST_NUMBERS:,} numbers. Lower --rank, or fit fewer."
             )
-        for fold, region in itertools.product(self.folds, dict.fromkeys(site.region for site in self.sites)):
+        regions = dict.fromkeys(site.region for site in self.sites)
+        for fold, region in itertools.product(self.folds, regions):
             if not self.members(pairs, fold, self.main, region):
-                of = f" of {self.main}" * (self.main != ALL)
+                of = "" if self.main == ALL else f" of {self.main}"
                 raise Refusal(
                     f"The families to fit on ({fold.name}) have no pair{of} with the region {region}, leaving out any "
                     "that repeat a family to be scored. Add families, or choose other regions."
                 )
+
+
+class _Index(NamedTuple):
+    """One basis, by its index along each dimension. The main fit and the real answers have index 0."""
+
+    fold: int
+    fitted_on: int
+    answers: int
+    site: int
 
 
 def states(
@@ -99,59 +120,71 @@ def states(
     """Each pair's unpatched states, as (prompt, unit), at those of the sites whose regions it has."""
     regions = {site.region for site in sites}
     pairs = [pair for pair in pairs if regions & pair.spans.keys()]
-    spans = [span for pair in pairs for region in regions & pair.spans.keys() for span in pair.spans[region]]
+    spans: list[Span] = []
+    for pair in pairs:
+        for region in regions & pair.spans.keys():
+            spans += pair.spans[region]
     stem = len(os.path.commonprefix([span.prompt.tokens[: span.at[0]] for span in spans]))  # noqa: RUF071
-    size = max(1, _JOB_TOKENS // (2 * max(len(span.prompt.tokens) - stem for span in spans)))
-    jobs = [pairs[start : start + size] for start in range(0, len(pairs), size)]
+    longest = max(len(span.prompt.tokens) - stem for span in spans)
+    pairs_per_job = max(1, _JOB_TOKENS // (2 * longest))
+    jobs = [pairs[start : start + pairs_per_job] for start in range(0, len(pairs), pairs_per_job)]
 
-    def query(pair: Oriented, side: int) -> Query:
-        own = [(site.place, pair.spans[site.region][side]) for site in sites if site.region in pair.spans]
-        return Query(own[0][1].prompt, tuple(Capture(replace(place, at=span.at)) for place, span in own))
+    def sites_of(pair: Oriented) -> list[NamedSite]:
+        return [site for site in sites if site.region in pair.spans]
 
-    groups = (Cells((pair.labels | {"side": s}, query(pair, s)) for pair in job for s in (0, 1)) for job in jobs)
-    for scores, job in zip(scorer.stream(groups, len(jobs), title, stem), jobs, strict=True):
-        for pair, *both in zip(job, scores.values[::2], scores.values[1::2], strict=True):
+    def in_prompt(site: NamedSite, pair: Oriented, side: int) -> Site:
+        return replace(site.place, at=pair.spans[site.region][side].at)
+
+    def queries(job: Sequence[Oriented]) -> Cells[Query]:
+        cells = []
+        for pair, side in itertools.product(job, (0, 1)):
+            present = sites_of(pair)
+            prompt = pair.spans[present[0].region][side].prompt
+            captures = tuple(Capture(in_prompt(site, pair, side)) for site in present)
+            cells.append((pair.labels | {"side": side}, Query(prompt, captures)))
+        return Cells(cells)
+
+    for scores, job in zip(scorer.stream(map(queries, jobs), len(jobs), title, stem), jobs, strict=True):
+        for pair, first, second in zip(job, scores.values[::2], scores.values[1::2], strict=True):
             found = {}
-            for site in (site for site in sites if site.region in pair.spans):
-                places = (replace(site.place, at=span.at) for span in pair.spans[site.region])
-                found[site] = np.concatenate([score.states[at] for score, at in zip(both, places, strict=True)])
+            for site in sites_of(pair):
+                both = [first.states[in_prompt(site, pair, 0)], second.states[in_prompt(site, pair, 1)]]
+                found[site] = np.concatenate(both)
             yield pair, found
 
 
 def fit(scorer: Scorer, fitting: Fitting, pairs: Sequence[Oriented]) -> xr.Dataset:
-    subspace, sites, widths = fitting.subspace, fitting.sites, scorer.checkpoint.widths
-    axes = {"fold": [fold.name for fold in fitting.folds], "fitted_on": fitting.fitted_on(pairs)}
+    """Fit a basis for each fold, fit, kind of answer and site. `fitted.Fitted` reads the Dataset."""
+    subspace = fitting.subspace
+    axes = {
+        "fold": [fold.name for fold in fitting.folds],
+        "fitted_on": fitting.fitted_on(pairs),
+        "answers": list(ANSWERS if fitting.arbitrary else ANSWERS[:1]),
+        "site": [str(site) for site in fitting.sites],
+    }
     pairs = [pair for pair in pairs if fitting.main in (ALL, pair.construction)]
     means, counts = _means(scorer, fitting, pairs, axes["fitted_on"])
-    axes |= {"answers": ANSWERS if fitting.arbitrary else ANSWERS[:1], "site": [*map(str, sites)]}
-    keys = [*itertools.product(*map(range, map(len, axes.values())))]
-    keys = [key for key in keys if not (key[1] and key[2])]  # only the main fit is made toward arbitrary answers
+
     dataset = xr.Dataset(attrs={"result": "subspace", "title": "Subspace"} | attributes(subspace))
     if subspace.method == "das":
         columns, dataset["loss"] = _das(scorer, fitting, pairs, axes)
     else:
-        columns = {key: _unit(np.diff(means[key[0], key[1], key[3]], axis=0).T) for key in keys}
-    basis = Grid(**axes, unit=range(means.shape[-1]), axis=range(subspace.rank))
-    centre = Grid(fold=axes["fold"], site=axes["site"])
-    for fold, on, answers, at in keys:
-        first, second = means[fold, on, at, :, : widths[sites[at].place.component]]
-        own = _facing(columns[fold, on, answers, at][: len(first)], second - first)
-        basis.data[fold, on, answers, at, : len(own)] = own
-        if not (on or answers):
-            centre.data[fold, at] = (first + second) / 2 @ own[:, 0]
+        columns = _mean_differences(means, axes)
+    basis, centre = _bases_and_centres(columns, means, axes, fitting, scorer.checkpoint.widths)
+
     families = sorted({family for fold in fitting.folds for family in fold.fitted | fold.held_out})
     used = {pair.labels["family"] for pair in pairs}
 
-    def table(members: list[Collection[str]], long_name: str) -> xr.DataArray:
-        rows = [[family in own for family in families] for own in members]
+    def membership(by_fold: list[Collection[str]], long_name: str) -> xr.DataArray:
+        rows = [[family in members for family in families] for members in by_fold]
         return labelled(xr.DataArray(rows, {"fold": axes["fold"], "family": families}), long_name)
 
     dataset = dataset.assign(
         basis=basis.array("orthonormal columns U; zero where a mean difference is zero").astype(np.float32),
         centre=centre.array("the fitted prompts' mean state, on the first axis"),
-        pairs_fitted=labelled(xr.DataArray(counts, {d: axes[d] for d in ("fold", "fitted_on", "site")}), "pairs"),
-        fitted=table([fold.fitted & used for fold in fitting.folds], "the fold was fitted on the family"),
-        held_out=table([fold.held_out for fold in fitting.folds], "the fold may score the family"),
+        pairs_fitted=labelled(xr.DataArray(counts, {dim: axes[dim] for dim in ("fold", "fitted_on", "site")}), "pairs"),
+        fitted=membership([fold.fitted & used for fold in fitting.folds], "the fold was fitted on the family"),
+        held_out=membership([fold.held_out for fold in fitting.folds], "the fold may score the family"),
     )
     dataset.attrs["together"] = int(len(fitting.groups) == 1)
     if fitting.arbitrary:
@@ -162,12 +195,14 @@ def fit(scorer: Scorer, fitting: Fitting, pairs: Sequence[Oriented]) -> xr.Datas
 
 
 def attributes(subspace: Subspace | None) -> dict[str, object]:
-    """For each result that is made with it."""
+    """The attributes that describe a subspace, for each result that is made with it."""
     if not subspace:
         return {}
-    own = {"subspace": subspace.method, "rank": subspace.rank, "fit_on": subspace.fit_on or ALL}
-    recipe = subspace.model_dump(include={"seed", "steps", "batch", "learning_rate"})
-    return own | ({f"das_{key}": value for key, value in recipe.items()} if subspace.method == "das" else {})
+    found: dict[str, object] = {"subspace": subspace.method, "rank": subspace.rank, "fit_on": subspace.fit_on or ALL}
+    if subspace.method == "das":
+        recipe = subspace.model_dump(include={"seed", "steps", "batch", "learning_rate"})
+        found |= {f"das_{key}": value for key, value in recipe.items()}
+    return found
 
 
 def _means(
@@ -179,60 +214,113 @@ def _means(
     counts = np.zeros((len(fitting.folds), len(fitted_on), len(numbers)), int)
     sums = np.zeros((*counts.shape, 2, width))
     pairs = [pair for pair in pairs if any(pair.labels["family"] in fold.fitted for fold in fitting.folds)]
-    for pair, found in states(scorer, pairs, fitting.sites, "States to fit on, in groups"):
+    for pair, by_site in states(scorer, pairs, fitting.sites, "States to fit on, in groups"):
         folds = [number for number, fold in enumerate(fitting.folds) if pair.labels["family"] in fold.fitted]
         fits = [number for number, name in enumerate(fitted_on) if name in (ALL, pair.construction)]
-        for fold, on, (site, state) in itertools.product(folds, fits, found.items()):
+        for fold, on, (site, state) in itertools.product(folds, fits, by_site.items()):
             sums[fold, on, numbers[site], :, : state.shape[1]] += state
             counts[fold, on, numbers[site]] += 1
     return sums / counts[..., None, None], counts
 
 
-def _das(
-    scorer: Scorer, fitting: Fitting, pairs: Sequence[Oriented], axes: dict[str, list[str]]
-) -> tuple[dict[tuple[int, ...], np.ndarray], xr.DataArray]:
-    subspace, widths, fits, keys = fitting.subspace, scorer.checkpoint.widths, [], []
-    targets = [(name, ANSWERS[0]) for name in axes["fitted_on"]] + [(fitting.main, ANSWERS[1])]
-    for fold, (fitted_on, answers) in itertools.product(fitting.folds, targets):
-        arbitrary = tuple((token,) for token in fitting.arbitrary if answers == ANSWERS[1])
-        batches: dict[tuple[str, ...], tuple[tuple[Example, ...], ...]] = {}
-        for group in fitting.groups:
-            if (regions := tuple(site.region for site in group)) not in batches:
-                members = fitting.members(pairs, fold, fitted_on, regions[0])
-                batches[regions] = _batches(members, regions, arbitrary, subspace)
-            seeds = [(random_seed("das", subspace.seed, site), widths[site.place.component]) for site in group]
-            starts = tuple(random_basis(seed, width, subspace.rank) for seed, width in seeds)
-            fits.append(Fit(tuple(site.place for site in group), starts, batches[regions]))
-            keys.append([(fold.name, fitted_on, answers, str(site)) for site in group])
-    families = {pair.labels["family"] for pair in pairs} & {name for fold in fitting.folds for name in fold.fitted}
-    trained, curves = scorer.train(fits, subspace.learning_rate, families)
-    loss, columns = Grid(**axes, step=range(1, subspace.steps + 1)), {}
-    for own_keys, own, curve in zip(keys, trained, curves, strict=True):
-        for labels, each in zip(own_keys, own, strict=True):
-            key = tuple(loss.places[dim][label] for dim, label in zip(axes, labels, strict=True))
-            columns[key], loss.data[key] = each, curve
-    return columns, loss.array("cross-entropy on the donor's answer; NaN where no patch can move it", "nats")
+def _indices(axes: dict[str, list[str]]) -> list[_Index]:
+    """Every basis that is fitted. Only the main fit is also made toward arbitrary answers."""
+    every = itertools.starmap(_Index, np.ndindex(*(len(axes[dim]) for dim in _Index._fields)))
+    return [index for index in every if index.fitted_on == 0 or index.answers == 0]
 
 
-def _batches(
-    pairs: Sequence[Oriented], regions: Sequence[str], arbitrary: Answers, subspace: Subspace
-) -> tuple[tuple[Example, ...], ...]:
-    """Each pair in both directions, shuffled anew whenever all have been used. A pair's reversal adds nothing."""
-    examples: dict[tuple[object, ...], Example] = {}
-    for pair, side in itertools.product(pairs, (0, 1)):
-        own, donor = (tuple(pair.spans[region][each] for region in regions) for each in (side, 1 - side))
-        key = own[0].prompt, donor[0].prompt, pair.answers[1 - side]
-        examples.setdefault(key, Example(own, donor, (arbitrary or pair.answers)[1 - side]))
-    listed, rng, needed = [*examples.values()], np.random.default_rng(subspace.seed), subspace.steps * subspace.batch
-    order = np.concatenate([rng.permutation(len(listed)) for _ in range(0, needed, len(listed))])[:needed]
-    return tuple(tuple(listed[index] for index in batch) for batch in order.reshape(subspace.steps, -1))
+def _mean_differences(means: np.ndarray, axes: dict[str, list[str]]) -> dict[_Index, np.ndarray]:
+    """For each basis, one unit column from the first prompts' mean to the second's. It is zero if they are equal."""
+    columns = {}
+    for index in _indices(axes):
+        difference = np.diff(means[index.fold, index.fitted_on, index.site], axis=0).T
+        columns[index] = difference / (np.linalg.norm(difference) or 1)
+    return columns
 
 
-def _unit(column: np.ndarray) -> np.ndarray:
-    return column / (np.linalg.norm(column) or 1)
+def _bases_and_centres(
+    columns: dict[_Index, np.ndarray],
+    means: np.ndarray,
+    axes: dict[str, list[str]],
+    fitting: Fitting,
+    widths: dict[str, int],
+) -> tuple[Grid, Grid]:
+    """Each basis, turned to face its mean difference; and the prompts' midpoint on the main fit's first axis."""
+    sites = fitting.sites
+    basis = Grid(**axes, unit=range(means.shape[-1]), axis=range(fitting.subspace.rank))
+    centre = Grid(fold=axes["fold"], site=axes["site"])
+    for index in _indices(axes):
+        width = widths[sites[index.site].place.component]
+        first, second = means[index.fold, index.fitted_on, index.site, :, :width]
+        turned = _facing(columns[index][:width], second - first)
+        basis.data[index][:width] = turned
+        if index.fitted_on == 0 and index.answers == 0:
+            centre.data[index.fold, index.site] = (first + second) / 2 @ turned[:, 0]
+    return basis, centre
 
 
 def _facing(columns: np.ndarray, difference: np.ndarray) -> np.ndarray:
     """The same subspace, turned so that its first axis points along its share of the mean difference."""
     turn, upper = np.linalg.qr(np.column_stack([difference @ columns, np.eye(columns.shape[1])]))
     return columns @ turn * np.copysign(1, upper[0, 0])
+
+
+def _das(
+    scorer: Scorer, fitting: Fitting, pairs: Sequence[Oriented], axes: dict[str, list[str]]
+) -> tuple[dict[_Index, np.ndarray], xr.DataArray]:
+    """Train every basis by DAS. Gives their columns, and the loss at each step."""
+    subspace = fitting.subspace
+    targets = [(name, ANSWERS[0]) for name in axes["fitted_on"]] + [(fitting.main, ANSWERS[1])]
+    fits = []
+    labels_by_fit = []  # of each of a fit's bases, along `axes`
+    for fold, (fitted_on, answers) in itertools.product(fitting.folds, targets):
+        arbitrary = tuple((token,) for token in fitting.arbitrary) if answers == ANSWERS[1] else ()
+        batches: dict[tuple[str, ...], tuple[tuple[Example, ...], ...]] = {}  # shared by groups with the same regions
+        for group in fitting.groups:
+            regions = tuple(site.region for site in group)
+            if regions not in batches:
+                members = fitting.members(pairs, fold, fitted_on, regions[0])
+                batches[regions] = _batches(members, regions, arbitrary, subspace)
+            starts = tuple(_start(site, subspace, scorer.checkpoint) for site in group)
+            fits.append(Fit(tuple(site.place for site in group), starts, batches[regions]))
+            labels_by_fit.append([(fold.name, fitted_on, answers, str(site)) for site in group])
+
+    families = {pair.labels["family"] for pair in pairs} & {name for fold in fitting.folds for name in fold.fitted}
+    columns_by_fit, curves = scorer.train(fits, subspace.learning_rate, families)
+
+    loss = Grid(**axes, step=range(1, subspace.steps + 1))
+    columns = {}
+    for fit_labels, fit_columns, curve in zip(labels_by_fit, columns_by_fit, curves, strict=True):
+        for labels, trained in zip(fit_labels, fit_columns, strict=True):
+            index = _Index(*(loss.places[dim][label] for dim, label in zip(axes, labels, strict=True)))
+            columns[index] = trained
+            loss.data[index] = curve
+    return columns, loss.array("cross-entropy on the donor's answer; NaN where no patch can move it", "nats")
+
+
+def _start(site: NamedSite, subspace: Subspace, checkpoint: Checkpoint) -> Basis:
+    """The seeded random basis from which DAS starts at a site."""
+    seed = random_seed("das", subspace.seed, site)
+    return random_basis(seed, checkpoint.widths[site.place.component], subspace.rank)
+
+
+def _batches(
+    pairs: Sequence[Oriented], regions: Sequence[str], arbitrary: Answers, subspace: Subspace
+) -> tuple[tuple[Example, ...], ...]:
+    """A batch of examples for each step of DAS, teaching the donor's answer or else the `arbitrary` one for its side.
+
+    Each pair is used in both directions, so its reversal adds nothing. They are shuffled anew whenever all are used.
+    """
+    distinct: dict[tuple[object, ...], Example] = {}
+    for pair, side in itertools.product(pairs, (0, 1)):
+        donor_side = 1 - side
+        recipient = tuple(pair.spans[region][side] for region in regions)
+        donor = tuple(pair.spans[region][donor_side] for region in regions)
+        key = recipient[0].prompt, donor[0].prompt, pair.answers[donor_side]
+        distinct.setdefault(key, Example(recipient, donor, (arbitrary or pair.answers)[donor_side]))
+    examples = list(distinct.values())
+    needed = subspace.steps * subspace.batch
+    rng = np.random.default_rng(subspace.seed)
+    shuffles = [rng.permutation(len(examples)) for _ in range(0, needed, len(examples))]
+    order = np.concatenate(shuffles)[:needed].reshape(subspace.steps, -1)
+    return tuple(tuple(examples[index] for index in batch) for batch in order)

@@ -19,9 +19,10 @@ class Fold:
 
 
 def apart(name: str, fitted: Families, held_out: Families) -> Fold:
-    """A family that repeats any content of a held-out one is left out of the fit."""
-    keys = {key for own in held_out.values() for key in own}
-    return Fold(name, frozenset(family for family, own in fitted.items() if keys.isdisjoint(own)), frozenset(held_out))
+    """A fold that fits on some families and scores others. One that repeats a held-out one's content is not fitted."""
+    held_out_keys = {key for keys in held_out.values() for key in keys}
+    distinct = [family for family, keys in fitted.items() if held_out_keys.isdisjoint(keys)]
+    return Fold(name, frozenset(distinct), frozenset(held_out))
 
 
 def crossed(families: Families, strata: Mapping[str, Collection[str]]) -> list[Fold]:
@@ -29,5 +30,6 @@ def crossed(families: Families, strata: Mapping[str, Collection[str]]) -> list[F
     if len(families) < 2:
         raise Refusal("A subspace is never scored on a family that it was fitted on, so it needs two. Add families.")
     dealt = sorted(families, key=lambda name: (sorted(strata.get(name, ())), random_seed("fold", name)))
-    one, other = ({name: families[name] for name in dealt[start::2]} for start in (0, 1))
+    one = {name: families[name] for name in dealt[0::2]}
+    other = {name: families[name] for name in dealt[1::2]}
     return [apart("first half", one, other), apart("second half", other, one)]

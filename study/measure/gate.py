@@ -15,14 +15,19 @@ NEAR_TIE = 1e-3
 
 
 def baselines(groups: Sequence[Cells[Query]], scorer: Scorer, stem: int = 0) -> tuple[Cells[Score], Cells[bool]]:
-    """The scores of queries with two candidates, and which were near ties and so come from the literal engine."""
+    """Score queries that have two candidates. Near ties are scored again, by the literal engine.
+
+    Gives the scores, and which of them were near ties.
+    """
     scores = scorer.score(groups, "Development families", stem)
-    checks, near = scorer.checks, -1.0
-    if scorer.method == "tree":
-        near = max(NEAR_TIE, checks.tolerances["engines"], ROUNDING_MARGIN * checks.largest["engines"])
-    close = scores.map(lambda score: max(score.totals.values()) - min(score.totals.values()) <= near)
-    if not (ties := Cells(cell for cell in close if cell[1])):
-        return scores, close
-    again = scorer.literally(Cells.join(groups).at(ties), "Near ties")
-    clear = Cells(cell for cell in close if not cell[1])
-    return Cells.join([scores.at(clear), again]).at(scores), close
+    if scorer.method != "tree":
+        return scores, scores.map(lambda _: False)
+    checks = scorer.checks
+    near = max(NEAR_TIE, checks.tolerances["engines"], ROUNDING_MARGIN * checks.largest["engines"])
+    is_close = scores.map(lambda score: max(score.totals.values()) - min(score.totals.values()) <= near)
+    ties = Cells((labels, close) for labels, close in is_close if close)
+    if not ties:
+        return scores, is_close
+    clear = Cells((labels, close) for labels, close in is_close if not close)
+    rescored = scorer.literally(Cells.join(groups).at(ties), "Near ties")
+    return Cells.join([scores.at(clear), rescored]).at(scores), is_close

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class NamedSite:
+    """A site as users write it: `subject@3`, `subject@3.mlp` or `end@9.9`."""
+
     region: str
     place: Site  # in the model; its tokens are the region's, which each prompt gives
 
@@ -29,13 +31,20 @@ class NamedSite:
                 ".HEAD, as in end@9.9. All count from 0."
             )
         region, layer, part = parts.groups("residual")
-        return cls(region, Site(int(layer), (), "head", int(part)) if part.isdigit() else Site(int(layer), (), part))
+        if part.isdigit():
+            return cls(region, Site(int(layer), (), "head", int(part)))
+        return cls(region, Site(int(layer), (), part))
 
     def __str__(self) -> str:
-        part = {"residual": "", "head": f".{self.place.head}"}.get(self.place.component, f".{self.place.component}")
-        return f"{self.region}@{self.place.layer}{part}"
+        block = f"{self.region}@{self.place.layer}"
+        if self.place.component == "residual":
+            return block
+        if self.place.component == "head":
+            return f"{block}.{self.place.head}"
+        return f"{block}.{self.place.component}"
 
     def require_in(self, checkpoint: Checkpoint) -> None:
+        """Refuse a site that this model does not have."""
         require_component(self.place.component, checkpoint)
         limits = {"blocks": (self.place.layer, checkpoint.blocks), "heads": (self.place.head, checkpoint.heads or 1)}
         for name, (asked, count) in limits.items():
@@ -44,11 +53,12 @@ class NamedSite:
 
 
 def in_order(texts: Iterable[str]) -> list[NamedSite]:
-    """Each once, in the order in which a forward reaches them."""
+    """Parse sites, and give each once, in the order in which a forward reaches them."""
     return sorted({*map(NamedSite.parse, texts)}, key=lambda site: (site.place.point, site.place.head, site.region))
 
 
 def require_component(component: str, checkpoint: Checkpoint) -> None:
+    """Refuse anything but a block's output, in a model whose architecture is not in the table."""
     if component != "residual" and not checkpoint.heads:
         raise Refusal(
             f"patchstudy does not know where a {checkpoint.architecture} model keeps its {component}. "
@@ -68,5 +78,5 @@ def sweep(component: str, checkpoint: Checkpoint) -> Cells[Site]:
 
 
 def one_by_one(regions: Iterable[str], component: str, checkpoint: Checkpoint) -> list[list[NamedSite]]:
-    """A map's sites, each by itself."""
+    """A map's sites, each in a group by itself."""
     return [[NamedSite(region, place)] for region in regions for place in sweep(component, checkpoint).values]

@@ -31,16 +31,20 @@ _SCORES = "scores"  # the part that holds them all, stamped
 
 
 class Parts:
-    """A scorer's store."""
+    """A scorer's store in a run folder: a file for each piece of work, with its hash in the history."""
 
     def __init__(
         self, folder: RunFolder, stage: str, engine: Engine, stop_if_late: Callable[[], None], look: Look
     ) -> None:
-        self.folder, self.stage, self.stop_if_late, self.look = folder, stage, stop_if_late, look
+        self.folder = folder
+        self.stage = stage
+        self.stop_if_late = stop_if_late
+        self.look = look
         self.recorded = {(event.part, event.sha256) for event in folder.events.of(Saved, stage)}
         self.progressed = False
         # Saved work is reused only for the same tokens, weights and numerics, and the same code beneath the scorer.
-        numerics, libraries = engine.numerics, [*map(version, ("nnsight", "torch", "transformers"))]
+        numerics = engine.numerics
+        libraries = [version(name) for name in ("nnsight", "torch", "transformers")]
         weights = engine.checkpoint.source.revision
         self.setting = (PART_FORMAT, weights, numerics.dtype, numerics.true_float32, source.of_engine(), libraries)
 
@@ -58,8 +62,11 @@ class Parts:
         return _unpacked(arrays) if (arrays := self.recall(job, method)) else None
 
     def keep(self, work: object, method: str, arrays: Arrays, families: Collection[str]) -> None:
-        np.savez(buffer := io.BytesIO(), allow_pickle=False, **arrays)
-        name, data = self._name(work, method), buffer.getvalue()
+        """Save the arrays of some work, and record that its families have been looked at."""
+        buffer = io.BytesIO()
+        np.savez(buffer, allow_pickle=False, **arrays)
+        data = buffer.getvalue()
+        name = self._name(work, method)
         self.look(families)  # first, so that no kill leaves a score that the ledger lacks
         storage.write(self.folder.path / "parts" / self.stage / f"{name}.npz", data)
         self.folder.append(Saved(stage=self.stage, part=name, sha256=sha256(data), families=sorted(families)))
@@ -67,6 +74,7 @@ class Parts:
         self.progressed = True
 
     def recall(self, work: object, method: str) -> Arrays | None:
+        """The saved arrays of some work, if its file is there and has the hash that the history recorded."""
         if not self.recorded:
             return None
         name = self._name(work, method)
@@ -76,13 +84,14 @@ class Parts:
 
 
 def keep_scores(folder: RunFolder, stage: str, scores: xr.Dataset) -> None:
-    """Before their analysis, so that it can be run again with no model."""
+    """Save all of a stage's scores before their analysis, so that it can be run again with no model."""
     path = folder.path / "parts" / stage / f"{_SCORES}.nc"
     storage.write_dataset(path, scores)
     folder.append(Saved(stage=stage, part=_SCORES, sha256=sha256(path.read_bytes()), families=[]))
 
 
 def kept_scores(folder: RunFolder, stage: str) -> xr.Dataset | None:
+    """What `keep_scores` saved, if it is there and unchanged."""
     path = folder.path / "parts" / stage / f"{_SCORES}.nc"
     hashes = [event.sha256 for event in folder.events.of(Saved, stage) if event.part == _SCORES]
     if not (path.is_file() and sha256(path.read_bytes()) in hashes):
