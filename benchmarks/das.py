@@ -41,9 +41,9 @@ def _by_pyvene(module: Any, layer: int) -> tuple[Patched, Any]:
     wrapped = pyvene.IntervenableModel(config, module)
     wrapped.set_device(module.device)
 
-    def patched(own: dict[str, Any], donor: dict[str, Any], at: list[int], source: list[int]) -> torch.Tensor:
+    def patched(recipient: dict[str, Any], donor: dict[str, Any], at: list[int], source: list[int]) -> torch.Tensor:
         places = [[[index] for index in source]], [[[index] for index in at]]
-        return wrapped(own, [donor], {"sources->base": places})[1].logits
+        return wrapped(recipient, [donor], {"sources->base": places})[1].logits
 
     return patched, wrapped.get_trainable_parameters()
 
@@ -52,7 +52,7 @@ def _by_hooks(module: Any, layer: int) -> tuple[Patched, Any]:
     direction = torch.nn.functional.normalize(torch.randn(module.config.hidden_size), dim=0)
     direction, block = direction.to(module.device).requires_grad_(), module.gpt_neox.layers[layer]
 
-    def patched(own: dict[str, Any], donor: dict[str, Any], at: list[int], source: list[int]) -> torch.Tensor:
+    def patched(recipient: dict[str, Any], donor: dict[str, Any], at: list[int], source: list[int]) -> torch.Tensor:
         rows, states, unit = range(len(at)), [], direction / direction.norm()
 
         def swap(_module: Any, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
@@ -63,27 +63,32 @@ def _by_hooks(module: Any, layer: int) -> tuple[Patched, Any]:
         with block.register_forward_hook(lambda _module, _inputs, output: states.append(output[rows, source])):
             module(**donor)
         with block.register_forward_hook(swap):
-            return module(**own).logits
+            return module(**recipient).logits
 
     return patched, [direction]
 
 
 def _logits(patched: Patched, batch: list[prompts.Item], region: str, device: str) -> tuple[torch.Tensor, ...]:
-    """Of the bases, at their last tokens, with the source's answers and then their own."""
-    sides = [[item.tokens[condition] for item in batch] for condition in ("base", "source")]
+    """The patched logits at each base's last token; and the ids of the source's answer and the base's."""
+    bases = [item.tokens["base"] for item in batch]
+    sources = [item.tokens["source"] for item in batch]
 
     def inputs(side: list[prompts.Tokens]) -> dict[str, Any]:
-        rows = [torch.tensor(own.prompt.tokens, device=device) for own in side]
+        rows = [torch.tensor(tokens.prompt.tokens, device=device) for tokens in side]
         pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
         return {"input_ids": pad(rows), "attention_mask": pad([*map(torch.ones_like, rows)])}
 
-    logits = patched(*map(inputs, sides), *([own.sites[region] for own in side] for side in sides))  # type: ignore[call-arg, arg-type]
-    answers = torch.tensor([[each.tokens[0] for each in own.candidates[::-1]] for own in sides[0]], device=device)
-    return logits[range(len(batch)), [own.prompt.last for own in sides[0]]], answers
+    base_sites = [base.sites[region] for base in bases]
+    source_sites = [source.sites[region] for source in sources]
+    logits = patched(inputs(bases), inputs(sources), base_sites, source_sites)
+    answers = [[candidate.tokens[0] for candidate in base.candidates[::-1]] for base in bases]
+    return logits[range(len(batch)), [base.prompt.last for base in bases]], torch.tensor(answers, device=device)
 
 
 def _one_site(peer: Any, module: Any, train: list[Any], scored: list[Any], region: str, layer: int) -> None:
-    (patched, parameters), device = peer(module, layer), module.device
+    """Train a direction at one site by the recipe, and then score with it."""
+    patched, parameters = peer(module, layer)
+    device = module.device
     adam = torch.optim.Adam(parameters, 5e-3)
     schedule = transformers.get_linear_schedule_with_warmup(adam, STEPS // 10, STEPS)
     for batch in np.random.default_rng(0).choice(len(train), (STEPS, BATCH)):

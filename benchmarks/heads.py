@@ -89,8 +89,8 @@ def _compare(peer: Peer, items: list[prompts.Item], log_odds: Any, device: str) 
         for donor, recipient in (("source", "base"), ("base", "source")):
             answers = {each.name: each.tokens[0] for each in item.tokens[recipient].candidates}
             tokens = [item.tokens[name].prompt.tokens for name in (recipient, donor)]
-            own = log_odds.sel(pair=item.pair.number, direction=f"{donor}_to_{recipient}", region="end").values
-            row = *tokens, [answers[donor], answers[recipient]], [own[cell] for cell in SAMPLE]
+            by_head = log_odds.sel(pair=item.pair.number, direction=f"{donor}_to_{recipient}", region="end").values
+            row = *tokens, [answers[donor], answers[recipient]], [by_head[cell] for cell in SAMPLE]
             by_length.setdefault(len(tokens[0]), []).append(row)
     seconds = difference = 0.0
     for rows in by_length.values():

@@ -72,8 +72,8 @@ def _floor_of_the_map(regions: list[str]) -> floor.Row:
         prompts.build(design, design.development, checkpoint, regions),
         sites.sweep("residual", checkpoint),
     )
-    groups = [v4.queries(design, own, region, places, ["cross"]) for region in regions for own in families]
-    return floor.row([Job(tuple(own.values)) for own in groups], checkpoint, Local.load(checkpoint, "cpu").module)
+    groups = [v4.queries(design, items, region, places, ["cross"]) for region in regions for items in families]
+    return floor.row([Job(tuple(group.values)) for group in groups], checkpoint, Local.load(checkpoint, "cpu").module)
 
 
 def measure(commit: str, scratch: Path) -> None:

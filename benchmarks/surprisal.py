@@ -45,7 +45,9 @@ def _with_minicons(sentences: list[str], found: xr.Dataset, device: str) -> dict
 
     def score(order: Sequence[int], corrected: bool, size: int) -> np.ndarray:
         batches = ([sentences[number] for number in order[at : at + size]] for at in range(0, len(order), size))
-        scores = (scorer.token_score(own, surprisal=True, bos_token=True, bow_correction=corrected) for own in batches)
+        scores = (
+            scorer.token_score(batch, surprisal=True, bos_token=True, bow_correction=corrected) for batch in batches
+        )
         return np.array([sum(value for _, value in tokens) for tokens in itertools.chain.from_iterable(scores)])
 
     numbers = [*range(len(sentences))]
@@ -58,8 +60,8 @@ def _with_minicons(sentences: list[str], found: xr.Dataset, device: str) -> dict
     totals = np.bincount(found["row_text"], found["surprisal"][0])
     for name, (order, corrected) in ways.items():
         trials = {size: timed(partial(score, order, corrected, size)) for size in (8, 16, 32, 64)}
-        size, (seconds, own) = min(trials.items(), key=lambda trial: trial[1][0])
-        difference = None if corrected else abs(own - totals[order]).max()  # it leaves out a first word's divisor
+        size, (seconds, theirs) = min(trials.items(), key=lambda trial: trial[1][0])
+        difference = None if corrected else abs(theirs - totals[order]).max()  # it leaves out a first word's divisor
         rows[f"minicons, {name}"] = Row(seconds, f"all; batches of {size}, the best of 8 to 64", difference)
     return rows
 

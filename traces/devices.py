@@ -13,12 +13,15 @@ import torch
 
 from .errors import EngineError
 
-CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+CGROUPS, PROCESS_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # of malloc.h
 
 
 def choose_device(requested: str | None) -> str:
-    """Apple's MPS has no float64, which the scores' sums and the test of rounding need, so it gives the CPU."""
+    """The device to run on: the one requested, or else a GPU if there is one.
+
+    A request for Apple's MPS gives the CPU. MPS has no float64, which the scores' sums and the test of rounding need.
+    """
     name = requested or ("cuda" if torch.cuda.is_available() else "cpu")
     kind, _, index = name.partition(":")
     count = torch.cuda.device_count()
@@ -37,7 +40,10 @@ def free_memory(device: str) -> int:
 
 
 def keep_freed_memory() -> None:
-    """glibc gives each large tensor's pages back to the system, and faulting them in again took a tenth of a pass."""
+    """Tell glibc to keep freed memory for reuse.
+
+    It would give each large tensor's pages back to the system, and faulting them in again takes a tenth of a pass.
+    """
     with suppress(AttributeError):  # another C library
         ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**25)  # the most that an older glibc accepts
         ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**27)
@@ -51,8 +57,8 @@ def release_memory() -> None:
 
 
 def _room_in_cgroups() -> Iterator[int]:
-    """psutil reports the host's memory, even inside Docker or a Slurm job."""
-    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
+    """The bytes left under each memory limit on this process. psutil sees only the host's, even in Docker or Slurm."""
+    for line in PROCESS_CGROUPS.read_text().splitlines() if PROCESS_CGROUPS.exists() else ():
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue

@@ -109,5 +109,5 @@ def test_the_memory_check_respects_a_cgroup(tmp_path, monkeypatch, membership, f
         write(f"{group}/{limit}", f"{most}\n")
         write(f"{group}/memory.stat", f"{used} 100000000\nfile 400000000\n")
     monkeypatch.setattr(devices, "CGROUPS", tmp_path)
-    monkeypatch.setattr(devices, "OWN_CGROUPS", write("membership", f"3:cpu:/other\n{membership}\n"))
+    monkeypatch.setattr(devices, "PROCESS_CGROUPS", write("membership", f"3:cpu:/other\n{membership}\n"))
     assert "cpu has 0.5 GB free" in refused("dev-gate", "--model", "rehearsal", "--device", "cpu")

@@ -38,7 +38,10 @@ class _Widened(TorchFunctionMode):
 
 @contextmanager
 def widened(module: Any) -> Iterator[None]:
-    """Routed experts run one by one meanwhile, since their grouped product refuses float64."""
+    """Run the model in float64, for the length of a `with` block.
+
+    Routed experts run one by one meanwhile, since their grouped product refuses float64.
+    """
     config = module.config.get_text_config()
     experts = config._experts_implementation  # noqa: SLF001
     config._experts_implementation = "eager"  # noqa: SLF001

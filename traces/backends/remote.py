@@ -52,10 +52,14 @@ class _Watched(RemoteBackend):
 class Remote:
     """Runs each kernel function as one job. No weights are loaded here."""
 
-    is_remote, holds_weights = True, False
+    is_remote = True
+    holds_weights = False
 
     def __init__(self, checkpoint: Checkpoint, waiting: Callable[[str | None], None]) -> None:
-        self.source, self.waiting, self.jobs = (source := checkpoint.source), waiting, 0
+        source = checkpoint.source
+        self.source = source
+        self.waiting = waiting
+        self.jobs = 0
         nnsight.register(kernel)  # otherwise it travels by name, and the server lacks it
         nnsight.CONFIG.APP.REMOTE_LOGGING = False
         name = source.location if source.is_folder else _hub_spelling(source.location)
@@ -67,12 +71,20 @@ class Remote:
             tokenizer=checkpoint.tokenizer,
             attn_implementation="eager",
         )
-        # A deployment is known by the revision as it was spelled, so one commit can have several.
+        self._choose_revision(name)
+
+    def _choose_revision(self, name: str) -> None:
+        """Use a deployment that has our commit, or else ask for the revision as it was requested.
+
+        A deployment is known by the revision as it was spelled, so one commit can have several.
+        """
+        source = self.source
         deployed = [] if source.is_folder else _deployed(name)
-        for spelling in [] if source.requested in deployed else deployed:
-            self.model.revision = spelling
-            if spelling == source.revision or self.call(kernel.commit_of, name, spelling) == source.revision:
-                return
+        if source.requested not in deployed:
+            for spelling in deployed:
+                self.model.revision = spelling
+                if spelling == source.revision or self.call(kernel.commit_of, name, spelling) == source.revision:
+                    return
         self.model.revision = source.requested
 
     @property
@@ -94,6 +106,7 @@ class Remote:
         return result
 
     def _explain(self, error: Exception) -> EngineError:
+        """Turn a failed job's error into one that names the cause and the remedy, and never shows the key."""
         settings = nnsight.CONFIG.API
         # A traceback from the server names files and code; only its last line is the cause.
         said = str(error).strip()
@@ -124,14 +137,14 @@ class Remote:
         return {"remote_jobs": self.jobs}
 
     def checksum(self) -> None:
-        """A sandbox's weights are stand-ins."""
+        """There is none, since a sandbox's weights are stand-ins."""
 
     def close(self) -> None:
         self.model = None
 
 
 def _hub_spelling(name: str) -> str:
-    """Servers know a model by its full name. Without the hub, the name as it was typed must do."""
+    """A model's full name, by which servers know it. Without the hub, the name as it was typed must do."""
     with suppress(Exception):
         return str(HfApi().model_info(name).id)
     return name

@@ -28,7 +28,7 @@ TIMED = 2**24  # numbers of the largest weight, the output head. A model with fe
 
 
 class _Onednn(torch.autograd.Function):
-    """On the weights as they lie. Packing them gained a tenth more, and would double their memory."""
+    """A linear layer by oneDNN, on unpacked weights. Packing them would double their memory, to gain a tenth."""
 
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -41,6 +41,7 @@ class _Onednn(torch.autograd.Function):
 
 
 def onednn(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """As `functional.linear`, by oneDNN."""
     if not rows.numel():
         return functional.linear(rows, weight, bias)
     # Reshaped out here, since autograd forbids writing in place to a view that a Function has made.
@@ -75,10 +76,15 @@ transformers.AttentionInterface.register(ATTENTION, attention)
 
 
 class Shortcuts:
-    """Make this before nnsight wraps the model, whose modules must be our own. Their weights are not touched."""
+    """Gives a model's modules a faster `forward`, which they use only inside `taken()`. No weight is touched.
+
+    Make this before nnsight wraps the model, and never on modules that a user still holds.
+    """
 
     def __init__(self, module: Any) -> None:
-        self.config, self.on, self.products = module.config.get_text_config(), False, ""
+        self.config = module.config.get_text_config()
+        self.on = False
+        self.products = ""  # a key of PRODUCTS, once one is chosen
         self.weights: list[torch.Tensor] = []
         self.apply = module.dtype == torch.float32 and not any(hasattr(m, "_hf_hook") for m in module.modules())
         self.takes_attention = module._supports_attention_backend  # noqa: SLF001
@@ -92,8 +98,8 @@ class Shortcuts:
             elif type(child) is NewGELUActivation:  # the same formula, in one pass and not eight
                 child.forward = partial(self._either, child.forward, partial(functional.gelu, approximate="tanh"))
 
-    def _either(self, own: Callable[..., Any], shorter: Callable[..., Any], states: torch.Tensor) -> torch.Tensor:
-        return shorter(states) if self.on else own(states)
+    def _either(self, original: Callable[..., Any], shorter: Callable[..., Any], states: torch.Tensor) -> torch.Tensor:
+        return shorter(states) if self.on else original(states)
 
     def linear(self, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         return PRODUCTS[self.products if self.on else "plain"](rows, weight, bias)
@@ -111,18 +117,24 @@ class Shortcuts:
 
     @contextmanager
     def taken(self) -> Iterator[None]:
-        self.products, own = self.products or self.choose(), self.config._attn_implementation  # noqa: SLF001
+        """Switch the shortcuts on, for the length of a `with` block."""
+        self.products = self.products or self.choose()
+        original = self.config._attn_implementation  # noqa: SLF001
         self.on = self.apply
         if self.apply and self.takes_attention:
             self.config._attn_implementation = ATTENTION  # noqa: SLF001
         try:
             yield
         finally:
-            self.on, self.config._attn_implementation = False, own  # noqa: SLF001
+            self.on = False
+            self.config._attn_implementation = original  # noqa: SLF001
 
 
 def _onednn_works() -> bool:
-    """Its operator is private, so another torch may lack it. A setting may also make it keep fewer bits."""
+    """Whether oneDNN's product runs here, and agrees with the plain one.
+
+    Its operator is private, so another torch may lack it. A setting may also make it keep fewer bits.
+    """
     rows, weight = torch.randn(2, 256, 256, generator=torch.Generator().manual_seed(0))
     with suppress(AttributeError, RuntimeError):
         plain = functional.linear(rows, weight)
@@ -131,11 +143,12 @@ def _onednn_works() -> bool:
 
 
 def _gain(weights: list[torch.Tensor]) -> float:
-    """How many times faster oneDNN is. The head is where the two differed most."""
+    """How many times faster oneDNN is on the largest weight, the output head, where the two differ most."""
     weight = max(weights, key=torch.numel)
     if weight.numel() < TIMED:
         return 0
-    weight, rows = weight[: TIMED // weight.shape[1]], weight.new_ones(64, weight.shape[1])
+    weight = weight[: TIMED // weight.shape[1]]
+    rows = weight.new_ones(64, weight.shape[1])
     seconds = dict.fromkeys(PRODUCTS, math.inf)
     for name, product in [*PRODUCTS.items()] * 4:
         started = time.perf_counter()

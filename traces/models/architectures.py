@@ -52,7 +52,7 @@ ARCHITECTURES = {
 
 
 def architecture_of(config: Any) -> Architecture | None:
-    """None for a model that must run literally."""
+    """A model's row of the table, or None for a model that must run literally."""
     row = ARCHITECTURES.get(config.model_type)
     return None if not row or getattr(config, row.literal_if or "", False) else row
 

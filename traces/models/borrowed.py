@@ -36,6 +36,7 @@ def borrow(module: Any, tokenizer: Any) -> Any:
 
 
 def identify(module: Any, tokenizer: Any) -> Source:
+    """A Source for a loaded model, from its weights, its config and its vocabulary."""
     if not (weights := checksum(module)):
         raise EngineError("Some of the model's weights are offloaded. Give its name to load_model, with device_map=.")
     content = weights + module.config.to_json_string() + repr(sorted(tokenizer.get_vocab().items()))

@@ -38,15 +38,17 @@ class Checkpoint:
 
     @cached_property
     def token_classes(self) -> torch.Tensor:
-        """(token, class): it starts a word, as any kind of vocabulary writes a space; it does not; it ends the text."""
+        """A boolean (token, class) table. The classes are: starts a word, does not, and ends the text."""
         tokens = torch.arange(self.vocabulary)
         marked = [token for piece, token in self.tokenizer.get_vocab().items() if piece.startswith(("Ġ", "▁", " "))]
-        starts, end = torch.isin(tokens, torch.tensor(marked, dtype=torch.long)), self.tokenizer.eos_token_id
+        starts = torch.isin(tokens, torch.tensor(marked, dtype=torch.long))
+        end = self.tokenizer.eos_token_id
         return torch.stack([starts, ~starts, tokens == (-1 if end is None else end)], dim=1)
 
 
 @quiet_hub()
 def read_checkpoint(source: Source) -> Checkpoint:
+    """Read a model's config and tokenizer, and find its modules, without loading a weight."""
     transformers.logging.set_verbosity_error()
     where = {"revision": source.commit, "trust_remote_code": False}  # left unset, transformers would ask
     try:
@@ -73,7 +75,7 @@ def read_checkpoint(source: Source) -> Checkpoint:
 
 
 def require_plain_causal(name: str, config: Any) -> None:
-    """transformers would load each of these with a warning at most."""
+    """Refuse encoder-decoder, masked and quantised models, which transformers would load with a warning at most."""
     if getattr(config, "is_encoder_decoder", False):
         raise EngineError(f"{name} is an encoder-decoder model. Use a causal one, such as GPT-2 or Pythia.")
     if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False):
@@ -90,6 +92,7 @@ def require_plain_causal(name: str, config: Any) -> None:
 
 
 def of_module(source: Source, module: Any, tokenizer: Any) -> Checkpoint:
+    """Describe a transformers model, which need not have its weights."""
     if not getattr(tokenizer, "is_fast", False):
         raise EngineError(
             f"{source.location} has only a slow tokenizer, which cannot say which characters each token covers. "
@@ -97,7 +100,8 @@ def of_module(source: Source, module: Any, tokenizer: Any) -> Checkpoint:
         )
     text = module.config.get_text_config()
     row = architecture_of(text)
-    layout, widths = _layout(module, text, row), dict.fromkeys(["residual", "attention", "mlp"], text.hidden_size)
+    layout = _layout(module, text, row)
+    widths = dict.fromkeys(["residual", "attention", "mlp"], text.hidden_size)
     if row:
         projection = module.get_submodule(f"{layout['blocks']}.0.{layout['components'][0]}")
         # GPT-2's Conv1D has a name of its own for the width of its input.
@@ -119,6 +123,7 @@ def of_module(source: Source, module: Any, tokenizer: Any) -> Checkpoint:
 
 
 def _layout(module: Any, text: Any, row: Architecture | None) -> dict[str, Any]:
+    """What the kernel must know of a model: the paths of its modules, and which shortcuts hold for it."""
     paths = {child: path for path, child in module.named_modules()}
     decoder = module.get_decoder()  # in a multimodal model, the language model and not the vision tower
     stacks = [child for child in decoder.modules() if isinstance(child, torch.nn.ModuleList)]

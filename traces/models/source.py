@@ -35,6 +35,7 @@ class Source:
 
 
 def resolve(name: str, revision: str | None = None) -> Source:
+    """Pin a folder to the hash of its files, or a hub id to a commit."""
     folder = Path(name).expanduser()
     if (folder / "config.json").is_file():
         return Source(str(folder.resolve()), _hash_folder(folder))
@@ -46,7 +47,7 @@ def resolve(name: str, revision: str | None = None) -> Source:
 
 
 def adapter_refusal(name: str) -> EngineError:
-    """transformers would apply it or ignore it, by whether peft happens to be installed."""
+    """The error for a model with an adapter, which transformers applies only if peft happens to be installed."""
     return EngineError(
         f"{name} holds an adapter, which patchstudy does not apply. Merge it into its base model "
         "(peft's merge_and_unload), save that in a new folder, and give the folder."
@@ -55,6 +56,7 @@ def adapter_refusal(name: str) -> EngineError:
 
 @contextmanager
 def quiet_hub() -> Iterator[None]:
+    """Hide the hub's progress bars, for the length of a `with` block."""
     from huggingface_hub import utils
 
     were_off = utils.are_progress_bars_disabled()
@@ -68,12 +70,12 @@ def quiet_hub() -> Iterator[None]:
 
 
 def folder_has(folder: Path, revision: str) -> bool:
-    """Format 1 hashed a text file's line endings as they were."""
+    """Whether a folder's model files have this hash, with either line ending: format 1 hashed them as they were."""
     return folder.is_dir() and any(_hash_folder(folder, ending) == revision for ending in (b"\n", b"\r\n"))
 
 
 def _hash_folder(folder: Path, ending: bytes = b"\n") -> str:
-    """Git may have changed the line endings of its text files."""
+    """Hash a folder's model files. In text files CRLF is read as `ending`, since Git may have changed it."""
     digest = hashlib.sha256()
     for path in filter(Path.is_file, sorted(folder.iterdir())):
         if path.suffix in _TEXT_FILES:
@@ -85,6 +87,7 @@ def _hash_folder(folder: Path, ending: bytes = b"\n") -> str:
 
 
 def _hub_commit(name: str, revision: str | None) -> str:
+    """The commit that a revision of a hub model means, or an error that says why it cannot be found."""
     from huggingface_hub import errors, hf_hub_download
 
     try:

@@ -28,7 +28,7 @@ _HARMLESS = r"\.(attn|attention)\.(bias|masked_bias|causal_mask)$|inv_freq$|^(v_
 
 
 def download(source: Source, say: Callable[[str], None]) -> None:
-    """Ahead of loading, so that the wait is not charged to a run's time limit."""
+    """Fetch a hub model's weights. This comes before loading, so that the wait is not charged to a run's time limit."""
     if source.is_folder:
         return
     name, commit = source.location, source.commit
@@ -63,7 +63,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def load(source: Source, placement: Any, limits: dict[Any, str] | None = None) -> Any:
-    """`placement` is a device's name, or a device map as accelerate takes it."""
+    """Load a model in float32, with eager attention. `placement` is a device's name, or accelerate's device map."""
     transformers.logging.disable_progress_bar()
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # or .bin weights start a request to the hub
     offload = tempfile.TemporaryDirectory(prefix="patchstudy-offload-")
@@ -100,13 +100,14 @@ def load(source: Source, placement: Any, limits: dict[Any, str] | None = None) -
 
 
 def _lay_as_linear(module: Any) -> None:
-    """GPT-2 stores its weights transposed. A CPU multiplies the same numbers faster when they lie as a Linear's do."""
+    """Lay GPT-2's transposed weights out in memory as a Linear's are, which a CPU multiplies faster."""
     for weight in (child.weight for child in module.modules() if isinstance(child, Conv1D)):
         # In place, since the file's pages would stay in memory beside a copy.
         weight.data = weight.data.view(weight.shape[::-1]).copy_(weight.data.clone().T).T
 
 
 def _require_whole(name: str, module: Any, report: dict[str, Any]) -> None:
+    """Refuse a model that has an adapter, lacks a weight, or left one unused."""
     fix = "Download the checkpoint again, or correct its config.json."
     if has_adapter(module):
         raise adapter_refusal(name)
@@ -126,7 +127,7 @@ def has_adapter(module: Any) -> bool:
 
 
 def checksum(module: Any) -> str | None:
-    """The same for the same weights, on any device. None if some are offloaded.
+    """A hash of the weights, which is the same on any device. None if some are offloaded.
 
     It hashes the exact sums of each row's and column's bits, so no weight has to leave a GPU.
     """
