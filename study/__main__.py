@@ -7,7 +7,10 @@ from types import FrameType
 
 
 def _interrupt(_number: int, frame: FrameType | None) -> None:
-    """A library that is interrupted while it loads prints a traceback, or fails in some other way."""
+    """Handle Ctrl-C: exit at once during an import, and raise KeyboardInterrupt at any other time.
+
+    A library that is interrupted while it loads prints a traceback, or fails in some other way.
+    """
     while frame and "importlib._bootstrap" not in frame.f_code.co_filename:
         frame = frame.f_back
     if frame is None:
@@ -17,6 +20,7 @@ def _interrupt(_number: int, frame: FrameType | None) -> None:
 
 
 def main() -> None:
+    """Take over Ctrl-C, and then run the command."""
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _interrupt)
     try:

@@ -21,6 +21,7 @@ from ..record.folder.paths import quoted, relative
 
 
 def show(parts: Iterable[sections.Part]) -> None:
+    """Print text, headings, notices and tables. Any other part, such as a figure, is left out."""
     console = Console(width=None if sys.stdout.isatty() else 160)
     for part in parts:
         if isinstance(part, sections.Table):
@@ -35,6 +36,7 @@ def show(parts: Iterable[sections.Part]) -> None:
 
 
 def _table(part: sections.Table) -> Table:
+    """Lay out a table. Where rows share their first cell, a rule follows each such group."""
     table = Table(box=box.SQUARE)
     for name, number in zip(part.header, part.numeric, strict=True):
         table.add_column(inert(name), justify="right" if number else "left", overflow="fold")
@@ -47,7 +49,7 @@ def _table(part: sections.Table) -> Table:
 
 
 def show_outcome(outcome: Run | Findings | Path | list[Path] | list[Run], command: str) -> None:
-    """Whatever a function of the API gave."""
+    """Print whatever a function of the API gave."""
     if isinstance(outcome, Run) and command == "register":
         _show_registered(outcome)
     elif isinstance(outcome, Run):
@@ -55,7 +57,8 @@ def show_outcome(outcome: Run | Findings | Path | list[Path] | list[Run], comman
     elif isinstance(outcome, Findings):
         show(outcome.parts)
     elif isinstance(outcome, list):
-        show(f"{relative(each.path)}: {each.state}" if isinstance(each, Run) else str(each) for each in outcome)
+        for each in outcome:
+            show([f"{relative(each.path)}: {each.state}" if isinstance(each, Run) else str(each)])
     elif outcome.is_dir():
         _show_study(outcome)
     else:
@@ -63,6 +66,7 @@ def show_outcome(outcome: Run | Findings | Path | list[Path] | list[Run], comman
 
 
 def _show_registered(run: Run) -> None:
+    """Print where the preregistration is, and what to do with it."""
     assert run.preregistration
     show([f"Registered on {run.preregistration.time}: {relative(run.path / PREREGISTRATION)}", str(run.outlook)])
     show(
@@ -74,23 +78,31 @@ def _show_registered(run: Run) -> None:
 
 
 def _show_result(run: Run) -> None:
+    """Print a summary of the run's current result, and the commands that may follow."""
     name = str(run.current)
     show(describe(columns.prefixed(run[name]), full=False))
-    show([f"\n{run.outlook}"] if run.outlook else [])
+    if run.outlook:
+        show([f"\n{run.outlook}"])
     show([f"\nSaved in {relative(run.path / f'{name}.nc')}", "Next:"])
-    show(f"  {line}" for line in (*_next_steps(run, name), f"patchstudy report {quoted(run.path)}"))
+    steps = [*_next_steps(run, name), f"patchstudy report {quoted(run.path)}"]
+    show(f"  {step}" for step in steps)
 
 
 def _next_steps(run: Run, name: str) -> list[str]:
+    """List the commands that make sense after the result of this name, each with what it does."""
     here = quoted(run.path)
     amend = f'patchstudy amend {here} my-study --reason "..."'
-    pairs = run.registration.kind == "pairs"
+    is_pairs = run.registration.kind == "pairs"
     sweep = f"patchstudy map --run {here}  (make map): patch the development families at every block and region"
     match name.split("-")[0]:
-        case "development" | "map" | "exploration" if pairs and "gate passed" in run.state:
-            test = f"patchstudy confirm --run {here} [--site SITE]...: run the confirmation families, once"
-            return [*[sweep] * ("map" not in name), *[test] * ("confirmation" not in run.results)]
-        case "development" if pairs:
+        case "development" | "map" | "exploration" if is_pairs and "gate passed" in run.state:
+            steps = []
+            if "map" not in name:
+                steps.append(sweep)
+            if "confirmation" not in run.results:
+                steps.append(f"patchstudy confirm --run {here} [--site SITE]...: run the confirmation families, once")
+            return steps
+        case "development" if is_pairs:
             return [
                 sweep,
                 f"{amend}: change the pairs, and keep the lineage",
@@ -110,14 +122,16 @@ def _next_steps(run: Run, name: str) -> list[str]:
             return [f"patchstudy export {here}: write surprisal-words.csv, with a row for each word"]
         case "exploration":
             return [f"patchstudy map --run {here}: the same, at every block and region"]
-        case "map" if not pairs:
+        case "map" if not is_pairs:
             return [f"{amend}: freeze a site in [site]"]
     return []
 
 
 def _show_study(folder: Path) -> None:
+    """Print the files of a new study, and the commands that run it."""
     names = sorted(path.name for path in folder.iterdir())
     commands = ["address"] if "facts.csv" in names else ["check", "register"]
     steps = [f"  patchstudy {command} --study {quoted(folder)} --model ID" for command in commands]
-    steps += ["To go on with no preregistration, give dev-gate the same flags."] * ("register" in commands)
+    if "register" in commands:
+        steps.append("To go on with no preregistration, give dev-gate the same flags.")
     show([f"Wrote {', '.join(names)} in {folder}. Edit the study and its materials, then:", *steps])
