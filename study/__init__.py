@@ -1,32 +1,15 @@
 """Start and continue studies from Python: a function for each command. The names in `__all__` are the public API."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 from .errors import Refusal
 
 if TYPE_CHECKING:
-    from .api.commands import (
-        amend,
-        audit,
-        check,
-        compare,
-        confirm,
-        dev_gate,
-        explore,
-        export,
-        init,
-        load_model,
-        map_sites,
-        panel,
-        patch,
-        power,
-        register,
-        report,
-        run_address,
-        run_surprisal,
-        word_surprisal,
-    )
+    from .api.continuing import confirm, explore, map_sites
+    from .api.editing import amend, init
+    from .api.notebooks import load_model, patch, word_surprisal
+    from .api.results import audit, compare, export, power, report
+    from .api.starting import check, dev_gate, panel, register, run_address, run_surprisal
 
 __all__ = [
     "Refusal",
@@ -53,10 +36,14 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The functions load on first use, so that `patchstudy --help` waits for no library."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(".api.commands", __name__), name)
+    """Load a public function on first use, so that importing this package waits for no library."""
+    if name in __all__:
+        from .api import calls, continuing, editing, notebooks, results, starting
+
+        for module in (starting, continuing, editing, results, notebooks):
+            if hasattr(module, name):
+                return calls.public(getattr(module, name))
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -1,14 +1,11 @@
-"""The commands that need no model: `init`, `amend`, `report`, `export`, `compare` and `power`."""
+"""Write the files of `init`, `amend`, `report`, `export` and `compare`, without replacing any of the user's."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from patchstudy.analysis import ResultError, Run, columns
+from patchstudy.analysis import Run, columns
 from patchstudy.analysis.deviations import Deviation
 from patchstudy.analysis.runs.run import RECORD
 from patchstudy.analysis.wording.parts import ONE_COLUMN, TWO_COLUMNS
@@ -21,6 +18,7 @@ from . import owned
 
 
 def write_study(folder: Path, files: dict[str, bytes]) -> Path:
+    """Write a study's files into a new or empty folder. If one fails, none is left."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise Refusal(f"{folder} already exists, and nothing is ever overwritten. Give a new folder.")
     try:
@@ -28,19 +26,21 @@ def write_study(folder: Path, files: dict[str, bytes]) -> Path:
         for name in sorted(files, key=lambda name: (name != LINEAGE, name == STUDY_FILE)):
             storage.write(folder / name, files[name])
     except BaseException:
-        for name in files if folder.is_dir() else ():
-            (folder / name).unlink(missing_ok=True)
+        if folder.is_dir():
+            for name in files:
+                (folder / name).unlink(missing_ok=True)
         raise
     return folder
 
 
 def report(run: Run, out: Path, damage: list[str], outdated: list[Deviation]) -> Path:
+    """Write a run's report as the .html file `out`, or in the folder `out`, and give its path."""
     from patchstudy.analysis.reports.page import render
 
     file = out if out.suffix.lower() == ".html" else out / "report.html"
     try:
         page = render(run, damage, outdated).encode()
-        _put_aside_if_older(run, file, own_place=run.path / "report.html")
+        _put_aside_if_older(run, file, default_place=run.path / "report.html")
         owned.write(file.parent, {file.name: page})
     except OSError as error:
         if is_disk_full(error):
@@ -58,6 +58,7 @@ def export(
     outdated: list[Deviation],
     bits: bool,
 ) -> list[Path]:
+    """Write a run's tables, figures and text in `out`, and give their paths. Refuses a run that was altered."""
     from patchstudy.analysis.reports.export import files
 
     if altered := run.altered():
@@ -65,13 +66,16 @@ def export(
     if not run.results:
         raise Refusal(f"{run.path} has no result yet. Run the same command again to continue it.")
     exported = dict(files(run, figure_format, widths, damage, outdated, bits))
-    _put_aside_if_older(run, out, own_place=run.path / "export")
+    _put_aside_if_older(run, out, default_place=run.path / "export")
     return owned.write(out, exported)
 
 
-def _put_aside_if_older(run: Run, place: Path, own_place: Path) -> None:
-    """Formats 1 and 2 kept no hashes of a run's report or export, so nobody can tell whether those were edited."""
-    if run.registration.format_version >= 3 or place.resolve() != own_place.resolve() or not place.exists():
+def _put_aside_if_older(run: Run, place: Path, default_place: Path) -> None:
+    """Rename the report or export in an older run's folder to NAME-earlier, before a new one takes its place.
+
+    Formats 1 and 2 kept no hashes of those, so nobody can tell whether they were edited.
+    """
+    if run.registration.format_version >= 3 or place.resolve() != default_place.resolve() or not place.exists():
         return
     aside = place.with_stem(f"{place.stem}-earlier")
     if not owned.is_tracked(place if place.is_dir() else place.parent) and not storage.is_taken(aside):
@@ -80,84 +84,30 @@ def _put_aside_if_older(run: Run, place: Path, own_place: Path) -> None:
 
 
 def compare(runs: Sequence[Run], out: Path) -> Path:
+    """Write the runs' combined data, figures and page in `out`, and give the page's path."""
     from patchstudy.analysis.reports.comparison import Comparison
     from patchstudy.analysis.reports.export import figures
     from patchstudy.analysis.reports.page import page
 
-    found = Comparison.of(runs)
-    files = {"combined.nc": storage.dataset_bytes(columns.unprefixed(found.combined))}
-    for component, maps in found.maps.items():
+    comparison = Comparison.of(runs)
+    files = {"combined.nc": storage.dataset_bytes(columns.unprefixed(comparison.combined))}
+    for component, maps in comparison.maps.items():
         files[f"maps-{component}.nc"] = storage.dataset_bytes(maps)
-    for stem, plot in found.plots().items():
+    for stem, plot in comparison.plots().items():
         files.update(figures(stem, plot, "pdf", (ONE_COLUMN, TWO_COLUMNS)))
-    files["report.html"] = page(found.answer(), [*found.parts()], [*found.chapters()]).encode()
+    files["report.html"] = page(comparison.answer(), list(comparison.parts()), list(comparison.chapters())).encode()
     owned.write(out, files)
     return out / "report.html"
 
 
 def for_comparison(out: Path) -> Path:
-    """Refuses a folder that could not take a comparison, before a panel spends hours on one."""
+    """Give `out` back if it could take a comparison, and refuse it if not, before a panel spends hours on one."""
     if out.is_file() or (out / RECORD).exists():
-        raise Refusal(
-            f"{out} is a {'file' if out.is_file() else 'run'}. Give the comparison its own folder, with --out."
-        )
+        what = "file" if out.is_file() else "run"
+        raise Refusal(f"{out} is a {what}. Give the comparison its own folder, with --out.")
     patterns = ("report.html", "combined.nc", "maps-*.nc", "forest.pdf", "forest-one-column.pdf", "map-*-[0-9]*.pdf")
-    owned.require_free(out, [file.name for pattern in patterns for file in out.glob(pattern)])
+    in_the_way: list[str] = []
+    for pattern in patterns:
+        in_the_way += [file.name for file in out.glob(pattern)]
+    owned.require_free(out, in_the_way)
     return out
-
-
-def families_needed(
-    run: Run | None, given: Any, contrast: str | None, estimate: str, effect: float | None, level: float
-) -> Iterator[str]:
-    from patchstudy.analysis.stats import power
-
-    try:
-        words = given.replace(",", " ").split() if isinstance(given, str) else given
-        values = [] if given is None else [*map(float, words)]
-    except (TypeError, ValueError):
-        raise Refusal('--values must be numbers with decimal points, as in "0.2, 0.4, 0.1".') from None
-    if bool(run) == bool(values):
-        raise Refusal("Give one pilot: a run with patching results, or --values. For the gate alone, give --accuracy.")
-    pilots = {"pilot": np.array(values)}
-    if run:
-        found = run.patching["family_effect"]
-        for dim, label in (("contrast", contrast), ("estimate", estimate)):
-            if label and label not in found[dim]:
-                raise Refusal(f"There is no {dim} {label}. Choose from: {', '.join(found[dim].values)}.")
-        names = [contrast] if contrast else found["contrast"].values
-        pilots = {f"{name} ({estimate})": found.sel(contrast=name, estimate=estimate).values for name in names}
-    elif len(values) < 2:
-        raise Refusal("--values needs at least two family values.")
-    studentised = not run or run.registration.kind == "pairs"
-    interval = "the 95% interval of minimal pairs" if studentised else "a 95% t interval"
-    yield f"Confirmation families for {level:.0%} power with {interval} (the table holds twice as many):"
-    for name, pilot in pilots.items():
-        if run and len(pilot := pilot[~np.isnan(pilot)]) < 2:
-            yield f"  {name}: fewer than two of the pilot's families have this contrast"
-            continue
-        size, spread = pilot.mean() if effect is None else effect, pilot.std(ddof=1)
-        try:
-            needed = power.families_needed(spread, size, level, studentised)
-            yield f"  {name}: {needed} for {size:.3g} nats, at the pilot's SD of {spread:.3g}"
-        except ResultError as error:
-            if len(pilots) == 1:
-                raise
-            yield f"  {name}: {error}"
-    yield "A small pilot's SD is uncertain" + (", and its own mean flatters: set --effect." if effect is None else ".")
-
-
-def gate_chance(run: Run | None, accuracy: float, families: int | None) -> str:
-    from patchstudy.analysis.stats import power
-
-    opening = f"A model that gets each prompt right with probability {accuracy:g}, independently, passes a gate of"
-    size, strata, fraction = 6, 8, 0.75
-    if run and "pair" in (scores := run["development"]).dims:
-        size = len(set(scores["family"].values))
-        prompts = [max(1, round(count * (families or size) / size)) for count in scores["prompts"].values]
-        chance = power.chance_in_each(accuracy, prompts, scores.attrs["gate_fraction"])
-        return f"{opening} {families or size} development families like this run's with probability {chance:.3g}."
-    if run:
-        sign = scores["answer_sign"]
-        size, strata, fraction = scores.sizes["family"], sign.size, sign.attrs["gate_fraction"]
-    chance = power.gate_chance(accuracy, families or size, strata, fraction)
-    return f"{opening} {families or size} development families and {strata} strata with probability {chance:.3g}."

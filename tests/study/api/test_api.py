@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import inspect
 import re
 import subprocess
 import sys
@@ -15,11 +14,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
-import typer
 import xarray as xr
 
 from patchstudy import analysis, study
-from patchstudy.study.cli import app
 from patchstudy.traces.backends.local import Local
 from support import PAIRS, REHEARSAL, ROOT, edit, fail_on_call, load, outcomes, refused, small_study, write
 
@@ -30,13 +27,7 @@ def no_model_stays_loaded():
     gc.collect()
 
 
-def test_each_command_has_a_function_with_its_flags():
-    renamed = {"map": "map_sites", "address": "run_address", "surprisal": "run_surprisal"}
-    shared = {"engine", "remote", "device", "device_map", "max_memory", "batch_size", "allow_reduced_precision"}
-    for name, command in typer.main.get_command(app).commands.items():
-        function = getattr(study, renamed.get(name, name.replace("-", "_")))
-        flags = {parameter.name for parameter in command.params} - shared - {"disclose"}
-        assert flags == set(inspect.signature(function).parameters) - {"options"}
+def test_the_manual_lists_every_public_name():
     page = (ROOT / "docs" / "python.md").read_text()
     assert [name for name in (*study.__all__, *analysis.__all__) if not re.search(rf"[`.]{name}\b", page)] == []
 
@@ -64,13 +55,13 @@ def test_a_loaded_model_serves_every_stage_and_gives_the_commands_numbers(confir
     assert len(loads) == 2
 
 
-def own_model(**options):
+def transformers_model(**options):
     module = transformers.AutoModelForCausalLM.from_pretrained(REHEARSAL, attn_implementation="sdpa", **options)
     return module.train(), transformers.AutoTokenizer.from_pretrained(REHEARSAL)
 
 
-def test_a_users_own_model_is_shared_and_left_as_it_was(confirmed):
-    module, tokenizer = own_model()
+def test_a_users_model_is_shared_and_left_as_it_was(confirmed):
+    module, tokenizer = transformers_model()
     before = {name: set(vars(child)) for name, child in module.named_modules()}
     loaded = study.load_model(module, tokenizer)
     run = study.confirm(study.dev_gate("run", model=loaded))
@@ -92,11 +83,11 @@ def test_a_users_own_model_is_shared_and_left_as_it_was(confirmed):
     assert study.explore(run, model=(twin, tokenizer)).current == "exploration"
 
 
-def test_a_users_own_model_is_refused_with_hooks_or_below_float32():
+def test_a_users_model_is_refused_with_hooks_or_below_float32():
     with pytest.raises(study.Refusal, match=r"runs in bfloat16.*dtype=torch\.float32"):
-        study.dev_gate("run", model=own_model(dtype=torch.bfloat16))
-    module, tokenizer = own_model()
-    module(torch.tensor([[2, 5]]), output_hidden_states=True)  # which leaves transformers' own hooks behind
+        study.dev_gate("run", model=transformers_model(dtype=torch.bfloat16))
+    module, tokenizer = transformers_model()
+    module(torch.tensor([[2, 5]]), output_hidden_states=True)  # which leaves transformers' hooks behind
     study.load_model(module, tokenizer)
     module.model.layers[1].register_forward_hook(lambda *_: None)
     with pytest.raises(study.Refusal, match=r"a hook at model\.layers\.1"):
@@ -126,7 +117,7 @@ def test_stages_and_the_time_limit_work_off_the_main_thread(confirmed):
         (lambda: study.run_surprisal(model="rehearsal", items="i.csv", patch=-1), "patch = -1"),
         (lambda: study.run_surprisal(model="rehearsal"), "No items are named"),
         (lambda: study.confirm("absent"), "no run folder"),
-        (lambda: study.load_model(own_model()[0]), "needs its tokenizer"),
+        (lambda: study.load_model(transformers_model()[0]), "needs its tokenizer"),
         (lambda: study.init(write("file", "") / "study"), "Check the path"),
     ],
 )
@@ -141,7 +132,7 @@ def test_help_imports_no_heavy_library():
 import sys
 from patchstudy.study.cli import app
 app(["dev-gate", "--help"], standalone_mode=False)
-assert not {"torch", "transformers", "nnsight", "xarray"} & set(sys.modules)
+assert not {"torch", "transformers", "nnsight", "xarray", "pandas", "numpy"} & set(sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
     assert done.returncode == 0 and "--batch-size" in done.stdout, done.stderr
@@ -184,9 +175,9 @@ def test_combine_keeps_each_runs_stamp_and_invents_no_cell(confirmed, failed):
     assert both["evidence"].values.tolist() == ["confirmatory", "exploratory"] and "evidence" not in both.attrs
     assert both["layer"].values.tolist() == [3, 5]
     for name, run in zip(both["run"].values, runs, strict=True):
-        own = both["patched_logp"].sel(run=name).dropna("family")
-        np.testing.assert_array_equal(own, run.patching["patched_logp"])
-        assert own["model"] == run.patching.attrs["model"]
+        scores = both["patched_logp"].sel(run=name).dropna("family")
+        np.testing.assert_array_equal(scores, run.patching["patched_logp"])
+        assert scores["model"] == run.patching.attrs["model"]
     table = analysis.tidy(both, "effect_mean")
     assert table.groupby("run")["evidence"].unique().tolist() == [["confirmatory"], ["exploratory"]]
     gates = analysis.combine(runs, "development")

@@ -14,7 +14,7 @@ from patchstudy import analysis, study
 from patchstudy.analysis import figures
 from patchstudy.analysis.stats import hypotheses
 from patchstudy.study import cli
-from patchstudy.study.api import commands as api
+from patchstudy.study.api import lookup
 from patchstudy.study.record.folder import source
 from support import (
     PAIRS,
@@ -50,7 +50,7 @@ def test_two_chains_in_one_folder_each_confirm_their_own_study(two_studies, mode
         assert not chain("dev-gate", "--study", "theirs", "--model", model("gpt2"), "--then", "confirm")
         ok("dev-gate", "--model", "rehearsal", "--run", "runs/unspent")
 
-    fail_on_call(monkeypatch, api, "map_sites", [1], theirs)
+    fail_on_call(monkeypatch, lookup, "reopen", [1], theirs)
     steps = [
         "map",
         "--region",
@@ -176,7 +176,7 @@ def test_a_confirmation_whose_analysis_fails_finishes_without_its_model(two_stud
 
 _PARTS = 9  # of our names, since a table has at most 50 columns
 SEEDS = range(1, int(os.environ.get("SEQUENCES", 2)))
-# Those that a table gives a meaning to, and that so cannot be a column of the user's own.
+# Those that a table gives a meaning to, and that so cannot be a column of the user's.
 _MEANINGFUL = {"family", "construction", "split", "base", "source", "base_answer", "source_answer"}
 
 

@@ -1,0 +1,89 @@
+"""The commands that patch a run after its gate. Each imports its work when called, to keep `--help` quick."""
+
+from typing import TYPE_CHECKING, Any
+
+from . import option
+
+if TYPE_CHECKING:
+    from patchstudy.analysis import Run
+
+
+def confirm(
+    run: option.GatedRun = None,
+    *,
+    site: option.Sites = None,
+    subspace: option.Subspace = None,
+    rank: option.Rank = None,
+    fit_on: option.FitOn = None,
+    seed: option.Seed = None,
+    fit_only: option.FitOnly = False,
+    model: option.Ladder = None,
+    study: option.StudyFile = None,
+    families: option.Families = None,
+    demonstrations: option.Demonstrations = None,
+    pairs: option.Pairs = None,
+    **options: Any,
+) -> "Run":
+    """Patch the confirmation families, after a passed gate.
+
+    The model, study and materials come from the gate's record. Any given here must be the same.
+
+    Returns the run.
+    """
+    from ..record.stages import gated
+    from . import arguments, lookup
+
+    files = arguments.gated_files(families, demonstrations, pairs)
+    opened = lookup.reopen(arguments.request(run, model, study, options, files))
+    within = arguments.subspace(subspace, rank, fit_on, seed)
+    return gated.confirm(opened, arguments.several(site), within, fit_only)
+
+
+def explore(
+    run: option.GatedRun = None,
+    *,
+    site: option.Sites = None,
+    subspace: option.Subspace = None,
+    rank: option.Rank = None,
+    fit_on: option.FitOn = None,
+    seed: option.Seed = None,
+    model: option.Ladder = None,
+    study: option.StudyFile = None,
+    **options: Any,
+) -> "Run":
+    """Patch the development families, whatever the gate said. Exploratory.
+
+    Returns the run.
+    """
+    from ..record.stages import gated
+    from . import arguments, lookup
+
+    opened = lookup.reopen(arguments.request(run, model, study, options))
+    within = arguments.subspace(subspace, rank, fit_on, seed)
+    return gated.explore(opened, arguments.several(site), within)
+
+
+def map_sites(
+    run: option.GatedRun = None,
+    *,
+    region: option.Regions = None,
+    component: option.Component = "residual",
+    controls: option.Controls = False,
+    subspace: option.Subspace = None,
+    rank: option.Rank = None,
+    fit_on: option.FitOn = None,
+    seed: option.Seed = None,
+    model: option.Ladder = None,
+    study: option.StudyFile = None,
+    **options: Any,
+) -> "Run":
+    """Patch the development families at every block and region. Exploratory.
+
+    Returns the run. The map is `run[run.current]`.
+    """
+    from ..record.stages import gated
+    from . import arguments, lookup
+
+    opened = lookup.reopen(arguments.request(run, model, study, options))
+    within = arguments.subspace(subspace, rank, fit_on, seed)
+    return gated.map_sites(opened, within, regions=arguments.several(region), controls=controls, component=component)

@@ -1,0 +1,151 @@
+"""The options of the commands and their functions, each declared once.
+
+A function takes one by naming it, as in `rank: option.Rank = None`, and its command then has `--rank`. An option that
+takes a Sequence is a repeatable flag. Those that every stage has, as `**options`, are in `measure/options.py`.
+"""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Union
+
+from ..measure.options import Option
+
+if TYPE_CHECKING:
+    from patchstudy.analysis import Run
+
+Place = str | os.PathLike[str]
+RunOrPlace = Union["Run", Place]
+
+# Defaults. The last three repeat constants of `analysis`, which is too slow to import for `--help`.
+COMPARISON = Path("comparison")
+LATEST = Path("runs/latest")
+ONE_COLUMN = 3.25
+TWO_COLUMNS = 6.75
+
+# Which run
+
+NewRun = Annotated[RunOrPlace | None, Option("The run folder. By default, one under runs/.")]
+GatedRun = Annotated[RunOrPlace | None, Option("The gate's run folder. By default, the latest gate's.")]
+RunToCheck = Annotated[RunOrPlace | None, Option("Check this run's frozen study.")]
+AnyRun = Annotated[RunOrPlace, Option("A run folder.", positional=True)]
+
+# The models, the study and its materials
+
+Ladder = Annotated[
+    Any,
+    Option(
+        "A hub id[@revision], a folder or `rehearsal`. Repeat for a ladder.",
+        command_line_type=list[str],
+        makes_another_run=True,
+    ),
+]
+Models = Annotated[Any, Option("A hub id[@revision] or a folder.", command_line_type=list[str], makes_another_run=True)]
+StudyFile = Annotated[
+    Place | None, Option("A study file, its folder, `agreement` or `ioi`.", only_once=True, makes_another_run=True)
+]
+Families = Annotated[Place | None, Option("A CSV file of families.", only_once=True, makes_another_run=True)]
+Demonstrations = Annotated[
+    Place | None, Option("The text placed before each item.", only_once=True, makes_another_run=True)
+]
+Pairs = Annotated[
+    Place | None,
+    Option("A table of minimal pairs, or a folder of CausalGym's files.", only_once=True, makes_another_run=True),
+]
+Construction = Annotated[
+    str | Sequence[str] | None, Option("Keep only the pairs of this construction. Repeatable.", makes_another_run=True)
+]
+Chat = Annotated[bool | None, Option("Put each prompt inside the tokenizer's chat template.", opposite="--no-chat")]
+Text = Annotated[
+    Literal["exact", "words"] | None,
+    Option("Read the text byte for byte, or as words. By default, as it is plainly meant.", makes_another_run=True),
+]
+
+# What to patch
+
+Sites = Annotated[
+    str | Sequence[str] | None,
+    Option("For minimal pairs: REGION@BLOCK[.attention|.mlp|.HEAD]. Repeat to patch several together."),
+]
+Regions = Annotated[str | Sequence[str] | None, Option("Repeatable. By default all; in V4, all after the gap.")]
+Component = Annotated[Literal["residual", "attention", "mlp", "head"], Option("What to patch in each block.")]
+Controls = Annotated[bool, Option("Add the control patches.")]
+
+# Subspaces
+
+Subspace = Annotated[
+    Literal["mean", "das", "none"] | None, Option("Patch only a subspace, fitted by the mean difference or by DAS.")
+]
+Rank = Annotated[int | None, Option("Of a DAS subspace. By default 1.")]
+FitOn = Annotated[str | None, Option("Fit the subspace on this construction alone, and score all.")]
+Seed = Annotated[int | None, Option("Of DAS's first subspace and its order of pairs. By default 0.")]
+FitOnly = Annotated[bool, Option("Stop once the subspace is saved and hashed.")]
+
+# panel and compare
+
+PanelRun = Annotated[Place | None, Option("The runs become RUN-1, RUN-2 and so on. By default, under runs/.")]
+AlsoMap = Annotated[bool, Option("Also map each model's blocks.")]
+RegisterOnly = Annotated[bool, Option("Stop before any inference.")]
+RunsToCompare = Annotated[Sequence[RunOrPlace], Option("Run folders of one study.", positional=True)]
+ComparisonFolder = Annotated[Place, Option("The folder for the comparison.")]
+
+# address
+
+Facts = Annotated[
+    Place | None, Option("A CSV file of entities and their answers.", only_once=True, makes_another_run=True)
+]
+Wordings = Annotated[
+    Place | None, Option("A text file with one wording on each line.", only_once=True, makes_another_run=True)
+]
+Continent = Annotated[bool | None, Option("Add a third relation.")]
+EntitySplice = Annotated[bool | None, Option("Also splice the entity's tokens.")]
+
+# surprisal
+
+Items = Annotated[Place | None, Option("Plain text, a table, JSON lines or a SyntaxGym suite.", only_once=True)]
+LeadingSpace = Annotated[bool | None, Option("Put a space before each sentence.")]
+Bos = Annotated[
+    bool | None, Option("Put the tokenizer's BOS before each sentence, as by default.", opposite="--no-bos")
+]
+Ambiguous = Annotated[str | None, Option("A suite's ambiguous condition.")]
+Unambiguous = Annotated[str | None, Option("A suite's unambiguous condition.")]
+CriticalRegion = Annotated[int | str | None, Option("A suite's disambiguating region, by number or name.")]
+BlocksToPatch = Annotated[int | Sequence[int] | None, Option("Patch this block's output. Repeatable.", min=0)]
+PatchEveryBlock = Annotated[bool, Option("Patch every block.")]
+WordsBefore = Annotated[
+    int | Sequence[int] | None, Option("The site, in words before the disambiguator: 1, or 1 and 2 for a map.", min=1)
+]
+Lines = Annotated[bool | None, Option("The file is plain text, with a sentence to a line.")]
+SentenceColumn = Annotated[str | Sequence[str] | None, Option("A column of sentences. Repeatable.")]
+WordColumn = Annotated[str | None, Option("The column of words, in a table with one to a row.")]
+GroupColumn = Annotated[str | Sequence[str] | None, Option("A column that tells each word's text. Repeatable.")]
+RegionColumn = Annotated[str | Sequence[str] | None, Option("A column that holds a region. Repeat, in order.")]
+Window = Annotated[int | None, Option("Tokens in a forward: the context, or at most 2048.", min=2)]
+Stride = Annotated[int | None, Option("Tokens between windows' starts: half of one.", min=1)]
+
+# init and amend
+
+NewFolder = Annotated[Place, Option("A new folder.", positional=True)]
+BuiltInStudy = Annotated[Literal["v4", "address", "pairs", "agreement", "ioi"], Option("The built-in study to copy.")]
+AmendedFolder = Annotated[Place, Option("A new folder for the amended study.", positional=True)]
+Reason = Annotated[str, Option("Why the study changes. It is shown with the results.")]
+
+# report and export
+
+ReportPlace = Annotated[Place | None, Option("A folder or an .html file. By default, the run folder.")]
+ExportFolder = Annotated[Place | None, Option("By default, export/ in the run folder.")]
+FigureFormat = Annotated[Literal["pdf", "svg"], Option("The figures' format.")]
+ColumnWidth = Annotated[float, Option("Of one-column figures, in inches.", min=2.8, max=20)]
+TextWidth = Annotated[float, Option("Of two-column figures, in inches.", min=2.8, max=20)]
+Bits = Annotated[bool, Option("Give the word table in bits.")]
+
+# power
+
+PilotRun = Annotated[RunOrPlace | None, Option("A pilot run.", positional=True)]
+PilotValues = Annotated[Any, Option('A pilot\'s family values instead, as "0.2, 0.4, 0.1".', command_line_type=str)]
+Effect = Annotated[float | None, Option("The effect to detect, in nats. By default, the pilot's.")]
+Contrast = Annotated[str | None, Option("By default, each of the pilot's.")]
+Estimate = Annotated[str, Option("The pilot's estimate to use.")]
+Power = Annotated[float, Option("The chance of an interval that excludes zero.")]
+Accuracy = Annotated[float | None, Option("Give the chance that such a model passes the gate.")]
+GateFamilies = Annotated[int | None, Option("Development families in that gate.", min=1)]

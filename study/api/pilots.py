@@ -1,0 +1,102 @@
+"""What `power` says: the families that a confirmation needs, and the chance of passing a gate."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from patchstudy.analysis import ResultError, Run
+from patchstudy.analysis.stats import power
+
+from ..errors import Refusal
+
+# V4's gate, which stands in when there is no pilot run.
+_V4_FAMILIES = 6
+_V4_STRATA = 8
+_V4_FRACTION = 0.75
+
+
+def families_needed(
+    run: Run | None, given: Any, contrast: str | None, estimate: str, effect: float | None, level: float
+) -> Iterator[str]:
+    """Say how many families detect the effect with power `level`, from a pilot run or the family values `given`."""
+    values = _numbers(given)
+    if bool(run) == bool(values):
+        raise Refusal("Give one pilot: a run with patching results, or --values. For the gate alone, give --accuracy.")
+    if run:
+        pilots = _family_effects(run, contrast, estimate)
+    elif len(values) < 2:
+        raise Refusal("--values needs at least two family values.")
+    else:
+        pilots = {"pilot": np.array(values)}
+
+    studentised = not run or run.registration.kind == "pairs"
+    interval = "the 95% interval of minimal pairs" if studentised else "a 95% t interval"
+    yield f"Confirmation families for {level:.0%} power with {interval} (the table holds twice as many):"
+    for name, pilot in pilots.items():
+        if len(pilot) < 2:
+            yield f"  {name}: fewer than two of the pilot's families have this contrast"
+            continue
+        size = pilot.mean() if effect is None else effect
+        spread = pilot.std(ddof=1)
+        try:
+            needed = power.families_needed(spread, size, level, studentised)
+            yield f"  {name}: {needed} for {size:.3g} nats, at the pilot's SD of {spread:.3g}"
+        except ResultError as error:
+            if len(pilots) == 1:
+                raise
+            yield f"  {name}: {error}"
+    if effect is None:
+        yield "A small pilot's SD is uncertain, and its own mean flatters: set --effect."
+    else:
+        yield "A small pilot's SD is uncertain."
+
+
+def _numbers(given: Any) -> list[float]:
+    """Read `--values`: a text such as "0.2, 0.4", or the numbers themselves."""
+    if given is None:
+        return []
+    words = given.replace(",", " ").split() if isinstance(given, str) else given
+    try:
+        return [float(word) for word in words]
+    except (TypeError, ValueError):
+        raise Refusal('--values must be numbers with decimal points, as in "0.2, 0.4, 0.1".') from None
+
+
+def _family_effects(run: Run, contrast: str | None, estimate: str) -> dict[str, np.ndarray]:
+    """Give the effects in the families that have this contrast, or each contrast, under a label to print."""
+    effects = run.patching["family_effect"]
+    for dim, label in (("contrast", contrast), ("estimate", estimate)):
+        if label and label not in effects[dim]:
+            raise Refusal(f"There is no {dim} {label}. Choose from: {', '.join(effects[dim].values)}.")
+    names = [contrast] if contrast else effects["contrast"].values
+    by_label = {}
+    for name in names:
+        values = effects.sel(contrast=name, estimate=estimate).values
+        by_label[f"{name} ({estimate})"] = values[~np.isnan(values)]
+    return by_label
+
+
+def gate_chance(run: Run | None, accuracy: float, families: int | None) -> str:
+    """Say how likely a model of this accuracy is to pass the run's gate, or V4's, resized to `families` if given."""
+    opening = f"A model that gets each prompt right with probability {accuracy:g}, independently, passes a gate of"
+    if run and "pair" in run["development"].dims:
+        scores = run["development"]
+        pilot_families = len(set(scores["family"].values))
+        families = families or pilot_families
+        prompts = [max(1, round(count * families / pilot_families)) for count in scores["prompts"].values]
+        chance = power.chance_in_each(accuracy, prompts, scores.attrs["gate_fraction"])
+        return f"{opening} {families} development families like this run's with probability {chance:.3g}."
+    if run:
+        scores = run["development"]
+        families = families or scores.sizes["family"]
+        strata = scores["answer_sign"].size
+        fraction = scores["answer_sign"].attrs["gate_fraction"]
+    else:
+        families = families or _V4_FAMILIES
+        strata = _V4_STRATA
+        fraction = _V4_FRACTION
+    chance = power.gate_chance(accuracy, families, strata, fraction)
+    return f"{opening} {families} development families and {strata} strata with probability {chance:.3g}."
