@@ -111,7 +111,7 @@ def run_trunk(model: Any, layout: dict[str, Any], forward: Forward, how: Branchi
     return memory
 
 
-def run_lesson(
+def run_training_batch(
     model: Any, layout: dict[str, Any], plan: list[tuple[Forward, Any]], trunk: Memory | None, bases: dict
 ) -> tuple[list[Result], dict[int, torch.Tensor]]:
     """Run one training batch, forward and backward. Without a trunk the plan is a literal one.

@@ -1,6 +1,5 @@
 """The recipe in docs/architecture.md, run as written."""
 
-import re
 import runpy
 from pathlib import Path
 
@@ -12,16 +11,15 @@ from patchstudy.study.kinds import KINDS
 from patchstudy.study.measure.options import Options
 from patchstudy.study.record.stages import driver, start
 from patchstudy.traces.engine import Engine
-from support import REHEARSAL, ROOT, edit, fail_on_call, ok, outcomes, reference, refused, throw, write
+from support import REHEARSAL, edit, fail_on_call, ok, outcomes, recipe, reference, refused, throw, write
 
 
 @pytest.fixture
 def run_words():
-    [recipe] = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "architecture.md").read_text(), re.S)
     Path("words").mkdir()
     write("words/study.toml", 'name = "Words"\ntime_limit_minutes = 5')
     write("words/words.txt", "queen knight zoologist")
-    kind = runpy.run_path(str(write("words/kind.py", recipe)))["WORDS"]
+    kind = runpy.run_path(str(write("words/kind.py", recipe("Add a kind of study"))))["WORDS"]
     request = {"run": Path("run"), "models": ["rehearsal"], "options": Options(batch_size=1)}
     yield lambda **more: driver.first_stage(start.begin(kind, start.Request(**request, **more)))
     del KINDS["words"], RESULTS["words"]

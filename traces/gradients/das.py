@@ -169,7 +169,9 @@ class Training:
         plan = trunk.plan(queries) if trunk else literal.plan(Job(tuple(queries)), self.engine.checkpoint.widths)
         numbers = [_basis_number(edit) for query in queries for edit in query.edits]
         used = {number: bases[number] for number in numbers}
-        results, gradients = self.engine.call(self.method, kernel.run_lesson, self.layout, plan.message(), memory, used)
+        results, gradients = self.engine.call(
+            self.method, kernel.run_training_batch, self.layout, plan.message(), memory, used
+        )
         return plan.scores(results), gradients
 
     def _schedule(self) -> float:

@@ -105,7 +105,7 @@ def test_an_interrupted_fit_resumes_to_the_same_subspace(gate, monkeypatch):
     shutil.copytree(gate(settings=BRIEF), "unbroken")
     flags = "--site", "subject@1", "--site", "end@4.1", "--fit-on", "long"
     ok("explore", "--run", "unbroken", *flags)
-    calls = fail_on_call(monkeypatch, kernel, "run_lesson", [14, 27], throw(KeyboardInterrupt()))
+    calls = fail_on_call(monkeypatch, kernel, "run_training_batch", [14, 27], throw(KeyboardInterrupt()))
     for _ in range(2):
         refused("explore", "--run", "run", *flags)
     ok("explore", "--run", "run", *flags)

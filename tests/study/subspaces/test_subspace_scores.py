@@ -185,12 +185,12 @@ def test_the_gradient_at_each_component_of_each_architecture_is_that_of_plain_ho
 
 
 def test_the_cross_check_stops_training_whose_passes_are_wrong(model, monkeypatch):
-    lesson = kernel.run_lesson
+    lesson = kernel.run_training_batch
 
     def unpatched(*arguments):
         return lesson(*arguments[:-1], {number: 0.5 * basis for number, basis in arguments[-1].items()})
 
-    monkeypatch.setattr(kernel, "run_lesson", unpatched)
+    monkeypatch.setattr(kernel, "run_training_batch", unpatched)
     with pytest.raises(study.Refusal, match="engines differ"):
         study.patch(model(), ROWS, "subject@1", subspace="das", rank=8)
 
