@@ -55,7 +55,10 @@ Pairs = Annotated[
 Construction = Annotated[
     str | Sequence[str] | None, Option("Keep only the pairs of this construction. Repeatable.", makes_another_run=True)
 ]
-Chat = Annotated[bool | None, Option("Put each prompt inside the tokenizer's chat template.", opposite="--no-chat")]
+Chat = Annotated[
+    bool | None,
+    Option("Put each prompt inside the tokenizer's chat template.", opposite="--no-chat", makes_another_run=True),
+]
 Text = Annotated[
     Literal["exact", "words"] | None,
     Option("Read the text byte for byte, or as words. By default, as it is plainly meant.", makes_another_run=True),

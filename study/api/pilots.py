@@ -34,7 +34,7 @@ def families_needed(
 
     studentised = not run or run.registration.kind == "pairs"
     interval = "the 95% interval of minimal pairs" if studentised else "a 95% t interval"
-    yield f"Confirmation families for {level:.0%} power with {interval} (the table holds twice as many):"
+    yield f"Confirmation families for {level:.0%} power with {interval} (your table needs twice as many):"
     for name, pilot in pilots.items():
         if len(pilot) < 2:
             yield f"  {name}: fewer than two of the pilot's families have this contrast"
@@ -49,7 +49,7 @@ def families_needed(
                 raise
             yield f"  {name}: {error}"
     if effect is None:
-        yield "A small pilot's SD is uncertain, and its own mean flatters: set --effect."
+        yield "A small pilot's SD is uncertain, and its mean tends to overstate the effect: set --effect."
     else:
         yield "A small pilot's SD is uncertain."
 

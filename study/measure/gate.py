@@ -19,7 +19,7 @@ def baselines(groups: Sequence[Cells[Query]], scorer: Scorer, stem: int = 0) -> 
 
     Gives the scores, and which of them were near ties.
     """
-    scores = scorer.score(groups, "Development families", stem)
+    scores = scorer.score(groups, "Scoring the gate", stem)
     if scorer.method != "tree":
         return scores, scores.map(lambda _: False)
     checks = scorer.checks
