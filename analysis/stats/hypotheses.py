@@ -15,7 +15,7 @@ from .intervals import STUDENTISED, WIDER_END, studentised_interval, t_interval
 
 ALPHA = 0.05  # the chance of any wrong verdict in a study
 SUPPORTED, CONTRADICTED, EQUIVALENT, INCONCLUSIVE = "supported", "contradicted", "equivalent to zero", "inconclusive"
-# Each key of a hypothesis in a study file, with its variable in a result.
+# Each key of a hypothesis in a study file, with the name, long name and units of its variable in a result.
 _STATED = {
     "statement": ("hypothesis_statement", "the hypothesis in words", "1"),
     "contrast": ("hypothesis_contrast", "the contrast that it is about", "1"),
@@ -23,6 +23,7 @@ _STATED = {
     "direction": ("predicted_direction", "the predicted sign", "1"),
     "smallest_effect": ("smallest_effect", "the smallest effect of interest, or NaN", "nats"),
 }
+# The variables that `verdicts` gives, each with its long name and its units.
 _FOUND = {
     "hypothesis_families": ("families that have the contrast", "1"),
     "hypothesis_mean": ("contrast, mean over families", "nats"),
@@ -33,24 +34,31 @@ _FOUND = {
 
 
 def level(count: int) -> float:
-    """Bonferroni's, for each of so many intervals."""
+    """The confidence level of each of `count` intervals, after Bonferroni's correction."""
     return 1 - ALPHA / count
 
 
 def interval(values: np.ndarray, count: int, attrs: Mapping[Any, Any]) -> tuple[np.ndarray, np.ndarray]:
-    """Of the mean along the last axis, as one of `count` intervals, in a result with these attributes."""
+    """The corrected interval of the mean along the last axis, for one of `count` hypotheses.
+
+    `attrs` are the result's, and say which kind of interval it uses.
+    """
     if not is_studentised(attrs):
         return t_interval(values, level(count))
     return studentised_interval(values, level(count), int(attrs["bootstrap_seed"]), int(attrs["bootstrap_replicates"]))
 
 
 def is_studentised(attrs: Mapping[Any, Any]) -> bool:
-    """As for minimal pairs. V4's verdicts, and those of format 2, use a t interval."""
+    """Whether a result's intervals are studentised, as for minimal pairs. V4 and format 2 use t intervals."""
     return attrs.get("interval") == STUDENTISED
 
 
 def verdict(low: float, high: float, direction: str, smallest: float, rounding: float = 0) -> str:
-    """An effect too small to be of interest, or within `rounding` of zero, supports nothing."""
+    """Judge a hypothesis by its interval, its predicted `direction` and its `smallest` effect of interest.
+
+    An effect too small to be of interest, or within `rounding` of zero, supports nothing. `smallest` is NaN if none
+    was stated, and an interval of NaN is inconclusive.
+    """
     if -smallest < low and high < smallest:
         return EQUIVALENT
     if low > rounding or high < -rounding:
@@ -62,29 +70,44 @@ def stated(hypotheses: Mapping[str, Mapping[str, Any]]) -> xr.Dataset:
     """A study file's hypotheses as variables along `hypothesis`."""
     found = xr.Dataset()
     for key, (name, long_name, units) in _STATED.items():
-        values = np.array([own[key] for own in hypotheses.values()], float if units == "nats" else object)
+        dtype = float if units == "nats" else object
+        values = np.array([hypothesis[key] for hypothesis in hypotheses.values()], dtype)
         found[name] = labelled(xr.DataArray(values, {"hypothesis": [*hypotheses]}), long_name, units)
     return found
 
 
 def verdicts(dataset: xr.Dataset) -> xr.Dataset:
-    """From a confirmation's `family_effect`, and the hypotheses that are stated in it."""
-    rows = []
-    for own in frame(dataset[[name for name, *_ in _STATED.values()]], "hypothesis").itertuples():
-        values = dataset["family_effect"].sel(contrast=own.hypothesis_contrast, estimate=own.hypothesis_estimate).values
-        values = values[~np.isnan(values)]  # of families that lack one of the contrast's constructions
-        low = high = np.nan
-        if len(values) > 1:
-            low, high = map(float, interval(values, dataset.sizes["hypothesis"], dataset.attrs))
-        rule = own.predicted_direction, own.smallest_effect, dataset.attrs["tolerance_identity"]
-        mean = values.mean() if len(values) else np.nan
-        rows.append((len(values), mean, low, high, verdict(low, high, *rule)))
+    """Compute the mean, interval and verdict of each hypothesis that a confirmation states, from `family_effect`."""
+    statements = frame(dataset[[name for name, _, _ in _STATED.values()]], "hypothesis")
+    rows = [_tested(dataset, hypothesis) for hypothesis in statements.itertuples()]
     coords = {"hypothesis": dataset["hypothesis"].values}
-    columns = zip(_FOUND.items(), zip(*rows, strict=True), strict=True)
-    return xr.Dataset({name: labelled(xr.DataArray([*own], coords), *about) for (name, about), own in columns})
+    variables = {}
+    for name, (long_name, units) in _FOUND.items():
+        variables[name] = labelled(xr.DataArray([row[name] for row in rows], coords), long_name, units)
+    return xr.Dataset(variables)
+
+
+def _tested(dataset: xr.Dataset, hypothesis: Any) -> dict[str, Any]:
+    """Test one hypothesis, given as a row of the variables in `_STATED`. Returns a value for each in `_FOUND`."""
+    effects = dataset["family_effect"].sel(
+        contrast=hypothesis.hypothesis_contrast, estimate=hypothesis.hypothesis_estimate
+    )
+    values = effects.values[~np.isnan(effects.values)]  # a family that lacks one of its constructions has NaN
+    low = high = np.nan
+    if len(values) > 1:
+        low, high = map(float, interval(values, dataset.sizes["hypothesis"], dataset.attrs))
+    rounding = dataset.attrs["tolerance_identity"]
+    return {
+        "hypothesis_families": len(values),
+        "hypothesis_mean": values.mean() if len(values) else np.nan,
+        "hypothesis_low": low,
+        "hypothesis_high": high,
+        "verdict": verdict(low, high, hypothesis.predicted_direction, hypothesis.smallest_effect, rounding),
+    }
 
 
 def with_verdicts(dataset: xr.Dataset, hypotheses: Mapping[str, Mapping[str, Any]]) -> xr.Dataset:
+    """Add a study file's hypotheses, if it has any, and their verdicts to a confirmation."""
     if not hypotheses:
         return dataset
     dataset = dataset.assign(stated(hypotheses))
@@ -92,16 +115,16 @@ def with_verdicts(dataset: xr.Dataset, hypotheses: Mapping[str, Mapping[str, Any
 
 
 def problems(dataset: xr.Dataset, hypotheses: Mapping[str, Mapping[str, Any]]) -> list[str]:
-    """Where a confirmation departs from the frozen hypotheses, or its verdicts from its scores."""
+    """Name where a confirmation departs from the frozen hypotheses or, if nowhere, its verdicts from its scores."""
     if not hypotheses:
-        return ["it has hypotheses that were not frozen"] * ("hypothesis" in dataset.dims)
-    return disagreements(dataset, stated(hypotheses), "the frozen study") or disagreements(
-        dataset, verdicts(dataset), "the value recomputed from the raw scores"
-    )
+        return ["it has hypotheses that were not frozen"] if "hypothesis" in dataset.dims else []
+    if changed := disagreements(dataset, stated(hypotheses), "the frozen study"):
+        return changed
+    return disagreements(dataset, verdicts(dataset), "the value recomputed from the raw scores")
 
 
 def rule(count: int, studentised: bool) -> str:
-    """In words, for a preregistration and for a paper's methods."""
+    """State how `count` hypotheses are judged, for a preregistration and for a paper's methods."""
     corrected = f", which is Bonferroni's correction for {count} hypotheses" if count > 1 else ""
     ends = f" Each of its ends is {WIDER_END}." if studentised else ""
     return (
@@ -114,10 +137,12 @@ def rule(count: int, studentised: bool) -> str:
 
 
 def percent(count: int) -> str:
+    """The level of each of `count` intervals as a percentage, such as "97.5%"."""
     return f"{100 * level(count):.4g}%"
 
 
 def table(dataset: xr.Dataset) -> Iterator[Part]:
+    """Tabulate the hypotheses with their verdicts and intervals, if there are any."""
     if "hypothesis" not in dataset.dims:
         return
     names = ["verdict", "hypothesis_contrast", "hypothesis_estimate", "predicted_direction", "smallest_effect"]
@@ -150,12 +175,14 @@ def caption(dataset: xr.Dataset) -> str:
 
 
 def sentences(dataset: xr.Dataset) -> list[str]:
-    """One, if there are hypotheses."""
+    """A sentence that gives the verdicts, or counts them if there are many. Empty without hypotheses."""
     if "hypothesis" not in dataset.dims:
         return []
     found = dataset["verdict"].to_series()
     if len(found) > 3:
-        return [f"Of {len(found)} hypotheses: {listed([f'{n} {word}' for word, n in found.value_counts().items()])}."]
+        counts = [f"{count} {word}" for word, count in found.value_counts().items()]
+        return [f"Of {len(found)} hypotheses: {listed(counts)}."]
     if len(found) == 1:
         return [f"The verdict on the hypothesis “{found.index[0]}” is: {found.iloc[0]}."]
-    return [f"The verdicts on the hypotheses are: {'; '.join(f'“{name}”, {word}' for name, word in found.items())}."]
+    named = "; ".join(f"“{name}”, {word}" for name, word in found.items())
+    return [f"The verdicts on the hypotheses are: {named}."]

@@ -8,7 +8,7 @@ import xarray as xr
 from ..cells import ResultError, complete, labelled
 
 MOST_EXACT = 16  # families up to which every pattern of signs is enumerated
-_MOST_DRAWS = 2_000_000
+_MOST_DRAWS = 2_000_000  # that are held in memory at once
 STUDENTISED = "the wider of t and the studentised bootstrap"  # a result's `interval`, if its intervals are so
 WIDER_END = "the wider of a t interval's and a studentised bootstrap's (the latter widened by √(n/(n − 1)))"
 
@@ -24,55 +24,73 @@ def bootstrap(values: xr.DataArray, *, dim: str = "family", seed: int = 0, repli
 
 
 def percentiles(replicates: np.ndarray) -> np.ndarray:
+    """The two ends of the 95% percentile interval of the replicates, which lie along the last axis."""
     return np.quantile(replicates, [0.025, 0.975], axis=-1)
 
 
 def resampled_means(values: np.ndarray, seed: int, replicates: int) -> np.ndarray:
-    """The mean of each resample of the last axis, which becomes the replicates'. Drawn in parts, to spare memory."""
-    size, rng = values.shape[-1], np.random.default_rng(seed)
-    step = max(1, _MOST_DRAWS // size)
-    counts = (resamples(size, rng, min(step, replicates - start)) for start in range(0, replicates, step))
-    return np.concatenate([values @ part.T / size for part in counts], axis=-1)
+    """Resample the last axis with replacement, and return each resample's mean: (..., units) to (..., replicates)."""
+    size = values.shape[-1]
+    rng = np.random.default_rng(seed)
+    step = max(1, _MOST_DRAWS // size)  # replicates at a time, to spare memory
+    means = []
+    for start in range(0, replicates, step):
+        counts = resamples(size, rng, min(step, replicates - start))
+        means.append(values @ counts.T / size)
+    return np.concatenate(means, axis=-1)
 
 
 def resamples(size: int, seed: int | np.random.Generator, replicates: int) -> np.ndarray:
-    """How often each of `size` units is drawn, in each replicate."""
+    """How often each of `size` units is drawn in each replicate, as (replicates, size)."""
     draws = np.random.default_rng(seed).integers(size, size=(replicates, size))
-    draws += size * np.arange(replicates)[:, None]
+    draws += size * np.arange(replicates)[:, None]  # separate bins for each replicate, so that one count serves all
     return np.bincount(draws.ravel(), minlength=draws.size).reshape(draws.shape).astype(float)
 
 
 def t_critical(level: float, size: int) -> float:
+    """The critical value of a two-sided t interval at this level, for the mean of `size` values."""
     from scipy import special
 
     return float(special.stdtrit(size - 1, (1 + level) / 2))
 
 
 def t_interval(values: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray]:
-    """Of the mean along the last axis."""
-    size, mean = values.shape[-1], values.mean(axis=-1)
-    half = t_critical(level, size) * values.std(axis=-1, ddof=1) / np.sqrt(size)
-    return mean - half, mean + half
+    """The lower and upper ends of the t interval of the mean along the last axis."""
+    size = values.shape[-1]
+    mean = values.mean(axis=-1)
+    half_width = t_critical(level, size) * values.std(axis=-1, ddof=1) / np.sqrt(size)
+    return mean - half_width, mean + half_width
 
 
 def studentised_interval(values: np.ndarray, level: float, seed: int, replicates: int) -> tuple[np.ndarray, np.ndarray]:
-    """Of the mean along the last axis. Each end is the t interval's or the studentised bootstrap's, whichever is wider.
+    """The lower and upper ends of an interval of the mean along the last axis.
 
-    The bootstrap follows the values' skew, which a t interval ignores. A small sample shows less skew than its source
-    has, so the bootstrap's ends are widened by √(n / (n − 1)), a factor that was chosen by simulation.
+    Each end is the t interval's or the studentised bootstrap's, whichever is wider. The bootstrap follows the values'
+    skew, which a t interval ignores. A small sample shows less skew than its source has, so the bootstrap's ends are
+    widened by √(n / (n − 1)), a factor that was chosen by simulation.
     """
-    size, rows = values.shape[-1], values.reshape(-1, values.shape[-1])
+    size = values.shape[-1]
+    rows = values.reshape(-1, size)
     step = max(1, _MOST_DRAWS // replicates)  # rows at a time, to spare memory
     tails = [(1 - level) / 2, (1 + level) / 2]
     parts = [_resampled_t(rows[start : start + step], seed, replicates, tails) for start in range(0, len(rows), step)]
-    lowest, highest = np.concatenate(parts, axis=-1).reshape(2, *values.shape[:-1]) * np.sqrt(size / (size - 1))
-    mean, error = values.mean(axis=-1), values.std(axis=-1, ddof=1) / np.sqrt(size)
+    quantiles = np.concatenate(parts, axis=-1).reshape(2, *values.shape[:-1])
+    lowest_t, highest_t = quantiles * np.sqrt(size / (size - 1))
+
+    mean = values.mean(axis=-1)
+    standard_error = values.std(axis=-1, ddof=1) / np.sqrt(size)
     critical = t_critical(level, size)
-    return mean - np.maximum(highest, critical) * error, mean - np.minimum(lowest, -critical) * error
+    # t is (sample mean − true mean) / standard error, so a high t gives the lower end.
+    low = mean - np.maximum(highest_t, critical) * standard_error
+    high = mean - np.minimum(lowest_t, -critical) * standard_error
+    return low, high
 
 
 def _resampled_t(rows: np.ndarray, seed: int, replicates: int, quantiles: list[float]) -> np.ndarray:
-    """Quantiles of each row's t statistic over its resamples. One that repeats a single value has none, and is 0."""
+    """Quantiles of each row's t statistic over its resamples, as (quantiles, rows).
+
+    A resample that repeats a single value has no t statistic, and counts as 0.
+    """
     deviations = rows - rows.mean(axis=-1, keepdims=True)
     means, squares = resampled_means(np.stack([deviations, deviations**2]), seed, replicates)
     variances = squares - means**2
@@ -102,26 +120,28 @@ def supplementary(values: xr.DataArray, *, dim: str = "family") -> xr.Dataset:
         axis=-1,
         random_state=0,
     )
-    others = (sample.sum(axis=-1, keepdims=True) - sample) / (size - 1)
+    means_without_one = (sample.sum(axis=-1, keepdims=True) - sample) / (size - 1)
     result = _like(
         values.mean(dim),
         t_low=t_low,
         t_high=t_high,
         sign_flip_p=flipped.pvalue,
-        leave_one_out_low=others.min(axis=-1),
-        leave_one_out_high=others.max(axis=-1),
+        leave_one_out_low=means_without_one.min(axis=-1),
+        leave_one_out_high=means_without_one.max(axis=-1),
     )
     result["sign_flip_p"].attrs["units"] = "1"
     return result
 
 
 def _sample(values: xr.DataArray, dim: str) -> xr.DataArray:
+    """The values as floats, with `dim` sorted by label and last. It must be complete, and have two or more."""
     if complete(values, **{dim: None}).sizes[dim] < 2:
         raise ResultError(f"An interval needs at least two values along {dim}.")
     return values.isel({dim: np.argsort(values[dim].values)}).transpose(..., dim).astype(float)
 
 
 def _like(template: xr.DataArray, **arrays: np.ndarray) -> xr.Dataset:
+    """A Dataset of these arrays, each with the template's dimensions, labels and units."""
     units = template.attrs.get("units", "1")
     return xr.Dataset(
         {name: labelled(template.copy(data=array), name.replace("_", " "), units) for name, array in arrays.items()}
