@@ -68,6 +68,7 @@ class Table:
 
     @property
     def numeric(self) -> list[bool]:
+        """Whether each column holds numbers."""
         return [pd.api.types.is_numeric_dtype(dtype) for dtype in self.frame.dtypes]
 
     @property
@@ -95,28 +96,39 @@ Part = Heading | Notice | Bullets | Verbatim | Methods | Table | Plot | str
 
 
 def show(value: Any, digits: int) -> str:
+    """Write one cell of a table. A float gets so many decimals, or an exponent if tiny, and a missing one is blank."""
     if not isinstance(value, float | np.floating):
         return "" if value is None else str(value)
     number = float(value)
     if np.isnan(number):
         return ""
-    return "0" if number == 0 else f"{number:.1e}" if abs(number) < 1e-4 else f"{number:z.{digits}f}"
+    if number == 0:
+        return "0"
+    if abs(number) < 1e-4:
+        return f"{number:.1e}"
+    return f"{number:z.{digits}f}"
 
 
 def frame(data: xr.Dataset | xr.DataArray, *dims: str) -> pd.DataFrame:
-    """One row for each combination of `dims`, in the data's own order."""
+    """Make a table with one row for each combination of `dims`, in the order that the data has."""
     dataset = data.to_dataset() if isinstance(data, xr.DataArray) else data
     return dataset.reset_coords(drop=True).to_dataframe(dims).reset_index()
 
 
 def stamp(dataset: xr.Dataset) -> list[Part]:
-    """What must stand beside a result wherever it is shown."""
+    """What must stand beside a result wherever it is shown: its heading, evidence, deviations and reruns."""
     attrs = dataset.attrs
-    site = f", block {attrs['layer']}" if "layer" in attrs else f", at {attrs['sites']}" if "sites" in attrs else ""
-    site += f", with {within}" if (within := stamps.subspace(attrs)) else ""
-    parts: list[Part] = [Heading(f"{attrs['title']}: {attrs['protocol']} on {attrs['model']}{site}")]
+    heading = f"{attrs['title']}: {attrs['protocol']} on {attrs['model']}"
+    if "layer" in attrs:
+        heading += f", block {attrs['layer']}"
+    elif "sites" in attrs:
+        heading += f", at {attrs['sites']}"
+    if subspace := stamps.subspace(attrs):
+        heading += f", with {subspace}"
+    parts: list[Part] = [Heading(heading)]
     if attrs["evidence"] == "exploratory":
-        parts.append(Notice(f"EXPLORATORY{' (a rehearsal)' * stamps.is_rehearsal(attrs)}: not a confirmatory result."))
+        rehearsal = " (a rehearsal)" if stamps.is_rehearsal(attrs) else ""
+        parts.append(Notice(f"EXPLORATORY{rehearsal}: not a confirmatory result."))
     else:
         parts.append(f"Evidence: {stamps.evidence(attrs)}.")
     if lines := [deviation.brief for deviation in deviations.of(attrs)]:
@@ -129,6 +141,10 @@ def stamp(dataset: xr.Dataset) -> list[Part]:
 
 
 def numerical_checks(dataset: xr.Dataset, **more: tuple[float, float]) -> Table:
+    """Tabulate the largest error and the tolerance of each check that a result records.
+
+    Each keyword adds a check, as its error and its tolerance.
+    """
     attrs = dataset.attrs
     names = {
         "identity": "identity patch (nats)",
@@ -138,8 +154,9 @@ def numerical_checks(dataset: xr.Dataset, **more: tuple[float, float]) -> Table:
     }
     checks = {}
     for check, key in CHECKS.items():
-        checks[names[check]] = attrs.get(key, np.nan), attrs.get(f"tolerance_{check}")
-        checks[f"{names[check]}, in float64"] = attrs.get(f"{key}_float64", np.nan), attrs.get(f"tolerance_{check}")
+        tolerance = attrs.get(f"tolerance_{check}")
+        checks[names[check]] = attrs.get(key, np.nan), tolerance
+        checks[f"{names[check]}, in float64"] = attrs.get(f"{key}_float64", np.nan), tolerance
     for key, name in {"probe_future": "later tokens' effect", "probe_inputs": "our positions and mask"}.items():
         checks[f"at loading: {name} (relative)"] = attrs.get(key, np.nan), attrs.get("tolerance_probe")
     checks |= {name.replace("_", " "): pair for name, pair in more.items()}
@@ -149,7 +166,7 @@ def numerical_checks(dataset: xr.Dataset, **more: tuple[float, float]) -> Table:
 
 
 def how(dataset: xr.Dataset) -> str:
-    """The opening of every methods paragraph."""
+    """The sentence that opens every methods paragraph: the study, the model, the software and the engine."""
     attrs = dataset.attrs
     return (
         f"We ran “{attrs['protocol']}” on {attrs['model']} (revision {attrs['revision']}) with "
@@ -160,22 +177,26 @@ def how(dataset: xr.Dataset) -> str:
 def shipped_materials(dataset: xr.Dataset, *names: str) -> list[str]:
     """A sentence about those of these materials that are patchstudy's own, if any is."""
     replaced = [each.about for each in deviations.of(dataset.attrs) if each.code is Code.OTHER_MATERIALS]
-    own = [name for name in names if (name,) not in replaced]
-    return [f"The shipped {' and '.join(own)} are model-written and have not been validated by people."] if own else []
+    shipped = [name for name in names if (name,) not in replaced]
+    if not shipped:
+        return []
+    return [f"The shipped {' and '.join(shipped)} are model-written and have not been validated by people."]
 
 
 def what_is_patched(patch_map: xr.Dataset) -> str:
+    """Say what each of a map's patches replaces, as in "one MLP's output"."""
     names = {"attention": "one attention's output", "mlp": "one MLP's output", "head": "one head's output"}
-    part = "a subspace of " * bool(stamps.subspace(patch_map.attrs))
-    return part + names.get(patch_map.attrs.get("patched", ""), "one block's output")
+    output = names.get(patch_map.attrs.get("patched", ""), "one block's output")
+    return f"a subspace of {output}" if stamps.subspace(patch_map.attrs) else output
 
 
 def map_size(patch_map: xr.Dataset) -> int:
-    """Its number of sites."""
+    """The number of sites in a map."""
     return math.prod(patch_map.sizes.get(dim, 1) for dim in ("region", "layer", "head"))
 
 
 def map_methods(patch_map: xr.Dataset, intervals: str) -> Methods:
+    """A map's methods paragraph. `intervals` is the sentence that says how its intervals were made."""
     sites = map_size(patch_map)
     return Methods(
         "Methods: the map",

@@ -13,44 +13,58 @@ SPACES = "· is a space, ↵ a line break and ⇥ a tab."
 
 
 def listed(items: Sequence[str], most: int = 4) -> str:
-    shown = [*items] if len(items) <= most else [*items[: most - 1], f"{len(items) - most + 1} more"]
-    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+    """Join items as in "a, b and c". If there are more than `most`, the list ends as in "and 5 more"."""
+    shown = list(items)
+    if len(shown) > most:
+        shown = [*shown[: most - 1], f"{len(shown) - most + 1} more"]
+    all_but_last = ", ".join(shown[:-1])
+    return " and ".join(filter(None, [all_but_last, *shown[-1:]]))
 
 
 def with_spaces_shown(text: str) -> str:
-    """As `SPACES` explains. Any other character that cannot be seen is spelt as Python spells it."""
+    """Make white space visible, as `SPACES` explains. Other unseen characters are spelt as Python does."""
     text = text.translate(str.maketrans(" \n\t", "·↵⇥"))
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def numbers(*values: float) -> list[str]:
-    """To two decimals, or to three or four if all are small."""
-    digits = 2 + sum(np.nanmax([*np.abs(values), 0]) < limit for limit in (0.1, 0.01))
+    """Write numbers alike, with a true minus sign: to two decimals, or to three or four if all are small."""
+    largest = np.nanmax([*np.abs(values), 0])
+    if largest < 0.01:
+        digits = 4
+    elif largest < 0.1:
+        digits = 3
+    else:
+        digits = 2
     return [f"{value:z.{digits}f}".replace("-", "−") for value in values]
 
 
 def amount(cell: xr.Dataset, name: str = "effect", first: bool = False) -> str:
-    """A mean and its interval. The `first` in a finding says what they are."""
+    """Write one cell's `name`_mean with its interval, as in "0.52 (0.31 to 0.70)".
+
+    The `first` amount in a finding also gives the units, and says what the interval is.
+    """
     mean, low, high = numbers(*(cell[f"{name}_{end}"].item() for end in ("mean", "low", "high")))
     if low == "nan":
-        return f"{mean}{' nats' * first} (no interval)"
+        return f"{mean} nats (no interval)" if first else f"{mean} (no interval)"
     return f"{mean} nats (95% interval {low} to {high})" if first else f"{mean} ({low} to {high})"
 
 
 def weights_in_words(dataset: xr.Dataset, contrast: str) -> str:
-    """As in “+1 a, −1 b”. Nothing for a contrast that is one construction, or all of them alike."""
+    """Write a contrast's weights, as in “+1 a, −1 b”. Empty if it is one construction, or all alike."""
     if "contrast_weight" not in dataset.variables:
         return ""
     weights = dataset["contrast_weight"].sel(contrast=contrast).to_series().dropna()
     terms = {"/".join(np.atleast_1d(name)): weight for name, weight in weights.items() if weight}
     if terms == {contrast: 1}:
         return ""
-    positive_first = sorted(terms.items(), key=lambda term: term[1] < 0)
-    return ", ".join(f"{weight:+.4g} {name}".replace("-", "−", weight < 0) for name, weight in positive_first)
+    positive = [f"+{weight:.4g} {name}" for name, weight in terms.items() if weight > 0]
+    negative = [f"−{-weight:.4g} {name}" for name, weight in terms.items() if weight < 0]
+    return ", ".join(positive + negative)
 
 
 def with_weights(dataset: xr.Dataset, contrast: str) -> str:
-    """Its name and, among minimal pairs, its weights. V4's are too many for a label, and have a table of their own."""
+    """A contrast's name and, among minimal pairs, its weights. V4's are too many, and have a separate table."""
     weights = weights_in_words(dataset, contrast) if "stratum" in dataset.dims else ""
     return f"{contrast} ({weights})" if weights else contrast
 
@@ -62,21 +76,27 @@ def peak(means: xr.DataArray) -> dict[Any, Any]:
 
 
 def too_narrow(families: int) -> list[str]:
+    """A warning, if there are so few families that bootstrap intervals are too narrow."""
     warning = f"With {families} families, bootstrap intervals are too narrow. The supplementary table has t intervals."
     return [warning] if 1 < families < 12 else []
 
 
 def site_name(patch_map: xr.Dataset, region: str, *place: int) -> str:
-    """As `--site` takes it, from a map's region, layer and any head."""
+    """Name a map's site as `--site` takes it, such as "end@4.mlp". `place` is its layer, and any head."""
     part = {"attention": ".attention", "mlp": ".mlp"}.get(patch_map.attrs.get("patched", ""), "")
     return f"{region}@{'.'.join(map(str, place))}{part}"
 
 
 def in_words(*sites: str) -> str:
+    """Describe sites, grouped by region: "end@4.mlp" is “block 4's MLP at “end””."""
     by_region: dict[str, list[str]] = {}
     for site in sites:
         region, _, place = site.rpartition("@")
         block, _, part = place.partition(".")
-        words = f"head {place}" if part.isdigit() else f"block {block}'s {part.replace('mlp', 'MLP') or 'output'}"
+        if part.isdigit():
+            words = f"head {place}"
+        else:
+            component = part.replace("mlp", "MLP") or "output"
+            words = f"block {block}'s {component}"
         by_region.setdefault(region, []).append(words)
     return listed([f"{listed(parts)} at “{region}”" for region, parts in by_region.items()])
