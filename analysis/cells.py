@@ -1,4 +1,7 @@
-"""xarray skips missing cells and joins on shared labels, both silently. These checks do neither."""
+"""Checks on the cells of a result: that none is missing, and that stored values agree with recomputed ones.
+
+xarray skips missing cells and joins on shared labels, both silently. These checks do neither.
+"""
 
 from __future__ import annotations
 
@@ -25,11 +28,12 @@ class ResultError(ValueError):
 
 
 def labelled(values: xr.DataArray, long_name: str, units: str = "1") -> xr.DataArray:
+    """The same values, with this `long_name` and these `units` as their only attributes."""
     return values.drop_attrs(deep=False).assign_attrs(long_name=long_name, units=units)
 
 
 def required(count: int, fraction: float) -> int:
-    """How many of `count` a gate needs."""
+    """How many of `count` a gate needs, if it needs this fraction of them."""
     return math.ceil(round(fraction * count, 9))  # 0.7 × 10 must be 7, not 7.000000000000001
 
 
@@ -37,11 +41,15 @@ def first_cell(mask: xr.DataArray) -> str:
     """Name the first true cell, and count the rest."""
     cells = np.argwhere(np.atleast_1d(mask.values))
     where = ", ".join(f"{dim}={mask[dim].values[i]}" for dim, i in zip(mask.dims, cells[0], strict=False))
-    return (where or "its one value") + (f" (and {len(cells) - 1} more)" if len(cells) > 1 else "")
+    where = where or "its one value"
+    return f"{where} (and {len(cells) - 1} more)" if len(cells) > 1 else where
 
 
 def complete(values: xr.DataArray, **labels: Collection[Any] | None) -> xr.DataArray:
-    """Require these dimensions, with exactly these labels where given, and a number in every cell."""
+    """Return `values` if it has a number in every cell, and otherwise raise ResultError.
+
+    Each keyword names a dimension that it must have, and gives exactly its labels, or None for any.
+    """
     name = values.name or "the array"
     for dim, expected in labels.items():
         if dim not in values.dims or not values.sizes[dim]:
@@ -51,28 +59,35 @@ def complete(values: xr.DataArray, **labels: Collection[Any] | None) -> xr.DataA
             raise ResultError(f"{name} repeats a {dim} label: {found}.")
         if expected is not None and set(found) != set(expected):
             raise ResultError(f"{name} has missing or unknown cells: {dim} is {found}, not {list(expected)}.")
-    if not (finite := xr.apply_ufunc(np.isfinite, values)).all():
+    finite = xr.apply_ufunc(np.isfinite, values)
+    if not finite.all():
         raise ResultError(f"{name} has a missing cell at {first_cell(~finite)}.")
     return values
 
 
 def disagreements(dataset: xr.Dataset, recomputed: xr.Dataset, source: str) -> list[str]:
-    """Name each stored variable that is not what `source` gives."""
+    """Name each variable of `recomputed` that `dataset` lacks or has other values for.
+
+    `source` says, for the message, where the recomputed values come from.
+    """
     problems = []
     for name, expected in recomputed.data_vars.items():
         if name not in dataset:
             problems.append(f"{name} is missing")
             continue
         stored, expected = xr.align(dataset[name], expected, join="outer")
-        if expected.dtype.kind in "biuf":
+        if expected.dtype.kind in "biuf":  # booleans, integers and floats
             agree = abs(stored.astype(float) - expected.astype(float)) <= 1e-9
         else:
             agree = stored == expected
-        if (wrong := ~(agree | (stored.isnull() & expected.isnull()))).any():
+        both_missing = stored.isnull() & expected.isnull()
+        wrong = ~(agree | both_missing)
+        if wrong.any():
             problems.append(f"{name} differs from {source} at {first_cell(wrong)}")
     return problems
 
 
 def beyond(values: xr.DataArray, limit: Any, what: str) -> list[str]:
+    """Report the problem `what`, and where, if any value is NaN or further than `limit` from zero."""
     wrong = ~(abs(values) <= limit)
     return [f"{what} at {first_cell(wrong)}"] if wrong.any() else []

@@ -22,27 +22,27 @@ def users(dataset: xr.Dataset | xr.DataArray) -> list[str]:
 
 
 def prefixed(dataset: xr.Dataset) -> xr.Dataset:
-    """A stored result, made ready to work on."""
+    """Put the prefix on each of the user's columns, which makes a stored result ready to work on."""
     names = users(dataset)
     return dataset.drop_vars(names).assign_coords({PREFIX + name: dataset[name].variable for name in names})
 
 
 def unprefixed(dataset: xr.Dataset) -> xr.Dataset:
-    """A result that has been worked on, made ready to store."""
+    """Take the prefix off each of the user's columns whose name is free, which makes a result ready to store."""
     names = users(dataset)
     ours = dataset.drop_vars(names)
-    free = free_names(
-        [name.removeprefix(PREFIX) for name in names], {*ours.variables, *ours.dims, *_OURS, *stamps.SHOWN}
-    )
+    taken = {*ours.variables, *ours.dims, *_OURS, *stamps.SHOWN}
+    free = free_names([name.removeprefix(PREFIX) for name in names], taken)
     return ours.assign_coords({new: dataset[old].variable for old, new in zip(names, free, strict=True)})
 
 
 def free_names(names: Iterable[str], taken: Collection[Hashable]) -> list[str]:
-    """Each name as it is or, if that is taken, with the prefix as often as it takes."""
-    names, found = list(names), []
-    for name in names:
-        free = name
-        while free in taken or free in found or (free != name and free in names):
-            free = PREFIX + free
-        found.append(free)
-    return found
+    """Return each name as it is or, if that is taken, with the prefix added until it clashes with nothing."""
+    wanted = list(names)
+    chosen: list[str] = []
+    for name in wanted:
+        candidate = name
+        while candidate in taken or candidate in chosen or (candidate != name and candidate in wanted):
+            candidate = PREFIX + candidate
+        chosen.append(candidate)
+    return chosen

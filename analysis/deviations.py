@@ -78,15 +78,18 @@ REHEARSAL = Deviation(
 
 
 def note(text: str) -> Deviation:
+    """A deviation that is only disclosed."""
     return Deviation(Code.NOTE, text)
 
 
 def warning(text: str) -> Deviation:
+    """A deviation that changes how the numbers are to be read."""
     return Deviation(Code.WARNING, f"Warning: {text}")
 
 
 def other_study(opening: str, changes: Sequence[str]) -> Deviation:
-    """`changes` each begin with the key that was changed."""
+    """The deviation of a study file that differs from a built-in one. Each change begins with its key."""
+    # A key's table is its first word, as "gate" is of "gate.fraction".
     tables = dict.fromkeys(re.split(r"\W", change)[0] for change in changes)
     return Deviation(Code.OTHER_STUDY, f"{opening}: {'; '.join(changes)}", tuple(filter(None, tables)))
 
@@ -101,25 +104,28 @@ def texts(deviations: Iterable[Deviation]) -> list[str]:
 
 
 def codes(deviations: Iterable[Deviation]) -> list[str]:
-    """As they are stored: each code, and after it whatever its deviation is about."""
+    """The deviations' codes as they are stored: each one, and after it whatever its deviation is about."""
     return [" ".join([deviation.code, *deviation.about]) for deviation in deviations]
 
 
 def read(texts: Sequence[str], codes: Sequence[str] | None) -> list[Deviation]:
-    """From the two stored lists. Formats 1 and 2 have only the sentences."""
+    """Rebuild deviations from their two stored lists. Formats 1 and 2 have only the sentences."""
     if codes is None or len(codes) != len(texts):
         return [_from_an_older_format(text) for text in texts]
-    stored = zip(texts, map(str.split, codes), strict=True)
-    return [Deviation(Code(code), text, tuple(about)) for text, (code, *about) in stored]
+    found = []
+    for text, stored in zip(texts, codes, strict=True):
+        code, *about = stored.split()
+        found.append(Deviation(Code(code), text, tuple(about)))
+    return found
 
 
 def of(attrs: Mapping[Any, Any]) -> list[Deviation]:
-    """Those of a result with these attributes."""
+    """The deviations of a result with these attributes."""
     return read(_lines(attrs.get("deviations", "")), _lines(attrs.get("deviation_codes", "")))
 
 
 def as_attrs(deviations: Iterable[Deviation]) -> dict[str, str]:
-    """For a result: each once, and one to a line."""
+    """The attributes that store deviations in a result: each deviation once, and one to a line."""
     distinct = [*dict.fromkeys(deviations)]
     return {
         "deviations": "\n".join(text.replace("\n", " ") for text in texts(distinct)) or "none",
@@ -128,14 +134,16 @@ def as_attrs(deviations: Iterable[Deviation]) -> dict[str, str]:
 
 
 def _lines(attribute: Any) -> list[str]:
+    """The lines of a stored attribute, in which "none" stands for no lines."""
     return [line for line in str(attribute).split("\n") if line not in ("none", "")]
 
 
 def _from_an_older_format(text: str) -> Deviation:
-    """Formats 1 and 2 told a deviation's meaning by its words. This is the one place that still does."""
+    """Tell a deviation's code from its words, since formats 1 and 2 store nothing else."""
     if text == REHEARSAL.text:
         return REHEARSAL
     if text.startswith(("Another study, not", "Not the built-in study")):
+        # The first word of each change, which follows the opening's colon or a semicolon.
         tables = re.findall(r"(?:: |; )(\w+)", text)
         return Deviation(Code.OTHER_STUDY, text, tuple(dict.fromkeys(tables)))
     if materials := re.fullmatch(r"Other materials: the (\w+) are not the shipped ones", text):
@@ -149,4 +157,7 @@ def _from_an_older_format(text: str) -> Deviation:
         "Reduced precision": Code.REDUCED_PRECISION,
         "Warning": Code.WARNING,
     }
-    return Deviation(next((code for opening, code in openings.items() if text.startswith(opening)), Code.NOTE), text)
+    for opening, code in openings.items():
+        if text.startswith(opening):
+            return Deviation(code, text)
+    return note(text)

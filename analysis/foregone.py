@@ -15,43 +15,50 @@ _MEANINGS = {IDLE: "a swap cannot move the answer", DONORS_ANSWER: "a swap simpl
 
 
 def variable(regions: Sequence[str], layers: Sequence[int], outcome: Callable[[str, int], str]) -> xr.DataArray:
-    """A map's `foregone`."""
+    """Build a map's variable `foregone`, where `outcome(region, layer)` is OPEN, IDLE or DONORS_ANSWER."""
     outcomes = np.array([[outcome(region, layer) for layer in layers] for region in regions], object)
     cells = xr.DataArray(outcomes, {"region": [*regions], "layer": [*layers]})
     return labelled(cells, "idle, or the donor's answer, where that is known beforehand; otherwise open")
 
 
 def at_the_last_block(region: str, is_whole_output: bool) -> str:
-    """Only the last token's state is read after it."""
+    """The outcome of a swap at the model's last block, after which only the last token's state is read."""
     if region != "end":
         return IDLE
     return DONORS_ANSWER if is_whole_output else OPEN
 
 
 def of(patch_map: xr.Dataset) -> xr.DataArray:
-    """Maps of formats 1 and 2 lack the variable. In those, only the last block at the last token is known."""
+    """The outcome of each of a map's cells, by region and layer.
+
+    Maps of formats 1 and 2 do not store it. In those, only the last block at the last token is known.
+    """
     if "foregone" in patch_map.data_vars:
         return patch_map["foregone"].reset_coords(drop=True)
     layers = patch_map["layer"].values.tolist()
     is_whole_output = patch_map.attrs.get("patched", "residual") == "residual" and "subspace" not in patch_map.attrs
-    last = ("end", layers[-1]) if is_whole_output else None
-    return variable(patch_map["region"].values.tolist(), layers, lambda *cell: DONORS_ANSWER if cell == last else OPEN)
+
+    def outcome(region: str, layer: int) -> str:
+        return DONORS_ANSWER if is_whole_output and region == "end" and layer == layers[-1] else OPEN
+
+    return variable(patch_map["region"].values.tolist(), layers, outcome)
 
 
 def open_cells(patch_map: xr.Dataset, values: xr.DataArray) -> xr.DataArray:
-    """The values, with NaN in the other cells, unless that would leave none."""
+    """The values with NaN in each cell whose outcome is foregone, unless that would leave none."""
     is_open = of(patch_map) == OPEN
     return values.where(is_open) if is_open.any() else values
 
 
 def count(candidates: xr.DataArray) -> str:
-    """How many sites a headline was picked from, given what `open_cells` gave."""
-    if (sites := candidates.count().item()) == candidates.size:
+    """Say how many sites a headline was picked from, given what `open_cells` gave."""
+    sites = candidates.count().item()
+    if sites == candidates.size:
         return f"{sites} sites"
     return f"the {sites} of {candidates.size} sites whose outcome is not foregone"
 
 
 def legend(patch_map: xr.Dataset) -> Iterator[str]:
-    """For each mark that the map has."""
+    """A line of explanation for each mark that the map has."""
     outcomes = {*of(patch_map).values.ravel()}
     return (f"{mark} {_MEANINGS[outcome]}" for outcome, mark in MARKS.items() if outcome in outcomes)

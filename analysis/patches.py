@@ -20,9 +20,11 @@ def recipient(baseline: xr.DataArray, directions: Sequence[str] = tuple(DIRECTIO
 
 
 def norm_problems(norm: xr.DataArray, attrs: Mapping[Any, Any]) -> list[str]:
+    """Name any patch of the wrong size: the identity's norm must be 0, and a control's the cross patch's."""
     tolerance = attrs["tolerance_norm"]
     if "subspace" in attrs:  # whose controls match its rank, and not its norm
         return beyond(complete(norm).sel(kind="identity"), tolerance, "patch_norm is not 0 for identity")
     cross = complete(norm).sel(kind="cross", drop=True)
-    error = norm - cross * (norm["kind"] != "identity")
+    expected = cross * (norm["kind"] != "identity")  # 0 for the identity
+    error = norm - expected
     return beyond(error, tolerance * (1 + cross), "patch_norm is not matched to the cross patch's (0 for identity)")

@@ -31,7 +31,9 @@ from .wording.parts import Finding, Methods, Part, stamp
 
 @dataclass(frozen=True)
 class ResultType:
-    sections: Callable[[xr.Dataset, bool], Iterator[Part]]
+    """One row of `RESULTS`, whose key is the `result` attribute of a file."""
+
+    sections: Callable[[xr.Dataset, bool], Iterator[Part]]  # in full for a report, or else in brief for a terminal
     verify: Callable[[xr.Dataset], list[str]]  # recomputes from the raw scores, and names each problem
     exported: tuple[str, ...]  # the variables that `export` writes as CSV
     finding: Callable[[xr.Dataset], Finding] = lambda _: Finding([])
@@ -40,7 +42,8 @@ class ResultType:
     is_gate: bool = False  # so it has `passed`, along `model`
 
 
-_PATCHED, _GATED = ("baseline_logp", "patched_logp", "family_effect", "projection"), ("baseline_logp", "margin")
+_PATCHED = ("baseline_logp", "patched_logp", "family_effect", "projection")
+_GATED = ("baseline_logp", "margin")
 RESULTS = {
     "development": ResultType(
         v4_sections.development, v4_verify.development, _GATED, v4_findings.development, is_gate=True
@@ -86,24 +89,27 @@ RESULTS = {
 
 
 def result_type(dataset: xr.Dataset) -> ResultType:
+    """Look up a result's row of `RESULTS`."""
     if dataset.attrs.get("result") not in RESULTS:
         raise ResultError("A result file has lost its attributes. Run `patchstudy audit`, and restore it from a copy.")
     return RESULTS[dataset.attrs["result"]]
 
 
 def describe(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
-    sections = result_type(dataset).sections
+    """Everything that is shown of a result: its stamp, finding, hypotheses and sections.
+
+    With `full` false, only what suits a terminal.
+    """
+    kind = result_type(dataset)
     yield from stamp(dataset)
-    yield from result_type(dataset).finding(dataset).sentences
+    yield from kind.finding(dataset).sentences
     yield from hypotheses.table(dataset)
-    yield from sections(dataset, full)
-    if "fold" in dataset.data_vars:
+    yield from kind.sections(dataset, full)
+    if "fold" in dataset.data_vars:  # so its patches were confined to a subspace
         yield from subspaces.beside(dataset, full)
     if full and "hypothesis" in dataset.dims:
-        yield Methods(
-            "Methods: hypotheses",
-            hypotheses.rule(dataset.sizes["hypothesis"], hypotheses.is_studentised(dataset.attrs)),
-        )
+        rule = hypotheses.rule(dataset.sizes["hypothesis"], hypotheses.is_studentised(dataset.attrs))
+        yield Methods("Methods: hypotheses", rule)
 
 
 def contrasts(dataset: xr.Dataset) -> xr.Dataset:

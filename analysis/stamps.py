@@ -18,20 +18,24 @@ def is_rehearsal(attrs: Attributes) -> bool:
 
 
 def evidence(attrs: Attributes) -> str:
-    return f"{attrs['evidence']}{' (a rehearsal)' * is_rehearsal(attrs)}"
+    """What kind of evidence a result is, such as "exploratory", and whether it is of a rehearsal."""
+    rehearsal = " (a rehearsal)" if is_rehearsal(attrs) else ""
+    return f"{attrs['evidence']}{rehearsal}"
 
 
 def site(attrs: Attributes) -> str:
-    """Of a result at frozen sites, and otherwise nothing."""
+    """The site or sites that a result patched, as in "subject@2". It is empty unless they were frozen."""
     return f"{attrs['region']}@{attrs['layer']}" if "layer" in attrs else attrs.get("sites", "")
 
 
 def subspace_in_words(settings: Mapping[str, Any]) -> str:
-    on = f" fitted on “{settings['fit_on']}”" * (settings["fit_on"] not in ("", ALL))
+    """Describe a subspace by its `method`, `rank`, `fit_on` and any `seed`, as in "a DAS direction (seed 1)"."""
+    fitted_on = "" if settings["fit_on"] in ("", ALL) else f" fitted on “{settings['fit_on']}”"
     if settings["method"] == "mean":
-        return f"the mean-difference direction{on}"
+        return f"the mean-difference direction{fitted_on}"
     shape = "direction" if settings["rank"] == 1 else f"subspace of rank {settings['rank']}"
-    return f"a DAS {shape}{on}{f' (seed {seed})' if (seed := settings.get('seed')) else ''}"
+    seed = f" (seed {settings['seed']})" if settings.get("seed") else ""
+    return f"a DAS {shape}{fitted_on}{seed}"
 
 
 def subspace(attrs: Mapping[Any, Any]) -> str:

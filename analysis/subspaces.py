@@ -33,6 +33,7 @@ _MOST_ROWS = 2_000
 
 
 def method(attrs: Mapping[Any, Any]) -> str:
+    """Say how the subspace was found and patched, for a paper's methods."""
     patch = f"The patch is own + U Uᵀ (donor − own), where U is {subspace(attrs)}"
     if attrs["subspace"] == "mean":
         return f"{patch}: the unit vector along the mean difference between the two states of a pair, all turned alike."
@@ -44,15 +45,20 @@ def method(attrs: Mapping[Any, Any]) -> str:
 
 
 def verify(fit: xr.Dataset) -> list[str]:
-    columns = fit["basis"].fillna(0).astype(float)
-    products = xr.dot(columns, columns.rename(axis="other"), dim="unit")
-    error = (products - (products["axis"] == products["other"])).where(products.any(["axis", "other"]), 0)
-    problems = beyond(error, 1e-4, "the basis is not orthonormal")
-    problems += beyond(fit["basis"].isel(fitted_on=0, unit=0) * 0, 0, "the basis is missing")
-    return problems + beyond((fit["fitted"] & fit["held_out"]).astype(int), 0, "a fitted family is also held out")
+    """Name each problem of a fit: a basis that is missing or not orthonormal, or a family both fitted and held out."""
+    basis = fit["basis"].fillna(0).astype(float)
+    products = xr.dot(basis, basis.rename(axis="other"), dim="unit")
+    identity = products["axis"] == products["other"]
+    has_basis = products.any(["axis", "other"])  # a basis of zeros has no direction to check
+    problems = beyond((products - identity).where(has_basis, 0), 1e-4, "the basis is not orthonormal")
+    nan_if_missing = fit["basis"].isel(fitted_on=0, unit=0) * 0
+    problems += beyond(nan_if_missing, 0, "the basis is missing")
+    problems += beyond((fit["fitted"] & fit["held_out"]).astype(int), 0, "a fitted family is also held out")
+    return problems
 
 
 def leaks(fit: xr.Dataset, scored: xr.Dataset) -> list[str]:
+    """Name the families, if any, that were scored with a subspace that was fitted on them."""
     fitted = fit["fitted"].to_series()
     used = zip(scored["fold"].values, scored["family"].values, strict=True)
     both = sorted({family for fold, family in used if fitted[fold, family]})
@@ -60,35 +66,41 @@ def leaks(fit: xr.Dataset, scored: xr.Dataset) -> list[str]:
 
 
 def with_fit(scored: xr.Dataset, fit: xr.Dataset) -> xr.Dataset:
-    """Both in one Dataset, for a caller who has no run folder."""
-    own = fit[[name for name in ("basis", "loss", "fitted") if name in fit]].rename(
-        fold="fit_fold", family="fit_family"
-    )
-    return scored.assign(own.data_vars)
+    """Add a fit's basis, loss and families to the result that it scored, for a caller who has no run folder."""
+    names = [name for name in ("basis", "loss", "fitted") if name in fit]
+    renamed = fit[names].rename(fold="fit_fold", family="fit_family")
+    return scored.assign(renamed.data_vars)
 
 
 def finding(fit: xr.Dataset) -> Finding:
-    sites, families = fit["site"].values.tolist(), fit["fitted"].sum("family").to_series()
+    """A fit's finding: where it was made, and on how many families."""
+    sites = fit["site"].values.tolist()
+    families = fit["fitted"].sum("family").to_series()
     where = " + ".join(sites) if fit.attrs["together"] else f"each of {len(sites)} sites"
     on = " and ".join(f"{count} families ({fold})" for fold, count in families.items())
     return Finding([f"At {where}, the fit used {on}.", "A fit alone tests nothing."], _curves(fit))
 
 
 def _curves(fit: xr.Dataset) -> Plot | None:
+    """The plot of DAS's loss, or None if nothing was trained."""
     if "loss" not in fit or fit["loss"].isnull().all():
         return None
     return Plot("training_curves", "DAS's loss on its own batches, as a running mean over a tenth of the steps.", fit)
 
 
 def sections(fit: xr.Dataset, full: bool) -> Iterator[Part]:
+    """A fit's sections: each fit's pairs and losses, the checks and, if `full`, the curves and the methods."""
     table = fit[["pairs_fitted"]].rename(pairs_fitted="pairs")
+    caption = "Each fit's pairs"
     if "loss" in fit:
-        tenth, loss = max(1, fit.sizes["step"] // 10), fit["loss"].sel(answers=ANSWERS[0], drop=True)
-        table["first loss"], table["last loss"] = loss[..., :tenth].mean("step"), loss[..., -tenth:].mean("step")
+        tenth = max(1, fit.sizes["step"] // 10)
+        loss = fit["loss"].sel(answers=ANSWERS[0], drop=True)
+        table["first loss"] = loss[..., :tenth].mean("step")
+        table["last loss"] = loss[..., -tenth:].mean("step")
+        caption += ", and the mean loss in the first and last tenth of the steps (nats)"
     rows = frame(table, "site", "fitted_on", "fold").rename(columns={"fitted_on": "fitted on"})
     if fit.attrs["together"] or (full and len(rows) <= _MOST_ROWS):
-        losses = ", and the mean loss in the first and last tenth of the steps (nats)" * ("loss" in fit)
-        yield Table("fits", f"Each fit's pairs{losses}", rows, folded=not fit.attrs["together"])
+        yield Table("fits", caption, rows, folded=not fit.attrs["together"])
     if full and (curves := _curves(fit)):
         yield curves
     yield numerical_checks(fit)
@@ -97,8 +109,9 @@ def sections(fit: xr.Dataset, full: bool) -> Iterator[Part]:
 
 
 def beside(scored: xr.Dataset, full: bool) -> Iterator[Part]:
-    """For a result whose patches are confined to a subspace."""
-    within = subspace(attrs := scored.attrs)
+    """The sections that are added to a result whose patches were confined to a subspace."""
+    attrs = scored.attrs
+    within = subspace(attrs)
     folds = np.unique(scored["fold"])
     fitted = f"the {folds[0]} families" if len(folds) == 1 else "the other half of the families"
     arbitrary = f" “arbitrary” has the answers {attrs['arbitrary_answers']}." if "arbitrary_answers" in attrs else ""
@@ -106,20 +119,21 @@ def beside(scored: xr.Dataset, full: bool) -> Iterator[Part]:
         f"“cross” patches only {within}. Each family was scored with a fit on {fitted}. “random” is a random "
         f"subspace of that rank, and “whole” the whole state.{arbitrary}"
     )
-    if "turned" in scored and (count := scored["turned"].sum().item()):
-        yield f"{count} of these pairs stand the other way round, so their source counts as a base."
+    turned = scored["turned"].sum().item() if "turned" in scored else 0
+    if turned:
+        yield f"{turned} of these pairs stand the other way round, so their source counts as a base."
     if "projection" in scored and not scored["projection"].any():
         yield Notice("The fitted prompts do not differ at this site, so there is no direction to patch.")
     if not full:
         return
     if "projection" in scored:
         yield Plot("projections", "Each scored prompt's unpatched state, along the subspace's first axis.", scored)
-    saved = (
-        f" It is in {attrs['subspace_result']}.nc, whose SHA256, {attrs['subspace_sha256']}, was recorded before "
-        "this scoring began."
-        if "subspace_result" in attrs
-        else ""
-    )
+    saved = ""
+    if "subspace_result" in attrs:
+        saved = (
+            f" It is in {attrs['subspace_result']}.nc, whose SHA256, {attrs['subspace_sha256']}, was recorded before "
+            "this scoring began."
+        )
     yield Methods(
         f"Methods: the subspace of the {attrs['title'].lower()}",
         f"The patches were confined to {within}, and each family was scored with a fit on {fitted}.{saved}",
