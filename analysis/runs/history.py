@@ -81,6 +81,7 @@ class Observed(StageEvent):
 
     @property
     def findings(self) -> list[Deviation]:
+        """The deviations that were seen in the numerics."""
         return read(self.deviations, self.deviation_codes)
 
 
@@ -94,6 +95,7 @@ class Judged(StageEvent):
 
     @property
     def findings(self) -> list[Deviation]:
+        """What must be disclosed, and then each earlier look that counts against the confirmation."""
         second_looks = [Deviation(Code.SECOND_LOOK, text) for text in self.against]
         return [*read(self.disclosed, self.disclosed_codes), *second_looks]
 
@@ -158,7 +160,7 @@ class Attempt:
 
 class History:
     def __init__(self, data: bytes) -> None:
-        """Raises ValueError if a line is no event."""
+        """Parse the bytes of history.jsonl. Raises ValueError if a whole line is no event."""
         self.lines: list[dict[str, Any]] = []  # as written, with the hashes that chain them
         self._events: list[Event] = []
         *lines, last = data.split(b"\n")
@@ -176,12 +178,18 @@ class History:
         return iter(self._events)
 
     def of(self, kind: type[E], stage: str | None = None) -> list[E]:
-        return [e for e in self._events if isinstance(e, kind) and stage in (None, getattr(e, "stage", None))]
+        """The events of this type, in order, and only those of `stage` if it is given."""
+        events = [event for event in self._events if isinstance(event, kind)]
+        if stage is None:
+            return events
+        return [event for event in events if getattr(event, "stage", None) == stage]
 
     def finished(self, stage: str) -> bool:
+        """Whether the stage has published its final result."""
         return any(event.final for event in self.of(Published, stage))
 
     def attempts(self) -> list[Attempt]:
+        """Group the events into attempts, each of which begins at a `Started`."""
         found: list[Attempt] = []
         for event in self._events:
             match event:

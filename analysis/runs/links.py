@@ -1,4 +1,7 @@
-"""runs/latest and runs/latest-gate. Zip files and git on Windows turn a link into a copy, a text file or nothing."""
+"""Find the runs that runs/latest and runs/latest-gate stand for.
+
+Zip files and git on Windows turn a link into a copy, a text file or nothing.
+"""
 
 from __future__ import annotations
 
@@ -23,13 +26,15 @@ def follow(path: Path) -> Path:
         return path
     written = [file for file in (pointer(path), path) if file.is_file()]
     targets = [path.parent / file.read_text(encoding="utf-8", errors="replace").strip() for file in written]
-    if own := _history(path):  # a copy, which its original may have outgrown
-        others = [*targets, *sorted(other for other in path.parent.iterdir() if not is_link_name(other))]
-        return next((other for other in others if _history(other)[: len(own)] == own), path)
+    copied = _history(path)
+    if copied:  # The link became a copy. Its original begins with the same history, and may have added to it.
+        siblings = sorted(other for other in path.parent.iterdir() if not is_link_name(other))
+        return next((other for other in [*targets, *siblings] if _history(other)[: len(copied)] == copied), path)
     return next((target for target in targets if _history(target)), path)
 
 
 def _history(path: Path) -> list[bytes]:
+    """The lines of a run's history, or none if this is no run."""
     try:
         return (path / "history.jsonl").read_bytes().splitlines()
     except (OSError, ValueError):

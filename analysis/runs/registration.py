@@ -33,6 +33,7 @@ class Amendment(BaseModel):
 
     @property
     def heritage(self) -> list[Deviation]:
+        """The deviations that the study takes over from its ancestors."""
         return read(self.inherited, self.inherited_codes)
 
 
@@ -56,6 +57,7 @@ class Registration(BaseModel):
 
     @property
     def ancestors(self) -> dict[str, str]:
+        """Where each run that this one amends lay, and its id."""
         return self.lineage.runs if self.lineage else {}
 
     @property

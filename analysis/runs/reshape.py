@@ -28,9 +28,10 @@ def tidy(dataset: xr.Dataset, *names: str) -> pd.DataFrame:
     if not names or not all(isinstance(name, str) and name in dataset.data_vars for name in names):
         raise ResultError(f"Name one or more of this result's variables: {', '.join(map(str, dataset.data_vars))}.")
     dims = dataset[names[0]].dims
-    if other := next((name for name in names if set(dataset[name].dims) != set(dims)), None):
-        raise ResultError(f"{names[0]} and {other} have different dimensions. Make a table of each.")
-    columns = {}
+    for other in names:
+        if set(dataset[other].dims) != set(dims):
+            raise ResultError(f"{names[0]} and {other} have different dimensions. Make a table of each.")
+    columns = {}  # the labels and text that describe a cell
     for name, values in dataset.reset_coords().data_vars.items():
         if name in dataset.coords or _is_text(values):
             beside = values if "condition" in dims else _recipients(values, dataset)
@@ -46,6 +47,7 @@ def _recipients(values: xr.DataArray, dataset: xr.Dataset) -> xr.DataArray:
     """For each direction, the value in the condition that receives the patch, if the dataset still has that."""
     if "condition" not in values.dims or "direction" not in dataset.coords:
         return values
+    # A direction is named "donor_to_recipient", and this keeps its last part.
     conditions = dataset["direction"].reset_coords(drop=True).str.replace(".*_to_", "")
     if not conditions.isin(values["condition"]).all():
         return values
@@ -53,7 +55,7 @@ def _recipients(values: xr.DataArray, dataset: xr.Dataset) -> xr.DataArray:
 
 
 def _is_text(values: xr.DataArray) -> bool:
-    return values.dtype.kind in "OUT"
+    return values.dtype.kind in "OUT"  # objects, and numpy's two types of string
 
 
 def combine(runs: Iterable[Run | str | Path], result: str | None = None) -> xr.Dataset:
@@ -62,46 +64,64 @@ def combine(runs: Iterable[Run | str | Path], result: str | None = None) -> xr.D
     `result` names the result. By default it is each run's `patching`, or else its `current` one. Where a run
     lacks a label that another has, its numbers are NaN and its text is empty.
     """
-    if isinstance(runs, Run | str | Path) or not (runs := list(runs)):
+    given = [] if isinstance(runs, Run | str | Path) else list(runs)
+    if not given:
         raise ResultError('combine takes a list of runs, as in combine(["runs/a", "runs/b"]).')
-    every = [run if isinstance(run, Run) else Run(run) for run in runs]
-    opened = [*{run.path.resolve(): run for run in every}.values()]  # runs/latest repeats one of them
-    datasets = [_result(run, result) for run in opened]
-    if len(types := dict.fromkeys(dataset.attrs["result"] for dataset in datasets)) > 1:
+    opened = [run if isinstance(run, Run) else Run(run) for run in given]
+    by_folder = {run.path.resolve(): run for run in opened}  # runs/latest repeats one of them
+    distinct = list(by_folder.values())
+    datasets = [_result(run, result) for run in distinct]
+    types = dict.fromkeys(dataset.attrs["result"] for dataset in datasets)
+    if len(types) > 1:
         raise ResultError(f"These are different types of result ({', '.join(types)}). Name one with result=.")
-    return unprefixed(along_runs([*map(prefixed, datasets)], names_of(opened)))
+    return unprefixed(along_runs([prefixed(dataset) for dataset in datasets], names_of(distinct)))
 
 
 def names_of(runs: Sequence[Run]) -> list[str]:
-    """Their folders' names, or else their paths."""
+    """Name the runs by their folders or, if two folders have the same name, by their paths."""
     names = [run.path.resolve().name for run in runs]
     return names if len(set(names)) == len(names) else [str(run.path) for run in runs]
 
 
 def along_runs(datasets: list[xr.Dataset], names: list[str]) -> xr.Dataset:
-    blanks = {
-        name: "" for each in datasets for name, values in each.reset_coords().data_vars.items() if _is_text(values)
-    }
-    along = list(dict.fromkeys(name for dataset in datasets for name in dataset.coords if name not in dataset.dims))
-    combined = xr.concat(
-        _aligned(datasets, blanks), "run", data_vars="all", coords="minimal", join="exact", fill_value=blanks
-    )
-    for name in along:  # such as answer_sign, which needs no run dimension where the runs agree
+    """Stack results along a new dimension `run`, labelled by `names`. What one lacks is NaN, or empty text."""
+    blanks: dict[Any, str] = {}  # what fills each variable of text
+    for dataset in datasets:
+        blanks |= {name: "" for name, values in dataset.reset_coords().data_vars.items() if _is_text(values)}
+    aligned = _aligned(datasets, blanks)
+    combined = xr.concat(aligned, "run", data_vars="all", coords="minimal", join="exact", fill_value=blanks)
+    combined = _with_coordinates_restored(combined, datasets).assign_coords(run=names)
+    _set_attributes(combined, datasets)
+    return combined.drop_encoding()  # a kept encoding would cut longer labels short on saving
+
+
+def _with_coordinates_restored(combined: xr.Dataset, datasets: list[xr.Dataset]) -> xr.Dataset:
+    """Make coordinates again of those that were stacked as data, such as `answer_sign`.
+
+    One on which the runs agree loses its `run` dimension.
+    """
+    names = dict.fromkeys(name for dataset in datasets for name in dataset.coords if name not in dataset.dims)
+    for name in names:
         first = combined[name].isel(run=0)
-        combined = combined.assign_coords({name: first if (combined[name] == first).all() else combined[name]})
-    combined = combined.assign_coords(run=names)
+        runs_agree = (combined[name] == first).all()
+        combined = combined.assign_coords({name: first if runs_agree else combined[name]})
+    return combined
+
+
+def _set_attributes(combined: xr.Dataset, datasets: list[xr.Dataset]) -> None:
+    """Give `combined` each of the runs' attributes as a coordinate along `run`, and as an attribute if they agree."""
     combined.attrs = {}
     for key in dict.fromkeys(key for dataset in datasets for key in dataset.attrs):
         values = [dataset.attrs.get(key) for dataset in datasets]
         blank = "" if any(isinstance(value, str) for value in values) else np.nan
-        name = f"run_{key}" if key in combined.variables else key  # a gate has a model dimension of its own
+        name = f"run_{key}" if key in combined.variables else key  # a gate already has a dimension `model`
         combined.coords[name] = "run", [blank if value is None else value for value in values]
         if all(value == values[0] for value in values):
             combined.attrs[key] = values[0]
-    return combined.drop_encoding()  # a kept encoding would cut longer labels short on saving
 
 
 def _result(run: Run, name: str | None) -> xr.Dataset:
+    """A run's result of this name, or else its patching or its current one. An altered run is refused."""
     if altered := run.altered():
         raise ResultError(f"{', '.join(altered)} changed after the run wrote it. See `patchstudy audit {run.path}`.")
     if name is None and {"confirmation", "exploration"} & {each.split("-")[0] for each in run.results}:
@@ -110,37 +130,55 @@ def _result(run: Run, name: str | None) -> xr.Dataset:
 
 
 def _aligned(datasets: list[xr.Dataset], blanks: dict[Any, str]) -> list[xr.Dataset]:
-    """On the union of their labels, in the order of first use. xarray's own join would sort them."""
-    indexed = [
-        dataset.reset_coords().assign_coords(
-            {dim: range(size) for dim, size in dataset.sizes.items() if dim not in dataset.coords}
-        )
-        for dataset in datasets
-    ]
-    labels: dict[Any, dict[Any, None]] = {}
+    """Reindex the datasets on the union of their labels, in the order of first use. xarray's join would sort them.
+
+    Coordinates that index nothing become data, so that they are filled and stacked too.
+    """
+    indexed = []
+    for dataset in datasets:
+        numbered = {dim: range(size) for dim, size in dataset.sizes.items() if dim not in dataset.coords}
+        indexed.append(dataset.reset_coords().assign_coords(numbered))
+
+    labels: dict[Any, dict[Any, None]] = {}  # for each dimension, as an ordered set
     for dataset in indexed:
         for dim in dataset.dims:
             labels.setdefault(dim, {}).update(dict.fromkeys(dataset[dim].values.tolist()))
     ragged = {dim for dataset in indexed for dim, size in dataset.sizes.items() if size < len(labels[dim])}
+
     aligned = []
     for dataset in indexed:
-        # A missing bool would read as True.
-        flags = {n: v.astype(float) for n, v in dataset.data_vars.items() if v.dtype == bool and ragged & set(v.dims)}
-        aligned.append(dataset.assign(flags).reindex({dim: [*labels[dim]] for dim in dataset.dims}, fill_value=blanks))
+        # Booleans that may get a gap become floats, since a missing one would read as True.
+        floats = {
+            name: values.astype(float)
+            for name, values in dataset.data_vars.items()
+            if values.dtype == bool and ragged & set(values.dims)
+        }
+        union = {dim: list(labels[dim]) for dim in dataset.dims}
+        aligned.append(dataset.assign(floats).reindex(union, fill_value=blanks))
     return aligned
 
 
 def by_run(combined: xr.Dataset) -> Iterator[tuple[str, xr.Dataset]]:
-    """Each run's part, with its stamp as attributes again, under its model's name or, if need be, a longer one."""
-    parts = [combined.isel(run=index) for index in range(combined.sizes["run"])]
-    parts = [own.assign_attrs({key: own[key].item() for key in own.coords if not own[key].dims}) for own in parts]
-    names = [str(own.attrs["model"]).rstrip("/").rpartition("/")[2] for own in parts]
-    for name, own in zip(names, parts, strict=True):
-        yield name if names.count(name) == 1 else f"{name} ({own.attrs['run']})", own
+    """Split a combined Dataset into each run's name and part, with its stamp as attributes again.
+
+    The name is the last part of its model's, with the run's beside it if two would be the same.
+    """
+    parts = []
+    for index in range(combined.sizes["run"]):
+        part = combined.isel(run=index)
+        scalars = {key: part[key].item() for key in part.coords if not part[key].dims}
+        parts.append(part.assign_attrs(scalars))
+    models = [str(part.attrs["model"]).rstrip("/").rpartition("/")[2] for part in parts]
+    for model, part in zip(models, parts, strict=True):
+        name = model if models.count(model) == 1 else f"{model} ({part.attrs['run']})"
+        yield name, part
 
 
 def estimates(dataset: xr.Dataset) -> xr.Dataset | None:
-    """`effect_mean` and its interval by estimate and contrast, which for surprisal are the garden-path costs."""
+    """`effect_mean` and its interval, by contrast, for the cross and random patches. None if there are none.
+
+    For surprisal these are the garden-path costs at the disambiguating word, with each construction as a contrast.
+    """
     if "cost_mean" in dataset.data_vars:
         names = {name.replace("effect", "cost"): name for name in EFFECT}
         costs = dataset[[*names]].sel(offset=0, drop=True).rename(names | {"construction": "contrast"})

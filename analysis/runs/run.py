@@ -34,13 +34,15 @@ class Run:
     """
 
     def __init__(self, path: str | Path, current: str | None = None, outlook: str | None = None) -> None:
-        self.path, self._current = links.follow(Path(path)), current
+        self.path = links.follow(Path(path))
+        self._current = current
         self.outlook = outlook  # from `dev_gate`: the stamp that a confirmation would get, and why
         if not self.path.is_dir():
             raise ResultError(f"There is no run folder at {path}. Check the path, or start one with `dev-gate`.")
         try:
             self.record: dict[str, Any] = json.loads((self.path / RECORD).read_bytes())
-            if (version := self.record["format_version"]) > FORMAT_VERSION:
+            version = self.record["format_version"]
+            if version > FORMAT_VERSION:
                 raise ResultError(f"{path} has format version {version}, from a later patchstudy. Upgrade to open it.")
             self.registration = Registration.model_validate(self.record)
         except ResultError:
@@ -51,6 +53,7 @@ class Run:
         self._loaded: dict[tuple[str, str], xr.Dataset] = {}
 
     def read_events(self) -> History:
+        """Read the history as it now stands on disk."""
         try:
             events = History((self.path / HISTORY).read_bytes())
         except (OSError, ValueError, RecursionError):
@@ -72,6 +75,7 @@ class Run:
 
     @property
     def preregistration(self) -> Registered | None:
+        """The event of writing preregistration.md, if that was done."""
         return next(iter(self.events.of(Registered)), None)
 
     @property
@@ -80,14 +84,15 @@ class Run:
         return list(dict.fromkeys(event.stage for event in self.events.of(Published)))
 
     def __getitem__(self, name: str) -> xr.Dataset:
+        """Load the result of this name. One of an older format is brought up to date in memory."""
         if name not in self.results:
             raise ResultError(f"{self.path} has no {name} result. It has: {', '.join(self.results) or 'none'}.")
         key = name, self.events.of(Published, name)[-1].sha256  # a ladder adds to its gate's result
         if key not in self._loaded:
             try:
                 stored = xr.load_dataset(self.path / f"{name}.nc", engine="netcdf4")
-                upgraded = _UPGRADES.get(stored.attrs.get("result", ""))
-                self._loaded[key] = upgraded(stored) if upgraded else stored
+                to_current_format = _UPGRADES.get(stored.attrs.get("result", ""))
+                self._loaded[key] = to_current_format(stored) if to_current_format else stored
             except (OSError, ValueError, RuntimeError, KeyError, IndexError):
                 raise self._damaged(f"{name}.nc") from None
         return self._loaded[key]
@@ -104,7 +109,7 @@ class Run:
             return self["confirmation"]
         explored = [name for name in self.results if name.split("-")[0] == "exploration"]
         explored.sort(key=lambda name: name == self._current)  # the one that was asked for, if there are several
-        if explored and not set(explored) - set(self.superseded()):
+        if explored and set(explored) <= set(self.superseded()):
             raise ResultError(
                 f"The exploration in {self.path} is of {self[explored[-1]].attrs['model']}, and the ladder has moved "
                 f'on. Run `explore` again, or ask for run["{explored[-1]}"].'
@@ -135,10 +140,10 @@ class Run:
     def history(self) -> pd.DataFrame:
         """One row for each attempt at a stage."""
         rows = []
-        for each in self.events.attempts():
-            end = each.ended or Ended(stage=each.stage, outcome="running, or killed")
-            peak = end.peak_bytes and end.peak_bytes / 1e9
-            rows.append((each.started.time, each.stage, each.model, end.outcome, end.seconds, peak))
+        for attempt in self.events.attempts():
+            end = attempt.ended or Ended(stage=attempt.stage, outcome="running, or killed")
+            peak_gb = None if end.peak_bytes is None else end.peak_bytes / 1e9
+            rows.append((attempt.started.time, attempt.stage, attempt.model, end.outcome, end.seconds, peak_gb))
         table = pd.DataFrame(rows, columns=["started", "stage", "model", "outcome", "seconds", "peak GB"])
         return table.astype({"seconds": float, "peak GB": float})
 
@@ -149,19 +154,22 @@ class Run:
         for stage in dict.fromkeys(event.stage for event in self.events.of(Started)):
             if not self.events.finished(stage):
                 words.append(f"{stage} unfinished")
-            elif (passed := self.events.of(Published, stage)[-1].passed) is not None:
-                words.append("gate passed" if passed else "gate failed")
-            else:
+                continue
+            passed = self.events.of(Published, stage)[-1].passed
+            if passed is None:  # so it is no gate
                 words.append(f"{stage} finished")
+            else:
+                words.append("gate passed" if passed else "gate failed")
         return ", ".join(words) or f"{'registered' if self.preregistration else 'frozen'}, with no inference yet"
 
     def _summary(self) -> dict[str, str]:
+        """The rows that show the run in a terminal or a notebook."""
         stamped = dict.fromkeys(each.text for name in self.results for each in deviations.of(self[name].attrs))
         rows = {"run": str(self.path), "protocol": self.registration.protocol, "state": self.state}
         rows["models"] = ", ".join(model.name for model in self.registration.models)
         for name in self.results:
             attrs = self[name].attrs
-            earlier = f", on an earlier model: {attrs['model']}" * (name in self.superseded())
+            earlier = f", on an earlier model: {attrs['model']}" if name in self.superseded() else ""
             rows[f'run["{name}"]'] = f"{attrs['title']} ({evidence(attrs)}){earlier}"
         if self.outlook:
             rows["outlook"] = self.outlook
@@ -177,7 +185,8 @@ class Run:
         from markupsafe import Markup
 
         row = Markup('<tr><th>{}</th><td style="text-align:left">{}</td></tr>')
-        return f'<table class="tex2jax_ignore">{"".join(row.format(*item) for item in self._summary().items())}</table>'
+        rows = "".join(row.format(key, value) for key, value in self._summary().items())
+        return f'<table class="tex2jax_ignore">{rows}</table>'
 
 
 def open_run(path: str | Path = "runs/latest") -> Run:
