@@ -33,10 +33,12 @@ _AFTER_A_FAILED_GATE = [
 
 @dataclass(frozen=True)
 class Answer:
+    """What the first screen of a report says."""
+
     question: str
     subject: str  # the study, the model and the site
     stamp: str
-    why: str
+    why: str  # it has that stamp
     finding: Finding
     warnings: list[str]
     disclosures: list[str]  # the other deviations, in brief
@@ -44,64 +46,105 @@ class Answer:
 
 
 def question(frozen: Registration) -> str:
+    """The study's question: as its file states it, or else that of its protocol or of its kind."""
     return frozen.study.get("question") or _PROTOCOLS.get(frozen.protocol) or _KINDS.get(frozen.kind, frozen.protocol)
 
 
 def main_result(run: Run) -> str | None:
-    """The confirmation, or else the newest result on the last model gated."""
+    """The name of the result to lead with: the confirmation, or else the newest on the last model gated."""
     current = [name for name in run.results if name not in run.superseded()]
     return "confirmation" if "confirmation" in current else next(reversed(current), None)
 
 
 def main_first(run: Run) -> list[str]:
+    """The names of the run's results, with the main one first."""
     main = main_result(run)
     return sorted(run.results, key=lambda name: name != main)
 
 
 def answer(run: Run, damage: Sequence[str] = (), outdated: Sequence[Deviation] = ()) -> Answer:
-    """`damage` is what the run's hashes show to have changed. `outdated` warns of rules that have changed since."""
-    frozen, name = run.registration, main_result(run)
+    """Sum up a run by its main result.
+
+    `damage` is what the run's hashes show to have changed. `outdated` warns of rules that have changed since.
+    """
+    frozen = run.registration
+    name = main_result(run)
     warnings = [f"{problem}. Trust nothing here until `patchstudy audit` passes." for problem in damage]
     if "unfinished" in run.state:
         warnings.append("A stage is unfinished. Its saved work is kept, and the same command continues it.")
+
     if name is None:
         subject = f"{frozen.protocol} on {', '.join(model.name for model in frozen.models)}"
-        stamp, why = "registered" if run.preregistration else "frozen", f"It was frozen on {frozen.created[:10]}."
-        finding, lines = Finding(["There is no result yet."]), frozen.disclosed
+        stamp = "registered" if run.preregistration else "frozen"
+        why = f"It was frozen on {frozen.created[:10]}."
+        finding = Finding(["There is no result yet."])
+        disclosed = [*frozen.disclosed, *outdated]
     else:
         dataset = run[name]
-        site, lines = stamps.site(dataset.attrs), deviations.of(dataset.attrs)
-        subject = f"{frozen.protocol} on {dataset.attrs['model']}{f', at {site}' * bool(site)}"
-        subject += f", with {within}" if (within := stamps.subspace(dataset.attrs)) else ""
-        stamp, why, finding = *_stamp(run, name), result_type(dataset).finding(dataset)
-        warnings += [*_of_the_gate(run, name), *_notices(dataset), *finding.warnings]
-        if dataset.attrs["reruns"] != "none":
-            lines.append(deviations.note(f"Rerun after unfinished attempts: {dataset.attrs['reruns']}"))
-    lines = [*lines, *outdated]
-    if deviations.REHEARSAL in lines:
-        stamp, why = f"{stamp} (a rehearsal)", f"A rehearsal is a dry run, and no evidence about language models. {why}"
+        subject = _subject(frozen.protocol, dataset.attrs)
+        stamp, why = _stamp(run, name)
+        finding = result_type(dataset).finding(dataset)
+        warnings += [*_gate_warnings(run, name), *_notices(dataset), *finding.warnings]
+        disclosed = [*_deviations_and_reruns(dataset.attrs), *outdated]
+
+    if deviations.REHEARSAL in disclosed:
+        stamp = f"{stamp} (a rehearsal)"
+        why = f"A rehearsal is a dry run, and no evidence about language models. {why}"
     if damage:
-        stamp, why = "unverified", "The run is not as it was written."
-    lines = [line for line in lines if line != deviations.REHEARSAL and line.text not in why]
-    warnings += [f"{line.brief.removeprefix('Warning: ')}." for line in lines if line.is_warning]
-    disclosures = [line.brief for line in lines if not line.is_warning]
-    warnings = [*dict.fromkeys(line[0].upper() + line[1:] if line.split()[0].isalpha() else line for line in warnings)]
+        stamp = "unverified"
+        why = "The run is not as it was written."
+
+    disclosures = []
+    for deviation in disclosed:
+        if deviation == deviations.REHEARSAL or deviation.text in why:
+            continue  # it is said beside the stamp
+        if deviation.is_warning:
+            warnings.append(f"{deviation.brief.removeprefix('Warning: ')}.")
+        else:
+            disclosures.append(deviation.brief)
+    warnings = list(dict.fromkeys(map(_capitalised, warnings)))
     return Answer(question(frozen), subject, stamp, why, finding, warnings, disclosures, _next_steps(run))
 
 
+def _subject(protocol: str, attrs: stamps.Attributes) -> str:
+    """Name a result's study and model, and any site and subspace."""
+    subject = f"{protocol} on {attrs['model']}"
+    if site := stamps.site(attrs):
+        subject += f", at {site}"
+    if subspace := stamps.subspace(attrs):
+        subject += f", with {subspace}"
+    return subject
+
+
+def _deviations_and_reruns(attrs: stamps.Attributes) -> list[Deviation]:
+    """A result's deviations, and a note of any unfinished attempts before it."""
+    found = deviations.of(attrs)
+    if attrs["reruns"] != "none":
+        found.append(deviations.note(f"Rerun after unfinished attempts: {attrs['reruns']}"))
+    return found
+
+
+def _capitalised(sentence: str) -> str:
+    """Give a sentence a capital, unless its first word has more than letters, as a file's or a model's name may."""
+    if sentence.split()[0].isalpha():
+        return sentence[0].upper() + sentence[1:]
+    return sentence
+
+
 def _stamp(run: Run, name: str) -> tuple[str, str]:
+    """The stamp of the result `name`, and the reason for it."""
     attrs = run[name].attrs
     if name == "development":
         outcome = "gate passed" if run[name]["passed"][-1] else "gate failed"
-        unseen = " This run has not scored the confirmation families." * ("confirmation" not in run.state)
-        return (
-            outcome,
-            f"The gate asks whether the model can do the task, and its outcome is a result to report.{unseen}",
-        )
+        why = "The gate asks whether the model can do the task, and its outcome is a result to report."
+        if "confirmation" not in run.state:
+            why += " This run has not scored the confirmation families."
+        return outcome, why
     if attrs["evidence"] == "confirmatory":
         why = "The study and its site were frozen, and the gate had passed, "
         why += "before this run scored its confirmation families."
-        why += " So was the subspace, which was fitted on other families." * ("subspace" in attrs)
+        if "subspace" in attrs:
+            why += " So was the subspace, which was fitted on other families."
         if run.preregistration:
             why += f" It was registered on {run.preregistration.time[:10]}, before this run used any model."
     elif name == "confirmation":
@@ -116,24 +159,30 @@ def _stamp(run: Run, name: str) -> tuple[str, str]:
 
 
 def _notices(dataset: xr.Dataset) -> Iterator[str]:
+    """The text of each notice in a result's sections."""
     latest = dataset.isel(model=[-1]) if result_type(dataset).is_gate else dataset  # of a ladder, only the last gate
     parts = result_type(dataset).sections(latest, False)
     return (part.text.removeprefix("Warning: ") for part in parts if isinstance(part, Notice))
 
 
-def _of_the_gate(run: Run, name: str) -> Iterator[str]:
+def _gate_warnings(run: Run, name: str) -> Iterator[str]:
+    """What a reader of the later result `name` must know of the gate: each model that failed it, and its notices."""
     if name == "development" or "development" not in run.results:
         return
     gate = run["development"]
     if not gate["passed"].all():
         failed = gate.isel(model=~gate["passed"].values)
+        # A gate's finding begins with one sentence for each model.
         yield from result_type(gate).finding(failed).sentences[: failed.sizes["model"]]
     yield from _notices(gate)
 
 
 def _next_steps(run: Run) -> list[str]:
+    """The commands that would take the run further, each in a sentence."""
     if "gate failed" in run.state:
         return _AFTER_A_FAILED_GATE
     if "gate passed" in run.state and "confirmation" not in run.results:
         return ["`patchstudy confirm` tests the site on the confirmation families, once."]
-    return ["`patchstudy dev-gate --run FOLDER` runs the gate."] if run.preregistration and not run.results else []
+    if run.preregistration and not run.results:
+        return ["`patchstudy dev-gate --run FOLDER` runs the gate."]
+    return []

@@ -19,12 +19,16 @@ from ..wording.phrases import PEAK, amount, listed
 from . import provenance
 from .answer import Answer, answer, question
 
-_MOST_DRAWN = 6
+_MOST_DRAWN = 6  # contrasts
+_MOST_SAID = 4  # runs, in the sentence about their estimates
 _WHY = "Each run keeps its own stamp. No difference between models is tested."
 
 
 def compared(run: Run) -> xr.Dataset | None:
-    """Its confirmation, or else its exploration, or the first result of a study without a gate."""
+    """The result that stands for a run, or None if it has nothing to compare but its gate.
+
+    That is its confirmation, or else its exploration, or the first result of a study without a gate.
+    """
     if "development" not in run.results:
         return without_grid(run[run.results[0]])
     current = [name for name in run.results if name not in run.superseded()]
@@ -32,40 +36,49 @@ def compared(run: Run) -> xr.Dataset | None:
 
 
 def _last_gate(run: Run) -> xr.Dataset:
+    """The gate of the last model that the run tried, with that model and its revision as attributes."""
     gate = run["development"].isel(model=[-1])
     named = {"model": gate["model"].item(), "revision": gate["revision"].item()}
     return gate.drop_vars("revision").squeeze("model", drop=True).assign_attrs(named)
 
 
 def _blocks(run: Run) -> int | None:
+    """The number of blocks in the run's latest model, if that was recorded."""
     return next((event.blocks for event in reversed(run.events.of(Observed))), None)
 
 
 def _with_run(run: Run, dataset: xr.Dataset) -> xr.Dataset:
+    """Add the run's id and state to a result's attributes."""
     return dataset.assign_attrs(record=run.id, run_state=run.state)
 
 
 @dataclass(frozen=True)
 class Comparison:
-    runs: dict[str, Run]
-    combined: xr.Dataset
+    """Several runs side by side. Make one with `Comparison.of`."""
+
+    runs: dict[str, Run]  # by name
+    combined: xr.Dataset  # one result of each, along `run`
     maps: dict[str, xr.Dataset]  # by component
 
     @classmethod
     def of(cls, runs: Sequence[Run]) -> Comparison:
-        named, results = dict(zip(names_of(runs), runs, strict=True)), [*map(compared, runs)]
-        if any(own is not None for own in results):  # a run that has only its gate keeps its place and its stamp
-            filled = [
-                xr.Dataset(attrs=_last_gate(run).attrs) if own is None else own
-                for run, own in zip(runs, results, strict=True)
-            ]
-        else:
-            filled = [*map(_last_gate, runs)]
-        return cls(named, along_runs([*map(_with_run, runs, filled)], [*named]), _maps(named))
+        """Compare these runs by their results or, if none has got further, by their gates."""
+        named = dict(zip(names_of(runs), runs, strict=True))
+        results = [compared(run) for run in runs]
+        only_gates = all(result is None for result in results)
+        datasets = []
+        for run, result in zip(runs, results, strict=True):
+            if result is None:
+                gate = _last_gate(run)
+                # Beside other runs' results, a run that has only its gate keeps just its place and its stamp.
+                result = gate if only_gates else xr.Dataset(attrs=gate.attrs)
+            datasets.append(_with_run(run, result))
+        return cls(named, along_runs(datasets, list(named)), _maps(named))
 
     def plots(self) -> dict[str, Plot]:
-        """By the name of each one's file. The main one is first."""
-        plots, found = {}, estimates(self.combined)
+        """Every plot, by the name of its file. The main one is first."""
+        plots = {}
+        found = estimates(self.combined)
         if found is not None:
             caption = "Each run's estimate, with its 95% interval and its stamp."
             plots["forest"] = Plot("runs_forest", caption, found.isel(contrast=slice(_MOST_DRAWN)))
@@ -79,93 +92,169 @@ class Comparison:
         return plots
 
     def answer(self) -> Answer:
-        first, main = next(iter(self.runs.values())), next(iter(self.plots().values()), None)
+        """What the first screen of the comparison's page says."""
+        frozen = self._first_run.registration
+        main = next(iter(self.plots().values()), None)
         if main and main.name == "runs_forest":
             main = Plot(main.name, main.caption, main.dataset.isel(contrast=[0]))
-        finding = Finding([*self._sentences()], main)
-        subject = f"{first.registration.protocol}, in {len(self.runs)} runs"
-        return Answer(question(first.registration), subject, "comparison", _WHY, finding, [*self._warnings()], [])
+        finding = Finding(list(self._sentences()), main)
+        subject = f"{frozen.protocol}, in {len(self.runs)} runs"
+        return Answer(question(frozen), subject, "comparison", _WHY, finding, list(self._warnings()), [])
+
+    @property
+    def _first_run(self) -> Run:
+        return next(iter(self.runs.values()))
 
     def _sentences(self) -> Iterator[str]:
-        runs, found = dict(by_run(self.combined)), estimates(self.combined)
-        if "development" in next(iter(self.runs.values())).results:
-            failed = [name for name, own in runs.items() if "gate failed" in own.attrs["run_state"]]
-            passed = sum("gate passed" in own.attrs["run_state"] for own in runs.values())
-            who = f"; {listed(failed)} failed it" * bool(failed)
-            yield f"The gate was passed in {passed} of {len(runs)} runs{who}."
+        """Say what the runs found: their gates, their estimates and their endpoint bands, where they have them."""
+        results = dict(by_run(self.combined))
+        if "development" in self._first_run.results:
+            yield _gates_sentence(results)
+        found = estimates(self.combined)
         if found is not None:
-            cells = [
-                (name, own) for name, own in by_run(found.isel(contrast=0, estimate=0)) if own["effect_mean"].notnull()
-            ]
-            said = [
-                f"{amount(own, first=not index)} on {name}, {stamps.evidence(own.attrs)}"
-                for index, (name, own) in enumerate(cells)
-            ]
-            what = "garden-path cost in" if "cost" in found["estimate"] else "patch's effect on the contrast"
-            said[4:] = ["the table has the rest"] * (len(said) > 4)
-            yield f"The {what} {found['contrast'].values[0]} was {'; '.join(said)}."
-        for name, own in runs.items() if "retention" in self.combined else ():
-            band = own["layer"].values[own["endpoint_band"].values == 1]
-            where = f"from block {band[0]} of {own['retention'].isel(arm=0).count().item()}" if len(band) else "nowhere"
-            yield f"In {name} the state carries the answer itself {where}."
+            yield _estimates_sentence(found)
+        if "retention" in self.combined:
+            for name, result in results.items():
+                yield _endpoint_sentence(name, result)
 
     def _warnings(self) -> Iterator[str]:
-        stamped = [own.attrs for run in self.runs.values() if (own := compared(run)) is not None]
-        if len({stamps.site(attrs) for attrs in stamped}) > 1:
+        """Warn of what makes the runs unlike, of any that are missing, and of what each run's report warns of."""
+        yield from self._differences()
+        yield from self._missing_models()
+        yield from self._warnings_of_the_runs()
+
+    def _differences(self) -> Iterator[str]:
+        """Warn if the runs differ in their sites, their models' depths or their families."""
+        results = [compared(run) for run in self.runs.values()]
+        attributes = [result.attrs for result in results if result is not None]
+        sites = {stamps.site(attrs) for attrs in attributes}
+        depths = {_blocks(run) for run in self.runs.values()} - {None}
+        if len(sites) > 1:
             yield "The runs patch different blocks or heads: see the table."
-        elif stamped and stamps.site(stamped[0]) and len({*map(_blocks, self.runs.values())} - {None}) > 1:
+        elif any(sites) and len(depths) > 1:
             yield "The models differ in their number of blocks, so the same block is at different relative depths."
-        if len({attrs.get("split") for attrs in stamped}) > 1:
+        if len({attrs.get("split") for attrs in attributes}) > 1:
             yield "Some runs are on the confirmation families, and others on the development ones."
-        shown = {model.revision for run in self.runs.values() for model in run.registration.models}
-        named = {name: own for run in self.runs.values() for name, own in run.registration.panel.items()}
-        if missing := [name for name, revision in named.items() if revision not in shown]:
+
+    def _missing_models(self) -> Iterator[str]:
+        """Warn of models that were registered together with these, but whose runs are not compared."""
+        shown: set[str] = set()
+        panel: dict[str, str] = {}
+        for run in self.runs.values():
+            shown.update(model.revision for model in run.registration.models)
+            panel |= run.registration.panel
+        missing = [name for name, revision in panel.items() if revision not in shown]
+        if missing:
             yield f"Named for this study with the others, but not shown: {', '.join(missing)}."
-        own_warnings = {name: answer(run).warnings for name, run in self.runs.items()}
-        for line in dict.fromkeys(line for lines in own_warnings.values() for line in lines if line != PEAK):
-            where = [name for name, lines in own_warnings.items() if line in lines]
-            yield line if len(where) == len(self.runs) else f"{listed(where)}: {line}"
+
+    def _warnings_of_the_runs(self) -> Iterator[str]:
+        """Give each of the runs' warnings once, and name the runs that have it unless they all do."""
+        runs_with: dict[str, list[str]] = {}
+        for name, run in self.runs.items():
+            for warning in answer(run).warnings:
+                if warning != PEAK:
+                    runs_with.setdefault(warning, []).append(name)
+        for warning, names in runs_with.items():
+            yield warning if len(names) == len(self.runs) else f"{listed(names)}: {warning}"
 
     def table(self) -> Table:
+        """Tabulate each run's model, gate, site, stamp and verdicts."""
         rows = []
-        for (name, run), (_, own) in zip(self.runs.items(), by_run(self.combined), strict=True):
-            attrs = (found if (found := compared(run)) is not None else own).attrs
-            row = {"model": attrs["model"], "revision": attrs["revision"].removeprefix("sha256:")[:8], "run": name}
-            row["blocks"] = str(_blocks(run) or "")
+        for (name, run), (_, part) in zip(self.runs.items(), by_run(self.combined), strict=True):
+            result = compared(run)
+            attrs = part.attrs if result is None else result.attrs
+            row = {
+                "model": attrs["model"],
+                "revision": attrs["revision"].removeprefix("sha256:")[:8],
+                "run": name,
+                "blocks": str(_blocks(run) or ""),
+            }
             if "development" in run.results:
-                row |= {"gate": "passed" if _last_gate(run)["passed"].item() else "FAILED", "site": stamps.site(attrs)}
+                row["gate"] = "passed" if _last_gate(run)["passed"].item() else "FAILED"
+                row["site"] = stamps.site(attrs)
             row["stamp"] = stamps.evidence(attrs)
-            if found is not None and "hypothesis" in found.dims:
-                row |= {f"“{key}”": word for key, word in found["verdict"].to_series().items()}
+            if result is not None and "hypothesis" in result.dims:
+                for hypothesis, verdict in result["verdict"].to_series().items():
+                    row[f"“{hypothesis}”"] = verdict
             rows.append(row)
         return Table("runs", "The runs", pd.DataFrame(rows).fillna(""))
 
     def parts(self) -> Iterator[Part]:
+        """What stands below the answer: the table of runs, the plots and every estimate."""
         yield self.table()
         yield from self.plots().values()
-        if (found := estimates(self.combined)) is not None:
+        found = estimates(self.combined)
+        if found is not None:
             cells = found.reset_coords(drop=True).to_dataframe(["contrast", "estimate", "run"]).dropna(how="all")
             cells = cells.rename(columns=lambda name: name.removeprefix("effect_")).reset_index()
             yield Table("estimates", "Every estimate (nats), with its 95% interval", cells, folded=True)
 
     def chapters(self) -> Iterator[list[Part]]:
+        """A chapter for each run, with its answer and its record."""
         for name, run in self.runs.items():
-            own = answer(run)
-            opening = Heading(f"{name}: {own.subject}; {own.stamp}"), own.why, " ".join(own.finding.sentences)
-            yield [*opening, *map(Notice, own.warnings), *provenance.record(run)]
+            summary = answer(run)
+            yield [
+                Heading(f"{name}: {summary.subject}; {summary.stamp}"),
+                summary.why,
+                " ".join(summary.finding.sentences),
+                *map(Notice, summary.warnings),
+                *provenance.record(run),
+            ]
+
+
+def _gates_sentence(results: dict[str, xr.Dataset]) -> str:
+    """Say how many runs passed the gate, and which failed it."""
+    failed = [name for name, result in results.items() if "gate failed" in result.attrs["run_state"]]
+    passed = sum("gate passed" in result.attrs["run_state"] for result in results.values())
+    who_failed = f"; {listed(failed)} failed it" if failed else ""
+    return f"The gate was passed in {passed} of {len(results)} runs{who_failed}."
+
+
+def _estimates_sentence(found: xr.Dataset) -> str:
+    """Say what the first estimate of the first contrast was, in the first few runs that have one."""
+    clauses: list[str] = []
+    for name, cell in by_run(found.isel(contrast=0, estimate=0)):
+        if cell["effect_mean"].notnull():
+            clauses.append(f"{amount(cell, first=not clauses)} on {name}, {stamps.evidence(cell.attrs)}")
+    if len(clauses) > _MOST_SAID:
+        clauses = [*clauses[:_MOST_SAID], "the table has the rest"]
+    what = "garden-path cost in" if "cost" in found["estimate"] else "patch's effect on the contrast"
+    return f"The {what} {found['contrast'].values[0]} was {'; '.join(clauses)}."
+
+
+def _endpoint_sentence(name: str, address: xr.Dataset) -> str:
+    """Say where one run's endpoint band begins: the blocks whose state carries the answer itself."""
+    band = address["layer"].values[address["endpoint_band"].values == 1]
+    blocks = address["retention"].isel(arm=0).count().item()
+    where = f"from block {band[0]} of {blocks}" if len(band) else "nowhere"
+    return f"In {name} the state carries the answer itself {where}."
 
 
 def _maps(runs: dict[str, Run]) -> dict[str, xr.Dataset]:
-    """Each run's widest map of each component. Heads, which no two models share, and transfers are left out."""
-    found: dict[str, dict[str, xr.Dataset]] = {}
+    """For each component, each run's map with the most regions, along `run`."""
+    by_component: dict[str, dict[str, xr.Dataset]] = {}
     for name, run in runs.items():
-        maps = [run[each] for each in run.results if each.startswith("map") and each not in run.superseded()]
-        maps = [own for own in maps if "head" not in own.dims and own.attrs.get("fit_on", stamps.ALL) == stamps.ALL]
-        for own in sorted(maps, key=lambda own: own.sizes["region"]):
-            cross = own[EFFECT].sel(estimate="cross", drop=True).reset_coords(drop=True)
-            depth = (own["layer"] / max(1, own.sizes["layer"] - 1)).assign_attrs(long_name="relative depth", units="1")
-            patched = own.attrs.get("patched", "residual"), *(own.attrs.get(key) for key in ("subspace", "rank"))
-            found.setdefault("-".join(map(str, filter(None, patched))), {})[name] = _with_run(
-                run, cross.assign(depth=depth)
-            )
-    return {component: along_runs([*own.values()], [*own]) for component, own in found.items()}
+        # A wider map comes later, and so replaces a narrower one.
+        for patch_map in sorted(_comparable_maps(run), key=lambda patch_map: patch_map.sizes["region"]):
+            by_component.setdefault(_component(patch_map), {})[name] = _with_run(run, _cross_by_depth(patch_map))
+    return {component: along_runs(list(maps.values()), list(maps)) for component, maps in by_component.items()}
+
+
+def _comparable_maps(run: Run) -> list[xr.Dataset]:
+    """A run's current maps, without those of heads, which no two models share, and those fitted on one construction."""
+    maps = [run[name] for name in run.results if name.startswith("map") and name not in run.superseded()]
+    return [each for each in maps if "head" not in each.dims and each.attrs.get("fit_on", stamps.ALL) == stamps.ALL]
+
+
+def _component(patch_map: xr.Dataset) -> str:
+    """Name what a map patched, with any subspace and its rank, as in "mlp" or "residual-das-1"."""
+    attrs = patch_map.attrs
+    words = [attrs.get("patched", "residual"), attrs.get("subspace"), attrs.get("rank")]
+    return "-".join(str(word) for word in words if word)
+
+
+def _cross_by_depth(patch_map: xr.Dataset) -> xr.Dataset:
+    """A map's cross effect, with each block's `depth`, from 0 at the first to 1 at the last."""
+    cross = patch_map[EFFECT].sel(estimate="cross", drop=True).reset_coords(drop=True)
+    depth = patch_map["layer"] / max(1, patch_map.sizes["layer"] - 1)
+    return cross.assign(depth=depth.assign_attrs(long_name="relative depth", units="1"))

@@ -9,5 +9,5 @@ from ..wording.parts import TWO_COLUMNS, Plot
 
 
 def draw(plot: Plot, width: float = TWO_COLUMNS) -> Figure:
-    """At this width, in inches."""
+    """Draw a plot at this width, in inches, with the function of `analysis.figures` that it names."""
     return getattr(figures, plot.name)(plot.dataset, size=width)

@@ -29,70 +29,102 @@ def files(
     outdated: Sequence[Deviation],
     bits: bool,
 ) -> Iterator[tuple[str, bytes]]:
-    """The name and content of each exported file. `widths` are those of one column and of two."""
-    parts = {name: [*describe(run[name], full=True)] for name in run.results}
-    first = answer(run, damage, outdated)
-    yield "results.md", markdown(_results(run, first), "Results").encode()
+    """Yield the name and content of each exported file.
+
+    `widths` are those of one column and of two, in inches. `damage` and `outdated` are what `answer` warns of.
+    `bits` asks for the tables of words in bits.
+    """
+    parts = {name: list(describe(run[name], full=True)) for name in run.results}
+    summary = answer(run, damage, outdated)
+    yield "results.md", markdown(_results(run, summary), "Results").encode()
     yield "methods.md", markdown(_methods(run, parts, damage), "Methods").encode()
     for name in run.results:
         dataset = run[name]
-        kind, attrs = result_type(dataset), dataset.attrs
-        stamp = {key: str(attrs[key]).replace("\n", "; ") for key in stamps.SHOWN}
-        note = (
-            f"Protocol: {attrs['protocol']}. Model: {attrs['model']}. Evidence: {stamps.evidence(attrs)}. "
-            f"Deviations: {'; '.join(each.brief for each in deviations.of(attrs)) or 'none'}."
-        )
-        tables = {variable: _tidy(dataset[variable]) for variable in kind.exported if variable in dataset}
-        tables |= {"long": _tidy(kind.observations(dataset).rename("effect"))} if kind.observations else {}
-        tables |= kind.tables(dataset, bits)
-        yield from ((f"{name}-{stem}.csv", _csv(table, stamp)) for stem, table in tables.items())
+        stamp = {key: str(dataset.attrs[key]).replace("\n", "; ") for key in stamps.SHOWN}
+        note = _table_note(dataset.attrs)
+        data_tables = _data_tables(dataset, bits)
+        for table_name, table in data_tables.items():
+            yield f"{name}-{table_name}.csv", _csv(table, stamp)
         for part in parts[name]:
             if isinstance(part, Table):
-                yield f"{name}-{part.name}{'-summary' * (part.name in tables)}.csv", _csv(part.frame, stamp)
+                suffix = "-summary" if part.name in data_tables else ""  # so that it overwrites no data
+                yield f"{name}-{part.name}{suffix}.csv", _csv(part.frame, stamp)
                 if not part.folded:
                     yield f"{name}-{part.name}.tex", latex(part, note).encode()
                     yield f"{name}-{part.name}.md", markdown([part, note]).encode()
             elif isinstance(part, Plot):
                 yield from figures(f"{name}-{part.name}", part, figure_format, widths)
-    if plot := first.finding.plot:
-        yield from figures("main", plot, figure_format, widths)
+    if summary.finding.plot:
+        yield from figures("main", summary.finding.plot, figure_format, widths)
+
+
+def _table_note(attrs: stamps.Attributes) -> str:
+    """A result's stamp, as the note that goes with each of its tables."""
+    briefs = "; ".join(deviation.brief for deviation in deviations.of(attrs))
+    return (
+        f"Protocol: {attrs['protocol']}. Model: {attrs['model']}. Evidence: {stamps.evidence(attrs)}. "
+        f"Deviations: {briefs or 'none'}."
+    )
+
+
+def _data_tables(dataset: xr.Dataset, bits: bool) -> dict[str, pd.DataFrame]:
+    """A result's numbers as long tables, by name."""
+    kind = result_type(dataset)
+    tables = {variable: _tidy(dataset[variable]) for variable in kind.exported if variable in dataset}
+    if kind.observations:
+        tables["long"] = _tidy(kind.observations(dataset).rename("effect"))
+    return tables | kind.tables(dataset, bits)
 
 
 def figures(name: str, plot: Plot, file_format: str, widths: tuple[float, float]) -> Iterator[tuple[str, bytes]]:
-    """At two columns' width, and at one's if that fits on a page."""
+    """Yield the name and content of a plot's files: at one column's width, if that fits on a page, and at two's."""
     for suffix, width in zip(("-one-column", ""), widths, strict=True):
-        figure, buffer = draw(plot, width), io.BytesIO()
+        figure = draw(plot, width)
         if not suffix or figure.get_figheight() <= _PAGE_HEIGHT:
+            buffer = io.BytesIO()
             figure.savefig(buffer, format=file_format, dpi=300)
             yield f"{name}{suffix}.{file_format}", buffer.getvalue()
 
 
-def _results(run: Run, first: Answer) -> Iterator[Part]:
-    yield from (first.question, f"{first.subject}. Stamp: {first.stamp}. {first.why}")
-    yield " ".join(first.finding.sentences)
-    yield from map(Notice, first.warnings)
+def _results(run: Run, summary: Answer) -> Iterator[Part]:
+    """The parts of results.md: the answer, then each result in brief, without its checks or what the answer said."""
+    yield summary.question
+    yield f"{summary.subject}. Stamp: {summary.stamp}. {summary.why}"
+    yield " ".join(summary.finding.sentences)
+    yield from map(Notice, summary.warnings)
     for name in main_first(run):
         for part in describe(run[name], full=False):
-            if not (_is_checks(part) or (isinstance(part, str) and part in first.finding.sentences)):
+            is_repeated = isinstance(part, str) and part in summary.finding.sentences
+            if not is_repeated and not _is_checks(part):
                 yield part
 
 
 def _methods(run: Run, parts: dict[str, list[Part]], damage: Sequence[str]) -> Iterator[Part]:
-    yield from (Notice(f"{problem}.") for problem in damage)
-    paragraphs = [part for own in parts.values() for part in own if isinstance(part, Methods)]
+    """The parts of methods.md, from each result's `parts`. What several results share is said once."""
+    for problem in damage:
+        yield Notice(f"{problem}.")
+    paragraphs: list[Methods] = []
+    for result_parts in parts.values():
+        paragraphs += [part for part in result_parts if isinstance(part, Methods)]
     openings = dict.fromkeys(sentence for paragraph in paragraphs for sentence in paragraph.opening)
     yield Methods("Model and scoring", " ".join(openings))
     yield from provenance.study(run.registration)
+
     by_title: dict[str, list[str]] = {}
-    for paragraph in sorted(paragraphs, key=lambda each: each.title.startswith("Limits")):
-        by_title.setdefault(paragraph.title.removeprefix("Methods: ").capitalize(), []).append(paragraph.text)
+    limits_last = sorted(paragraphs, key=lambda paragraph: paragraph.title.startswith("Limits"))
+    for paragraph in limits_last:
+        title = paragraph.title.removeprefix("Methods: ").capitalize()
+        by_title.setdefault(title, []).append(paragraph.text)
     for title, texts in by_title.items():
         yield Heading(title)
         yield from dict.fromkeys(texts)
-    yield from (Heading("Registration, deviations and amendments"), *provenance.record(run))
-    for name, own in parts.items():
-        for part in filter(_is_checks, own):
-            yield from (Heading(f"Numerical checks: {name}"), part)
+
+    yield Heading("Registration, deviations and amendments")
+    yield from provenance.record(run)
+    for name, result_parts in parts.items():
+        for checks in filter(_is_checks, result_parts):
+            yield Heading(f"Numerical checks: {name}")
+            yield checks
 
 
 def _is_checks(part: Part) -> bool:
@@ -100,22 +132,25 @@ def _is_checks(part: Part) -> bool:
 
 
 def _tidy(values: xr.DataArray) -> pd.DataFrame:
-    """A row for each cell, with its pair's family, construction and the user's columns."""
+    """Make a table with a row for each cell, and beside it any pair's family, construction and user's columns."""
     table = frame(values, *map(str, values.dims)).dropna()
     if "pair" not in values.dims:
         return table
-    users = columns.users(values)
-    names = {name: name for name in ("family", "family_unit", "construction") if name in values.coords}
-    bare = [name.removeprefix(columns.PREFIX) for name in users]
-    names |= zip(users, columns.free_names(bare, {*table, *names, *stamps.SHOWN}), strict=True)
-    for name, title in names.items():
-        table[title] = table["pair"].map(values[name].to_series())
+    headers = {name: name for name in ("family", "family_unit", "construction") if name in values.coords}
+    user_columns = columns.users(values)
+    wanted = [name.removeprefix(columns.PREFIX) for name in user_columns]
+    taken = {*table, *headers, *stamps.SHOWN}
+    headers.update(zip(user_columns, columns.free_names(wanted, taken), strict=True))
+    for coordinate, header in headers.items():
+        table[header] = table["pair"].map(values[coordinate].to_series())
     return table
 
 
 def _csv(table: pd.DataFrame, stamp: dict[str, str]) -> bytes:
+    """A table as CSV, with the stamp in every row."""
+
     def inert(cell: object) -> object:
-        """A spreadsheet would run these as formulas."""
+        """Put an apostrophe before text that a spreadsheet would run as a formula."""
         return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
     table = table.assign(**{key: value for key, value in stamp.items() if key not in table})

@@ -25,11 +25,16 @@ _MAIN_WIDTH = 4.2  # inches, at which a figure's text is still legible on a phon
 
 
 def render(run: Run, damage: Sequence[str] = (), outdated: Sequence[Deviation] = ()) -> str:
+    """A run's report as HTML: its answer, then a chapter for each result, for the study and for the record.
+
+    `damage` and `outdated` are what `answer` warns of.
+    """
     chapters = []
     for name in main_first(run):
-        chapters.append(list(describe(run[name], full=True)))
+        chapter = list(describe(run[name], full=True))
         if name in run.superseded():
-            chapters[-1].insert(1, Notice("This is of an earlier model of the ladder, not of the last one gated."))
+            chapter.insert(1, Notice("This is of an earlier model of the ladder, not of the last one gated."))
+        chapters.append(chapter)
     if study := provenance.study(run.registration):
         chapters.append(study)
     chapters.append([Heading(f"History and record: {run.state}"), *provenance.record(run)])
@@ -37,7 +42,10 @@ def render(run: Run, damage: Sequence[str] = (), outdated: Sequence[Deviation] =
 
 
 def page(first: Answer, unfolded: Sequence[Part], chapters: Sequence[Sequence[Part]]) -> str:
-    """Each chapter starts with its heading."""
+    """Fill the HTML template: the answer, the parts that are always shown, and the folded chapters.
+
+    Each chapter starts with its heading.
+    """
     template = (Path(__file__).parent / "report.html.j2").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters["prose"] = lambda text: Markup(COMMAND.sub(r"<code>\1</code>", str(escape(text))))
@@ -53,12 +61,13 @@ def page(first: Answer, unfolded: Sequence[Part], chapters: Sequence[Sequence[Pa
 
 
 def _without_footer(plot: Plot) -> Plot:
-    """The first screen has the stamp already."""
+    """The plot without the attributes that its footer shows, since the first screen has the stamp already."""
     attrs = {key: value for key, value in plot.dataset.attrs.items() if key not in (*stamps.SHOWN, "subspace")}
     return replace(plot, dataset=plot.dataset.drop_attrs(deep=False).assign_attrs(attrs))
 
 
 def _png(plot: Plot, width: float = TWO_COLUMNS, dpi: int = 150) -> str:
+    """Draw a plot as a PNG, in base 64."""
     buffer = io.BytesIO()
     draw(plot, width).savefig(
         buffer, format="png", dpi=dpi, metadata={"Software": None}, pil_kwargs={"compress_level": 3}

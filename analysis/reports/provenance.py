@@ -15,25 +15,36 @@ from ..wording.parts import Bullets, Heading, Part, Table
 
 
 def _within(settings: dict[str, Any], table: str) -> dict[str, Any]:
+    """One table of a flattened study file: the keys that begin with "`table`.", without that prefix."""
     return {key.removeprefix(f"{table}."): value for key, value in settings.items() if key.startswith(f"{table}.")}
 
 
 def _weights(settings: dict[str, Any], table: str) -> pd.DataFrame:
-    rows: dict[str, list[str]] = {}
+    """Tabulate the study file's "components" or "contrasts", with a row for each and its weights in words."""
+    terms: dict[str, list[str]] = {}
     for key, weight in _within(settings, table).items():
         name, _, term = key.rpartition(".")
-        rows.setdefault(name, []).append(f"{weight:+g} {term}".replace("-", "−", weight < 0))
-    return pd.DataFrame({table.removesuffix("s"): [*rows], "weights": [", ".join(own) for own in rows.values()]})
+        text = f"{weight:+g} {term}"
+        terms.setdefault(name, []).append(text.replace("-", "−", 1) if weight < 0 else text)
+    weights = [", ".join(row) for row in terms.values()]
+    return pd.DataFrame({table.removesuffix("s"): list(terms), "weights": weights})
+
+
+def _names_with(settings: dict[str, Any], field: str) -> list[str]:
+    """Each name for which there is a key "name.`field`"."""
+    return [key.removesuffix(f".{field}") for key in settings if key.endswith(f".{field}")]
 
 
 def design(frozen: Registration) -> Iterator[Part]:
-    """Those of these tables that its study file has."""
+    """Tabulate the study file's constructions, questions, components and contrasts, where it has them."""
     settings = frozen.study
     if questions := _within(settings, "questions"):
-        own, rows = _within(settings, "constructions"), []
-        for name in (key.removesuffix(".sentence") for key in own if key.endswith(".sentence")):
-            answers = ", ".join(f"{asked}: {own[f'{name}.answers.{asked}']}" for asked in questions)
-            rows.append((name, own[f"{name}.sentence"], answers))
+        constructions = _within(settings, "constructions")
+        rows = []
+        for name in _names_with(constructions, "sentence"):
+            construction = _within(constructions, name)
+            answers = ", ".join(f"{question}: {construction[f'answers.{question}']}" for question in questions)
+            rows.append((name, construction["sentence"], answers))
         caption = "The constructions. The gap condition removes the text in brackets."
         yield Table("constructions", caption, pd.DataFrame(rows, columns=["construction", "sentence", "right answers"]))
         yield Table("questions", "The questions", pd.DataFrame(questions.items(), columns=["question", "wording"]))
@@ -46,22 +57,33 @@ def design(frozen: Registration) -> Iterator[Part]:
 
 
 def hypotheses(frozen: Registration) -> Iterator[Part]:
-    stated, lines = _within(frozen.study, "hypotheses"), []
-    for name in (key.removesuffix(".direction") for key in stated if key.endswith(".direction")):
-        own = _within(stated, name)
-        predicted = f"The {own['estimate']} estimate of the contrast {own['contrast']} will be {own['direction']}."
-        smallest = own["smallest_effect"] and f"The smallest effect of interest is {own['smallest_effect']:g} nats."
-        lines.append(" ".join(filter(None, [f"{name}:", own["statement"], predicted, smallest])))
-    yield from [Bullets("The hypotheses, as they were frozen:", lines)] * bool(lines)
+    """List the frozen hypotheses in words, if there are any."""
+    stated = _within(frozen.study, "hypotheses")
+    lines = []
+    for name in _names_with(stated, "direction"):
+        hypothesis = _within(stated, name)
+        sentences = [f"{name}:"]
+        if hypothesis["statement"]:
+            sentences.append(hypothesis["statement"])
+        sentences.append(
+            f"The {hypothesis['estimate']} estimate of the contrast {hypothesis['contrast']} "
+            f"will be {hypothesis['direction']}."
+        )
+        if hypothesis["smallest_effect"]:
+            sentences.append(f"The smallest effect of interest is {hypothesis['smallest_effect']:g} nats.")
+        lines.append(" ".join(sentences))
+    if lines:
+        yield Bullets("The hypotheses, as they were frozen:", lines)
 
 
 def study(frozen: Registration) -> list[Part]:
-    """With its heading, unless its study file has neither hypotheses nor such tables."""
+    """The chapter on the study: its hypotheses and design under a heading, or nothing if it has neither."""
     parts = [*hypotheses(frozen), *design(frozen)]
     return [Heading("The study"), *parts] if parts else []
 
 
 def amendments(frozen: Registration) -> Iterator[Part]:
+    """Say which study this one amends, if any, and why, and what changed."""
     if lineage := frozen.lineage:
         yield f"This study amends {lineage.parent}. Reason given: {lineage.reason}"
         yield Table("amendment", "Changes from its parent", pd.DataFrame({"change": lineage.difference}))
@@ -69,10 +91,12 @@ def amendments(frozen: Registration) -> Iterator[Part]:
 
 
 def hashes(run: Run) -> Table:
+    """Tabulate the hash of everything that was frozen."""
     frozen = run.registration
     rows = [("record.json", run.id), *frozen.files.items(), ("patchstudy's source", frozen.source)]
     rows += [(model.name, model.revision) for model in frozen.models]
-    rows += [(PREREGISTRATION, run.preregistration.sha256)] if run.preregistration else []
+    if run.preregistration:
+        rows.append((PREREGISTRATION, run.preregistration.sha256))
     caption = f"Frozen on {frozen.created}: the SHA256 of each file, and each model's revision"
     return Table("frozen", caption, pd.DataFrame(rows, columns=["what", "hash"]))
 
@@ -83,9 +107,12 @@ def record(run: Run) -> Iterator[Part]:
         yield f"The preregistration was written on {run.preregistration.time}, before this run used any model."
     else:
         yield "The study was frozen before this run used any model. No preregistration was written for it."
-    stamped = [line for name in run.results for line in deviations.of(run[name].attrs)]
-    if lines := [*dict.fromkeys([*run.registration.disclosed, *stamped])]:
-        yield Bullets("Deviations and disclosures, in full:", [text for line in lines for text in line.in_full])
+    disclosed = list(run.registration.disclosed)
+    for name in run.results:
+        disclosed += deviations.of(run[name].attrs)
+    if disclosed:
+        lines = [line for deviation in dict.fromkeys(disclosed) for line in deviation.in_full]
+        yield Bullets("Deviations and disclosures, in full:", lines)
     else:
         yield "There were no deviations."
     for event in run.events.of(Disclosed):
