@@ -1,4 +1,4 @@
-"""Surprisal results in words and tables."""
+"""Surprisal results in words and tables. With `full` false, only what suits a terminal."""
 
 from __future__ import annotations
 
@@ -19,10 +19,14 @@ _CORRECTION = (
     "Corrected values allow for where words end, after Pimentel and Meister (2024) and Oh and Schuler (2024): a word's "
     "probability is multiplied by that of a word boundary after it, and divided by that of one before it."
 )
-_MOST_SHOWN = 36  # rows of a table, or names in a notice
+_MOST_ROWS = 108  # of a table that is not folded
+_MOST_NAMED = 12  # items in a notice
+_MOST_LEFT_OUT = 36  # pairs of texts in the notice of those that cannot be compared
+_MOST_DRAWN = 12  # constructions in a plot
 
 
 def _conventions(dataset: xr.Dataset) -> str:
+    """Say how surprisal was scored: its units, any BOS, and any space before the first word."""
     bos = dataset.attrs["bos"]
     opening = "No BOS was added, so first words have no value" if bos == "none" else f"Each text followed the BOS {bos}"
     return (
@@ -31,29 +35,39 @@ def _conventions(dataset: xr.Dataset) -> str:
     )
 
 
-def _table(dataset: xr.Dataset, name: str, *dims: str, more: str = "") -> pd.DataFrame:
-    """With a column for the model, if there are several. `more` is the prefix of a second set of variables."""
+def _table(dataset: xr.Dataset, name: str, *dims: str, with_corrected: bool = False) -> pd.DataFrame:
+    """Tabulate the variables `name`_items, _mean, _low and _high, by `dims`, and by model if there are several.
+
+    `with_corrected` adds the values that are corrected for where words end, if there are any.
+    """
     columns = {end: dataset[f"{name}_{end}"] for end in ("items", "mean", "low", "high") if f"{name}_{end}" in dataset}
-    if more and dataset[f"{more}_{name}_mean"].notnull().any():
-        columns |= {f"{more}_{end}": dataset[f"{more}_{name}_{end}"] for end in ("mean", "low", "high")}
-    return frame(xr.Dataset(columns), *["model"] * ("model" in dataset.dims), *dims)
+    if with_corrected and dataset[f"corrected_{name}_mean"].notnull().any():
+        columns |= {f"corrected_{end}": dataset[f"corrected_{name}_{end}"] for end in ("mean", "low", "high")}
+    if "model" in dataset.dims:
+        dims = ("model", *dims)
+    return frame(xr.Dataset(columns), *dims)
 
 
 def _sized(name: str, caption: str, table: pd.DataFrame, full: bool) -> Iterator[Part]:
-    if full or len(table) <= 3 * _MOST_SHOWN:
-        yield Table(name, caption, table, folded=len(table) > 3 * _MOST_SHOWN)
+    """Yield the table. A long one is folded in the report, and left out in a terminal."""
+    is_long = len(table) > _MOST_ROWS
+    if full or not is_long:
+        yield Table(name, caption, table, folded=is_long)
 
 
 def _some(names: list[str]) -> str:
-    return listed(names, _MOST_SHOWN // 3)
+    """List the first few names, and count the rest."""
+    return listed(names, _MOST_NAMED)
 
 
 def words(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
+    """The sections of word-by-word scores, with those for pairs, a suite or paradigms if the input had them."""
     yield _conventions(dataset)
     windows = [*_windows(dataset)]
     yield from windows
-    for model, own in each_model(dataset):
-        if "cut_texts" in own and (names := own["cut_texts"].item()):
+    for model, scores in each_model(dataset):
+        names = scores["cut_texts"].item() if "cut_texts" in scores else ""
+        if names:
             yield Notice(
                 f"A token of {model} would span two regions or words, so those were tokenized apart, as the model "
                 f"seldom sees them: {_some(names.split(', '))}."
@@ -66,56 +80,54 @@ def words(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         yield from _left_out(dataset)
         caption = "Share of pairs whose good sentence is the likelier, with 95% intervals"
         yield from _sized("accuracy", caption, _table(dataset, "paradigm", "paradigm"), full)
-        yield from [Plot("paradigm_accuracy", f"{caption}.", dataset)] * full
+        if full:
+            yield Plot("paradigm_accuracy", f"{caption}.", dataset)
     if full:
         yield Plot("surprisal_by_word", "The opening words of the first text.", dataset)
     yield numerical_checks(dataset)
     if full:
-        corrected = [_CORRECTION] * bool(dataset["corrected_surprisal"].notnull().any())
+        corrected = [_CORRECTION] if dataset["corrected_surprisal"].notnull().any() else []
         text = " ".join([_conventions(dataset), *corrected, *windows, _INTERVALS])
         yield Methods("Methods: surprisal", text, [how(dataset)])
 
 
 def _left_out(dataset: xr.Dataset) -> Iterator[Part]:
-    """The judged pairs that cannot be compared with no BOS."""
+    """Give notice of the judged pairs that cannot be compared with no BOS."""
     if dataset.attrs["bos"] != "none":
         return
     if "judged_surprisal" not in dataset:  # in formats 1 and 2
         yield Notice("With no BOS, this accuracy leaves out first words even where they differ. Score the file again.")
         return
     for model, scores in each_model(dataset):
-        good_texts = scores["judged_text"].values[np.isnan(scores["judged_surprisal"].values[:, 0]), 0]
+        is_left_out = np.isnan(scores["judged_surprisal"].values[:, 0])
+        good_texts = scores["judged_text"].values[is_left_out, 0]  # each bad text follows its good one
         if len(good_texts):
             names = [f"{text} and {text + 1}" for text in good_texts]
             yield Notice(
                 f"With no BOS, {len(names)} of {scores.sizes['judged']} pairs cannot be compared on {model}, since "
-                f"their first tokens differ. They are left out: the texts {'; '.join(names[:_MOST_SHOWN])}"
-                f"{'; …' if len(names) > _MOST_SHOWN else '.'}"
+                f"their first tokens differ. They are left out: the texts {'; '.join(names[:_MOST_LEFT_OUT])}"
+                f"{'; …' if len(names) > _MOST_LEFT_OUT else '.'}"
             )
 
 
 def _windows(dataset: xr.Dataset) -> Iterator[str]:
-    for model, own in each_model(dataset):
-        if "window" in own and (count := own["windowed_texts"].item()):
+    """A sentence for each model that read long texts in windows."""
+    for model, scores in each_model(dataset):
+        count = scores["windowed_texts"].item() if "window" in scores else 0
+        if count:
             yield (
-                f"{model} read {count} of the texts in windows of {own['window'].item()} tokens, with a stride of "
-                f"{own['stride'].item()}. Each began with any BOS, and a token was scored in the first that had it."
+                f"{model} read {count} of the texts in windows of {scores['window'].item()} tokens, with a stride of "
+                f"{scores['stride'].item()}. Each began with any BOS, and a token was scored in the first that had it."
             )
 
 
 def _costs(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
+    """The garden-path costs: their table and notices and, if `full`, their plot and each sentence."""
     caption = "Garden-path cost (nats) at the disambiguating word (offset 0) and after it, with 95% intervals"
-    yield from _sized("cost", caption, _table(dataset, "cost", "construction", "offset", more="corrected"), full)
-    [(_, first), *_] = each_model(dataset)
-    alone = (first["pair_word"] != first["row_word"][critical_rows(first)]).any("ambiguity")
-    table = of_pairs(first, xr.Dataset({"cost": first["pair_cost"], "alone": alone}))
-    table["name"] = table["construction"] + " item " + table["item"].astype(str)
-    if names := table.query("alone and offset == 0")["name"].tolist():
-        yield Notice(f"The disambiguator is compared alone, without what is attached to it, in: {_some(names)}.")
-    if names := [f"{row.name} at +{row.offset}" for row in table[table["cost"].isna()].itertuples()]:
-        yield Notice(f"Left out, since the sentences end or differ there: {_some(names)}.")
+    yield from _sized("cost", caption, _table(dataset, "cost", "construction", "offset", with_corrected=True), full)
+    yield from _cost_notices(dataset)
     if full:
-        shown = dataset.isel(construction=slice(_MOST_SHOWN // 3))
+        shown = dataset.isel(construction=slice(_MOST_DRAWN))
         yield Plot("garden_path_cost", "Ambiguous less unambiguous surprisal. Small points are items.", shown)
         values = by_pair(dataset)
         columns = {name: values[name][0] for name in ("critical_surprisal", "sentence")}
@@ -123,7 +135,22 @@ def _costs(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         yield Table("sentences", "Each sentence's disambiguating word (nats)", table, folded=True)
 
 
+def _cost_notices(dataset: xr.Dataset) -> Iterator[Part]:
+    """Name the items that are compared on part of a word, and those that lack a cost, in the first model's scores."""
+    _, scores = next(each_model(dataset))
+    alone = (scores["pair_word"] != scores["row_word"][critical_rows(scores)]).any("ambiguity")
+    table = of_pairs(scores, xr.Dataset({"cost": scores["pair_cost"], "alone": alone}))
+    table["name"] = table["construction"] + " item " + table["item"].astype(str)
+    names = table.query("alone and offset == 0")["name"].tolist()
+    if names:
+        yield Notice(f"The disambiguator is compared alone, without what is attached to it, in: {_some(names)}.")
+    left_out = [f"{row.name} at +{row.offset}" for row in table[table["cost"].isna()].itertuples()]
+    if left_out:
+        yield Notice(f"Left out, since the sentences end or differ there: {_some(left_out)}.")
+
+
 def _suite(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
+    """A suite's predictions, and its surprisal by region."""
     metric = dataset.attrs.get("metric", "sum")
     caption = (
         f"Surprisal by region (nats): the {metric} over its tokens, with 95% intervals. "
@@ -131,7 +158,8 @@ def _suite(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     )
     if "formula" in dataset:
         table = _table(dataset, "prediction", "prediction")
-        table["formula"], table["prediction"] = dataset["formula"].values[table["prediction"]], table["prediction"] + 1
+        table["formula"] = dataset["formula"].values[table["prediction"]]
+        table["prediction"] = table["prediction"] + 1  # numbered from 1, for the reader
         yield Table("predictions", "Share of items for which each prediction holds, with 95% intervals", table)
     yield from _sized("regions", caption, _table(dataset, "region", "region", "condition"), full)
     if dataset.sizes["condition"] == 2 and "pair" not in dataset.dims:
@@ -141,6 +169,7 @@ def _suite(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
 
 
 def _first_words(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
+    """The difference between a suite's two conditions at each region's first word, if words have regions."""
     tables = {model: first_word_differences(scores) for model, scores in each_model(dataset)}
     table = pd.concat(tables, names=["model", None]).reset_index("model", drop=len(tables) == 1)
     if table.empty:
@@ -152,6 +181,7 @@ def _first_words(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
 
 
 def patches(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
+    """The sections of surprisal patches. More than three blocks make a map, which is summed up by its peaks."""
     yield _conventions(dataset)
     if dataset.attrs["left_out"] != "none":
         yield Notice(
@@ -161,12 +191,10 @@ def patches(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     caption = "Surprisal saved by the unambiguous sentence's state (nats), with 95% intervals"
     is_map = dataset.sizes["layer"] > 3
     if is_map:
-        cross = cells[
-            (cells["estimate"] == "cross") & cells["layer"].isin(before_the_last_block(dataset)["layer"].values)
-        ]
-        peaks = cross.loc[
-            cross["mean"].abs().groupby([cross["construction"], cross["words_before"]], sort=False).idxmax()
-        ]
+        layers = before_the_last_block(dataset)["layer"].values
+        cross = cells[(cells["estimate"] == "cross") & cells["layer"].isin(layers)]
+        magnitudes = cross["mean"].abs().groupby([cross["construction"], cross["words_before"]], sort=False)
+        peaks = cross.loc[magnitudes.idxmax()]
         yield Table("peaks", f"{caption}, at the block with the largest cross effect", peaks)
         yield PEAK
     if full or not is_map:

@@ -14,50 +14,69 @@ _MOST_DRAWN = 6
 
 
 def development(dataset: xr.Dataset) -> Finding:
-    found, sentences = gate(dataset["baseline_logp"]), []
-    need = f"{found['families_required'].item()} of {dataset.sizes['family']} families right"
-    for model in dataset["model"].values:
-        own = found.sel(model=model)
-        counts = own["families_correct"].transpose(*STRATUM).to_series()
-        short = counts[~own["stratum_passed"].transpose(*STRATUM).values.ravel()].sort_values(kind="stable")
-        if short.empty:
-            sentences.append(f"{model} passed the gate: every stratum had at least the {need} that it needs.")
-            continue
-        names = [f"{construction}/{question} ({count} right)" for (construction, question), count in short.items()]
-        sentences.append(
-            f"{model} failed the gate in {len(short)} of {len(counts)} strata, which each need {need}: {listed(names)}."
-        )
-    sentences.append(f"It answered {(own['margin'] > 0).mean().item():.0%} of the prompts rightly.")
+    """The gate's finding: one sentence for each model, in order, and then the last model's accuracy."""
+    gates = gate(dataset["baseline_logp"])
+    need = f"{gates['families_required'].item()} of {dataset.sizes['family']} families right"
+    sentences = [_gate_sentence(model, gates.sel(model=model), need) for model in dataset["model"].values]
+    accuracy = (gates["margin"].isel(model=-1) > 0).mean().item()
+    sentences.append(f"It answered {accuracy:.0%} of the prompts rightly.")
     return Finding(sentences, Plot("gate_grid", "The gate, by construction and question.", dataset.isel(model=[-1])))
 
 
+def _gate_sentence(model: str, outcome: xr.Dataset, need: str) -> str:
+    """Say that this model passed the gate, or else which strata it failed, with the worst first."""
+    counts = outcome["families_correct"].transpose(*STRATUM).to_series()
+    passed = outcome["stratum_passed"].transpose(*STRATUM).values.ravel()
+    failed = counts[~passed].sort_values(kind="stable")
+    if failed.empty:
+        return f"{model} passed the gate: every stratum had at least the {need} that it needs."
+    names = [f"{construction}/{question} ({count} right)" for (construction, question), count in failed.items()]
+    return f"{model} failed the gate in {len(failed)} of {len(counts)} strata, which each need {need}: {listed(names)}."
+
+
 def patching(dataset: xr.Dataset) -> Finding:
-    attrs, cross = dataset.attrs, dataset.sel(estimate="cross")
-    largest = peak(cross["effect_mean"])["contrast"]
-    own, others = dataset.sel(contrast=largest), cross["effect_mean"].drop_sel(contrast=largest)
+    """The finding at one site: the largest contrast, its controls, and then the verdicts or the other contrasts."""
+    attrs = dataset.attrs
+    means = dataset["effect_mean"].sel(estimate="cross")
+    name = peak(means)["contrast"]
+    largest = dataset.sel(contrast=name)
+    others = means.drop_sel(contrast=name)
+
     patched = stamps.subspace(attrs) or "the clean state"
-    sentences = [
+    which = "largest contrast" if others.size else "contrast"
+    effect = (
         f"With {patched} patched in at “{attrs['region']}” after block {attrs['layer']}, the "
-        f"{'largest ' * bool(others.size)}contrast, {largest}, was {amount(own.sel(estimate='cross'), first=True)}, "
-        f"over {dataset.sizes['family']} families.",
-        f"There the lexical control gave {amount(own.sel(estimate='lexical'))}, and the random one "
-        f"{amount(own.sel(estimate='random'))}.",
-    ]
+        f"{which}, {name}, was {amount(largest.sel(estimate='cross'), first=True)}, "
+        f"over {dataset.sizes['family']} families."
+    )
+    controls = (
+        f"There the lexical control gave {amount(largest.sel(estimate='lexical'))}, and the random one "
+        f"{amount(largest.sel(estimate='random'))}."
+    )
     estimates = ["cross", "lexical", "random"]
     if "whole_logp" in dataset:
-        sentences[-1] += f" The whole state gave {amount(own.sel(estimate='whole'))}."
+        controls += f" The whole state gave {amount(largest.sel(estimate='whole'))}."
         estimates.append("whole")
-    ends = dict.fromkeys(numbers(others.min().item(), others.max().item())) if others.size else {}
-    rest = f"The other contrasts ran from {' to '.join(ends)}." if len(ends) > 1 else f"The rest gave {''.join(ends)}."
-    sentences += hypotheses.sentences(dataset) or [rest] * bool(ends)
+    rest = hypotheses.sentences(dataset) or _other_contrasts(others)
+
     shown = dataset.sel(estimate=estimates, contrast=hypotheses.drawn(dataset, _MOST_DRAWN))
     caption = "The patch and its controls, with 95% intervals. Small points are families."
-    return Finding(
-        sentences, Plot("forest", caption + hypotheses.caption(dataset), shown), too_narrow(dataset.sizes["family"])
-    )
+    plot = Plot("forest", caption + hypotheses.caption(dataset), shown)
+    return Finding([effect, controls, *rest], plot, too_narrow(dataset.sizes["family"]))
+
+
+def _other_contrasts(means: xr.DataArray) -> list[str]:
+    """A sentence that gives the range of these contrasts' means, if there are any."""
+    if not means.size:
+        return []
+    lowest, highest = numbers(means.min().item(), means.max().item())
+    if lowest == highest:
+        return [f"The rest gave {lowest}."]
+    return [f"The other contrasts ran from {lowest} to {highest}."]
 
 
 def patch_map(dataset: xr.Dataset) -> Finding:
+    """A map's finding: the site and contrast of the largest cross effect, of those that are not foregone."""
     cross = dataset[["effect_mean", "effect_low", "effect_high"]].sel(estimate="cross", drop=True)
     candidates = foregone.open_cells(dataset, cross["effect_mean"])
     at = peak(candidates)

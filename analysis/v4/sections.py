@@ -42,6 +42,7 @@ _LIMITS = (
 
 
 def development(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
+    """The gate's sections: each model's table of strata, and its diagnosis."""
     families = dataset.sizes["family"]
     for index, model in enumerate(dataset["model"].values):
         found = diagnose(dataset["baseline_logp"].isel(model=index, drop=True))
@@ -69,20 +70,23 @@ def development(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
 
 
 def explain(found: xr.Dataset) -> Iterator[Part]:
-    """The diagnosis of one model, in sentences."""
+    """Put what `diagnose` found for one model into sentences: its biases of position, and its accuracy."""
     prompts = found["margin"].size // found.sizes["construction"]
     for name in found["construction"].values:
-        own = found.sel(construction=name)
-        position = "first" if own["chose_first"] >= own["chose_second"] else "second"
-        if not own["stratum_passed"].all():
-            yield f"{name} drew the {position} participant {own[f'chose_{position}'].item()} times in {prompts}."
-    for line in (warnings := one_sided(carried(found["margin"], "answer_sign"))):
+        construction = found.sel(construction=name)
+        if not construction["stratum_passed"].all():
+            position = "first" if construction["chose_first"] >= construction["chose_second"] else "second"
+            times = construction[f"chose_{position}"].item()
+            yield f"{name} drew the {position} participant {times} times in {prompts}."
+    warnings = one_sided(carried(found["margin"], "answer_sign"))
+    for line in warnings:
         yield Notice(f"Warning: {line}.")
-    for stratum in [] if warnings else biased_strata(found):
-        yield Notice(
-            f"{stratum} passes only through a position bias: "
-            "the model gives the same position where it is the wrong answer."
-        )
+    if not warnings:
+        for stratum in biased_strata(found):
+            yield Notice(
+                f"{stratum} passes only through a position bias: "
+                "the model gives the same position where it is the wrong answer."
+            )
     mass = found["candidate_mass"]
     yield (
         f"{(found['margin'] > 0).mean().item():.0%} of prompts were answered rightly. The two candidates held a "
@@ -91,6 +95,7 @@ def explain(found: xr.Dataset) -> Iterator[Part]:
 
 
 def _diagnosis_tables(found: xr.Dataset, model: str, number: int) -> Iterator[Part]:
+    """Tabulate one model's choices, failed families and margins. `number` is its place in the ladder, from 1."""
     stratum = ("construction", "question")
     choices = frame(found[["chose_first", "chose_second"]], "construction")
     yield Table(f"choices-{number}", f"Choice by order of mention, {model}", choices)
@@ -103,57 +108,95 @@ def _diagnosis_tables(found: xr.Dataset, model: str, number: int) -> Iterator[Pa
 
 
 def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
-    sizes, attrs = dataset.sizes, dataset.attrs
+    """The sections of an exploration or a confirmation at one site."""
     yield (
-        f"{sizes['family']} families: {dataset['baseline_logp'].size // 2} baselines and {attrs['interventions']} "
-        "interventions. Positive first-versus-second effects mean that the clean state favours the first participant."
+        f"{dataset.sizes['family']} families: {dataset['baseline_logp'].size // 2} baselines and "
+        f"{dataset.attrs['interventions']} interventions. "
+        "Positive first-versus-second effects mean that the clean state favours the first participant."
     )
     yield Table("contrasts", "Contrasts in nats, with 95% family-bootstrap intervals", _intervals(dataset))
     yield _weights(dataset)
     yield from _overlaps(dataset)
-    counts = flips(dataset).transpose("kind", "direction").to_pandas().map("{:g}".format).reset_index()
-    each = dataset["patch_norm"].size // (sizes["kind"] * sizes["direction"])
-    flipped = Table("flips", f"Preferred-answer flips, of {each} patches each", counts)
     if not full:
-        right = accuracy(dataset).mean(["construction", "question"])
-        yield from (flipped, "Baseline accuracy: {:.0%} clean, {:.0%} gap.".format(*right.values))
+        yield _flips(dataset)
+        clean, gap = accuracy(dataset).mean(["construction", "question"]).values
+        yield f"Baseline accuracy: {clean:.0%} clean, {gap:.0%} gap."
         yield numerical_checks(dataset)
         return
     yield Plot("forest", "Every contrast with its controls. Small points are families.", dataset)
+    yield from _supplementary(dataset)
+    yield from _effects_flips_and_accuracy(dataset)
+    if "patched_ancillary" in dataset:
+        yield from _ancillary(dataset)
+    yield _checks_with_norms(dataset)
+    yield _patching_methods(dataset)
+    yield _limits(dataset)
+
+
+def _flips(dataset: xr.Dataset) -> Table:
+    """Tabulate how many patches of each kind and direction changed the preferred answer."""
+    counts = flips(dataset).transpose("kind", "direction").to_pandas().map("{:g}".format).reset_index()
+    patches = dataset["patch_norm"].size // (dataset.sizes["kind"] * dataset.sizes["direction"])
+    return Table("flips", f"Preferred-answer flips, of {patches} patches each", counts)
+
+
+def _supplementary(dataset: xr.Dataset) -> Iterator[Part]:
+    """The section of small-sample statistics, which are outside the protocol."""
     yield Heading("Supplementary statistics")
     yield (
         "The bootstrap interval above is the protocol's, and is primary. With few families it is too narrow: "
         "with six it covers about 86% of the time. These are outside the protocol. The sign-flip test is "
-        + ("exact." if sizes["family"] <= MOST_EXACT else "estimated from 9,999 seeded flips.")
+        + ("exact." if dataset.sizes["family"] <= MOST_EXACT else "estimated from 9,999 seeded flips.")
     )
-    extra = frame(supplementary(dataset["family_effect"]), "contrast", "estimate")
-    yield Table("supplementary", "95% t interval, sign-flip p and leave-one-family-out range (nats)", extra)
+    table = frame(supplementary(dataset["family_effect"]), "contrast", "estimate")
+    yield Table("supplementary", "95% t interval, sign-flip p and leave-one-family-out range (nats)", table)
+
+
+def _effects_flips_and_accuracy(dataset: xr.Dataset) -> Iterator[Part]:
+    """The section on the protocol's effect E in each construction and question, with flips and baseline accuracy."""
     yield Heading("Effects, flips and accuracy")
     yield Plot("effects_by_cell", "E, before the contrasts combine it. Small points are families.", dataset)
     cells = frame(resample(effects(dataset)["E"], dataset), "kind", "construction", "question")
     yield Table("effects", "E by kind, construction and question (nats)", cells, folded=True)
-    yield flipped
+    yield _flips(dataset)
     shares = accuracy(dataset).to_dataset("condition")
     yield Table("accuracy", "Baseline accuracy", frame(shares, "construction", "question"))
-    if "patched_ancillary" in dataset:
-        table = frame(ancillary(dataset), "construction", "kind")
-        unreal = dataset["construction"].values[dataset["ancillary_counterfactual"].values == 1]
-        table["note"] = ["counterfactual" if name in unreal else "" for name in table["construction"]]
-        yield Heading("Ancillary contrast")
-        yield "This is no primary endpoint. Where it is marked counterfactual, the sentence does not go on that way."
-        yield Table("ancillary", f"Effect on {dataset['patched_ancillary'].attrs['long_name']} (nats)", table)
-    norm = dataset["patch_norm"]
-    mismatch = abs(norm.sel(kind=["lexical", "random"]) - norm.sel(kind="cross")) / (1 + norm.sel(kind="cross"))
-    controls = f"{sizes.get('draw', 1)} seeded random direction(s), the last two matched to the cross patch's L2 norm"
+
+
+def _ancillary(dataset: xr.Dataset) -> Iterator[Part]:
+    """The section on the ancillary contrast, which marks the constructions where it is counterfactual."""
+    table = frame(ancillary(dataset), "construction", "kind")
+    counterfactual = dataset["construction"].values[dataset["ancillary_counterfactual"].values == 1]
+    table["note"] = ["counterfactual" if name in counterfactual else "" for name in table["construction"]]
+    yield Heading("Ancillary contrast")
+    yield "This is no primary endpoint. Where it is marked counterfactual, the sentence does not go on that way."
+    yield Table("ancillary", f"Effect on {dataset['patched_ancillary'].attrs['long_name']} (nats)", table)
+
+
+def _checks_with_norms(dataset: xr.Dataset) -> Table:
+    """The numerical checks, with how far the controls' norms lie from the cross patch's."""
+    if "subspace" in dataset.attrs:  # whose controls match its rank, and not its norm
+        return numerical_checks(dataset)
+    cross = dataset["patch_norm"].sel(kind="cross")
+    controls = dataset["patch_norm"].sel(kind=["lexical", "random"])
+    mismatch = abs(controls - cross) / (1 + cross)
+    return numerical_checks(dataset, relative_norm_mismatch=(mismatch.max().item(), dataset.attrs["tolerance_norm"]))
+
+
+def _patching_methods(dataset: xr.Dataset) -> Methods:
+    """The methods paragraph: the site, the controls, the averaging and the intervals."""
+    attrs = dataset.attrs
+    draws = dataset.sizes.get("draw", 1)
     if "subspace" in attrs:
-        controls = f"{sizes.get('draw', 1)} seeded random subspace(s), beside the whole state. The lexical change was "
-        controls += "matched to the whole state's L2 norm, and then confined to the fitted direction"
-        yield numerical_checks(dataset)
+        controls = (
+            f"{draws} seeded random subspace(s), beside the whole state. The lexical change was "
+            "matched to the whole state's L2 norm, and then confined to the fitted direction"
+        )
     else:
-        yield numerical_checks(dataset, relative_norm_mismatch=(mismatch.max().item(), attrs["tolerance_norm"]))
-    yield Methods(
+        controls = f"{draws} seeded random direction(s), the last two matched to the cross patch's L2 norm"
+    return Methods(
         f"Methods: the {attrs['title'].lower()}",
-        f"In {sizes['family']} {attrs['split']} families we patched the output of "
+        f"In {dataset.sizes['family']} {attrs['split']} families we patched the output of "
         f"zero-based block {attrs['layer']} at the last token of the region “{attrs['region']}”, in both directions "
         "between the clean prompt and one with the marked tokens removed and all other position ids preserved. "
         f"Controls were the identity, a lexical replacement and {controls}. "
@@ -163,20 +206,25 @@ def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         f"{attrs['bootstrap_seed']}. No family was excluded. The analysis is {stamps.evidence(attrs)}.",
         (how(dataset), _SCORING),
     )
-    own = [_V4_LIMITS] if attrs["protocol"] == "V4" else []
-    yield Methods(
-        "Limits of the protocol" if own else "Limits of the method",
-        " ".join([*own, *shipped_materials(dataset, "families", "demonstrations"), _LIMITS]),
-    )
+
+
+def _limits(dataset: xr.Dataset) -> Methods:
+    """The paragraph on the method's limits, which for V4 itself begins with those of its design."""
+    sentences = [*shipped_materials(dataset, "families", "demonstrations"), _LIMITS]
+    if dataset.attrs["protocol"] == "V4":
+        return Methods("Limits of the protocol", " ".join([_V4_LIMITS, *sentences]))
+    return Methods("Limits of the method", " ".join(sentences))
 
 
 def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
+    """A map's sections: its peaks among the cells that are not foregone and, if `full`, every cell."""
     site = [dim for dim in ("region", "layer", "head") if dim in dataset.dims]
     yield f"Each patch replaced {what_is_patched(dataset)}."
     cells = _intervals(dataset.sel(estimate="cross", drop=True), "contrast", *site)
     means = foregone.open_cells(dataset, dataset["effect_mean"].sel(estimate="cross", drop=True))
     cells = cells[frame(means, "contrast", *site)["effect_mean"].notna()]
-    peaks = cells.loc[cells["mean"].abs().groupby([cells["contrast"], cells["region"]], sort=False).idxmax()]
+    magnitudes = cells["mean"].abs().groupby([cells["contrast"], cells["region"]], sort=False)
+    peaks = cells.loc[magnitudes.idxmax()]
     yield Table("peaks", "The block with the largest cross effect (nats), for each contrast and region", peaks)
     yield _weights(dataset)
     yield from _overlaps(dataset)
@@ -190,13 +238,17 @@ def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
 
 
 def _weights(dataset: xr.Dataset) -> Table:
+    """Tabulate each contrast's weights, with a row for each question and a column for each construction."""
     table = dataset["contrast_weight"].transpose("contrast", "question", "construction").to_series().unstack(sort=False)
     caption = "Each contrast's weights on E, scaled so that their absolute values sum to 1"
     return Table("contrast-weights", caption, table.reset_index(allow_duplicates=True), digits=3)
 
 
 def _overlaps(dataset: xr.Dataset) -> Iterator[Part]:
-    """V4's weights are orthogonal. A user's may not be, as after dropping a construction."""
+    """Give notice of any two contrasts whose weights are not orthogonal.
+
+    V4's all are. A user's may not be, as after dropping a construction.
+    """
     weights = {name: dataset["contrast_weight"].sel(contrast=name) for name in dataset["contrast"].values}
     pairs = [f"{a} and {b}" for a, b in itertools.combinations(weights, 2) if abs(weights[a].dot(weights[b])) > 1e-9]
     if pairs:
@@ -204,5 +256,6 @@ def _overlaps(dataset: xr.Dataset) -> Iterator[Part]:
 
 
 def _intervals(dataset: xr.Dataset, *dims: str) -> pd.DataFrame:
+    """Tabulate the effect's mean and interval by `dims`, which are by default the contrast and the estimate."""
     ends = xr.Dataset({end: dataset[f"effect_{end}"] for end in ("mean", "low", "high")})
     return frame(ends, *(dims or ("contrast", "estimate")))
