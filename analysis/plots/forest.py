@@ -22,10 +22,13 @@ _ENDS = ("hypothesis_low", "hypothesis_high")
 
 def forest(patching: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
     """Each contrast's estimates, with their 95% intervals and each family's value, and below them its hypotheses."""
-    estimates, contrasts = patching["estimate"].values.tolist(), patching["contrast"].values.tolist()
+    estimates = patching["estimate"].values.tolist()
+    contrasts = patching["contrast"].values.tolist()
     tested = [_hypotheses_of(patching, contrast) for contrast in contrasts]
-    heights = np.array([len(estimates) + 1 + _HYPOTHESIS_LINES * len(each) for each in tested])
-    tops = np.cumsum(heights) - heights  # in lines, from the top
+    # Each contrast has a band of the plot. The y axis counts lines from the top.
+    heights = np.array([len(estimates) + 1 + _HYPOTHESIS_LINES * len(names) for names in tested])
+    tops = np.cumsum(heights) - heights
+
     canvas = Canvas(patching, ax, size, 1, (3, max(1.3, _LINE * heights.sum() + 0.5)))
     [axis] = canvas.axes
     axis.axvline(0, color="grey", linewidth=0.8)
@@ -37,13 +40,12 @@ def forest(patching: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figu
             _draw_hypothesis(axis, patching, name, line, letters=canvas.letters * 2 // 3)
     for top in tops[1:]:
         axis.axhline(top, color="0.85", linewidth=0.6)
-    width = max(13, canvas.letters // 4)
-    names = labels(contrasts, width)
-    weights = [_weights(patching, contrast, width) for contrast in contrasts]
-    axis.set_yticks(tops + heights / 2, ["\n".join(filter(None, each)) for each in zip(names, weights, strict=True)])
+
+    axis.set_yticks(tops + heights / 2, _contrast_labels(patching, contrasts, width=max(13, canvas.letters // 4)))
     axis.set(xlabel="effect on log odds (nats)", ylim=(heights.sum(), 0))
-    values = patching["family_effect"].transpose("contrast", "estimate", ...).values
-    samples = [*values.reshape(-1, values.shape[-1])]
+
+    effects = patching["family_effect"].transpose("contrast", "estimate", ...).values
+    samples = list(effects.reshape(-1, effects.shape[-1]))
     for name in itertools.chain(*tested):  # so that a verdict's interval is never cut short
         samples += [patching[end].sel(hypothesis=[name]).values for end in _ENDS]
     allow_for_outliers([axis], "x", samples)
@@ -52,28 +54,38 @@ def forest(patching: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figu
 
 
 def _hypotheses_of(patching: xr.Dataset, contrast: str) -> list[str]:
+    """The names of the hypotheses about this contrast."""
     if "hypothesis" not in patching.dims:
         return []
     return patching["hypothesis"].values[patching["hypothesis_contrast"].values == contrast].tolist()
 
 
-def _weights(patching: xr.Dataset, contrast: str, width: int) -> str:
-    """For a label. V4's are too many, and have a table of their own."""
-    weights = weights_in_words(patching, contrast) if "stratum" in patching.dims else ""
-    return plain(weights.replace(" ", "\xa0").replace(",\xa0", " "), width, 4)
+def _contrast_labels(patching: xr.Dataset, contrasts: list[str], width: int) -> list[str]:
+    """Each contrast's name and, among minimal pairs, its weights. V4's are too many, and have a separate table."""
+    found = []
+    for contrast, name in zip(contrasts, labels(contrasts, width), strict=True):
+        weights = weights_in_words(patching, contrast) if "stratum" in patching.dims else ""
+        # No-break spaces, so that a line breaks only between two terms.
+        weights = plain(weights.replace(" ", "\xa0").replace(",\xa0", " "), width, 4)
+        found.append("\n".join(filter(None, [name, weights])))
+    return found
 
 
 def _draw_estimate(axis: Axes, estimate: xr.Dataset, lines: np.ndarray) -> None:
+    """Draw one estimate's mean, interval and families. `lines` has its height for each contrast."""
     name = estimate["estimate"].item()
-    look, families = style(name), estimate["family_effect"].transpose("contrast", ...).values
+    look = style(name)
+    families = estimate["family_effect"].transpose("contrast", ...).values
     dots(axis, families.ravel(), np.repeat(lines + 0.4, families.shape[1]), look["color"])
     axis.hlines(lines, estimate["effect_low"], estimate["effect_high"], color=look["color"], linewidth=1.6)
     axis.plot(estimate["effect_mean"], lines, linestyle="none", markersize=4, label=_in_words(name), **look)
 
 
 def _draw_hypothesis(axis: Axes, patching: xr.Dataset, name: str, line: float, letters: int) -> None:
+    """Draw a hypothesis's interval at `line`, over its range of negligible effects, with its verdict above."""
     found = patching.sel(hypothesis=name)
-    if np.isfinite(smallest := found["smallest_effect"].item()):
+    smallest = found["smallest_effect"].item()
+    if np.isfinite(smallest):
         # It takes no part in the axis's limits, since it may be far wider than any effect.
         axis.add_artist(Rectangle((-smallest, line - 0.4), 2 * smallest, 0.8, color="#F0E442", alpha=0.5, linewidth=0))
     legend = f"verdict's {hypotheses.percent(patching.sizes['hypothesis'])} interval"

@@ -8,8 +8,9 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from ..plots.canvas import Canvas, Size, Where, allow_for_outliers, dots, heatmaps, style
+from ..plots.canvas import Canvas, Size, Where, allow_for_outliers, dots, style
 from ..plots.fonts import labels, plain
+from ..plots.heatmap import heatmaps
 from .contrasts import effects, resample
 from .gate import diagnose, gate
 
