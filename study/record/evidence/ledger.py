@@ -49,6 +49,7 @@ class Look:
 
 
 def location() -> Path:
+    """The ledger's file: the one that PATCHSTUDY_LEDGER names, or else the one in the user's state folder."""
     if not (named := os.environ.get("PATCHSTUDY_LEDGER")):
         return platformdirs.user_state_path("patchstudy") / _FILE
     path = Path(named).expanduser()
@@ -57,7 +58,7 @@ def location() -> Path:
 
 @contextmanager
 def _opened() -> Iterator[sqlite3.Connection]:
-    """As one transaction."""
+    """Open the ledger for one transaction, and create it if it is missing. Raises Unavailable."""
     try:
         location().parent.mkdir(parents=True, exist_ok=True)
         with closing(sqlite3.connect(location(), timeout=_WAIT_SECONDS)) as ledger, ledger:
@@ -70,6 +71,7 @@ def _opened() -> Iterator[sqlite3.Connection]:
 def record(look: Look, keys: Collection[str]) -> None:
     """Note that the look has scored the families with these keys. Raises Unavailable."""
     with _opened() as ledger:
+        # The update changes nothing. It makes SQLite return the id of a look that is there already.
         [number] = ledger.execute(
             "INSERT INTO looks VALUES (NULL, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET day = day RETURNING id",
             astuple(look),
@@ -78,14 +80,14 @@ def record(look: Look, keys: Collection[str]) -> None:
 
 
 def looks_at(keys: Collection[str]) -> dict[Look, set[str]]:
-    """Each look that has scored any of these keys, oldest first, with those keys. Raises Unavailable."""
+    """Find each look that has scored any of these keys, oldest first, with the keys it scored. Raises Unavailable."""
     with _opened() as ledger:
         rows = ledger.execute(
             "SELECT run, stage, study, revision, weights, rehearsal, day, group_concat(key) "
             "FROM families JOIN looks ON look = id WHERE key IN (SELECT value FROM json_each(?)) GROUP BY id",
-            [json.dumps([*keys])],
+            [json.dumps(list(keys))],
         ).fetchall()
-    return {Look(*look): set(found.split(",")) for *look, found in rows}
+    return {Look(*fields): set(joined_keys.split(",")) for *fields, joined_keys in rows}
 
 
 class Recorder:
@@ -93,10 +95,12 @@ class Recorder:
 
     def __init__(self, look: Look, families: Mapping[str, Collection[str]]) -> None:
         """`families` has the keys of each that may be scored, by its name."""
-        self.look, self.waiting = look, dict(families)
+        self.look = look
+        self.waiting = dict(families)  # those that have not been written yet
         self.has_failed = False
 
     def __call__(self, names: Collection[str]) -> None:
+        """Write these families to the ledger, each only once. A failure is kept for `disclosures`."""
         keys = [key for name in names for key in self.waiting.pop(name, ())]
         if not keys or self.has_failed:
             return
@@ -107,4 +111,5 @@ class Recorder:
 
     @property
     def disclosures(self) -> list[Deviation]:
+        """What the stamp must say if the ledger could not be written."""
         return [note(UNWRITABLE)] if self.has_failed else []

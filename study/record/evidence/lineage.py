@@ -20,7 +20,8 @@ from ..folder import paths
 from ..folder.run_folder import RunFolder
 from ..folder.source import digest
 from ..kind import LINEAGE, D, Design, Kind
-from .sightings import Sighting, find, look_around, sightings
+from .relatives import find, look_around
+from .sightings import Sighting, sightings
 
 
 class Lineage(Section):
@@ -43,6 +44,7 @@ class Lineage(Section):
 
     @classmethod
     def among(cls, files: dict[str, TextFile]) -> Lineage | None:
+        """Read the lineage among a study's files, if it has one."""
         if not (file := files.get(LINEAGE)):
             return None
         try:
@@ -54,26 +56,35 @@ class Lineage(Section):
         """What its ancestors had seen by the amendment, given the ids of the runs that can still be read."""
         if self.version > 1 or found >= set(self.runs.values()):
             return self.sightings
-        unknown: dict[str, Any] = {"study": "", "revision": "", "weights": None, "model": ", ".join(self.models)}
-        parent, families = [*self.runs.values()][-1], {name: list[str]() for name in self.seen}
-        return [
-            Sighting(run=parent, name="now lost", rehearsal=self.models == ["rehearsal"], families=families, **unknown)
-        ]
+        # Version 1 kept only the families' names. They stand in for an ancestor that is lost.
+        parent_id = list(self.runs.values())[-1]
+        lost = Sighting(
+            run=parent_id,
+            name="now lost",
+            study="",
+            model=", ".join(self.models),
+            revision="",
+            weights=None,
+            rehearsal=self.models == ["rehearsal"],
+            families={name: [] for name in self.seen},
+        )
+        return [lost]
 
 
 def amendment_line(parent: str, reason: str) -> Deviation:
-    return deviations.note(f"An amendment of {parent.rpartition(' (')[0]}: {reason}")
+    """Disclose an amendment and its reason. `parent` is as in `Lineage`, and its id is left out."""
+    protocol = parent.rpartition(" (")[0]
+    return deviations.note(f"An amendment of {protocol}: {reason}")
 
 
 def fork(kind: Kind[D], parent: RunFolder, folder: Path, reason: str) -> dict[str, bytes]:
-    """The files of an amended study in `folder`: the run's frozen ones, and its lineage."""
+    """Make the files of an amended study that is to lie in `folder`: the parent's frozen ones, and a lineage."""
     if not reason.strip():
         raise Refusal('An amendment needs a reason: --reason "why the study changes".')
-    design, frozen, earlier = parent.design(kind), parent.registration, Lineage.among(parent.frozen)
+    design = parent.design(kind)
+    frozen = parent.registration
     ancestors = [*_ancestors(kind, parent.path, frozen.ancestors), parent]
-    seen = [sighting for run in ancestors for sighting in sightings(kind, run)] if kind.gated else []
-    remembered = earlier.remembered({run.id for run in ancestors}) if earlier else []
-    seen += [sighting for sighting in remembered if sighting.run not in {run.id for run in ancestors}]
+    seen = _seen_by(kind, ancestors, Lineage.among(parent.frozen))
     inherited, sides = _heritage(kind, ancestors)
     lineage = Lineage(
         version=2,
@@ -91,70 +102,111 @@ def fork(kind: Kind[D], parent: RunFolder, folder: Path, reason: str) -> dict[st
         sides=sides,
         sightings=seen,
     )
-    return {name: file.data for name, file in parent.frozen.items()} | {LINEAGE: lineage.model_dump_json().encode()}
+    files = {name: file.data for name, file in parent.frozen.items()}
+    return files | {LINEAGE: lineage.model_dump_json().encode()}
+
+
+def _seen_by(kind: Kind[D], ancestors: list[RunFolder], earlier: Lineage | None) -> list[Sighting]:
+    """What these ancestors have scored, and what the parent's lineage remembers of any that are lost."""
+    seen = []
+    if kind.gated:
+        for run in ancestors:
+            seen += sightings(kind, run)
+    if earlier:
+        found = {run.id for run in ancestors}
+        seen += [sighting for sighting in earlier.remembered(found) if sighting.run not in found]
+    return seen
 
 
 def amendment(
     kind: Kind[D], files: dict[str, TextFile], design: Design, ladder: list[Model], run: Path
 ) -> Amendment | None:
-    """The difference is taken when the amended study is frozen, which is after the user's edits."""
+    """Describe, for the record of a new run at `run`, how it amends its parent. None if it has no lineage.
+
+    The difference is taken now, when the amended study is frozen, since that is after the user's edits.
+    """
     lineage = Lineage.among(files)
     if not lineage or lineage.kind != kind.name:
         return None
-    beside = files[LINEAGE].path.parent
-    located = {str([*find(hint, own, beside), beside / hint][0]): own for hint, own in lineage.runs.items()}
-    ancestors = _ancestors(kind, run, located)
+    places = _places(lineage, files[LINEAGE].path.parent)
+    ancestors = _ancestors(kind, run, places)
     if lineage.version > 1:
-        inherited, sides = deviations.read(lineage.inherited, lineage.inherited_codes), lineage.sides
+        inherited = deviations.read(lineage.inherited, lineage.inherited_codes)
+        sides = lineage.sides
     else:
         inherited, sides = _heritage(kind, ancestors)
-    before = {name: digest(each) if lineage.version == 1 else each for name, each in lineage.materials.items()}
-    difference = differences(lineage.study, design.study.flat())
-    difference += [f"other {name}" for name, content in design.materials.items() if before.get(name) != digest(content)]
-    difference += differences({"model": lineage.models}, {"model": [model.name for model in ladder]})
-    lost = {paths.hint(Path(place), run): own for place, own in located.items()}
+    last_known = {paths.hint(Path(place), run): run_id for place, run_id in places.items()}
     return Amendment(
-        **lineage.model_dump(include={"parent", "reason", "seen"}),
-        runs=_hints(lost, ancestors, run),
-        difference=difference,
+        parent=lineage.parent,
+        reason=lineage.reason,
+        seen=lineage.seen,
+        runs=_hints(last_known, ancestors, run),
+        difference=_difference(lineage, design, ladder),
         inherited=deviations.texts(inherited),
         inherited_codes=deviations.codes(inherited),
         sides=sides,
     )
 
 
+def _places(lineage: Lineage, folder: Path) -> dict[str, str]:
+    """The path and the id of each ancestor of a lineage that lies in `folder`. A lost one's path is where it lay."""
+    places = {}
+    for hint, run_id in lineage.runs.items():
+        found = find(hint, run_id, folder)
+        places[str(found[0] if found else folder / hint)] = run_id
+    return places
+
+
+def _difference(lineage: Lineage, design: Design, ladder: list[Model]) -> list[str]:
+    """A line for each setting, material and model that is not the parent's."""
+    hashes = lineage.materials
+    if lineage.version == 1:
+        hashes = {name: digest(content) for name, content in lineage.materials.items()}
+    lines = differences(lineage.study, design.study.flat())
+    lines += [f"other {name}" for name, content in design.materials.items() if hashes.get(name) != digest(content)]
+    lines += differences({"model": lineage.models}, {"model": [model.name for model in ladder]})
+    return lines
+
+
 def _ancestors(kind: Kind[D], path: Path, hints: dict[str, str]) -> list[RunFolder]:
-    """Those that can be found, oldest first. Of two copies, the one that has gone further."""
+    """Open the ancestors that can be found, oldest first. Of two copies, take the one that has gone further."""
     if not (hints and kind.gated):
         return []
     runs = sorted(look_around(kind, path, hints).runs, key=lambda run: len(run.events.lines))
     by_id = {run.id: run for run in runs}
-    return [by_id[own] for own in dict.fromkeys(hints.values()) if own in by_id]
+    return [by_id[run_id] for run_id in dict.fromkeys(hints.values()) if run_id in by_id]
 
 
 def _hints(earlier: dict[str, str], found: list[RunFolder], base: Path) -> dict[str, str]:
-    by_id = {own: hint if not Path(hint).is_absolute() else own for hint, own in earlier.items()}
-    by_id |= {run.id: paths.hint(run.path, base) for run in found}
-    hints = [*by_id.values()]
-    # A run may lie where a deleted ancestor once did.
-    return {own if hint in hints[index + 1 :] else hint: own for index, (own, hint) in enumerate(by_id.items())}
+    """Each ancestor's id, under a hint of where it lies: from `base` if it was found, or else its earlier hint.
+
+    The id stands in for a hint that is of no use: an absolute path, or a place that a later run has taken.
+    """
+    hint_of = {run_id: run_id if Path(hint).is_absolute() else hint for hint, run_id in earlier.items()}
+    hint_of |= {run.id: paths.hint(run.path, base) for run in found}
+    latest_at = {hint: run_id for run_id, hint in hint_of.items()}
+    hints = {}
+    for run_id, hint in hint_of.items():
+        hints[hint if latest_at[hint] == run_id else run_id] = run_id
+    return hints
 
 
 def _heritage(kind: Kind[D], ancestors: list[RunFolder]) -> tuple[list[Deviation], dict[str, str]]:
-    """Their reasons and warnings, and the side that each gave its families."""
+    """What an amendment inherits: its ancestors' reasons and warnings, and the side that they gave each family."""
     lines: list[Deviation] = []
     sides: dict[str, str] = {}
     for run in ancestors:
         if earlier := run.registration.lineage:
             lines += [*earlier.heritage, amendment_line(earlier.parent, earlier.reason)]
             sides |= earlier.sides
-        if kind.gated:
-            design = run.design(kind)
-            sides |= {name.casefold(): side for side in SIDES for name in kind.gated.families(design, side)}
-            if "development" in run.results:
-                warnings = kind.gated.warnings(run["development"])
-                lines += [
-                    Deviation(Code.WARNING, f"Warning from an ancestor, {run.registration.protocol}: {line}")
-                    for line in warnings
-                ]
+        if not kind.gated:
+            continue
+        design = run.design(kind)
+        for side in SIDES:
+            sides |= {name.casefold(): side for name in kind.gated.families(design, side)}
+        if "development" in run.results:
+            for warning in kind.gated.warnings(run["development"]):
+                lines.append(
+                    Deviation(Code.WARNING, f"Warning from an ancestor, {run.registration.protocol}: {warning}")
+                )
     return list(dict.fromkeys(lines)), sides

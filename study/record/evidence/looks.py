@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -16,7 +15,8 @@ from ..folder.run_folder import RunFolder
 from ..kind import D, Kind, Stage
 from . import ledger
 from .lineage import Lineage
-from .sightings import COMMANDS, Around, Sighting, look_around, observed, study_key
+from .relatives import Around, look_around
+from .sightings import COMMANDS, Families, Sighting, keys_of, observed, study_key
 
 if TYPE_CHECKING:
     from patchstudy.traces.engine import Engine
@@ -24,33 +24,48 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Seen:
+    """The earlier looks that a run can learn of, and where it has searched for them."""
+
     sightings: list[Sighting]
     around: Around
     has_ledger: bool  # it could be read
 
 
 def seen_of(run: Draft[D]) -> Seen:
+    """Gather every earlier look: by the runs at hand, by the ancestors that lineages remember, and in the ledger."""
     around = look_around(run.kind, run.path, run.registration.ancestors)
-    found = {other.id for other in around.runs}
-    lineages = [Lineage.among(files) for files in (run.files, *(other.frozen for other in around.runs))]
-    names = {(each.run, each.model): each.name for each in around.sightings}  # so that each run has one name
-    sightings = [*around.sightings]
-    for lineage in filter(None, lineages):
-        for each in lineage.remembered(found):
-            sightings.append(each.model_copy(update={"name": names.get((each.run, each.model), each.name)}))
+    sightings = [*around.sightings, *_remembered(run, around)]
     try:
         return Seen([*sightings, *_in_the_ledger(run, sightings)], around, has_ledger=True)
     except ledger.Unavailable:
         return Seen(sightings, around, has_ledger=False)
 
 
+def _remembered(run: Draft[D], around: Around) -> Iterator[Sighting]:
+    """The looks that are written in the lineage of this run, or of any run around it."""
+    names = {(sighting.run, sighting.model): sighting.name for sighting in around.sightings}
+    for files in (run.files, *(other.frozen for other in around.runs)):
+        if lineage := Lineage.among(files):
+            for sighting in lineage.remembered(around.ids):
+                name = names.get((sighting.run, sighting.model), sighting.name)  # so that each run has one name
+                yield sighting.model_copy(update={"name": name})
+
+
+def _families_on(kind: Kind[D], design: D, sides: Sequence[str]) -> Families:
+    """The families on any of these sides of the split."""
+    assert kind.gated
+    families: Families = {}
+    for side in sides:
+        families |= kind.gated.families(design, side)
+    return families
+
+
 def _in_the_ledger(run: Draft[D], known: list[Sighting]) -> Iterator[Sighting]:
     """The looks that neither this run's own history nor a run that is still at hand tells of."""
-    assert run.kind.gated
-    families = {name: keys for side in SIDES for name, keys in run.kind.gated.families(run.design, side).items()}
+    families = _families_on(run.kind, run.design, SIDES)
     models = {model.source.revision: model.name for model in run.ladder}
-    for look, keys in ledger.looks_at({*itertools.chain(*families.values())}).items():
-        if _is_its_own(run, look) or any(_tells_of(sighting, look, keys) for sighting in known):
+    for look, scored in ledger.looks_at(keys_of(families)).items():
+        if _is_by(run, look) or any(_tells_of(sighting, look, scored) for sighting in known):
             continue
         yield Sighting(
             run=look.run,
@@ -60,50 +75,63 @@ def _in_the_ledger(run: Draft[D], known: list[Sighting]) -> Iterator[Sighting]:
             revision=look.revision,
             weights=look.weights or None,
             rehearsal=look.rehearsal,
-            families={name: own_keys for name, own_keys in families.items() if not keys.isdisjoint(own_keys)},
+            families={name: keys for name, keys in families.items() if scored.intersection(keys)},
             patched=[COMMANDS[look.stage]] if look.stage in COMMANDS else [],
         )
 
 
-def _is_its_own(run: Draft[D], look: ledger.Look) -> bool:
-    """A copy of a run has its id, and may have gone on to confirm at another site."""
+def _is_by(run: Draft[D], look: ledger.Look) -> bool:
+    """Whether a look is this run's. The id is not enough: a copy has it too, and may have confirmed at another site."""
     if not isinstance(run, Opened) or look.run != run.folder.id:
         return False
     return look.stage != "confirmation" or any(look.study == _study_of(run, model) for model in run.ladder)
 
 
 def _tells_of(sighting: Sighting, look: ledger.Look, keys: set[str]) -> bool:
+    """Whether a sighting already says all that the ledger does about this look, which scored these keys."""
     if (sighting.run, sighting.revision) != (look.run, look.revision):
         return False
     return keys <= sighting.keys and (look.stage != "confirmation" or look.study == sighting.study)
 
 
 def _study_of(run: Opened[D], model: Model) -> str:
+    """The run's `study_key` on this model."""
     gate = observed(run.folder, model.name)
     return study_key(run.kind, run.design, run.registration, gate.blocks if gate else None)
 
 
 def recorder(run: Opened[D], stage: Stage[D], model: Model) -> ledger.Recorder:
-    """For a stage whose numerics have been observed."""
+    """Make the recorder of a stage's look. Call it once the stage's numerics are in the history."""
     gate = observed(run.folder, model.name)
-    study, weights = (_study_of(run, model), gate.weights or "") if gate else ("", "")
-    look = ledger.Look(run.folder.id, stage.name, study, model.source.revision, weights, model.is_rehearsal)
+    look = ledger.Look(
+        run=run.folder.id,
+        stage=stage.name,
+        study=_study_of(run, model) if gate else "",
+        revision=model.source.revision,
+        weights=gate.weights if gate and gate.weights else "",
+        rehearsal=model.is_rehearsal,
+    )
     return _recorder(look, run.kind, run.design)
 
 
 def notebook_recorder(kind: Kind[D], design: D, model: Model, engine: Engine) -> ledger.Recorder:
-    """For a measurement that has no run."""
+    """Make the recorder of a measurement that has no run, such as `study.patch`."""
     weights = engine.backend.checksum() if kind.gated else None
-    return _recorder(
-        ledger.Look("", "patch", "", model.source.revision, weights or "", model.is_rehearsal), kind, design
+    look = ledger.Look(
+        run="",
+        stage="patch",
+        study="",
+        revision=model.source.revision,
+        weights=weights or "",
+        rehearsal=model.is_rehearsal,
     )
+    return _recorder(look, kind, design)
 
 
 def _recorder(look: ledger.Look, kind: Kind[D], design: D) -> ledger.Recorder:
-    """A kind of study with no gate has no families, so its sentences are noted at once."""
+    """Make a recorder of the design's families. A kind with no gate has none, so its sentences are noted at once."""
     if kind.gated:
-        sides = [kind.gated.families(design, side) for side in ("train", *SIDES)]
-        return ledger.Recorder(look, {name: keys for side in sides for name, keys in side.items()})
+        return ledger.Recorder(look, _families_on(kind, design, ("train", *SIDES)))
     sentences = kind.sentences(design)
     recorder = ledger.Recorder(look, sentences)
     recorder(sentences)
@@ -114,25 +142,47 @@ def read_as_sentences(run: Draft[D], model: Model) -> list[str]:
     """The confirmation families that `surprisal` has scored on this model, as the openings of its texts."""
     families = run.kind.sentences(run.design)
     try:
-        looks = ledger.looks_at({*itertools.chain(*families.values())})
+        looks = ledger.looks_at(keys_of(families))
     except ledger.Unavailable:  # which `seen_of` reports
         return []
-    seen = {key for look, keys in looks.items() if look.revision == model.source.revision for key in keys}
+    seen: set[str] = set()
+    for look, keys in looks.items():
+        if look.revision == model.source.revision:
+            seen |= keys
     return [name for name, keys in families.items() if not seen.isdisjoint(keys)]
 
 
 def remember_neighbours(run: Opened[D]) -> None:
-    """Runs that came from another machine, or from before the ledger, must still count once they are deleted."""
+    """Add to the ledger what it lacks of the looks by this run's neighbours and relatives.
+
+    Runs that came from another machine, or from before the ledger, must still count once they are deleted.
+    """
     around = look_around(run.kind, run.path, run.registration.ancestors)
     days = {other.id: _last_day(other) for other in around.runs}
     with suppress(ledger.Unavailable):  # which the stage's own look discloses
-        for each in around.sightings:
-            looks = ledger.looks_at(each.keys)
-            recorded = {key for look, keys in looks.items() if look.run == each.run for key in keys}
-            if missing := each.keys - recorded:
-                model = each.revision, each.weights or "", each.rehearsal
-                ledger.record(ledger.Look(each.run, "earlier", each.study, *model, days[each.run]), missing)
+        for sighting in around.sightings:
+            _remember(sighting, days[sighting.run])
+
+
+def _remember(sighting: Sighting, day: str) -> None:
+    """Add to the ledger what it lacks of one sighting. Raises Unavailable."""
+    look = ledger.Look(
+        run=sighting.run,
+        stage="earlier",
+        study=sighting.study,
+        revision=sighting.revision,
+        weights=sighting.weights or "",
+        rehearsal=sighting.rehearsal,
+        day=day,
+    )
+    missing = sighting.keys
+    for recorded, keys in ledger.looks_at(sighting.keys).items():
+        if recorded.run == sighting.run:
+            missing -= keys
+    if missing:
+        ledger.record(look, missing)
 
 
 def _last_day(run: RunFolder) -> str:
+    """The date of a run's latest event."""
     return [*run.events][-1].time[:10]

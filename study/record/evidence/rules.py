@@ -15,9 +15,8 @@ from ..folder.opened import Draft, Opened
 from ..folder.run_folder import RunFolder
 from ..kind import D, Stage
 from . import ledger, looks, searches
-from .sightings import Sighting, observed, study_key
+from .sightings import Families, Sighting, keys_of, observed, saved_families, study_key
 
-Families = dict[str, list[str]]  # by name, with the keys by which each is known again
 _MOST_NAMED = 12
 
 
@@ -58,7 +57,8 @@ def weigh(run: Draft[D], model: Model, judged: Collection[str] = ()) -> Verdict:
         weights=weights,
         study_keys={study_key(run.kind, run.design, run.registration, count) for count in (blocks, None)},
     )
-    findings, has_searched = [], False
+    findings = []
+    has_searched = False
     if names := _shared(test.families, test.development):
         text = f"Confirmation families that the gate scores under another name: {names}"
         findings.append(Deviation(Code.SECOND_LOOK, text))
@@ -88,8 +88,10 @@ def _searches(test: _Test, sighting: Sighting) -> Iterator[Deviation]:
 
 def _scores(test: _Test, sighting: Sighting) -> Iterator[Deviation]:
     """Judge an earlier look that scored any of the confirmation families."""
-    is_ancestor, subject = sighting.run in test.ancestors, sighting.subject
-    if not (names := _shared(test.families, sighting.families, by_name=is_ancestor)):
+    is_ancestor = sighting.run in test.ancestors
+    subject = sighting.subject
+    names = _shared(test.families, sighting.families, by_name=is_ancestor)
+    if not names:
         return
     seen_before = f"Confirmation families already seen by an earlier study: {names}"
     scored = f"{subject[0].upper()}{subject[1:]} scored these families"
@@ -108,7 +110,7 @@ def _unknown(seen: looks.Seen, ancestors: set[str]) -> Iterator[str]:
     """Say what could not be searched."""
     if not seen.has_ledger:
         yield ledger.UNREADABLE
-    if ancestors - {other.id for other in seen.around.runs}:
+    if ancestors - seen.around.ids:
         yield "An ancestor could not be found, so anything that it scored on another machine since is unknown"
     if seen.around.lost_amendments:
         yield "An amendment of this run could not be found, so anything that it scored on another machine is unknown"
@@ -130,7 +132,7 @@ def _identity(run: Draft[D], model: Model, seen: list[Sighting]) -> tuple[str | 
 
 def _shared(families: Families, seen: Families, by_name: bool = False) -> str:
     """List those of the families that are among the ones seen: by their keys or, if asked, by their names too."""
-    seen_keys = {key for keys in seen.values() for key in keys}
+    seen_keys = keys_of(seen)
     seen_names = {name.casefold() for name in seen} if by_name else set()
     shared = [name for name, keys in families.items() if name.casefold() in seen_names or seen_keys.intersection(keys)]
     more = f" and {len(shared) - _MOST_NAMED} more" if len(shared) > _MOST_NAMED else ""
@@ -138,12 +140,12 @@ def _shared(families: Families, seen: Families, by_name: bool = False) -> str:
 
 
 def _in_order(findings: list[Deviation]) -> list[Deviation]:
-    """Each once, with those that spoil the stamp last."""
+    """Keep each finding once, and put those that spoil the stamp last."""
     return sorted(dict.fromkeys(findings), key=lambda finding: finding.severity is Severity.SPOILS)
 
 
 def _parted(findings: list[Deviation]) -> tuple[list[Deviation], list[Deviation]]:
-    """Those that spoil the stamp, and the rest."""
+    """Part the findings that spoil the stamp from the rest."""
     against = [finding for finding in findings if finding.severity is Severity.SPOILS]
     return against, [finding for finding in findings if finding not in against]
 
@@ -151,14 +153,15 @@ def _parted(findings: list[Deviation]) -> tuple[list[Deviation], list[Deviation]
 def already_judged(folder: RunFolder) -> set[str]:
     """Families that this run's confirmation has saved under a verdict. A later look cannot undo their test."""
     attempts = [each for each in folder.events.attempts() if each.stage == "confirmation" and each.judged]
-    return {family for attempt in attempts for event in attempt.saved for family in event.families or ()}
+    return {family for attempt in attempts for family in saved_families(attempt)}
 
 
 def judge(run: Opened[D], stage: Stage[D], model: Model, judged: Collection[str]) -> list[Deviation]:
     """The deviations that the rules add to a stage's stamp. A confirmation's verdict is written to the history."""
     if stage.evidence != "confirmatory":
         return list(stage.deviations)
-    folder, verdict = run.folder, weigh(run, model, judged)
+    folder = run.folder
+    verdict = weigh(run, model, judged)
     earlier = folder.events.attempts()[-1].judged
     if not earlier or earlier[-1].findings != verdict.findings:
         against, disclosed = _parted(verdict.findings)
@@ -199,6 +202,8 @@ def forecast(run: Draft[D], model: Model) -> str:
 
 
 def _sentence(subject: str, findings: list[Deviation], model: Model) -> str:
+    """Say which stamp these findings would give, in a sentence that opens with `subject`."""
+
     def joined(some: list[Deviation]) -> str:
         return "; ".join(text[0].lower() + text[1:] for text in deviations.texts(some))
 

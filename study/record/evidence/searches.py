@@ -11,15 +11,15 @@ from patchstudy.analysis.wording.parts import map_size, what_is_patched
 from ..folder.opened import Opened
 from ..folder.run_folder import RunFolder
 from ..kind import D
-from .sightings import COMMANDS, scored
+from .sightings import has_scored, search_command
 
 
 def of_run(folder: RunFolder) -> list[Deviation]:
     """A line for each map and exploration of this run that saved a score: over which sites, and when."""
     lines = {}
     for attempt in folder.events.attempts():
-        command = COMMANDS.get(attempt.stage.split("-")[0])
-        if command and scored(folder, attempt) != set():
+        command = search_command(attempt)
+        if command and has_scored(folder, attempt):
             sites = _sites_of(folder[attempt.stage]) if attempt.published else "without finishing"
             day = attempt.started.time[:10]
             lines[attempt.stage] = note(f"An earlier `{command}` patched the development families {sites}, on {day}")
@@ -27,6 +27,7 @@ def of_run(folder: RunFolder) -> list[Deviation]:
 
 
 def _sites_of(result: xr.Dataset) -> str:
+    """Say where a map or an exploration patched, as in "at subject@3"."""
     if "layer" in result.dims:
         return f"at {map_size(result)} sites, each {what_is_patched(result)}"
     within = f", with {subspace}" if (subspace := stamps.subspace(result.attrs)) else ""

@@ -2,30 +2,24 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from patchstudy.analysis import ResultError
-from patchstudy.analysis.runs import links
 from patchstudy.analysis.runs.history import Attempt, Observed
 from patchstudy.analysis.runs.registration import Registration
-from patchstudy.study.errors import Refusal
 from patchstudy.study.inputs.settings import Settings
 from patchstudy.study.inputs.split import SIDES
 
-from ..folder import paths, storage
-from ..folder.run_folder import RunFolder, is_run
+from ..folder.run_folder import RunFolder
 from ..folder.source import digest
 from ..kind import D, Kind
 
-CHILDREN = "amendments"  # in a run folder: a hint of where each run that amends it lies
-# The sites and the subspace are added as they resolve.
+# Settings in which two runs of the same study may differ. `study_key` adds the sites and the subspace as they resolve.
 _INCIDENTAL = ("name", "question", "time_limit_minutes", "models", "tolerances", "site", "sites", "subspace")
-COMMANDS = {"exploration": "explore", "map": "map"}
+COMMANDS = {"exploration": "explore", "map": "map"}  # the stages that search the development families, by name
+
+Families = dict[str, list[str]]  # by name, with the keys by which each is known again
 
 
 class Sighting(BaseModel):
@@ -33,35 +27,41 @@ class Sighting(BaseModel):
 
     run: str  # its id
     name: str  # of its folder
-    study: str
+    study: str  # its `study_key`
     model: str
     revision: str
     weights: str | None
     rehearsal: bool
-    families: dict[str, list[str]]  # each one's name, and the keys of its content
+    families: Families
     patched: list[str] = []  # the commands that patched its development families
 
     @property
     def keys(self) -> set[str]:
-        return {key for keys in self.families.values() for key in keys}
+        return keys_of(self.families)
 
     @property
     def subject(self) -> str:
-        """For a sentence. A look through `study.patch` has no run."""
+        """Who looked, as the subject of a sentence. A look through `study.patch` has no run."""
         return f"the run {self.name}" if self.run else self.name
 
 
+def keys_of(families: Families) -> set[str]:
+    """The keys of all these families together."""
+    return {key for keys in families.values() for key in keys}
+
+
 def what_is_tested(study: Settings) -> dict[str, Any]:
+    """A study's settings, without those that leave it the same study."""
     return {key: value for key, value in study.flat().items() if key.split(".")[0] not in _INCIDENTAL}
 
 
 def what_was_chosen(registration: Registration) -> dict[str, Any]:
-    """Without the text rule, since the materials show whatever difference it made."""
+    """A run's frozen choices, without the text rule, since the materials show whatever difference that made."""
     return {name: value for name, value in registration.choices.items() if name != "text"}
 
 
 def study_key(kind: Kind[D], design: D, registration: Registration, blocks: int | None) -> str:
-    """The same for two runs that test the same thing at the same site, whatever they are called."""
+    """Hash what a run tests. It is the same for the same study at the same site, whatever the runs are called."""
     assert kind.gated
     settings = what_is_tested(design.study)
     sides = [sorted(kind.gated.families(design, side)) for side in SIDES]
@@ -69,124 +69,85 @@ def study_key(kind: Kind[D], design: D, registration: Registration, blocks: int 
 
 
 def observed(run: RunFolder, model: str) -> Observed | None:
-    """How a model was found when it was gated."""
-    gates = [each for each in run.events.attempts() if each.model == model and each.stage == "development"]
-    return next((each.observed for each in reversed(gates) if each.observed), None)
+    """What the run's latest gate on this model observed of it, such as its weights and its number of blocks."""
+    for attempt in reversed(run.events.attempts()):
+        if attempt.stage == "development" and attempt.model == model and attempt.observed:
+            return attempt.observed
+    return None
 
 
-def patched(run: RunFolder, model: str | None = None) -> list[str]:
-    attempts = [each for each in run.events.attempts() if model in (None, each.model) and scored(run, each) != set()]
-    return [command for stage, command in COMMANDS.items() if any(e.stage.split("-")[0] == stage for e in attempts)]
+def search_command(attempt: Attempt) -> str | None:
+    """The command of an attempt at a map or an exploration, such as `map` for map-2. None for any other stage."""
+    return COMMANDS.get(attempt.stage.split("-")[0])
 
 
-def scored(run: RunFolder, attempt: Attempt) -> set[str] | None:
-    """The families that an attempt saved a score of, where None means all of its stage's."""
-    if attempt.published or any(event.families is None for event in attempt.saved):  # format 1 does not name them
-        return None
-    if attempt.stage not in run.results and (run.path / f"{attempt.stage}.nc").exists():
-        return None
+def patched(run: RunFolder, model: str) -> list[str]:
+    """The commands with which the run has patched its development families on this model."""
+    attempts = [attempt for attempt in run.events.attempts() if attempt.model == model]
+    used = {search_command(attempt) for attempt in attempts if has_scored(run, attempt)}
+    return [command for command in COMMANDS.values() if command in used]
+
+
+def has_scored(run: RunFolder, attempt: Attempt) -> bool:
+    """Whether an attempt saved a score of any family."""
+    return _has_scored_all(run, attempt) or bool(saved_families(attempt))
+
+
+def saved_families(attempt: Attempt) -> set[str]:
+    """The families that an attempt's saved parts name."""
     return {family for event in attempt.saved for family in event.families or ()}
 
 
+def _has_scored_all(run: RunFolder, attempt: Attempt) -> bool:
+    """Whether an attempt counts as having scored every family of its stage."""
+    has_unnamed_parts = any(event.families is None for event in attempt.saved)  # format 1 does not name them
+    has_unrecorded_result = attempt.stage not in run.results and (run.path / f"{attempt.stage}.nc").exists()
+    return bool(attempt.published) or has_unnamed_parts or has_unrecorded_result
+
+
+def _scored_by(run: RunFolder, attempt: Attempt, sides: dict[str, Families]) -> Families:
+    """The families that one attempt scored, given those on each side of the split."""
+    families = sides["confirmation" if attempt.stage == "confirmation" else "development"]
+    if attempt.stage.startswith("subspace"):  # a fit's saved parts name every family that it has used
+        families = families | sides["train"]
+    elif _has_scored_all(run, attempt):
+        return families
+    saved = saved_families(attempt)
+    return {name: keys for name, keys in families.items() if name in saved}
+
+
 def sightings(kind: Kind[D], run: RunFolder, called: str | None = None) -> list[Sighting]:
+    """Read from a run's history what it has scored: a sighting for each model on which it scored anything.
+
+    `called` is the run's name in sentences, if that is not its folder's.
+    """
     assert kind.gated
-    design, models = run.design(kind), {model.name: model for model in run.ladder}
+    design = run.design(kind)
     sides = {side: kind.gated.families(design, side) for side in ("train", *SIDES)}
-    seen: dict[str, dict[str, list[str]]] = {name: {} for name in models}
+    scored_on: dict[str, Families] = {model.name: {} for model in run.ladder}
     for attempt in run.events.attempts():
-        own, names = sides["confirmation" if attempt.stage == "confirmation" else "development"], scored(run, attempt)
-        if attempt.stage.startswith("subspace"):  # a fit's saved parts name every family that it has used
-            own, names = own | sides["train"], {family for event in attempt.saved for family in event.families or ()}
-        seen[attempt.model] |= {name: keys for name, keys in own.items() if names is None or name in names}
+        scored_on[attempt.model] |= _scored_by(run, attempt, sides)
     if "confirmation" in run.unrecorded(kind):  # its history was cut short, so any of its models may have run
-        seen = {name: families | sides["confirmation"] for name, families in seen.items()}
+        for families in scored_on.values():
+            families.update(sides["confirmation"])
+
     found = []
-    for name in filter(seen.get, seen):
-        gate, model = observed(run, name), models[name]
+    for model in run.ladder:
+        if not scored_on[model.name]:
+            continue
+        gate = observed(run, model.name)
         study = study_key(kind, design, run.registration, gate.blocks if gate else None)
         found.append(
             Sighting(
                 run=run.id,
                 name=called or run.path.name,
                 study="unknown" if run.altered_inputs() else study,
-                model=name,
+                model=model.name,
                 revision=model.source.revision,
                 weights=gate.weights if gate else None,
                 rehearsal=model.is_rehearsal,
-                families=seen[name],
-                patched=patched(run, name),
+                families=scored_on[model.name],
+                patched=patched(run, model.name),
             )
         )
     return found
-
-
-@dataclass
-class Around:
-    """The other runs of one kind that a run can find."""
-
-    runs: list[RunFolder] = field(default_factory=list)
-    sightings: list[Sighting] = field(default_factory=list)
-    damaged: list[str] = field(default_factory=list)
-    lost_amendments: bool = False
-
-
-def look_around(kind: Kind[D], path: Path, ancestors: dict[str, str]) -> Around:
-    """The runs in the same parent folder, and those that amendments tie to any of them or to this one."""
-    path, found = path.resolve(), Around()
-    queue = [*_relatives(path, ancestors), *_beside(path)]
-    visited = {path}
-    for candidate in queue:
-        try:
-            other = links.follow(candidate).resolve()
-            if other in visited or not (other / "frozen").is_dir() or not is_run(other):
-                continue
-        except OSError:  # somebody else's folder
-            continue
-        visited.add(other)
-        called = paths.hint(other, path.parent)
-        try:
-            run = RunFolder(other)
-            if run.registration.kind == kind.name:
-                found.sightings += sightings(kind, run, called)
-                found.runs.append(run)
-                found.damaged += [called] * bool(run.altered_inputs())
-                queue += _relatives(other, run.registration.ancestors)
-        except (ResultError, Refusal, KeyError):
-            found.damaged.append(called)
-    found.lost_amendments = not {run.id for run in found.runs} >= set(_children(path).values())
-    return found
-
-
-def _beside(path: Path) -> list[Path]:
-    return sorted(path.parent.iterdir()) if path.parent.is_dir() else []
-
-
-def _children(path: Path) -> dict[str, str]:
-    files = sorted((path / CHILDREN).glob("*.txt"))
-    return {file.read_text(encoding="utf-8", errors="replace").strip(): file.stem for file in files}
-
-
-def _relatives(path: Path, ancestors: dict[str, str]) -> list[Path]:
-    return [place for hint, own in (*ancestors.items(), *_children(path).items()) for place in find(hint, own, path)]
-
-
-def find(hint: str, expected: str, base: Path) -> list[Path]:
-    """The folders of the run with this id: where the hint leads or, after a renaming, beside that place."""
-
-    def is_it(path: Path) -> bool:
-        with suppress(OSError, ResultError):
-            return (path / "frozen").is_dir() and RunFolder(path).id == expected
-        return False
-
-    if place := paths.locate(hint, base, is_it):
-        return [place]
-    folder = paths.locate(str(Path(hint).parent), base, Path.is_dir)
-    return [*filter(is_it, _beside(folder / "run"))] if folder else []
-
-
-def tell_ancestors(run: RunFolder) -> None:
-    """So that they find it, wherever it lies. One that cannot be written to finds it only as a neighbour."""
-    for hint, expected in run.registration.ancestors.items():
-        for path in find(hint, expected, run.path):
-            with suppress(OSError):
-                storage.write(path / CHILDREN / f"{run.id}.txt", paths.hint(run.path, path).encode())

@@ -13,13 +13,14 @@ from patchstudy.analysis.runs.run import PREREGISTRATION
 from patchstudy.analysis.stats import hypotheses
 from patchstudy.study.errors import Refusal, refuse_any
 
+from ..evidence.sightings import saved_families
 from ..folder import source
 from ..folder.run_folder import RunFolder
 from ..kind import D, Kind
 
 
-def audit(kind: Kind[D], folder: RunFolder) -> list[str]:
-    """A line for each check. Refuses if any fails."""
+def _checks(kind: Kind[D], folder: RunFolder) -> dict[str, Callable[[], list[str]]]:
+    """The checks that apply to this run, by what each claims. A check gives the problems that it finds."""
     checks: dict[str, Callable[[], list[str]]] = {
         "the record, frozen files, results and history match their hashes": partial(folder.problems, kind),
         "the source snapshots match their hashes": partial(_sources, folder),
@@ -37,8 +38,14 @@ def audit(kind: Kind[D], folder: RunFolder) -> list[str]:
         checks[f"{PREREGISTRATION} came before any inference, and the results name it"] = partial(_registered, folder)
     if kind.gated:
         checks["the gate came before any confirmation inference"] = partial(_order, folder)
-    lines, problems = [], []
-    for claim, check in checks.items():
+    return checks
+
+
+def audit(kind: Kind[D], folder: RunFolder) -> list[str]:
+    """Run every check, and give a line for each. Refuses if any fails."""
+    lines = []
+    problems = []
+    for claim, check in _checks(kind, folder).items():
         try:
             found = check()
         except (ResultError, Refusal) as error:
@@ -52,10 +59,12 @@ def audit(kind: Kind[D], folder: RunFolder) -> list[str]:
 
 
 def _sources(folder: RunFolder) -> list[str]:
+    """Check the snapshot of each version of patchstudy that the run has used."""
     return [problem for each in folder.sources for problem in source.snapshot_problems(folder.path, each)]
 
 
 def _result(folder: RunFolder, name: str) -> list[str]:
+    """Check that a result follows from its raw scores, and that its numerical checks were made and passed."""
     dataset = folder[name]
     try:
         problems = result_type(dataset).verify(dataset)
@@ -73,58 +82,68 @@ def _result(folder: RunFolder, name: str) -> list[str]:
 
 
 def _design(kind: Kind[D], folder: RunFolder) -> list[str]:
+    """Check each result against the frozen design, as its kind of study does that."""
     assert kind.audit
     design = folder.design(kind)
     return [f"{name}.nc: {problem}" for name in folder.results for problem in kind.audit(design, name, folder[name])]
 
 
 def _verdicts(kind: Kind[D], folder: RunFolder) -> list[str]:
+    """Check that the confirmation's verdicts follow from the frozen hypotheses."""
     problems = hypotheses.problems(folder["confirmation"], folder.design(kind).study.stated)
     return [f"confirmation.nc: {problem}" for problem in problems]
 
 
 def _subspaces(kind: Kind[D], folder: RunFolder) -> list[str]:
+    """Check that no fit used a confirmation family, and that each stage used the fit that was frozen for it."""
     assert kind.gated
-    problems, published, unseen = [], {}, kind.gated.families(folder.design(kind), "confirmation")
-    for each in folder.events.attempts():
-        request = each.started.request or {}
-        if each.published:
-            published[each.stage] = each.published.sha256
-        if each.stage.startswith("subspace") and any(
-            {*event.families} & {*unseen} for event in each.saved if event.families
-        ):
-            problems.append(f"{each.stage} used a confirmation family")
-        if not (fit := request.get("subspace_result")):
+    held_back = kind.gated.families(folder.design(kind), "confirmation")
+    problems = []
+    hashes = {}  # of the results that had been published by each attempt
+    for attempt in folder.events.attempts():
+        stage = attempt.stage
+        if attempt.published:
+            hashes[stage] = attempt.published.sha256
+        if stage.startswith("subspace") and saved_families(attempt).intersection(held_back):
+            problems.append(f"{stage} used a confirmation family")
+        request = attempt.started.request or {}
+        fit = request.get("subspace_result")
+        if not fit:
             continue
-        if published.get(fit) != request["subspace_sha256"]:
-            problems.append(f"{each.stage} started before {fit}.nc had the hash that it names")
-        if each.published:
-            if folder[each.stage].attrs.get("subspace_sha256") != request["subspace_sha256"]:
-                problems.append(f"{each.stage}.nc does not name the subspace that was frozen for it")
-            problems += [f"{each.stage}.nc: {line}" for line in subspaces.leaks(folder[fit], folder[each.stage])]
+        if hashes.get(fit) != request["subspace_sha256"]:
+            problems.append(f"{stage} started before {fit}.nc had the hash that it names")
+        if attempt.published:
+            if folder[stage].attrs.get("subspace_sha256") != request["subspace_sha256"]:
+                problems.append(f"{stage}.nc does not name the subspace that was frozen for it")
+            problems += [f"{stage}.nc: {line}" for line in subspaces.leaks(folder[fit], folder[stage])]
     return problems
 
 
 def _registered(folder: RunFolder) -> list[str]:
+    """Check that the preregistration came before any inference, and that every result holds its hash."""
     if not folder.preregistration:
         return [f"{PREREGISTRATION} is not in the history, so nothing ties it to this run"]
+    problems = []
     first = next(event for event in folder.events if isinstance(event, Registered | Started))
-    problems = [f"inference started before {PREREGISTRATION} was written"] * isinstance(first, Started)
-    return problems + [
-        f"{name}.nc does not name this {PREREGISTRATION}"
-        for name in folder.results
-        if folder[name].attrs.get("preregistration") != folder.preregistration.sha256
-    ]
+    if isinstance(first, Started):
+        problems.append(f"inference started before {PREREGISTRATION} was written")
+    for name in folder.results:
+        if folder[name].attrs.get("preregistration") != folder.preregistration.sha256:
+            problems.append(f"{name}.nc does not name this {PREREGISTRATION}")
+    return problems
 
 
 def _order(folder: RunFolder) -> list[str]:
-    problems, passer = [], None
+    """Check that a model passed the gate before its confirmation, and that the history's gates match the scores."""
+    problems = []
+    passer = None  # the model that had passed by each event
     for event in folder.events:
         if isinstance(event, Published) and event.passed:
             passer = event.model
         elif isinstance(event, Started) and event.stage == "confirmation" and event.model != passer:
             problems.append(f"confirmation inference on {event.model} started before that model had passed the gate")
-    for gate in (gates := folder.events.of(Published, "development")):
+    gates = folder.events.of(Published, "development")
+    for gate in gates:
         if bool(folder["development"]["passed"].sel(model=gate.model)) != gate.passed:
             problems.append(f"the history's gate outcome for {gate.model} is not what its scores give")
     if "development" in folder.results and folder["development"].sizes["model"] > len(gates):

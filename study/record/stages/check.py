@@ -14,16 +14,20 @@ from . import start
 
 
 def check(kind: Kind[D], request: Request) -> list[Part]:
+    """Show the materials and, for each model, some prompts, its memory and the stamp that it would get.
+
+    A refusal carries what had been shown by then.
+    """
     run = start.look_up(kind, request)
-    design, ladder, options = run.design, run.ladder, run.options
-    shown = list(kind.show(design))
+    shown = list(kind.show(run.design))
     try:
-        for model in ladder:
-            shown += [Heading(model.name), *kind.align(design, model.checkpoint())]
-            fits, sentence = loading.memory(model, options)
+        for model in run.ladder:
+            shown += [Heading(model.name), *kind.align(run.design, model.checkpoint())]
+            fits, sentence = loading.memory(model, run.options)
             shown.append(sentence if fits else Notice(sentence))
-            shown += [rules.forecast(run, model)] if kind.gated else []
-        loading.require_memory(ladder[0], options)
+            if kind.gated:
+                shown.append(rules.forecast(run, model))
+        loading.require_memory(run.ladder[0], run.options)
     except (Refusal, EngineError) as error:
         raise Refusal(str(error), shown) from None
     return shown

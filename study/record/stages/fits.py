@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def request(subspace: Subspace) -> dict[str, Any]:
-    """A mean has no seed and no recipe."""
+    """A subspace's settings as the history keeps them. A mean has no seed and no recipe, so those are left out."""
     return subspace.model_dump(include=None if subspace.method == "das" else {"method", "rank", "fit_on"})
 
 
@@ -30,7 +30,10 @@ def before(
     folds: Sequence[Fold],
     prepare: Callable[[D, Checkpoint], tuple[fitting.Fitting, Sequence[fitting.Oriented]]],
 ) -> Stage[D]:
-    """Stages that ask for the same sites and folds share one fit."""
+    """Give a stage the fit that must come before it. Stages that ask for the same sites and folds share one fit.
+
+    `prepare` gives the plan of the fit, and the pairs that it is fitted on.
+    """
 
     def measure(design: D, scorer: Scorer) -> xr.Dataset:
         return fitting.fit(scorer, *prepare(design, scorer.checkpoint))
@@ -40,6 +43,9 @@ def before(
         planned.check(pairs, checkpoint)
 
     asked = (stage.request or {}) | {"subspace": request(subspace)}
-    own = {key: value for key, value in asked.items() if key != "kinds"} | {"folds": [fold.name for fold in folds]}
-    fit = Stage("subspace", measure, "exploratory", (), own, check, needs_gradients=subspace.method == "das")
+    fit_request = {key: value for key, value in asked.items() if key != "kinds"}  # the controls do not change a fit
+    fit_request["folds"] = [fold.name for fold in folds]
+    fit = Stage(
+        "subspace", measure, "exploratory", request=fit_request, check=check, needs_gradients=subspace.method == "das"
+    )
     return replace(stage, request=asked, fit=fit)

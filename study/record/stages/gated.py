@@ -19,13 +19,14 @@ from .driver import drive, fit
 
 
 def _after_gate(run: Opened[D]) -> tuple[Gated[D], Model]:
-    """With the last model whose gate finished."""
+    """What the run's kind adds for its gate, and the last model whose gate finished. Refuses a run with neither."""
     if not run.kind.gated:
         raise Refusal(f"{run.folder.path} holds a run of another kind ({run.kind.name}), which has no gate.")
     return run.kind.gated, run.last_gated
 
 
 def _choose(run: Opened[D], gated: Gated[D], design: D, sites: Sequence[str], subspace: Flags) -> Opened[D]:
+    """The run with this design, changed by any sites and subspace flags that the command was given."""
     if sites and not gated.at_sites:
         raise Refusal("This study's site stands in its study file. Leave out --site; to change it, amend the study.")
     design = gated.at_sites(design, sites) if sites and gated.at_sites else design
@@ -33,12 +34,14 @@ def _choose(run: Opened[D], gated: Gated[D], design: D, sites: Sequence[str], su
 
 
 def _as_written(run: Opened[D]) -> D:
-    """Without what a confirmation has chosen since."""
+    """The design as it was frozen, without the sites and the subspace that a confirmation has chosen since."""
     return run.kind.design(run.files, run.registration)
 
 
 def confirm(run: Opened[D], sites: Sequence[str], subspace: Flags, fit_only: bool = False) -> Run:
-    (gated, model), here = _after_gate(run), quoted(run.folder.path)
+    """Score the confirmation families on the model that passed the gate. With `fit_only`, only fit the subspace."""
+    gated, model = _after_gate(run)
+    here = quoted(run.folder.path)
     if not run.folder.events.of(Published, "development")[-1].passed:
         raise Refusal(
             f"No model has passed the gate in {here} ({model.name} failed), so the confirmation families stay unseen. "
@@ -49,11 +52,14 @@ def confirm(run: Opened[D], sites: Sequence[str], subspace: Flags, fit_only: boo
     stage = gated.confirmation(run.design)
     if fit_only and not stage.fit:
         raise Refusal("--fit-only is for a subspace. Add --subspace mean or --subspace das.")
-    return (fit if fit_only else drive)(run, stage, model)
+    return fit(run, stage, model) if fit_only else drive(run, stage, model)
 
 
 def _require_as_registered(run: Opened[D], gated: Gated[D]) -> None:
-    """A confirmation that has started is frozen already, and goes on as it began."""
+    """Refuse a site or a subspace other than the one that the preregistration names.
+
+    A confirmation that has started is frozen already, and goes on as it began.
+    """
     if not run.folder.preregistration or run.folder.chosen:
         return
     if planned := [each.planned for each in gated.unplanned(run.design) if each.planned]:
@@ -65,13 +71,17 @@ def _require_as_registered(run: Opened[D], gated: Gated[D]) -> None:
 
 
 def explore(run: Opened[D], sites: Sequence[str], subspace: Flags) -> Run:
+    """Patch the development families at these sites, or else at the confirmation's or the study file's."""
     gated, model = _after_gate(run)
     run = _choose(run, gated, _as_written(run), sites or run.folder.chosen.get("sites", []), subspace)
     return drive(run, gated.exploration(run.design), model)
 
 
 def map_sites(run: Opened[D], subspace: Flags, **flags: Any) -> Run:
-    """A study file's subspace is for its sites, so a map has one only if it is asked for."""
+    """Patch the development families at each site in turn.
+
+    A study file's subspace is for its sites, so a map has one only if it is asked for.
+    """
     gated, model = _after_gate(run)
     run = _choose(run, gated, _as_written(run), (), {"method": "none", **subspace})
     return drive(run, gated.map(run.design, **flags), model)

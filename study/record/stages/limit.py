@@ -15,24 +15,32 @@ GRACE_SECONDS = 60  # work in hand at the time limit gets this long to finish an
 
 
 class Clock:
+    """Counts an attempt's time against the limit."""
+
     def __init__(self, minutes: float) -> None:
-        self.minutes, self._deadline = minutes, time.monotonic() + 60 * minutes
-        self._paused: float | None = None
+        self.minutes = minutes
+        self._deadline = time.monotonic() + 60 * minutes
+        self._paused: float | None = None  # since when, if it is
 
     def set_waiting(self, is_waiting: bool) -> None:
-        """Time in a server's queue does not count."""
+        """Pause the clock, or start it again. Time in a server's queue does not count."""
         now = time.monotonic()
-        self._deadline += 0 if self._paused is None else now - self._paused
+        if self._paused is not None:
+            self._deadline += now - self._paused
         self._paused = now if is_waiting else None
 
     def stop_if_late(self, grace: float = 0) -> None:
+        """Raise TimeLimit if the limit, and `grace` seconds more, have passed."""
         if (self._paused or time.monotonic()) >= self._deadline + grace:
             raise TimeLimit(f"The study's time limit of {self.minutes:g} minutes was reached.")
 
 
 @contextmanager
 def time_limit(minutes: float) -> Iterator[Clock]:
-    """The caller checks the clock between batches. On the main thread, an alarm also stops a batch that overruns."""
+    """Start a clock, which the caller checks between batches.
+
+    On the main thread, an alarm also stops a batch that overruns, and SIGTERM interrupts as Ctrl-C does.
+    """
     clock = Clock(minutes)
     if threading.current_thread() is not threading.main_thread():
         yield clock

@@ -24,7 +24,7 @@ from . import driver, gated, preregistration, start
 
 
 def register(kind: Kind[D], request: Request) -> list[Request]:
-    """Every model's run is checked, and then registered, before any model is used. Gives a request for each."""
+    """Register a run for each model, and give a request for each. All are checked before any is registered."""
     whole = start.look_up(kind, replace(request, run=None))
     given = request.models or whole.design.study.models
     if len(given) < 2:
@@ -32,14 +32,16 @@ def register(kind: Kind[D], request: Request) -> list[Request]:
     panel = {model.name: model.source.revision for model in whole.ladder}
     drafts: list[Draft[D]] = []
     for number, model in enumerate(given, 1):
-        run = request.run and request.run.with_name(f"{request.run.name}-{number}")
-        drafts.append(start.look_up(kind, replace(request, run=run, models=[model], panel=panel)))
-        start.check(drafts[-1], preregistration.planned(drafts[-1]), runs_here=False)
-    return [replace(draft.request, run=preregistration.register(draft).path) for draft in drafts]
+        path = request.run.with_name(f"{request.run.name}-{number}") if request.run else None
+        draft = start.look_up(kind, replace(request, run=path, models=[model], panel=panel))
+        start.check(draft, preregistration.planned(draft), runs_here=False)
+        drafts.append(draft)
+    registered = [preregistration.register(draft) for draft in drafts]
+    return [replace(draft.request, run=run.path) for draft, run in zip(drafts, registered, strict=True)]
 
 
 def carry_out(kind: Kind[D], request: Request, with_map: bool) -> None:
-    """The gate, any map, and after a pass the confirmation at the study file's sites."""
+    """Run one model of a panel: the gate, any map and, after a pass, the confirmation at the study file's sites."""
     run = start.begin(kind, request)
     progress.note(f"{run.ladder[0].name}, in {run.path}")
     driver.first_stage(run)
@@ -50,6 +52,7 @@ def carry_out(kind: Kind[D], request: Request, with_map: bool) -> None:
 
 
 def require_comparable(runs: Sequence[RunFolder], kind_of: Callable[[Run], Kind[D]]) -> None:
+    """Refuse runs that cannot stand side by side: unfinished ones, other studies, or other sites."""
     if len(runs) < 2:
         raise Refusal("A comparison needs two different runs or more. Name their folders.")
     for run in runs:
@@ -57,12 +60,16 @@ def require_comparable(runs: Sequence[RunFolder], kind_of: Callable[[Run], Kind[
             raise Refusal(f"{run.path} has no result yet. Finish it, or leave it out.")
         if len(run.ladder) > 1 and not kind_of(run).gated:
             raise Refusal(f"{run.path} holds several models, which its own report compares. Leave it out.")
-    problems = [f"{run.path}: {each}" for run in runs[1:] for each in _differences(runs[0], run, kind_of(runs[0]))]
-    refuse_any(f"These runs are not of the same study as {runs[0].path}, so they cannot be compared:", problems)
+    first, *others = runs
+    problems = []
+    for run in others:
+        problems += [f"{run.path}: {difference}" for difference in _differences(first, run, kind_of(first))]
+    refuse_any(f"These runs are not of the same study as {first.path}, so they cannot be compared:", problems)
     refuse_any("These runs patch different things, so they cannot be compared:", [*_other_sites(runs)])
 
 
 def _differences(first: RunFolder, run: RunFolder, kind: Kind[D]) -> Iterator[str]:
+    """Say how a run's study differs from the first run's."""
     if run.registration.kind != kind.name:
         yield f"it is of another kind ({run.registration.kind}, not {kind.name})"
         return
@@ -70,22 +77,41 @@ def _differences(first: RunFolder, run: RunFolder, kind: Kind[D]) -> Iterator[st
     yield from differences(what_is_tested(old.study), what_is_tested(new.study))
     for change in differences(what_was_chosen(first.registration), what_was_chosen(run.registration)):
         yield f"the choice {change}"
-    if other := changes.between(old, new)[1]:
-        yield f"it has other {' and '.join(other)}"
+    _, other_materials = changes.between(old, new)
+    if other_materials:
+        yield f"it has other {' and '.join(other_materials)}"
     elif kind.gated and any(kind.gated.families(old, side) != kind.gated.families(new, side) for side in SIDES):
         yield "its families are split otherwise"
 
 
 def _other_sites(runs: Sequence[RunFolder]) -> Iterator[str]:
-    """Blocks and heads may differ between models, but regions and components may not."""
+    """Name each two runs that patch different things.
 
-    def parts(site: str) -> set[str]:
-        return {re.sub(r"\d+$", "head", re.sub(r"@\d+", "@", each)) for each in site.split(" + ")}
+    Blocks and heads may differ between models, but regions, components and subspaces may not.
+    """
+    stamped = []
+    for run in runs:
+        result = compared(run)
+        if result is not None:
+            stamped.append((run.path, result.attrs))
+    for (one, first), (other, second) in itertools.combinations(stamped, 2):
+        first_within = stamps.subspace(first) or "the whole state"
+        second_within = stamps.subspace(second) or "the whole state"
+        first_site, second_site = stamps.site(first), stamps.site(second)
+        if first["revision"] == second["revision"]:
+            is_alike = first_site == second_site
+        else:
+            is_alike = _without_numbers(first_site) == _without_numbers(second_site)
+        if first_within != second_within:
+            yield f"{one} patches {first_within}, and {other} patches {second_within}"
+        elif not is_alike:
+            yield (
+                f"{one} patches {first_site} in {first['model']}, "
+                f"and {other} patches {second_site} in {second['model']}"
+            )
 
-    found = [(run.path, own.attrs) for run in runs if (own := compared(run)) is not None]
-    for (one, first), (other, second) in itertools.combinations(found, 2):
-        old, new = stamps.site(first), stamps.site(second)
-        if len(within := dict.fromkeys(stamps.subspace(attrs) or "the whole state" for attrs in (first, second))) > 1:
-            yield "{} patches {}, and {} patches {}".format(*itertools.chain(*zip((one, other), within, strict=True)))
-        elif parts(old) != parts(new) or (old != new and first["revision"] == second["revision"]):
-            yield f"{one} patches {old} in {first['model']}, and {other} patches {new} in {second['model']}"
+
+def _without_numbers(sites: str) -> set[str]:
+    """The sites without their blocks and heads: "subject@2 + end@4.1" gives "subject@" and "end@.head"."""
+    without_blocks = re.sub(r"@\d+", "@", sites)
+    return {re.sub(r"\d+$", "head", site) for site in without_blocks.split(" + ")}

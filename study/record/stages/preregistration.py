@@ -19,6 +19,7 @@ from patchstudy.study.errors import Refusal
 from patchstudy.study.inputs.split import SIDES
 
 from ..evidence import looks, rules
+from ..evidence.sightings import Families
 from ..folder import storage
 from ..folder.opened import Draft, Opened
 from ..kind import D, Stage
@@ -26,13 +27,17 @@ from . import start
 
 
 def planned(draft: Draft[D]) -> list[Stage[D]]:
-    """The confirmation, if the study file gives its sites."""
-    assert draft.kind.gated
-    stages = [draft.kind.gated.confirmation(draft.design)] if draft.kind.gated.site(draft.design, None) else []
-    return [*stages, *(stage.fit for stage in stages if stage.fit)]
+    """The confirmation and any fit that it needs, if the study file gives its sites."""
+    gated = draft.kind.gated
+    assert gated
+    if not gated.site(draft.design, None):
+        return []
+    confirmation = gated.confirmation(draft.design)
+    return [confirmation, confirmation.fit] if confirmation.fit else [confirmation]
 
 
 def register(draft: Draft[D]) -> Run:
+    """Freeze the run and write its preregistration, unless it has one. No weights are loaded."""
     if isinstance(draft, Opened):
         _require_unused(draft)
     run = start.commit(draft, planned(draft), runs_here=False)
@@ -48,13 +53,18 @@ def register(draft: Draft[D]) -> Run:
 
 
 def _require_no_other(run: Opened[D]) -> None:
-    """One that matches the frozen copy is ours, left by a kill before its event."""
-    path, copy = run.path / PREREGISTRATION, run.path / "frozen" / PREREGISTRATION
-    if storage.is_taken(path) and not (copy.is_file() and storage.as_hashed(path, sha256(copy.read_bytes()))):
+    """Refuse to replace a preregistration.md of the user's."""
+    path = run.path / PREREGISTRATION
+    if not storage.is_taken(path):
+        return
+    copy = run.path / "frozen" / PREREGISTRATION
+    is_ours = copy.is_file() and storage.as_hashed(path, sha256(copy.read_bytes()))  # left by a kill before its event
+    if not is_ours:
         raise Refusal(f"{path} is a file of yours, which registering would replace. Move it.")
 
 
 def _require_unused(run: Opened[D]) -> None:
+    """Refuse to register a run that has already used a model."""
     if run.folder.events.attempts() and not run.folder.preregistration:
         raise Refusal(
             f"{run.path} has already used a model, so it is too late to register it. Register in a new folder beside "
@@ -63,68 +73,104 @@ def _require_unused(run: Opened[D]) -> None:
 
 
 def _document(run: Opened[D]) -> Iterator[Part]:
+    """The preregistration, section by section."""
     assert run.kind.gated
-    frozen, gated, design = run.registration, run.kind.gated, run.design
+    frozen = run.registration
     blocks = {model.name: model.checkpoint().blocks for model in run.ladder}
     yield f"Frozen on {frozen.created} by patchstudy, before this run used any model."
-    yield from (Heading("Question"), question(frozen), Heading("Hypotheses"))
-    if stated := design.study.stated:
-        yield from (*provenance.hypotheses(frozen), hypotheses.rule(len(stated), gated.is_studentised(design)))
-    else:
-        yield "None gets a verdict. Every contrast will be reported as an estimate, with its interval."
-    yield Heading("Data collected so far")
+    yield Heading("Question")
+    yield question(frozen)
+    yield from _hypotheses(run)
     yield from _seen(run)
-    yield Heading("Models")
-    rows = [(model.name, model.revision, blocks[model.name]) for model in frozen.models]
-    ladder = ". Each is tried only if the one before fails the gate" * (len(rows) > 1)
-    yield Table("models", f"The models{ladder}", pd.DataFrame(rows, columns=["model", "revision", "blocks"]))
-    yield (
-        f"Scores are computed in float32 by the {frozen.settings.get('engine', 'tree')} engine. "
-        "A result below that precision is stamped exploratory."
-    )
-    yield from gated.plan(design, blocks)
+    yield from _models(run, blocks)
+    yield from run.kind.gated.plan(run.design, blocks)
     yield from provenance.design(frozen)
-    yield Heading("Split")
-    for side in SIDES:
-        names = sorted(gated.families(design, side))
-        yield f"The {len(names)} {side} families: {', '.join(names)}."
-    yield "The sample is fixed: every confirmation family is scored once, and none is excluded."
-    yield from (Heading("Planned power"), *_power(run))
+    yield from _split(run)
+    yield from _power(run)
     if frozen.deviations:
-        yield from (
-            Heading("Deviations and amendments"),
-            Bullets("", [text for each in frozen.disclosed for text in each.in_full]),
-        )
+        yield Heading("Deviations and amendments")
+        yield Bullets("", [text for deviation in frozen.disclosed for text in deviation.in_full])
         yield from provenance.amendments(frozen)
-    yield from (Heading("Hashes"), provenance.hashes(run.folder))
+    yield Heading("Hashes")
+    yield provenance.hashes(run.folder)
     yield "The files themselves are in the run's folder, under frozen/. Every result will carry this document's SHA256."
 
 
-def _seen(run: Opened[D]) -> Iterator[Part]:
+def _hypotheses(run: Opened[D]) -> Iterator[Part]:
+    """The hypotheses, and the rule for their verdicts."""
     assert run.kind.gated
+    yield Heading("Hypotheses")
+    if stated := run.design.study.stated:
+        yield from provenance.hypotheses(run.registration)
+        yield hypotheses.rule(len(stated), run.kind.gated.is_studentised(run.design))
+    else:
+        yield "None gets a verdict. Every contrast will be reported as an estimate, with its interval."
+
+
+def _models(run: Opened[D], blocks: dict[str, int]) -> Iterator[Part]:
+    """The ladder, with each model's revision and number of blocks, and the precision of the scores."""
+    yield Heading("Models")
+    rows = [(model.name, model.revision, blocks[model.name]) for model in run.registration.models]
+    caption = "The models"
+    if len(rows) > 1:
+        caption += ". Each is tried only if the one before fails the gate"
+    yield Table("models", caption, pd.DataFrame(rows, columns=["model", "revision", "blocks"]))
+    yield (
+        f"Scores are computed in float32 by the {run.registration.settings.get('engine', 'tree')} engine. "
+        "A result below that precision is stamped exploratory."
+    )
+
+
+def _split(run: Opened[D]) -> Iterator[Part]:
+    """The families on each side."""
+    assert run.kind.gated
+    yield Heading("Split")
+    for side in SIDES:
+        names = sorted(run.kind.gated.families(run.design, side))
+        yield f"The {len(names)} {side} families: {', '.join(names)}."
+    yield "The sample is fixed: every confirmation family is scored once, and none is excluded."
+
+
+def _seen(run: Opened[D]) -> Iterator[Part]:
+    """What others have already scored of this run's families, and the stamp that a confirmation would get."""
+    assert run.kind.gated
+    yield Heading("Data collected so far")
     sides = {side: run.kind.gated.families(run.design, side) for side in SIDES}
     lines = []
     for sighting in looks.seen_of(run).sightings:
-        keys, subject = sighting.keys, sighting.subject[0].upper() + sighting.subject[1:]
-        counts = {side: sum(not keys.isdisjoint(own) for own in sides[side].values()) for side in SIDES}
-        if scored := [f"{count} of the {side} families" for side, count in counts.items() if count]:
-            patched = f", with {listed(sighting.patched)}" * bool(sighting.patched)
-            lines.append(f"{subject} scored {listed(scored)} on {sighting.model}{patched}.")
+        if scored := _counted(sides, sighting.keys):
+            subject = sighting.subject[0].upper() + sighting.subject[1:]
+            commands = f", with {listed(sighting.patched)}" if sighting.patched else ""
+            lines.append(f"{subject} scored {listed(scored)} on {sighting.model}{commands}.")
     if lines:
         yield Bullets(
             "This run has scored nothing. These have, by its lineage, its neighbours and the ledger:",
-            [*dict.fromkeys(lines)],
+            list(dict.fromkeys(lines)),
         )
     else:
         yield "No look at any of these families was found in this run's lineage, its neighbours or the ledger."
-    yield from (rules.forecast(run, model) for model in run.ladder)
+    for model in run.ladder:
+        yield rules.forecast(run, model)
+
+
+def _counted(sides: dict[str, Families], seen_keys: set[str]) -> list[str]:
+    """Say how many families of each side have any of these keys, as in "3 of the development families"."""
+    phrases = []
+    for side, families in sides.items():
+        count = sum(not seen_keys.isdisjoint(keys) for keys in families.values())
+        if count:
+            phrases.append(f"{count} of the {side} families")
+    return phrases
 
 
 def _power(run: Opened[D]) -> Iterator[Part]:
+    """The effect that the confirmation could detect: for each hypothesis or, with none, for any contrast."""
     from patchstudy.analysis.stats.power import detectable
 
     assert run.kind.gated
-    gated, stated = run.kind.gated, run.design.study.stated
+    yield Heading("Planned power")
+    gated = run.kind.gated
+    stated = run.design.study.stated
     studentised = gated.is_studentised(run.design)
     if not stated:
         count = gated.families_with(run.design, stamps.ALL)
@@ -135,10 +181,10 @@ def _power(run: Opened[D]) -> Iterator[Part]:
         )
         return
     rows = []
-    for name, own in stated.items():
-        count = gated.families_with(run.design, own["contrast"])
+    for name, hypothesis in stated.items():
+        count = gated.families_with(run.design, hypothesis["contrast"])
         size = detectable(count, hypotheses.level(len(stated)), studentised)
-        rows.append((name, count, size, (own["smallest_effect"] or float("nan")) / size))
+        rows.append((name, count, size, (hypothesis["smallest_effect"] or float("nan")) / size))
     table = pd.DataFrame(rows, columns=["hypothesis", "families", "effect in SDs", "largest SD (nats)"])
     caption = (
         "The effect for which each corrected interval excludes zero 80% of the time, in standard deviations between "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import secrets
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ def register(
     run: Path,
     panel: dict[str, str],
 ) -> Registration:
+    """Make the record of a new run that is to lie at `run`. Nothing is written yet."""
     protocol, deviations = _departures(kind, design, ladder)
     if amendment := lineage.amendment(kind, files, design, ladder, run):
         deviations += [*amendment.heritage, lineage.amendment_line(amendment.parent, amendment.reason)]
@@ -54,42 +56,55 @@ def register(
 
 
 def _frozen(model: Model, run: Path, chat: bool) -> FrozenModel:
-    own = model.source
-    location = paths.hint(Path(own.location), run) if own.is_folder else own.location
+    """A model as the record keeps it. A folder is named by its path from the run, so that a project can move."""
+    location = model.source.location
+    if model.source.is_folder:
+        location = paths.hint(Path(location), run)
     return FrozenModel(
         name=model.name,
         location=None if model.name == "rehearsal" else location,
-        revision=own.revision,
-        requested=own.requested,
+        revision=model.source.revision,
+        requested=model.source.requested,
         chat_template=changes.chat_template(model) if chat else None,
     )
 
 
 def _departures(kind: Kind[D], design: D, ladder: list[Model]) -> tuple[str, list[Deviation]]:
-    """The protocol's name, and the deviations."""
-    name, deviations = design.study.name, []
+    """The name that the run's protocol goes by, and how the run departs from the built-in study."""
+    name = design.study.name
     if not kind.is_protocol:
         return name, [REHEARSAL for model in ladder if model.is_rehearsal] + kind.deviations(design)
     shipped = kind.built_in()
     settings, materials = changes.between(shipped, design)
+    deviations = []
     if settings:
-        if re.sub(r"\W", "", name.casefold()) == re.sub(r"\W", "", shipped.study.name.casefold()):
+        if _letters(name) == _letters(shipped.study.name):  # a changed study may not pass for the built-in one
             name = f"custom study {digest(design.study.flat())[:6]}"
         deviations.append(other_study(f"Another study, not {shipped.study.name}", settings))
     for changed in materials:
         text = f"Other materials: the {changed} are not the shipped ones"
         deviations.append(Deviation(Code.OTHER_MATERIALS, text, about=(changed,)))
-    for index, model in enumerate(ladder):
-        own = {model.source.location, f"{model.source.location}@{model.source.revision}"}
-        if model.is_rehearsal:
-            deviations.append(REHEARSAL)
-        elif not own & set(shipped.study.models[index : index + 1]):
-            deviations.append(note(f"Another model: {model.name}"))
+    deviations += _other_models(ladder, shipped.study.models)
     return name, deviations + kind.deviations(design)
 
 
+def _letters(name: str) -> str:
+    """A name without its case, spaces and punctuation."""
+    return re.sub(r"\W", "", name.casefold())
+
+
+def _other_models(ladder: list[Model], planned: Sequence[str]) -> Iterator[Deviation]:
+    """Disclose each model that is not the one that the protocol has at that step of the ladder."""
+    for step, model in enumerate(ladder):
+        spellings = (model.source.location, f"{model.source.location}@{model.source.revision}")
+        if model.is_rehearsal:
+            yield REHEARSAL
+        elif step >= len(planned) or planned[step] not in spellings:
+            yield note(f"Another model: {model.name}")
+
+
 def default_name(registration: Registration, design: Design, ladder: list[Model], options: Options) -> str:
-    """After the run's content, so that repeating a command finds its earlier work."""
+    """Name a run's folder after its content, so that repeating a command finds its earlier work."""
     named = registration.model_dump(include={"kind", "study", "choices", "protocol", "deviations"})
     if registration.lineage:
         named["parent"] = registration.lineage.parent

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -23,10 +24,17 @@ from ..folder.run_folder import RunFolder
 def stamp(
     dataset: xr.Dataset, folder: RunFolder, stage: str, scorer: Scorer, evidence: str, disclosed: Sequence[Deviation]
 ) -> xr.Dataset:
-    """Whatever departed from the protocol in scoring this model, here or in the gate before, is listed."""
+    """Add to a stage's scores their provenance, and the evidence that they count as.
+
+    Whatever departed from the protocol in scoring this model is listed, whether here or in the gate before.
+    """
     attempts = _attempts(folder, stage, scorer.model.name)
-    observed = [each.observed for each in attempts if each.observed and (each.saved or each is attempts[-1])]
-    disclosed = [*folder.registration.disclosed, *disclosed, *(each for event in observed for each in event.findings)]
+    # An earlier attempt that saved nothing has no part in these scores.
+    contributing = [attempt for attempt in attempts if attempt.saved or attempt is attempts[-1]]
+    observed = [attempt.observed for attempt in contributing if attempt.observed]
+    disclosed = [*folder.registration.disclosed, *disclosed]
+    for event in observed:
+        disclosed += event.findings
     stamped = with_provenance(dataset, scorer, folder.registration.protocol, evidence, disclosed)
     if deviations.spoil(disclosed):
         stamped.attrs["evidence"] = "exploratory"
@@ -38,7 +46,7 @@ def stamp(
 
 
 def with_history(dataset: xr.Dataset, folder: RunFolder, stage: str, model: str) -> xr.Dataset:
-    """The part of a stamp that can still change once the scores are in: changes of source, and unfinished attempts."""
+    """Add what can still change in a stamp once the scores are in: changes of source, and unfinished attempts."""
     changes = [
         deviations.note(f"patchstudy's source changed after freezing: {event.reason}")
         for event in folder.events.of(Disclosed)
@@ -51,7 +59,7 @@ def with_history(dataset: xr.Dataset, folder: RunFolder, stage: str, model: str)
 
 
 def _attempts(folder: RunFolder, stage: str, model: str) -> list[Attempt]:
-    """At this stage, and at this model's gate."""
+    """The attempts at this stage, and at this model's gate."""
     attempts = folder.events.attempts()
     return [each for each in attempts if each.stage == stage or (each.stage, each.model) == ("development", model)]
 
@@ -59,16 +67,18 @@ def _attempts(folder: RunFolder, stage: str, model: str) -> list[Attempt]:
 def with_provenance(
     dataset: xr.Dataset, scorer: Scorer, protocol: str, evidence: str, disclosed: Sequence[Deviation]
 ) -> xr.Dataset:
-    """The part of a stamp that needs no run folder. It keeps any `deviations` that the measurement itself noted."""
-    numerics, checkpoint, checks = scorer.engine.numerics, scorer.checkpoint, scorer.checks
+    """Add the part of a stamp that needs no run folder. Any deviations that the measurement noted are kept."""
+    numerics = scorer.engine.numerics
+    checkpoint = scorer.checkpoint
+    checks = scorer.checks
     rounded = [
         f"Rounding alone takes {CHECKS[check]} to {checks.largest[check]:.2g} on {scorer.model.name}, past its "
         f"tolerance of {checks.tolerances[check]:g}: in float64 it is {error:.2g}"
         for check, error in checks.in_float64.items()
     ]
-    note = "none"
+    engine_note = "none"
     if not checkpoint.runs_as_tree:
-        note = f"The tree engine does not support this {checkpoint.architecture} model, so this ran literally."
+        engine_note = f"The tree engine does not support this {checkpoint.architecture} model, so this ran literally."
     return dataset.assign_attrs(
         format_version=dataset.attrs.get("format_version", RESULT_FORMAT_VERSION),
         created=now(),
@@ -81,7 +91,7 @@ def with_provenance(
         software=", ".join(f"{name} {version(name)}" for name in LIBRARIES[:4]),
         engine=scorer.method,
         products=scorer.engine.backend.products() if scorer.method == "tree" else "plain",
-        engine_note=note,
+        engine_note=engine_note,
         numerics=(
             f"{numerics.dtype}, {'no TF32' if numerics.true_float32 else 'reduced-precision products'}, "
             f"{'eager' if numerics.eager_attention else 'non-eager'} attention, "
@@ -98,20 +108,26 @@ def with_provenance(
 
 
 def after_earlier_models(earlier: xr.Dataset, latest: xr.Dataset) -> xr.Dataset:
-    """Several models' scores as one result, whose stamp covers them all."""
+    """Join the latest model's result to the earlier models', along `model`, with a stamp that covers them all."""
     # A kill may have left the latest model in the file but not in the history.
     earlier = earlier.drop_sel(model=latest["model"].values, errors="ignore")[[*latest.data_vars]]
     earlier = earlier.drop_vars(columns.users(earlier))
     # Tokenizers differ in how many tokens a text takes.
     padding = {name: -1 for name, values in latest.data_vars.items() if values.dtype.kind == "i"}
     both = xr.concat([earlier, latest], "model", data_vars="minimal", join="outer", fill_value=padding)
-    attrs = latest.attrs | {name: ", ".join(both[name].values) for name in ("model", "revision")}
-    attrs = earlier.attrs | attrs
+    models = {name: ", ".join(both[name].values) for name in ("model", "revision")}
+    return both.drop_attrs(deep=False).assign_attrs(_joint_stamp(earlier.attrs, latest.attrs) | models)
+
+
+def _joint_stamp(earlier: dict[str, Any], latest: dict[str, Any]) -> dict[str, Any]:
+    """Merge two stamps: the larger of each error and tolerance, every deviation, and both accounts of the engine."""
+    attrs = earlier | latest
     for name in attrs:
         if name.startswith((*CHECKS.values(), "tolerance_", "probe_", "rounding")):
-            attrs[name] = np.fmax(earlier.attrs.get(name, math.nan), latest.attrs.get(name, math.nan))
-    attrs |= deviations.as_attrs([*deviations.of(earlier.attrs), *deviations.of(latest.attrs)])
-    for name in {"engine", "engine_note", "numerics", "bos"} & {*latest.attrs}:
-        said = dict.fromkeys(each.attrs[name] for each in (earlier, latest) if each.attrs[name] != "none")
-        attrs[name] = "; ".join(said) or "none"
-    return both.drop_attrs(deep=False).assign_attrs(attrs)
+            attrs[name] = np.fmax(earlier.get(name, math.nan), latest.get(name, math.nan))
+    attrs |= deviations.as_attrs([*deviations.of(earlier), *deviations.of(latest)])
+    for name in ("engine", "engine_note", "numerics", "bos"):
+        if name in latest:
+            said = [text for text in (earlier[name], latest[name]) if text != "none"]
+            attrs[name] = "; ".join(dict.fromkeys(said)) or "none"
+    return attrs

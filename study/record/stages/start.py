@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from patchstudy.analysis.runs.links import LATEST, LATEST_GATE, RUNS
 from patchstudy.analysis.wording.parts import Notice
 from patchstudy.study import progress
 from patchstudy.study.errors import Refusal, refuse_any
+from patchstudy.study.inputs.files import TextFile
 from patchstudy.study.inputs.settings import differences
 from patchstudy.study.measure import loading
 from patchstudy.study.measure.models import Model
@@ -24,30 +26,41 @@ from .register import default_name, register
 
 
 def look_up(kind: Kind[D], request: Request) -> Draft[D]:
-    """The requested run, opened if it exists. Nothing is frozen."""
+    """Open the requested run if it exists, or else draft it. Nothing is frozen."""
     _refuse_foreign(kind, request)
-    if request.run and is_run(path := paths.followed(request.run)):
-        return reopen(kind, RunFolder(path), request)
+    if request.run:
+        path = paths.followed(request.run)
+        if is_run(path):
+            return reopen(kind, RunFolder(path), request)
     files = kind.gather(request.study, request.files)
-    inherited = lineage.choices if (lineage := Lineage.among(files)) and lineage.kind == kind.name else {}
-    choices = kind.settled(kind.implied(files) | inherited | request.choices)
-    design, options = kind.parse(files, choices), request.options
+    choices = _choices(kind, files, request)
+    design = kind.parse(files, choices)
     ladder = _ladder(kind, design, request)
+    options = request.options
     registration = register(kind, files, choices, design, ladder, options, request.run or RUNS / "new", request.panel)
-    design = kind.design(files, registration)
+    design = kind.design(files, registration)  # now with its ancestors' split
     path = request.run or RUNS / default_name(registration, design, ladder, options)
     if is_run(path):  # the same content under the same name, wherever the files now lie
-        return _opened(kind, RunFolder(path).undamaged(kind), ladder, request, set(ladder))
+        return _opened(kind, RunFolder(path).undamaged(kind), ladder, request, hashed=set(ladder))
     return Draft(kind, path, files, design, ladder, registration, options, request)
 
 
+def _choices(kind: Kind[D], files: dict[str, TextFile], request: Request) -> dict[str, Any]:
+    """A new run's choices: those that its files imply, overridden by its parent's, and then by the request's."""
+    lineage = Lineage.among(files)
+    inherited = lineage.choices if lineage and lineage.kind == kind.name else {}
+    return kind.settled(kind.implied(files) | inherited | request.choices)
+
+
 def _refuse_foreign(kind: Kind[D], request: Request) -> None:
-    own = {*kind.materials, *kind.choices, *kind.optional}
-    if foreign := [Path(name).stem for name in (*request.files, *request.choices) if name not in own]:
+    """Refuse a file or a choice that belongs to another kind of study."""
+    known = {*kind.materials, *kind.choices, *kind.optional}
+    if foreign := [Path(name).stem for name in (*request.files, *request.choices) if name not in known]:
         raise Refusal(f"A study of this kind ({kind.name}) has no {foreign[0]}. Leave out --{foreign[0]}.")
 
 
 def begin(kind: Kind[D], request: Request, later: Sequence[Stage[D]] = ()) -> Opened[D]:
+    """Open or freeze the requested run, to score it on this machine."""
     return commit(look_up(kind, request), later, runs_here=True)
 
 
@@ -56,8 +69,10 @@ def commit(run: Draft[D], later: Sequence[Stage[D]], runs_here: bool) -> Opened[
     kind = run.kind
     if not isinstance(run, Opened):
         check(run, later, runs_here)
-        run = _opened(kind, freeze(run.path, run.files, run.registration), run.ladder, run.request, set(run.ladder))
-    for link in (LATEST, LATEST_GATE) if kind.gated else (LATEST,):
+        folder = freeze(run.path, run.files, run.registration)
+        run = _opened(kind, folder, run.ladder, run.request, hashed=set(run.ladder))
+    links = [LATEST, LATEST_GATE] if kind.gated else [LATEST]
+    for link in links:
         try:
             paths.point(link, run.path)
         except OSError as error:
@@ -66,15 +81,26 @@ def commit(run: Draft[D], later: Sequence[Stage[D]], runs_here: bool) -> Opened[
 
 
 def _opened(kind: Kind[D], folder: RunFolder, ladder: list[Model], request: Request, hashed: set[Model]) -> Opened[D]:
-    frozen, options = folder.registration, request.options.over(folder.registration.settings)
+    """Open a frozen run. An option that the request leaves out keeps its frozen value."""
+    options = request.options.over(folder.registration.settings)
     for warning in older.text_warnings(kind, folder):
         progress.note(f"{warning.text}.")
     return Opened(
-        kind, folder.path, folder.frozen, folder.design(kind), ladder, frozen, options, request, folder, hashed
+        kind=kind,
+        path=folder.path,
+        files=folder.frozen,
+        design=folder.design(kind),
+        ladder=ladder,
+        registration=folder.registration,
+        options=options,
+        request=request,
+        folder=folder,
+        hashed=hashed,
     )
 
 
 def _ladder(kind: Kind[D], design: D, request: Request) -> list[Model]:
+    """The models that the request names, or else the study file, in order."""
     try:
         ladder = [Model.named(given) for given in request.models or design.study.models]
     except EngineError as error:
@@ -87,23 +113,28 @@ def _ladder(kind: Kind[D], design: D, request: Request) -> list[Model]:
 
 
 def told_apart(ladder: list[Model]) -> list[Model]:
+    """Add its revision to the name of each model that shares one, as training checkpoints do. Refuses a repeat."""
     if len({(model.name, model.source.revision) for model in ladder}) < len(ladder):
         raise Refusal("A model is named twice. Give each once.")
-    names = [model.name for model in ladder]  # revisions of one model, such as training checkpoints, are told apart
-    return [
-        replace(model, name=f"{model.name}@{model.source.requested or model.source.revision}")
-        if names.count(model.name) > 1
-        else model
-        for model in ladder
-    ]
+    names = [model.name for model in ladder]
+    renamed = []
+    for model in ladder:
+        if names.count(model.name) > 1:
+            model = replace(model, name=f"{model.name}@{model.source.requested or model.source.revision}")
+        renamed.append(model)
+    return renamed
 
 
 def _with_alternatives(kind: Kind[D], error: EngineError) -> EngineError:
+    """Add, to an error about the study's own model, the commands that work without it."""
     return EngineError(f"{error}\nNo other model is ever substituted. These work on a laptop:\n{kind.laptop}")
 
 
 def check(run: Draft[D], later: Sequence[Stage[D]], runs_here: bool) -> None:
-    """A study may be registered on a machine that is too small to run it."""
+    """Refuse a draft whose prompts or `later` stages do not suit its models. No weights are loaded.
+
+    Too little memory is refused only if it `runs_here`, since a study may be registered on a machine too small for it.
+    """
     try:
         if runs_here:
             loading.require_memory(run.ladder[0], run.options)
@@ -121,18 +152,18 @@ def check(run: Draft[D], later: Sequence[Stage[D]], runs_here: bool) -> None:
 
 
 def reopen(kind: Kind[D], folder: RunFolder, request: Request) -> Opened[D]:
-    """Refuse if the user's files, or anything in the request, differ from what was frozen."""
+    """Open an existing run. Refuses if the user's files, or anything in the request, differ from what was frozen."""
     _refuse_foreign(kind, request)
     frozen = folder.undamaged(kind).registration
     problems = changes.in_files(kind, folder, request.study, request.files)
-    ladder, changed = changes.in_models(folder.ladder, request.models)
-    problems += changed
-    problems += [
-        f"the choice {change}" for change in differences(frozen.choices, kind.settled(frozen.choices | request.choices))
-    ]
-    if request.options.engine not in (None, engine := frozen.settings.get("engine", "tree")):
+    ladder, other_models = changes.in_models(folder.ladder, request.models)
+    problems += other_models
+    choices = kind.settled(frozen.choices | request.choices)
+    problems += [f"the choice {change}" for change in differences(frozen.choices, choices)]
+    engine = frozen.settings.get("engine", "tree")
+    if request.options.engine not in (None, engine):
         problems.append(f"the engine: {engine} was frozen, not {request.options.engine}")
     refuse_any(
         f"These have changed since {folder.path} was frozen. Undo that, or start a new run in another folder:", problems
     )
-    return _opened(kind, folder, ladder, request, set(ladder if request.models else ()))
+    return _opened(kind, folder, ladder, request, hashed=set(ladder) if request.models else set())
