@@ -18,7 +18,7 @@ class Refusal(Exception):
 
 
 def refuse_any(heading: str, problems: Sequence[str], shown: Sequence[Any] = (), most: int = 40) -> None:
-    """Report every problem at once, so that one round of edits is enough."""
+    """Refuse if there are any problems, and list them together, so that one round of edits is enough."""
     if problems:
         unique = list(dict.fromkeys(problems))
         lines = [heading, *(f"  - {problem}" for problem in unique[:most])]
@@ -28,7 +28,10 @@ def refuse_any(heading: str, problems: Sequence[str], shown: Sequence[Any] = (),
 
 
 class TimeLimit(BaseException):
-    """Like KeyboardInterrupt, this must pass through libraries that catch Exception."""
+    """The study's time limit was reached.
+
+    Like KeyboardInterrupt, this must pass through libraries that catch Exception.
+    """
 
 
 def is_disk_full(error: BaseException) -> bool:

@@ -21,18 +21,27 @@ KINDS: dict[str, Kind[Any]] = {kind.name: kind for kind in (V4, PAIRS, ADDRESS, 
 
 
 def kind_of(run: Run) -> Kind[Any]:
-    if (name := run.registration.kind) not in KINDS:
+    """The kind that a run's record names."""
+    name = run.registration.kind
+    if name not in KINDS:
         raise Refusal(f"{run.path} holds a kind of study, {name}, that this patchstudy lacks. Upgrade it.")
     return KINDS[name]
 
 
 def kind_for(study: Path | None, default: Kind[Any]) -> Kind[Any]:
-    """The kind that a study file is written for."""
-    settings = read_toml(TextFile.read(study_file(study))) if study else {}
-    unmarked = PAIRS if study and (study_file(study).parent / TABLE).exists() else default
-    return next((kind for kind in (default, *KINDS.values()) if kind.marker in settings), unmarked)
+    """The kind that a study file is written for: by a setting that marks it, or else by a table of pairs beside it."""
+    if not study:
+        return default
+    file = study_file(study)
+    settings = read_toml(TextFile.read(file))
+    for kind in (default, *KINDS.values()):
+        if kind.marker in settings:
+            return kind
+    return PAIRS if (file.parent / TABLE).exists() else default
 
 
 def located(study: Path | None) -> Path | None:
-    """A built-in study's name stands for its folder, unless a study of the user's has that name."""
-    return BUILT_IN.get(str(study).casefold(), study) if study and not study_file(study).is_file() else study
+    """The path that `--study` means. A built-in study's name gives its folder, unless a user's study has that name."""
+    if not study or study_file(study).is_file():
+        return study
+    return BUILT_IN.get(str(study).casefold(), study)

@@ -20,36 +20,46 @@ _MOST_STEPS = 20  # that a log or a notebook shows
 
 
 def inert(text: str, style: str = "") -> Text:
-    """Users' text is never read as markup, or as a terminal's control codes."""
+    """Make text safe to print: users' text is never read as markup, or as a terminal's control codes."""
     return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", text), style)
 
 
 def note(text: str) -> None:
+    """Print a line of progress, to standard error."""
     Console(stderr=True).print(inert(text, "dim"), soft_wrap=True)
 
 
 @contextmanager
 def bar(title: str, total: int) -> Iterator[Callable[[int], Any]]:
+    """Show progress towards `total`. Gives a function to call with each further count that is done."""
     console = Console(stderr=True)
-    if sys.stderr.isatty() and not console.is_jupyter:
+    if console.is_jupyter:
+        yield _in_steps(_notebook_bar(title, total), total)
+    elif sys.stderr.isatty():
         columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
         with Progress(*columns, console=console) as live:
             task = live.add_task(title, total=total)
             yield lambda count: live.advance(task, count)
-        return
-    show, done = _notebook_bar(title, total) if console.is_jupyter else lambda done: note(f"{title}: {done}/{total}"), 0
+    else:
+        yield _in_steps(lambda done: note(f"{title}: {done}/{total}"), total)
+
+
+def _in_steps(show: Callable[[int], None], total: int) -> Callable[[int], None]:
+    """Make a function that adds up counts, and shows their sum each time that it reaches another step."""
+    done = 0
 
     def advance(count: int) -> None:
         nonlocal done
+        last_step = done * _MOST_STEPS // total
         done += count
-        if done * _MOST_STEPS // total > (done - count) * _MOST_STEPS // total:
+        if done * _MOST_STEPS // total > last_step:
             show(done)
 
-    yield advance
+    return advance
 
 
 def _notebook_bar(title: str, total: int) -> Callable[[int], None]:
-    """Plain HTML, since rich's bar would need ipywidgets."""
+    """Display a bar, and give a function that redraws it. It is plain HTML, since rich's would need ipywidgets."""
     from IPython.display import HTML, display
 
     def drawn(done: int) -> HTML:

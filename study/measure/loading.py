@@ -26,7 +26,7 @@ def memory(model: Model, options: Options) -> tuple[bool, str]:
     checkpoint = model.checkpoint()
     from patchstudy.traces import devices
 
-    options.limits()
+    options.limits()  # which refuses placements that contradict one another
     if LoadedModel.serving(model, options):
         return True, f"{model.name} is already loaded."
     need = f"{checkpoint.source.location} needs about {checkpoint.memory / 1e9:.1f} GB in float32"
@@ -38,12 +38,14 @@ def memory(model: Model, options: Options) -> tuple[bool, str]:
 
 
 def require_memory(model: Model, options: Options) -> None:
+    """Refuse a model that does not fit where it is to run."""
     fits, sentence = memory(model, options)
     if not fits:
         raise EngineError(f"{sentence} Use a larger machine, --remote, --device-map auto or a smaller model.")
 
 
 def fetch(model: Model, options: Options) -> None:
+    """Download a model's weights, if it is to be loaded here and would fit."""
     require_memory(model, options)
     from patchstudy.traces.models import weights
 
@@ -53,7 +55,10 @@ def fetch(model: Model, options: Options) -> None:
 
 @contextmanager
 def connect(model: Model, options: Options, set_waiting: Callable[[bool], None]) -> Iterator[Engine]:
-    """Frees what it loaded, and leaves a notebook's model loaded."""
+    """Give an engine for the model: on a copy that a notebook holds, on a server, or loaded here.
+
+    What this loads, it frees afterwards. `set_waiting` is told when a job enters or leaves a server's queue.
+    """
     from patchstudy.traces.engine import Engine
 
     if loaded := LoadedModel.serving(model, options):
@@ -61,24 +66,26 @@ def connect(model: Model, options: Options, set_waiting: Callable[[bool], None])
             _require_unchanged(loaded)
             yield Engine(loaded.checkpoint, loaded.backend)
         return
-    backend: Backend
-    if options.remote:
-        from patchstudy.traces.backends.remote import Remote
-
-        def waiting(status: str | None) -> None:
-            set_waiting(status is not None)
-            if status:
-                progress.note(f"NDIF: {status}")
-
-        progress.note(f"Connecting to {model.name}")
-        backend = Remote(model.checkpoint(), waiting)
-    else:
-        backend = _local(model, options)
+    backend: Backend = _remote(model, set_waiting) if options.remote else _local(model, options)
     with closing(backend):
         yield Engine(model.checkpoint(), backend)
 
 
+def _remote(model: Model, set_waiting: Callable[[bool], None]) -> Backend:
+    """Connect to the model on an NDIF server."""
+    from patchstudy.traces.backends.remote import Remote
+
+    def waiting(status: str | None) -> None:
+        set_waiting(status is not None)
+        if status:
+            progress.note(f"NDIF: {status}")
+
+    progress.note(f"Connecting to {model.name}")
+    return Remote(model.checkpoint(), waiting)
+
+
 def _local(model: Model, options: Options) -> Local:
+    """Load the model's weights on this machine."""
     from patchstudy.traces import devices
     from patchstudy.traces.backends import local
 
@@ -90,14 +97,17 @@ def _local(model: Model, options: Options) -> Local:
 
 
 def load(name: str, options: Options) -> LoadedModel:
+    """Load a model for a notebook to keep, unless it is loaded already."""
     model = Model.named(name)
-    if (loaded := LoadedModel.serving(model, options)) and loaded.model == model:
+    loaded = LoadedModel.serving(model, options)
+    if loaded and loaded.model == model:
         return loaded
     fetch(model, options)
     return _probed(model, model.checkpoint(), _local(model, options))
 
 
 def borrow(module: Any, tokenizer: Any) -> LoadedModel:
+    """Take a model that the user has loaded, sharing its weights."""
     from patchstudy.traces.backends import local
     from patchstudy.traces.models import borrowed, checkpoint
 
@@ -109,6 +119,7 @@ def borrow(module: Any, tokenizer: Any) -> LoadedModel:
 
 
 def _probed(model: Model, checkpoint: Checkpoint, backend: Local) -> LoadedModel:
+    """Check that an engine can run on these weights, and keep them as a loaded model."""
     from patchstudy.traces.engine import Engine
 
     Engine(checkpoint, backend)  # which refuses a model that is not causal
@@ -116,7 +127,7 @@ def _probed(model: Model, checkpoint: Checkpoint, backend: Local) -> LoadedModel
 
 
 def _require_unchanged(loaded: LoadedModel) -> None:
-    """The user may go on training weights that we share."""
+    """Refuse a borrowed model whose weights have changed, since the user may go on training them."""
     from patchstudy.traces.models import borrowed
 
     source = loaded.model.source

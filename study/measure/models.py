@@ -24,17 +24,21 @@ REHEARSAL = Path(__file__).parents[1] / "v4" / "rehearsal"
 
 @dataclass(frozen=True)
 class Model:
+    """A model's name in results, and where its files come from. It holds no weights."""
+
     name: str
     source: Source
 
     @classmethod
     def named(cls, given: str | LoadedModel) -> Model:
-        """`rehearsal`, a folder, a hub id with an optional @revision, or a loaded model."""
+        """Resolve `rehearsal`, a folder, a hub id with an optional @revision, or a loaded model."""
         if isinstance(given, LoadedModel):
             return given.model
         if given == "rehearsal":
             return cls(given, _rehearsal())
-        name, _, revision = (given, "", "") if Path(given).expanduser().exists() else given.partition("@")
+        if Path(given).expanduser().exists():  # a folder's name may hold an @
+            return cls(given, resolve(given, None))
+        name, _, revision = given.partition("@")
         return cls(name, resolve(name, revision or None))
 
     @property
@@ -55,7 +59,7 @@ def _rehearsal() -> Source:
 
 @functools.lru_cache(maxsize=4)
 def _checkpoint(source: Source) -> Checkpoint:
-    """This is where torch is first imported."""
+    """Read a model's tokenizer and config. This is where torch is first imported."""
     # The collector would rescan the million objects that these imports make, again and again.
     gc.disable()
     try:
@@ -79,7 +83,10 @@ class LoadedModel:
 
     @staticmethod
     def serving(model: Model, options: Options) -> LoadedModel | None:
-        """A loaded copy of this model that lies where the options ask."""
+        """Find a loaded copy of this model that lies where the options ask.
+
+        Refuses if there is none and the model has no files to be loaded from.
+        """
         for loaded in [*_LOADED]:
             placed = all(device.startswith(options.device or "") for device in loaded.backend.devices)
             if loaded.model.source.revision == model.source.revision and placed and not options.remote:

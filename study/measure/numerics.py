@@ -19,7 +19,9 @@ _ELEVEN_BITS = {name: limit / 8 for name, limit in _BFLOAT16.items()}
 
 
 def _faults(engine: Engine) -> list[str]:
-    numerics, faults = engine.numerics, []
+    """Say how the engine departs from true float32 with eager attention, in phrases that follow "the model"."""
+    numerics = engine.numerics
+    faults = []
     if numerics.dtype != "float32":
         faults.append(f"runs in {numerics.dtype}, not float32")
     elif not numerics.true_float32:
@@ -30,6 +32,7 @@ def _faults(engine: Engine) -> list[str]:
 
 
 def is_reduced(engine: Engine, options: Options) -> bool:
+    """Whether the engine runs below the protocol's precision, with the user's leave."""
     return bool(_faults(engine) and options.allow_reduced_precision)
 
 
@@ -50,24 +53,43 @@ def deviations(engine: Engine, options: Options) -> list[Deviation]:
     return found
 
 
-def tolerances(engine: Engine, options: Options, own: Tolerances) -> dict[str, float]:
-    """Those that apply to this engine. Refuses one that breaks the protocol."""
-    numerics, source = engine.numerics, engine.checkpoint.source
-    if options.remote and numerics.commit not in (None, source.revision):
-        raise Refusal(
-            f"The server has {source.location} at revision {numerics.commit}, not the frozen {source.revision}. "
-            f"Deploy the frozen one, or start a new run with --model {source.location}@{numerics.commit}."
-        )
-    if (faults := _faults(engine)) and not options.allow_reduced_precision:
-        fix = "Unset TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"
-        if options.remote:
-            fix = "Deploy it with NDIF_DEFAULT_DTYPE=float32 and NVIDIA_TF32_OVERRIDE=0 (docs/remote.md)"
-        elif source.in_memory and numerics.dtype != "float32":
-            fix = "Load it with dtype=torch.float32"
-        raise Refusal(
-            f"The model {' and '.join(faults)}, which breaks the protocol. Nothing was scored. {fix}, "
-            "or add --allow-reduced-precision for results stamped exploratory."
-        )
-    if numerics.dtype == "bfloat16":
+def tolerances(engine: Engine, options: Options, stated: Tolerances) -> dict[str, float]:
+    """The tolerances for this engine: those that the study states, or wider ones below float32.
+
+    Refuses an engine that breaks the protocol.
+    """
+    _require_frozen_revision(engine, options)
+    _require_precision(engine, options)
+    if engine.numerics.dtype == "bfloat16":
         return _BFLOAT16
-    return {**own.model_dump(), "norm": 1e-4} if numerics.true_float32 else _ELEVEN_BITS
+    if not engine.numerics.true_float32:
+        return _ELEVEN_BITS
+    return {**stated.model_dump(), "norm": 1e-4}
+
+
+def _require_frozen_revision(engine: Engine, options: Options) -> None:
+    """Refuse a server that has another revision of the model than the run's."""
+    commit = engine.numerics.commit
+    source = engine.checkpoint.source
+    if options.remote and commit not in (None, source.revision):
+        raise Refusal(
+            f"The server has {source.location} at revision {commit}, not the frozen {source.revision}. "
+            f"Deploy the frozen one, or start a new run with --model {source.location}@{commit}."
+        )
+
+
+def _require_precision(engine: Engine, options: Options) -> None:
+    """Refuse an engine below the protocol's precision, unless the user allows that."""
+    faults = _faults(engine)
+    if not faults or options.allow_reduced_precision:
+        return
+    if options.remote:
+        fix = "Deploy it with NDIF_DEFAULT_DTYPE=float32 and NVIDIA_TF32_OVERRIDE=0 (docs/remote.md)"
+    elif engine.checkpoint.source.in_memory and engine.numerics.dtype != "float32":
+        fix = "Load it with dtype=torch.float32"
+    else:
+        fix = "Unset TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"
+    raise Refusal(
+        f"The model {' and '.join(faults)}, which breaks the protocol. Nothing was scored. {fix}, "
+        "or add --allow-reduced-precision for results stamped exploratory."
+    )

@@ -21,7 +21,8 @@ from ..inputs.subspace import Flags
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
 
-STUDY_FILE, LINEAGE = "study.toml", "lineage.json"
+STUDY_FILE = "study.toml"
+LINEAGE = "lineage.json"
 
 
 class Design(Protocol):
@@ -39,6 +40,8 @@ D = TypeVar("D", bound=Design)
 
 @dataclass(frozen=True)
 class Stage(Generic[D]):
+    """One step of a study, such as its gate or a map. The driver runs it on a model, and publishes one result."""
+
     name: str  # of its result file
     measure: Callable[..., xr.Dataset]  # takes the design and a scorer
     evidence: Literal["gate", "confirmatory", "exploratory", "descriptive"]  # the most that it can be
@@ -82,6 +85,8 @@ class Gated(Generic[D]):
 
 @dataclass(frozen=True)
 class Kind(Generic[D]):
+    """A kind of study, such as V4 or minimal pairs: its files, how they are parsed, and its stages."""
+
     name: str
     shipped: Path  # the folder of the built-in study
     materials: tuple[str, ...]  # the names of the files beside the study file
@@ -105,40 +110,46 @@ class Kind(Generic[D]):
     laptop: str = ""  # commands that work without the protocol's own models
 
     def gather(self, study: Path | None = None, given: Mapping[str, Path] | None = None) -> dict[str, TextFile]:
-        """A study's files, or else the built-in one's, with any given materials in place of its own."""
+        """Read a study's files, or else the built-in one's, with any given materials in place of the study's."""
         file = study_file(study or self.shipped)
-        paths = {STUDY_FILE: file} | {name: file.parent / name for name in self.materials} | dict(given or {})
+        paths = {STUDY_FILE: file}
+        paths |= {name: file.parent / name for name in self.materials}
+        paths |= given or {}
         for name, path in paths.items():
             if path.parent == self.shipped and not path.exists():
                 raise Refusal(f"No {Path(name).stem} are named. Add --{Path(name).stem} FILE.")
-        # Materials taken from an amended study bring its lineage, with or without its study file.
-        if lineages := [path.parent / LINEAGE for path in paths.values() if (path.parent / LINEAGE).exists()]:
-            if len({path.read_bytes() for path in lineages}) > 1:
-                places = " and ".join(dict.fromkeys(str(path.parent) for path in lineages))
-                raise Refusal(f"{places} are different amendments. Take the study and its materials from one of them.")
-            paths[LINEAGE] = lineages[0]
+        if lineage := _lineage_beside(paths.values()):
+            paths[LINEAGE] = lineage
         return {name: self.file(name, path) for name, path in paths.items()}
 
     def file(self, name: str, path: Path) -> TextFile:
+        """Read one of a study's files: a material in this kind's way, and any other as text."""
         return self.read(path) if name in self.materials else TextFile.read(path, MAX_LARGE_BYTES)
 
     def design(self, files: dict[str, TextFile], registration: Registration) -> D:
-        design, lineage = self.parse(files, registration.choices), registration.lineage
-        return self.gated.keep_sides(design, lineage.sides) if self.gated and lineage else design
+        """Parse a run's files with its frozen choices. In an amendment, families keep the sides that they had."""
+        design = self.parse(files, registration.choices)
+        if self.gated and registration.lineage:
+            return self.gated.keep_sides(design, registration.lineage.sides)
+        return design
 
     @property
     def stages(self) -> list[str]:
-        return [
-            self.first.name,
-            *self.later,
-            *(("confirmation", "exploration", "map", "subspace") if self.gated else ()),
-        ]
+        """The name of every stage that a run of this kind can have."""
+        names = [self.first.name, *self.later]
+        if self.gated:
+            names += ["confirmation", "exploration", "map", "subspace"]
+        return names
 
     def settled(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """An optional choice that is not made leaves no trace, so that older runs compare as they should."""
+        """The choices to freeze: the given ones, over the defaults.
+
+        An optional choice that is not made leaves no trace, so that older runs compare as they should.
+        """
         return {name: value for name, value in {**self.choices, **given}.items() if value or name in self.choices}
 
     def ships(self, file: Path) -> bool:
+        """Whether a file belongs to a built-in study."""
         return self.shipped in (file.parent, file.parent.parent)
 
     def built_in(self) -> D:
@@ -146,4 +157,17 @@ class Kind(Generic[D]):
 
 
 def study_file(study: Path) -> Path:
+    """The study file that a path means: itself, or the one in that folder."""
     return study / STUDY_FILE if study.is_dir() else study
+
+
+def _lineage_beside(files: Iterable[Path]) -> Path | None:
+    """Find the lineage beside any of these files. Refuses two that differ.
+
+    Materials taken from an amended study bring its lineage, with or without its study file.
+    """
+    lineages = [file.parent / LINEAGE for file in files if (file.parent / LINEAGE).exists()]
+    if len({path.read_bytes() for path in lineages}) > 1:
+        places = " and ".join(dict.fromkeys(str(path.parent) for path in lineages))
+        raise Refusal(f"{places} are different amendments. Take the study and its materials from one of them.")
+    return lineages[0] if lineages else None

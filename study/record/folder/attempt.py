@@ -26,13 +26,17 @@ LIBRARIES = ("patchstudy", "nnsight", "torch", "transformers", "numpy", "xarray"
 def attempt(
     folder: RunFolder, stage: str, model: str, request: dict[str, Any] | None, options: Options
 ) -> Iterator[dict[str, Any]]:
-    """Records the outcome, whatever that is, with the hardware that the caller adds to the given dict."""
+    """Record that an attempt starts and, whatever happens, how it ends.
+
+    The caller adds the hardware that it used to the dict that this gives.
+    """
     machine = {"system": platform.system(), "processor": platform.machine(), "cores": os.cpu_count()}
     versions = {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES}
     folder.append(
         Started(stage=stage, model=model, request=request, options=options.settings, versions=versions, machine=machine)
     )
-    started, outcome = time.monotonic(), "finished"
+    started = time.monotonic()
+    outcome = "finished"
     hardware: dict[str, Any] = {}
     try:
         yield hardware
@@ -40,14 +44,19 @@ def attempt(
         outcome = _outcome(error)
         raise
     finally:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         seconds = round(time.monotonic() - started, 2)
         with suppress(OSError):  # on a full disk, the next attempt records that this one did not end
-            folder.append(Ended(stage=stage, outcome=outcome, seconds=seconds, peak_bytes=peak, **hardware))
+            folder.append(Ended(stage=stage, outcome=outcome, seconds=seconds, peak_bytes=_peak_bytes(), **hardware))
+
+
+def _peak_bytes() -> int:
+    """The most memory that this process has held."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024  # Linux counts in kilobytes
 
 
 def _outcome(error: BaseException) -> str:
-    """Other libraries' messages are left out, since they may hold a host or a key."""
+    """Name an error for the history. Other libraries' messages are left out, since they may hold a host or a key."""
     if isinstance(error, EngineError):
         return error.outcome
     if isinstance(error, Refusal):

@@ -27,7 +27,9 @@ def between(old: Design, new: Design) -> tuple[list[str], list[str]]:
 
 
 def in_files(kind: Kind[D], folder: RunFolder, study: Path | None, given: dict[str, Path]) -> list[str]:
-    design, problems = folder.design(kind), []
+    """Say how the user's files differ in meaning from their frozen copies. Each is tried in its copy's place."""
+    design = folder.design(kind)
+    problems = []
     for name, current in _current_files(kind, folder, study, given).items():
         files = folder.frozen | {name: _read_alike(kind, name, current, folder.frozen[name])}
         try:
@@ -41,7 +43,7 @@ def in_files(kind: Kind[D], folder: RunFolder, study: Path | None, given: dict[s
 
 
 def _read_alike(kind: Kind[D], name: str, path: Path, frozen: TextFile) -> TextFile:
-    """The user's file, by the rules that read its frozen copy."""
+    """Read the user's file by the rules that read its frozen copy."""
     file = kind.file(name, path)
     if frozen.format_version < 3 and path.suffix.lower() == ".xlsx":
         return format2.workbook(path)
@@ -49,9 +51,12 @@ def _read_alike(kind: Kind[D], name: str, path: Path, frozen: TextFile) -> TextF
 
 
 def _current_files(kind: Kind[D], folder: RunFolder, study: Path | None, given: dict[str, Path]) -> dict[str, Path]:
-    origins, found = folder.registration.origins, {}
+    """Find the user's files: those that the command names, and the rest where they lay at freezing."""
+    origins = folder.registration.origins
+    found = {}
     if study:
-        found[STUDY_FILE] = file = study_file(study)
+        file = study_file(study)
+        found[STUDY_FILE] = file
         for name in kind.materials:
             # Materials that came by a flag of their own stand in for the study folder's.
             came_apart = name in origins and Path(origins[name]) != Path(origins.get(STUDY_FILE, "/")).parent / name
@@ -70,7 +75,8 @@ def in_models(ladder: list[Model], given: Sequence[str | LoadedModel]) -> tuple[
     """The ladder where it now lies, and a problem if the given models are not the frozen ones."""
     if not given:
         return ladder, []
-    found = [*filter(None, map(_as_given, ladder, given))]
+    matches = map(_as_given, ladder, given)
+    found = [model for model in matches if model]
     if len(found) == len(ladder) == len(given):
         return found, []
     frozen = ", ".join(f"{model.name} ({model.source.revision:.19})" for model in ladder)
@@ -78,18 +84,22 @@ def in_models(ladder: list[Model], given: Sequence[str | LoadedModel]) -> tuple[
 
 
 def _as_given(model: Model, given: str | LoadedModel) -> Model | None:
-    """A hub model is known by its name, and keeps its frozen commit. Any other is known by content, and may move."""
+    """The frozen model, at the place that was given. None if the given model is another.
+
+    A hub model is known by its name, and keeps its frozen commit. Any other is known by its content, and may move.
+    """
     source = model.source
     if isinstance(given, LoadedModel):
         return Model(model.name, given.model.source) if given.model.source.revision == source.revision else None
     if source.is_folder:
         place = REHEARSAL if given == "rehearsal" else Path(given).expanduser().resolve()
         return Model(model.name, replace(source, location=str(place))) if folder_has(place, source.revision) else None
-    names = (source.location, *(f"{source.location}@{each}" for each in (source.revision, source.requested)))
+    names = (source.location, f"{source.location}@{source.revision}", f"{source.location}@{source.requested}")
     return model if given in names else None
 
 
 def require_same_files(model: Model, run: Path) -> None:
+    """Refuse a model whose folder is gone, or no longer has the hash that was frozen."""
     place = Path(model.source.location)
     if model.source.is_folder and not place.is_dir():
         raise Refusal(f"The model {model.name} is no longer at {place}. Give its new folder with --model.")
@@ -101,5 +111,5 @@ def require_same_files(model: Model, run: Path) -> None:
 
 
 def chat_template(model: Model) -> str:
-    """Its hash. A folder's own hash leaves out the file that holds it."""
+    """The hash of a model's chat template. A folder's hash leaves out the file that holds it."""
     return digest(model.checkpoint().tokenizer.chat_template)

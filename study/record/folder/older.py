@@ -10,6 +10,7 @@ from patchstudy.analysis import ResultError
 from patchstudy.analysis.deviations import Deviation, warning
 from patchstudy.analysis.runs.registration import FORMAT_VERSION
 from patchstudy.study.errors import Refusal
+from patchstudy.study.inputs.files import TextFile
 
 from ..kind import D, Kind
 from . import changes, paths
@@ -17,17 +18,13 @@ from .run_folder import RunFolder
 
 
 def text_warnings(kind: Kind[D], folder: RunFolder) -> list[Deviation]:
-    """A warning, if a new run would read other text from this one's files."""
+    """Warn of each material from which a new run would read other text than this one does."""
     if folder.registration.format_version >= 3:
         return []
-    files = {name: replace(file, format_version=FORMAT_VERSION) for name, file in folder.frozen.items()}
-    for name, hint in folder.registration.origins.items():
-        if hint.lower().endswith(".xlsx") and (workbook := paths.locate(hint, folder.path, Path.is_file)):
-            with suppress(Refusal):
-                files[name] = kind.file(name, workbook)
+    files = _as_read_today(kind, folder)
     frozen = kind.design(folder.frozen, folder.registration)
     try:
-        changed = changes.between(frozen, kind.design(files, folder.registration))[1]
+        _, changed = changes.between(frozen, kind.design(files, folder.registration))
     except Refusal:
         changed = ["materials"]
     return [
@@ -39,8 +36,18 @@ def text_warnings(kind: Kind[D], folder: RunFolder) -> list[Deviation]:
     ]
 
 
+def _as_read_today(kind: Kind[D], folder: RunFolder) -> dict[str, TextFile]:
+    """The frozen files under today's rules. A workbook was frozen as CSV, so it is read again if it can be found."""
+    files = {name: replace(file, format_version=FORMAT_VERSION) for name, file in folder.frozen.items()}
+    for name, hint in folder.registration.origins.items():
+        if hint.lower().endswith(".xlsx") and (workbook := paths.locate(hint, folder.path, Path.is_file)):
+            with suppress(Refusal):
+                files[name] = kind.file(name, workbook)
+    return files
+
+
 def for_a_report(kind: Kind[D], folder: RunFolder) -> list[Deviation]:
-    """That warning, and today's reading of the confirmation's scores."""
+    """What a report adds for an older run: any warnings about its text, and today's reading of its confirmation."""
     try:
         lines = text_warnings(kind, folder)
         if folder.registration.format_version < 3 and kind.gated and "confirmation" in folder.results:

@@ -48,20 +48,27 @@ class Draft(Generic[D]):
 
 @dataclass(frozen=True)
 class Opened(Draft[D]):
+    """A run that is frozen in its folder."""
+
     folder: RunFolder
     hashed: set[Model]  # those whose folders this command has already found unchanged
 
     @property
     def last_gated(self) -> Model:
-        if not (tried := self.folder.events.of(Published, "development")):
+        """The last model of the ladder whose gate has finished, whether or not it passed."""
+        tried = self.folder.events.of(Published, "development")
+        if not tried:
             raise Refusal(f"The gate in {self.path} has not finished. Run the same `dev-gate` command again.")
         return self.ladder[len(tried) - 1]
 
     def require_unchanged(self, model: Model) -> None:
-        """Hashing a large folder is slow, so it waits until a stage is about to use the model."""
+        """Refuse a model whose files or chat template have changed since the run was frozen.
+
+        Hashing a large folder is slow, so this waits until a stage is about to use the model.
+        """
         if model not in self.hashed:
             changes.require_same_files(model, self.path)
             self.hashed.add(model)
         [frozen] = (each for each in self.registration.models if each.name == model.name)
-        if frozen.chat_template not in (None, frozen.chat_template and changes.chat_template(model)):
+        if frozen.chat_template and frozen.chat_template != changes.chat_template(model):
             raise Refusal(f"{model.name}: its chat template has changed since {self.path} was frozen. Restore it.")

@@ -14,17 +14,21 @@ from patchstudy.analysis.runs import links
 
 
 def hint(target: Path, base: Path) -> str:
+    """The path from `base` to `target`, which still holds when both move together."""
     return os.path.relpath(target.resolve(), base.resolve())
 
 
 def locate(hint: str, base: Path, is_there: Callable[[Path], bool]) -> Path | None:
-    """Where a hint leads from the folder that holds it, or else from the current one.
+    """Follow a hint from `base`, or else from the current folder, to the first place that `is_there` accepts.
 
-    The second serves a run that has moved within its project, and the absolute paths of format 1.
+    The current folder serves a run that has moved within its project, and the absolute paths of format 1.
     """
+    places = [Path(os.path.normpath(base.resolve() / hint))]
     parts = [part for part in Path(hint).parts if part != ".."]
-    tails = [parts[start:] for start in range(1, len(parts) - 1)] if Path(hint).is_absolute() else [parts]
-    places = [Path(os.path.normpath(base.resolve() / hint)), *(Path.cwd().joinpath(*tail) for tail in tails)]
+    if Path(hint).is_absolute():  # try each of its endings, down to the last two names
+        places += [Path.cwd().joinpath(*parts[start:]) for start in range(1, len(parts) - 1)]
+    else:
+        places.append(Path.cwd().joinpath(*parts))
     for place in places:
         with suppress(OSError):
             if is_there(place):
@@ -33,7 +37,10 @@ def locate(hint: str, base: Path, is_there: Callable[[Path], bool]) -> Path | No
 
 
 def point(link: Path, target: Path) -> None:
-    """A copy that unzipping left in the link's place is put aside. A run or a file of the user's stays."""
+    """Point a link such as runs/latest at a run, and write the pointer file that outlives zipping.
+
+    A copy that unzipping left in the link's place is put aside. A run or a file of the user's stays where it is.
+    """
     if link.is_file() and not link.is_symlink() and not _is_a_flattened_link(link):
         raise OSError(errno.EEXIST, "a file of yours has that name")
     if link.is_dir() and not link.is_symlink():
@@ -52,7 +59,7 @@ def point(link: Path, target: Path) -> None:
 
 
 def _is_a_flattened_link(file: Path) -> bool:
-    """Git on Windows turns a link into a file that holds its target."""
+    """Whether a file holds only a link's target, as Git on Windows leaves one."""
     target = file.read_text(encoding="utf-8", errors="replace").strip()
     return not target or ("\n" not in target and (file.parent / target[:200]).is_dir())
 
@@ -67,9 +74,10 @@ def followed(path: Path) -> Path:
 
 
 def relative(path: Path) -> Path:
+    """The path from the current folder, if it lies inside that."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 def quoted(path: Path) -> str:
-    """As it would be typed in a command."""
+    """The path as it would be typed in a command."""
     return shlex.quote(str(relative(path)))

@@ -33,9 +33,26 @@ _OURS = ("frozen", "source", "parts", "amendments", HISTORY, PREREGISTRATION, ".
 
 
 def _chained(previous: str, event: Event) -> dict[str, Any]:
-    """Each line's hash covers the one before, so none can be edited, dropped or moved unnoticed."""
+    """Make an event's line of the history, given the hash of the line before.
+
+    Each line's hash covers the one before, so none can be edited, dropped or moved unnoticed.
+    """
     body = {**event.model_dump(mode="json"), "previous": previous}
     return {**body, "hash": digest(body)}
+
+
+def _breaks_in_chain(lines: list[dict[str, Any]]) -> list[str]:
+    """Name each line of a history that does not have its hash, or does not follow the line before."""
+    problems = []
+    previous = ""
+    for number, line in enumerate(lines, 1):
+        body = {key: value for key, value in line.items() if key != "hash"}
+        if line.get("hash") != digest(body):
+            problems.append(f"{HISTORY}: line {number} was edited")
+        elif line.get("previous") != previous:
+            problems.append(f"{HISTORY}: line {number} is out of order: the history was reordered or cut")
+        previous = line.get("hash", "")
+    return problems
 
 
 def _as_text(lines: list[dict[str, Any]]) -> bytes:
@@ -48,6 +65,7 @@ def _has_hash(path: Path, expected: str) -> bool:
 
 @contextmanager
 def _lock(path: Path) -> Iterator[None]:
+    """Hold a folder for this process. Refuses at once if another holds it."""
     try:
         held = filelock.FileLock(path / ".lock").acquire(timeout=0)
     except filelock.Timeout:
@@ -57,7 +75,10 @@ def _lock(path: Path) -> Iterator[None]:
 
 
 def is_run(path: Path) -> bool:
-    """A folder left by a kill during freezing is not yet a run; one that has lost its record is a damaged one."""
+    """Whether a folder holds a run.
+
+    One that a kill left during freezing is not yet a run. One that has lost its record is a damaged run.
+    """
     history = path / HISTORY
     if (path / RECORD).exists() or any(path.glob("*.nc")):
         return True
@@ -65,6 +86,7 @@ def is_run(path: Path) -> bool:
 
 
 def freeze(path: Path, files: dict[str, TextFile], registration: Registration) -> RunFolder:
+    """Make a run in this folder: write its files, patchstudy's source, its history and its record."""
     if path.exists() and not path.is_dir():
         raise Refusal(f"{path} is a file. --run needs a folder.")
     path.mkdir(parents=True, exist_ok=True)
@@ -106,9 +128,10 @@ class RunFolder(Run):
         return found
 
     def design(self, kind: Kind[D]) -> D:
-        """As it was frozen, with the sites and the subspace that a confirmation has frozen since."""
-        if (own := self.registration.kind) != kind.name:
-            raise Refusal(f"{self.path} holds a run of another kind ({own}). Give another folder with --run.")
+        """The design as it was frozen, with the sites and the subspace that a confirmation has frozen since."""
+        frozen_kind = self.registration.kind
+        if frozen_kind != kind.name:
+            raise Refusal(f"{self.path} holds a run of another kind ({frozen_kind}). Give another folder with --run.")
         design = kind.design(self.frozen, self.registration)
         if not (self.chosen and kind.gated and kind.gated.at_sites):
             return design
@@ -127,23 +150,29 @@ class RunFolder(Run):
         for model in self.registration.models:
             found = Source(model.location or str(REHEARSAL), model.revision, model.requested)
             if found.is_folder:
-                places = [paths.locate(hint, self.path, Path.is_dir) for hint in (found.location, model.name)]
-                found = replace(found, location=str(next(filter(None, places), self.path / found.location)))
+                place = (
+                    paths.locate(found.location, self.path, Path.is_dir)
+                    or paths.locate(model.name, self.path, Path.is_dir)
+                    or self.path / found.location
+                )
+                found = replace(found, location=str(place))
             ladder.append(Model(model.name, found))
         return ladder
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """Hold the folder for this process, after mending what a kill may have left in its history."""
         with _lock(self.path):
             self.events = self.read_events()  # another process may have added to it
             if self.events.is_torn:
                 storage.write(self.path / HISTORY, _as_text(self.events.lines))
-            for last in self.events.attempts()[-1:]:
-                if not last.ended:
-                    self.append(Ended(stage=last.stage, outcome="killed"))
+            attempts = self.events.attempts()
+            if attempts and not attempts[-1].ended:
+                self.append(Ended(stage=attempts[-1].stage, outcome="killed"))
             yield
 
     def append(self, event: Event) -> None:
+        """Add an event to the history, on disk and in memory."""
         line = _chained(self.events.lines[-1]["hash"], event)
         try:
             storage.append(self.path / HISTORY, _as_text([line]))
@@ -158,7 +187,7 @@ class RunFolder(Run):
         return [self.registration.source, *(event.source for event in self.events.of(Disclosed))]
 
     def require_source(self, reason: str | None) -> None:
-        """Inference may go on only with the code that was frozen, or after a disclosed change."""
+        """Refuse if patchstudy's source has changed, unless there is a reason, which is then recorded."""
         if source.current() == self.sources[-1]:
             return
         if not (reason and reason.strip()):
@@ -170,6 +199,7 @@ class RunFolder(Run):
         self.append(Disclosed(reason=" ".join(reason.split()), source=source.current()))
 
     def publish(self, stage: str, dataset: xr.Dataset, model: str, final: bool, passed: bool | None) -> None:
+        """Write a stage's result and record its hash. A final one has no more need of its saved parts."""
         path = self.path / f"{stage}.nc"
         storage.write_dataset(path, columns.unprefixed(dataset))
         self.append(Published(stage=stage, sha256=sha256(path.read_bytes()), final=final, passed=passed, model=model))
@@ -182,11 +212,12 @@ class RunFolder(Run):
         return [name for name in names if re.sub(r"-\d+$", "", name) in kind.stages and name not in self.results]
 
     def altered_inputs(self) -> list[str]:
-        return [
-            name for name, own in self.registration.files.items() if not _has_hash(self.path / "frozen" / name, own)
-        ]
+        """The frozen files that are missing or have changed."""
+        hashes = self.registration.files
+        return [name for name, expected in hashes.items() if not _has_hash(self.path / "frozen" / name, expected)]
 
     def undamaged(self, kind: Kind[D]) -> RunFolder:
+        """Give this run back, or refuse if anything in it has changed since it was written."""
         refuse_any(
             f"{self.path} is not as it was written. Restore it from a copy, or start a new run:", self.damage(kind)
         )
@@ -200,13 +231,7 @@ class RunFolder(Run):
 
     def damage(self, kind: Kind[D]) -> list[str]:
         """What has changed in the folder since it was written."""
-        problems, previous = [], ""
-        for number, line in enumerate(self.events.lines, 1):
-            if line.get("hash") != digest({key: value for key, value in line.items() if key != "hash"}):
-                problems.append(f"{HISTORY}: line {number} was edited")
-            elif line.get("previous") != previous:
-                problems.append(f"{HISTORY}: line {number} is out of order: the history was reordered or cut")
-            previous = line.get("hash", "")
+        problems = _breaks_in_chain(self.events.lines)
         if len(self.events.of(Frozen)) != 1 or not _has_hash(self.path / RECORD, self.id):
             problems.append(f"{RECORD} has changed since it was frozen")
         problems += [f"frozen/{name} is missing or has changed since it was frozen" for name in self.altered_inputs()]

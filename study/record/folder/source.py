@@ -16,26 +16,29 @@ from . import storage
 
 
 def digest(value: Any) -> str:
+    """The hash of a JSON value, whatever the order of its keys."""
     return sha256(json.dumps(value, sort_keys=True).encode())
 
 
 @functools.cache
 def files() -> dict[str, bytes]:
-    packages = [Path(__file__).parents[2], *(Path(str(package.__file__)).parent for package in (analysis, traces))]
-    return {
-        path.relative_to(package.parent).as_posix(): path.read_bytes()
-        for package in packages
-        for path in sorted(package.rglob("*.py"))
-        if ".ipynb_checkpoints" not in path.parts
-    }
+    """Every Python file of the three packages, by a name such as traces/kernel.py."""
+    study = Path(__file__).parents[2]
+    contents = {}
+    for package in (study, Path(analysis.__file__).parent, Path(traces.__file__).parent):
+        for path in sorted(package.rglob("*.py")):
+            if ".ipynb_checkpoints" not in path.parts:
+                contents[path.relative_to(package.parent).as_posix()] = path.read_bytes()
+    return contents
 
 
 def current() -> str:
+    """The hash of all the source as it is now."""
     return _hash(files())
 
 
 def of_engine() -> str:
-    """Of all that turns a job into scores. Whatever else could change a score would change its job."""
+    """The hash of the code that turns a job into scores. Whatever else could change a score would change its job."""
     return _hash({name: data for name, data in files().items() if name.startswith("traces/")})
 
 
@@ -48,6 +51,7 @@ def _snapshot_name(source: str) -> str:
 
 
 def snapshot(run: Path) -> None:
+    """Save the source as it is now, as a zip file in the run's folder."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, data in files().items():
@@ -56,6 +60,7 @@ def snapshot(run: Path) -> None:
 
 
 def snapshot_problems(run: Path, source: str) -> list[str]:
+    """Check that the run still holds the snapshot whose hash is `source`."""
     try:
         with zipfile.ZipFile(run / _snapshot_name(source)) as archive:
             found = _hash({member: archive.read(member) for member in archive.namelist()})

@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 @contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
-    """Write beside the file, then swap: writing into one that a notebook has open would empty it."""
+    """Give a path to write beside the file, and then swap it in.
+
+    Writing into a file that a notebook has open would empty it.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
@@ -30,6 +33,7 @@ def _replacing(path: Path) -> Iterator[Path]:
 
 
 def _sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of files, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -52,18 +56,20 @@ def write_dataset(path: Path, dataset: xr.Dataset) -> None:
 
 
 def dataset_bytes(dataset: xr.Dataset) -> bytes:
-    """What `write_dataset` would write."""
+    """The bytes that `write_dataset` would write."""
     with tempfile.TemporaryDirectory() as folder:
-        write_dataset(path := Path(folder, "dataset.nc"), dataset)
+        path = Path(folder, "dataset.nc")
+        write_dataset(path, dataset)
         return path.read_bytes()
 
 
 def is_taken(path: Path) -> bool:
+    """Whether anything has this name, even a broken link."""
     return path.exists() or path.is_symlink()
 
 
 def as_hashed(path: Path, sha256: str) -> bytes | None:
-    """The file as it was when it had this hash, if it is still that. Git may have changed its line endings."""
+    """Read a file as it was when it had this hash. None if more than its line endings, which Git may change, differ."""
     if not path.is_file():
         return None
     data = path.read_bytes()
@@ -73,13 +79,20 @@ def as_hashed(path: Path, sha256: str) -> bytes | None:
 
 
 def _compression(dataset: xr.Dataset) -> dict[Any, dict[str, Any]]:
-    """For a large grid that is mostly empty, as when each construction has items of its own."""
-    large = {name: own for name, own in dataset.data_vars.items() if own.size > 100_000 and own.dtype.kind == "f"}
-    return {name: {"zlib": True} for name, own in large.items() if own.count() < own.size / 2}
+    """An encoding that compresses each large grid that is mostly empty, as when constructions have different items."""
+    encoding = {}
+    for name, variable in dataset.data_vars.items():
+        is_large = variable.size > 100_000 and variable.dtype.kind == "f"
+        if is_large and variable.count() < variable.size / 2:
+            encoding[name] = {"zlib": True}
+    return encoding
 
 
 def append(path: Path, data: bytes) -> None:
-    """What a full disk lets through is taken back, so that the next line does not join half of this one."""
+    """Add to the end of a file, all or nothing.
+
+    What a full disk lets through is taken back, so that the next line does not join half of this one.
+    """
     with path.open("ab", buffering=0) as file:
         size = file.tell()
         try:
