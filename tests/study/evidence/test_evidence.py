@@ -273,7 +273,7 @@ class Known:
     confirmed: bool = False
 
     def on(self, side):
-        return sorted(name for name, own in self.sides.items() if own == side)
+        return sorted(name for name, its_side in self.sides.items() if its_side == side)
 
     def is_spoiled_by(self, other):
         if other is self or (other.model == "rehearsal" and self.model != "rehearsal"):
@@ -304,12 +304,12 @@ def test_random_sequences_get_the_stamp_that_the_rules_give(twins, tmp_path, mon
         write(f"{name}/study.toml", Path(name, "study.toml").read_text().replace('"gps-v4:"', f'"{seed}"'))
         families = set_families(name, range(max(len(known.sides) if known else 0, rng.choice([4, 4, 4, 6]))))
         model = rng.choice([*models, *[str(twins[0])] * 2])
-        own = Known(site, seed, expected_sides(families, seed, known.sides if known else {}), model, [])
-        own.ancestors = [*known.ancestors, known] if known else []
+        expected = Known(site, seed, expected_sides(families, seed, known.sides if known else {}), model, [])
+        expected.ancestors = [*known.ancestors, known] if known else []
         run = study.dev_gate(f"runs/{name}", study=name, model=model)
-        assert run["development"]["family"].values.tolist() == own.on("development")
-        runs[name], own.scored = own, set(own.on("development"))
-        assert ("stamped exploratory" in run.outlook) == any(map(own.is_spoiled_by, runs.values()))
+        assert run["development"]["family"].values.tolist() == expected.on("development")
+        runs[name], expected.scored = expected, set(expected.on("development"))
+        assert ("stamped exploratory" in run.outlook) == any(map(expected.is_spoiled_by, runs.values()))
 
     for seed in range(int(os.environ.get("SEQUENCES", 4))):
         rng, runs = random.Random(seed), {}
@@ -318,8 +318,11 @@ def test_random_sequences_get_the_stamp_that_the_rules_give(twins, tmp_path, mon
         monkeypatch.setenv("PATCHSTUDY_LEDGER", str(tmp_path / f"ledger-{seed}"))
         start(rng, runs)
         for number in range(14):
-            waiting = [name for name, own in runs.items() if not own.confirmed]
-            step = rng.choice(["edit", "amend", "move", *["explore", "interrupt", *["confirm"] * 3] * bool(waiting)])
+            waiting = [name for name, expected in runs.items() if not expected.confirmed]
+            choices = ["edit", "amend", "move"]
+            if waiting:
+                choices += ["explore", "interrupt", *["confirm"] * 3]
+            step = rng.choice(choices)
             steps.add(step)
             if step in ("edit", "amend"):
                 start(rng, runs, rng.choice([*runs]) if step == "amend" else None)
@@ -328,16 +331,16 @@ def test_random_sequences_get_the_stamp_that_the_rules_give(twins, tmp_path, mon
             elif step == "explore":
                 study.explore(f"runs/{rng.choice(waiting)}")
             else:
-                own = runs[name := rng.choice(waiting)]
-                own.spoiled |= any(map(own.is_spoiled_by, runs.values()))
+                expected = runs[name := rng.choice(waiting)]
+                expected.spoiled |= any(map(expected.is_spoiled_by, runs.values()))
                 if step == "confirm":
                     stamps.append(study.confirm(f"runs/{name}").patching.attrs["evidence"])
-                    assert stamps[-1] == ("exploratory" if own.spoiled else "confirmatory"), (seed, number)
-                    own.scored, own.confirmed = set(own.sides), True
-                elif not own.scored & set(own.on("confirmation")):
+                    assert stamps[-1] == ("exploratory" if expected.spoiled else "confirmatory"), (seed, number)
+                    expected.scored, expected.confirmed = set(expected.sides), True
+                elif not expected.scored & set(expected.on("confirmation")):
                     call = rng.choice([1, 3])  # before any family is saved, or after one
                     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
                         fail_on_call(patch, Engine, "score", [call], throw(KeyboardInterrupt()))
                         study.confirm(f"runs/{name}", batch_size=1)
-                    own.scored |= set(own.on("confirmation")[: call // 3])
+                    expected.scored |= set(expected.on("confirmation")[: call // 3])
     assert len(steps) == 6 and min(map(stamps.count, ("confirmatory", "exploratory"))) >= 5, stamps

@@ -178,8 +178,12 @@ def test_random_habits_get_the_stamp_that_the_rules_give(model, tmp_path, monkey
         monkeypatch.setenv("PATCHSTUDY_LEDGER", str(tmp_path / f"ledger-{seed}"))
         for number in range(16):
             waiting = [each for each in known if each.path]
-            choices = ["gate", "gate", "reword", "patch", *["confirm"] * 5 * bool(waiting), *["move"] * bool(waiting)]
-            step = rng.choice(choices + ["delete"] * 2 * bool(finished))
+            choices = ["gate", "gate", "reword", "patch"]
+            if waiting:
+                choices += ["confirm"] * 5 + ["move"]
+            if finished:
+                choices += ["delete"] * 2
+            step = rng.choice(choices)
             steps.add(step)
             name, place = rng.choice([*models]), Path(f"{seed}/{rng.choice('abc')}/run-{number}")
             held_back = rng.choice([NOUNS[2:4], NOUNS[2:4], NOUNS[3:5], NOUNS[6:]])
@@ -190,22 +194,22 @@ def test_random_habits_get_the_stamp_that_the_rules_give(model, tmp_path, monkey
                 )
                 files = folder(f"{seed}/study-{number}", site, table(held_back, opening))
                 run = study.dev_gate(place, study=files, model=models[name])
-                known.append(own := Known(name, (site, opening, *held_back), {*NOUNS[:2]}, {*held_back}, place))
-                assert ("stamped exploratory" in run.outlook) == any(map(own.is_spoiled_by, known)), (seed, number)
+                known.append(expected := Known(name, (site, opening, *held_back), {*NOUNS[:2]}, {*held_back}, place))
+                assert ("stamped exploratory" in run.outlook) == any(map(expected.is_spoiled_by, known)), (seed, number)
             elif step == "patch":
                 noun = rng.choice(NOUNS)
                 study.patch(models[name], table([], rng.choice(["The", "Then the"]), [noun]), "subject@3")
                 known.append(Known(name, None, {noun}))
             elif step == "move":
                 place.parent.mkdir(exist_ok=True)
-                own = rng.choice(waiting)
-                own.path = own.path.rename(place)
+                expected = rng.choice(waiting)
+                expected.path = expected.path.rename(place)
             elif step == "delete":
                 shutil.rmtree(finished.pop(rng.randrange(len(finished))))
             else:
-                own = rng.choice(waiting)
-                stamps.append(study.confirm(own.path).patching.attrs["evidence"])
-                assert (stamps[-1] == "exploratory") == any(map(own.is_spoiled_by, known)), (seed, number)
-                finished.append(own.path)
-                own.scored, own.path = own.scored | own.held_back, None
+                expected = rng.choice(waiting)
+                stamps.append(study.confirm(expected.path).patching.attrs["evidence"])
+                assert (stamps[-1] == "exploratory") == any(map(expected.is_spoiled_by, known)), (seed, number)
+                finished.append(expected.path)
+                expected.scored, expected.path = expected.scored | expected.held_back, None
     assert len(steps) == 6 and min(map(stamps.count, ("confirmatory", "exploratory"))) >= 4, stamps

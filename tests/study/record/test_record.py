@@ -188,14 +188,14 @@ class Hub(http.server.BaseHTTPRequestHandler):
 def test_a_gated_or_mistyped_model_gets_one_message(tmp_path, flags, words):
     with http.server.HTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
-        own = {
+        environment = {
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
             "HF_HOME": str(tmp_path),
             "PATH": os.environ["PATH"],
             "PATCHSTUDY_LEDGER": os.environ["PATCHSTUDY_LEDGER"],
         }
         command = [Path(sys.executable).with_name("patchstudy"), "dev-gate", *flags]
-        done = subprocess.run(command, env=own, capture_output=True, text=True, check=False)
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
         hub.shutdown()
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert all(word in done.stderr for word in words), done.stderr

@@ -34,7 +34,7 @@ KILLER = """
 import gc, itertools, json, os, random, signal, sys
 import nnsight, transformers.models.gemma3.modeling_gemma3, transformers.models.auto.modeling_auto, torch
 from patchstudy.study.cli import app
-import patchstudy.study.api, patchstudy.traces.engine, patchstudy.traces.local
+import patchstudy.study.api, patchstudy.traces.engine, patchstudy.traces.backends.local
 
 def attempt(command, point):
     if pid := os.fork():

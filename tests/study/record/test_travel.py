@@ -128,6 +128,16 @@ def test_a_study_folder_is_compared_with_its_materials(passed):
     ok("init", "study")
     edit("study/demonstrations.txt", "queen", "king")
     assert "the demonstrations" in refused("confirm", "--run", passed, "--study", "study")
-    own = write("own.txt", "Some other text.")
-    ok("dev-gate", "--run", "run", "--study", small_study("small"), "--demonstrations", own, "--model", "rehearsal")
+    other_text = write("own.txt", "Some other text.")
+    ok(
+        "dev-gate",
+        "--run",
+        "run",
+        "--study",
+        small_study("small"),
+        "--demonstrations",
+        other_text,
+        "--model",
+        "rehearsal",
+    )
     ok("dev-gate", "--run", "run", "--study", "small")
