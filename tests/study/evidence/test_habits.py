@@ -1,0 +1,73 @@
+"""Ordinary habits that take a run away from its looks: copying, deleting, interrupting and changing machines."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import xarray as xr
+
+from patchstudy import study
+from patchstudy.analysis.stats import hypotheses
+from patchstudy.study.measure import loading
+from patchstudy.study.record.folder import parts
+from support import fail_on_call, load, ok, refused, throw, write
+
+PAIRS = """family,base,source,base_answer,source_answer,split
+guard,The {subject:guard} by the door,The {subject:guards} by the door,is,are,dev
+pilot,The {subject:pilot} by the door,The {subject:pilots} by the door,is,are,dev
+poet,The {subject:poet} by the door,The {subject:poets} by the door,is,are,test
+dean,The {subject:dean} by the door,The {subject:deans} by the door,is,are,test
+"""
+
+
+@pytest.fixture
+def gate(model):
+    """Gate a study that names no site, and that nearly any model passes."""
+
+    def run(path, on=None):
+        write("study/pairs.csv", PAIRS)
+        write("study/study.toml", "sites = []\n[gate]\nfraction = 0.01")
+        return study.dev_gate(path, study="study", model=on or model()).path
+
+    Path("study").mkdir()
+    return run
+
+
+def confirm(run, site="subject@1"):
+    attrs = study.confirm(run, site=site).patching.attrs
+    return attrs["evidence"], attrs["deviations"]
+
+
+def interrupt_confirmation(run, monkeypatch):
+    """Stop it once every batch is saved."""
+    with monkeypatch.context() as patch:
+        fail_on_call(patch, parts, "keep_scores", [1], throw(KeyboardInterrupt()))
+        refused("confirm", "--run", run, "--site", "subject@1")
+
+
+def test_a_confirmation_finished_from_its_scores_is_the_unbroken_one(passed, confirmed, monkeypatch):
+    with monkeypatch.context() as patch:
+        fail_on_call(patch, hypotheses, "with_verdicts", [1], throw(KeyboardInterrupt()))
+        refused("confirm", "--run", passed)
+    connections = fail_on_call(monkeypatch, loading, "connect", [], None)
+    ok("confirm", "--run", passed)
+    assert not connections
+    xr.testing.assert_equal(load(passed, "confirmation"), load(confirmed, "confirmation"))
+    assert "audit passed" in ok("audit", passed)
+
+
+def test_a_subspaces_confirmation_finishes_from_its_scores(gate, monkeypatch):
+    run = gate("runs/a")
+    shutil.copytree(run, "unbroken/a")
+    flags = "--site", "subject@1", "--subspace", "mean"
+    ok("confirm", "--run", "unbroken/a", *flags)
+    ok("confirm", "--run", run, *flags, "--fit-only")
+    with monkeypatch.context() as patch:
+        fail_on_call(patch, hypotheses, "with_verdicts", [1], throw(KeyboardInterrupt()))
+        refused("confirm", "--run", run, *flags)
+    connections = fail_on_call(monkeypatch, loading, "connect", [], None)
+    ok("confirm", "--run", run)
+    assert not connections
+    xr.testing.assert_equal(load(run, "confirmation"), load("unbroken/a", "confirmation"))
+    assert "audit passed" in ok("audit", run)
