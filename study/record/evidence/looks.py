@@ -177,7 +177,7 @@ def _remember(sighting: Sighting, day: str) -> None:
     )
     missing = sighting.keys
     for recorded, keys in ledger.looks_at(sighting.keys).items():
-        if recorded.run == sighting.run:
+        if (recorded.run, recorded.revision) == (sighting.run, sighting.revision):
             missing -= keys
     if missing:
         ledger.record(look, missing)

@@ -71,3 +71,17 @@ def test_a_subspaces_confirmation_finishes_from_its_scores(gate, monkeypatch):
     assert not connections
     xr.testing.assert_equal(load(run, "confirmation"), load("unbroken/a", "confirmation"))
     assert "audit passed" in ok("audit", run)
+
+
+def test_a_neighbours_look_is_remembered_on_each_model_of_its_ladder(gate, model, monkeypatch):
+    Path("strict").mkdir()
+    write("strict/pairs.csv", PAIRS)
+    write("strict/study.toml", "sites = []\n[gate]\nfraction = 1.0")
+    with monkeypatch.context() as patch:
+        patch.setenv("PATCHSTUDY_LEDGER", "another-machine")
+        ladder = study.dev_gate("runs/ladder", study="strict", model=[model(), model("gpt2")])
+    assert ladder["development"].sizes["model"] == 2
+    gate("runs/a")
+    shutil.rmtree("runs")
+    write("strict/pairs.csv", PAIRS.replace(",dev", ",was").replace(",test", ",dev").replace(",was", ",test"))
+    assert "stamped exploratory" in ok("check", "--study", "strict", "--model", model("gpt2"))
