@@ -16,10 +16,12 @@ from ..kind import D, Kind, Stage
 from . import ledger
 from .lineage import Lineage
 from .relatives import Around, look_around
-from .sightings import COMMANDS, Families, Sighting, keys_of, observed, study_key
+from .sightings import COMMANDS, Families, Sighting, keys_of, observed, sightings, study_key
 
 if TYPE_CHECKING:
     from patchstudy.traces.engine import Engine
+
+_EARLIER = "earlier"  # the stage of a look that the ledger learnt of afterwards, from a run's history
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,11 @@ class Seen:
 def seen_of(run: Draft[D]) -> Seen:
     """Gather every earlier look: by the runs at hand, by the ancestors that lineages remember, and in the ledger."""
     around = look_around(run.kind, run.path, run.registration.ancestors)
-    sightings = [*around.sightings, *_remembered(run, around)]
+    known = [*around.sightings, *_remembered(run, around)]
     try:
-        return Seen([*sightings, *_in_the_ledger(run, sightings)], around, has_ledger=True)
+        return Seen([*known, *_in_the_ledger(run, known)], around, has_ledger=True)
     except ledger.Unavailable:
-        return Seen(sightings, around, has_ledger=False)
+        return Seen(known, around, has_ledger=False)
 
 
 def _remembered(run: Draft[D], around: Around) -> Iterator[Sighting]:
@@ -65,7 +67,7 @@ def _in_the_ledger(run: Draft[D], known: list[Sighting]) -> Iterator[Sighting]:
     families = _families_on(run.kind, run.design, SIDES)
     models = {model.source.revision: model.name for model in run.ladder}
     for look, scored in ledger.looks_at(keys_of(families)).items():
-        if _is_by(run, look) or any(_tells_of(sighting, look, scored) for sighting in known):
+        if _is_by(run, look, scored) or any(_tells_of(sighting, look, scored) for sighting in known):
             continue
         yield Sighting(
             run=look.run,
@@ -80,11 +82,17 @@ def _in_the_ledger(run: Draft[D], known: list[Sighting]) -> Iterator[Sighting]:
         )
 
 
-def _is_by(run: Draft[D], look: ledger.Look) -> bool:
-    """Whether a look is this run's. The id is not enough: a copy has it too, and may have confirmed at another site."""
+def _is_by(run: Draft[D], look: ledger.Look, scored: set[str]) -> bool:
+    """Whether a look, which scored these keys, is this run's.
+
+    The id is not enough: a copy of the run has it too, and may have gone on to confirm at another site.
+    """
     if not isinstance(run, Opened) or look.run != run.folder.id:
         return False
-    return look.stage != "confirmation" or any(look.study == _study_of(run, model) for model in run.ladder)
+    held_back = keys_of(_families_on(run.kind, run.design, ["confirmation"]))
+    if look.stage == "confirmation" or (look.stage == _EARLIER and scored & held_back):
+        return any(look.study == _study_of(run, model) for model in run.ladder)
+    return True
 
 
 def _tells_of(sighting: Sighting, look: ledger.Look, keys: set[str]) -> bool:
@@ -152,15 +160,16 @@ def read_as_sentences(run: Draft[D], model: Model) -> list[str]:
     return [name for name, keys in families.items() if not seen.isdisjoint(keys)]
 
 
-def remember_neighbours(run: Opened[D]) -> None:
-    """Add to the ledger what it lacks of the looks by this run's neighbours and relatives.
+def catch_up(run: Opened[D]) -> None:
+    """Add to the ledger what it lacks of the looks by this run, its neighbours and its relatives.
 
-    Runs that came from another machine, or from before the ledger, must still count once they are deleted.
+    A look that was taken on another machine, before the ledger, or while that could not be written, must still count
+    once its run is deleted.
     """
     around = look_around(run.kind, run.path, run.registration.ancestors)
-    days = {other.id: _last_day(other) for other in around.runs}
+    days = {folder.id: _last_day(folder) for folder in (*around.runs, run.folder)}
     with suppress(ledger.Unavailable):  # which the stage's own look discloses
-        for sighting in around.sightings:
+        for sighting in (*around.sightings, *sightings(run.kind, run.folder)):
             _remember(sighting, days[sighting.run])
 
 
@@ -168,7 +177,7 @@ def _remember(sighting: Sighting, day: str) -> None:
     """Add to the ledger what it lacks of one sighting. Raises Unavailable."""
     look = ledger.Look(
         run=sighting.run,
-        stage="earlier",
+        stage=_EARLIER,
         study=sighting.study,
         revision=sighting.revision,
         weights=sighting.weights or "",

@@ -128,10 +128,10 @@ def _require_ready(run: Opened[D], stage: Stage[D], model: Model) -> None:
 
 
 def _share_looks(run: Opened[D], stage: Stage[D]) -> None:
-    """Let the run's ancestors find it, and let the ledger learn what its neighbours have scored."""
+    """Let the run's ancestors find it, and let the ledger learn what it and its neighbours have scored."""
     tell_ancestors(run.folder)
     if stage.evidence in ("gate", "confirmatory"):
-        looks.remember_neighbours(run)
+        looks.catch_up(run)
 
 
 @contextmanager

@@ -85,3 +85,15 @@ def test_a_neighbours_look_is_remembered_on_each_model_of_its_ladder(gate, model
     shutil.rmtree("runs")
     write("strict/pairs.csv", PAIRS.replace(",dev", ",was").replace(",test", ",dev").replace(",was", ",test"))
     assert "stamped exploratory" in ok("check", "--study", "strict", "--model", model("gpt2"))
+
+
+def test_a_resumed_confirmation_adds_the_looks_that_the_ledger_missed(gate, monkeypatch):
+    run = gate("first/a")
+    shutil.copytree(run, "copy/a")
+    with monkeypatch.context() as patch:
+        patch.setenv("PATCHSTUDY_LEDGER", str(write("unusable", "not a ledger, " * 100)))
+        interrupt_confirmation(run, monkeypatch)
+    evidence, deviations = confirm(run)
+    assert evidence == "confirmatory" and "not at hand" not in deviations
+    shutil.rmtree("first")
+    assert confirm("copy/a", "subject@2")[0] == "exploratory"
