@@ -16,7 +16,7 @@ from ..kind import D, Kind, Stage
 from . import ledger
 from .lineage import Lineage
 from .relatives import Around, look_around
-from .sightings import COMMANDS, Families, Sighting, keys_of, observed, sightings, study_key
+from .sightings import COMMANDS, Families, Sighting, keys_of, observed, search_command, sightings, study_key
 
 if TYPE_CHECKING:
     from patchstudy.traces.engine import Engine
@@ -85,10 +85,12 @@ def _in_the_ledger(run: Draft[D], known: list[Sighting]) -> Iterator[Sighting]:
 def _is_by(run: Draft[D], look: ledger.Look, scored: set[str]) -> bool:
     """Whether a look, which scored these keys, is this run's.
 
-    The id is not enough: a copy of the run has it too, and may have gone on to confirm at another site.
+    The id is not enough: a copy of the run has it too, and may have gone on to search, or to confirm at another site.
     """
     if not isinstance(run, Opened) or look.run != run.folder.id:
         return False
+    if look.stage in COMMANDS:
+        return any(search_command(attempt) == COMMANDS[look.stage] for attempt in run.folder.events.attempts())
     held_back = keys_of(_families_on(run.kind, run.design, ["confirmation"]))
     if look.stage == "confirmation" or (look.stage == _EARLIER and scored & held_back):
         return any(look.study == _study_of(run, model) for model in run.ladder)

@@ -97,3 +97,12 @@ def test_a_resumed_confirmation_adds_the_looks_that_the_ledger_missed(gate, monk
     assert evidence == "confirmatory" and "not at hand" not in deviations
     shutil.rmtree("first")
     assert confirm("copy/a", "subject@2")[0] == "exploratory"
+
+
+def test_a_map_is_disclosed_after_the_run_is_restored_from_an_earlier_copy(gate):
+    run = gate("runs/a")
+    shutil.copytree(run, "backup/a")
+    study.map_sites(run)
+    shutil.rmtree(run)
+    evidence, deviations = confirm("backup/a")
+    assert evidence == "confirmatory" and "with `map`" in deviations and "chosen after exploring" in deviations
