@@ -101,6 +101,8 @@ def _tells_of(sighting: Sighting, look: ledger.Look, keys: set[str]) -> bool:
     """Whether a sighting already says all that the ledger does about this look, which scored these keys."""
     if (sighting.run, sighting.revision) != (look.run, look.revision):
         return False
+    if look.stage in COMMANDS and COMMANDS[look.stage] not in sighting.patched:
+        return False
     return keys <= sighting.keys and (look.stage != "confirmation" or look.study == sighting.study)
 
 

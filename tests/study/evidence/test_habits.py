@@ -106,3 +106,12 @@ def test_a_map_is_disclosed_after_the_run_is_restored_from_an_earlier_copy(gate)
     shutil.rmtree(run)
     evidence, deviations = confirm("backup/a")
     assert evidence == "confirmatory" and "with `map`" in deviations and "chosen after exploring" in deviations
+
+
+def test_a_map_is_disclosed_if_its_ancestor_made_it_after_the_amendment_and_is_deleted(gate, model):
+    parent = gate("first/a")
+    study.amend(parent, "next", "a reason")
+    study.map_sites(parent)
+    shutil.rmtree("first")
+    evidence, deviations = confirm(study.dev_gate("second/a", study="next", model=model()))
+    assert evidence == "confirmatory" and "An ancestor's `map`" in deviations and "chosen after exploring" in deviations
