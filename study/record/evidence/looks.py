@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from patchstudy.study.inputs.split import SIDES
@@ -189,11 +189,16 @@ def _remember(sighting: Sighting, day: str) -> None:
         day=day,
     )
     missing = sighting.keys
+    recorded_stages = set()
     for recorded, keys in ledger.looks_at(sighting.keys).items():
         if (recorded.run, recorded.revision) == (sighting.run, sighting.revision):
             missing -= keys
+            recorded_stages.add(recorded.stage)
     if missing:
         ledger.record(look, missing)
+    for stage, command in COMMANDS.items():
+        if command in sighting.patched and stage not in recorded_stages:
+            ledger.record(replace(look, stage=stage), sighting.keys)
 
 
 def _last_day(run: RunFolder) -> str:

@@ -115,3 +115,13 @@ def test_a_map_is_disclosed_if_its_ancestor_made_it_after_the_amendment_and_is_d
     shutil.rmtree("first")
     evidence, deviations = confirm(study.dev_gate("second/a", study="next", model=model()))
     assert evidence == "confirmatory" and "An ancestor's `map`" in deviations and "chosen after exploring" in deviations
+
+
+def test_a_neighbours_map_from_another_machine_is_disclosed_after_it_is_deleted(gate, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("PATCHSTUDY_LEDGER", "another-machine")
+        study.map_sites(gate("runs/mapped"))
+    run = gate("runs/a")
+    shutil.rmtree("runs/mapped")
+    evidence, deviations = confirm(run)
+    assert evidence == "confirmatory" and "with `map`" in deviations and "chosen after exploring" in deviations
