@@ -172,7 +172,7 @@ def judge(run: Opened[D], stage: Stage[D], model: Model, judged: Collection[str]
             disclosed_codes=deviations.codes(disclosed),
         )
         folder.append(event)
-    chosen = searches.how_chosen(run, has_searched=verdict.has_searched or bool(searches.of_run(folder)))
+    chosen = searches.how_chosen(run, has_searched=verdict.has_searched or searches.has_searched_first(folder))
     return [*stage.deviations, *chosen, *_with_history(folder, [])]
 
 

@@ -34,6 +34,16 @@ def _sites_of(result: xr.Dataset) -> str:
     return f"at {stamps.site(result.attrs)}{within}"
 
 
+def has_searched_first(folder: RunFolder) -> bool:
+    """Whether the run mapped or explored before its confirmation started, which is when its sites were frozen."""
+    for attempt in folder.events.attempts():
+        if attempt.stage == "confirmation":
+            break
+        if search_command(attempt) and has_scored(folder, attempt):
+            return True
+    return False
+
+
 def how_chosen(run: Opened[D], has_searched: bool) -> list[Deviation]:
     """A line for each thing that the confirmation tests, and that the study file did not say."""
     assert run.kind.gated

@@ -125,3 +125,11 @@ def test_a_neighbours_map_from_another_machine_is_disclosed_after_it_is_deleted(
     shutil.rmtree("runs/mapped")
     evidence, deviations = confirm(run)
     assert evidence == "confirmatory" and "with `map`" in deviations and "chosen after exploring" in deviations
+
+
+def test_a_map_made_after_the_site_was_frozen_did_not_choose_it(gate, monkeypatch):
+    run = gate("runs/a")
+    interrupt_confirmation(run, monkeypatch)
+    study.map_sites(run)
+    evidence, deviations = confirm(run)
+    assert evidence == "confirmatory" and "`map` patched" in deviations and "chosen after exploring" not in deviations
