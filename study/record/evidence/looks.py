@@ -69,11 +69,12 @@ def _in_the_ledger(run: Draft[D], known: list[Sighting]) -> Iterator[Sighting]:
     for look, scored in ledger.looks_at(keys_of(families)).items():
         if _is_by(run, look, scored) or any(_tells_of(sighting, look, scored) for sighting in known):
             continue
+        short_revision = look.revision.rpartition(":")[2][:8]  # without a prefix such as sha256: or memory:
         yield Sighting(
             run=look.run,
             name=f"{look.run[:8]} of {look.day}, which is not at hand" if look.run else f"`study.patch` on {look.day}",
             study=look.study,
-            model=models.get(look.revision, f"the model of revision {look.revision.removeprefix('sha256:')[:8]}"),
+            model=models.get(look.revision, f"the model of revision {short_revision}"),
             revision=look.revision,
             weights=look.weights or None,
             rehearsal=look.rehearsal,

@@ -133,3 +133,13 @@ def test_a_map_made_after_the_site_was_frozen_did_not_choose_it(gate, monkeypatc
     study.map_sites(run)
     evidence, deviations = confirm(run)
     assert evidence == "confirmatory" and "`map` patched" in deviations and "chosen after exploring" not in deviations
+
+
+def test_a_model_in_memory_is_named_by_its_hash(gate, model):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    folder = model("gpt2")
+    loaded = study.load_model(AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder))
+    run = gate("runs/a")
+    study.patch(loaded, "study/pairs.csv", "subject@1")
+    assert re.search(r"on the model of revision [0-9a-f]{8}: poet", confirm(run)[1])
