@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
 
 _DAY = date(2025, 1, 1)  # some templates state the date, which must not differ between stages
-_TURNS = "First line.\n\nSecond line?", "Another"
+_TURNS = "First line.\n\nSecond line?", "Another"  # a usable template frames both alike
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")  # as in strftime_now("%d %b %Y")
 
 
 @dataclass(frozen=True)
@@ -28,18 +29,23 @@ class Frame:
 
 
 def chat_frame(checkpoint: Checkpoint) -> Frame:
-    tokenizer, name = checkpoint.tokenizer, checkpoint.source.location
+    """Find what the chat template puts before and after a user's words. Refuses a template that rewrites them."""
+    tokenizer = checkpoint.tokenizer
+    name = checkpoint.source.location
     if not tokenizer.chat_template:
         raise Refusal(f"The tokenizer of {name} has no chat template. Leave out --chat, or use a chat model.")
-    dated = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
-    template, frames = re.sub(dated, lambda call: repr(_DAY.strftime(call[2])), tokenizer.get_chat_template()), set()
+    template = _DATE_CALL.sub(lambda call: repr(_DAY.strftime(call["format"])), tokenizer.get_chat_template())
+    settings = {"add_generation_prompt": True, "enable_thinking": False, "chat_template": template}
+    frames = []
     for turn in _TURNS:
-        settings = {"add_generation_prompt": True, "enable_thinking": False, "chat_template": template}
         text = tokenizer.apply_chat_template([{"role": "user", "content": turn}], tokenize=False, **settings)
-        frames.add(tuple(text.split(turn)))
-    if len(frames) > 1 or len(parts := frames.pop()) != 2:
+        frames.append(tuple(text.split(turn)))
+    if len(set(frames)) > 1 or len(frames[0]) != 2:
         raise Refusal(
             f"The chat template of {name} rewrites the user's words, so no site can be found. Leave out --chat."
         )
+    opening, handover = frames[0]
     adds_bos = tokenizer.bos_token and tokenizer.encode("a")[0] == tokenizer.bos_token_id
-    return Frame(tokenizer.bos_token + parts[0].removeprefix(tokenizer.bos_token) if adds_bos else parts[0], parts[1])
+    if adds_bos:
+        opening = tokenizer.bos_token + opening.removeprefix(tokenizer.bos_token)
+    return Frame(opening, handover)

@@ -20,6 +20,8 @@ UNSEEN = "\x01-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\xad\u061c\u200b\u200e\u200f\u202a
 
 @dataclass(frozen=True)
 class TextFile:
+    """A file's bytes, with the path that messages call it by."""
+
     path: Path
     data: bytes
     format_version: int = FORMAT_VERSION  # of the run that froze it, by whose rules it is read
@@ -27,6 +29,7 @@ class TextFile:
 
     @classmethod
     def read(cls, path: Path, limit: int = MAX_BYTES) -> TextFile:
+        """Read a file of up to `limit` bytes. A workbook becomes CSV."""
         try:
             with path.open("rb") as file:
                 data = file.read(limit + 1)
@@ -41,7 +44,7 @@ class TextFile:
 
     @property
     def verbatim(self) -> str:
-        """Character for character, but for any byte-order mark."""
+        """The text, character for character, but for any byte-order mark. Refuses what is not UTF-8."""
         try:
             text = self.data.decode("utf-8-sig")
         except UnicodeDecodeError:
@@ -55,7 +58,7 @@ class TextFile:
 
     @property
     def text(self) -> str:
-        """With one kind of line ending, and one way of storing accents."""
+        """The text, with one kind of line ending, and one way of storing accents."""
         return unicodedata.normalize("NFC", self.verbatim.replace("\r\n", "\n").replace("\r", "\n"))
 
     @property
@@ -64,10 +67,13 @@ class TextFile:
 
 
 def visible(text: str) -> str:
-    """Remove what cannot be seen on screen but changes the tokens."""
+    """Remove zero-width spaces and byte-order marks, trim the text, and make each run of white space one space."""
     return " ".join(re.sub("[\u200b\ufeff]", "", text).split())
 
 
 def readable(text: str) -> str:
-    """The same, thoroughly. V4 and ADDRESS keep to `visible`, since their stored runs were split by what it gives."""
+    """Do as `visible` does, but remove every unseen character, and compose accents.
+
+    V4 and ADDRESS keep to `visible`, since their stored runs were split by what it gives.
+    """
     return unicodedata.normalize("NFC", " ".join(re.sub(f"[{UNSEEN}]", "", text).split()))

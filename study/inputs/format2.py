@@ -8,20 +8,25 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from .files import TextFile, readable
-from .text import Joint
+from .joins import Joint
+
+# These are frozen, so they do not share the patterns of joins.py.
+# A start that belongs to the word before: closing punctuation, a full stop but no decimal point, an English clitic,
+# a closing quote, or a hyphen or dash and then a letter.
 
 _CLOSES = re.compile(r"""[,;:!?)\]}%…”»]|\.(?!\d)|(?:n['’]t|['’](?:s|m|d|t|re|ve|ll))\b|['’](?!\w)|[-—][^\W\d]""", re.I)
+# An end that the next word follows directly: an opening bracket or quote, or a hyphen or dash attached to a word.
 _OPENS = re.compile(r"(?:[(\[{“‘«¿¡]|\w[-—])$")
 _UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "IDEOGRAPHIC", "FULLWIDTH", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
 
 
 def prompt(text: str) -> str:
-    """Line breaks are kept. Any other run of white space becomes one space."""
+    """Read a prompt: line breaks are kept, and any other run of white space becomes one space."""
     return "\n".join(map(readable, text.split("\n"))).strip()
 
 
 def answer(cell: str, row_is_padded: bool) -> str:
-    """With a space before it, unless it begins with punctuation that the user put no space before."""
+    """Read an answer: it gets a space, unless it begins with punctuation that the user put no space before."""
     text = readable(cell)
     is_punctuation = unicodedata.category(text[0]).startswith("P")
     if is_punctuation and (row_is_padded or not cell.startswith(" ")):
@@ -30,13 +35,14 @@ def answer(cell: str, row_is_padded: bool) -> str:
 
 
 def sentence(text: str) -> str:
-    """On one line, and without any backslash before an apostrophe."""
+    """Read a sentence: on one line, and without any backslash before an apostrophe."""
     return readable(text).replace("\\'", "'")
 
 
 def joints(pieces: Iterable[str]) -> Iterator[Joint]:
-    """What goes before each region or word."""
-    tail, quotation_marks = "", 0
+    """Yield what goes before each region or word: a space, or nothing."""
+    tail = ""  # the last two characters so far
+    quotation_marks = 0
     for piece in pieces:
         is_spaced = tail and piece and not _attaches(tail, piece, in_quotes=quotation_marks % 2 == 1)
         space = " " if is_spaced else ""
@@ -46,6 +52,7 @@ def joints(pieces: Iterable[str]) -> Iterator[Joint]:
 
 
 def _attaches(tail: str, piece: str, in_quotes: bool) -> bool:
+    """Whether a piece follows the text before it with no space. `in_quotes` says that a straight quote is open."""
     if in_quotes and (tail in ('"', ' "') or re.match(r'"(?!\w)', piece)):
         return True
     if any(unicodedata.name(character, "").startswith(_UNSPACED) for character in (tail[-1], piece[0])):
@@ -54,7 +61,7 @@ def _attaches(tail: str, piece: str, in_quotes: bool) -> bool:
 
 
 def workbook(path: Path) -> TextFile:
-    """Each cell's stored value, whatever the sheet shows."""
+    """Read a workbook as CSV, with each cell's stored value, whatever the sheet shows."""
     import pandas as pd
 
     sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=str, na_filter=False)

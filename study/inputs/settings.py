@@ -14,8 +14,12 @@ from pydantic import Field
 from ..errors import Refusal, refuse_any
 from .files import TextFile
 
-FIELD = re.compile(r"\{([^{}]*)\}")  # in a template
-MAX_STUDY_BYTES, MAX_TEXT, MAX_DEPTH, MAX_HYPOTHESES = 200_000, 10_000, 100, 50
+FIELD = re.compile(r"\{([^{}]*)\}")  # {name} in a template
+_KEY_PART = re.compile(r"""\.[ \t]*[\w"'-]""")  # a dot, and the start of a dotted key's next part
+MAX_STUDY_BYTES = 200_000
+MAX_TEXT = 10_000  # characters in one value
+MAX_DEPTH = 100
+MAX_HYPOTHESES = 50
 
 
 class Section(pydantic.BaseModel):
@@ -51,11 +55,12 @@ class Settings(Section):
     tolerances: Tolerances = Tolerances()
 
     def problems(self) -> list[str]:
-        """Faults that involve more than one key."""
+        """List the faults that involve more than one key."""
         return []
 
     @classmethod
     def parse(cls, file: TextFile) -> Self:
+        """Read a study file, and refuse with all its problems at once."""
         try:
             settings = cls.model_validate(read_toml(file))
             problems = settings.problems()
@@ -65,10 +70,12 @@ class Settings(Section):
         return settings
 
     def flat(self) -> dict[str, Any]:
-        """A question or a subspace that is not given leaves no trace, so that older runs compare as they should."""
-        return _flatten(
-            self.model_dump(exclude={key for key in ("question", "subspace") if not getattr(self, key, "")})
-        )
+        """Give the settings by dotted key, such as `tolerances.identity`.
+
+        A question or a subspace that is not given is left out, so that older runs compare as they should.
+        """
+        not_given = {key for key in ("question", "subspace") if not getattr(self, key, "")}
+        return _flatten(self.model_dump(exclude=not_given))
 
     @property
     def stated(self) -> dict[str, dict[str, Any]]:
@@ -77,25 +84,30 @@ class Settings(Section):
 
 
 class Confirmable(Settings):
-    """Of a study that ends in a confirmation."""
+    """The settings of a study that ends in a confirmation."""
 
     hypotheses: dict[str, Hypothesis] = Field(default_factory=dict, max_length=MAX_HYPOTHESES)
 
     def hypothesis_problems(self, contrasts: Collection[str], estimates: Collection[str]) -> list[str]:
-        return [
-            f"hypotheses.{name}.{key} = {given!r:.80}: choose from {', '.join(known)}"
-            for name, own in self.hypotheses.items()
-            for key, given, known in (("contrast", own.contrast, contrasts), ("estimate", own.estimate, estimates))
-            if given not in known
-        ]
+        """Give a problem for each hypothesis that names a contrast or an estimate other than these."""
+        problems = []
+        for name, hypothesis in self.hypotheses.items():
+            for key, known in (("contrast", contrasts), ("estimate", estimates)):
+                given = getattr(hypothesis, key)
+                if given not in known:
+                    problems.append(f"hypotheses.{name}.{key} = {given!r:.80}: choose from {', '.join(known)}")
+        return problems
 
 
 def read_toml(file: TextFile) -> dict[str, Any]:
-    """The limits come first, since the parser's time and memory grow as the square of a key's parts."""
+    """Parse a study file, and refuse one that is too large or too deeply nested.
+
+    Some limits come before the parser, since its time and memory grow as the square of a key's parts.
+    """
     if len(file.data) > MAX_STUDY_BYTES:
         raise Refusal(f"{file.path} is over the limit of {MAX_STUDY_BYTES // 1000} KB for a study file. Shorten it.")
     too_deep = Refusal(f"{file.path} has keys, lists or tables nested past the limit of {MAX_DEPTH}. Flatten them.")
-    if any(len(re.findall(r"""\.[ \t]*[\w"'-]""", line)) > MAX_DEPTH for line in file.text.split("\n")):
+    if any(len(_KEY_PART.findall(line)) > MAX_DEPTH for line in file.text.split("\n")):
         raise too_deep
     try:
         settings = tomllib.loads(file.text)
@@ -104,7 +116,7 @@ def read_toml(file: TextFile) -> dict[str, Any]:
     except ValueError as error:
         raise Refusal(f'{file.path} is not valid TOML: {error}. Text needs straight "quotes".') from None
     values: list[tuple[str, Any, int]] = [(key, value, 1) for key, value in settings.items()]
-    for key, value, depth in values:
+    for key, value, depth in values:  # the list grows as tables and lists are opened
         if depth > MAX_DEPTH:
             raise too_deep
         if isinstance(value, str) and len(value) > MAX_TEXT:
@@ -117,6 +129,7 @@ def read_toml(file: TextFile) -> dict[str, Any]:
 
 
 def _explain(problem: Any) -> str:
+    """Word one of pydantic's errors for the author of a study file."""
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] == "missing":
         return f"{key} is missing: add it (`patchstudy init` writes a complete file)"
@@ -148,6 +161,11 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 
 
 def _outermost(key: str, others: dict[str, Any]) -> str:
-    """A whole table that the other file lacks is named once."""
-    tables = itertools.accumulate(key.split("."), "{}.{}".format)
-    return next((table for table in tables if not any(other.startswith(f"{table}.") for other in others)), key)
+    """Give the outermost table round a dotted key that the other file lacks, or else the key itself.
+
+    So a whole table that was added or removed is named once.
+    """
+    for table in itertools.accumulate(key.split("."), "{}.{}".format):  # a, a.b, a.b.c
+        if not any(other.startswith(f"{table}.") for other in others):
+            return table
+    return key

@@ -16,7 +16,7 @@ Flags = Mapping[str, Any]  # some of a Subspace's keys. The method "none" asks f
 
 
 class Subspace(Section):
-    """The defaults of DAS are CausalGym's (Arora, Jurafsky and Potts 2024)."""
+    """How a subspace is to be fitted. The defaults of DAS are CausalGym's (Arora, Jurafsky and Potts 2024)."""
 
     method: Literal["mean", "das"]
     rank: int = Field(default=1, ge=1, le=65_536)
@@ -38,7 +38,7 @@ class Subspace(Section):
         return self
 
     def among(self, constructions: Collection[str]) -> Subspace:
-        """With `fit_on` spelt as the materials spell it."""
+        """Give a copy with `fit_on` spelt as the materials spell it. Refuses a construction that they lack."""
         known = {name.casefold(): name for name in constructions} | {"": ""}
         if self.fit_on.strip().casefold() not in known:
             raise Refusal(
@@ -48,6 +48,7 @@ class Subspace(Section):
 
 
 def overridden(planned: Subspace | None, flags: Flags) -> Subspace | None:
+    """Lay the flags over the study file's subspace. None means the whole state."""
     method = flags.get("method") or (planned.method if planned else "none")
     if method == "none":
         if others := [_FLAGS[key] for key in flags if key != "method"]:

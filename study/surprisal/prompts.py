@@ -21,7 +21,10 @@ _AT_ONCE = 1_000  # texts that are tokenized in one call
 
 @dataclass(frozen=True, slots=True)
 class Reading:
-    """Each list of bounds has the first token of each part, and then the end of the last."""
+    """A text's tokens, and the bounds among them of its words, its regions and any disambiguator.
+
+    Each list of bounds has the first token of each part, and then the end of the last.
+    """
 
     tokens: tuple[int, ...]
     words: list[int]
@@ -42,11 +45,13 @@ def leading_tokens(design: Design, checkpoint: Checkpoint) -> tuple[int, ...]:
 
 
 def build(design: Design, checkpoint: Checkpoint) -> list[Reading]:
-    """For each text."""
-    design.window(checkpoint)
+    """Tokenize each text of the study. Refuses with every problem at once."""
+    design.window(checkpoint)  # refuses a window that does not suit the model
     encoder = Encoder(checkpoint, leading_tokens(design, checkpoint), windows=True)
-    texts, space = design.items.texts, " " if design.choices["leading_space"] else ""
-    readings, problems = [], []
+    texts = design.items.texts
+    space = " " if design.choices["leading_space"] else ""
+    readings = []
+    problems = []
     for number, text in enumerate(texts):
         if number % _AT_ONCE == 0:
             encoder.prepare(space + each.sentence.text for each in texts[number : number + _AT_ONCE])
@@ -59,29 +64,45 @@ def build(design: Design, checkpoint: Checkpoint) -> list[Reading]:
 
 
 def _read(sentence: Sentence, encoder: Encoder, space: str) -> Reading:
-    text, first = space + sentence.text, len(encoder.lead or ())
+    """Tokenize a sentence after any leading `space`, and turn its parts' characters into tokens. Raises Misaligned."""
+    text = space + sentence.text
     body = text.removesuffix(sentence.end_marker).rstrip(" ") if sentence.end_marker else text
-    encoded = encoder.encode(body)
+    lead = len(encoder.lead or ())
+
+    def in_text(places: Sequence[int]) -> list[int]:
+        """Shift places in the sentence past the leading space, which belongs to the first part."""
+        return [at + len(space) if at else 0 for at in places]
+
+    word_places = in_text((0, *sentence.word_ends))
+    region_places = in_text((0, *sentence.region_ends))
     # A space goes with what follows it.
-    critical = [len(sentence.text[:at].rstrip()) for at in sentence.critical]
-    parts = [
-        [at + len(space) * bool(at) for at in own]
-        for own in ((0, *sentence.word_ends), (0, *sentence.region_ends), critical)
-    ]
-    tokens, offsets = encoded.prompt.tokens, encoded.offsets[first:]
-    if cuts := [*_inside_tokens(encoded, first, sorted({*itertools.chain(*parts)}))]:
+    critical_places = in_text([len(sentence.text[:at].rstrip()) for at in sentence.critical])
+
+    encoded = encoder.encode(body)
+    cuts = [*_inside_tokens(encoded, lead, sorted({*word_places, *region_places, *critical_places}))]
+    if cuts:
         tokens, offsets = _apart(body, cuts, encoder)
+    else:
+        tokens, offsets = encoded.prompt.tokens, encoded.offsets[lead:]
     stops = _stops(body, offsets)
     if sentence.end_marker:
         if encoder.tokenizer.eos_token_id is None:
             raise Misaligned(f"the tokenizer has no end-of-text token for {sentence.end_marker}")
-        tokens, stops = (*tokens, encoder.tokenizer.eos_token_id), [*stops, len(text)]
+        tokens = (*tokens, encoder.tokenizer.eos_token_id)
+        stops.append(len(text))
     if len(tokens) < 2:
         raise Misaligned("one token with no BOS before it has no surprisal")
-    words, regions, span = ([first + (bisect.bisect_right(stops, at) if at else 0) for at in own] for own in parts)
+
+    def in_tokens(places: Sequence[int]) -> list[int]:
+        """Count the tokens before each place in the text."""
+        return [lead + (bisect.bisect_right(stops, at) if at else 0) for at in places]
+
+    words = in_tokens(word_places)
     if len(set(words)) < len(words):
         raise Misaligned("the tokenizer drops a word")
-    return Reading(tokens, words, regions, span, bool(cuts), bool(sentence.end_marker))
+    regions = in_tokens(region_places)
+    critical = in_tokens(critical_places)
+    return Reading(tokens, words, regions, critical, is_cut=bool(cuts), has_end=bool(sentence.end_marker))
 
 
 def _stops(text: str, offsets: Sequence[tuple[int, int]]) -> list[int]:
@@ -90,19 +111,28 @@ def _stops(text: str, offsets: Sequence[tuple[int, int]]) -> list[int]:
 
 
 def _inside_tokens(encoded: Encoded, lead: int, places: Sequence[int]) -> Iterator[int]:
-    text, offsets = encoded.text, encoded.offsets[lead:]
+    """Yield the places that fall inside a token. Raises Misaligned where that token spans a space between words."""
+    text = encoded.text
+    offsets = encoded.offsets[lead:]
     stops = _stops(text, offsets)
     for at in places:
-        if (index := bisect.bisect_right(stops, at)) < len(stops) and text[offsets[index][0] : at].strip():
+        index = bisect.bisect_right(stops, at)  # of the first token that stops after this place
+        if index == len(stops):
+            continue
+        start, stop = offsets[index]
+        if text[start:at].strip():
             if text[at] == " ":
-                raise Misaligned(f"the token {text[slice(*offsets[index])]!r} spans two words")
+                raise Misaligned(f"the token {text[start:stop]!r} spans two words")
             yield at
 
 
 def _apart(text: str, cuts: list[int], encoder: Encoder) -> tuple[tuple[int, ...], list[tuple[int, int]]]:
-    """The tokens, and each one's characters, when the text is tokenized piece by piece."""
-    lead, decode = encoder.lead or (), encoder.tokenizer.decode
-    whole, tokens, offsets = encoder.encode(text).prompt.tokens, [*lead], []
+    """Tokenize a text piece by piece, between the `cuts`. Gives the tokens, and the characters of all but the lead."""
+    lead = encoder.lead or ()
+    decode = encoder.tokenizer.decode
+    whole = encoder.encode(text).prompt.tokens
+    tokens = [*lead]
+    offsets = []
     for start, stop in itertools.pairwise([0, *cuts, len(text)]):
         piece = encoder.encode(text[start:stop])
         tokens += piece.prompt.tokens[len(lead) :]
@@ -113,9 +143,15 @@ def _apart(text: str, cuts: list[int], encoder: Encoder) -> tuple[tuple[int, ...
 
 
 def windows(tokens: tuple[int, ...], lead: int, window: int, stride: int) -> Iterator[tuple[tuple[int, ...], int]]:
-    """Each window, which begins with any BOS, and the index in it of the token before the first that is new."""
-    body, room, done = tokens[lead:], window - lead, 0
+    """Cut tokens into overlapping windows, each of which begins with the `lead` first tokens: any BOS.
+
+    Yields each window, and the index in it of the token before the first that no earlier window held.
+    """
+    body = tokens[lead:]
+    room = window - lead
+    done = 0  # tokens of the body that earlier windows held
     for start in itertools.count(0, stride):
         yield tokens[:lead] + body[start : start + room], max(0, done - start + lead - 1)
-        if (done := start + room) >= len(body):
+        done = start + room
+        if done >= len(body):
             return

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from patchstudy.analysis.columns import free_names
 
@@ -17,11 +18,14 @@ from ..inputs.tables import NoHeader, Sheet, column_name, doubled, read_sheet
 from ..inputs.text import Cell, Rule, Unclear
 from .text import text_of
 
-MAX_ROWS, MAX_COLUMNS = 500_000, 200
+MAX_ROWS = 500_000
+MAX_COLUMNS = 200
 
 
 @dataclass(frozen=True)
 class Rows:
+    """A table whose cells can be read as text for the model, by the rule, or as labels."""
+
     path: Path
     sheet: Sheet
     cells: dict[int, list[str]]  # as labels, by the row's number in a spreadsheet
@@ -29,14 +33,15 @@ class Rows:
 
     @classmethod
     def read(cls, file: TextFile, layouts: Sequence[Sequence[str]], rule: Rule) -> Rows:
-        """Raises NoHeader if it has none of the layouts."""
+        """Read a table that has one of the layouts: each a list of column names. Raises NoHeader if it has none."""
         if file.text.lstrip().startswith("{"):
             sheet = _json_lines(file, layouts, rule)
         else:
             sheet = read_sheet(file, *layouts, most=MAX_ROWS, prose=True, verbatim=rule is Rule.EXACT)
         if sum(map(bool, sheet.titles)) > MAX_COLUMNS:
             raise Refusal(f"{file.path} is over the limit of {MAX_COLUMNS} columns. Delete some.")
-        rows = cls(file.path, sheet, {number: [*map(readable, row)] for number, row in sheet.rows.items()}, rule)
+        labels = {number: [*map(readable, row)] for number, row in sheet.rows.items()}
+        rows = cls(file.path, sheet, labels, rule)
         rows.refuse([*doubled(rows.header, rows.layout), *sheet.problems])
         return rows
 
@@ -55,7 +60,7 @@ class Rows:
         return self.sheet.titles
 
     def text(self, number: int, column: str) -> str:
-        """A sentence or a passage."""
+        """Read a cell as a sentence or a passage."""
         cell = self.sheet.cell(number, self.header.index(column))
         filled = [text for text in self.sheet.rows[number] if text.strip()]
         if len(filled) > 1 and all(text != text.strip() for text in filled):  # so the spaces are plainly stray
@@ -63,11 +68,12 @@ class Rows:
         return self._read(cell, number, column)
 
     def piece(self, number: int, column: str) -> str:
-        """A word or a region, whose spacing comes from the join."""
+        """Read a cell as a word or a region, whose spacing comes from the join."""
         cell = self.sheet.cell(number, self.header.index(column))
         return self._read(replace(cell, is_quoted=False), number, column)
 
     def _read(self, cell: Cell, number: int, column: str) -> str:
+        """Give a cell's text by the rule, or refuse with its row and column."""
         try:
             text = text_of(cell, self.rule)
         except Unclear as doubt:
@@ -76,75 +82,90 @@ class Rows:
 
     @cached_property
     def _has_stray_backslashes(self) -> bool:
-        """The SAP benchmark's files do, and its own scores leave them out."""
+        """Whether this is a SAP benchmark file. Its own scores leave out the backslashes before its apostrophes."""
         return self.rule is not Rule.EXACT and any(name.startswith("disambposition") for name in self.header)
 
     @cached_property
-    def _own_names(self) -> dict[int, str]:
-        """Repeated and unnamed columns are named as pandas names them. An empty, unnamed one is left out."""
-        names, seen = {}, Counter[str]()
+    def _carried_names(self) -> dict[int, str]:
+        """The name under which each column goes into the results, by its index.
+
+        Repeated and unnamed columns are named as pandas names them. An empty, unnamed one is left out.
+        """
+        names = {}
+        seen = Counter[str]()
         for index, title in enumerate(self.titles):
-            if title or any(row[index] for row in self.cells.values()):
-                names[index] = f"{title}.{seen[title]}" if title and seen[title] else title or f"Unnamed: {index}"
+            if title:
+                names[index] = f"{title}.{seen[title]}" if seen[title] else title
                 seen[title] += 1
+            elif any(row[index] for row in self.cells.values()):
+                names[index] = f"Unnamed: {index}"
         return names
 
     def own(self, number: int, taken: str = "") -> dict[str, str]:
-        """A row under the file's own names, but for one that the caller needs for a column of its own."""
-        row = {name: self._carried(number, index) for index, name in self._own_names.items()}
-        return dict(zip(free_names(row, [taken]), row.values(), strict=True)) if taken in row else row
+        """Give a row under the file's own column names. One that is `taken` by the caller's column is renamed."""
+        row = {name: self._carried(number, index) for index, name in self._carried_names.items()}
+        if taken not in row:
+            return row
+        return dict(zip(free_names(row, [taken]), row.values(), strict=True))
 
     def _carried(self, number: int, index: int) -> str:
+        """Give a cell as it goes into the results: as a label, unless it has several lines."""
         written = self.sheet.rows[number][index].strip()
         return written if "\n" in written and self.rule is not Rule.FORMAT_2 else self.cells[number][index]
 
     def among(self, *names: str) -> list[str]:
+        """Give those of the names that the header has."""
         return [name for name in names if name in self.header]
 
     def title(self, name: str) -> str:
         return self.titles[self.header.index(name)]
 
     def filled(self, needed: Sequence[str]) -> dict[int, dict[str, str]]:
-        """Each row by `column_name`, without any notes below the table. One that lacks a needed cell is refused."""
-        found = {number: dict(zip(self.header[::-1], own[::-1], strict=True)) for number, own in self.cells.items()}
-        numbers = [*found]
-        counts = [sum(map(bool, self.cells[number])) for number in numbers]
-        end = max((index + 1 for index, count in enumerate(counts) if count > 1), default=len(numbers))
+        """Give each row's labels by `column_name`, without any notes below the table.
+
+        Refuses a row that lacks a needed cell, and a note that has them all and so may be meant as a row.
+        """
+        # Backwards, so that the first of two columns with one name is kept.
+        found = {number: dict(zip(self.header[::-1], row[::-1], strict=True)) for number, row in self.cells.items()}
         problems = []
-        if end < len(numbers) and numbers[end] > numbers[end - 1] + 1:  # lone cells, set apart by a blank row
-            for number in numbers[end:]:
-                row = found.pop(number)
-                if all(row[name] for name in needed):
-                    problems.append(f"row {number} looks like a note below the table: delete it, or fill in its row")
-        problems += [
-            f"row {number} has no {', '.join(map(self.title, empty))}: fill it in, or delete the row if it is a note"
-            for number, row in found.items()
-            if (empty := [name for name in needed if not row[name]])
-        ]
+        for number in self._notes():
+            note = found.pop(number)
+            if all(note[name] for name in needed):
+                problems.append(f"row {number} looks like a note below the table: delete it, or fill in its row")
+        for number, row in found.items():
+            empty = [self.title(name) for name in needed if not row[name]]
+            if empty:
+                problems.append(
+                    f"row {number} has no {', '.join(empty)}: fill it in, or delete the row if it is a note"
+                )
         self.refuse(problems)
         return found
+
+    def _notes(self) -> list[int]:
+        """Find the rows that are notes below the table: lone cells, set apart from it by a blank row."""
+        full_rows = [number for number, row in self.cells.items() if sum(map(bool, row)) > 1]
+        if not full_rows or full_rows[-1] + 1 in self.cells:
+            return []
+        return [number for number in self.cells if number > full_rows[-1]]
 
     def refuse(self, problems: Sequence[str]) -> None:
         refuse_any(f"{self.path} cannot be used:", problems)
 
 
 def _json_lines(file: TextFile, layouts: Sequence[Sequence[str]], rule: Rule) -> Sheet:
-    as_written = None if rule is Rule.FORMAT_2 else str  # or else the item 1.10 would become 1.1
-    lines = {}
-    for number, line in enumerate((file.verbatim if rule is Rule.EXACT else file.text).split("\n"), 1):
-        try:
-            if line.strip():
-                lines[number] = {**json.loads(line, parse_float=as_written)}
-        except (ValueError, TypeError, RecursionError):
-            raise Refusal(f"{file.path}: line {number} is not valid JSON. Each line must be one object.") from None
-    titles = [*dict.fromkeys(key for line in lines.values() for key in line)]
-    if len(titles) > MAX_COLUMNS or len(lines) > MAX_ROWS:
+    """Read a JSON object on each line as a table, with a column for each key. Raises NoHeader."""
+    objects = _json_objects(file, rule)
+    titles = [*dict.fromkeys(key for entry in objects.values() for key in entry)]
+    if len(titles) > MAX_COLUMNS or len(objects) > MAX_ROWS:
         raise Refusal(f"{file.path} is over the limit of {MAX_COLUMNS} keys or {MAX_ROWS:,} lines. Split it.")
-    header = [*map(column_name, titles)]
-    if not (fitting := [layout for layout in layouts if {*layout} <= {*header}]):
+    header = [column_name(title) for title in titles]
+    fitting = [layout for layout in layouts if set(layout) <= set(header)]
+    if not fitting:
         raise NoHeader(f"{file.path} lacks the keys {', '.join(layouts[0])}.")
-    rows, quoted, faults = {}, set(), {}
-    for number, entry in lines.items():
+    rows = {}
+    quoted = set()
+    faults = {}
+    for number, entry in objects.items():
         values = [entry.get(key) for key in titles]
         rows[number] = ["" if value is None else str(value) for value in values]
         for index, value in enumerate(values):
@@ -153,3 +174,18 @@ def _json_lines(file: TextFile, layouts: Sequence[Sequence[str]], rule: Rule) ->
             elif isinstance(value, str) and value != value.strip():
                 quoted.add((number, index))
     return Sheet(header, fitting[0], rows, [], titles, quoted, faults)
+
+
+def _json_objects(file: TextFile, rule: Rule) -> dict[int, dict[str, Any]]:
+    """Parse each line that is not blank, by its number."""
+    as_written = None if rule is Rule.FORMAT_2 else str  # or else the item 1.10 would become 1.1
+    text = file.verbatim if rule is Rule.EXACT else file.text
+    objects = {}
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            objects[number] = {**json.loads(line, parse_float=as_written)}
+        except (ValueError, TypeError, RecursionError):
+            raise Refusal(f"{file.path}: line {number} is not valid JSON. Each line must be one object.") from None
+    return objects

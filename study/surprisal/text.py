@@ -11,25 +11,13 @@ from typing import Any
 from patchstudy.analysis.deviations import Deviation
 
 from ..inputs import format2
-from ..inputs.text import (
-    CHOICES,
-    DIGITS_MEET,
-    END_MARKER,
-    MARKER,
-    Cell,
-    Joint,
-    Rule,
-    Unclear,
-    closes,
-    content,
-    is_unspaced,
-    joints,
-)
+from ..inputs.joins import DIGITS_MEET, Joint, closes, is_unspaced, joints
+from ..inputs.text import CHOICES, END_MARKER, MARKER, Cell, Rule, Unclear, content
 
 
 @dataclass(frozen=True, slots=True)
 class Sentence:
-    """Or a passage. Places count characters."""
+    """A sentence or a passage, with the characters at which its words and regions end."""
 
     text: str
     region_ends: tuple[int, ...] = ()
@@ -51,6 +39,7 @@ class Sentence:
 
     @property
     def critical_word(self) -> int:
+        """The index of the word in which the disambiguator starts."""
         return sum(end <= self.critical[0] for end in self.word_ends)
 
     def _between(self, ends: tuple[int, ...]) -> list[str]:
@@ -59,6 +48,8 @@ class Sentence:
 
 @dataclass(frozen=True, slots=True)
 class Text:
+    """A sentence to be scored, with what the items file says about it."""
+
     name: str  # for messages
     sentence: Sentence
     columns: dict[str, str] = field(default_factory=dict)  # the file's own
@@ -67,6 +58,8 @@ class Text:
 
 @dataclass(frozen=True)
 class Pair:
+    """A garden-path sentence and its unambiguous twin."""
+
     construction: str
     item: int | str
     texts: tuple[int, ...]  # the numbers of the ambiguous one and of the unambiguous one
@@ -82,6 +75,8 @@ class Pair:
 
 @dataclass(frozen=True)
 class Suite:
+    """Texts with the same regions, in which every item has every condition."""
+
     name: str
     regions: list[str]
     items: dict[str, dict[str, int]]  # each text's number, by item and condition
@@ -101,24 +96,35 @@ class Items:
 
 
 def text_of(cell: Cell, rule: Rule) -> str:
-    """Raises Unclear."""
+    """Give a cell's text by the rule. Raises Unclear."""
     return format2.sentence(cell.text) if rule is Rule.FORMAT_2 else content(cell, rule)
 
 
 def of_text(text: str, rule: Rule) -> Sentence:
+    """Make a sentence of running text. Any end marker is a word of its own."""
     marker = _end_marker(text, rule)
     if not marker:
         return Sentence(text)
-    return Sentence(text, given_ends=_word_ends(text, [len(text.removesuffix(marker).rstrip())]), end_marker=marker)
+    return Sentence(text, given_ends=_word_ends(text, [_end_before(marker, text)]), end_marker=marker)
+
+
+def _end_before(marker: str, text: str) -> int:
+    """Find where the last word before a text's end marker ends."""
+    return len(text.removesuffix(marker).rstrip())
 
 
 def of_words(words: Sequence[str], rule: Rule) -> Sentence:
+    """Join words into a sentence, in which each stays one word."""
     text, ends, _ = _joined(words, rule)
     return Sentence(text, given_ends=ends, end_marker=_end_marker(text, rule))
 
 
 def of_regions(regions: Sequence[str], rule: Rule, is_published: bool = False) -> Sentence:
-    """A region may hold part of a number, unless its layout `is_published` as one of whole words. Raises Unclear."""
+    """Join regions into a sentence.
+
+    Raises Unclear where digits meet, since a region may hold part of a number. It cannot if its layout `is_published`
+    as one of whole words.
+    """
     text, ends, between = _joined(regions, rule)
     if not is_published and any(joint.doubt == DIGITS_MEET for joint in between):
         raise Unclear(f"{DIGITS_MEET} where two of its regions join: {CHOICES}")
@@ -127,7 +133,8 @@ def of_regions(regions: Sequence[str], rule: Rule, is_published: bool = False) -
     marker = _end_marker(text, rule)
     # A region starts a word even with no space before it, unless it only finishes the word before.
     breaks = [end for end in ends if text[end : end + 1].strip() and not _finishes_a_word(text, end)]
-    breaks += [len(text.removesuffix(marker).rstrip())] if marker else []
+    if marker:
+        breaks.append(_end_before(marker, text))
     return Sentence(text, ends, _word_ends(text, breaks), end_marker=marker)
 
 
@@ -138,23 +145,25 @@ def unread_marker(sentence: Sentence, rule: Rule) -> str:
 
 
 def _joined(pieces: Sequence[str], rule: Rule) -> tuple[str, tuple[int, ...], list[Joint]]:
-    """Regions or words as one text, where each ends, and what went before each."""
+    """Join regions or words. Gives the text, where each piece ends, and what went before each."""
     between = [*(format2.joints(pieces) if rule is Rule.FORMAT_2 else joints(pieces, rule))]
     spaced = [joint.space + piece for joint, piece in zip(between, pieces, strict=True)]
     return "".join(spaced), tuple(itertools.accumulate(map(len, spaced))), between
 
 
 def _finishes_a_word(text: str, at: int) -> bool:
+    """Whether what starts at this character belongs to the word before it, as a comma or a clitic does."""
     return closes(text[at : at + 5]) and not is_unspaced(text[at - 1])
 
 
 def _word_ends(text: str, breaks: Sequence[int] = ()) -> tuple[int, ...]:
-    """At white space, and at these places within words. The last word has any white space after it."""
+    """Find where words end: at white space, and at the `breaks` within words. The last has any white space after it."""
     ends = {word.end() for word in re.finditer(r"\S+", text)}
     ends.update(at for at in breaks if text[:at][-1:].strip())
     return (*sorted(ends)[:-1], len(text)) if ends else ()
 
 
 def _end_marker(text: str, rule: Rule) -> str:
+    """Give the name, such as <eos>, that follows a text's words and stands for its end. Empty if there is none."""
     found = END_MARKER.search(text)
     return found[0] if found and text[: found.start()].strip() and rule in (Rule.DEFAULT, Rule.WORDS) else ""

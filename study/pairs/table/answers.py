@@ -7,26 +7,35 @@ from dataclasses import replace
 
 from patchstudy.analysis.pairs.effects import CONDITIONS
 from patchstudy.study.inputs import format2
+from patchstudy.study.inputs.joins import begins_with_punctuation, joints
 from patchstudy.study.inputs.text import (
     CHOICES,
     Cell,
     Rule,
     Unclear,
     as_it_looks,
-    begins_with_punctuation,
     content,
-    joints,
 )
 
 from .marks import Marked, Unusable
 
 IS_A_LIST = "is a list, and a prompt has one answer: give each a row of its own"
-# As Python, NumPy, JSON and R write one.
-_LIST = re.compile(r"""c?[\[({]\s*(["']).*\1\s*,?\s*[\])}]|[\[{][^,]+,.+[\]}]""", re.DOTALL)
+# A list, as Python, NumPy, JSON and R write one.
+_LIST = re.compile(
+    r"""
+      c?[\[({] \s* (["']).*\1 \s*,?\s* [\])}]   # quoted texts in any brackets: ['a' 'b'], ('a',) or c("a")
+    | [\[{] [^,]+,.+ [\]}]                      # anything with a comma, in square brackets or braces: [1, 2]
+    """,
+    re.DOTALL | re.VERBOSE,
+)
 
 
 def spaced_answers(cells: dict[str, Cell], prompts: dict[str, Marked], rule: Rule) -> dict[str, str]:
-    """By condition. An answer is spaced by its own prompt, and is the same after both. Raises Unusable."""
+    """Give a row's two answers by condition, each with any space before it. Raises Unusable.
+
+    An answer is spaced by its own prompt, and is the same after both. A row is padded if a prompt has a space before
+    it, as in a table typed with `, ` between cells. A space before an answer then means nothing.
+    """
     row_is_padded = any(cells[condition].text.startswith(" ") for condition in CONDITIONS)
     written = {condition: cells[f"{condition}_answer"] for condition in CONDITIONS}
     if rule is Rule.FORMAT_2:
@@ -48,6 +57,7 @@ def spaced_answers(cells: dict[str, Cell], prompts: dict[str, Marked], rule: Rul
 
 
 def _spaced(cell: Cell, prompt: str, rule: Rule, row_is_padded: bool) -> str:
+    """Give one answer with the space that the user wrote, or else that its prompt calls for. Raises Unclear."""
     answer = content(replace(cell, is_quoted=False), rule)
     if rule is Rule.DEFAULT and not row_is_padded:
         indent = as_it_looks(cell.text).partition(answer)[0]
@@ -62,7 +72,10 @@ def _spaced(cell: Cell, prompt: str, rule: Rule, row_is_padded: bool) -> str:
 
 
 def _require_spaced_alike(written: dict[str, Cell], answers: dict[str, str], row_is_padded: bool) -> None:
-    """A space of ours before a word, and none before the punctuation that it is set against, would be a guess."""
+    """Raise Unusable if one answer is attached punctuation, and the other has a space that the user did not write.
+
+    That space would be a guess.
+    """
     attached = [answer for answer in answers.values() if begins_with_punctuation(answer)]
     spaced_by_us = [
         answer

@@ -31,7 +31,10 @@ class Table(TextFile):
 
 
 def read(folder: Path) -> Table:
-    """The rows of train, dev and test, in that order. A pair and its reversal are a family, named after the first."""
+    """Make one table of the examples in train, dev and test, in that order.
+
+    A pair and its reversal are a family, named after the first.
+    """
     if not (folder / "dev.json").exists():
         raise Refusal(
             f"{folder} is a folder without CausalGym's dev.json. Give --pairs a table, or a folder of train.json, "
@@ -43,32 +46,37 @@ def read(folder: Path) -> Table:
     for name, split in _FILES.items():
         families: dict[tuple[str, ...], str] = {}
         path = folder / f"{name}.json"
-        for number, each in enumerate(_examples(path) if path.exists() else []):
-            content = each.task, *sorted(map("".join, (each.base, each.src)))
-            family = families.setdefault(content, f"{each.task}/{name}/{number}")
-            prompts = _marked(each.base, each.src), _marked(each.src, each.base)
-            labels = each.base_label, each.src_label
-            writer.writerow([family, *prompts, *labels, each.task, split, each.base_type, each.src_type])
-    if len(data := table.getvalue().encode()) > MAX_LARGE_BYTES:
+        for number, example in enumerate(_examples(path) if path.exists() else []):
+            either_way_round = sorted(["".join(example.base), "".join(example.src)])
+            family = families.setdefault((example.task, *either_way_round), f"{example.task}/{name}/{number}")
+            prompts = _marked(example.base, example.src), _marked(example.src, example.base)
+            labels = example.base_label, example.src_label
+            writer.writerow([family, *prompts, *labels, example.task, split, example.base_type, example.src_type])
+    data = table.getvalue().encode()
+    if len(data) > MAX_LARGE_BYTES:
         raise Refusal(f"{folder} is over the limit of {MAX_LARGE_BYTES // 10**6} MB. Keep fewer tasks in its files.")
     return Table(folder, data)
 
 
 def _examples(path: Path) -> list[_Example]:
+    """Read one of CausalGym's files. Refuses anything else."""
     try:
         examples = pydantic.TypeAdapter(list[_Example]).validate_json(TextFile.read(path, MAX_LARGE_BYTES).verbatim)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         where = "".join(f"[{part!r}]" for part in first["loc"])
         raise Refusal(f"{path} is not a list of CausalGym's examples: {where} {first['msg']}.") from None
-    for number, each in enumerate(examples):
-        if len(each.base) != len(each.src):
+    for number, example in enumerate(examples):
+        if len(example.base) != len(example.src):
             raise Refusal(f"{path}: in example {number}, base and src have different numbers of spans.")
     return examples
 
 
 def _marked(spans: list[str], others: list[str]) -> str:
-    """A span that is empty in either prompt has no last token to exchange, so it is no region."""
+    """Join a prompt's spans, marking each as a region: {span0:text}. `others` are the other prompt's spans.
+
+    A span that is empty in either prompt has no last token to exchange, so it is no region.
+    """
     text = ""
     for index, (span, other) in enumerate(zip(spans, others, strict=True)):
         literal = span.replace("{", "{{").replace("}", "}}")

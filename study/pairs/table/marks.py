@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import itertools
 import re
 from dataclasses import dataclass
 
@@ -10,7 +10,10 @@ from patchstudy.study.inputs import format2
 from patchstudy.study.inputs.files import UNSEEN, readable
 from patchstudy.study.inputs.text import Cell, Rule, content, words_of
 
-END, CHANGED = "end", "changed"
+END = "end"
+CHANGED = "changed"
+_STOP = "\0"  # stands at each region's end while the marks are removed, since no text file holds a NUL
+# A doubled brace, a whole {name:text}, or else a stray brace.
 _BRACES = re.compile(r"\{\{|\}\}|\{(?P<name>[^{}:]*):(?P<text>[^{}]*)\}|[{}]")
 
 
@@ -25,7 +28,7 @@ class Marked:
 
 
 def unmark(cell: Cell, rule: Rule) -> Marked:
-    """A prompt's text without its marks. Raises Unusable or Unclear."""
+    """Give a prompt's text without its marks, and where each marked region ends. Raises Unusable or Unclear."""
     written = cell.text if rule is Rule.FORMAT_2 else content(cell, rule)
     names: list[str] = []
 
@@ -37,7 +40,8 @@ def unmark(cell: Cell, rule: Rule) -> Marked:
                 f"has an unclosed, nested or unnamed region at {written[max(0, found.start() - 10) :][:30]!r}: "
                 "write {name:text}, or double a brace that belongs to the text"
             )
-        name, text = found["name"].strip().lower(), found["text"]
+        name = found["name"].strip().lower()
+        text = found["text"]
         if not re.fullmatch(r"\w{1,40}", name) or name == END:
             raise Unusable(f"names a region {name!r:.50}: use letters, digits and _, and any name but {END}")
         if name in names or not readable(text):
@@ -45,15 +49,22 @@ def unmark(cell: Cell, rule: Rule) -> Marked:
         names.append(name)
         if rule is not Rule.EXACT:
             text = _without_padding(text, written[: found.start()], written[found.end() :])
-        return re.sub(rf"[\s{UNSEEN}]*$", "\0\\g<0>", text, count=1)  # no text file holds a NUL
+        # The region ends before any white space or unseen characters at the end of its text.
+        return re.sub(rf"[\s{UNSEEN}]*$", lambda blank: _STOP + blank[0], text, count=1)
 
     with_stops = _BRACES.sub(replace, written)
-    pieces = (format2.prompt(with_stops) if rule is Rule.FORMAT_2 else with_stops).split("\0")
-    return Marked("".join(pieces), {name: len("".join(pieces[: index + 1])) for index, name in enumerate(names)})
+    if rule is Rule.FORMAT_2:
+        with_stops = format2.prompt(with_stops)
+    pieces = with_stops.split(_STOP)
+    stops = itertools.accumulate(len(piece) for piece in pieces[:-1])
+    return Marked("".join(pieces), dict(zip(names, stops, strict=True)))
 
 
 def _without_padding(text: str, before: str, after: str) -> str:
-    """A space just inside a brace, as in `the {subject: key}`, is part of the mark if one stands outside it too."""
+    """Drop the spaces just inside a region's braces, as in `the {subject: key}`, where one stands outside too.
+
+    `before` and `after` are the prompt on either side of the braces.
+    """
     if not before[-1:].strip():
         text = text.lstrip(" ")
     if not after[:1].strip():
@@ -62,11 +73,24 @@ def _without_padding(text: str, before: str, after: str) -> str:
 
 
 def with_changed(base: str, source: str) -> tuple[Marked, Marked]:
-    """The stretch runs to the last word that differs. If one prompt only adds words, the other's ends before them."""
-    one, other = words = [words_of(text) for text in (base, source)]
-    same = len(os.path.commonprefix([[word[0] for word in own] for own in words]))  # noqa: RUF071
-    tail = len(os.path.commonprefix([[word[0] for word in own[same:][::-1]] for own in words]))  # noqa: RUF071
-    if not (one and other):
+    """Give two unmarked prompts the region `changed`, which runs to the last word in which they differ.
+
+    If one prompt only adds words, the other's region ends before them.
+    """
+    base_words = words_of(base)
+    source_words = words_of(source)
+    if not (base_words and source_words):
         raise Unusable("one of its prompts is only white space")
-    tail = min(tail, len(one) - 1, len(other) - 1)
-    return Marked(base, {CHANGED: one[-tail - 1].end()}), Marked(source, {CHANGED: other[-tail - 1].end()})
+    same_start = _count_shared(base_words, source_words)
+    same_end = _count_shared(base_words[same_start:][::-1], source_words[same_start:][::-1])
+    same_end = min(same_end, len(base_words) - 1, len(source_words) - 1)  # a region has at least one word
+    last = -same_end - 1
+    return Marked(base, {CHANGED: base_words[last].end()}), Marked(source, {CHANGED: source_words[last].end()})
+
+
+def _count_shared(words: list[re.Match[str]], others: list[re.Match[str]]) -> int:
+    """Count the words with which both lists begin."""
+    for count, (word, other) in enumerate(zip(words, others, strict=False)):
+        if word[0] != other[0]:
+            return count
+    return min(len(words), len(others))

@@ -16,8 +16,13 @@ from .answers import spaced_answers
 from .marks import Marked, Unusable, unmark, with_changed
 
 COLUMNS = ("family", "base", "source", "base_answer", "source_answer")
-MAX_PAIRS, MAX_CELL, MAX_NAME = 20_000, 10_000, 200
-MAX_COLUMNS, MAX_CONSTRUCTIONS, MAX_REGIONS = 50, 100, 32
+MAX_PAIRS = 20_000
+MAX_CELL = 10_000  # characters
+MAX_NAME = 200  # characters
+MAX_COLUMNS = 50
+MAX_CONSTRUCTIONS = 100
+MAX_REGIONS = 32
+# What a `split` cell may hold, and the side that it means.
 _SPLITS = {"train": "train", "development": "development", "confirmation": "confirmation"}
 _SPLITS |= {"dev": "development", "test": "confirmation", "": ""}
 
@@ -36,64 +41,74 @@ class Pair:
 
     @property
     def name(self) -> str:
-        return f"row {self.row} (pair {self.number}{f', {self.family:.40}' if self.family else ''})"
+        """What messages call it."""
+        family = f", {self.family:.40}" if self.family else ""
+        return f"row {self.row} (pair {self.number}{family})"
 
     @property
     def regions(self) -> list[str]:
-        """Those that it marks."""
+        """The names of its regions."""
         return [*self.prompts["base"].stops] if self.prompts else []
 
 
 @functools.lru_cache(maxsize=4)  # a command reads the same table for each rule that it applies
 def read_pairs(file: TextFile, rule: Rule = Rule.DEFAULT) -> tuple[Pair, ...]:
+    """Read a pair from each row. Refuses what is wrong with the table as a whole, but no single row."""
     sheet = read_sheet(file, COLUMNS, most=MAX_PAIRS, prose=True, verbatim=rule is Rule.EXACT)
-    columns, heading = _columns(sheet), f"{file.path} cannot be used:"
-    problems = [*doubled([*columns.values()], [*columns.values()]), *sheet.problems]
-    refuse_any(heading, problems + _over(len(columns), MAX_COLUMNS, "columns"))
-    pairs = tuple(
-        _pair(number, row, {name: sheet.cell(row, index) for index, name in columns.items()}, rule)
-        for number, row in enumerate(sheet.rows)
-    )
-    refuse_any(heading, _between_rows(pairs))
-    return pairs
+    columns = _columns(sheet)
+    names = list(columns.values())
+    heading = f"{file.path} cannot be used:"
+    refuse_any(heading, [*doubled(names, names), *sheet.problems, *_over(len(columns), MAX_COLUMNS, "columns")])
+    pairs = []
+    for number, row in enumerate(sheet.rows):
+        cells = {name: sheet.cell(row, index) for index, name in columns.items()}
+        pairs.append(_pair(number, row, cells, rule))
+    refuse_any(heading, _between_rows([pair for pair in pairs if not pair.fault]))
+    return tuple(pairs)
 
 
 def _columns(sheet: Sheet) -> dict[int, str]:
-    """Each column that holds anything, under a name that netCDF accepts."""
-    filled = [any(cells[index].strip() for cells in sheet.rows.values()) for index in range(len(sheet.header))]
-    return {
-        index: re.sub(r"\W", "_", name[: MAX_NAME // 4]) or f"column_{index + 1}"
-        for index, name in enumerate(sheet.header)
-        if filled[index] or name in COLUMNS
-    }
+    """Name, by its index, each column that is required or holds anything, in a way that netCDF accepts."""
+    columns = {}
+    for index, name in enumerate(sheet.header):
+        if name in COLUMNS or any(cells[index].strip() for cells in sheet.rows.values()):
+            short = name[: MAX_NAME // 4]  # a character may take four bytes
+            columns[index] = re.sub(r"\W", "_", short) or f"column_{index + 1}"
+    return columns
 
 
 def _pair(number: int, row: int, cells: dict[str, Cell], rule: Rule) -> Pair:
+    """Read one row. If it cannot be used, the pair has only its names and its fault."""
     labels = {name: readable(cell.text) for name, cell in cells.items()}
-    names = labels["family"], labels.get("construction", OVERALL)
+    family = labels["family"]
+    construction = labels.get("construction", OVERALL)
+    split = labels.get("split", "").casefold()
     try:
-        if any(len(cell.text) > MAX_CELL for cell in cells.values()) or max(map(len, names)) > MAX_NAME:
+        if any(len(cell.text) > MAX_CELL for cell in cells.values()) or max(len(family), len(construction)) > MAX_NAME:
             raise Unusable(f"it is over the limit of {MAX_CELL:,} characters in a cell, or of {MAX_NAME} in a name")
-        if empty := [name for name in (*COLUMNS, "construction") if name in cells and _is_empty(name, cells, rule)]:
+        empty = [name for name in (*COLUMNS, "construction") if name in cells and _is_empty(name, cells, rule)]
+        if empty:
             blank = ", unless its white space is meant: then add --text exact" if cells[empty[0]].text else ""
             raise Unusable(f"it has no {', '.join(empty)}: fill it in, or delete the row{blank}")
-        if (split := labels.get("split", "").casefold()) not in _SPLITS:
+        if split not in _SPLITS:
             raise Unusable(f"its split is {split!r:.40}: write train, development or confirmation")
-        others = {name: label for name, label in labels.items() if name not in (*COLUMNS, "construction", "split")}
         prompts = _prompts(cells, rule)
-        return Pair(number, row, *names, _SPLITS[split], prompts, spaced_answers(cells, prompts, rule), others)
+        answers = spaced_answers(cells, prompts, rule)
     except Unusable as fault:
-        return Pair(number, row, *names, fault=str(fault))
+        return Pair(number, row, family, construction, fault=str(fault))
+    others = {name: label for name, label in labels.items() if name not in (*COLUMNS, "construction", "split")}
+    return Pair(number, row, family, construction, _SPLITS[split], prompts, answers, others)
 
 
 def _is_empty(name: str, cells: dict[str, Cell], rule: Rule) -> bool:
-    """Under the exact rule, white space is an answer like any other."""
+    """Whether a cell holds nothing to read. Under the exact rule, white space is an answer like any other."""
     if rule is Rule.EXACT and name.endswith("_answer"):
         return not cells[name].text
     return not readable(cells[name].text)
 
 
 def _prompts(cells: dict[str, Cell], rule: Rule) -> dict[str, Marked]:
+    """Read a row's two prompts by condition, with the regions that they mark or else `changed`. Raises Unusable."""
     prompts = {}
     for condition in CONDITIONS:
         cell = cells[condition]
@@ -108,9 +123,12 @@ def _prompts(cells: dict[str, Cell], rule: Rule) -> dict[str, Marked]:
     base, source = prompts.values()
     if base.text == source.text:
         raise Unusable("its two prompts are identical")
-    if alone := base.stops.keys() ^ source.stops.keys():
+    alone = base.stops.keys() ^ source.stops.keys()
+    if alone:
         raise Unusable(f"only one of its prompts marks the region {', '.join(sorted(alone))}")
-    return prompts if base.stops else dict(zip(CONDITIONS, with_changed(base.text, source.text), strict=True))
+    if base.stops:
+        return prompts
+    return dict(zip(CONDITIONS, with_changed(base.text, source.text), strict=True))
 
 
 def _edges(cell: Cell) -> tuple[str, str]:
@@ -119,28 +137,34 @@ def _edges(cell: Cell) -> tuple[str, str]:
     return text.removesuffix(text.lstrip()), text.removeprefix(text.rstrip())
 
 
-def _between_rows(pairs: tuple[Pair, ...]) -> list[str]:
-    problems, usable = [], [pair for pair in pairs if not pair.fault]
-    spellings: dict[tuple[str, str], Pair] = {}
-    placed: dict[str, Pair] = {}
-    for pair in usable:
+def _between_rows(pairs: list[Pair]) -> list[str]:
+    """List what is wrong among usable pairs: a name spelt in two ways, a family on two sides, or too many names."""
+    problems = []
+    first_named: dict[tuple[str, str], Pair] = {}  # by column, and name in lower case
+    first_placed: dict[str, Pair] = {}  # by family
+    for pair in pairs:
         for column in ("family", "construction"):
             name = getattr(pair, column)
-            if name != getattr(first := spellings.setdefault((column, name.casefold()), pair), column):
+            first = first_named.setdefault((column, name.casefold()), pair)
+            if name != getattr(first, column):
                 problems.append(
                     f"the {column} {getattr(first, column)!r} of row {first.row} is {name!r} in row {pair.row}: "
                     "spell them alike, or tell them apart by more than letter case"
                 )
-        if pair.split and pair.split != (first := placed.setdefault(pair.family, pair)).split:
+        if not pair.split:
+            continue
+        first = first_placed.setdefault(pair.family, pair)
+        if pair.split != first.split:
             problems.append(
                 f"the family {pair.family!r} is {first.split} in row {first.row} and {pair.split} in row {pair.row}: "
                 "a family stands on one side of the split"
             )
-    constructions = {pair.construction for pair in usable}
+    constructions = {pair.construction for pair in pairs}
     if OVERALL in constructions and len(constructions) > 1:
         problems.append(f"a construction is named {OVERALL}, which is the contrast over all of them: rename it")
+    regions = {region for pair in pairs for region in pair.regions}
     problems += _over(len(constructions), MAX_CONSTRUCTIONS, "constructions")
-    return problems + _over(len({region for pair in usable for region in pair.regions}), MAX_REGIONS, "regions")
+    return problems + _over(len(regions), MAX_REGIONS, "regions")
 
 
 def _over(count: int, limit: int, what: str) -> list[str]:

@@ -16,26 +16,33 @@ from .rows import Pair
 
 
 def prompts_key(pair: Pair) -> str:
-    """The same for the same two prompts, either way round, in any letter case and spacing."""
+    """Hash a pair's two prompts, so that their order, letter case and spacing make no difference."""
     return _digest(sorted(format2.prompt(prompt.text).casefold() for prompt in pair.prompts.values()))
 
 
 def contrast_key(pair: Pair) -> str:
-    """The same for a pair that has been reworded, but keeps its family's name, its answers and what sets it apart."""
-    base, source = ([word[0] for word in words_of(prompt.text.casefold())] for prompt in pair.prompts.values())
+    """Hash a pair's family name, its answers and the words in which its prompts differ.
+
+    A pair that has only been reworded keeps its key.
+    """
+    base, source = (_lower_case_words(prompt.text) for prompt in pair.prompts.values())
     if len(base) == len(source):  # by place, since the prompts may only order the same words differently
         places = [place for place in range(len(base)) if base[place] != source[place]]
-        differing = [[words[place] for place in places] for words in (base, source)]
+        only_in_base = [base[place] for place in places]
+        only_in_source = [source[place] for place in places]
     else:
-        differing = [
-            sorted((Counter(one) - Counter(other)).elements()) for one, other in ((base, source), (source, base))
-        ]
+        only_in_base = sorted((Counter(base) - Counter(source)).elements())
+        only_in_source = sorted((Counter(source) - Counter(base)).elements())
     answers = [answer.strip().casefold() for answer in pair.answers.values()]
-    return _digest([pair.family.casefold(), sorted(zip(answers, differing, strict=True))])
+    return _digest([pair.family.casefold(), sorted(zip(answers, [only_in_base, only_in_source], strict=True))])
+
+
+def _lower_case_words(text: str) -> list[str]:
+    return [word[0] for word in words_of(text.casefold())]
 
 
 def sentence_keys(pairs: Sequence[Pair]) -> dict[str, list[str]]:
-    """By family: each prompt with each answer, as the opening of a text that `surprisal` may have scored."""
+    """Hash each prompt with each answer, by family, as the opening of a text that `surprisal` may have scored."""
     keys: dict[str, list[str]] = {}
     for pair in pairs:
         for prompt, answer in itertools.product(pair.prompts.values(), pair.answers.values()):
@@ -58,7 +65,7 @@ def units_of(pairs: Sequence[Pair]) -> dict[str, str]:
             family = earlier[family]
         return family
 
-    owners: dict[str, str] = {}
+    owners: dict[str, str] = {}  # the first family that has each pair of prompts
     for pair in pairs:
         if not pair.fault:
             owner = owners.setdefault(prompts_key(pair), pair.family)
@@ -68,7 +75,10 @@ def units_of(pairs: Sequence[Pair]) -> dict[str, str]:
 
 
 def sides_of(units: Mapping[str, str], seed: str, fixed: Mapping[str, str]) -> dict[str, str]:
-    """Each family's side of the split, which is its unit's unless its own is `fixed`, by its name in lower case."""
+    """Give each family its unit's side of the split, unless `fixed` has a side for its name in lower case.
+
+    A unit takes the side of its fixed families, and development if they disagree. The others are divided by the seed.
+    """
     kept: dict[str, str] = {}
     for family, unit in units.items():
         if family.casefold() in fixed and kept.get(unit.casefold()) != "development":

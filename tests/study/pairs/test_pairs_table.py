@@ -155,8 +155,8 @@ def test_a_built_in_study_has_48_families_and_nothing_to_disclose(name):
 def test_causalgyms_files(model):
     def example(task, one, other):
         spans = [["<|endoftext|>The", f" {word}", "", " left"] for word in (one, other)]
-        own = {"base": spans[0], "src": spans[1], "base_type": one, "src_type": other, "task": task}
-        return own | {"base_label": f" {one}", "src_label": f" {other}"}
+        fields = {"base": spans[0], "src": spans[1], "base_type": one, "src_type": other, "task": task}
+        return fields | {"base_label": f" {one}", "src_label": f" {other}"}
 
     Path("gym").mkdir()
     for name, words in {"train": ("dean", "poet"), "dev": ("guard", "baker"), "test": ("pilot", "boxer")}.items():

@@ -36,9 +36,9 @@ def table(rows, **dialect):
     return buffer.getvalue()
 
 
-BY_WORD = [(word, place, text) for text, own in enumerate(TEXTS) for place, word in enumerate(own.split(), 1)]
+BY_WORD = [(word, place, item) for item, text in enumerate(TEXTS) for place, word in enumerate(text.split(), 1)]
 REGIONS = [["The guard", "left", ",", "at last."], ["The poet", 'said "go', '"', "again."]]
-LONG = [(item, "a", number, own) for item, row in enumerate(REGIONS) for number, own in enumerate(row, 1)]
+LONG = [(item, "a", number, region) for item, row in enumerate(REGIONS) for number, region in enumerate(row, 1)]
 
 
 @pytest.mark.parametrize(
@@ -112,8 +112,9 @@ def test_an_unclear_file_is_refused_with_its_cause(name, text, words):
 def test_prose_is_never_taken_for_a_table_and_quotation_marks_stay():
     prose = ["Word, as they say, spreads.", "text", '"Go," she said, "at 1,000 feet."', "Item; condition; sentence"]
     assert texts("\n".join(prose), "a.txt") == prose
-    for own in (['"Go," she said.', "A b"], ['"Go home."', "A b"], ['"Go', 'on."'], ['"Go, now."', "A, b"]):
-        assert texts("".join(f"{number}\t{text}\n" for number, text in [("id", "sentence"), *enumerate(own)])) == own
+    for sentences in (['"Go," she said.', "A b"], ['"Go home."', "A b"], ['"Go', 'on."'], ['"Go, now."', "A, b"]):
+        rows = [("id", "sentence"), *enumerate(sentences)]
+        assert texts("".join(f"{number}\t{text}\n" for number, text in rows)) == sentences
 
 
 @pytest.mark.parametrize(
@@ -194,16 +195,19 @@ _OPERATORS = {
 
 def _combined(left, symbols, right):
     """Only the right side has brackets, so the left tests that operators bind from the left."""
-    return st.tuples(left, st.sampled_from(symbols), right).map(
-        lambda own: (f"{own[0][0]} {own[1]} [{own[2][0]}]", _OPERATORS[own[1]](own[0][1], own[2][1]))
-    )
+
+    def combine(drawn):
+        (left_formula, left_value), symbol, (right_formula, right_value) = drawn
+        return f"{left_formula} {symbol} [{right_formula}]", _OPERATORS[symbol](left_value, right_value)
+
+    return st.tuples(left, st.sampled_from(symbols), right).map(combine)
 
 
 _sums = st.recursive(
     _regions | st.just(("1.5", np.full(20, 1.5))), lambda inner: _combined(inner, "+-", inner), max_leaves=4
 )
 _whole = _combined(_sums, "=", _sums) | _combined(
-    _sums, "<>", _sums.map(lambda own: (f"{own[0]} + .25", own[1] + 0.25))
+    _sums, "<>", _sums.map(lambda term: (f"{term[0]} + .25", term[1] + 0.25))
 )
 
 
