@@ -12,7 +12,9 @@ from ..inputs.files import TextFile
 from ..inputs.settings import FIELD, Section, Settings
 from ..inputs.tables import MAX_CELL, column_name, read_table, repeats
 
-MIN_ENTITIES, MIN_RECIPIENTS, MAX_PROMPTS = 8, 48, 5_000
+MIN_ENTITIES = 8
+MIN_RECIPIENTS = 48
+MAX_PROMPTS = 5_000
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -57,7 +59,9 @@ class Study(Settings):
     verdicts: Verdicts
 
     def scaled_depths(self, blocks: int) -> list[int]:
-        return sorted({min(max(round(depth * blocks / self.depths_of), 1), blocks - 1) for depth in self.depths})
+        """Scale the depths, which are for a model of `depths_of` blocks, to blocks from 1 to the last of this one."""
+        scaled = (round(depth * blocks / self.depths_of) for depth in self.depths)
+        return sorted({min(max(depth, 1), blocks - 1) for depth in scaled})
 
     def problems(self) -> list[str]:
         problems = [
@@ -82,10 +86,13 @@ class Design:
 
     @classmethod
     def parse(cls, files: dict[str, TextFile], choices: dict[str, Any]) -> Design:
+        """Read the study file, the facts and the wordings. Refuses too few prompts, or too many."""
         if "chat" in choices:
             raise Refusal("ADDRESS-BUILD-1 uses raw text. Leave out --chat.")
         study = Study.parse(files["study.toml"])
-        design = cls(study, _facts(files["facts.csv"], study), _wordings(files["wordings.txt"], study), **choices)
+        facts = _facts(files["facts.csv"], study)
+        wordings = _wordings(files["wordings.txt"], study)
+        design = cls(study, facts, wordings, **choices)
         prompts = len(design.facts) * len(study.relations) * len(design.wordings)
         if not study.recipients <= prompts <= MAX_PROMPTS:
             limits = f"from {study.recipients} (the recipients) to the limit of {MAX_PROMPTS}"
@@ -98,6 +105,7 @@ class Design:
 
 
 def _facts(file: TextFile, study: Study) -> list[dict[str, str]]:
+    """Read a row for each entity, with its answer to each relation, sorted by entity."""
     table = read_table(file, ["entity", *study.relations], optional=["continent"])
     problems = repeats({number: row["entity"] for number, row in table.items()}, "entity")
     if len(table) < MIN_ENTITIES:
@@ -107,6 +115,7 @@ def _facts(file: TextFile, study: Study) -> list[dict[str, str]]:
 
 
 def _wordings(file: TextFile, study: Study) -> list[str]:
+    """Read and sort the templates, one to a line. A field may be in any letter case."""
     lines = {
         number: FIELD.sub(lambda field: f"{{{column_name(field[1])}}}", line)
         for number, line in enumerate(file.lines, 1)

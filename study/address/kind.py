@@ -19,12 +19,15 @@ if TYPE_CHECKING:
 
 
 def _align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
-    facts, encoder = prompts.build(design, checkpoint).values, Encoder(checkpoint)
+    """Tokenize every prompt, and show one in each wording for `check`."""
+    facts = prompts.build(design, checkpoint).values
+    encoder = Encoder(checkpoint)
     yield "| parts tokens, and <<site>> is replaced at each block's input\n"
     for fact in facts[: len(design.wordings)]:
         *before, last = encoder.pieces(fact.prompt.tokens)
         yield f"{'|'.join(before)}|<<{last}>>  →  {'|'.join(encoder.pieces(fact.answer_tokens))!r}"
-    if long := dict.fromkeys(fact.answer for fact in facts if len(fact.answer_tokens) > 1):
+    long = dict.fromkeys(fact.answer for fact in facts if len(fact.answer_tokens) > 1)
+    if long:
         yield f"These answers are not one token, so their prompts will be dropped: {', '.join(long)}."
     yield f"All {len(facts)} prompts align."
 

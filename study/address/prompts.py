@@ -14,7 +14,7 @@ from ..errors import Refusal
 from ..inputs.settings import FIELD
 from ..inputs.tokens import Encoder, Misaligned
 from ..measure.cells import Cells
-from .design import Design
+from .design import Continent, Design
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
@@ -35,41 +35,54 @@ class Fact:
 
     @property
     def token(self) -> int:
+        """The answer's first token."""
         return self.answer_tokens[0]
 
     @property
     def last(self) -> Span:
+        """The prompt's last position, which is the site."""
         return Span(self.prompt, (self.prompt.last,))
 
 
 def build(design: Design, checkpoint: Checkpoint) -> Cells[Fact]:
-    """By entity, relation and wording. Refuses with every problem at once."""
-    encoder, relations, example = Encoder(checkpoint), design.study.relations, None
+    """Tokenize a prompt for each entity, relation and wording. Refuses with every problem at once."""
+    encoder = Encoder(checkpoint)
+    relations = design.study.relations
+    example = None  # a solved fact to put before every prompt
     if design.continent:
-        third = design.study.continent
-        if not (third and set(third.example) >= {"entity", "continent", *relations}):
-            raise Refusal("--continent needs a [continent] table in the study file, whose example has every relation.")
-        if not all(row.get("continent") for row in design.facts):
-            raise Refusal("--continent needs a continent column in the facts, filled in for every entity.")
-        if third.example["entity"] in (row["entity"] for row in design.facts):
-            raise Refusal("continent.example would give away one of the facts. Choose another entity for it.")
-        relations, example = relations | {"continent": third.phrase}, third.example
-    facts, problems = [], []
+        continent = _continent(design)
+        relations = relations | {"continent": continent.phrase}
+        example = continent.example
+    facts = []
+    problems = []
     for row, (relation, phrase), wording in itertools.product(design.facts, relations.items(), design.wordings):
+        entity, answer = row["entity"], row[relation]
         lead = f"{_fill(wording, example['entity'], phrase)} {example[relation]}.\n" if example else ""
-        text = lead + _fill(wording, row["entity"], phrase)
-        start = len(lead + _fill(wording.partition("{entity}")[0], "", phrase))
+        text = lead + _fill(wording, entity, phrase)
+        entity_start = len(lead + _fill(wording.partition("{entity}")[0], "", phrase))
         try:
             encoded = encoder.encode(text)
-            answer = encoder.continuation(encoded, f" {row[relation]}")
-            at = tuple(encoded.covering(start, start + len(row["entity"]))) if design.entity_splice else ()
-            facts.append(Fact(row["entity"], relation, wording, text, row[relation], encoded.prompt, answer, at))
+            answer_tokens = encoder.continuation(encoded, f" {answer}")
+            entity_at = encoded.covering(entity_start, entity_start + len(entity)) if design.entity_splice else ()
+            facts.append(Fact(entity, relation, wording, text, answer, encoded.prompt, answer_tokens, tuple(entity_at)))
         except Misaligned as problem:
-            problems.append(f"entity {row['entity']}: {problem}")
+            problems.append(f"entity {entity}: {problem}")
     if len({fact.prompt for fact in facts}) < len(facts):
         problems.append("two prompts have the same tokens")
     encoder.refuse(problems)
-    return Cells(({"entity": f.entity, "relation": f.relation, "wording": f.wording}, f) for f in facts)
+    return Cells(({"entity": fact.entity, "relation": fact.relation, "wording": fact.wording}, fact) for fact in facts)
+
+
+def _continent(design: Design) -> Continent:
+    """Give the study's third relation. Refuses if the study file or the facts do not provide for it."""
+    continent = design.study.continent
+    if not (continent and set(continent.example) >= {"entity", "continent", *design.study.relations}):
+        raise Refusal("--continent needs a [continent] table in the study file, whose example has every relation.")
+    if not all(row.get("continent") for row in design.facts):
+        raise Refusal("--continent needs a continent column in the facts, filled in for every entity.")
+    if continent.example["entity"] in (row["entity"] for row in design.facts):
+        raise Refusal("continent.example would give away one of the facts. Choose another entity for it.")
+    return continent
 
 
 def _fill(wording: str, entity: str, phrase: str) -> str:
@@ -77,7 +90,7 @@ def _fill(wording: str, entity: str, phrase: str) -> str:
 
 
 def choose_donors(kept: Sequence[Fact], recipients: int, seed: int) -> dict[Fact, list[Fact]]:
-    """Up to so many recipients, spread evenly over the bindings, each with its T1 to T4 donors.
+    """Choose up to so many recipients, spread evenly over the bindings, each with its T1 to T4 donors.
 
     The four share one wording, which is not the recipient's. Only T1's has the recipient's answer.
     """
@@ -85,30 +98,56 @@ def choose_donors(kept: Sequence[Fact], recipients: int, seed: int) -> dict[Fact
     by_wording: dict[str, list[Fact]] = {}
     for fact in kept:
         by_wording.setdefault(fact.wording, []).append(fact)
-    by_binding: dict[tuple[str, str], list[tuple[Fact, list[Fact]]]] = {}
+    donors: dict[Fact, list[Fact]] = {}
+    by_binding: dict[tuple[str, str], list[Fact]] = {}  # the facts that have donors
     for fact in rng.sample(kept, len(kept)):
         others = [wording for wording in by_wording if wording != fact.wording]
         for wording in rng.sample(others, len(others)):
-            arms: list[list[Fact]] = [[], [], [], []]
-            for donor in by_wording[wording]:
-                arm = (donor.entity != fact.entity) + 2 * (donor.relation != fact.relation)
-                if arm == 0 or donor.token != fact.token:
-                    arms[arm].append(donor)
+            arms = _by_arm(fact, by_wording[wording])
             if all(arms):
-                by_binding.setdefault((fact.entity, fact.relation), []).append((fact, [*map(rng.choice, arms)]))
+                donors[fact] = [rng.choice(arm) for arm in arms]
+                by_binding.setdefault((fact.entity, fact.relation), []).append(fact)
                 break
-    turns = [pair for turn in itertools.zip_longest(*by_binding.values()) for pair in turn if pair]
-    return dict(sorted(turns[:recipients], key=lambda pair: (pair[0].wording, pair[0].text)))
+    # Every binding gives one recipient before any gives a second.
+    in_turn = [fact for turn in itertools.zip_longest(*by_binding.values()) for fact in turn if fact]
+    chosen = sorted(in_turn[:recipients], key=lambda fact: (fact.wording, fact.text))
+    return {fact: donors[fact] for fact in chosen}
+
+
+def _by_arm(recipient: Fact, donors: Sequence[Fact]) -> list[list[Fact]]:
+    """Sort donors into T1 to T4. One of another binding that has the recipient's answer is left out."""
+    same_binding, other_entity, other_relation, unrelated = [], [], [], []
+    for donor in donors:
+        same_entity = donor.entity == recipient.entity
+        same_relation = donor.relation == recipient.relation
+        if same_entity and same_relation:
+            same_binding.append(donor)
+        elif donor.token == recipient.token:
+            continue
+        elif same_relation:
+            other_entity.append(donor)
+        elif same_entity:
+            other_relation.append(donor)
+        else:
+            unrelated.append(donor)
+    return [same_binding, other_entity, other_relation, unrelated]
 
 
 def choose_twins(kept: Sequence[Fact], recipients: Sequence[Fact], seed: int) -> dict[Fact, Fact]:
-    """For the entity splice: a donor that differs only in an entity of as many tokens, and in its answer."""
-    rng, twins = random.Random(seed), {}
+    """Choose each recipient's donor for the entity splice, if it has one.
 
-    def frame(fact: Fact) -> tuple[object, ...]:
-        return fact.entity_at, fact.prompt.without(range(fact.entity_at[0], fact.entity_at[-1] + 1)).tokens
-
-    for fact in recipients:
-        if pool := [donor for donor in kept if donor.token != fact.token and frame(donor) == frame(fact)]:
-            twins[fact] = rng.choice(pool)
+    That donor differs only in its answer, and in an entity of as many tokens.
+    """
+    rng = random.Random(seed)
+    twins = {}
+    for recipient in recipients:
+        frame = _round_the_entity(recipient)
+        pool = [donor for donor in kept if donor.token != recipient.token and _round_the_entity(donor) == frame]
+        if pool:
+            twins[recipient] = rng.choice(pool)
     return twins
+
+
+def _round_the_entity(fact: Fact) -> tuple[object, ...]:
+    """Give the entity's positions, and all the prompt's other tokens."""
+    return fact.entity_at, fact.prompt.without(range(fact.entity_at[0], fact.entity_at[-1] + 1)).tokens

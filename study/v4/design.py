@@ -29,13 +29,16 @@ class Design:
 
     @classmethod
     def parse(cls, files: dict[str, TextFile], choices: dict[str, Any]) -> Design:
+        """Read the study file, the families and the demonstrations, and split the families."""
         study = Study.parse(files["study.toml"])
         families = {row["event"]: row for row in _families(files["families.csv"], study)}
         sides = divide(families, study.seeds.split, {})
         demonstrations = _demonstrations(files["demonstrations.txt"])
-        return cls(study, [families[event] for event in sides], demonstrations, sides, choices.get("chat", False))
+        in_split_order = [families[event] for event in sides]
+        return cls(study, in_split_order, demonstrations, sides, choices.get("chat", False))
 
     def keep_sides(self, kept: dict[str, str]) -> Design:
+        """Split the families again, keeping the sides that an amended study's ancestors gave them."""
         sides = divide(self.sides, self.study.seeds.split, kept)
         for side in SIDES:
             if [*sides.values()].count(side) < 2:
@@ -46,7 +49,9 @@ class Design:
         return replace(self, sides=sides)
 
     def within(self, flags: Flags) -> Design:
-        if (subspace := overridden(None, flags)) and subspace.method == "das":
+        """Give the design with the subspace that the flags ask for, if any."""
+        subspace = overridden(None, flags)
+        if subspace and subspace.method == "das":
             raise Refusal(
                 "DAS trains toward the donor's answer, and here a prompt has the same answer with and without its gap. "
                 "Use --subspace mean."
@@ -54,7 +59,9 @@ class Design:
         return replace(self, subspace=subspace and subspace.among(self.study.constructions))
 
     def side(self, name: str) -> list[Family]:
-        return sorted((f for f in self.families if self.sides[f["event"]] == name), key=lambda f: f["event"])
+        """Give the families on one side of the split, sorted by event."""
+        families = [family for family in self.families if self.sides[family["event"]] == name]
+        return sorted(families, key=lambda family: family["event"])
 
     @property
     def development(self) -> list[Family]:
@@ -62,10 +69,14 @@ class Design:
 
     @property
     def materials(self) -> dict[str, Any]:
-        return {"families": sorted(self.families, key=lambda f: f["event"]), "demonstrations": self.demonstrations}
+        return {
+            "families": sorted(self.families, key=lambda family: family["event"]),
+            "demonstrations": self.demonstrations,
+        }
 
 
 def _families(file: TextFile, study: Study) -> list[Family]:
+    """Read the families. Refuses a repeated event, words that must differ and do not, or an uneven split."""
     table = read_table(file, study.columns)
     problems = repeats({number: row["event"] for number, row in table.items()}, "event")
     for number, row in table.items():
@@ -82,6 +93,7 @@ def _families(file: TextFile, study: Study) -> list[Family]:
 
 
 def _demonstrations(file: TextFile) -> str:
+    """Read the demonstrations, with at most one blank line between them."""
     text = re.sub(r"\n{3,}", "\n\n", "\n".join(file.lines)).strip()
     if len(text) > MAX_DEMONSTRATION_CHARACTERS:
         raise Refusal(f"{file.path} is over the limit of {MAX_DEMONSTRATION_CHARACTERS} characters. Shorten it.")

@@ -42,17 +42,19 @@ class Wording:
 def word(
     design: Design, family: Family, construction: str, question: str, reversal: int, chat: Frame | None = None
 ) -> Wording:
-    """In a chat, the model's turn starts at the item's last line or, if that has the sentence, after the sentence."""
+    """Write out one clean prompt: the demonstrations, and then the family's sentence and question.
+
+    In a chat, the model's turn starts at the item's last line or, if that has the sentence, after the sentence.
+    """
     study = design.study
 
     def fill(template: str) -> str:
         return FIELD.sub(lambda field: family[column_for(field[1], reversal)], template)
 
-    before, after = (
-        part.replace("{question}", fill(study.questions[question])) for part in study.prompt.item.split("{sentence}")
-    )
+    question_text = fill(study.questions[question])
+    before, after = (part.replace("{question}", question_text) for part in study.prompt.item.split("{sentence}"))
     shared = (chat.opening if chat else "") + design.demonstrations
-    examples = shared + "\n\n" * bool(design.demonstrations)
+    examples = shared + "\n\n" if design.demonstrations else shared
     if chat:
         asked, _, begun = after.rpartition("\n")
         after = asked.rstrip() + chat.handover + begun.lstrip()
@@ -60,6 +62,7 @@ def word(
     template = study.constructions[construction].sentence
 
     def upto(stop: int) -> str:
+        """Write the prompt as far as this character of the template, without the gap's brackets."""
         return lead + fill(template[:stop].replace("[", "").replace("]", ""))
 
     ends = {field[1]: field.end() for field in FIELD.finditer(template)} | {"end": len(template)}
@@ -87,6 +90,8 @@ class Pair:
 
 @dataclass(frozen=True)
 class Item:
+    """All that is scored for one family, construction, question and reversal."""
+
     texts: dict[str, str]  # by condition, without the demonstrations
     pair: Pair
     lexical: Pair  # with the lexical actor
@@ -98,19 +103,25 @@ class Item:
 def build(
     design: Design, families: Sequence[Family], checkpoint: Checkpoint, regions: Sequence[str] = ()
 ) -> list[Cells[Item]]:
-    """Each family's items, with these regions or else the site's. Refuses with every problem at once."""
-    study, encoder, problems, built = design.study, Encoder(checkpoint, chat=design.chat), [], []
+    """Tokenize each family's items, with these regions or else the site's. Refuses with every problem at once."""
+    study = design.study
+    encoder = Encoder(checkpoint, chat=design.chat)
     chat = encoder.frame if design.chat else None
-    if (layer := study.site.block(checkpoint.blocks)) >= checkpoint.blocks:
+    layer = study.site.block(checkpoint.blocks)
+    if layer >= checkpoint.blocks:
         name = checkpoint.source.location
         raise Refusal(f"site.layer is {layer}, but the blocks of {name} run from 0 to {checkpoint.blocks - 1}.")
+    built = []
+    problems = []
     for family in families:
-        swapped = family | {field: family[column] for field, column in study.controls.lexical.items()}
-        cells = itertools.product(study.constructions, study.questions, REVERSALS)
-        wordings = {cell: (word(design, family, *cell, chat), word(design, swapped, *cell, chat)) for cell in cells}
-        encoder.prepare(text for both in wordings.values() for text in _texts(design, *both))
+        lexical_family = family | {field: family[column] for field, column in study.controls.lexical.items()}
+        wordings = {
+            cell: (word(design, family, *cell, chat), word(design, lexical_family, *cell, chat))
+            for cell in itertools.product(study.constructions, study.questions, REVERSALS)
+        }
+        encoder.prepare(text for wording, lexical in wordings.values() for text in _texts(design, wording, lexical))
         items = []
-        for (construction, question, reversal), both in wordings.items():
+        for (construction, question, reversal), (wording, lexical) in wordings.items():
             labels = {
                 "family": family["event"],
                 "construction": construction,
@@ -118,7 +129,7 @@ def build(
                 "reversal": reversal,
             }
             try:
-                items.append((labels, _item(design, *both, encoder, regions or [study.site.region])))
+                items.append((labels, _item(design, wording, lexical, encoder, regions or [study.site.region])))
             except Misaligned as problem:
                 problems.append(f"family {family['event']}: {problem}")
         built.append(Cells(items))
@@ -127,14 +138,16 @@ def build(
 
 
 def _texts(design: Design, wording: Wording, lexical: Wording) -> list[str]:
-    """All that `_item` encodes."""
-    study, at_site = design.study, wording.text[: wording.region_ends[design.study.site.region]]
+    """List every text that `_item` encodes, so that they can be tokenized in one call."""
+    study = design.study
+    at_site = wording.text[: wording.region_ends[study.site.region]]
     ancillary = [at_site + text for text in ("", *study.ancillary.tokens)] if study.ancillary else []
     answered = [wording.text + text for text in wording.candidates.values()]
     return [wording.text, wording.gapped, lexical.text, lexical.gapped, *answered, *ancillary]
 
 
 def _item(design: Design, wording: Wording, lexical: Wording, encoder: Encoder, regions: Sequence[str]) -> Item:
+    """Tokenize a wording, its twin with the lexical actor, and their continuations. Raises Misaligned."""
     study = design.study
     clean = encoder.encode(wording.text)
     pair = _pair(wording, clean, encoder, regions)
@@ -160,6 +173,7 @@ def _item(design: Design, wording: Wording, lexical: Wording, encoder: Encoder, 
 
 
 def _pair(wording: Wording, clean: Encoded, encoder: Encoder, regions: Sequence[str]) -> Pair:
+    """Make the gap prompt by deleting tokens from the clean one. Raises Misaligned unless its text gives the same."""
     gap = clean.covering(wording.gap.start, wording.gap.stop)
     gapped = clean.prompt.without(gap)
     if gapped.tokens != encoder.encode(wording.gapped).prompt.tokens:

@@ -14,15 +14,22 @@ from pydantic import Field, field_validator
 from ..inputs.settings import FIELD, Confirmable, Section
 from ..inputs.tables import column_name
 
-_SLOT = re.compile(r"(first|second)(?:_(.+))?")
+_SLOT = re.compile(r"(first|second)(?:_(.+))?")  # first, second, or one with a suffix: first_article
+
+_WITH_ONE_GAP = re.compile(r"[^\[\]]+\[[^\[\]{}]+\][^\[\]]+")  # text, one [gap] with no field in it, and more text
 
 
 def column_for(field: str, reversal: int) -> str:
-    """{first} is participant_a under reversal 0, and {first_article} is article_a."""
+    """Name the column of the families file that fills a template's field.
+
+    Under reversal 0, {first} is participant_a and {first_article} is article_a. Reversal 1 exchanges a and b.
+    """
     slot = _SLOT.fullmatch(field)
     if not slot:
         return field
-    return f"{slot[2] or 'participant'}_{'ab'[(slot[1] == 'second') ^ reversal]}"
+    place, stem = slot.groups()
+    letters = {"first": "b", "second": "a"} if reversal else {"first": "a", "second": "b"}
+    return f"{stem or 'participant'}_{letters[place]}"
 
 
 class Wording(Section):
@@ -47,11 +54,14 @@ class Site(Section):
     @classmethod
     def _block_or_fraction(cls, value: Any) -> Any:
         parts = re.fullmatch(r"(\d+)/([1-9]\d*)", value) if isinstance(value, str) else None
-        if (type(value) is int and value >= 0) or (parts and int(parts[1]) <= int(parts[2])):
+        is_block = type(value) is int and value >= 0
+        is_fraction_up_to_one = parts and int(parts[1]) <= int(parts[2])
+        if is_block or is_fraction_up_to_one:
             return value
         raise ValueError('give a block\'s number, such as 20, or a fraction in quotes, such as "17/25"')
 
     def block(self, blocks: int) -> int:
+        """Give the site's block, from 0, in a model with so many."""
         return self.layer if isinstance(self.layer, int) else round(Fraction(self.layer) * (blocks - 1))
 
 
@@ -87,7 +97,7 @@ class Study(Confirmable):
     @property
     def fields(self) -> list[str]:
         """The columns that the sentences and questions use."""
-        templates = [*(c.sentence for c in self.constructions.values()), *self.questions.values()]
+        templates = [*(construction.sentence for construction in self.constructions.values()), *self.questions.values()]
         fields = [field for template in templates for field in FIELD.findall(template)]
         return list(dict.fromkeys(column_for(field, reversal) for field in fields for reversal in (0, 1)))
 
@@ -99,31 +109,38 @@ class Study(Confirmable):
 
     @property
     def regions(self) -> list[str]:
-        """The places that every sentence has."""
-        sentences = [FIELD.findall(c.sentence) for c in self.constructions.values()]
-        return [*(field for field in sentences[0] if all(fields.count(field) == 1 for fields in sentences)), "end"]
+        """The fields that every sentence has once, and `end`."""
+        by_sentence = [FIELD.findall(construction.sentence) for construction in self.constructions.values()]
+        shared = [field for field in by_sentence[0] if all(fields.count(field) == 1 for fields in by_sentence)]
+        return [*shared, "end"]
 
     @property
     def regions_after_gap(self) -> list[str]:
-        """Before the gap, the two conditions' states are the same."""
-        leads = [c.sentence.partition("[")[0] for c in self.constructions.values()]
+        """The regions that follow the gap in every sentence. Before it, the two conditions' states are the same."""
+        leads = [construction.sentence.partition("[")[0] for construction in self.constructions.values()]
         return [region for region in self.regions if not any(f"{{{region}}}" in lead for lead in leads)]
 
     def answer_sign(self) -> xr.DataArray:
-        signs = [[1 if c.answers[q] == "first" else -1 for q in self.questions] for c in self.constructions.values()]
+        """Give +1 where the first participant is the right answer and −1 elsewhere, by construction and question."""
+        signs = []
+        for construction in self.constructions.values():
+            signs.append([1 if construction.answers[question] == "first" else -1 for question in self.questions])
         return xr.DataArray(signs, {"construction": list(self.constructions), "question": list(self.questions)})
 
     def component_weights(self) -> xr.DataArray:
+        """Give each component's weights over the questions, scaled so that their absolute values sum to 1."""
         signs = np.array([[part[question] for question in self.questions] for part in self.components.values()], float)
         coords = {"component": [*self.components], "question": [*self.questions]}
         return xr.DataArray(signs / np.abs(signs).sum(axis=1, keepdims=True), coords)
 
     def weights(self) -> xr.DataArray:
+        """Give each contrast's weights by construction and question, scaled so that their absolute values sum to 1."""
         weights = np.array([self._weights(name) for name in self.contrasts])
         coords = {"contrast": [*self.contrasts], "construction": [*self.constructions], "question": [*self.questions]}
         return xr.DataArray(weights / np.abs(weights).sum(axis=(1, 2), keepdims=True), coords)
 
     def _weights(self, contrast: str) -> np.ndarray:
+        """Give one contrast's unscaled weights: its signs over constructions, times its component's over questions."""
         [(component, signs)] = self.contrasts[contrast].items()
         over_questions = [self.components[component].get(name, 0) for name in self.questions]
         return np.outer([signs.get(name, 0) for name in self.constructions], over_questions)
@@ -142,6 +159,7 @@ class Study(Confirmable):
         return self.hypothesis_problems(self.contrasts, ["cross", "cross_minus_lexical", "cross_minus_random"])
 
     def _template_problems(self) -> list[str]:
+        """List what is wrong with the fields and gaps of the prompt, the questions and the sentences."""
         problems = []
         if sorted(FIELD.findall(self.prompt.item)) != ["question", "sentence"]:
             problems.append("prompt.item must hold {sentence} and {question}, once each, and no other field")
@@ -149,20 +167,23 @@ class Study(Confirmable):
             problems.append("prompt.candidate must hold {name} once, and no other field")
         templates = {f"questions.{name}": text for name, text in self.questions.items()}
         for name, construction in self.constructions.items():
-            key, sentence = f"constructions.{name}", construction.sentence
+            key = f"constructions.{name}"
+            sentence = construction.sentence
             templates[f"{key}.sentence"] = sentence
-            if not re.fullmatch(r"[^\[\]]+\[[^\[\]{}]+\][^\[\]]+", sentence):
+            if not _WITH_ONE_GAP.fullmatch(sentence):
                 problems.append(f"{key}.sentence must mark what the gap removes, once, as in [,]")
             if [field for field in FIELD.findall(sentence) if field in ("first", "second")] != ["first", "second"]:
                 problems.append(f"{key}.sentence must mention {{first}} and then {{second}}, once each")
             problems += _mismatch(f"{key}.answers", construction.answers, self.questions, "question")
         for key, template in templates.items():
             fields = FIELD.findall(template)
-            if re.search("[{}]", FIELD.sub("", template)) or any(not f or f != column_name(f) for f in fields):
+            has_stray_brace = re.search("[{}]", FIELD.sub("", template))
+            if has_stray_brace or any(not field or field != column_name(field) for field in fields):
                 problems.append(f"{key}: write each field as a lower-case column name in braces, as in {{event}}")
         return problems
 
     def _site_problems(self) -> list[str]:
+        """List what is wrong with the site, and with the lexical control and ancillary contrast that use it."""
         problems = []
         if self.site.region not in self.regions_after_gap:
             choices = ", ".join(self.regions_after_gap)
@@ -177,6 +198,7 @@ class Study(Confirmable):
         return problems
 
     def _contrast_problems(self) -> list[str]:
+        """List what is wrong with the components and contrasts, such as a contrast that is a mix of earlier ones."""
         problems = []
         for name, signs in self.components.items():
             problems += _mismatch(f"components.{name}", signs, self.questions, "question")
@@ -205,6 +227,7 @@ class Study(Confirmable):
 
 
 def _mismatch(key: str, given: Collection[str], expected: Collection[str], what: str) -> list[str]:
+    """Give a problem for each expected name that a table lacks, and for each name that it should not have."""
     return [
         *(f"{key} has no entry for the {what} {name}: add one" for name in expected if name not in given),
         *(f"{key}.{name} is not a {what}: delete it" for name in given if name not in expected),
