@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -47,15 +48,17 @@ def depth_curves(address: xr.Dataset, *, ax: Where = None, size: Size = None) ->
 
 
 def _curves(axis: Any, address: xr.Dataset, name: str) -> None:
+    """Draw one variable by block: a line for each arm, measure or component, with any interval as a band."""
     [dim] = set(address[name].dims) - {"layer"}
     for index, series in enumerate(address[dim].values):
         if (name, series) == ("donor_answer_rate", "T1"):
             continue  # its donor's answer is the recipient's
-        own, look = address.sel({dim: series}), style(index)
-        axis.plot(own["layer"], own[name], markersize=3, label=_ARMS.get(series, labels([series])[0]), **look)
-        if f"{name}_low" in own:
-            ends = own[f"{name}_low"], own[f"{name}_high"]
-            axis.fill_between(own["layer"], *ends, color=look["color"], alpha=0.15, linewidth=0)
+        curve = address.sel({dim: series})
+        look = style(index)
+        axis.plot(curve["layer"], curve[name], markersize=3, label=_ARMS.get(series, labels([series])[0]), **look)
+        if f"{name}_low" in curve:
+            ends = curve[f"{name}_low"], curve[f"{name}_high"]
+            axis.fill_between(curve["layer"], *ends, color=look["color"], alpha=0.15, linewidth=0)
 
 
 def transfer_maps(address: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
@@ -67,13 +70,14 @@ def transfer_maps(address: xr.Dataset, *, ax: Where = None, size: Size = None) -
     transforms = address["transform"].values
     panels = list(itertools.product(components, transforms))
     canvas = Canvas(address, ax, size, len(panels), (0.85, 1.3), sharex=True, sharey=True)
-    depths = [f"{at}{'*' * bool(address['endpoint_band'].sel(layer=at))}" for at in address["source"].values]
-    ticks = np.arange(0, len(depths), -(-len(depths) // 3))
+    depths = [f"{at}*" if address["endpoint_band"].sel(layer=at) else f"{at}" for at in address["source"].values]
+    step = math.ceil(len(depths) / 3)
+    ticks = np.arange(0, len(depths), step)
     for axis, (component, transform) in zip(canvas.axes, panels, strict=True):
         cells = transfer.sel(component=component, transform=transform).transpose("source", "target")
         image = axis.imshow(cells, cmap="cividis", vmin=0, vmax=1)
-        axis.set_xticks(ticks, depths[:: -(-len(depths) // 3)])
-        axis.set_yticks(ticks, depths[:: -(-len(depths) // 3)])
+        axis.set_xticks(ticks, depths[::step])
+        axis.set_yticks(ticks, depths[::step])
         axis.set_title(f"{component}:\n{labels([transform], 14)[0]}")
     for axis in canvas.axes[:: canvas.columns]:
         axis.set_ylabel("states' block")

@@ -9,22 +9,28 @@ from ..wording.phrases import listed
 
 
 def address(dataset: xr.Dataset) -> Finding:
-    band, depths = dataset["layer"].values[dataset["endpoint_band"].values], dataset["source"].values
+    """Say how often answers were kept under T1 and T4, where the endpoint band starts, and each outcome."""
+    band = dataset["layer"].values[dataset["endpoint_band"].values]
+    depths = dataset["source"].values
     counted = [depth for depth in depths if depth not in band] or depths[:1]
 
     def kept(arm: str) -> str:
-        own = dataset["retention"].sel(arm=arm)
-        return listed([f"{own.sel(layer=at).item():.0%} at block {at}" for at in sorted({counted[0], counted[-1]})])
+        """Word an arm's retention at the first and the last depth that count."""
+        retention = dataset["retention"].sel(arm=arm)
+        ends = sorted({counted[0], counted[-1]})
+        return listed([f"{retention.sel(layer=at).item():.0%} at block {at}" for at in ends])
 
     by_outcome: dict[str, list[str]] = {}
     for component, outcome in dataset["outcome"].to_series().items():
         by_outcome.setdefault(outcome.partition(":")[0], []).append(component)
+    outcomes = [f"“{outcome}” for {listed(components)}" for outcome, components in by_outcome.items()]
     sentences = [
         f"Given the state of another phrasing of the same fact, the answer was kept by {kept('T1')}, of "
-        f"{dataset.sizes['recipient']} prompts; given an unrelated state, by {kept('T4')}.",
-        *[f"From block {first} on, the state carries the answer itself." for first in band[:1]],
-        f"The outcome is {'; '.join(f'“{outcome}” for {listed(names)}' for outcome, names in by_outcome.items())}.",
+        f"{dataset.sizes['recipient']} prompts; given an unrelated state, by {kept('T4')}."
     ]
+    if len(band):
+        sentences.append(f"From block {band[0]} on, the state carries the answer itself.")
+    sentences.append(f"The outcome is {'; '.join(outcomes)}.")
     shown = dataset[["retention", "retention_low", "retention_high", "endpoint_band"]]
     caption = "Answers kept after a transplant, with 95% intervals. The endpoint band is grey."
     return Finding(sentences, Plot("depth_curves", caption, shown))

@@ -39,26 +39,33 @@ def fit(dataset: xr.Dataset, depths: Sequence[int], settings: Settings) -> xr.Da
 
 
 def _fit(dataset: xr.Dataset, depths: Sequence[int], settings: Settings) -> xr.Dataset:
-    rng, kept = np.random.default_rng(settings.seed), dataset["kept"].transpose(*PROMPT)
+    """Hold out each fold of wordings in turn, fit readers on the rest, and read the held-out prompts."""
+    rng = np.random.default_rng(settings.seed)
+    kept = dataset["kept"].transpose(*PROMPT)
     layers = dataset["layer"].values.tolist()
+    at_depth = [layers.index(depth) for depth in depths]
+    # `states` is layer × prompt × unit, `fold` is by prompt, and `labels` is component × prompt.
     states = dataset["state"].transpose("layer", *PROMPT, "unit").values.reshape(len(layers), kept.size, -1)
     fold = np.broadcast_to(rng.permutation(kept.sizes["wording"]) % settings.folds, kept.shape).ravel()
     labels = _usable(classes(kept), fold, settings)
+    is_read = (labels >= 0).any(axis=0)
     same = np.full((len(layers), *labels.shape), np.nan, np.float32)
     across = np.full((len(TRANSFORMS), len(depths), len(depths), *labels.shape), np.nan, np.float32)
     for held_out in range(settings.folds):
-        train, test = ((labels >= 0).any(axis=0) & side for side in (fold != held_out, fold == held_out))
+        train = is_read & (fold != held_out)
+        test = is_read & (fold == held_out)
         if not test.any():
             continue
         readers = [_reader(layer[train], labels[:, train], settings) for layer in states]
         for index, reader in enumerate(readers):
             same[index][:, test] = reader(_unit(states[index, test])) == labels[:, test]
         noise = _Cloud(rng.normal(size=states[0, train].shape))
-        noise_reader, shuffle = (_reader(noise.states, labels[:, train], settings), rng.permutation(train.sum()))
-        at = [layers.index(depth) for depth in depths]
-        clouds = [_Cloud(states[index, train].astype(float)) for index in at]
-        for (s, source), (t, target) in itertools.product(enumerate(clouds), repeat=2):
-            held, reader = states[at[s], test].astype(float), readers[at[t]]
+        noise_reader = _reader(noise.states, labels[:, train], settings)
+        shuffle = rng.permutation(train.sum())
+        clouds = [_Cloud(states[index, train].astype(float)) for index in at_depth]
+        for (source_index, source), (target_index, target) in itertools.product(enumerate(clouds), repeat=2):
+            held = states[at_depth[source_index], test].astype(float)
+            reader = readers[at_depth[target_index]]
             answers = {
                 "identity": reader(_unit(held)),
                 "norm_only": reader(_unit(held * target.size / source.size)),
@@ -68,11 +75,13 @@ def _fit(dataset: xr.Dataset, depths: Sequence[int], settings: Settings) -> xr.D
                 "shuffled_pair": reader(source.rotate(_unit(held), target, shuffle)),
             }
             for index, name in enumerate(TRANSFORMS):
-                across[index, s, t][:, test] = answers[name] == labels[:, test]
+                across[index, source_index, target_index][:, test] = answers[name] == labels[:, test]
 
     def array(values: np.ndarray, long_name: str, **coords: Any) -> xr.DataArray:
+        """Label values that lie along `coords`, component and prompt, with NaN for a prompt that is not read."""
         every: dict[str, Any] = {**coords, "component": COMPONENTS, **{dim: kept[dim].values for dim in PROMPT}}
-        shaped = np.where(labels >= 0, values, np.nan).reshape([len(own) for own in every.values()])
+        shape = [len(coordinate) for coordinate in every.values()]
+        shaped = np.where(labels >= 0, values, np.nan).reshape(shape)
         return xr.DataArray(shaped, every, list(every), attrs={"long_name": long_name, "units": "1"})
 
     pairs = {"transform": TRANSFORMS, "source": list(depths), "target": list(depths)}
@@ -85,13 +94,19 @@ def _fit(dataset: xr.Dataset, depths: Sequence[int], settings: Settings) -> xr.D
 
 
 def _usable(labels: np.ndarray, fold: np.ndarray, settings: Settings) -> np.ndarray:
-    """Set to −1 each class with too few training examples, and a whole reader where most classes go."""
+    """Set to −1 each class with too few training examples, and a whole component where most classes go."""
     labels = labels.copy()
-    for own in labels:
-        names = np.unique(own[own >= 0])
-        fewest = [min(((own == name) & (fold != f)).sum() for f in range(settings.folds)) for name in names]
-        enough = names[np.array(fewest) >= settings.min_examples]
-        own[~np.isin(own, enough if len(enough) >= max(2, len(names) / 2) else [])] = -1
+    training_sets = [fold != held_out for held_out in range(settings.folds)]
+    for component in labels:
+        names = np.unique(component[component >= 0])
+        enough = []
+        for name in names:
+            fewest = min((component[train] == name).sum() for train in training_sets)
+            if fewest >= settings.min_examples:
+                enough.append(name)
+        if len(enough) < max(2, len(names) / 2):
+            enough = []
+        component[~np.isin(component, enough)] = -1
     return labels
 
 
@@ -100,14 +115,17 @@ def _unit(states: np.ndarray) -> np.ndarray:
 
 
 def _reader(states: np.ndarray, labels: np.ndarray, settings: Settings) -> Reader:
+    """Fit PCA to unit-length states, and then a ridge classifier for each component that has labels."""
     from sklearn.decomposition import PCA
     from sklearn.linear_model import RidgeClassifier
 
     pca = PCA(min(settings.components, *states.shape), svd_solver="full")
     reduced = pca.fit_transform(_unit(states.astype(float)))
     ridges = [
-        RidgeClassifier(settings.ridge).fit(reduced[own >= 0], own[own >= 0]) if (own >= 0).any() else None
-        for own in labels
+        RidgeClassifier(settings.ridge).fit(reduced[component >= 0], component[component >= 0])
+        if (component >= 0).any()
+        else None
+        for component in labels
     ]
 
     def read(unit_states: np.ndarray) -> np.ndarray:
@@ -121,14 +139,16 @@ class _Cloud:
     """One layer's training states."""
 
     def __init__(self, states: np.ndarray) -> None:
-        self.states, self.mean, self.size = states, states.mean(axis=0), np.linalg.norm(states, axis=1).mean()
-        self.basis, self.within = np.linalg.qr(states.T)
+        self.states = states
+        self.mean = states.mean(axis=0)
+        self.size = np.linalg.norm(states, axis=1).mean()
+        self.basis, self.within = np.linalg.qr(states.T)  # a basis of their span, and the states in that basis
 
     def rotate(self, held: np.ndarray, target: _Cloud, pairing: np.ndarray | slice = np.s_[:]) -> np.ndarray:
-        """Uncentred Procrustes, solved within the two spans.
+        """Rotate held-out states by the rotation that best takes this cloud to the target's states, in `pairing` order.
 
-        What lies outside them would go where the target's reader cannot see it, so this gives the answers
-        of the full solution without a width × width SVD.
+        This is uncentred Procrustes, solved within the two spans. What lies outside them would go where the target's
+        reader cannot see it, so it gives the answers of the full solution without a width × width SVD.
         """
         from scipy.linalg import orthogonal_procrustes
 

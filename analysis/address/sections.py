@@ -21,29 +21,17 @@ LIMITS = (
 
 
 def address(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
+    """Yield the result's parts. `full` adds the figures, long tables and methods that only the report has."""
     yield from _native(dataset, full)
     depths = dataset.sel(layer=dataset["source"].values)
     band = dataset["layer"].values[dataset["endpoint_band"].values]
-    yield (
-        f"The endpoint band starts at layer {band[0]}, and is marked *: nothing in it is evidence about addresses."
-        if len(band)
-        else "T4's donor-answer rate never reaches its threshold, so there is no endpoint band."
-    )
-    rows = {f"{arm} retention": depths["retention"].sel(arm=arm) for arm in depths["arm"].values}
-    rows |= {f"{arm} donor answer": depths["donor_answer_rate"].sel(arm=arm) for arm in ("T2", "T3", "T4")}
-    rows |= {f"{name} (nats)": depths["gap"].sel(measure=name) for name in depths["measure"].values}
-    rows |= {f"{name} reader": depths["reader_accuracy"].sel(component=name) for name in depths["component"].values}
-    if "splice_retention" in dataset:
-        rows |= {
-            f"{name} donor answer": depths["splice_donor_answer_rate"].sel(splice_arm=name)
-            for name in depths["splice_arm"].values
-        }
-    table = xr.Dataset({name: row.reset_coords(drop=True) for name, row in rows.items()}).to_dataframe().T
-    table.columns = [f"{layer}{'*' * (layer in band)}" for layer in table.columns]
-    caption = (
-        f"At the record's depths (the block whose input is replaced), over {dataset.sizes['recipient']} recipients"
-    )
-    yield Table("depths", caption, table.rename_axis("measure").reset_index(), digits=2)
+    if len(band):
+        yield (
+            f"The endpoint band starts at layer {band[0]}, and is marked *: nothing in it is evidence about addresses."
+        )
+    else:
+        yield "T4's donor-answer rate never reaches its threshold, so there is no endpoint band."
+    yield _depth_table(depths, band)
     for arm, donor in (("T2", "another entity"), ("T3", "another relation")):
         readings = dataset["transport"].sel(arm=arm).to_series().to_dict()
         runs = [f"{reading} at {_span([*at])}" for reading, at in itertools.groupby(readings, readings.get)]
@@ -66,11 +54,27 @@ def address(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         yield Methods("Limits of the protocol", " ".join([LIMITS, *shipped_materials(dataset, "facts", "wordings")]))
 
 
+def _depth_table(depths: xr.Dataset, band: np.ndarray) -> Table:
+    """Tabulate each measure at the record's depths. Those in the endpoint `band` are starred."""
+    rows = {f"{arm} retention": depths["retention"].sel(arm=arm) for arm in depths["arm"].values}
+    rows |= {f"{arm} donor answer": depths["donor_answer_rate"].sel(arm=arm) for arm in ("T2", "T3", "T4")}
+    rows |= {f"{name} (nats)": depths["gap"].sel(measure=name) for name in depths["measure"].values}
+    rows |= {f"{name} reader": depths["reader_accuracy"].sel(component=name) for name in depths["component"].values}
+    if "splice_retention" in depths:
+        for name in depths["splice_arm"].values:
+            rows[f"{name} donor answer"] = depths["splice_donor_answer_rate"].sel(splice_arm=name)
+    table = xr.Dataset({name: row.reset_coords(drop=True) for name, row in rows.items()}).to_dataframe().T
+    table.columns = [f"{layer}*" if layer in band else f"{layer}" for layer in table.columns]
+    caption = f"At the record's depths (the block whose input is replaced), over {depths.sizes['recipient']} recipients"
+    return Table("depths", caption, table.rename_axis("measure").reset_index(), digits=2)
+
+
 def _span(layers: list[int]) -> str:
     return f"layer {layers[0]}" if len(layers) == 1 else f"layers {layers[0]}–{layers[-1]}"
 
 
 def _native(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
+    """Say how many unpatched prompts were answered rightly, and which were left out."""
     kept = dataset["kept"]
     each = ", ".join(f"{name} {share:.0%}" for name, share in kept.mean(["entity", "wording"]).to_series().items())
     yield (
@@ -89,20 +93,23 @@ def _native(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
 
 
 def _reader_notices(dataset: xr.Dataset) -> Iterator[Part]:
+    """Warn of each reader that was refused, leaves out classes, or fails the same-layer gate."""
     for name in dataset["component"].values:
-        own = dataset.sel(component=name)
-        unread = (own["kept"] & own["reader_correct"].isel(layer=0).isnull()).any("wording").to_series()
-        if own["reader_accuracy"].isnull().all():
+        reader = dataset.sel(component=name)
+        unread = (reader["kept"] & reader["reader_correct"].isel(layer=0).isnull()).any("wording").to_series()
+        if reader["reader_accuracy"].isnull().all():
             yield Notice(f"The {name} reader was refused: its classes have too few training examples. Add wordings.")
             continue
         if unread.any():
             rare = ", ".join("/".join(binding) for binding in unread.index[unread])
             yield Notice(f"The {name} reader leaves out classes with too few training examples: {rare}.")
-        if not own["reader_counts"]:
+        if not reader["reader_counts"]:
             yield Notice(f"The {name} reader fails the same-layer gate, so its transfer is not reported.")
 
 
 def _details(dataset: xr.Dataset) -> Iterator[Part]:
+    """Yield the figures and the tables at every layer."""
+
     def with_ends(*names: str) -> xr.Dataset:
         return dataset[[name + end for name in names for end in ("", "_low", "_high")]]
 

@@ -29,6 +29,7 @@ def _finding(holds: bool, basis: str) -> Finding:
 
 
 def endpoint_band(donor_answer_rate: xr.DataArray, threshold: float) -> xr.DataArray:
+    """Flag the layers from the first at which an unrelated donor's answer is given as often as the threshold."""
     reached = donor_answer_rate.sel(arm="T4", drop=True) >= threshold - 1e-9
     return labelled(reached.cumsum("layer") > 0, "the state carries the answer: no evidence about addresses")
 
@@ -44,7 +45,7 @@ def transport(retention: xr.DataArray, donor_answer_rate: xr.DataArray) -> xr.Da
 
 
 def with_t1_relabelled(dataset: xr.Dataset) -> xr.Dataset:
-    """A file from a run of format 1 may read T1's lost answers as a wrong-binding arm's."""
+    """Read T1's lost answers as "answer lost". A run of format 1 may have labelled them as a wrong-binding arm's."""
     if "transport" not in dataset:
         return dataset
     stored = dataset["transport"]
@@ -57,9 +58,11 @@ def causal(retention: xr.DataArray, rivals: Sequence[str], rule: Rule) -> list[F
     """Conditions 1 to 3, from retention at the depths that count. 2 and 3 are judged at the last of them."""
     if retention.sizes["layer"] < 2:
         return [("unresolved", "fewer than two depths lie before the endpoint band")] * 3
-    t1, last = retention.sel(arm="T1").values, retention.isel(layer=-1)
+    t1 = retention.sel(arm="T1").values
+    last = retention.isel(layer=-1)
     leads = {arm: t1[-1] - last.sel(arm=arm).item() for arm in rivals}
-    t4, where = last.sel(arm="T4").item(), f"at layer {last['layer'].item()}"
+    t4 = last.sel(arm="T4").item()
+    where = f"at layer {last['layer'].item()}"
     return [
         _finding(
             _reaches(t1.max() - t1[0], rule["gain"]) and _reaches(t1.max(), rule["neutral"]),
@@ -74,7 +77,10 @@ def causal(retention: xr.DataArray, rivals: Sequence[str], rule: Rule) -> list[F
 
 
 def representational(same: xr.DataArray, transfer: xr.DataArray, threshold: float, rule: Rule) -> list[Finding]:
-    """Conditions 4 and 5, at the neighbouring depths where both readers count and identity loses most."""
+    """Judge conditions 4 and 5, and 5 against the added controls, from same-layer and cross-layer accuracy.
+
+    They are judged at the neighbouring depths where both readers reach `threshold` and identity transfer loses most.
+    """
     accuracy = same.to_series().to_dict()
     pairs = [pair for pair in itertools.pairwise(accuracy) if all(_reaches(accuracy[at], threshold) for at in pair)]
     if not pairs:
@@ -82,14 +88,18 @@ def representational(same: xr.DataArray, transfer: xr.DataArray, threshold: floa
         return [("unresolved", why)] * 3
     scores = {pair: transfer.sel(source=pair[0], target=pair[1]).to_series() for pair in pairs}
     pair = max(pairs, key=lambda pair: accuracy[pair[1]] - scores[pair]["identity"])
-    score, first, best = scores[pair], same.values[0], same.values.max()
-    loss, recovered = accuracy[pair[1]] - score["identity"], score["procrustes"] - score["identity"]
+    score = scores[pair]
+    first = same.values[0]
+    best = same.values.max()
+    loss = accuracy[pair[1]] - score["identity"]
+    recovered = score["procrustes"] - score["identity"]
     fourth = _finding(
         best > first + 1e-9 and _reaches(loss, rule["loss"]),
         f"readability goes from {first:.2f} to {best:.2f}; identity loses {loss:.2f} from layer {pair[0]} to {pair[1]}",
     )
     if not _reaches(loss, rule["loss"]):
-        return [fourth, *[("unresolved", "identity transfer leaves no loss to recover")] * 2]
+        no_loss = ("unresolved", "identity transfer leaves no loss to recover")
+        return [fourth, no_loss, no_loss]
     rival = score[ADDED_CONTROLS].idxmax()
     return [
         fourth,
@@ -104,6 +114,7 @@ def representational(same: xr.DataArray, transfer: xr.DataArray, threshold: floa
 
 
 def outcome(t1: np.ndarray, findings: Sequence[Finding], rule: Rule) -> str:
+    """Name the record's outcome, from T1's retention at the depths that count and the findings in their order."""
     passed = [verdict == "pass" for verdict, _ in findings]
     if len(t1) and _reaches(t1[0], rule["neutral"]):
         return "already neutral: the address is established earlier than supposed"
@@ -117,16 +128,17 @@ def outcome(t1: np.ndarray, findings: Sequence[Finding], rule: Rule) -> str:
 
 
 def verdicts(summary: xr.Dataset, rule: Rule) -> xr.Dataset:
+    """Judge every condition for each component, and give its outcome."""
     depths = [depth for depth in summary["source"].values if not summary["endpoint_band"].sel(layer=depth)]
     counted = summary.sel(layer=depths)
     findings, outcomes = [], []
     for component in summary["component"].values:
-        own = counted.sel(component=component)
-        threshold = own["reader_threshold"].item()
-        found = causal(own["retention"], RIVALS[component], rule)
-        found += representational(own["reader_accuracy"], own["transfer_accuracy"], threshold, rule)
+        scores = counted.sel(component=component)
+        threshold = scores["reader_threshold"].item()
+        found = causal(scores["retention"], RIVALS[component], rule)
+        found += representational(scores["reader_accuracy"], scores["transfer_accuracy"], threshold, rule)
         findings.append(found)
-        outcomes.append(outcome(own["retention"].sel(arm="T1").values, found, rule))
+        outcomes.append(outcome(scores["retention"].sel(arm="T1").values, found, rule))
     coords = {"component": summary["component"].values, "condition": CONDITIONS}
     table = np.array(findings)
     return xr.Dataset(

@@ -14,6 +14,7 @@ OFFSETS = [0, 1, 2]
 WORD_VALUES = ("surprisal", "corrected_surprisal", "entropy", "next_entropy", "tokens")
 _PAIR = ("pair", "ambiguity")
 _CORRECTED = "the same, corrected for where words end"
+# Each variable's dimensions, long name and units.
 _VARIABLES = {
     "row_text": ("row", "the word's text, from 0", "1"),
     "row_position": ("row", "the word's place in its text, from 0", "1"),
@@ -47,45 +48,51 @@ _PAIR_GRIDS = ("present", "sentence", "word", "word_surprisal", "critical_positi
 
 
 def variables(**given: Any) -> xr.Dataset:
+    """Make a Dataset of these values, each with the dimensions and attributes that its name has in the file."""
     found = {}
     for name, values in given.items():
         dims, long_name, units = _VARIABLES[name]
-        is_text = isinstance(np.ravel(np.array(values[:1] if dims else values, object))[0], str)
-        found[name] = dims, np.array(values, object if is_text else None), {"long_name": long_name, "units": units}
+        first = np.ravel(np.array(values[:1] if dims else values, object))[0]
+        dtype = object if isinstance(first, str) else None
+        found[name] = dims, np.array(values, dtype), {"long_name": long_name, "units": units}
     return xr.Dataset(found)
 
 
 def of_words(texts: Sequence[Sequence[str]], columns: Sequence[Mapping[str, Sequence[str]]]) -> xr.Dataset:
-    """`columns` are the input's own: by text, and by word."""
+    """Lay the texts' words along `row`. `columns` has two tables of the input's own columns: by text, and by word."""
     found = variables(
         row_text=np.repeat(np.arange(len(texts)), [*map(len, texts)]),
         row_position=np.concatenate([np.arange(len(words)) for words in texts]),
         row_word=[word for words in texts for word in words],
     )
-    for dim, own in zip(("text", "row"), columns, strict=True):
-        if own:
-            values = variables(**{f"{dim}_columns": np.array([*own.values()], object).T})
-            found = found.assign(values.assign_coords({f"{dim}_column": [*own]}))
+    for dim, table in zip(("text", "row"), columns, strict=True):
+        if table:
+            values = variables(**{f"{dim}_columns": np.array([*table.values()], object).T})
+            found = found.assign(values.assign_coords({f"{dim}_column": [*table]}))
     return found
 
 
 def of_pairs(labels: Sequence[tuple[str, Any]], **values: Any) -> xr.Dataset:
+    """Lay variables along `pair`. `labels` has each pair's construction and item."""
     constructions, items = zip(*labels, strict=True)
     coords = {"construction": [*dict.fromkeys(constructions)], "item": [*dict.fromkeys(items)], "ambiguity": AMBIGUITY}
     return variables(pair_construction=constructions, pair_item=items, **values).assign_coords(coords)
 
 
 def along_model(dataset: xr.Dataset, model: str) -> xr.Dataset:
+    """Give a `model` dimension to each variable that depends on the model: every float, and a few others."""
     # With no BOS, each tokenizer has its own pairs that cannot be compared.
     by_model = [*_BY_MODEL, "paradigm_items"] if "judged_surprisal" in dataset else _BY_MODEL
-    scores = {name: own for name, own in dataset.data_vars.items() if own.dtype.kind == "f" or name in by_model}
-    return dataset.assign({name: own.expand_dims(model=[model]) for name, own in scores.items()})
+    names = [name for name, values in dataset.data_vars.items() if values.dtype.kind == "f" or name in by_model]
+    return dataset.assign({name: dataset[name].expand_dims(model=[model]) for name in names})
 
 
 def each_model(dataset: xr.Dataset) -> Iterator[tuple[str, xr.Dataset]]:
+    """Yield each model's name and scores, whether or not there is a `model` dimension."""
     if "model" not in dataset.dims:
         yield str(dataset.attrs.get("model", "")), dataset
-    for name in dataset["model"].values.tolist() if "model" in dataset.dims else ():
+        return
+    for name in dataset["model"].values.tolist():
         yield name, dataset.sel(model=name, drop=True)
 
 
@@ -95,41 +102,43 @@ def critical_rows(dataset: xr.Dataset) -> xr.DataArray:
 
 
 def padded(dataset: xr.Dataset, name: str, texts: xr.DataArray, dim: str) -> xr.DataArray:
-    """A variable along `row` for each of these texts, word by word along `dim`."""
+    """Spread a variable along `row` over these texts, word by word along `dim`. Short texts end in NaN or ""."""
     counts = np.bincount(dataset["row_text"])
-    first, length = (texts.copy(data=own[texts.values]) for own in (np.cumsum(counts) - counts, counts))
+    first_rows = np.cumsum(counts) - counts
+    first = texts.copy(data=first_rows[texts.values])
+    length = texts.copy(data=counts[texts.values])
     places = xr.DataArray(np.arange(length.values.max()), dims=dim)
     values = dataset[name].isel(row=(first + places).clip(max=dataset.sizes["row"] - 1))
     return values.where(places < length, np.nan if values.dtype.kind == "f" else "").transpose(..., dim)
 
 
 def by_pair(dataset: xr.Dataset) -> dict[str, tuple[xr.DataArray, Any]]:
-    """What each of format 1's grids holds for each pair, and what it holds where there is none."""
+    """Give, for each of format 1's grids, its values along `pair` and what it holds where there is no pair."""
     words = padded(dataset, "row_word", dataset["pair_text"], "position")
-    sentences = [[" ".join(filter(None, each)) for each in own] for own in words.values]
-    found = [
-        (
-            xr.ones_like(dataset["pair_construction"], bool).assign_attrs(long_name="the items file has this pair"),
-            False,
-        ),
-        (dataset["pair_word"].copy(data=np.array(sentences, object)).assign_attrs(long_name="the sentence"), ""),
-        (words, ""),
-        (padded(dataset, "surprisal", dataset["pair_text"], "position"), np.nan),
-        (dataset["pair_position"], -1),
-        (dataset["pair_surprisal"], np.nan),
-        (dataset["pair_cost"], np.nan),
-    ]
-    return dict(zip(_PAIR_GRIDS, found, strict=True))
+    sentences = []
+    for pair in words.values:
+        sentences.append([" ".join(filter(None, sentence)) for sentence in pair])
+    present = xr.ones_like(dataset["pair_construction"], bool).assign_attrs(long_name="the items file has this pair")
+    sentence = dataset["pair_word"].copy(data=np.array(sentences, object)).assign_attrs(long_name="the sentence")
+    return {
+        "present": (present, False),
+        "sentence": (sentence, ""),
+        "word": (words, ""),
+        "word_surprisal": (padded(dataset, "surprisal", dataset["pair_text"], "position"), np.nan),
+        "critical_position": (dataset["pair_position"], -1),
+        "critical_surprisal": (dataset["pair_surprisal"], np.nan),
+        "cost": (dataset["pair_cost"], np.nan),
+    }
 
 
 def stores_grids(dataset: xr.Dataset) -> bool:
-    """Grids that would be mostly empty, as when each construction has items of its own, stay out of the file."""
+    """Whether the file holds the grids. Mostly empty ones, as when each construction has its own items, stay out."""
     cells = dataset.sizes["construction"] * dataset.sizes["item"]
     return cells <= max(1_000, 8 * dataset.sizes["pair"])
 
 
 def with_grid(dataset: xr.Dataset) -> xr.Dataset:
-    """With those of format 1's variables that the file is to hold."""
+    """Add those of format 1's variables that the file is to hold."""
     if "suite_text" in dataset:
         names = {"suite_word": "row_word", "suite_word_surprisal": "surprisal"}
         dataset = dataset.assign(
@@ -143,31 +152,45 @@ def without_grid(dataset: xr.Dataset) -> xr.Dataset:
 
 
 def grids(dataset: xr.Dataset) -> xr.Dataset:
-    """Over construction and item. No cell is made until it is read."""
+    """Lay the pairs out as format 1's grids, over construction and item. No cell is made until it is read."""
     dims = ("construction", "item")
     places = [dataset.indexes[dim].get_indexer(dataset[f"pair_{dim}"].values) for dim in dims]
     found = xr.Dataset(coords={dim: dataset[dim] for dim in dims})
     for name, (values, fill) in by_pair(dataset).items():
         values = values.transpose("pair", ...)
-        grid = _Grid(places, values.values, fill, (*(dataset.sizes[dim] for dim in dims), *values.shape[1:]))
+        shape = (dataset.sizes["construction"], dataset.sizes["item"], *values.shape[1:])
+        grid = _Grid(places, values.values, fill, shape)
         variable = xr.Variable((*dims, *values.dims[1:]), indexing.LazilyIndexedArray(grid), values.attrs)
         found[name] = variable.transpose("model", ...) if "model" in values.dims else variable
     return found.assign_coords(position=range(found.sizes["position"]))
 
 
 class _Grid(xr.backends.BackendArray):
+    """An array over construction, item and more, which makes only the cells that xarray asks for.
+
+    `values` lies along `pair`, and `places` has each pair's construction index and item index. Other cells are `fill`.
+    """
+
     def __init__(self, places: list[np.ndarray], values: np.ndarray, fill: Any, shape: tuple[int, ...]) -> None:
-        self.places, self.values, self.fill, self.shape, self.dtype = places, values, fill, shape, values.dtype
+        self.places = places
+        self.values = values
+        self.fill = fill
+        self.shape = shape
+        self.dtype = values.dtype
 
     def __getitem__(self, key: Any) -> Any:
         return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.BASIC, self._read)
 
     def _read(self, key: tuple[Any, ...]) -> np.ndarray:
-        wanted = [np.atleast_1d(np.arange(size)[own]) for size, own in zip(self.shape[:2], key, strict=False)]
-        inside = np.isin(self.places[0], wanted[0]) & np.isin(self.places[1], wanted[1])
-        block = np.full((*map(len, wanted), *self.shape[2:]), self.fill, self.dtype)
-        rows, columns = (np.searchsorted(own, at[inside]) for own, at in zip(wanted, self.places, strict=True))
+        """Make the cells that a key picks, which has an integer or a slice for each dimension."""
+        pair_constructions, pair_items = self.places
+        constructions = np.atleast_1d(np.arange(self.shape[0])[key[0]])
+        items = np.atleast_1d(np.arange(self.shape[1])[key[1]])
+        inside = np.isin(pair_constructions, constructions) & np.isin(pair_items, items)
+        rows = np.searchsorted(constructions, pair_constructions[inside])
+        columns = np.searchsorted(items, pair_items[inside])
+        block = np.full((len(constructions), len(items), *self.shape[2:]), self.fill, self.dtype)
         block[rows, columns] = self.values[inside]
-        return np.asarray(
-            block[(*(slice(None) if isinstance(own, slice) else 0 for own in key[:2]), *key[2:])], self.dtype
-        )
+        # The first two dimensions are cut already, but an integer must still drop its dimension.
+        first_two = [slice(None) if isinstance(index, slice) else 0 for index in key[:2]]
+        return np.asarray(block[(*first_two, *key[2:])], self.dtype)

@@ -11,6 +11,7 @@ import numpy as np
 import xarray as xr
 
 MAX_FORMULA = 5_000
+# A REGION is (3;%reduced%): a region's number, or * for all of them, and a condition's name between percent signs.
 _GRAMMAR = r"""
 ?start: logical
 ?logical: comparison | logical JOINS comparison -> operation
@@ -43,7 +44,10 @@ def _parser() -> Any:
 
 
 def holds(formula: str, region_surprisal: xr.DataArray) -> np.ndarray:
-    """For each item. Raises ValueError, with the cause, for a formula that cannot be evaluated."""
+    """Evaluate a formula for each item, given surprisal in nats by condition, region and item.
+
+    Raises ValueError, with the cause, for a formula that cannot be evaluated.
+    """
     import lark
 
     if len(formula) > MAX_FORMULA:
@@ -53,18 +57,22 @@ def holds(formula: str, region_surprisal: xr.DataArray) -> np.ndarray:
     except lark.UnexpectedInput as error:
         raise ValueError(f"it is no formula from {formula[error.pos_in_stream or 0 :][:20]!r} on") from None
     bits = region_surprisal.transpose("condition", "region", "item") / np.log(2)
-    values: dict[int, Any] = {}
+    values: dict[int, Any] = {}  # of the subtrees that are done, by their id
 
     def value(node: Any) -> Any:
         return values[id(node)] if isinstance(node, lark.Tree) else _leaf(node, bits)
 
-    for node in tree.iter_subtrees() if isinstance(tree, lark.Tree) else ():  # children first, with no recursion
+    subtrees = tree.iter_subtrees() if isinstance(tree, lark.Tree) else ()  # children first, with no recursion
+    for node in subtrees:
         if node.data == "signed":
             values[id(node)] = np.float64("".join(map(str, node.children)))
             continue
-        left, symbol, right = value(node.children[0]), str(node.children[1]), value(node.children[2])
-        if any((side.dtype == bool) != (symbol in "&|") for side in (left, right)):
-            raise ValueError(f"{symbol} needs {'a comparison' if symbol in '&|' else 'a number'} on each side")
+        left = value(node.children[0])
+        symbol = str(node.children[1])
+        right = value(node.children[2])
+        is_logical = symbol in "&|"
+        if any((side.dtype == bool) != is_logical for side in (left, right)):
+            raise ValueError(f"{symbol} needs {'a comparison' if is_logical else 'a number'} on each side")
         values[id(node)] = _OPERATIONS[symbol](left, right)
     if value(tree).dtype != bool:
         raise ValueError("it compares nothing")
@@ -72,19 +80,21 @@ def holds(formula: str, region_surprisal: xr.DataArray) -> np.ndarray:
 
 
 def _leaf(token: Any, bits: xr.DataArray) -> Any:
+    """Give a number's value, or a region's surprisal in each item. Raises ValueError if the suite lacks it."""
     if token.type == "NUMBER":
         return np.float64(token)
-    region, condition = token.strip("()").partition(";")[0].strip(), token.split("%")[1]
+    region = token.strip("()").partition(";")[0].strip()
+    condition = token.split("%")[1]
     if condition not in bits["condition"].values:
         raise ValueError(f"the suite has no condition {condition!r:.60}")
     if region != "*" and not 1 <= int(region) <= bits.sizes["region"]:
         raise ValueError(f"the suite has no region {region}")
-    own = bits.sel(condition=condition).values
-    return np.nansum(own, axis=0) if region == "*" else own[int(region) - 1]
+    by_region = bits.sel(condition=condition).values
+    return np.nansum(by_region, axis=0) if region == "*" else by_region[int(region) - 1]
 
 
 def fault(formula: str, conditions: Sequence[str], regions: int) -> str | None:
-    """Why it could not be evaluated in such a suite."""
+    """Say why a formula could not be evaluated in a suite with these conditions and so many regions, or give None."""
     blank = np.zeros((len(conditions), regions, 1))
     try:
         holds(formula, xr.DataArray(blank, {"condition": [*conditions]}, ["condition", "region", "item"]))

@@ -14,7 +14,8 @@ from . import layout
 from .upgrade import whole
 
 MAX_REPEATED = 1_000  # characters: a passage beside each of its words would grow as its square
-_NUMBER = r"(-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d+)?)?"  # not 007, which is a label
+# An empty cell, or a number with up to 15 digits before any decimals and exponent. Not 007, which is a label.
+_NUMBER = r"(-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]?\d+)?)?"
 
 
 def word_table(surprisal: xr.Dataset, *, bits: bool = False) -> pd.DataFrame:
@@ -22,35 +23,44 @@ def word_table(surprisal: xr.Dataset, *, bits: bool = False) -> pd.DataFrame:
 
     One of those whose name the table uses gets `column_` before it.
     """
-    if not isinstance(surprisal, xr.Dataset) or "row" not in (dataset := whole(surprisal)).dims:
+    dataset = whole(surprisal) if isinstance(surprisal, xr.Dataset) else xr.Dataset()
+    if "row" not in dataset.dims:
         raise ResultError('word_table takes a surprisal result, as in word_table(run["surprisal"]).')
-    text, word = dataset["row_text"].values, pd.Series(dataset["row_word"].values)
-    labels = {"text": text, "position": dataset["row_position"].values, "word": word}
-    own = {}
-    for dim, rows in (("text", text), ("row", slice(None))):
-        for name in dataset[f"{dim}_column"].values.tolist() if f"{dim}_columns" in dataset else ():
-            values = pd.Series(dataset[f"{dim}_columns"].sel({f"{dim}_column": name}).values)
-            if values.str.len().max() > MAX_REPEATED:
-                continue
-            is_numeric = name != "word" and _are_numbers(values)
-            own[name] = (pd.to_numeric(values) if is_numeric else values).to_numpy()[rows]
+    word = pd.Series(dataset["row_word"].values)
+    labels = {"text": dataset["row_text"].values, "position": dataset["row_position"].values, "word": word}
+    inputs = _input_columns(dataset)
+    if "word" in inputs and not (word != inputs["word"]).any():
+        del inputs["word"]  # the table has it already
     tables = []
     for model, scores in layout.each_model(dataset):
         values = {name: scores[name].values / (np.log(2) if bits else 1) for name in layout.WORD_VALUES}
-        values["tokens"] = (
-            pd.array(scores["tokens"].values, "Int64")
-            if scores["tokens"].isnull().any()
-            else scores["tokens"].values.astype(int)
-        )
+        tokens = scores["tokens"]
+        values["tokens"] = pd.array(tokens.values, "Int64") if tokens.isnull().any() else tokens.values.astype(int)
         columns = {"model": model, **labels, **values, "length": word.str.len(), "units": "bits" if bits else "nats"}
-        users = {name: column for name, column in own.items() if name != "word" or (word != column).any()}
-        columns |= zip(free_names(users, {*columns, *stamps.SHOWN}), users.values(), strict=True)
+        names = free_names(inputs, {*columns, *stamps.SHOWN})
+        columns |= zip(names, inputs.values(), strict=True)
         tables.append(pd.DataFrame(columns))
     return pd.concat(tables, ignore_index=True)
 
 
+def _input_columns(dataset: xr.Dataset) -> dict[str, np.ndarray]:
+    """Give the input's own columns with a value for each word, as numbers where they are. Long texts are left out."""
+    columns = {}
+    for dim, rows in (("text", dataset["row_text"].values), ("row", slice(None))):
+        if f"{dim}_columns" not in dataset:
+            continue
+        for name in dataset[f"{dim}_column"].values.tolist():
+            values = pd.Series(dataset[f"{dim}_columns"].sel({f"{dim}_column": name}).values)
+            if values.str.len().max() > MAX_REPEATED:
+                continue
+            if name != "word" and _are_numbers(values):
+                values = pd.to_numeric(values)
+            columns[name] = values.to_numpy()[rows]
+    return columns
+
+
 def _are_numbers(values: pd.Series) -> bool:
-    """As opposed to labels such as 1.1 and 1.10, which would be one number, or 1.10 beside 1.2."""
+    """Whether texts are numbers, and not labels such as 1.1 and 1.10, which would be one number, or 1.10 beside 1.2."""
     distinct = values.drop_duplicates()
     if not (distinct.any() and distinct.str.fullmatch(_NUMBER).all()):
         return False
@@ -60,16 +70,18 @@ def _are_numbers(values: pd.Series) -> bool:
 
 
 def of_pairs(dataset: xr.Dataset, values: xr.Dataset) -> pd.DataFrame:
-    """Variables along `pair`, with its construction and item in its place."""
+    """Tabulate variables that lie along `pair`, with each pair's construction and item in place of its number."""
     dims = sorted(map(str, values.dims), key=["model", "pair", "ambiguity", "offset", "position"].index)
     table = frame(values, *dims)
-    place, pairs = dims.index("pair"), table.pop("pair")
+    place = dims.index("pair")
+    pairs = table.pop("pair")
     for name in ("item", "construction"):
         table.insert(place, name, dataset[f"pair_{name}"].values[pairs])
     return table
 
 
 def tables(dataset: xr.Dataset, bits: bool) -> dict[str, pd.DataFrame]:
+    """Give the tables to export, by name: the words and, for pairs, each of their scores."""
     found = {"words": word_table(dataset, bits=bits)}
     if "pair" in dataset.dims:
         beside = {"critical_surprisal": "pair_corrected_surprisal", "cost": "pair_corrected_cost"}

@@ -14,6 +14,7 @@ _ITEM = {"family": None, "construction": None, "question": None, "reversal": REV
 
 
 def _signed(patched: xr.DataArray, baseline: xr.DataArray) -> xr.DataArray:
+    """Give each patch's change from its recipient's baseline, with the sign of gap-to-clean reversed."""
     complete(baseline, condition=CONDITIONS, **_ITEM)
     complete(patched, direction=DIRECTIONS, **_ITEM)
     return (patched - recipient(baseline)) * xr.DataArray([1, -1], {"direction": DIRECTIONS})
@@ -30,16 +31,19 @@ def each_patch(dataset: xr.Dataset) -> xr.DataArray:
 
 
 def _log_odds(dataset: xr.Dataset, name: str) -> xr.DataArray:
+    """Give the first-versus-second log odds in one variable of log probabilities."""
     if name not in dataset:
         raise ResultError(f"This Dataset has no {name}: pass the result of `confirm`, `explore` or `map`.")
     return log_odds(complete(dataset[name], candidate=CANDIDATES)).rename(name)
 
 
 def _effect(dataset: xr.Dataset) -> xr.DataArray:
+    """Compute E: the patches' effect on the log odds, toward the clean prompt."""
     return toward_clean(_log_odds(dataset, "patched_logp"), _log_odds(dataset, "baseline_logp"))
 
 
 def _weights(dataset: xr.Dataset, name: str, over: list[str]) -> xr.DataArray:
+    """Give the study's weights of this name. Raises ResultError if a selection has left some of them out."""
     weights = complete(carried(dataset, name))
     if not np.allclose(abs(weights).sum(over), 1):
         raise ResultError(f"Cells are missing: {name} no longer sums to one over {' and '.join(over)}.")

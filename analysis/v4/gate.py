@@ -50,9 +50,12 @@ def diagnose(baseline_logp: xr.DataArray) -> xr.Dataset:
     result = gate(baseline_logp)
     if "condition" in baseline_logp.dims:
         baseline_logp = baseline_logp.sel(condition="clean", drop=True)
-    odds, sign = log_odds(baseline_logp), carried(baseline_logp, "answer_sign")
+    odds = log_odds(baseline_logp)
+    sign = carried(baseline_logp, "answer_sign")
     prompts = ["family", "question", "reversal"]
-    wrongly_first, wrongly_second = ((result["margin"] < 0).where(sign == s).mean(prompts) for s in (-1, 1))
+    is_wrong = result["margin"] < 0
+    wrongly_first = is_wrong.where(sign == -1).mean(prompts)
+    wrongly_second = is_wrong.where(sign == 1).mean(prompts)
     biased = xr.where(sign > 0, wrongly_first, wrongly_second) > 0.5
     biased |= bool(one_sided(sign))
     mass = xr.apply_ufunc(np.exp, baseline_logp).sum("candidate")
@@ -73,12 +76,17 @@ def one_sided(sign: xr.DataArray) -> list[str]:
 
 
 def biased_strata(found: xr.Dataset) -> list[str]:
-    """From one model's diagnosis."""
+    """Name the strata that pass only through a position bias, given `diagnose`'s result for one model."""
     flags = found["position_bias"].transpose(*STRATUM).to_series()
     return [f"{construction}/{question}" for construction, question in flags.index[flags]]
 
 
 def bias_warnings(development: xr.Dataset) -> list[str]:
+    """Give a warning for each model that passed a stratum only through a position bias."""
     found = diagnose(development["baseline_logp"])
-    strata = {model: biased_strata(found.sel(model=model)) for model in found["model"].values}
-    return [f"{', '.join(own)} passed only through a position bias on {model}" for model, own in strata.items() if own]
+    warnings = []
+    for model in found["model"].values:
+        strata = biased_strata(found.sel(model=model))
+        if strata:
+            warnings.append(f"{', '.join(strata)} passed only through a position bias on {model}")
+    return warnings

@@ -20,7 +20,8 @@ def _by_construction(*signs: int) -> xr.DataArray:
     return xr.DataArray(list(signs), {"construction": _CONSTRUCTIONS}) / 4
 
 
-_C, _D = (xr.DataArray([0.5, sign / 2], {"question": ["agent", "patient"]}) for sign in (1, -1))
+_C = xr.DataArray([0.5, 0.5], {"question": ["agent", "patient"]})  # what is common to the two questions
+_D = xr.DataArray([0.5, -0.5], {"question": ["agent", "patient"]})  # how they differ
 _CONTRASTS = {
     "first_mention": _by_construction(+1, +1, +1, +1) * _C,
     "event_subject": _by_construction(+1, +1, -1, -1) * _C,
@@ -30,7 +31,7 @@ _CONTRASTS = {
 }
 _V4 = xr.Dataset(
     {
-        "answer_sign": 8 * _CONTRASTS["role_selective"],
+        "answer_sign": 8 * _CONTRASTS["role_selective"],  # +1 where the first participant is right, and else −1
         "component_weight": xr.Dataset({"C": _C, "D": _D}).to_dataarray("component"),
         "contrast_weight": xr.Dataset(_CONTRASTS).to_dataarray("contrast"),
     }
@@ -52,11 +53,16 @@ def carried(data: xr.DataArray | xr.Dataset, name: str) -> xr.DataArray:
 
 
 def are_v4s(**weights: xr.DataArray) -> bool:
+    """Whether these signs or weights, each given by its variable's name, are V4's."""
     return not disagreements(xr.Dataset(weights), _V4[list(weights)], "V4")
 
 
 def _is_from_another_study(data: xr.DataArray | xr.Dataset) -> bool:
-    """By the mark that travels with each variable or, in a file that lacks it, by the stamp."""
+    """Whether the data come from a study with other weights than V4's.
+
+    A mark that travels with each variable says so. In a file that lacks it, a line of the stamp's deviations does:
+    one that starts "Another study" and names the contrasts or the components.
+    """
     if "answer_sign" in data.coords and "weights" in data["answer_sign"].attrs:
         return bool(data["answer_sign"].attrs["weights"] != "V4")
     return bool(re.search(r"^Another study.*\b(contrasts|components)\b", str(data.attrs.get("deviations")), re.M))

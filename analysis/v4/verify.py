@@ -11,10 +11,12 @@ from .gate import gate
 
 
 def development(dataset: xr.Dataset) -> list[str]:
+    """List what does not hold in a gate's result: its sums over tokens, and the gate itself."""
     return _sums(dataset) + disagreements(dataset, gate(dataset["baseline_logp"]), "the gate on the raw scores")
 
 
 def patching(dataset: xr.Dataset) -> list[str]:
+    """List what does not hold in a patching result: its sums, its contrasts, its identity patches and its norms."""
     problems = _sums(dataset) + disagreements(dataset, contrasts(dataset), "the value recomputed from the raw scores")
     tolerance = dataset.attrs["tolerance_identity"]
     for name, error in identity_errors(dataset).items():
@@ -23,6 +25,7 @@ def patching(dataset: xr.Dataset) -> list[str]:
 
 
 def identity_errors(dataset: xr.Dataset) -> dict[str, xr.DataArray]:
+    """Give how far the identity patch moves each score from its recipient's baseline, by the score's name."""
     names = [name for name in ("logp", "ancillary") if f"patched_{name}" in dataset and "identity" in dataset["kind"]]
     return {
         f"patched_{name}": dataset[f"patched_{name}"].sel(kind="identity") - recipient(dataset[f"baseline_{name}"])
@@ -31,6 +34,7 @@ def identity_errors(dataset: xr.Dataset) -> dict[str, xr.DataArray]:
 
 
 def _sums(dataset: xr.Dataset) -> list[str]:
+    """List the stored scores that are not the sum over their tokens, or the mean over their random directions."""
     sums = xr.Dataset()
     for stage in ("baseline", "patched"):
         if f"{stage}_logp" in dataset:
