@@ -96,7 +96,14 @@ def _opens(before: str, after: str) -> bool:
     if _ELIDES.search(before):
         unaccented = unicodedata.normalize("NFD", after)[0]
         return unaccented.lower() in "aeiouyhœæ"
+    if before[-1] in "“‘«" and _last_mark_ends_a_word(before):  # German closes with these: „Ja“ and »Ja«
+        return False
     return bool(_OPENS.search(before))
+
+
+def _last_mark_ends_a_word(text: str) -> bool:
+    """Whether the last character directly follows a word or its punctuation, in a script that has spaces."""
+    return bool(re.search(r"[\w.,!?…].\Z", text)) and not is_unspaced(text[-2])
 
 
 def _doubt(before: str, after: str) -> str:

@@ -372,3 +372,16 @@ def test_a_run_of_format_2_goes_on_with_its_own_text_and_says_so():
     assert said not in Page("confirmed/weights").first
     ok("amend", "runs/text", "next", "--reason", "a new run has today's rule")
     assert "digits meet digits" in refused("check", "--study", "next", "--model", "rehearsal")
+
+
+def joined(prompt, answer, other_answer="else", text=None):
+    """The base prompt and its answer, as they are scored."""
+    base, _, spaced, _ = scored(as_file([prompt, f"And {prompt}", answer, other_answer], "csv"), text)
+    return base + spaced
+
+
+def test_a_german_closing_quote_opens_nothing():
+    assert joined("„Ja“", "sagte") == "„Ja“ sagte"
+    assert joined("Er rief: »Ja!«", "und") == "Er rief: »Ja!« und"
+    assert joined("He said “", "yes") == "He said “yes"
+    assert joined("他说“", "yes") == "他说“yes"
