@@ -82,9 +82,21 @@ def _joint(before: str, after: str, rule: Rule, in_quotes: bool) -> Joint:
         return Joint("")
     if is_unspaced(before[-1]) or is_unspaced(after[0]):
         return Joint("", "" if _is_unspaced_text(before, after) else "a script without spaces meets one with them")
+    if _ends_in_unclear_quote(before, in_quotes):
+        return Joint(" ", "a space may or may not follow '\"'")
     if _opens(before, after) or (in_quotes and before.endswith('"')):
         return Joint("")
     return Joint(" ", _doubt(before, after))
+
+
+def _ends_in_unclear_quote(text: str, in_quotes: bool) -> bool:
+    """Whether a last straight double quote opens by their count and closes by its place, or the other way round.
+
+    An inch mark upsets the count, and so does a passage that starts inside a quotation.
+    """
+    if not text.endswith('"'):
+        return False
+    return _last_mark_ends_a_word(text) if in_quotes else text[-2:-1].isspace()
 
 
 def _opens(before: str, after: str) -> bool:

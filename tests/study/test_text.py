@@ -385,3 +385,10 @@ def test_a_german_closing_quote_opens_nothing():
     assert joined("Er rief: »Ja!«", "und") == "Er rief: »Ja!« und"
     assert joined("He said “", "yes") == "He said “yes"
     assert joined("他说“", "yes") == "他说“yes"
+
+
+@pytest.mark.parametrize("prompt", ["He is 6' 2\"", 'go home,"', 'no," he said. "'])
+def test_a_straight_quote_that_may_open_or_close_is_refused(prompt):
+    with pytest.raises(study.Refusal, match=r"may or may not follow.*--text exact"):
+        joined(prompt, "yes")
+    assert joined(prompt, " yes", " no") == f"{prompt} yes"
