@@ -20,7 +20,8 @@ _CLOSES = re.compile(
     r"""
       [,;:!?)\]}%…”»،؛؟।॥]                      # closing punctuation
     | \.(?!\d)                                  # a full stop, but no decimal point
-    | (?:n['’]t|['’](?:s|m|d|t|re|ve|ll))\b     # an English clitic
+    | n['’]t\b                                  # the clitic of don't
+    | ['’](?:s|m|d|t|re|ve|ll)\b(?!['’])        # another English clitic, but no letter in quotes
     | ['’](?!\w)                                # a closing quote, or the apostrophe of boys'
     | [-—][^\W\d]                               # a hyphen or a dash, and then a letter
     """,
@@ -36,9 +37,9 @@ _OPENS = re.compile(
     """,
     re.VERBOSE,
 )
-# A last word that French or Italian shortens before a vowel: l', jusqu', dell', un'.
+# A last word that French or Italian shortens before a vowel: l', jusqu', dell', un'. Not a letter in quotes: 's'.
 _ELIDES = re.compile(
-    r"\b(?:[cdjlmnst]|\w*qu|(?:a|da|de|ne|su|que|be)ll|un|quest|sant|cos|dov|com)['’]\Z", re.IGNORECASE
+    r"(?<![\w'’‘])(?:[cdjlmnst]|\w*qu|(?:a|da|de|ne|su|que|be)ll|un|quest|sant|cos|dov|com)['’]\Z", re.IGNORECASE
 )
 # The end of a text after which writers differ about a space.
 _MAY_OPEN = re.compile(

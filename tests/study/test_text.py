@@ -392,3 +392,9 @@ def test_a_straight_quote_that_may_open_or_close_is_refused(prompt):
     with pytest.raises(study.Refusal, match=r"may or may not follow.*--text exact"):
         joined(prompt, "yes")
     assert joined(prompt, " yes", " no") == f"{prompt} yes"
+
+
+def test_a_letter_in_single_quotes_is_no_elision_and_no_clitic():
+    assert joined("The letter 's'", "is") == "The letter 's' is"
+    with pytest.raises(study.Refusal, match="may or may not follow a space"):
+        joined("The letter", "'s'", "'t'")
