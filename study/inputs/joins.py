@@ -31,7 +31,7 @@ _CLOSES = re.compile(
 _OPENS = re.compile(
     r"""
     (?: [(\[{“‘«„¿¡]        # an opening bracket, quote or mark
-      | \w[-—/]             # a hyphen, dash or slash that is attached to a word
+      | \w[-–—/]            # a hyphen, dash or slash that is attached to a word
       | (?<![^\s(\[])'      # a straight single quote at the start, or after a space or an opening bracket
     )\Z
     """,

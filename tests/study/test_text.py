@@ -398,3 +398,8 @@ def test_a_letter_in_single_quotes_is_no_elision_and_no_clitic():
     assert joined("The letter 's'", "is") == "The letter 's' is"
     with pytest.raises(study.Refusal, match="may or may not follow a space"):
         joined("The letter", "'s'", "'t'")
+
+
+def test_a_range_goes_on_after_its_dash():
+    assert joined("in 1990–", "1995", "1996") == "in 1990–1995"
+    assert joined("He left –", "again") == "He left – again"
