@@ -403,3 +403,8 @@ def test_a_letter_in_single_quotes_is_no_elision_and_no_clitic():
 def test_a_range_goes_on_after_its_dash():
     assert joined("in 1990–", "1995", "1996") == "in 1990–1995"
     assert joined("He left –", "again") == "He left – again"
+
+
+def test_a_marked_line_keeps_its_indent():
+    assert joined("def f():\n{line:    return}", "x") == "def f():\n    return x"
+    assert joined("Look.\n{subject: The key}", "is") == "Look.\nThe key is"

@@ -63,9 +63,10 @@ def unmark(cell: Cell, rule: Rule) -> Marked:
 def _without_padding(text: str, before: str, after: str) -> str:
     """Drop the spaces just inside a region's braces, as in `the {subject: key}`, where one stands outside too.
 
-    `before` and `after` are the prompt on either side of the braces.
+    `before` and `after` are the prompt on either side of the braces. Several spaces that start a line are its indent.
     """
-    if not before[-1:].strip():
+    is_indented = before.endswith("\n") and text.startswith("  ")
+    if not before[-1:].strip() and not is_indented:
         text = text.lstrip(" ")
     if not after[:1].strip():
         text = text.rstrip(" ")
