@@ -408,3 +408,10 @@ def test_a_range_goes_on_after_its_dash():
 def test_a_marked_line_keeps_its_indent():
     assert joined("def f():\n{line:    return}", "x") == "def f():\n    return x"
     assert joined("Look.\n{subject: The key}", "is") == "Look.\nThe key is"
+
+
+def test_a_call_with_one_text_is_no_list():
+    assert joined("print", '("a")', '("b")', text="exact") == 'print("a")'
+    for answer in ('("a",)', 'c("a")'):
+        with pytest.raises(study.Refusal, match="is a list"):
+            joined("print", answer, text="exact")

@@ -23,6 +23,7 @@ IS_A_LIST = "is a list, and a prompt has one answer: give each a row of its own"
 # A list, as Python, NumPy, JSON and R write one.
 _LIST = re.compile(
     r"""
+      (?!\([^,]*\)\Z)                           # not ("a"), which has no comma to make it a tuple
       c?[\[({] \s* (["']).*\1 \s*,?\s* [\])}]   # quoted texts in any brackets: ['a' 'b'], ('a',) or c("a")
     | [\[{] [^,]+,.+ [\]}]                      # anything with a comma, in square brackets or braces: [1, 2]
     """,
