@@ -141,10 +141,12 @@ def _parse(file: TextFile, lines: list[str], separator: str) -> Iterator[tuple[l
     first_line = 0
     try:
         for row in skipping:
-            written = "".join(lines[first_line : skipping.line_num])
+            row_lines = lines[first_line : skipping.line_num]
+            if file.format_version >= 3:  # older runs were frozen with one reader, which may fall out of step
+                keeping = csv.reader(row_lines, delimiter=separator)
             with_spaces = next(keeping, [])
             is_same = [cell.strip() for cell in with_spaces] == [cell.strip() for cell in row]
-            yield (with_spaces if is_same else row), written
+            yield (with_spaces if is_same else row), "".join(row_lines)
             first_line = skipping.line_num
     except csv.Error as error:
         raise Refusal(f"{file.path} is not a table ({error}). Look for an unclosed quotation mark.") from None

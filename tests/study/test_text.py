@@ -19,9 +19,11 @@ from hypothesis import strategies as st
 
 from patchstudy import analysis, study
 from patchstudy.study.inputs.files import TextFile
+from patchstudy.study.inputs.text import Rule
 from patchstudy.study.measure.models import Model
 from patchstudy.study.pairs import prompts
 from patchstudy.study.pairs.kind import PAIRS, table_of
+from patchstudy.study.pairs.table.rows import read_pairs
 from support import Page, load, ok, refused, stored_runs, tiny, write
 
 COLUMNS = ["family", "base", "source", "base_answer", "source_answer"]
@@ -415,3 +417,9 @@ def test_a_call_with_one_text_is_no_list():
     for answer in ('("a",)', 'c("a")'):
         with pytest.raises(study.Refusal, match="is a list"):
             joined("print", answer, text="exact")
+
+
+def test_a_padded_cell_of_several_lines_costs_later_rows_no_spaces():
+    data = (",".join(COLUMNS) + '\nf, "a\nb",c,x,y\ng, d,e, x, y\n').encode()
+    later = read_pairs(TextFile(Path("pairs.csv"), data), Rule.EXACT)[1]
+    assert (later.prompts["base"].text, later.answers["base"]) == (" d", " x")
