@@ -49,6 +49,7 @@ class NoHeader(Refusal):
 class _Header(NamedTuple):
     separator: str
     rows_above: int
+    lines_above: int  # more than the rows, if a title has several lines
     titles: list[str]
     layout: Sequence[str]
 
@@ -85,10 +86,12 @@ def read_sheet(
 def _every_row(file: TextFile, header: _Header, prose: bool, verbatim: bool) -> Iterator[tuple[list[str], str]]:
     """Split the whole file into rows. Each comes with its source, which is empty where quotes enclose no cells."""
     text = file.text
-    table = text.split("\n", header.rows_above)[-1]
+    first_line = header.lines_above if file.format_version >= 3 else header.rows_above  # as older runs were frozen
+    table = text.split("\n", first_line)[-1]
     lines = io.StringIO(file.verbatim if verbatim else text, newline="").readlines()
     if prose and header.separator == "\t" and quotes.are_text(table, file.format_version):
-        return ((line.rstrip("\r\n").split("\t"), "") for line in lines)
+        blanks_for_titles = [""] * header.rows_above
+        return ((line.rstrip("\r\n").split("\t"), "") for line in blanks_for_titles + lines[first_line:])
     if file.format_version >= 3:  # older runs were frozen with what the lenient parser made of such cells
         quotes.refuse_stray(file, table, header.separator, header.rows_above)
     return _parse(file, lines, header.separator)
@@ -158,7 +161,8 @@ def _find_header(file: TextFile, layouts: Sequence[Sequence[str]]) -> _Header:
     fewest_missing = list(layouts[0])
     for separator in _SEPARATORS:
         widths_above: list[int] = []  # how many cells each earlier row fills, if any
-        for index, (row, _) in enumerate(itertools.islice(_parse(file, opening, separator), 100)):
+        lines_above = 0
+        for index, (row, written) in enumerate(itertools.islice(_parse(file, opening, separator), 100)):
             names = [column_name(cell) for cell in row]
             width = sum(map(bool, names))
             only_titles_above = len(widths_above) <= 5 and max(widths_above, default=0) < max(2, width)
@@ -167,9 +171,10 @@ def _find_header(file: TextFile, layouts: Sequence[Sequence[str]]) -> _Header:
                 # A short layout's names may also be words in a row, but then more than titles would stand above it.
                 if not missing and (len(layout) > 2 or only_titles_above):
                     # One column is read as tab-separated, so that its text may hold commas.
-                    return _Header("\t" if len(row) == 1 else separator, index, row, layout)
+                    return _Header("\t" if len(row) == 1 else separator, index, lines_above, row, layout)
                 if 0 < len(missing) < len(fewest_missing):
                     fewest_missing = missing
+            lines_above += written.count("\n")
             if width:
                 width_by_tabs = "".join(row).strip().count("\t") + 1
                 widths_above.append(max(width, width_by_tabs))

@@ -423,3 +423,10 @@ def test_a_padded_cell_of_several_lines_costs_later_rows_no_spaces():
     data = (",".join(COLUMNS) + '\nf, "a\nb",c,x,y\ng, d,e, x, y\n').encode()
     later = read_pairs(TextFile(Path("pairs.csv"), data), Rule.EXACT)[1]
     assert (later.prompts["base"].text, later.answers["base"]) == (" d", " x")
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t"])
+def test_a_title_may_have_several_lines(delimiter):
+    data = saved([["My pairs\nof May\n"], COLUMNS, ["f", "It is", "They are", "a", "b"]], delimiter=delimiter)
+    [pair] = read_pairs(TextFile(Path("pairs.csv"), data.encode()))
+    assert (pair.row, pair.fault, pair.prompts["base"].text) == (3, "", "It is")
