@@ -62,10 +62,16 @@ class Rows:
     def text(self, number: int, column: str) -> str:
         """Read a cell as a sentence or a passage."""
         cell = self.sheet.cell(number, self.header.index(column))
-        filled = [text for text in self.sheet.rows[number] if text.strip()]
-        if len(filled) > 1 and all(text != text.strip() for text in filled):  # so the spaces are plainly stray
+        if self._is_padded(number):
             cell = replace(cell, is_quoted=False)
         return self._read(cell, number, column)
+
+    def _is_padded(self, number: int) -> bool:
+        """Whether all of a row's filled cells have white space at an edge, a label among them. Then it is stray."""
+        cells = zip(self.header, self.sheet.rows[number], strict=True)
+        filled = [(name, text) for name, text in cells if text.strip()]
+        has_label = any(name == "item" or name not in self.layout for name, _ in filled)
+        return len(filled) > 1 and has_label and all(text != text.strip() for _, text in filled)
 
     def piece(self, number: int, column: str) -> str:
         """Read a cell as a word or a region, whose spacing comes from the join."""

@@ -24,6 +24,7 @@ from patchstudy.study.measure.models import Model
 from patchstudy.study.pairs import prompts
 from patchstudy.study.pairs.kind import PAIRS, table_of
 from patchstudy.study.pairs.table.rows import read_pairs
+from patchstudy.study.surprisal import items
 from support import Page, load, ok, refused, stored_runs, tiny, write
 
 COLUMNS = ["family", "base", "source", "base_answer", "source_answer"]
@@ -430,3 +431,14 @@ def test_a_title_may_have_several_lines(delimiter):
     data = saved([["My pairs\nof May\n"], COLUMNS, ["f", "It is", "They are", "a", "b"]], delimiter=delimiter)
     [pair] = read_pairs(TextFile(Path("pairs.csv"), data.encode()))
     assert (pair.row, pair.fault, pair.prompts["base"].text) == (3, "", "It is")
+
+
+def sentences_of(content, **choices):
+    return [text.sentence.text for text in items.read(TextFile(Path("a.csv"), content.encode()), choices).texts]
+
+
+def test_a_quoted_space_is_stray_only_if_a_label_has_one_too():
+    pair = {"good_sentence": " A b", "bad_sentence": " B a"}
+    with pytest.raises(study.Refusal, match="quoted with a space at its edge"):
+        sentences_of(json.dumps(pair))
+    assert sentences_of(json.dumps(pair | {"id": " 1"})) == ["A b", "B a"]
