@@ -184,14 +184,17 @@ def _json_lines(file: TextFile, layouts: Sequence[Sequence[str]], rule: Rule) ->
 
 def _json_objects(file: TextFile, rule: Rule) -> dict[int, dict[str, Any]]:
     """Parse each line that is not blank, by its number."""
-    as_written = None if rule is Rule.FORMAT_2 else str  # or else the item 1.10 would become 1.1
+    options: dict[str, Any] = {}
+    if rule is not Rule.FORMAT_2:
+        options["parse_float"] = str  # or else the item 1.10 would become 1.1
+        options["parse_constant"] = lambda name: None if name == "NaN" else float(name)  # NaN is a missing value
     text = file.verbatim if rule is Rule.EXACT else file.text
     objects = {}
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue
         try:
-            objects[number] = {**json.loads(line, parse_float=as_written)}
+            objects[number] = {**json.loads(line, **options)}
         except (ValueError, TypeError, RecursionError):
             raise Refusal(f"{file.path}: line {number} is not valid JSON. Each line must be one object.") from None
     return objects

@@ -442,3 +442,7 @@ def test_a_quoted_space_is_stray_only_if_a_label_has_one_too():
     with pytest.raises(study.Refusal, match="quoted with a space at its edge"):
         sentences_of(json.dumps(pair))
     assert sentences_of(json.dumps(pair | {"id": " 1"})) == ["A b", "B a"]
+
+
+def test_a_missing_value_is_not_the_word_nan():
+    assert sentences_of(json.dumps({"r1": "He", "r2": np.nan, "r3": "left"})) == ["He left"]
