@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from .text import text_of
 
 MAX_ROWS = 500_000
 MAX_COLUMNS = 200
+_HALF_A_CHARACTER = re.compile(r"[\ud800-\udfff]")  # a surrogate that JSON's parser found no partner for
 
 
 @dataclass(frozen=True)
@@ -197,4 +199,8 @@ def _json_objects(file: TextFile, rule: Rule) -> dict[int, dict[str, Any]]:
             objects[number] = {**json.loads(line, **options)}
         except (ValueError, TypeError, RecursionError):
             raise Refusal(f"{file.path}: line {number} is not valid JSON. Each line must be one object.") from None
+        if rule is not Rule.FORMAT_2 and any(
+            _HALF_A_CHARACTER.search(str(value)) for value in objects[number].values()
+        ):
+            raise Refusal(f"{file.path}: line {number} has half of a character, such as a cut emoji. Delete it.")
     return objects

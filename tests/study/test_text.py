@@ -446,3 +446,9 @@ def test_a_quoted_space_is_stray_only_if_a_label_has_one_too():
 
 def test_a_missing_value_is_not_the_word_nan():
     assert sentences_of(json.dumps({"r1": "He", "r2": np.nan, "r3": "left"})) == ["He left"]
+
+
+def test_half_of_a_character_is_refused_by_its_line():
+    assert sentences_of(json.dumps({"text": "Nice 😀"})) == ["Nice 😀"]
+    with pytest.raises(study.Refusal, match="line 1 has half of a character"):
+        sentences_of('{"text": "Nice \\ud83d"}')
