@@ -78,6 +78,11 @@ class Rows:
     def piece(self, number: int, column: str) -> str:
         """Read a cell as a word or a region, whose spacing comes from the join."""
         cell = self.sheet.cell(number, self.header.index(column))
+        # To the parser, a quote, a word and a quote on three lines are one cell. Trimming it would lose the quotes.
+        is_between_lone_quotes = len(self.header) == 1 and cell.text.startswith("\n") and cell.text.endswith("\n")
+        if is_between_lone_quotes and self.rule is Rule.WORDS:
+            remedy = "if those quotation marks are text, save the table with tabs and a column of positions"
+            self.refuse([f"row {number} has a word of several lines, {cell.text!r:.40}: {remedy}"])
         return self._read(replace(cell, is_quoted=False), number, column)
 
     def _read(self, cell: Cell, number: int, column: str) -> str:

@@ -452,3 +452,9 @@ def test_half_of_a_character_is_refused_by_its_line():
     assert sentences_of(json.dumps({"text": "Nice 😀"})) == ["Nice 😀"]
     with pytest.raises(study.Refusal, match="line 1 has half of a character"):
         sentences_of('{"text": "Nice \\ud83d"}')
+
+
+def test_lone_quotes_round_a_word_are_never_dropped():
+    with pytest.raises(study.Refusal, match="if those quotation marks are text"):
+        sentences_of('word\nHe\nsaid\n"\ngo\n"\nnow\n', text="words")
+    assert sentences_of('position\tword\n1\tsaid\n2\t"\n3\tgo\n4\t"\n') == ['said "go"']
