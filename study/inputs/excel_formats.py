@@ -18,6 +18,7 @@ _NUMBER_FORMAT = re.compile(
 # One part of a date's format: AM/PM, quoted or escaped text, a run of one letter such as yyyy, or any other character.
 _DATE_PART = re.compile(r'AM/PM|"[^"]*"|\\.|([ymdhs])\1*|.', re.IGNORECASE)
 _LOCAL_DATES = ("mm-dd-yy", "m/d/yy h:mm")  # Excel shows these two as the reader's own computer writes dates
+_MOST_GENERAL = 11  # characters. Excel rounds a longer number with no format, by its column's width.
 _MONTHS = "January February March April May June July August September October November December"
 _DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
 
@@ -30,7 +31,10 @@ def show_number(value: float, number_format: str) -> str:
     """Write a number in a format. Raises UnknownFormat."""
     plain = f"{value:.15G}"  # Excel keeps 15 digits
     if number_format.lower() in ("general", "@"):
-        return plain
+        in_full = format(Decimal(plain), "f")
+        if len(in_full.lstrip("-")) > _MOST_GENERAL:
+            raise UnknownFormat
+        return in_full
     parts = _NUMBER_FORMAT.fullmatch(number_format)
     if not parts:
         raise UnknownFormat

@@ -458,3 +458,9 @@ def test_lone_quotes_round_a_word_are_never_dropped():
     with pytest.raises(study.Refusal, match="if those quotation marks are text"):
         sentences_of('word\nHe\nsaid\n"\ngo\n"\nnow\n', text="words")
     assert sentences_of('position\tword\n1\tsaid\n2\t"\n3\tgo\n4\t"\n') == ['said "go"']
+
+
+def test_a_number_with_no_format_is_read_in_full_or_refused():
+    small, third, long = workbook((0.00001, "General"), (1 / 3, "General"), (123456789012, "General"))
+    assert small.answers["base"] == " 0.00001"
+    assert "the cell D3" in third.fault and "the cell D4" in long.fault
