@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import datetime
 import io
+import re
 import warnings
 import zipfile
 from pathlib import Path
@@ -85,7 +86,7 @@ def _shown(cell: Any) -> str:
         case None:
             return ""
         case str():
-            return cell.value
+            return re.sub("_x000D_\n?", "\n", cell.value)  # how Excel stores a carriage return
         case bool():
             return str(cell.value).upper()
         case int() | float():

@@ -464,3 +464,8 @@ def test_a_number_with_no_format_is_read_in_full_or_refused():
     small, third, long = workbook((0.00001, "General"), (1 / 3, "General"), (123456789012, "General"))
     assert small.answers["base"] == " 0.00001"
     assert "the cell D3" in third.fault and "the cell D4" in long.fault
+
+
+def test_a_workbooks_carriage_return_is_a_line_break():
+    [pair] = workbook(("one_x000D_\ntwo", "General"))
+    assert pair.answers["base"] == " one\ntwo"
