@@ -96,7 +96,9 @@ class Rows:
     @cached_property
     def _has_stray_backslashes(self) -> bool:
         """Whether this is a SAP benchmark file. Its own scores leave out the backslashes before its apostrophes."""
-        return self.rule is not Rule.EXACT and any(name.startswith("disambposition") for name in self.header)
+        if self.rule in (Rule.EXACT, Rule.FORMAT_2):  # the one keeps them, and the other drops them in every file
+            return False
+        return any(name.startswith("disambposition") for name in self.header)
 
     @cached_property
     def _carried_names(self) -> dict[int, str]:

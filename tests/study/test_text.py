@@ -433,8 +433,9 @@ def test_a_title_may_have_several_lines(delimiter):
     assert (pair.row, pair.fault, pair.prompts["base"].text) == (3, "", "It is")
 
 
-def sentences_of(content, **choices):
-    return [text.sentence.text for text in items.read(TextFile(Path("a.csv"), content.encode()), choices).texts]
+def sentences_of(content, format_version=3, **choices):
+    file = TextFile(Path("a.csv"), content.encode(), format_version)
+    return [text.sentence.text for text in items.read(file, choices).texts]
 
 
 def test_a_quoted_space_is_stray_only_if_a_label_has_one_too():
@@ -469,3 +470,9 @@ def test_a_number_with_no_format_is_read_in_full_or_refused():
 def test_a_workbooks_carriage_return_is_a_line_break():
     [pair] = workbook(("one_x000D_\ntwo", "General"))
     assert pair.answers["base"] == " one\ntwo"
+
+
+def test_format_2_drops_one_backslash_before_an_apostrophe():
+    header = ["item", "condition", "ambiguous", "unambiguous", "disambPositionAmb", "disambPositionUnamb"]
+    content = saved([header, [1, "c", r"A cat it\\'s", r"B cat it\'s", 2, 2]])
+    assert sentences_of(content, format_version=2) == [r"A cat it\'s", "B cat it's"]
