@@ -65,10 +65,12 @@ def read_sheet(
     found = _find_header(file, layouts)
     header = [column_name(title) for title in found.titles]
     numbered = enumerate(_every_row(file, found, prose, verbatim), 1)
+    # Older runs were frozen with the header's row as one like any other, passed over only if it repeats the header.
+    skipped = found.rows_above + 1 if file.format_version >= 3 else found.rows_above
     rows = {}
     quoted: set[Place] = set()
     problems = []
-    for number, (row, written) in itertools.islice(numbered, found.rows_above + 1, None):
+    for number, (row, written) in itertools.islice(numbered, skipped, None):
         if not visible("".join(row)) or _repeats_the_header(row, header, file.format_version):
             continue
         if visible("".join(row[len(header) :])):

@@ -476,3 +476,9 @@ def test_format_2_drops_one_backslash_before_an_apostrophe():
     header = ["item", "condition", "ambiguous", "unambiguous", "disambPositionAmb", "disambPositionUnamb"]
     content = saved([header, [1, "c", r"A cat it\\'s", r"B cat it\'s", 2, 2]])
     assert sentences_of(content, format_version=2) == [r"A cat it\'s", "B cat it's"]
+
+
+def test_format_2_keeps_a_row_that_it_took_for_text():
+    content = '"My\ntexts"\ntext\nA b\n'
+    assert sentences_of(content, format_version=2) == ['texts"', "A b"]
+    assert sentences_of(content) == ["A b"]
