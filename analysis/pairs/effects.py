@@ -1,4 +1,4 @@
-"""The gate and the effects of a study of minimal pairs."""
+"""The effect of each patch on minimal pairs, from the stored scores, and the contrasts of those effects."""
 
 from __future__ import annotations
 
@@ -8,74 +8,65 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ..cells import ResultError, complete, labelled, required
-from ..patches import recipient
+from ..cells import ResultError, complete, labelled
+from . import families, outcomes
 from .intervals import Rule
+from .outcomes import Outcome
 
 CONDITIONS = ["base", "source"]
-DIRECTIONS = ["source_to_base", "base_to_source"]
+ROLES = {"source_to_base": ("source", "base"), "base_to_source": ("base", "source")}  # the donor, and the recipient
+DIRECTIONS = list(ROLES)
 KINDS = ["cross", "identity", "random"]
-CONTROLS = {  # of a subspace, beside the kinds
-    "whole": "log_odds, with the whole state patched",
-    "arbitrary": "log_odds of two arbitrary answers, with the subspace that is fitted for them",
+CONTROLS = {  # a subspace's further patches, with their variables' long names
+    "whole": "{outcome}, with the whole state patched",
+    "arbitrary": "{outcome} of two arbitrary answers, with the subspace that is fitted for them",
 }
 OVERALL = "overall"
-GATE_FRACTION = 0.75
 MARGIN = "log odds of the prompt's own answer, unpatched"
-LOG_ODDS = "change in the log odds of the donor's answer"
-# Each measure's variables for its mean and its interval, its long name and its units.
-_MEASURES = [
-    (("effect_mean", "effect_low", "effect_high"), "log_odds, mean over families", "nats"),
-    (
-        ("share_recovered", "share_recovered_low", "share_recovered_high"),
-        "mean log_odds over what the donor's whole prompt gives",
-        "1",
-    ),
-    (
-        ("interchange_accuracy", "interchange_accuracy_low", "interchange_accuracy_high"),
-        "how often the patched model prefers the donor's answer",
-        "1",
-    ),
-]
 
-
-def _base_minus_source(logp: xr.DataArray) -> xr.DataArray:
-    complete(logp, pair=None, candidate=CONDITIONS)
-    return logp.sel(candidate="base", drop=True) - logp.sel(candidate="source", drop=True)
+# Each measure's variables: its mean, its interval's lower end and its upper end.
+EFFECT = ("effect_mean", "effect_low", "effect_high")
+SHARE = ("share_recovered", "share_recovered_low", "share_recovered_high")
+ACCURACY = ("interchange_accuracy", "interchange_accuracy_low", "interchange_accuracy_high")
 
 
 def margin(baseline_logp: xr.DataArray) -> xr.DataArray:
-    odds = _base_minus_source(complete(baseline_logp, condition=CONDITIONS))
-    return labelled(odds * xr.DataArray([1, -1], {"condition": CONDITIONS}), MARGIN, "nats")
+    """Each unpatched prompt's log odds of its own answer, against the other prompt's."""
+    complete(baseline_logp, condition=CONDITIONS)
+    complete(baseline_logp, pair=None, candidate=CONDITIONS)
+    odds_of_base = baseline_logp.sel(candidate="base", drop=True) - baseline_logp.sel(candidate="source", drop=True)
+    return labelled(odds_of_base * xr.DataArray([1, -1], {"condition": CONDITIONS}), MARGIN, "nats")
 
 
-def gate(development: xr.Dataset) -> xr.Dataset:
-    """Whether enough prompts prefer their own answer, in each construction. Ties fail."""
-    margins = margin(development["baseline_logp"])
-    strata = pd.unique(development["construction"].values).tolist()
-    member = xr.DataArray(strata, {"stratum": strata}) == development["construction"].reset_coords(drop=True)
-    correct = ((margins > 0).sum("condition") * member).sum("pair")
-    prompts = 2 * member.sum("pair")
-    needed = prompts.copy(data=[required(count, development.attrs["gate_fraction"]) for count in prompts.values])
-    return xr.Dataset(
-        {
-            "prompts": labelled(prompts, "development prompts of the construction"),
-            "prompts_correct": labelled(correct, "prompts that prefer their own answer"),
-            "prompts_required": labelled(needed, "prompts that the construction needs"),
-            "stratum_passed": labelled(correct >= needed, "the construction has enough prompts right"),
-            "passed": labelled((correct >= needed).all("stratum"), "every construction passed"),
-            "margin": margins,
-        }
-    )
-
-
-def from_scores(patching: xr.Dataset) -> xr.Dataset:
-    """`margin` and `log_odds`."""
+def from_scores(patching: xr.Dataset, outcome: Outcome) -> xr.Dataset:
+    """`margin`, and the outcome's variable with each patch's effect, from `baseline_logp` and `patched_logp`."""
     margins = margin(patching["baseline_logp"])
-    odds = _base_minus_source(complete(patching["patched_logp"], direction=DIRECTIONS, kind=KINDS))
-    of_donor = odds * xr.DataArray([-1, 1], {"direction": DIRECTIONS})
-    change = (of_donor + recipient(margins, DIRECTIONS)).transpose(..., "pair", "direction", "kind")
-    return xr.Dataset({"margin": margins, "log_odds": labelled(change, LOG_ODDS, "nats")})
+    patched_logp = complete(patching["patched_logp"], direction=DIRECTIONS, kind=KINDS)
+    complete(patched_logp, pair=None, candidate=CONDITIONS)
+    patched = _value(outcome, {name: patched_logp.sel(direction=name, drop=True) for name in DIRECTIONS})
+    unpatched = _unpatched_value(outcome, patching["baseline_logp"])
+    change = (patched - unpatched).transpose(..., "pair", "direction", "kind")
+    return xr.Dataset({"margin": margins, outcome.name: labelled(change, outcome.long_name, outcome.units)})
+
+
+def _value(outcome: Outcome, logp_by_direction: dict[str, xr.DataArray]) -> xr.DataArray:
+    """The outcome's value along `direction`, from each direction's log probabilities along `candidate`."""
+    values = []
+    for direction, (donor, recipient) in ROLES.items():
+        logp = logp_by_direction[direction]
+        by_answer = {name: logp.sel(candidate=name, drop=True) for name in logp["candidate"].values}
+        values.append(outcome.value(by_answer, donor, recipient))
+    stacked = np.stack([value.values for value in values])
+    coords = {"direction": DIRECTIONS, **values[0].coords}
+    return xr.DataArray(stacked, coords, ["direction", *values[0].dims])
+
+
+def _unpatched_value(outcome: Outcome, baseline_logp: xr.DataArray, of_donor: bool = False) -> xr.DataArray:
+    """The outcome's value in each direction, on the recipient's unpatched prompt, or else on the donor's."""
+    logp_by_direction = {}
+    for direction, (donor, recipient) in ROLES.items():
+        logp_by_direction[direction] = baseline_logp.sel(condition=donor if of_donor else recipient, drop=True)
+    return _value(outcome, logp_by_direction)
 
 
 def contrasts(dataset: xr.Dataset) -> xr.Dataset:
@@ -84,80 +75,102 @@ def contrasts(dataset: xr.Dataset) -> xr.Dataset:
     A family's value is the mean over its pairs and directions. A family that lacks one of a contrast's constructions
     has none, and `families` counts those that have. Only a result at frozen sites keeps them, as `family_effect`.
     """
-    if not {"log_odds", "margin", "contrast_weight"} <= set(dataset):
-        raise ResultError("This Dataset lacks log_odds, margin or contrast_weight: pass a result with all three.")
-    if "region" not in dataset.dims:
-        found = _contrasts(dataset, keep_families="layer" not in dataset.dims)
-        return found.assign(_transfer(dataset)) if "transfer_log_odds" in dataset else found
-    regions = [dataset.sel(region=name, drop=True) for name in dataset["region"].values]
-    marked = [own.isel(pair=(own["site_position"] >= 0).all("condition").values) for own in regions]
-    found = xr.concat([_contrasts(own, keep_families=False) for own in marked], dataset["region"], data_vars="all")
+    outcome = outcomes.of(dataset)
+    if not {outcome.name, "margin", "contrast_weight"} <= set(dataset):
+        raise ResultError(
+            f"This Dataset lacks {outcome.name}, margin or contrast_weight: pass a result with all three."
+        )
+    if "region" in dataset.dims:
+        return _contrasts_by_region(dataset, outcome)
+    found = _contrasts(dataset, outcome, keep_families="layer" not in dataset.dims)
+    if outcome.variable("transfer") in dataset:
+        found = found.assign(_transfer(dataset, outcome))
+    return found
+
+
+def _contrasts_by_region(patch_map: xr.Dataset, outcome: Outcome) -> xr.Dataset:
+    """A map's contrasts. Each region's are over the pairs that mark it."""
+    parts = []
+    for name in patch_map["region"].values:
+        region = patch_map.sel(region=name, drop=True)
+        is_marked = (region["site_position"] >= 0).all("condition").values
+        parts.append(_contrasts(region.isel(pair=is_marked), outcome, keep_families=False))
+    found = xr.concat(parts, patch_map["region"], data_vars="all")
     return found.transpose("region", ..., "estimate", "contrast")
 
 
-def units_of(dataset: xr.Dataset) -> np.ndarray:
-    """Each pair's unit of the intervals: its family or, where families share a pair, the first of those."""
-    return dataset["family_unit" if "family_unit" in dataset.coords else "family"].values
+def _contrasts(dataset: xr.Dataset, outcome: Outcome, keep_families: bool) -> xr.Dataset:
+    """Every contrast's measures, over all the pairs of `dataset`. `keep_families` adds `family_effect`."""
+    by_pair = _pair_values(dataset, outcome)
+    cells = by_pair["effect"].isel(pair=0, drop=True)
+    index = families.pair_index(dataset)
+    tables = {name: pd.DataFrame(values.values.reshape(len(index), -1), index) for name, values in by_pair.items()}
+    family_names = np.unique(families.units_of(dataset)).tolist()
+    rule = Rule.of(dataset.attrs)
 
-
-def _contrasts(dataset: xr.Dataset, keep_families: bool) -> xr.Dataset:
-    change = dataset["log_odds"].reset_coords(drop=True)
-    if "kind" not in change.dims:
-        controls = [dataset["control_log_odds"].reset_coords(drop=True)] if "control_log_odds" in dataset else []
-        change = xr.concat([change.expand_dims(kind=["cross"]), *controls], "kind")
-    for name in (name for name in CONTROLS if f"{name}_log_odds" in dataset):
-        change = xr.concat(
-            [change, dataset[f"{name}_log_odds"].reset_coords(drop=True).expand_dims(kind=[name])], "kind"
-        )
-    complete(change, direction=DIRECTIONS)
-    margins = complete(dataset["margin"].reset_coords(drop=True), condition=CONDITIONS)
-    effect, hits = _estimates(change), _estimates((change > recipient(margins, DIRECTIONS)).astype(float))
-    columns = [each.values.reshape(dataset.sizes["pair"], -1) for each in (effect, hits, margins.sum("condition"))]
-    by_pair = pd.DataFrame(np.hstack(columns), [units_of(dataset), dataset["construction"].values])
-    template, names, parts = effect.isel(pair=0, drop=True), np.unique(units_of(dataset)).tolist(), []
-    is_share = template["estimate"].isin([*KINDS, *CONTROLS]).broadcast_like(template).values.ravel()
-    for weights in dataset["contrast_weight"].transpose("contrast", "stratum"):
-        values = _by_family(by_pair, weights.to_series())
-        found = _intervals(values.to_numpy().T, weights.values, is_share, Rule.of(dataset.attrs))
-        part = xr.Dataset({"families": labelled(xr.DataArray(len(values)), "families that have the contrast")})
-        for (variables, long_name, units), ends in zip(_MEASURES, found, strict=True):
-            for variable, end, prefix in zip(
-                variables, ends, ("", "lower 95% bound: ", "upper 95% bound: "), strict=True
-            ):
-                part[variable] = labelled(template.copy(data=end.reshape(template.shape)), prefix + long_name, units)
+    parts = []
+    for weights in dataset["contrast_weight"].transpose("contrast", "stratum").to_pandas().values:
+        by_construction = pd.Series(weights, dataset["stratum"].values)
+        by_family = {name: families.by_family(table, by_construction) for name, table in tables.items()}
+        variables = _measures(by_family, weights, cells, outcome, rule)
         if keep_families:
-            own = values.reindex(names).to_numpy().T[: template.size].reshape(*template.shape, -1)
-            coords = {**template.coords, "family_name": names}
-            own = xr.DataArray(own, coords, [*template.dims, "family_name"])
-            part["family_effect"] = labelled(own, "contrast within one family", "nats")
-        parts.append(part)
-    combined = xr.concat(parts, dataset["contrast"].reset_coords(drop=True), data_vars="all")
-    for variables, _, _ in _MEASURES[1:]:  # arbitrary answers have no whole prompt's effect, and no right one
-        for name in variables:
-            combined[name] = combined[name].where(~combined["estimate"].isin(["arbitrary", "selectivity"]))
-    return combined.transpose(..., "estimate", "contrast", "family_name", missing_dims="ignore")
+            variables["family_effect"] = _family_effect(by_family["effect"].reindex(family_names), cells, outcome)
+        parts.append(xr.Dataset(variables, cells.coords))
+    found = xr.concat(parts, dataset["contrast"].reset_coords(drop=True), data_vars="all")
+
+    # Arbitrary answers have no right one, and the donor's whole prompt does not favour either.
+    has_real_answers = ~found["estimate"].isin(["arbitrary", "selectivity"])
+    for name in (*SHARE, *ACCURACY):
+        found[name] = found[name].where(has_real_answers)
+    return found.transpose(..., "estimate", "contrast", "family_name", missing_dims="ignore")
 
 
-def _transfer(dataset: xr.Dataset) -> xr.Dataset:
-    change = complete(dataset["transfer_log_odds"], direction=DIRECTIONS).mean("direction").transpose("pair", ...)
-    by_pair = pd.DataFrame(change.values, [units_of(dataset), dataset["construction"].values])
-    coords: dict[str, Any] = {
-        "end": ["mean", "low", "high"],
-        **{dim: dataset[dim].values for dim in ("fitted_on", "stratum")},
-    }
-    found = xr.DataArray(np.nan, coords, [*coords])
-    for name in coords["stratum"]:
-        values = _by_family(by_pair, pd.Series({name: 1.0})).to_numpy().T
-        if values.shape[1]:
-            found.loc["mean", :, name] = values.mean(axis=1)
-        if values.shape[1] > 1:
-            found.loc["low":, :, name] = np.array(Rule.of(dataset.attrs).of_mean(values))
-    long_name = "of the effect in a construction, by what the subspace was fitted on"
-    ends = found.to_dataset("end").items()
-    return xr.Dataset({f"transfer_{end}": labelled(own, f"{end} {long_name}", "nats") for end, own in ends})
+def _pair_values(dataset: xr.Dataset, outcome: Outcome) -> dict[str, xr.DataArray]:
+    """What the measures are made of, for each pair, as a mean over its two directions.
+
+    `effect` is each estimate's effect, and `whole` is the effect of the donor's whole prompt. `accuracy` is how often
+    the patched model prefers the donor's answer, if the outcome can tell.
+    """
+    change = _changes_by_kind(dataset, outcome)
+    baseline_logp = _baseline_logp(dataset, outcome)
+    unpatched = _unpatched_value(outcome, baseline_logp)
+    whole = _unpatched_value(outcome, baseline_logp, of_donor=True) - unpatched
+    values = {"effect": _estimates(change), "whole": whole.mean("direction")}
+    if outcome.tipping_point is not None:
+        prefers_donor = change > outcome.tipping_point - unpatched
+        values["accuracy"] = _estimates(prefers_donor.astype(float))
+    return values
+
+
+def _changes_by_kind(dataset: xr.Dataset, outcome: Outcome) -> xr.DataArray:
+    """The effects of the cross patch and of all its controls, gathered from their variables along `kind`."""
+    change = dataset[outcome.name].reset_coords(drop=True)
+    if "kind" not in change.dims:  # a map keeps its other kinds in a variable of their own
+        change = change.expand_dims(kind=["cross"])
+        if outcome.variable("control") in dataset:
+            change = xr.concat([change, dataset[outcome.variable("control")].reset_coords(drop=True)], "kind")
+    for name in CONTROLS:
+        if outcome.variable(name) in dataset:
+            control = dataset[outcome.variable(name)].reset_coords(drop=True)
+            change = xr.concat([change, control.expand_dims(kind=[name])], "kind")
+    return complete(change, direction=DIRECTIONS)
+
+
+def _baseline_logp(dataset: xr.Dataset, outcome: Outcome) -> xr.DataArray:
+    """The unpatched log probabilities, as far as the outcome needs them.
+
+    For an outcome that needs only odds, a map keeps only `margin`. That then stands for a prompt's own answer, and 0
+    for the other.
+    """
+    if not outcome.needs_only_odds:
+        return complete(dataset["baseline_logp"].reset_coords(drop=True), condition=CONDITIONS)
+    margins = complete(dataset["margin"].reset_coords(drop=True), condition=CONDITIONS)
+    is_its_answer = xr.DataArray(np.eye(2), {"condition": CONDITIONS, "candidate": CONDITIONS})
+    return margins * is_its_answer
 
 
 def _estimates(by_kind: xr.DataArray) -> xr.DataArray:
+    """Average over directions, and give each kind of patch, then each difference between two, along `estimate`."""
     estimates = by_kind.mean("direction").to_dataset("kind")
     if "cross" in estimates and "random" in estimates:
         estimates["cross_minus_random"] = estimates["cross"] - estimates["random"]
@@ -166,34 +179,67 @@ def _estimates(by_kind: xr.DataArray) -> xr.DataArray:
     return estimates.to_dataarray("estimate").transpose("pair", ..., "estimate")
 
 
-def _by_family(by_pair: pd.DataFrame, weights: pd.Series) -> pd.DataFrame:
-    """A row for each family that has the contrast, in alphabetical order."""
-    if weights.isna().all():
-        return by_pair.groupby(level=0).mean()
-    construction = by_pair.index.get_level_values(1)
-    terms = [by_pair[construction == name].groupby(level=0).mean() * own for name, own in weights.items() if own]
-    return sum(terms[1:], terms[0]).dropna().sort_index()
+def _measures(
+    by_family: dict[str, pd.DataFrame], weights: np.ndarray, cells: xr.DataArray, outcome: Outcome, rule: Rule
+) -> dict[str, Any]:
+    """One contrast's variables: its number of families, and each measure's mean and interval.
 
-
-def _intervals(values: np.ndarray, weights: np.ndarray, is_share: np.ndarray, rule: Rule) -> np.ndarray:
-    """(measure, end, cell), from rows of effects, as many of accuracies, and one of what the whole prompts give.
-
-    `is_share` tells the cells of one kind of patch from those that are a difference between two.
+    `by_family` has a table for each of `_pair_values`, with a row for each family and a column for each of `cells`.
     """
-    cells, families = len(values) // 2, values.shape[1]
-    effects, hits, wholes = values[:cells], values[cells:-1], values[-1]
-    found = np.full((len(_MEASURES), 3, cells), np.nan)
-    if families:
-        found[0, 0] = effects.mean(axis=1)
-    if families > 1:
-        found[0, 1:] = rule.of_mean(effects)
-    if not families or (weights < 0).any():  # a difference is no share of anything
-        return found
-    hits = hits / (np.nansum(weights) or 1)  # a share is a mean, whatever the weights sum to
-    found[1, 0], found[2, 0] = found[0, 0] / (wholes.mean() if wholes.mean() > 0 else np.nan), hits.mean(axis=1)
-    if families > 1:
-        found[1, 1:] = rule.of_ratio(effects, wholes)
-        for chosen, interval in ((is_share, rule.of_share), (~is_share, rule.of_mean)):
-            if chosen.any():
-                found[2, 1:][:, chosen] = interval(hits[chosen])
-    return found
+    effects = by_family["effect"].to_numpy().T
+    share = accuracy = families.no_summary(cells.size)
+    if not (weights < 0).any():  # a difference between constructions is no share of anything
+        share = families.share_recovered(effects, by_family["whole"][0].to_numpy(), rule)
+        if "accuracy" in by_family:
+            total_weight = np.nansum(weights) or 1  # an accuracy is a mean, whatever the weights sum to
+            accuracies = by_family["accuracy"].to_numpy().T / total_weight
+            is_difference = ~np.isin(cells["estimate"].values, [*KINDS, *CONTROLS])
+            accuracy = families.interchange_accuracy(
+                accuracies, np.broadcast_to(is_difference, cells.shape).ravel(), rule
+            )
+    effect = families.mean_effect(effects, rule)
+    return {
+        "families": labelled(xr.DataArray(len(by_family["effect"])), "families that have the contrast"),
+        **_variables(EFFECT, effect, cells, f"{outcome.name}, mean over families", outcome.units),
+        **_variables(SHARE, share, cells, f"mean {outcome.name} over what the donor's whole prompt gives", "1"),
+        **_variables(ACCURACY, accuracy, cells, "how often the patched model prefers the donor's answer", "1"),
+    }
+
+
+def _variables(
+    names: tuple[str, str, str], summary: np.ndarray, cells: xr.DataArray, long_name: str, units: str
+) -> dict[str, xr.Variable]:
+    """A summary's mean, lower end and upper end, as three labelled variables in the shape of `cells`."""
+    long_names = long_name, f"lower 95% bound: {long_name}", f"upper 95% bound: {long_name}"
+    return {
+        name: xr.Variable(cells.dims, row.reshape(cells.shape), {"long_name": described, "units": units})
+        for name, row, described in zip(names, summary, long_names, strict=True)
+    }
+
+
+def _family_effect(by_family: pd.DataFrame, cells: xr.DataArray, outcome: Outcome) -> xr.DataArray:
+    """A table with a row for each family and a column for each of `cells`, as a labelled array."""
+    values = by_family.to_numpy().T.reshape(*cells.shape, -1)
+    coords = {**cells.coords, "family_name": by_family.index.tolist()}
+    array = xr.DataArray(values, coords, [*cells.dims, "family_name"])
+    return labelled(array, "contrast within one family", outcome.units)
+
+
+def _transfer(dataset: xr.Dataset, outcome: Outcome) -> xr.Dataset:
+    """The mean effect in each construction, with its interval, by what the subspace was fitted on."""
+    change = complete(dataset[outcome.variable("transfer")], direction=DIRECTIONS).mean("direction")
+    by_pair = pd.DataFrame(change.transpose("pair", ...).values, families.pair_index(dataset))
+    coords: dict[str, Any] = {
+        "end": ["mean", "low", "high"],
+        "fitted_on": dataset["fitted_on"].values,
+        "stratum": dataset["stratum"].values,
+    }
+    found = xr.DataArray(np.nan, coords, list(coords))
+    for construction in coords["stratum"]:
+        effects = families.by_family(by_pair, pd.Series({construction: 1.0})).to_numpy().T
+        found.loc[:, :, construction] = families.mean_effect(effects, Rule.of(dataset.attrs))
+    long_name = "of the effect in a construction, by what the subspace was fitted on"
+    ends = found.to_dataset("end").items()
+    return xr.Dataset(
+        {f"transfer_{end}": labelled(values, f"{end} {long_name}", outcome.units) for end, values in ends}
+    )

@@ -23,7 +23,8 @@ from ..wording.parts import (
     what_is_patched,
 )
 from ..wording.phrases import PEAK, SPACES, site_name, weights_in_words, with_spaces_shown
-from .effects import CONDITIONS, OVERALL, units_of
+from .effects import CONDITIONS, OVERALL
+from .families import units_of
 from .intervals import Rule
 
 _MOST_ROWS, _MOST_FOR_SUPPLEMENT = 2_000, 200  # in a folded table; families

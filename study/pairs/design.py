@@ -13,7 +13,9 @@ import xarray as xr
 from pydantic import Field
 
 from patchstudy.analysis.cells import labelled
-from patchstudy.analysis.pairs.effects import GATE_FRACTION, OVERALL
+from patchstudy.analysis.pairs import outcomes
+from patchstudy.analysis.pairs.effects import OVERALL
+from patchstudy.analysis.pairs.gate import GATE_FRACTION
 from patchstudy.analysis.stats.intervals import STUDENTISED
 
 from ..errors import Refusal, refuse_any
@@ -23,7 +25,7 @@ from ..inputs.subspace import Flags, Subspace, overridden
 from ..inputs.text import Rule
 from ..measure.sites import NamedSite, in_order
 from .table.marks import END
-from .table.rows import MAX_CONSTRUCTIONS, Pair, read_pairs
+from .table.rows import COLUMNS, MAX_CONSTRUCTIONS, Pair, read_pairs
 from .table.units import contrast_key, prompts_key, sides_of, units_of
 
 SHIPPED = Path(__file__).parent
@@ -122,6 +124,14 @@ class Design:
             return alone
         training = {pair.family for pair in self.table if pair.split == "train"}
         return alone | units_of([pair for pair in self.table if pair.family not in training])
+
+    @cached_property
+    def outcome(self) -> outcomes.Outcome:
+        """What a patch's effect is measured in. The table's columns say which."""
+        columns = set(COLUMNS)
+        for pair in self.table:
+            columns.update(pair.others)
+        return outcomes.for_table(columns)
 
     def count(self, pairs: Sequence[Pair]) -> int:
         """How many units these pairs are in."""

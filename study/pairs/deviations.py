@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from patchstudy.analysis.deviations import Deviation, note, other_study, warning
-from patchstudy.analysis.pairs.effects import GATE_FRACTION
+from patchstudy.analysis.pairs.gate import GATE_FRACTION
 from patchstudy.analysis.stamps import subspace_in_words
 from patchstudy.analysis.wording.phrases import listed
 

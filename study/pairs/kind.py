@@ -14,7 +14,8 @@ import xarray as xr
 from patchstudy.analysis import stamps
 from patchstudy.analysis.cells import disagreements
 from patchstudy.analysis.deviations import Deviation
-from patchstudy.analysis.pairs.effects import KINDS, units_of
+from patchstudy.analysis.pairs.effects import KINDS
+from patchstudy.analysis.pairs.families import units_of
 from patchstudy.analysis.wording.parts import Heading, Notice, Part
 from patchstudy.analysis.wording.phrases import SPACES, listed, with_spaces_shown
 

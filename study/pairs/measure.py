@@ -11,6 +11,7 @@ from patchstudy.analysis import deviations
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.pairs import effects
 from patchstudy.analysis.pairs.effects import CONDITIONS, CONTROLS, DIRECTIONS, KINDS
+from patchstudy.analysis.pairs.gate import gate as apply_gate
 from patchstudy.analysis.subspaces import FOLD, PROJECTION
 from patchstudy.traces.job.scores import Score
 from patchstudy.traces.job.sites import Site
@@ -26,17 +27,21 @@ from .prompts import Item
 from .queries import PATCHED_TOKENS, Patches, in_jobs, reach_of, stem_of
 from .table.marks import END
 
+_BASELINE = "baseline log probability of the answer"
+
 
 def development(design: Design, scorer: Scorer) -> xr.Dataset:
+    """Score the development pairs unpatched, and apply the gate."""
     items = prompts.build(design, design.side("development"), scorer.checkpoint)
     groups = [Cells.join(map(queries.baselines, job)) for job in in_jobs(items, [END])]
     scores, rescored = gate.baselines(groups, scorer, stem_of(items, [END]))
-    logp, ties = grid(items, condition=CONDITIONS, candidate=CONDITIONS), grid(items, condition=CONDITIONS)
-    logp.fill(scores.spread("candidate", lambda score: score.totals))
+    logp = grid(items, condition=CONDITIONS, candidate=CONDITIONS)
+    logp.fill(_by_answer(scores))
+    ties = grid(items, condition=CONDITIONS)
     ties.fill(rescored)
     dataset = xr.Dataset(
         {
-            "baseline_logp": logp.array("baseline log probability of the answer", "nats"),
+            "baseline_logp": logp.array(_BASELINE, "nats"),
             "rescored": ties.array("a near tie, re-scored literally").astype(bool),
             "revision": labelled(
                 xr.DataArray(scorer.model.source.revision), "hub commit, or hash of the model's folder"
@@ -45,28 +50,38 @@ def development(design: Design, scorer: Scorer) -> xr.Dataset:
     )
     dataset = framed(design, items, dataset.expand_dims(model=[scorer.model.name]), scorer.model.name)
     dataset.attrs |= {"result": "pair_development", "title": "Development gate"}
-    return dataset.assign(effects.gate(dataset))
+    return dataset.assign(apply_gate(dataset))
 
 
 def at_sites(design: Design, scorer: Scorer, title: str, split: str, fitted: xr.Dataset | None = None) -> xr.Dataset:
-    names, regions = [*map(str, design.sites)], [site.region for site in design.sites]
+    """Patch the design's sites together in each pair of `split`, and give the scores. `analysed` adds the effects.
+
+    With `fitted`, which is the result of fitting subspaces, the patches stay within those.
+    """
+    outcome = design.outcome
+    names = [str(site) for site in design.sites]
+    regions = [site.region for site in design.sites]
     items = prompts.build(design, subspace.scored(design, split), scorer.checkpoint, design.sites)
-    patches, jobs = _patches(design, KINDS, fitted), in_jobs(items, regions)
+    patches = _patches(design, KINDS, fitted)
+    jobs = in_jobs(items, regions)
     groups = (Cells.join(map(patches.together, job)) for job in jobs)
+
     baseline = grid(items, condition=CONDITIONS, candidate=CONDITIONS)
     patched = grid(items, direction=DIRECTIONS, kind=KINDS, candidate=CONDITIONS)
     norm = grid(items, direction=DIRECTIONS, kind=KINDS, site=names)
     controls = grid(items, direction=DIRECTIONS, control=CONTROLS)
     transfers = grid(items, direction=DIRECTIONS, fitted_on=patches.fitted.fitted_on if patches.fitted else [])
     for scores in scorer.stream(groups, len(jobs), "Pairs, in groups", stem_of(items, regions)):
-        baseline.fill(scores.having("condition").spread("candidate", lambda score: score.totals))
-        patched.fill(scores.having("kind").spread("candidate", lambda score: score.totals))
+        baseline.fill(_by_answer(scores.having("condition")))
+        patched.fill(_by_answer(scores.having("kind")))
         norm.fill(scores.having("kind").spread("site", lambda score: dict(zip(names, score.norms, strict=True))))
-        controls.fill((changes := queries.log_odds(scores)).having("control"))
+        changes = queries.changes(scores, outcome)
+        controls.fill(changes.having("control"))
         transfers.fill(changes.having("fitted_on"))
+
     dataset = xr.Dataset(
         {
-            "baseline_logp": baseline.array("baseline log probability of the answer", "nats"),
+            "baseline_logp": baseline.array(_BASELINE, "nats"),
             "patched_logp": patched.array("patched log probability of the answer", "nats"),
             "patch_norm": norm.array("L2 norm of the state's change"),
             **site_tokens(items, "site", dict(zip(names, regions, strict=True)), scorer),
@@ -77,16 +92,16 @@ def at_sites(design: Design, scorer: Scorer, title: str, split: str, fitted: xr.
     if patches.fitted:
         projection = grid(items, condition=CONDITIONS, site=names)
         projection.fill(patches.fitted.projections(scorer, subspace.oriented(items, patches.turned), design.sites))
-        dataset = _with_subspace(dataset, items, patches, controls).assign(
-            transfer_log_odds=transfers.array("log_odds, with the subspace fitted on one construction or all", "nats"),
-            projection=projection.array(PROJECTION),
-        )
+        dataset = _with_subspace(dataset, items, patches, controls)
+        long_name = f"{outcome.name}, with the subspace fitted on one construction or all"
+        dataset[outcome.variable("transfer")] = transfers.array(long_name, outcome.units)
+        dataset["projection"] = projection.array(PROJECTION)
     return framed(design, items, dataset, scorer.model.name)
 
 
 def analysed(design: Design, scores: xr.Dataset) -> xr.Dataset:
     """What `at_sites` gave, with its effects and their intervals."""
-    return with_effects(design, scores.assign(effects.from_scores(scores)))
+    return with_effects(design, scores.assign(effects.from_scores(scores, design.outcome)))
 
 
 def patch_map(
@@ -97,63 +112,103 @@ def patch_map(
     component: str,
     fitted: xr.Dataset | None = None,
 ) -> xr.Dataset:
+    """Patch one component of each block in turn, at each region of the development pairs, and give the effects.
+
+    The patched scores are too many to keep. With `fitted`, the patches stay within its subspaces.
+    """
+    outcome = design.outcome
     items = prompts.build(design, design.side("development"), scorer.checkpoint)
-    items = [item for item in items if any(region in item.tokens["base"].sites for region in regions)]
-    places, patches = sites.sweep(component, scorer.checkpoint), _patches(design, kinds, fitted, transfers=False)
-    axes: dict[str, Any] = {dim: [*dict.fromkeys(own[dim] for own, _ in places)] for dim in next(iter(places))[0]}
+    items = [item for item in items if any(item.has_region(region) for region in regions)]
+    places = sites.sweep(component, scorer.checkpoint)
+    patches = _patches(design, kinds, fitted, transfers=False)
+
+    axes = _axes_of(places)
     change = grid(items, direction=DIRECTIONS, kind=kinds, region=regions, **axes)
     controls = grid(items, direction=DIRECTIONS, control=CONTROLS if patches.fitted else [], region=regions, **axes)
     margin = grid(items, condition=CONDITIONS)
+    baseline = grid(items, condition=CONDITIONS, candidate=CONDITIONS)
     for region in regions:
         for scores in _sweep(patches, scorer, items, region, places):
-            unpatched = scores.having("condition")
-            margin.fill(Cells((own, queries.margin(score, own["condition"])) for own, score in unpatched))
-            change.fill((changes := queries.log_odds(scores)).having("kind"))
+            margin.fill(queries.margins(scores))
+            if not outcome.needs_only_odds:
+                baseline.fill(_by_answer(scores.having("condition")))
+            changes = queries.changes(scores, outcome)
+            change.fill(changes.having("kind"))
             controls.fill(changes.having("control"))
-    every = change.array(effects.LOG_ODDS, "nats")
+
+    by_kind = change.array(outcome.long_name, outcome.units)
+    variables = {outcome.name: by_kind.sel(kind="cross", drop=True), "margin": margin.array(effects.MARGIN, "nats")}
+    if not outcome.needs_only_odds:  # the margins are then too little to give the share recovered
+        variables["baseline_logp"] = baseline.array(_BASELINE, "nats")
+    if len(kinds) > 1:
+        variables[outcome.variable("control")] = by_kind.drop_sel(kind="cross")
+    variables["foregone"] = foregone.in_a_map(items, regions, component, scorer.checkpoint.blocks, not patches.fitted)
+    variables |= site_tokens(items, "region", {region: region for region in regions}, scorer)
     dataset = xr.Dataset(
-        {
-            "log_odds": every.sel(kind="cross", drop=True),
-            "margin": margin.array(effects.MARGIN, "nats"),
-            **({"control_log_odds": every.drop_sel(kind="cross")} if len(kinds) > 1 else {}),
-            "foregone": foregone.in_a_map(items, regions, component, scorer.checkpoint.blocks, not patches.fitted),
-            **site_tokens(items, "region", {region: region for region in regions}, scorer),
-        },
-        attrs={"result": "pair_map", "title": "Map", "split": "development", "patched": component},
+        variables, attrs={"result": "pair_map", "title": "Map", "split": "development", "patched": component}
     )
     if patches.fitted:
         dataset = _with_subspace(dataset, items, patches, controls)
     return with_effects(design, framed(design, items, dataset, scorer.model.name))
 
 
+def _by_answer(scores: Cells[Score]) -> Cells[float]:
+    """Each score's log probability of each answer, along `candidate`."""
+    return scores.spread("candidate", lambda score: score.totals)
+
+
+def _axes_of(places: Cells[Site]) -> dict[str, list[Any]]:
+    """The labels along each dimension of these places: `layer`, and `head` if they are heads."""
+    axes: dict[str, list[Any]] = {}
+    for labels, _ in places:
+        for dim, label in labels.items():
+            if label not in axes.setdefault(dim, []):
+                axes[dim].append(label)
+    return axes
+
+
 def _sweep(
     patches: Patches, scorer: Scorer, items: list[Item], region: str, places: Cells[Site]
 ) -> Iterator[Cells[Score]]:
-    """A block's heads share a forward. Beside an identity patch they do not, so that it rounds as its baseline."""
-    items = [item for item in items if region in item.tokens["base"].sites]
-    shared = places.values[0].component == "head" and {"kind": "identity"} not in patches.variants
-    heads, room = scorer.checkpoint.heads if shared else 1, PATCHED_TOKENS // max(reach_of(i, [region]) for i in items)
-    abreast = max((count for count in range(1, min(heads, room) + 1) if heads % count == 0), default=1)
-    jobs = in_jobs(items, [region], abreast)
+    """Patch one region at each place, in the pairs that mark it, and give each job's scores as it ends."""
+    items = [item for item in items if item.has_region(region)]
+    patches_per_row = 1
+    # A block's heads can share a row of a forward. An identity patch must not, or it rounds unlike its baseline.
+    if places.values[0].component == "head" and {"kind": "identity"} not in patches.variants:
+        patches_per_row = _heads_per_row(items, region, scorer.checkpoint.heads)
+    jobs = in_jobs(items, [region], patches_per_row)
     groups = (Cells.join(patches.one_by_one(item, region, places) for item in job) for job in jobs)
-    return scorer.stream(groups, len(jobs), f"Pairs at {region}, in groups", stem_of(items, [region]), abreast)
+    return scorer.stream(groups, len(jobs), f"Pairs at {region}, in groups", stem_of(items, [region]), patches_per_row)
+
+
+def _heads_per_row(items: list[Item], region: str, heads: int) -> int:
+    """The largest divisor of `heads` at which every pair still fits in a job, or else 1."""
+    room = PATCHED_TOKENS // max(reach_of(item, [region]) for item in items)
+    divisors = [count for count in range(1, min(heads, room) + 1) if heads % count == 0]
+    return max(divisors, default=1)
 
 
 def _patches(design: Design, kinds: Sequence[str], fitted: xr.Dataset | None, transfers: bool = True) -> Patches:
+    """These kinds of patch. A subspace adds its controls and, with `transfers`, a cross patch for each of its fits."""
     variants = [{"kind": kind} for kind in kinds]
     if fitted is None:
         return Patches(design, variants)
     variants += [{"control": name} for name in CONTROLS]
-    variants += [{"fitted_on": name} for name in fitted["fitted_on"].values.tolist() if transfers]
+    if transfers:
+        variants += [{"fitted_on": name} for name in fitted["fitted_on"].values.tolist()]
     return Patches(design, variants, Fitted(fitted), subspace.turned(design))
 
 
 def _with_subspace(dataset: xr.Dataset, items: list[Item], patches: Patches, controls: Grid) -> xr.Dataset:
+    """Add what a result within a subspace has: its controls' effects, and each pair's fold and orientation."""
     assert patches.fitted
-    found, folds = controls.array("", "nats"), patches.fitted.folds
+    outcome = patches.design.outcome
+    by_control = controls.array("", outcome.units)
     for name, long_name in CONTROLS.items():
-        dataset[f"{name}_log_odds"] = labelled(found.sel(control=name, drop=True), long_name, "nats")
+        change = by_control.sel(control=name, drop=True)
+        dataset[outcome.variable(name)] = labelled(change, long_name.format(outcome=outcome.name), outcome.units)
+    folds = [patches.fitted.folds[item.pair.family] for item in items]
     return dataset.assign(
-        fold=labelled(xr.DataArray([folds[item.pair.family] for item in items], dims="pair"), FOLD),
+        fold=labelled(xr.DataArray(folds, dims="pair"), FOLD),
         turned=labelled(dataset["pair"].isin([*patches.turned]), "its source is like the other pairs' base"),
     ).assign_attrs(patches.fitted.attrs)

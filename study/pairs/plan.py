@@ -65,7 +65,7 @@ def plan(design: Design, _: Mapping[str, int]) -> Iterator[Part]:
     yield Heading("Analysis")
     weights = design.weights().to_dataset(name="contrast_weight")
     yield (
-        "The effect is the change in log p(donor's answer) − log p(recipient's answer), averaged over a family's pairs "
+        f"The effect is the change in {design.outcome.formula}, averaged over a family's pairs "
         "and both directions, so a positive one is toward the donor. It is reported for each kind of patch, and for "
         f"the cross patch less the random one. {Rule.of(design.interval_attrs).in_words()} The contrasts are "
         f"{'; '.join(with_weights(weights, name) for name in weights['contrast'].values)}."

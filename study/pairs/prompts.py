@@ -36,7 +36,16 @@ class Tokens:
     is_apart: bool  # a token would have spanned the join, so an answer was tokenized by itself
 
     def span(self, region: str) -> Span:
+        """The token of this prompt that a patch at the region reads or replaces."""
         return Span(self.prompt, (self.sites[region],))
+
+    def first_site(self, regions: Sequence[str]) -> int:
+        """The position of the earliest of these regions' sites."""
+        return min(self.sites[region] for region in regions)
+
+    def answer(self, condition: str) -> tuple[int, ...]:
+        """The base's or the source's answer, as tokens that follow this prompt."""
+        return next(candidate.tokens for candidate in self.candidates if candidate.name == condition)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +55,10 @@ class Item:
 
     @property
     def has_one_token_answers(self) -> bool:
-        return all(len(each.tokens) == 1 for own in self.tokens.values() for each in own.candidates)
+        return all(len(answer.tokens) == 1 for tokens in self.tokens.values() for answer in tokens.candidates)
+
+    def has_region(self, region: str) -> bool:
+        return region in self.tokens["base"].sites
 
 
 def build(design: Design, pairs: Sequence[Pair], checkpoint: Checkpoint, sites: Sequence[NamedSite] = ()) -> list[Item]:

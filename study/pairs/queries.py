@@ -1,4 +1,8 @@
-"""Pairs as labelled queries, in jobs. A patch's labels say what it is: a `kind`, a `control`, or a `fitted_on`."""
+"""What to ask the model about each pair, how to group that into jobs, and how to read the scores that come back.
+
+Every query is labelled with its pair. An unpatched one also has its `condition`. A patched one has its `direction`,
+and one label that says which patch it is: a `kind`, a subspace's `control`, or what a subspace was `fitted_on`.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +10,11 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from patchstudy.analysis.pairs.effects import CONDITIONS, DIRECTIONS
+from patchstudy.analysis.pairs.effects import CONDITIONS, ROLES
+from patchstudy.analysis.pairs.outcomes import Outcome
 from patchstudy.traces.job.edits import Edit
 from patchstudy.traces.job.queries import Query
-from patchstudy.traces.job.reads import Odds, Read
+from patchstudy.traces.job.reads import Odds, Probe, Read
 from patchstudy.traces.job.scores import Score
 from patchstudy.traces.job.sites import Site
 
@@ -18,124 +23,173 @@ from ..measure.cells import Cells, Labels
 from ..measure.fitted import Fitted
 from ..measure.sites import NamedSite
 from .design import Design
-from .prompts import Item, Tokens
+from .prompts import Item
 from .table.rows import Pair
 
-# In one job. More tokens make larger products, which are faster, but attention over the trunk grows as their square.
-PROMPT_TOKENS, PATCHED_TOKENS = 256, 384
+# The most in one job. More tokens make larger products, which are faster, but attention grows as their square.
+PROMPT_TOKENS = 256
+PATCHED_TOKENS = 384
+
+# The names of the `Odds` reads: of the recipient's answer against the donor's, and of the two arbitrary answers.
+_ANSWER_ODDS = "own"
+_ARBITRARY_ODDS = "arbitrary"
+_OTHER = {"base": "source", "source": "base"}
 
 
 def labels_of(pair: Pair) -> Labels:
     return {"pair": pair.number, "family": pair.family}
 
 
-def _roles(direction: str) -> list[str]:
-    """The donor's condition, and the recipient's."""
-    return direction.split("_to_")
-
-
 def baselines(item: Item) -> Cells[Query]:
+    """Queries for both answers after each of the pair's prompts, unpatched."""
     return Cells(
-        (labels_of(item.pair) | {"condition": condition}, Query(own.prompt, own.candidates))
-        for condition, own in item.tokens.items()
+        (labels_of(item.pair) | {"condition": condition}, Query(tokens.prompt, tokens.candidates))
+        for condition, tokens in item.tokens.items()
     )
 
 
 @dataclass(frozen=True)
 class Patches:
+    """Makes a pair's queries: in each direction, the unpatched recipient and then each variant of the patch."""
+
     design: Design
-    variants: Sequence[Labels]  # the patches to make at each site, in each direction
-    fitted: Fitted | None = None
+    variants: Sequence[Labels]  # such as {"kind": "cross"} or {"control": "whole"}
+    fitted: Fitted | None = None  # the subspaces, if patches stay within them
     turned: set[int] = field(default_factory=set)  # the pairs whose source has the first arbitrary answer
 
     def together(self, item: Item) -> Cells[Query]:
-        """All the sites at once. After the first, a site's name joins its seed, so no two share a random direction."""
-        return Cells(self._cells(item, [({}, self.design.sites)], only_odds=False))
+        """Queries that patch all the design's sites at once."""
+        return Cells(self._queries(item, [({}, self.design.sites)], only_odds=False))
 
     def one_by_one(self, item: Item, region: str, places: Cells[Site]) -> Cells[Query]:
+        """Queries that patch this region at each of these places in the model, one place at a time."""
         groups = [({"region": region} | where, [NamedSite(region, place)]) for where, place in places]
-        return Cells(self._cells(item, groups, only_odds=item.has_one_token_answers))
+        only_odds = item.has_one_token_answers and self.design.outcome.needs_only_odds
+        return Cells(self._queries(item, groups, only_odds))
 
-    def _cells(
+    def _queries(
         self, item: Item, groups: Sequence[tuple[Labels, list[NamedSite]]], only_odds: bool
     ) -> Iterator[tuple[Labels, Query]]:
-        for direction in DIRECTIONS:
-            _, condition = _roles(direction)
-            prompt, reads = item.tokens[condition].prompt, self._reads(item, condition, only_odds)
-            yield labels_of(item.pair) | {"condition": condition}, Query(prompt, reads)
-            named = self.design.study.seeds.random, item.pair.family, direction
-            seeds = [controls.random_seed(*named), *(controls.random_seed(*named, site) for site in groups[0][1][1:])]
+        """The pair's labelled queries. Each of `groups` has its labels, and the sites that one query patches."""
+        _, first_sites = groups[0]
+        for direction, (_, recipient) in ROLES.items():
+            prompt = item.tokens[recipient].prompt
+            reads = self._answer_reads(item, recipient, only_odds) + self._arbitrary_reads(item, recipient)
+            yield labels_of(item.pair) | {"condition": recipient}, Query(prompt, reads)
+            seeds = self._seeds(item, direction, first_sites)
             for variant in self.variants:
                 patch = labels_of(item.pair) | {"direction": direction} | variant
                 for where, sites in groups:
                     edits = (self._edit(item, patch, site, seed) for site, seed in zip(sites, seeds, strict=True))
                     yield patch | where, Query(prompt, reads, tuple(edits))
 
+    def _seeds(self, item: Item, direction: str, sites: Sequence[NamedSite]) -> list[int]:
+        """A seed for each site's random control. After the first, the site's name joins it, so that no two match."""
+        parts = self.design.study.seeds.random, item.pair.family, direction
+        later = [controls.random_seed(*parts, site) for site in sites[1:]]
+        return [controls.random_seed(*parts), *later]
+
     def _edit(self, item: Item, patch: Labels, site: NamedSite, seed: int) -> Edit:
-        donor, own = (item.tokens[condition].span(site.region) for condition in _roles(patch["direction"]))
+        """The edit at one site that the labels `patch` describe."""
+        donor, recipient = ROLES[patch["direction"]]
+        in_donor = item.tokens[donor].span(site.region)
+        in_recipient = item.tokens[recipient].span(site.region)
         kind = patch.get("kind") or patch.get("control", "cross")
         if not self.fitted:
-            return controls.edit(kind, site.place, own, donor, seed)
-        return self.fitted.edit(kind, site, item.pair.family, own, donor, seed, fitted_on=patch.get("fitted_on", ""))
+            return controls.edit(kind, site.place, in_recipient, in_donor, seed)
+        fitted_on = patch.get("fitted_on", "")
+        return self.fitted.edit(kind, site, item.pair.family, in_recipient, in_donor, seed, fitted_on=fitted_on)
 
-    def _reads(self, item: Item, condition: str, only_odds: bool) -> tuple[Read, ...]:
-        candidates = item.tokens[condition].candidates
-        own, rival = sorted(candidates, key=lambda each: each.name != condition)
-        reads = (Odds("own", own.tokens[0], rival.tokens[0]),) if only_odds else candidates
+    def _answer_reads(self, item: Item, recipient: str, only_odds: bool) -> tuple[Read, ...]:
+        """Reads of both answers' log probabilities or, more cheaply, of their odds alone. See `_answer_logp`."""
+        tokens = item.tokens[recipient]
+        if not only_odds:
+            return tokens.candidates
+        return (Odds(_ANSWER_ODDS, tokens.answer(recipient)[0], tokens.answer(_OTHER[recipient])[0]),)
+
+    def _arbitrary_reads(self, item: Item, recipient: str) -> tuple[Read, ...]:
+        """Reads of a subspace's two arbitrary answers, if there is a subspace. See `_arbitrary_logp`."""
         if not self.fitted:
-            return reads
-        side = CONDITIONS.index(condition) ^ (item.pair.number in self.turned)
-        return (*reads, Odds("arbitrary", self.fitted.arbitrary[side], self.fitted.arbitrary[1 - side]))
+            return ()
+        conditions = CONDITIONS[::-1] if item.pair.number in self.turned else CONDITIONS
+        answers = dict(zip(conditions, self.fitted.arbitrary, strict=True))
+        if self.design.outcome.needs_only_odds:
+            return (Odds(_ARBITRARY_ODDS, answers[recipient], answers[_OTHER[recipient]]),)
+        last = item.tokens[recipient].prompt.last
+        return tuple(Probe(f"arbitrary {condition}", last, token) for condition, token in answers.items())
 
 
-def margin(score: Score, condition: str) -> float:
-    """The log odds of the prompt's own answer."""
-    if "own" in score.probes:
-        return score.probes["own"]
-    own, rival = sorted(CONDITIONS, key=lambda each: each != condition)
-    return score.totals[own] - score.totals[rival]
+def _answer_logp(score: Score, recipient: str) -> dict[str, float]:
+    """Each answer's log probability. If only their odds were read, both are off by one constant."""
+    if _ANSWER_ODDS in score.probes:
+        return {recipient: score.probes[_ANSWER_ODDS], _OTHER[recipient]: 0.0}
+    return score.totals
 
 
-def log_odds(scores: Cells[Score]) -> Cells[float]:
-    """What each patch adds to the log odds of the donor's answer."""
+def _arbitrary_logp(score: Score, recipient: str) -> dict[str, float]:
+    """As `_answer_logp`, for a subspace's two arbitrary answers."""
+    if _ARBITRARY_ODDS in score.probes:
+        return {recipient: score.probes[_ARBITRARY_ODDS], _OTHER[recipient]: 0.0}
+    return {condition: score.probes[f"arbitrary {condition}"] for condition in CONDITIONS}
+
+
+def margins(scores: Cells[Score]) -> Cells[float]:
+    """Each unpatched prompt's log odds of its own answer."""
+    found = []
+    for labels, score in scores.having("condition"):
+        condition = labels["condition"]
+        logp = _answer_logp(score, condition)
+        found.append((labels, logp[condition] - logp[_OTHER[condition]]))
+    return Cells(found)
+
+
+def changes(scores: Cells[Score], outcome: Outcome) -> Cells[float]:
+    """Each patch's effect: the outcome's value with the patch, less its value on the unpatched recipient."""
     unpatched = {(labels["pair"], labels["condition"]): score for labels, score in scores.having("condition")}
-
-    def change(labels: Labels, after: Score) -> float:
-        _, condition = _roles(labels["direction"])
-        before = unpatched[labels["pair"], condition]
-        if labels.get("control") == "arbitrary":
-            return before.probes["arbitrary"] - after.probes["arbitrary"]
-        return margin(before, condition) - margin(after, condition)
-
-    return Cells((labels, change(labels, score)) for labels, score in scores.having("direction"))
+    found = []
+    for labels, patched in scores.having("direction"):
+        donor, recipient = ROLES[labels["direction"]]
+        logp_of = _arbitrary_logp if labels.get("control") == "arbitrary" else _answer_logp
+        before = outcome.value(logp_of(unpatched[labels["pair"], recipient], recipient), donor, recipient)
+        after = outcome.value(logp_of(patched, recipient), donor, recipient)
+        found.append((labels, after - before))
+    return Cells(found)
 
 
 def reach_of(item: Item, regions: Sequence[str]) -> int:
-    """How many tokens of its two prompts, and of their answers, a patch can change."""
+    """How many tokens of a pair's two prompts, and of their answers, a patch at these regions can change."""
+    reach = 0
+    for tokens in item.tokens.values():
+        reach += len(tokens.prompt.tokens) - tokens.first_site(regions)
+        reach += sum(len(answer.tokens) - 1 for answer in tokens.candidates)  # an answer's last token is not fed in
+    return reach
 
-    def count(own: Tokens) -> int:
-        start = min(own.sites[region] for region in regions)
-        return len(own.prompt.tokens) - start + sum(len(each.tokens) - 1 for each in own.candidates)
 
-    return sum(map(count, item.tokens.values()))
+def in_jobs(items: list[Item], regions: Sequence[str], patches_per_row: int = 1) -> list[list[Item]]:
+    """Group similar pairs into jobs, each within `PROMPT_TOKENS` and `PATCHED_TOKENS` unless one pair exceeds them.
 
-
-def in_jobs(items: list[Item], regions: Sequence[str], abreast: int = 1) -> list[list[Item]]:
-    """Like with like, since a forward pads its rows to the longest, and needs the softmax if any row does."""
+    Pairs are sorted by whether their answers are single tokens and then by length, since a forward pads its rows to
+    the longest, and needs the softmax if any row does.
+    """
+    stem = stem_of(items, regions)
     jobs: list[list[Item]] = []
-    stem, prompt_tokens, patched_tokens = stem_of(items, regions), PROMPT_TOKENS, 0
+    prompt_tokens = patched_tokens = 0  # in the last job so far
     for item in sorted(items, key=lambda item: (item.has_one_token_answers, reach_of(item, regions))):
-        own = sum(len(each.prompt.tokens) - stem for each in item.tokens.values())
-        reach = reach_of(item, regions) * abreast
-        if prompt_tokens + own > PROMPT_TOKENS or patched_tokens + reach > PATCHED_TOKENS:
+        length = sum(len(tokens.prompt.tokens) - stem for tokens in item.tokens.values())
+        reach = reach_of(item, regions) * patches_per_row
+        if not jobs or prompt_tokens + length > PROMPT_TOKENS or patched_tokens + reach > PATCHED_TOKENS:
             jobs.append([])
             prompt_tokens = patched_tokens = 0
         jobs[-1].append(item)
-        prompt_tokens, patched_tokens = prompt_tokens + own, patched_tokens + reach
+        prompt_tokens += length
+        patched_tokens += reach
     return jobs
 
 
 def stem_of(items: list[Item], regions: Sequence[str]) -> int:
-    """The tokens that all prompts share before their sites."""
-    before = [own.prompt.tokens[: min(own.sites[r] for r in regions)] for item in items for own in item.tokens.values()]
-    return len(os.path.commonprefix(before))  # noqa: RUF071
+    """How many opening tokens all the prompts share, before their sites."""
+    openings = []
+    for item in items:
+        for tokens in item.tokens.values():
+            openings.append(tokens.prompt.tokens[: tokens.first_site(regions)])
+    return len(os.path.commonprefix(openings))  # noqa: RUF071
