@@ -109,7 +109,7 @@ def _contrasts(dataset: xr.Dataset, outcome: Outcome, keep_families: bool) -> xr
     rule = Rule.of(dataset.attrs)
 
     parts = []
-    for weights in dataset["contrast_weight"].transpose("contrast", "stratum").to_pandas().values:
+    for weights in dataset["contrast_weight"].transpose("contrast", "stratum").values:
         by_construction = pd.Series(weights, dataset["stratum"].values)
         by_family = {name: families.by_family(table, by_construction) for name, table in tables.items()}
         variables = _measures(by_family, weights, cells, outcome, rule)

@@ -9,17 +9,19 @@ from .. import foregone, stamps
 from ..stats import hypotheses
 from ..wording.parts import Finding, Plot, frame
 from ..wording.phrases import PEAK, amount, in_words, listed, numbers, peak, site_name, too_narrow
-from .effects import CONTROLS, OVERALL
+from . import outcomes
+from .effects import CONTROLS, EFFECT, OVERALL
 from .intervals import Rule
 
 _MOST_DRAWN = 6
 
 
 def development(dataset: xr.Dataset) -> Finding:
+    """Whether each model passed the gate, and where it fell short if not."""
     sentences = []
     for model in dataset["model"].values:
-        own = dataset[["prompts", "prompts_correct", "prompts_required", "stratum_passed"]].sel(model=model)
-        rows = frame(own, "stratum")
+        counts = dataset[["prompts", "prompts_correct", "prompts_required", "stratum_passed"]].sel(model=model)
+        rows = frame(counts, "stratum")
         right = f"{rows['prompts_correct'].sum()} of {rows['prompts'].sum()} prompts preferred their own answer"
         short = [
             f"“{row.stratum}” ({row.prompts_correct} of {row.prompts} prompts right; {row.prompts_required} needed)"
@@ -34,25 +36,30 @@ def development(dataset: xr.Dataset) -> Finding:
 
 
 def patching(dataset: xr.Dataset) -> Finding:
-    own, sites = dataset.sel(contrast=OVERALL), dataset["site"].values.tolist()
-    cross, families = own.sel(estimate="cross"), own["families"].item()
-    within = stamps.subspace(dataset.attrs)
+    """The overall effect of patching the sites, its controls, and any verdicts."""
+    overall = dataset.sel(contrast=OVERALL)
+    families = overall["families"].item()
+    patched = in_words(*dataset["site"].values.tolist())
+    estimates = ["cross", "random"]
+    caption = "The patch and its control, with 95% intervals. Small points are families."
+    if subspace := stamps.subspace(dataset.attrs):
+        patched = f"{subspace}, in {patched},"
+        estimates.extend(CONTROLS)
+        caption = "The patch and its controls, with 95% intervals. Small points are families."
     sentences = [
-        f"Patching {f'{within}, in ' * bool(within)}{in_words(*sites)}{',' * bool(within)} changed the log odds of the "
-        f"donor's answer by {amount(cross, first=True)}, over {families} families.",
-        _controls(own),
+        f"Patching {patched} changed the {outcomes.of(dataset).quantity} of the donor's answer by "
+        f"{amount(overall.sel(estimate='cross'), first=True)}, over {families} families.",
+        _controls(overall),
         *hypotheses.sentences(dataset),
     ]
     most = 1 if dataset.sizes["contrast"] == 2 else _MOST_DRAWN  # a lone construction repeats `overall`
-    shown = dataset.sel(
-        estimate=["cross", "random", *(CONTROLS if within else ())], contrast=hypotheses.drawn(dataset, most)
-    )
-    caption = f"The patch and its control{'s' * bool(within)}, with 95% intervals. Small points are families."
+    shown = dataset.sel(estimate=estimates, contrast=hypotheses.drawn(dataset, most))
     warnings = [*_too_narrow(dataset, families), *_past_the_whole(dataset)]
     return Finding(sentences, Plot("forest", caption + hypotheses.caption(dataset), shown), warnings)
 
 
 def _too_narrow(dataset: xr.Dataset, families: int) -> list[str]:
+    """A warning, if there are so few families that the intervals cover less often than they claim."""
     if not Rule.of(dataset.attrs).is_studentised:
         return too_narrow(families)
     warning = f"With {families} families, a 95% interval misses a skewed effect more often than one time in twenty."
@@ -60,6 +67,8 @@ def _too_narrow(dataset: xr.Dataset, families: int) -> list[str]:
 
 
 def _controls(cell: xr.Dataset) -> str:
+    """A sentence on the controls of one contrast at one site, with the share recovered if that is well defined."""
+
     def of(estimate: str) -> str:
         return amount(cell.sel(estimate=estimate))
 
@@ -68,19 +77,24 @@ def _controls(cell: xr.Dataset) -> str:
             f"The whole state gave {of('whole')}, and a random subspace of the same rank {of('random')}. "
             f"Selectivity over two arbitrary answers was {of('selectivity')}."
         )
-    control, cross = f"random patch of the same size gave {of('random')}.", cell.sel(estimate="cross")
+    control = f"random patch of the same size gave {of('random')}."
+    cross = cell.sel(estimate="cross")
     if cross["share_recovered"] >= 0 and np.isfinite(cross["share_recovered_low"]):
         return f"That is {cross['share_recovered'].item():.0%} of what the donor's whole prompt does, and a {control}"
     return f"A {control}"
 
 
 def _past_the_whole(site: xr.Dataset) -> list[str]:
-    """Judged in each construction, since the others can hide it."""
+    """A warning, if a subspace moves the answer more than the whole state does.
+
+    Each construction is judged too, since the others can hide it in the overall effect.
+    """
     if "whole" not in site["estimate"]:
         return []
     found = []
     for name in dict.fromkeys([OVERALL, *site["stratum"].values]):
-        cross, whole = (site.sel(contrast=name, estimate=estimate) for estimate in ("cross", "whole"))
+        cross = site.sel(contrast=name, estimate="cross")
+        whole = site.sel(contrast=name, estimate="whole")
         if cross["effect_low"] > 0 and _is_larger(cross, whole):
             where = "overall" if name == OVERALL else f"in “{name}”"
             sizes = " against ".join(numbers(cross["effect_mean"].item(), whole["effect_mean"].item()))
@@ -90,20 +104,27 @@ def _past_the_whole(site: xr.Dataset) -> list[str]:
 
 
 def _is_larger(one: xr.Dataset, other: xr.Dataset) -> bool:
-    """Family by family, where their values are kept, and by more than rounding."""
+    """Whether one effect is clearly larger than the other.
+
+    Where families' values are kept, the interval of their differences must lie above the engines' rounding. In a map,
+    which keeps none, the two intervals must not overlap.
+    """
     if "family_effect" not in one.data_vars:
         return bool(one["effect_low"] > other["effect_high"])
     differences = (one["family_effect"] - other["family_effect"]).dropna("family_name").values
-    return bool(Rule.of(one.attrs).of_mean(differences)[0] > one.attrs["tolerance_engines"])
+    low, _ = Rule.of(one.attrs).of_mean(differences)
+    return bool(low > one.attrs["tolerance_engines"])
 
 
 def patch_map(dataset: xr.Dataset) -> Finding:
-    cross = dataset[["effect_mean", "effect_low", "effect_high"]].sel(estimate="cross", contrast=OVERALL, drop=True)
+    """The site with the largest overall effect, among those whose result was not known beforehand."""
+    quantity = outcomes.of(dataset).quantity
+    cross = dataset[list(EFFECT)].sel(estimate="cross", contrast=OVERALL, drop=True)
     candidates = foregone.open_cells(dataset, cross["effect_mean"])
     at = peak(candidates)
     place = [at[dim] for dim in ("region", "layer", "head") if dim in at]
     sentences = [
-        f"Of {foregone.count(candidates)}, {in_words(site_name(dataset, *place))} changed the log odds of "
+        f"Of {foregone.count(candidates)}, {in_words(site_name(dataset, *place))} changed the {quantity} of "
         f"the donor's answer most: by {amount(cross.sel(at), first=True)}.",
     ]
     warnings = [PEAK]

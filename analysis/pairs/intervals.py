@@ -26,18 +26,24 @@ class Rule:
 
     @classmethod
     def of(cls, attrs: Mapping[Any, Any]) -> Rule:
-        seed, replicates = int(attrs.get("bootstrap_seed", 0)), int(attrs.get("bootstrap_replicates", 10_000))
-        return cls(seed, replicates, attrs.get("interval") == STUDENTISED)
+        """The rule that a result's attributes record."""
+        return cls(
+            seed=int(attrs.get("bootstrap_seed", 0)),
+            replicates=int(attrs.get("bootstrap_replicates", 10_000)),
+            is_studentised=attrs.get("interval") == STUDENTISED,
+        )
 
     def of_mean(self, values: np.ndarray) -> Ends:
+        """The 95% interval of the values' mean."""
         if self.is_studentised:
             return studentised_interval(values, 0.95, self.seed, self.replicates)
         low, high = percentiles(self._resampled(values))
         return low, high
 
     def of_ratio(self, values: np.ndarray, wholes: np.ndarray) -> Ends:
-        """Of the values' mean over the wholes' mean. A ratio has no bounds if its divisor may be zero."""
-        if not self.of_mean(wholes)[0] > 0:
+        """The 95% interval of the values' mean over the wholes' mean. It is NaN if that divisor may be zero."""
+        lowest_divisor, _ = self.of_mean(wholes)
+        if not lowest_divisor > 0:
             return np.full(values.shape[:-1], np.nan), np.full(values.shape[:-1], np.nan)
         if not self.is_studentised:
             low, high = percentiles(self._resampled(values) / self._resampled(wholes))
@@ -47,10 +53,14 @@ class Rule:
         return self.of_mean(ratio + (values - ratio * wholes) / wholes.mean())
 
     def of_share(self, shares: np.ndarray) -> Ends:
-        """Wilson's interval, for as many independent trials as would vary as these do (Korn and Graubard 1998)."""
+        """The 95% interval of the mean of shares, which lie between 0 and 1.
+
+        It is Wilson's, for as many independent trials as would vary as these do (Korn and Graubard 1998).
+        """
         if not self.is_studentised:
             return self.of_mean(shares)
-        families, share = shares.shape[-1], shares.mean(axis=-1)
+        families = shares.shape[-1]
+        share = shares.mean(axis=-1)
         # A few families can look more alike than they are, so one more is added that varies as much as any can.
         variance = (shares.var(axis=-1) * families + share * (1 - share)) / families**2
         trials = np.divide(share * (1 - share), variance, out=np.full(share.shape, float(families)), where=variance > 0)

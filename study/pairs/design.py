@@ -57,6 +57,7 @@ class Study(Confirmable):
     seeds: Seeds = Seeds()
 
     def problems(self) -> list[str]:
+        """What is wrong with the contrasts and the sites, whatever the table holds."""
         problems = [
             f"contrasts.{name} has only zero weights: delete it"
             for name, weights in self.contrasts.items()
@@ -83,8 +84,10 @@ class Design:
 
     @classmethod
     def parse(cls, files: dict[str, TextFile], choices: dict[str, Any]) -> Design:
+        """Read the study file and the table, refuse what they do not agree on, and split the families."""
         rule = Rule.of(files[TABLE], choices)
-        study, table = Study.parse(files["study.toml"]), read_pairs(files[TABLE], rule)
+        study = Study.parse(files["study.toml"])
+        table = read_pairs(files[TABLE], rule)
         constructions = list(dict.fromkeys(pair.construction for pair in table))
         refuse_any(f"{files['study.toml'].path} cannot be used:", _contrast_problems(study, constructions))
         chosen = {name.casefold() for name in choices.get("construction", constructions)}
@@ -93,24 +96,27 @@ class Design:
                 f"{files[TABLE].path} has no construction {', '.join(sorted(unknown))}. "
                 f"Choose from: {', '.join(constructions)}."
             )
-        pairs = [pair for pair in table if pair.construction.casefold() in chosen]
         design = cls(
-            study,
-            table,
-            pairs,
-            {},
-            in_order(study.sites),
-            study.subspace,
-            choices.get("chat", False),
-            rule,
-            files[TABLE].format_version,
+            study=study,
+            table=table,
+            pairs=[pair for pair in table if pair.construction.casefold() in chosen],
+            sides={},
+            sites=in_order(study.sites),
+            subspace=study.subspace,
+            chat=choices.get("chat", False),
+            text_rule=rule,
+            format_version=files[TABLE].format_version,
         )
         problems = study.hypothesis_problems(design.weights()["contrast"].values.tolist(), ESTIMATES)
         refuse_any(f"{files['study.toml'].path} cannot be used with these pairs:", problems)
         return design.keep_sides({}).within({})
 
     def keep_sides(self, kept: dict[str, str]) -> Design:
-        """The table's own split comes before an ancestor's."""
+        """The design, with each family put on a side of the split.
+
+        The table's `split` column decides first. Then does `kept`, which has the sides in the run that this one
+        amends. The seed divides the rest.
+        """
         given = {pair.family: pair.split for pair in self.table if pair.split}
         fixed = kept | {family.casefold(): side for family, side in given.items()}
         divided = {family: unit for family, unit in self.units.items() if given.get(family) != "train"}
@@ -118,7 +124,10 @@ class Design:
 
     @cached_property
     def units(self) -> dict[str, str]:
-        """Each family's unit of the split, the intervals and the count. Training families stand apart."""
+        """Each family's unit, which is what the split divides and the intervals count.
+
+        Families that share a pair are one unit. A training family is always a unit by itself.
+        """
         alone = {pair.family: pair.family for pair in self.table}
         if self.format_version < 3:
             return alone
@@ -138,14 +147,16 @@ class Design:
         return len({self.units[pair.family] for pair in pairs})
 
     def at_sites(self, sites: Sequence[str]) -> Design:
+        """The design, with these sites in place of its present ones."""
         return replace(self, sites=in_order(sites))
 
     def within(self, flags: Flags) -> Design:
+        """The design, with its subspace as a command's flags change it."""
         subspace = overridden(self.subspace, flags)
-        return replace(self, subspace=subspace and subspace.among(self.constructions))
+        return replace(self, subspace=subspace.among(self.constructions) if subspace else None)
 
     def families(self, pairs: Sequence[Pair]) -> dict[str, list[str]]:
-        """Those of these pairs, each with the keys by which it is known again, from all its constructions."""
+        """These pairs' families, each with the keys by which another run knows it, from all its constructions."""
         return {pair.family: self._keys[pair.family] for pair in pairs}
 
     @cached_property
@@ -157,6 +168,7 @@ class Design:
         return keys
 
     def side(self, name: str) -> list[Pair]:
+        """The pairs on one side of the split: train, development or confirmation."""
         return [pair for pair in self.pairs if self.sides[pair.family] == name]
 
     @property
@@ -165,13 +177,14 @@ class Design:
 
     @cached_property
     def _content(self) -> list[Any]:
-        return [*map(_content, self.table)]
+        return [_content(pair) for pair in self.table]
 
     @property
     def shipped(self) -> str | None:
-        """The name of the folder of patchstudy's whose table this is, if it is one."""
+        """If the table is one that comes with patchstudy, the name of its folder."""
         for folder in (SHIPPED, *BUILT_IN.values()):
-            if [*map(_content, read_pairs(TextFile.read(folder / TABLE)))] == self._content:
+            pairs = read_pairs(TextFile.read(folder / TABLE))
+            if [_content(pair) for pair in pairs] == self._content:
                 return folder.name
         return None
 
@@ -180,23 +193,31 @@ class Design:
         return list(dict.fromkeys(pair.construction for pair in self.pairs))
 
     def weights(self) -> xr.DataArray:
-        """A contrast that needs a construction which was not chosen is left out."""
+        """Each contrast's weight on each construction (`stratum`).
+
+        The contrasts are `overall`, each construction, and the study file's. One that needs a construction which was
+        not chosen is left out.
+        """
         strata = self.constructions
-        rows: dict[str, dict[str, float]] = {name: {name: 1.0} for name in strata} | self.study.contrasts
-        rows = {name: row for name, row in rows.items() if all(key in strata for key in row if row[key])}
-        weights = {name: np.array([row.get(stratum, 0) for stratum in strata], float) for name, row in rows.items()}
-        if self.format_version < 3:
-            weights = {name: row / abs(row).sum() for name, row in weights.items()}
-        weights = {OVERALL: np.full(len(strata), np.nan)} | weights
-        array = xr.DataArray([*weights.values()], {"contrast": [*weights], "stratum": strata})
+        written: dict[str, dict[str, float]] = {name: {name: 1.0} for name in strata} | self.study.contrasts
+        rows = {OVERALL: np.full(len(strata), np.nan)}
+        for contrast, weights in written.items():
+            if any(weight and name not in strata for name, weight in weights.items()):
+                continue
+            row = np.array([weights.get(stratum, 0) for stratum in strata], float)
+            if self.format_version < 3:  # those runs scale the weights' sizes to sum to 1
+                row = row / abs(row).sum()
+            rows[contrast] = row
+        array = xr.DataArray(list(rows.values()), {"contrast": list(rows), "stratum": strata})
         return labelled(array, "weight of each construction; NaN where every pair of a family counts alike")
 
     def needed_by(self, contrast: str) -> set[str]:
-        """The constructions that it weights."""
-        return {name for name, weight in self.study.contrasts.get(contrast, {contrast: 1}).items() if weight}
+        """The constructions that a contrast weights. One that the study file does not define needs its own name."""
+        weights = self.study.contrasts.get(contrast, {contrast: 1})
+        return {name for name, weight in weights.items() if weight}
 
     def families_with(self, contrast: str) -> int:
-        """How many confirmation units have every construction that it needs."""
+        """How many confirmation units have every construction that a contrast needs."""
         held: dict[str, set[str]] = {}
         for pair in self.side("confirmation"):
             held.setdefault(self.units[pair.family], {OVERALL}).add(pair.construction)
@@ -205,20 +226,26 @@ class Design:
     @property
     def interval_attrs(self) -> dict[str, Any]:
         """A result's attributes that say how its intervals are made."""
-        seeds = {"bootstrap_seed": self.study.seeds.bootstrap, "bootstrap_replicates": self.study.seeds.replicates}
-        return seeds | ({"interval": STUDENTISED} if self.format_version >= 3 else {})
+        seeds = self.study.seeds
+        attrs: dict[str, Any] = {"bootstrap_seed": seeds.bootstrap, "bootstrap_replicates": seeds.replicates}
+        if self.format_version >= 3:
+            attrs["interval"] = STUDENTISED
+        return attrs
 
 
 def regions_of(pairs: Sequence[Pair]) -> list[str]:
+    """The regions that any of these pairs marks, and then `end`."""
     return [*dict.fromkeys(region for pair in pairs for region in pair.regions), END]
 
 
 def _content(pair: Pair) -> list[Any]:
-    prompts = [[each.text, each.stops] for each in pair.prompts.values()]
+    """What a pair says, as JSON that is the same however its table was saved."""
+    prompts = [[prompt.text, prompt.stops] for prompt in pair.prompts.values()]
     return [pair.family, pair.construction, pair.split, prompts, pair.answers, pair.others, pair.fault]
 
 
 def _contrast_problems(study: Study, constructions: list[str]) -> list[str]:
+    """Name the contrasts that take a reserved name, or weight a construction that the table lacks."""
     problems = []
     for name, weights in study.contrasts.items():
         if name in (OVERALL, *constructions):

@@ -11,7 +11,6 @@ from patchstudy.analysis.wording.phrases import listed
 
 from ..inputs.files import TextFile
 from ..inputs.settings import differences
-from ..inputs.split import SIDES
 from ..measure.sites import in_order
 from ..record.kind import Unplanned
 from .design import BUILT_IN, Design, Study
@@ -22,12 +21,16 @@ def of(design: Design) -> list[Deviation]:
 
 
 def choices(design: Design) -> Iterator[Deviation]:
+    """The settings that are not the usual ones, and any changes to a study that bears a built-in one's name."""
     study = design.study
     if design.chat:
         yield note("Each prompt is inside the tokenizer's chat template")
     if folder := BUILT_IN.get(study.name.casefold()):
-        changes = differences(Study.parse(TextFile.read(folder / "study.toml")).flat(), study.flat())
-        if changes := changes + ["other pairs"] * (design.shipped != folder.name):
+        built_in = Study.parse(TextFile.read(folder / "study.toml"))
+        changes = differences(built_in.flat(), study.flat())
+        if design.shipped != folder.name:
+            changes = [*changes, "other pairs"]
+        if changes:
             yield other_study(f"Not the built-in study {folder.name}", changes)
     if study.gate.fraction != GATE_FRACTION:
         yield note(f"The gate asks for {study.gate.fraction:.1%} of the prompts, not the usual {GATE_FRACTION:.0%}")
@@ -36,34 +39,53 @@ def choices(design: Design) -> Iterator[Deviation]:
 
 
 def copies(design: Design) -> Iterator[Deviation]:
+    """A note that names each family which shares a pair with an earlier one, and so counts with it."""
     families = dict.fromkeys(pair.family for pair in design.pairs)
-    if later := [f"{name} with {design.units[name]}" for name in families if design.units[name] != name]:
-        yield note(f"Families that share a pair count as one: {listed(later)}")
+    merged = [f"{name} with {design.units[name]}" for name in families if design.units[name] != name]
+    if merged:
+        yield note(f"Families that share a pair count as one: {listed(merged)}")
 
 
 def unplanned(design: Design) -> Iterator[Unplanned]:
     """What a confirmation tests that the study file did not say."""
-    study, sites = design.study, in_order(design.study.sites)
-    if design.sites != sites:
-        yield Unplanned("The sites were", " + ".join(map(str, sites)))
-    planned = study.subspace and study.subspace.among(design.constructions)
-    if design.subspace != planned:
-        named = subspace_in_words(planned.model_dump()) if planned else "the whole state" if sites else ""
-        yield Unplanned(f"The {'subspace' if design.subspace else 'whole state'} was", named)
+    study = design.study
+    planned_sites = in_order(study.sites)
+    if design.sites != planned_sites:
+        yield Unplanned("The sites were", " + ".join(map(str, planned_sites)))
+    planned_subspace = study.subspace.among(design.constructions) if study.subspace else None
+    if design.subspace != planned_subspace:
+        if planned_subspace:
+            planned = subspace_in_words(planned_subspace.model_dump())
+        elif planned_sites:
+            planned = "the whole state"
+        else:
+            planned = ""
+        yield Unplanned("The subspace was" if design.subspace else "The whole state was", planned)
 
 
 def _shared_prompts(design: Design) -> Iterator[Deviation]:
-    development, confirmation = ({own.text for p in design.side(side) for own in p.prompts.values()} for side in SIDES)
-    if both := sorted(development & confirmation):
-        count, more = (f"{len(both)} prompts stand", ", …") if len(both) > 1 else ("1 prompt stands", "")
-        yield note(f"{count} on both sides of the split, in development and in confirmation: {both[0]!r:.120}{more}")
+    """A note, if any prompt stands both in development and in confirmation."""
+
+    def prompts_in(side: str) -> set[str]:
+        return {prompt.text for pair in design.side(side) for prompt in pair.prompts.values()}
+
+    shared = sorted(prompts_in("development") & prompts_in("confirmation"))
+    if not shared:
+        return
+    where = f"on both sides of the split, in development and in confirmation: {shared[0]!r:.120}"
+    if len(shared) == 1:
+        yield note(f"1 prompt stands {where}")
+    else:
+        yield note(f"{len(shared)} prompts stand {where}, …")
 
 
 def _warnings(design: Design) -> Iterator[Deviation]:
+    """Warn of constructions that the gate cannot test, and of planned contrasts that will get no interval."""
     gated = {pair.construction for pair in design.side("development")}
-    if ungated := [name for name in design.constructions if name not in gated]:
+    ungated = [name for name in design.constructions if name not in gated]
+    if ungated:
         yield warning(f"no development family has {', '.join(ungated)}, so the gate does not test that")
+    planned = {*design.study.contrasts, *(hypothesis.contrast for hypothesis in design.study.hypotheses.values())}
     for name in design.weights()["contrast"].values:
-        planned = name in design.study.contrasts or name in [own.contrast for own in design.study.hypotheses.values()]
-        if planned and design.families_with(name) < 2:
+        if name in planned and design.families_with(name) < 2:
             yield warning(f"{name} gets no interval, as under two confirmation families have all its constructions")

@@ -1,4 +1,7 @@
-"""Sites at which a swap's outcome is known before any model runs."""
+"""Sites at which a swap's result is known before any model runs.
+
+A site is idle if a swap there cannot move the answer. At the last block's last token, a swap gives the donor's answer.
+"""
 
 from __future__ import annotations
 
@@ -22,20 +25,20 @@ _TOO_LATE = "no later block carries it to the last token"
 
 
 def why_idle(item: Item, site: NamedSite, blocks: int) -> str:
-    """Why a swap there cannot move this pair's answers, or nothing if it can."""
+    """Why a swap at the site cannot move this pair's answers, or "" if it can. The model has so many `blocks`."""
     both = item.tokens.values()
     shared = len(os.path.commonprefix([tokens.prompt.tokens for tokens in both]))  # noqa: RUF071
-    places = {tokens.sites[site.region] for tokens in both}
-    if len(places) == 1 and max(places) < shared:
+    positions = {tokens.sites[site.region] for tokens in both}
+    if len(positions) == 1 and max(positions) < shared:
         return _BEFORE
     if site.place.layer == blocks - 1 and all(tokens.sites[site.region] < tokens.prompt.last for tokens in both):
         return _TOO_LATE
     return ""
 
 
-def outcome(items: Sequence[Item], site: NamedSite, blocks: int, is_whole_state: bool) -> str:
-    """What a swap there does in every pair that has the region, if that is known."""
-    items = [item for item in items if site.region in item.tokens["base"].sites]
+def _known_result(items: Sequence[Item], site: NamedSite, blocks: int, is_whole_state: bool) -> str:
+    """What a swap at the site does in every pair that has its region: `IDLE`, `DONORS_ANSWER`, or else `OPEN`."""
+    items = [item for item in items if item.has_region(site.region)]
     if all(why_idle(item, site, blocks) for item in items):
         return foregone.IDLE
     is_output = is_whole_state and site.place.component == "residual" and site.place.layer == blocks - 1
@@ -46,22 +49,26 @@ def outcome(items: Sequence[Item], site: NamedSite, blocks: int, is_whole_state:
 def in_a_map(
     items: Sequence[Item], regions: Sequence[str], component: str, blocks: int, is_whole_state: bool
 ) -> xr.DataArray:
+    """A map's `foregone` variable: what is known beforehand at each region and block."""
+
     def at(region: str, layer: int) -> str:
-        return outcome(items, NamedSite(region, Site(layer, (), component)), blocks, is_whole_state)
+        return _known_result(items, NamedSite(region, Site(layer, (), component)), blocks, is_whole_state)
 
     return foregone.variable(regions, range(blocks), at)
 
 
 def require_a_test(design: Design, items: Sequence[Item], blocks: int) -> None:
-    """Refuse a confirmation whose verdict would say nothing of the model."""
+    """Refuse a confirmation if a site is idle in every pair, or the sites are in all that a hypothesis is about."""
     remedy = "No confirmation family was scored. Choose another site: `patchstudy map` marks the idle ones."
     for site in design.sites:
-        if all(reasons := [why_idle(item, site, blocks) for item in items]):
+        reasons = [why_idle(item, site, blocks) for item in items]
+        if all(reasons):
             raise Refusal(f"{site} is idle: a swap there cannot move the answer, since {reasons[0]}. {remedy}")
     live = {item.pair.construction for item in items if not _is_idle(item, design.sites, blocks)}
     idle = {item.pair.construction for item in items} - live
     for name, hypothesis in design.study.hypotheses.items():
-        if hypothesis.contrast != OVERALL and (needed := design.needed_by(hypothesis.contrast)) <= idle:
+        needed = design.needed_by(hypothesis.contrast)
+        if hypothesis.contrast != OVERALL and needed <= idle:
             raise Refusal(
                 f"The hypothesis {name} cannot be tested, since the sites are idle in {', '.join(sorted(needed))}: "
                 f"a swap there cannot move the answer. {remedy}"
@@ -69,11 +76,12 @@ def require_a_test(design: Design, items: Sequence[Item], blocks: int) -> None:
 
 
 def warnings(design: Design, items: Sequence[Item], blocks: int) -> Iterator[Deviation]:
-    """For a result at the design's sites."""
-    if idle := sum(_is_idle(item, design.sites, blocks) for item in items):
+    """Warn of pairs in which the design's sites are idle, and of a site that simply gives the donor's answer."""
+    idle = sum(_is_idle(item, design.sites, blocks) for item in items)
+    if idle:
         yield warning(f"in {idle} of {len(items)} pairs the sites are idle, so a swap cannot move the answer")
     for site in design.sites:
-        if outcome(items, site, blocks, not design.subspace) == foregone.DONORS_ANSWER:
+        if _known_result(items, site, blocks, not design.subspace) == foregone.DONORS_ANSWER:
             yield warning(f"a swap at {site} simply gives the donor's answer, so it says nothing of where that is held")
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from patchstudy.analysis.pairs.effects import CONDITIONS
+from patchstudy.traces.job.prompts import Span
 
 from ..errors import Refusal
 from ..measure.controls import random_seed
@@ -22,18 +23,24 @@ if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
 
 _COMMON = 10_000  # tokens. A vocabulary starts with its frequent ones.
-_CAUSALGYMS = ("dog", "give")
+_CAUSALGYM_ANSWERS = ("dog", "give")  # the arbitrary answers of its control task
 
 
 def scored(design: Design, split: str) -> list[Pair]:
-    """`all` is every pair, but for the training pairs if a subspace is fitted on them."""
+    """The pairs that a stage scores: one side of the split, or `all` but any that a subspace is trained on."""
     if split != "all":
         return design.side(split)
     return [pair for pair in design.pairs if not (design.subspace and design.sides[pair.family] == "train")]
 
 
 def folds(design: Design, split: str) -> list[Fold]:
-    if not (pairs := scored(design, split)):
+    """Which families a subspace is fitted on, and which it then scores. No family is in both.
+
+    It is fitted on the training families, if there are any. Otherwise a confirmation's is fitted on the development
+    families, and any other stage scores each half of its families with the other half's fit.
+    """
+    pairs = scored(design, split)
+    if not pairs:
         raise Refusal("Every pair is for training, so there is none to score. Add pairs of another split.")
     if train := design.side("train"):
         return [apart("train", design.families(train), design.families(scored(design, "all")))]
@@ -48,60 +55,87 @@ def folds(design: Design, split: str) -> list[Fold]:
 def fitting(
     design: Design, checkpoint: Checkpoint, folds: Sequence[Fold], groups: Groups
 ) -> tuple[Fitting, list[Oriented]]:
+    """What to fit, and the pairs to fit it on. Each of `groups` is some sites that are patched together."""
     assert design.subspace
     pairs = [pair for pair in design.pairs if any(pair.family in fold.fitted for fold in folds)]
-    at_sites = len(groups) == 1
-    items = prompts.build(design, pairs, checkpoint, groups[0] if at_sites else ())
-    transfers = design.constructions if at_sites else ()
-    planned = Fitting(design.subspace, folds, groups, transfers, _arbitrary(design, checkpoint))
+    is_one_group = len(groups) == 1  # as at named sites. A map has a group for each of its sites.
+    items = prompts.build(design, pairs, checkpoint, groups[0] if is_one_group else ())
+    transfers = design.constructions if is_one_group else ()
+    planned = Fitting(design.subspace, folds, groups, transfers, _arbitrary_answers(design, checkpoint))
     return planned, oriented(items, turned(design))
 
 
 def turned(design: Design) -> set[int]:
-    """The pairs that stand the other way round: by `base_type`, or else by having an earlier pair's answers swapped."""
-    types = [*dict.fromkeys(pair.others.get("base_type", "").casefold() for pair in design.pairs)]
-    used: dict[str, set[str]] = {}
+    """The numbers of the pairs that stand the other way round, so that their source is like the others' base.
+
+    A pair with a `base_type` is turned unless that is the first of its construction's types to appear in the table.
+    Any other is turned if it has an earlier pair's answers, swapped.
+    """
+    first_types = _first_base_types(design.pairs)
+    found = set()
+    seen: set[tuple[str, ...]] = set()  # earlier pairs' answers, the right way round
     for pair in design.pairs:
-        used.setdefault(pair.construction, set()).add(pair.others.get("base_type", "").casefold())
-    if many := [name for name, own in used.items() if len(own) > 2 or (len(own) > 1 and "" in own)]:
-        raise Refusal(
-            f"In {many[0]}, base_type is one of {', '.join(map(repr, sorted(used[many[0]])[:5]))}. A direction leads "
-            "from one type to another, so give each pair one of two."
-        )
-    found, answers = set(), set()
-    for pair in design.pairs:
-        own = tuple(pair.answers.values())
-        if given := pair.others.get("base_type", "").casefold():
-            is_turned = given != min(used[pair.construction], key=types.index)
-        else:
-            is_turned = own[::-1] in answers
-        answers.add(own[::-1] if is_turned else own)
-        found |= {pair.number} if is_turned else set()
+        answers = tuple(pair.answers.values())
+        swapped = answers[::-1]
+        base_type = _base_type(pair)
+        is_turned = base_type != first_types[pair.construction] if base_type else swapped in seen
+        if is_turned:
+            found.add(pair.number)
+        seen.add(swapped if is_turned else answers)
     return found
+
+
+def _base_type(pair: Pair) -> str:
+    return pair.others.get("base_type", "").casefold()
+
+
+def _first_base_types(pairs: Sequence[Pair]) -> dict[str, str]:
+    """For each construction, the one of its base types that the table has first. Refuses more than two, or gaps."""
+    table_order = list(dict.fromkeys(_base_type(pair) for pair in pairs))
+    by_construction: dict[str, set[str]] = {}
+    for pair in pairs:
+        by_construction.setdefault(pair.construction, set()).add(_base_type(pair))
+    for construction, types in by_construction.items():
+        if len(types) > 2 or (len(types) > 1 and "" in types):
+            raise Refusal(
+                f"In {construction}, base_type is one of {', '.join(map(repr, sorted(types)[:5]))}. A direction leads "
+                "from one type to another, so give each pair one of two."
+            )
+    return {construction: min(types, key=table_order.index) for construction, types in by_construction.items()}
 
 
 def oriented(items: Sequence[Item], turned: set[int]) -> list[Oriented]:
+    """The pairs as a fit takes them: base then source, or source then base for those in `turned`."""
     found = []
     for item in items:
         first, second = CONDITIONS[::-1] if item.pair.number in turned else CONDITIONS
-        both, answers = (item.tokens[first], item.tokens[second]), item.tokens[first].candidates
-        spans = {region: tuple(own.span(region) for own in both) for region in both[0].sites}
-        tokens = tuple(each.tokens for each in sorted(answers, key=lambda each: each.name != first))
-        found.append(Oriented(labels_of(item.pair), item.pair.construction, (first, second), spans, tokens))
+        in_first, in_second = item.tokens[first], item.tokens[second]
+        spans: dict[str, tuple[Span, ...]] = {
+            region: (in_first.span(region), in_second.span(region)) for region in in_first.sites
+        }
+        answers = in_first.answer(first), in_first.answer(second)
+        found.append(Oriented(labels_of(item.pair), item.pair.construction, (first, second), spans, answers))
     return found
 
 
-def _arbitrary(design: Design, checkpoint: Checkpoint) -> tuple[int, ...]:
-    """Two tokens that, as far as the vocabulary allows, are words that the table never uses: CausalGym's, or seeded."""
-    answers = {text.strip().casefold() for pair in design.pairs for text in pair.answers.values()}
-    words = {word for pair in design.pairs for own in pair.prompts.values() for word in own.text.casefold().split()}
+def _arbitrary_answers(design: Design, checkpoint: Checkpoint) -> tuple[int, ...]:
+    """Two common tokens for the control task. As far as the vocabulary allows, they are words that the table lacks."""
+    answer_words: set[str] = set()
+    prompt_words: set[str] = set()
+    for pair in design.pairs:
+        answer_words.update(answer.strip().casefold() for answer in pair.answers.values())
+        for prompt in pair.prompts.values():
+            prompt_words.update(prompt.text.casefold().split())
     tokenizer = checkpoint.tokenizer
-    tokens = sorted({*range(min(_COMMON, checkpoint.vocabulary, len(tokenizer)))} - {*tokenizer.all_special_ids})
+    common = range(min(_COMMON, checkpoint.vocabulary, len(tokenizer)))
+    tokens = sorted(set(common) - set(tokenizer.all_special_ids))
     pieces = dict(zip(tokens, tokenizer.convert_ids_to_tokens(tokens), strict=True))
 
-    def rank(token: int) -> tuple[bool, bool, bool, bool, int]:
-        word, is_word = pieces[token].lstrip("Ġ▁ ").casefold(), re.fullmatch("[Ġ▁ ][a-z]{3,}", pieces[token])
+    def drawbacks(token: int) -> tuple[bool, bool, bool, bool, int]:
+        """A token's faults, the worst first, and a seeded number to break ties. Ġ and ▁ stand for a space."""
+        word = pieces[token].lstrip("Ġ▁ ").casefold()
+        is_a_word = re.fullmatch("[Ġ▁ ][a-z]{3,}", pieces[token])
         seeded = random_seed(design.study.seeds.random, word)
-        return word in answers, word in words, not is_word, word not in _CAUSALGYMS, seeded
+        return word in answer_words, word in prompt_words, not is_a_word, word not in _CAUSALGYM_ANSWERS, seeded
 
-    return tuple(sorted(tokens, key=rank)[:2])
+    return tuple(sorted(tokens, key=drawbacks)[:2])

@@ -17,21 +17,26 @@ from .design import Design
 
 
 def reading(design: Design, stored: xr.Dataset) -> list[Deviation]:
-    """A line for the overall effect, and a warning for each contrast whose size, or verdict, would change."""
+    """Analyse a stored confirmation again by today's rules, and say what would change.
+
+    A contrast's size or a verdict gets a warning. The overall effect's interval alone gets a note.
+    """
     scores = stored.drop_dims(["estimate", "contrast", "hypothesis", "family_name"], errors="ignore")
     today = with_effects(replace(design, format_version=FORMAT_VERSION), scores)
     today = hypotheses.with_verdicts(today, design.study.stated)
     opening = "this run keeps the weights and the test that it was frozen with. By today's rules"
     lines = []
     for contrast in stored["contrast"].values:
-        old, new = (each.sel(contrast=contrast, estimate="cross") for each in (stored, today))
+        old = stored.sel(contrast=contrast, estimate="cross")
+        new = today.sel(contrast=contrast, estimate="cross")
         said = f"{opening} the contrast {contrast} is {amount(new, first=True)}, over {new['families'].item()} families"
         if abs(new["effect_mean"] - old["effect_mean"]) > 1e-9:
             lines.append(warning(said))
         elif contrast == OVERALL and amount(new) != amount(old):
             lines.append(note(said[0].upper() + said[1:]))
     for name in design.study.hypotheses:
-        old, new = (each.sel(hypothesis=name) for each in (stored, today))
-        if (verdict := new["verdict"].item()) != old["verdict"].item():
+        new = today.sel(hypothesis=name)
+        verdict = new["verdict"].item()
+        if verdict != stored["verdict"].sel(hypothesis=name).item():
             lines.append(warning(f"{opening} the verdict on “{name}” is {verdict}: {amount(new, 'hypothesis')}"))
     return lines

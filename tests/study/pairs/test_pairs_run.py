@@ -35,7 +35,7 @@ def test_the_files_hold_the_contracts_variables(paired):
     assert sorted([*gate["pair"].values, *patched["pair"].values]) == list(range(12))
     assert not {*gate["family"].values} & {*patched["family"].values}
     assert patched["note"].values.tolist() == [rows(MINIMAL_PAIRS)[n]["note"] for n in patched["pair"].values]
-    assert all({"units", "long_name"} <= {*own.attrs} for own in patched.data_vars.values())
+    assert all({"units", "long_name"} <= {*variable.attrs} for variable in patched.data_vars.values())
     assert patched.attrs["evidence"] == "confirmatory" and "chosen after exploring" in patched.attrs["deviations"]
     assert "audit passed" in ok("audit", paired)
 

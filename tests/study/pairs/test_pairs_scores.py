@@ -63,11 +63,13 @@ def test_a_map_agrees_with_hooks(model, component):
     places = itertools.cycle([("subject", 0, 0), ("end", 7, 3), ("subject", 5, 2), ("end", 3, 1)])
     for number, (region, layer, head) in zip(found["pair"].values, places, strict=False):
         cell = reference.pair_cell(hooked, ROWS[number], [(region, layer, component, head)])
-        own = found.sel(pair=number, region=region, layer=layer, **({"head": head} if component == "head" else {}))
-        assert own["log_odds"].values == pytest.approx([reference.log_odds(cell, d) for d in DIRECTIONS], abs=1e-4)
+        mapped = found.sel(pair=number, region=region, layer=layer)
+        if component == "head":
+            mapped = mapped.sel(head=head)
+        assert mapped["log_odds"].values == pytest.approx([reference.log_odds(cell, d) for d in DIRECTIONS], abs=1e-4)
         if component == "mlp":
             expected = [reference.log_odds(cell, d, "random") for d in DIRECTIONS]
-            assert own["control_log_odds"].sel(kind="random").values == pytest.approx(expected, abs=1e-4)
+            assert mapped["control_log_odds"].sel(kind="random").values == pytest.approx(expected, abs=1e-4)
 
 
 def test_the_cross_check_stops_a_map_whose_two_rows_of_the_head_are_wrong(model, monkeypatch):
@@ -91,9 +93,9 @@ def test_a_confirmation_agrees_with_hooks_and_its_estimates_with_plain_loops(pai
     }
     assert len(expected["overall"]) > len(expected["difference"]) > 1
     for contrast, values in expected.items():
-        own = found.sel(contrast=contrast, estimate="cross")
+        cross = found.sel(contrast=contrast, estimate="cross")
         low, high = reference.studentised_interval(values.to_numpy())
-        ours = [own[name].item() for name in ("families", "effect_mean", "effect_low", "effect_high")]
+        ours = [cross[name].item() for name in ("families", "effect_mean", "effect_low", "effect_high")]
         assert ours == pytest.approx([len(values), values.mean(), low, high])
     logp = found["patched_logp"].sel(kind="cross")
     to_source = logp.sel(candidate="source") > logp.sel(candidate="base")

@@ -1,0 +1,95 @@
+"""What `patchstudy check` shows of a study of minimal pairs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from patchstudy.analysis.wording.parts import Heading, Notice, Part
+from patchstudy.analysis.wording.phrases import SPACES, with_spaces_shown
+
+from ..errors import Refusal
+from ..inputs.split import SIDES
+from ..inputs.tokens import pieces
+from . import deviations, prompts, stages
+from .design import Design, regions_of
+from .prompts import Item
+
+if TYPE_CHECKING:
+    from patchstudy.traces.models.checkpoint import Checkpoint
+
+_MOST_SHOWN = 12  # families of one side, and examples
+
+
+def show(design: Design) -> Iterator[Part]:
+    """What needs no model: the split, the constructions, the regions and the deviations."""
+    yield Heading("Pairs")
+    for side in ("train", *SIDES):
+        pairs = design.side(side)
+        if not pairs:
+            continue
+        families = list(dict.fromkeys(pair.family for pair in pairs))
+        names = ", ".join(families[:_MOST_SHOWN])
+        if len(families) > _MOST_SHOWN:
+            names += ", …"
+        yield f"{side}: {len(pairs)} pairs in {design.count(pairs)} families: {names}"
+    yield f"Constructions: {', '.join(design.constructions)}. Regions: {', '.join(regions_of(design.pairs))}."
+    for deviation in deviations.of(design):
+        yield Notice(deviation.text)
+
+
+def align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
+    """Tokenize every pair, refusing those that cannot be used. Show each construction's first, and any warnings."""
+    items = prompts.build(design, design.pairs, checkpoint)
+    if not design.side("development"):
+        raise Refusal("No family is on the development side, so there is nothing to gate. Add families.")
+    yield f"| parts tokens, and {{name:token}} is a region's site. {SPACES}\n"
+    first_by_construction: dict[str, Item] = {}
+    for item in items:
+        first_by_construction.setdefault(item.pair.construction, item)
+    for item in list(first_by_construction.values())[:_MOST_SHOWN]:
+        for condition in item.tokens:
+            yield _as_tokens(item, condition, checkpoint)
+        yield ""
+    for disclosure in prompts.disclosures(items, checkpoint.source.location):
+        yield Notice(f"{disclosure.text}.")
+    nested = [item.pair.name for item in items if _one_answer_begins_the_other(item)]
+    if nested:
+        yield Notice(
+            f"In {len(nested)} pairs one answer begins the other, and so always wins. The first is {nested[0]}."
+        )
+    if design.sites:
+        yield from _foreseen_refusal(design, checkpoint)
+    yield f"All {len(items)} pairs align."
+
+
+def _foreseen_refusal(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
+    """Make the checks that `confirm` would make, and give a notice if one refuses."""
+    try:
+        stage = stages.confirmation(design)
+        stage.check(design, checkpoint)
+        if stage.fit:
+            stage.fit.check(design, checkpoint)
+    except Refusal as refusal:
+        yield Notice(f"As the study stands, `confirm` would refuse: {refusal}")
+
+
+def _as_tokens(item: Item, condition: str, checkpoint: Checkpoint) -> str:
+    """One prompt and its own answer, as the model reads them, with each region's site marked."""
+
+    def spelled(tokens: Sequence[int]) -> list[str]:
+        return [with_spaces_shown(piece) for piece in pieces(checkpoint.tokenizer, tokens)]
+
+    tokens = item.tokens[condition]
+    prompt = spelled(tokens.prompt.tokens)
+    for region in item.pair.regions:
+        position = tokens.sites[region]
+        prompt[position] = f"{{{region}:{prompt[position]}}}"
+    # Spelled after the prompt's last token, since some tokenizers drop a text's opening space.
+    answer = spelled(tokens.prompt.tokens[-1:] + tokens.answer(condition))[1:]
+    return f"{'|'.join(prompt)}  →  {'|'.join(answer)}"
+
+
+def _one_answer_begins_the_other(item: Item) -> bool:
+    one, other = (answer.tokens for answer in item.tokens["base"].candidates)
+    return one[: len(other)] == other[: len(one)]
