@@ -17,15 +17,15 @@ from .record.kind import Kind, study_file
 from .surprisal.kind import SURPRISAL
 from .v4.kind import V4
 
-KINDS: dict[str, Kind[Any]] = {kind.name: kind for kind in (V4, PAIRS, ADDRESS, SURPRISAL)}
+STUDY_KINDS: dict[str, Kind[Any]] = {kind.name: kind for kind in (V4, PAIRS, ADDRESS, SURPRISAL)}
 
 
 def kind_of(run: Run) -> Kind[Any]:
     """The kind that a run's record names."""
     name = run.registration.kind
-    if name not in KINDS:
+    if name not in STUDY_KINDS:
         raise Refusal(f"{run.path} holds a kind of study, {name}, that this patchstudy lacks. Upgrade it.")
-    return KINDS[name]
+    return STUDY_KINDS[name]
 
 
 def kind_for(study: Path | None, default: Kind[Any]) -> Kind[Any]:
@@ -34,7 +34,7 @@ def kind_for(study: Path | None, default: Kind[Any]) -> Kind[Any]:
         return default
     file = study_file(study)
     settings = read_toml(TextFile.read(file))
-    for kind in (default, *KINDS.values()):
+    for kind in (default, *STUDY_KINDS.values()):
         if kind.marker in settings:
             return kind
     return PAIRS if (file.parent / TABLE).exists() else default

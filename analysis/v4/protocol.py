@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import re
-
 import xarray as xr
 
+from .. import deviations
 from ..cells import ResultError, disagreements
 
 REVERSALS = [0, 1]
@@ -60,12 +59,12 @@ def are_v4s(**weights: xr.DataArray) -> bool:
 def _is_from_another_study(data: xr.DataArray | xr.Dataset) -> bool:
     """Whether the data come from a study with other weights than V4's.
 
-    A mark that travels with each variable says so. In a file that lacks it, a line of the stamp's deviations does:
-    one that starts "Another study" and names the contrasts or the components.
+    A mark that travels with each variable says so. In a file that lacks it, the stamp's deviations do.
     """
     if "answer_sign" in data.coords and "weights" in data["answer_sign"].attrs:
         return bool(data["answer_sign"].attrs["weights"] != "V4")
-    return bool(re.search(r"^Another study.*\b(contrasts|components)\b", str(data.attrs.get("deviations")), re.M))
+    other_studies = [each for each in deviations.of(data.attrs) if each.code is deviations.Code.OTHER_STUDY]
+    return any({"contrasts", "components"} & set(each.about) for each in other_studies)
 
 
 def log_odds(logp: xr.DataArray) -> xr.DataArray:

@@ -11,12 +11,12 @@ def init(folder: option.NewFolder, *, study: option.BuiltInStudy = "v4") -> Path
 
     Returns the folder, for `study=`.
     """
-    from ..kinds import KINDS
+    from ..kinds import STUDY_KINDS
     from ..pairs.design import BUILT_IN
     from ..pairs.kind import PAIRS
     from . import arguments, outputs
 
-    files = KINDS[study].gather() if study in KINDS else PAIRS.gather(BUILT_IN[study])
+    files = STUDY_KINDS[study].gather() if study in STUDY_KINDS else PAIRS.gather(BUILT_IN[study])
     return outputs.write_study(arguments.path(folder), {name: file.data for name, file in files.items()})
 
 

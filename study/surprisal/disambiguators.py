@@ -140,7 +140,7 @@ def read_pairs(rows: Rows) -> Items:
             continue
         pair = Pair(construction, item, (len(texts), len(texts) + 1))
         pairs[number] = pair
-        columns = rows.own(number, taken="ambiguity")
+        columns = rows.carried(number, taken="ambiguity")
         for ambiguity, sentence in zip(AMBIGUITY, sentences, strict=True):
             texts.append(Text(pair.name, sentence, columns | {"ambiguity": ambiguity}))
     problems += repeats({number: pair.name for number, pair in pairs.items()}, "label")

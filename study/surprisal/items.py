@@ -154,7 +154,7 @@ def _sentences(rows: Rows, columns: Sequence[str], is_judged: bool) -> Items:
         for name in columns:
             which = {"version": rows.title(name)} if len(columns) > 1 else {}
             sentence = of_text(rows.text(number, name), rows.rule)
-            texts.append(Text(f"row {number}", sentence, rows.own(number, *which) | which))
+            texts.append(Text(f"row {number}", sentence, rows.carried(number, *which) | which))
         if is_judged:
             judged.append((row.get("uid") or "all", len(texts) - 2, len(texts) - 1))
             if texts[-1].sentence == texts[-2].sentence:

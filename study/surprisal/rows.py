@@ -116,14 +116,14 @@ class Rows:
                 names[index] = f"Unnamed: {index}"
         return names
 
-    def own(self, number: int, taken: str = "") -> dict[str, str]:
-        """Give a row under the file's own column names. One that is `taken` by the caller's column is renamed."""
-        row = {name: self._carried(number, index) for index, name in self._carried_names.items()}
+    def carried(self, number: int, taken: str = "") -> dict[str, str]:
+        """Give a row as it is carried into the results, by the file's column names. A name that is `taken` changes."""
+        row = {name: self._carried_cell(number, index) for index, name in self._carried_names.items()}
         if taken not in row:
             return row
         return dict(zip(free_names(row, [taken]), row.values(), strict=True))
 
-    def _carried(self, number: int, index: int) -> str:
+    def _carried_cell(self, number: int, index: int) -> str:
         """Give a cell as it goes into the results: as a label, unless it has several lines."""
         written = self.sheet.rows[number][index].strip()
         return written if "\n" in written and self.rule is not Rule.FORMAT_2 else self.cells[number][index]

@@ -197,7 +197,7 @@ def read_wide(rows: Rows, regions: Sequence[str]) -> Items:
             sentence = of_regions([rows.piece(number, name) for name in regions], rows.rule)
         except Unclear as doubt:
             raise Refusal(f"{rows.path}: row {number} is unclear, since {doubt}.") from None
-        texts.append(Text(f"row {number}", sentence, rows.own(number, taken="region")))
+        texts.append(Text(f"row {number}", sentence, rows.carried(number, taken="region")))
         labels.append((row[item[0]] if item else str(len(texts)), row[condition[0]] if condition else "all"))
     rows.refuse([f"{text.name} has no text in any region" for text in texts if not text.sentence.words])
     return _items("regions", [*map(rows.title, regions)], texts, labels)

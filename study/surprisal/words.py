@@ -53,7 +53,7 @@ def read(rows: Rows, word: str, groups: list[str]) -> Items:
             remedy = "add a column named position, or a --group-column"
             rows.refuse([f"the words of {name} do not stand together: {remedy}"])
         sentence = of_words([_word(rows, number, word) for number in numbers], rows.rule)
-        by_word = [rows.own(number) for number in numbers]
+        by_word = [rows.carried(number) for number in numbers]
         texts.append(Text(name, sentence, {}, {column: [row[column] for row in by_word] for column in by_word[0]}))
     found = Items(texts, notes=notes[:_MOST_NOTES])
     if rows.rule is Rule.FORMAT_2 or not rows.among(*_REGIONS):

@@ -7,7 +7,7 @@ import pytest
 
 from patchstudy import study
 from patchstudy.analysis.results import RESULTS
-from patchstudy.study.kinds import KINDS
+from patchstudy.study.kinds import STUDY_KINDS
 from patchstudy.study.measure.options import Options
 from patchstudy.study.record.stages import driver, start
 from patchstudy.traces.engine import Engine
@@ -22,7 +22,7 @@ def run_words():
     kind = runpy.run_path(str(write("words/kind.py", recipe("Add a kind of study"))))["WORDS"]
     request = {"run": Path("run"), "models": ["rehearsal"], "options": Options(batch_size=1)}
     yield lambda **more: driver.first_stage(start.begin(kind, start.Request(**request, **more)))
-    del KINDS["words"], RESULTS["words"]
+    del STUDY_KINDS["words"], RESULTS["words"]
 
 
 def test_a_new_kind_is_frozen_resumed_audited_and_reported(run_words, monkeypatch):

@@ -1,6 +1,5 @@
 """The recipe under "Add an outcome" in the docs, run as written, against plain hooks."""
 
-import re
 import runpy
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 
 from patchstudy import analysis, study
 from patchstudy.analysis.pairs import outcomes, verify
-from support import MINIMAL_PAIRS, ROOT, append, ok, pairs_study, reference, rows, write
+from support import MINIMAL_PAIRS, append, ok, pairs_study, recipe, reference, rows, write
 
 ROWS = [row | {"by_probability": "yes"} for row in rows(MINIMAL_PAIRS)]
 SITE = ("subject", 2, "residual", 0)
@@ -19,11 +18,8 @@ DIRECTIONS = {"source_to_base": ("source", "base", 1), "base_to_source": ("base"
 
 @pytest.fixture(autouse=True)
 def with_the_recipe(monkeypatch):
-    pages = "\n".join(page.read_text() for page in sorted((ROOT / "docs").glob("*.md")))
-    [section] = re.findall(r"^## Add an outcome\n(.*?)(?=^##? |\Z)", pages, re.S | re.M)
-    [recipe] = re.findall(r"```python\n(.*?)```", section, re.S)
     monkeypatch.setattr(outcomes, "OUTCOMES", list(outcomes.OUTCOMES))
-    runpy.run_path(str(write("recipe.py", recipe)))
+    runpy.run_path(str(write("recipe.py", recipe("Add an outcome"))))
 
 
 def close_to(expected):
