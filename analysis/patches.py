@@ -20,9 +20,9 @@ def recipient(baseline: xr.DataArray, directions: Sequence[str] = tuple(DIRECTIO
 
 
 def norm_problems(norm: xr.DataArray, attrs: Mapping[Any, Any]) -> list[str]:
-    """Name any patch of the wrong size: the identity's norm must be 0, and a control's the cross patch's."""
+    """Name any patch of the wrong size: the identity must have norm 0, and a control the norm of the cross patch."""
     tolerance = attrs["tolerance_norm"]
-    if "subspace" in attrs:  # whose controls match its rank, and not its norm
+    if "subspace" in attrs:  # a subspace's controls are matched in rank, so their norms differ
         return beyond(complete(norm).sel(kind="identity"), tolerance, "patch_norm is not 0 for identity")
     cross = complete(norm).sel(kind="cross", drop=True)
     expected = cross * (norm["kind"] != "identity")  # 0 for the identity

@@ -10,7 +10,7 @@ import xarray as xr
 
 from .cells import beyond
 from .stamps import subspace
-from .wording.parts import Finding, Methods, Notice, Part, Plot, Table, frame, how, numerical_checks
+from .wording.parts import Finding, Methods, Notice, Part, Plot, Table, frame, methods_opening, numerical_checks
 
 ANSWERS = ["own", "arbitrary"]
 FOLD = "the fold of the subspace that scored it"
@@ -105,7 +105,9 @@ def sections(fit: xr.Dataset, full: bool) -> Iterator[Part]:
         yield curves
     yield numerical_checks(fit)
     if full:
-        yield Methods("Methods: the subspace", f"{method(fit.attrs)} {finding(fit).sentences[0]}", [how(fit)])
+        yield Methods(
+            "Methods: the subspace", f"{method(fit.attrs)} {finding(fit).sentences[0]}", [methods_opening(fit)]
+        )
 
 
 def beside(scored: xr.Dataset, full: bool) -> Iterator[Part]:

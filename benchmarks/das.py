@@ -105,7 +105,7 @@ def _one_site(peer: Any, module: Any, train: list[Any], scored: list[Any], regio
 def measure(options: argparse.Namespace, scratch: Path) -> None:
     """On `--pairs`, or else on the built-in `agreement`, which has no training split and so is cross-fitted."""
     files = PAIRS.gather(given={TABLE: options.pairs}) if options.pairs else PAIRS.gather(BUILT_IN["agreement"])
-    design: Design = PAIRS.parse(files, {}).within({"method": "das"})
+    design: Design = PAIRS.parse(files, {}).with_subspace({"method": "das"})
     device, checkpoint = devices.choose_device(options.device), Model.named(PYTHIA).checkpoint()
     backend = local.Local.load(checkpoint, device)
     regions = [name for name in regions_of(design.pairs) if not options.pairs or name not in ("span0", "end")]

@@ -8,7 +8,18 @@ from collections.abc import Iterator
 import numpy as np
 import xarray as xr
 
-from ..wording.parts import Heading, Methods, Notice, Part, Plot, Table, frame, how, numerical_checks, shipped_materials
+from ..wording.parts import (
+    Heading,
+    Methods,
+    Notice,
+    Part,
+    Plot,
+    Table,
+    frame,
+    methods_opening,
+    numerical_checks,
+    shipped_materials,
+)
 from .summary import PROMPT, REPLICATES
 
 LIMITS = (
@@ -50,7 +61,7 @@ def address(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         yield from _details(dataset)
     yield numerical_checks(dataset, **{"splice floor (logits)": (dataset["splice_floor"].max().item(), 0)})
     if full:
-        yield Methods("Methods", _methods(dataset), [how(dataset)])
+        yield Methods("Methods", _methods(dataset), [methods_opening(dataset)])
         yield Methods("Limits of the protocol", " ".join([LIMITS, *shipped_materials(dataset, "facts", "wordings")]))
 
 

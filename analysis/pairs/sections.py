@@ -17,8 +17,8 @@ from ..wording.parts import (
     Plot,
     Table,
     frame,
-    how,
     map_methods,
+    methods_opening,
     numerical_checks,
     what_is_patched,
 )
@@ -52,7 +52,7 @@ def development(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
             f"The gate used {_size(dataset)} set aside for development, and required "
             f"{dataset.attrs['gate_fraction']:.0%} of each construction's prompts to prefer their own answer; "
             "ties failed.",
-            (how(dataset), _SCORING),
+            (methods_opening(dataset), _SCORING),
         )
 
 
@@ -121,7 +121,7 @@ def _patching_methods(dataset: xr.Dataset) -> Iterator[Part]:
         f"were the identity, and {subspaces.CONTROLS if 'subspace' in attrs else controls}. "
         f"The effect is the change in {outcomes.of(dataset).formula}, averaged over a family's pairs "
         f"and directions. {Rule.of(attrs).in_words()} No pair was excluded. The analysis is {stamps.evidence(attrs)}.",
-        (how(dataset), _SCORING),
+        (methods_opening(dataset), _SCORING),
     )
     limits = (
         "A whole state carries everything in which two prompts differ, not only the feature that they were written "

@@ -77,7 +77,7 @@ def _data_tables(dataset: xr.Dataset, bits: bool) -> dict[str, pd.DataFrame]:
 
 
 def figures(name: str, plot: Plot, file_format: str, widths: tuple[float, float]) -> Iterator[tuple[str, bytes]]:
-    """Yield the name and content of a plot's files: at one column's width, if that fits on a page, and at two's."""
+    """Yield the name and content of a plot's files: one column wide, if that fits a page, and two columns wide."""
     for suffix, width in zip(("-one-column", ""), widths, strict=True):
         figure = draw(plot, width)
         if not suffix or figure.get_figheight() <= _PAGE_HEIGHT:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ..wording.parts import Methods, Notice, Part, Plot, Table, frame, how, numerical_checks
+from ..wording.parts import Methods, Notice, Part, Plot, Table, frame, methods_opening, numerical_checks
 from ..wording.phrases import PEAK, listed
 from .layout import by_pair, critical_rows, each_model
 from .measures import before_the_last_block, first_word_differences
@@ -88,7 +88,7 @@ def words(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     if full:
         corrected = [_CORRECTION] if dataset["corrected_surprisal"].notnull().any() else []
         text = " ".join([_conventions(dataset), *corrected, *windows, _INTERVALS])
-        yield Methods("Methods: surprisal", text, [how(dataset)])
+        yield Methods("Methods: surprisal", text, [methods_opening(dataset)])
 
 
 def _left_out(dataset: xr.Dataset) -> Iterator[Part]:
@@ -209,5 +209,5 @@ def patches(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
             "disambiguating one, in both directions between the unambiguous sentence and the same with its extra "
             "tokens removed and all other position ids preserved. Controls were the identity and one seeded random "
             f"direction of the cross patch's L2 norm. Directions were averaged, gap-to-clean reversed. {_INTERVALS}",
-            [how(dataset)],
+            [methods_opening(dataset)],
         )

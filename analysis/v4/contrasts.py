@@ -8,7 +8,7 @@ import xarray as xr
 from ..cells import ResultError, complete, labelled
 from ..patches import CONDITIONS, DIRECTIONS, recipient
 from ..stats.intervals import bootstrap
-from .protocol import CANDIDATES, KINDS, REVERSALS, carried, log_odds
+from .protocol import CANDIDATES, KINDS, REVERSALS, log_odds, sign_or_weights
 
 _ITEM = {"family": None, "construction": None, "question": None, "reversal": REVERSALS}
 
@@ -44,7 +44,7 @@ def _effect(dataset: xr.Dataset) -> xr.DataArray:
 
 def _weights(dataset: xr.Dataset, name: str, over: list[str]) -> xr.DataArray:
     """Give the study's weights of this name. Raises ResultError if a selection has left some of them out."""
-    weights = complete(carried(dataset, name))
+    weights = complete(sign_or_weights(dataset, name))
     if not np.allclose(abs(weights).sum(over), 1):
         raise ResultError(f"Cells are missing: {name} no longer sums to one over {' and '.join(over)}.")
     return weights
@@ -109,5 +109,5 @@ def flips(dataset: xr.Dataset) -> xr.DataArray:
 
 def accuracy(dataset: xr.Dataset) -> xr.DataArray:
     """The share of unpatched prompts answered rightly, over families and reversals. Ties are wrong."""
-    margin = _log_odds(dataset, "baseline_logp") * carried(dataset, "answer_sign")
+    margin = _log_odds(dataset, "baseline_logp") * sign_or_weights(dataset, "answer_sign")
     return labelled((margin > 0).mean(["family", "reversal"]).rename("accuracy"), "baseline accuracy")

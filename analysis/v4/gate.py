@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 from ..cells import ResultError, complete, labelled, required
-from .protocol import CANDIDATES, GATE_FRACTION, REVERSALS, carried, log_odds
+from .protocol import CANDIDATES, GATE_FRACTION, REVERSALS, log_odds, sign_or_weights
 
 STRATUM = ("construction", "question")
 
@@ -20,7 +20,7 @@ def gate(baseline_logp: xr.DataArray) -> xr.Dataset:
     if "condition" in baseline_logp.dims:
         baseline_logp = baseline_logp.sel(condition="clean", drop=True)
     complete(baseline_logp, family=None, construction=None, question=None, reversal=REVERSALS, candidate=CANDIDATES)
-    sign = complete(carried(baseline_logp, "answer_sign"))
+    sign = complete(sign_or_weights(baseline_logp, "answer_sign"))
     if sign.size != sign.attrs.get("strata", sign.size):
         raise ResultError(
             f"The gate needs all {sign.attrs['strata']} strata, and cells are missing: {sign.size} are here."
@@ -51,13 +51,13 @@ def diagnose(baseline_logp: xr.DataArray) -> xr.Dataset:
     if "condition" in baseline_logp.dims:
         baseline_logp = baseline_logp.sel(condition="clean", drop=True)
     odds = log_odds(baseline_logp)
-    sign = carried(baseline_logp, "answer_sign")
+    sign = sign_or_weights(baseline_logp, "answer_sign")
     prompts = ["family", "question", "reversal"]
     is_wrong = result["margin"] < 0
     wrongly_first = is_wrong.where(sign == -1).mean(prompts)
     wrongly_second = is_wrong.where(sign == 1).mean(prompts)
     biased = xr.where(sign > 0, wrongly_first, wrongly_second) > 0.5
-    biased |= bool(one_sided(sign))
+    biased |= bool(one_sided_warnings(sign))
     mass = xr.apply_ufunc(np.exp, baseline_logp).sum("candidate")
     return result.assign(
         candidate_mass=labelled(mass, "probability on the two candidates"),
@@ -67,7 +67,7 @@ def diagnose(baseline_logp: xr.DataArray) -> xr.Dataset:
     )
 
 
-def one_sided(sign: xr.DataArray) -> list[str]:
+def one_sided_warnings(sign: xr.DataArray) -> list[str]:
     """A warning if a model could pass by always giving the same position."""
     if len(np.unique(sign)) > 1:
         return []

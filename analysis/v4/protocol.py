@@ -37,7 +37,7 @@ _V4 = xr.Dataset(
 )
 
 
-def carried(data: xr.DataArray | xr.Dataset, name: str) -> xr.DataArray:
+def sign_or_weights(data: xr.DataArray | xr.Dataset, name: str) -> xr.DataArray:
     """The signs or weights that travel with the data, or V4's where the labels are exactly V4's."""
     if name in data.coords or (isinstance(data, xr.Dataset) and name in data):
         return data[name].reset_coords(drop=True)

@@ -18,16 +18,16 @@ from ..wording.parts import (
     Plot,
     Table,
     frame,
-    how,
     map_methods,
+    methods_opening,
     numerical_checks,
     shipped_materials,
     what_is_patched,
 )
 from ..wording.phrases import PEAK
 from .contrasts import accuracy, ancillary, effects, flips, resample
-from .gate import biased_strata, diagnose, one_sided
-from .protocol import carried
+from .gate import biased_strata, diagnose, one_sided_warnings
+from .protocol import sign_or_weights
 
 _SCORING = "Each candidate was scored as the sum of its tokens' log probabilities."
 _V4_LIMITS = (
@@ -65,7 +65,7 @@ def development(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
             f"The gate used the clean condition of {families} development families, and "
             f"required {dataset['answer_sign'].attrs['gate_fraction']:.0%} of them to be answered correctly under both "
             "participant reversals in every construction and question; ties failed.",
-            (how(dataset), _SCORING),
+            (methods_opening(dataset), _SCORING),
         )
 
 
@@ -78,7 +78,7 @@ def explain(found: xr.Dataset) -> Iterator[Part]:
             position = "first" if construction["chose_first"] >= construction["chose_second"] else "second"
             times = construction[f"chose_{position}"].item()
             yield f"{name} drew the {position} participant {times} times in {prompts}."
-    warnings = one_sided(carried(found["margin"], "answer_sign"))
+    warnings = one_sided_warnings(sign_or_weights(found["margin"], "answer_sign"))
     for line in warnings:
         yield Notice(f"Warning: {line}.")
     if not warnings:
@@ -164,7 +164,10 @@ def _effects_flips_and_accuracy(dataset: xr.Dataset) -> Iterator[Part]:
 
 
 def _ancillary(dataset: xr.Dataset) -> Iterator[Part]:
-    """The section on the ancillary contrast, which marks the constructions where it is counterfactual."""
+    """The section on the ancillary contrast: the patch's effect on the log odds of two next tokens, at the site.
+
+    A construction is marked counterfactual if its sentence does not go on with such a token.
+    """
     table = frame(ancillary(dataset), "construction", "kind")
     counterfactual = dataset["construction"].values[dataset["ancillary_counterfactual"].values == 1]
     table["note"] = ["counterfactual" if name in counterfactual else "" for name in table["construction"]]
@@ -175,7 +178,7 @@ def _ancillary(dataset: xr.Dataset) -> Iterator[Part]:
 
 def _checks_with_norms(dataset: xr.Dataset) -> Table:
     """The numerical checks, with how far the controls' norms lie from the cross patch's."""
-    if "subspace" in dataset.attrs:  # whose controls match its rank, and not its norm
+    if "subspace" in dataset.attrs:  # a subspace's controls are matched in rank, so their norms differ
         return numerical_checks(dataset)
     cross = dataset["patch_norm"].sel(kind="cross")
     controls = dataset["patch_norm"].sel(kind=["lexical", "random"])
@@ -204,7 +207,7 @@ def _patching_methods(dataset: xr.Dataset) -> Methods:
         "participant reversals within each family. Intervals are "
         f"95% percentile intervals from {attrs['bootstrap_replicates']:,} family resamples, seed "
         f"{attrs['bootstrap_seed']}. No family was excluded. The analysis is {stamps.evidence(attrs)}.",
-        (how(dataset), _SCORING),
+        (methods_opening(dataset), _SCORING),
     )
 
 
@@ -217,12 +220,12 @@ def _limits(dataset: xr.Dataset) -> Methods:
 
 
 def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
-    """A map's sections: its peaks among the cells that are not foregone and, if `full`, every cell."""
+    """A map's largest effects, among sites whose outcome is not known beforehand. With `full`, also every cell."""
     site = [dim for dim in ("region", "layer", "head") if dim in dataset.dims]
     yield f"Each patch replaced {what_is_patched(dataset)}."
     cells = _intervals(dataset.sel(estimate="cross", drop=True), "contrast", *site)
     means = foregone.open_cells(dataset, dataset["effect_mean"].sel(estimate="cross", drop=True))
-    cells = cells[frame(means, "contrast", *site)["effect_mean"].notna()]
+    cells = cells[frame(means, "contrast", *site)["effect_mean"].notna()]  # NaN where the outcome is known
     magnitudes = cells["mean"].abs().groupby([cells["contrast"], cells["region"]], sort=False)
     peaks = cells.loc[magnitudes.idxmax()]
     yield Table("peaks", "The block with the largest cross effect (nats), for each contrast and region", peaks)

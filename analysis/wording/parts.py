@@ -165,7 +165,7 @@ def numerical_checks(dataset: xr.Dataset, **more: tuple[float, float]) -> Table:
     return Table("checks", caption, pd.DataFrame(rows, columns=["check", "largest error", "tolerance"]))
 
 
-def how(dataset: xr.Dataset) -> str:
+def methods_opening(dataset: xr.Dataset) -> str:
     """The sentence that opens every methods paragraph: the study, the model, the software and the engine."""
     attrs = dataset.attrs
     return (
@@ -203,5 +203,5 @@ def map_methods(patch_map: xr.Dataset, intervals: str) -> Methods:
         f"In the development families we replaced {what_is_patched(patch_map)} at a time, in every block, at the last "
         f"token of each of these regions: {', '.join(patch_map['region'].values)}. That made {sites} sites, each "
         f"patched in both directions. {intervals} The analysis is exploratory.",
-        [how(patch_map)],
+        [methods_opening(patch_map)],
     )

@@ -173,7 +173,7 @@ def _entity_splice(twins: dict[Fact, Fact], scorer: Scorer) -> xr.Dataset:
 
 
 def _transplant(splices: dict[Fact, dict[str, Splice]], scorer: Scorer, title: str) -> xr.Dataset:
-    """Make each splice at every layer, and measure its effect. `splices` has each recipient's, by arm."""
+    """Make each splice at every layer, and measure its effect. `splices` is keyed by recipient, and then by arm."""
     facts = Cells(({"recipient": fact.text}, fact) for fact in splices)
     by_prompt = []
     for labels, fact in facts:

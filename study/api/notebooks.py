@@ -75,7 +75,7 @@ def patch(
     table = PAIRS.read(arguments.path(pairs)) if is_a_file else minimal_pairs.table_of(pairs)
     choices = PAIRS.settled(PAIRS.implied({TABLE: table}) | request.choices)
     design = PAIRS.parse(PAIRS.gather() | {TABLE: table}, choices).at_sites(arguments.several(sites))
-    design = design.within(arguments.subspace(subspace, rank, fit_on, seed))
+    design = design.with_subspace(arguments.subspace(subspace, rank, fit_on, seed))
     stage = minimal_pairs.patch(design)
     for warning in minimal_pairs.about_to_use_up(design, is_a_file=is_a_file):
         progress.note(warning)

@@ -37,7 +37,7 @@ class Subspace(Section):
             raise ValueError("a mean is one direction, so its rank is 1: for more, use das")
         return self
 
-    def among(self, constructions: Collection[str]) -> Subspace:
+    def with_fit_on_resolved(self, constructions: Collection[str]) -> Subspace:
         """Give a copy with `fit_on` spelt as the materials spell it. Refuses a construction that they lack."""
         known = {name.casefold(): name for name in constructions} | {"": ""}
         if self.fit_on.strip().casefold() not in known:

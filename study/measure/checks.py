@@ -36,7 +36,7 @@ class Checks:
         self.in_float64: dict[str, float] = {}  # where that passed its tolerance: the same check in float64
         self.rounding = 0.0  # if it was measured: how far float32 put a literal score from float64, in nats
 
-    def within(self, answers: Answers, method: str) -> None:
+    def in_one_engine(self, answers: Answers, method: str) -> None:
         """Run the checks that need no second engine: of identity patches, and of the causal prefix."""
         for query, score in answers.items():
             if query.is_identity and query.unpatched in answers:
@@ -51,12 +51,12 @@ class Checks:
 
             self._hold("causal_prefix", answers[worst].prefix_error, in_float64)
 
-    def across(self, tree: Answers) -> bool:
+    def across_engines(self, tree: Answers) -> bool:
         """Hold the tree's answers to the literal engine's on a sample. Gives whether its patch moves its score."""
         sample, moved = crosscheck.sample(tree, self.engine.checkpoint.blocks, seed=0)
         [scores] = self.engine.score([sample], "literal")
         literal = dict(zip(sample.queries, scores, strict=True))
-        self.within(literal, "literal")
+        self.in_one_engine(literal, "literal")
         for check, scale in _BETWEEN_ENGINES.items():
             # A check with nothing to compare must not be reported as passed.
             if any(crosscheck.has_values(score, scale) for score in scores):

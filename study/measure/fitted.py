@@ -55,7 +55,7 @@ class Fitted:
     ) -> Edit:
         """The edit of one kind, within the subspace that may score this family.
 
-        The kinds are those of `controls.edit`, but for three that are the cross patch within something else:
+        The kinds are those of `controls.edit`, except three, which are the cross patch in another subspace or in none:
 
         whole      no subspace
         arbitrary  the subspace that was fitted toward arbitrary answers

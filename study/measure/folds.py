@@ -25,7 +25,7 @@ def apart(name: str, fitted: Families, held_out: Families) -> Fold:
     return Fold(name, frozenset(distinct), frozenset(held_out))
 
 
-def crossed(families: Families, strata: Mapping[str, Collection[str]]) -> list[Fold]:
+def two_folds(families: Families, strata: Mapping[str, Collection[str]]) -> list[Fold]:
     """Two halves, each scored with the other's fit. Families that have the same `strata` are dealt out evenly."""
     if len(families) < 2:
         raise Refusal("A subspace is never scored on a family that it was fitted on, so it needs two. Add families.")

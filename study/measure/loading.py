@@ -27,7 +27,7 @@ def memory(model: Model, options: Options) -> tuple[bool, str]:
     from patchstudy.traces import devices
 
     options.limits()  # which refuses placements that contradict one another
-    if LoadedModel.serving(model, options):
+    if LoadedModel.find(model, options):
         return True, f"{model.name} is already loaded."
     need = f"{checkpoint.source.location} needs about {checkpoint.memory / 1e9:.1f} GB in float32"
     if options.remote or options.device_map:
@@ -49,7 +49,7 @@ def fetch(model: Model, options: Options) -> None:
     require_memory(model, options)
     from patchstudy.traces.models import weights
 
-    if not (options.remote or LoadedModel.serving(model, options)):
+    if not (options.remote or LoadedModel.find(model, options)):
         weights.download(model.source, progress.note)
 
 
@@ -61,7 +61,7 @@ def connect(model: Model, options: Options, set_waiting: Callable[[bool], None])
     """
     from patchstudy.traces.engine import Engine
 
-    if loaded := LoadedModel.serving(model, options):
+    if loaded := LoadedModel.find(model, options):
         with loaded.lock:
             _require_unchanged(loaded)
             yield Engine(loaded.checkpoint, loaded.backend)
@@ -99,7 +99,7 @@ def _local(model: Model, options: Options) -> Local:
 def load(name: str, options: Options) -> LoadedModel:
     """Load a model for a notebook to keep, unless it is loaded already."""
     model = Model.named(name)
-    loaded = LoadedModel.serving(model, options)
+    loaded = LoadedModel.find(model, options)
     if loaded and loaded.model == model:
         return loaded
     fetch(model, options)

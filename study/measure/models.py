@@ -47,7 +47,7 @@ class Model:
 
     def checkpoint(self) -> Checkpoint:
         """The tokenizer and config, with no weights."""
-        if loaded := LoadedModel.serving(self, Options()):
+        if loaded := LoadedModel.find(self, Options()):
             return loaded.checkpoint
         return _checkpoint(self.source)
 
@@ -82,7 +82,7 @@ class LoadedModel:
         return f"{self.model.name} ({self.model.source.revision:.19}), loaded on {', '.join(self.backend.devices)}"
 
     @staticmethod
-    def serving(model: Model, options: Options) -> LoadedModel | None:
+    def find(model: Model, options: Options) -> LoadedModel | None:
         """Find a loaded copy of this model that lies where the options ask.
 
         Refuses if there is none and the model has no files to be loaded from.

@@ -137,9 +137,9 @@ class Scorer:
                 # Each batch is cross-checked before it is saved, until a patch has been seen to move its score.
                 answers = dict(zip(Cells.join(batch).values, Cells.join(found).values, strict=True))
                 if needs_cross_check:
-                    has_moved = self.checks.across(answers)
+                    has_moved = self.checks.across_engines(answers)
                     needs_cross_check = not has_moved and any(query.can_move for query in answers)
-                self.checks.within(answers, method)
+                self.checks.in_one_engine(answers, method)
 
                 if is_new:
                     for job, labelled in zip(jobs, found, strict=True):
@@ -176,7 +176,7 @@ class Scorer:
                 advance(training.step)
             for sample in training.steps():
                 if sample and self.method == "tree" and training.step in (1, steps):
-                    self.checks.across(sample)
+                    self.checks.across_engines(sample)
                 advance(1)
                 if training.step in saves_at:
                     self.store.keep((work, training.step), self.method, training.state(), families)

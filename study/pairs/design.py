@@ -109,7 +109,7 @@ class Design:
         )
         problems = study.hypothesis_problems(design.weights()["contrast"].values.tolist(), ESTIMATES)
         refuse_any(f"{files['study.toml'].path} cannot be used with these pairs:", problems)
-        return design.keep_sides({}).within({})
+        return design.keep_sides({}).with_subspace({})
 
     def keep_sides(self, kept: dict[str, str]) -> Design:
         """The design, with each family put on a side of the split.
@@ -150,10 +150,10 @@ class Design:
         """The design, with these sites in place of its present ones."""
         return replace(self, sites=in_order(sites))
 
-    def within(self, flags: Flags) -> Design:
+    def with_subspace(self, flags: Flags) -> Design:
         """The design, with its subspace as a command's flags change it."""
         subspace = overridden(self.subspace, flags)
-        return replace(self, subspace=subspace.among(self.constructions) if subspace else None)
+        return replace(self, subspace=subspace.with_fit_on_resolved(self.constructions) if subspace else None)
 
     def families(self, pairs: Sequence[Pair]) -> dict[str, list[str]]:
         """These pairs' families, each with the keys by which another run knows it, from all its constructions."""

@@ -52,7 +52,7 @@ def unplanned(design: Design) -> Iterator[Unplanned]:
     planned_sites = in_order(study.sites)
     if design.sites != planned_sites:
         yield Unplanned("The sites were", " + ".join(map(str, planned_sites)))
-    planned_subspace = study.subspace.among(design.constructions) if study.subspace else None
+    planned_subspace = study.subspace.with_fit_on_resolved(design.constructions) if study.subspace else None
     if design.subspace != planned_subspace:
         if planned_subspace:
             planned = subspace_in_words(planned_subspace.model_dump())

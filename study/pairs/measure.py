@@ -91,7 +91,7 @@ def at_sites(design: Design, scorer: Scorer, title: str, split: str, fitted: xr.
     dataset.attrs |= deviations.as_attrs(foregone.warnings(design, items, scorer.checkpoint.blocks))
     if patches.fitted:
         projection = grid(items, condition=CONDITIONS, site=names)
-        projection.fill(patches.fitted.projections(scorer, subspace.oriented(items, patches.turned), design.sites))
+        projection.fill(patches.fitted.projections(scorer, subspace.pairs_to_fit(items, patches.turned), design.sites))
         dataset = _with_subspace(dataset, items, patches, controls)
         long_name = f"{outcome.name}, with the subspace fitted on one construction or all"
         dataset[outcome.variable("transfer")] = transfers.array(long_name, outcome.units)
@@ -196,7 +196,7 @@ def _patches(design: Design, kinds: Sequence[str], fitted: xr.Dataset | None, tr
     variants += [{"control": name} for name in CONTROLS]
     if transfers:
         variants += [{"fitted_on": name} for name in fitted["fitted_on"].values.tolist()]
-    return Patches(design, variants, Fitted(fitted), subspace.turned(design))
+    return Patches(design, variants, Fitted(fitted), subspace.reversed_pair_numbers(design))
 
 
 def _with_subspace(dataset: xr.Dataset, items: list[Item], patches: Patches, controls: Grid) -> xr.Dataset:

@@ -12,7 +12,7 @@ from patchstudy.traces.job.prompts import Span
 from ..errors import Refusal
 from ..measure.controls import random_seed
 from ..measure.fitting import Fitting, Groups, Oriented
-from ..measure.folds import Fold, apart, crossed
+from ..measure.folds import Fold, apart, two_folds
 from . import prompts
 from .design import Design
 from .prompts import Item
@@ -49,7 +49,7 @@ def folds(design: Design, split: str) -> list[Fold]:
     strata: dict[str, set[str]] = {}
     for pair in pairs:
         strata.setdefault(pair.family, set()).update([pair.construction, *pair.regions])
-    return crossed(design.families(pairs), strata)
+    return two_folds(design.families(pairs), strata)
 
 
 def fitting(
@@ -62,10 +62,10 @@ def fitting(
     items = prompts.build(design, pairs, checkpoint, groups[0] if is_one_group else ())
     transfers = design.constructions if is_one_group else ()
     planned = Fitting(design.subspace, folds, groups, transfers, _arbitrary_answers(design, checkpoint))
-    return planned, oriented(items, turned(design))
+    return planned, pairs_to_fit(items, reversed_pair_numbers(design))
 
 
-def turned(design: Design) -> set[int]:
+def reversed_pair_numbers(design: Design) -> set[int]:
     """The numbers of the pairs that stand the other way round, so that their source is like the others' base.
 
     A pair with a `base_type` is turned unless that is the first of its construction's types to appear in the table.
@@ -104,7 +104,7 @@ def _first_base_types(pairs: Sequence[Pair]) -> dict[str, str]:
     return {construction: min(types, key=table_order.index) for construction, types in by_construction.items()}
 
 
-def oriented(items: Sequence[Item], turned: set[int]) -> list[Oriented]:
+def pairs_to_fit(items: Sequence[Item], turned: set[int]) -> list[Oriented]:
     """The pairs as a fit takes them: base then source, or source then base for those in `turned`."""
     found = []
     for item in items:

@@ -16,7 +16,7 @@ from .datasets import with_effects
 from .design import Design
 
 
-def reading(design: Design, stored: xr.Dataset) -> list[Deviation]:
+def changes_under_current_rules(design: Design, stored: xr.Dataset) -> list[Deviation]:
     """Analyse a stored confirmation again by today's rules, and say what would change.
 
     A contrast's size or a verdict gets a warning. The overall effect's interval alone gets a note.

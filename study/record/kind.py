@@ -76,7 +76,7 @@ class Gated(Generic[D]):
     confirmation: Callable[[D], Stage[D]]
     exploration: Callable[[D], Stage[D]]
     map: Callable[..., Stage[D]]  # takes the design and the command's flags
-    within: Callable[[D, Flags], D]  # the design, with its subspace changed by these flags
+    with_subspace: Callable[[D, Flags], D]  # the design, with its subspace changed by these flags
     at_sites: Callable[[D, Sequence[str]], D] | None = None  # the design with these sites, if `--site` can give them
     unplanned: Callable[[D], Iterable[Unplanned]] = lambda _: ()
     is_studentised: Callable[[D], bool] = lambda _: False  # or else its verdicts use a t interval
@@ -98,7 +98,8 @@ class Kind(Generic[D]):
     read: Callable[[Path], TextFile] = TextFile.read  # for its materials
     implied: Callable[[dict[str, TextFile]], dict[str, Any]] = lambda _: {}  # choices that their layout makes
     gated: Gated[D] | None = None
-    # Keys by which the same words are known in another kind of study. With a gate, its confirmation families'.
+    # Keys by which the same words are known in another kind of study.
+    # A kind with a gate gives only the keys of its confirmation families.
     sentences: Callable[[D], dict[str, list[str]]] = lambda _: {}
     later: tuple[str, ...] = ()  # the names of any other stages
     marker: str | None = None  # a setting that only its study files have, if users can write them

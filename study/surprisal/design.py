@@ -28,7 +28,7 @@ class Design:
         found = items.read(files["items"], choices)
         pairing = [choices.get(name) for name in ("ambiguous", "unambiguous", "critical_region")]
         if pairing != [None] * 3:
-            found = suites.paired(found, *pairing)
+            found = suites.pair_conditions(found, *pairing)
         return cls.of(files["study.toml"], found, choices)
 
     @classmethod

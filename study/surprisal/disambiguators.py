@@ -34,7 +34,7 @@ def word_at(sentence: Sentence, start: int, stop: int | None = None) -> Span:
     return first, first + len(core)
 
 
-def marked(sentences: Sequence[Sentence], spans: Sequence[Span]) -> list[Sentence]:
+def with_critical_spans(sentences: Sequence[Sentence], spans: Sequence[Span]) -> list[Sentence]:
     """Give a pair's two sentences their critical spans. Raises ValueError if those cannot be compared.
 
     Each span takes in its word's punctuation, if that is the same in both.
@@ -124,7 +124,7 @@ def read_pairs(rows: Rows) -> Items:
     pairs: dict[int, Pair] = {}
     problems = []
     item: int | str
-    for number, row in rows.filled(rows.layout).items():
+    for number, row in rows.complete_rows(rows.layout).items():
         sentences = [of_text(rows.text(number, name), rows.rule) for name in AMBIGUITY]
         try:
             if any(len(row[name]) > MAX_CELL for name in rows.layout):
@@ -134,13 +134,13 @@ def read_pairs(rows: Rows) -> Items:
                 spans = [_find(sentence, row["disambiguator"]) for sentence in sentences]
             else:
                 construction, item, spans = _sap(row, sentences)
-            sentences = marked(sentences, spans)
+            sentences = with_critical_spans(sentences, spans)
         except ValueError as problem:
             problems.append(f"row {number}: {problem}")
             continue
         pair = Pair(construction, item, (len(texts), len(texts) + 1))
         pairs[number] = pair
-        columns = rows.carried(number, taken="ambiguity")
+        columns = rows.result_columns(number, reserved="ambiguity")
         for ambiguity, sentence in zip(AMBIGUITY, sentences, strict=True):
             texts.append(Text(pair.name, sentence, columns | {"ambiguity": ambiguity}))
     problems += repeats({number: pair.name for number, pair in pairs.items()}, "label")

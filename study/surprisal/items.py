@@ -128,7 +128,7 @@ def _columns_of_prose(rows: Rows) -> list[str]:
     def has_spaces(name: str) -> bool:
         return any(" " in row[rows.header.index(name)] for row in rows.cells.values())
 
-    return [name for name in rows.among("word", *_SENTENCES) if name == "word" or has_spaces(name)]
+    return [name for name in rows.columns_present("word", *_SENTENCES) if name == "word" or has_spaces(name)]
 
 
 def _unclear(file: TextFile, cause: str) -> Refusal:
@@ -150,11 +150,11 @@ def _sentences(rows: Rows, columns: Sequence[str], is_judged: bool) -> Items:
     """A text for each of these columns in each row. If the table `is_judged`, row is a good one and a bad one."""
     texts: list[Text] = []
     judged, identical = [], []
-    for number, row in rows.filled(columns).items():
+    for number, row in rows.complete_rows(columns).items():
         for name in columns:
             which = {"version": rows.title(name)} if len(columns) > 1 else {}
             sentence = of_text(rows.text(number, name), rows.rule)
-            texts.append(Text(f"row {number}", sentence, rows.carried(number, *which) | which))
+            texts.append(Text(f"row {number}", sentence, rows.result_columns(number, *which) | which))
         if is_judged:
             judged.append((row.get("uid") or "all", len(texts) - 2, len(texts) - 1))
             if texts[-1].sentence == texts[-2].sentence:
@@ -172,6 +172,6 @@ def _words(file: TextFile, rows: Rows, word: str, groups: list[str]) -> Items:
     if missing := [name for name in groups if name not in rows.header]:
         raise _unclear(file, f"It lacks the column {missing[0]}")
     groups = groups or words.group_columns(rows, word, _SENTENCES)
-    if not groups and {*rows.header} - {word, *rows.among(*words.ORDERS)[:1], ""}:
+    if not groups and {*rows.header} - {word, *rows.columns_present(*words.ORDERS)[:1], ""}:
         raise _unclear(file, "No column of it says which text each word is in")
     return words.read(rows, word, groups)

@@ -116,26 +116,26 @@ class Rows:
                 names[index] = f"Unnamed: {index}"
         return names
 
-    def carried(self, number: int, taken: str = "") -> dict[str, str]:
-        """Give a row as it is carried into the results, by the file's column names. A name that is `taken` changes."""
+    def result_columns(self, number: int, reserved: str = "") -> dict[str, str]:
+        """Give a row as it is carried into the results, by the file's column names. A `reserved` name is changed."""
         row = {name: self._carried_cell(number, index) for index, name in self._carried_names.items()}
-        if taken not in row:
+        if reserved not in row:
             return row
-        return dict(zip(free_names(row, [taken]), row.values(), strict=True))
+        return dict(zip(free_names(row, [reserved]), row.values(), strict=True))
 
     def _carried_cell(self, number: int, index: int) -> str:
         """Give a cell as it goes into the results: as a label, unless it has several lines."""
         written = self.sheet.rows[number][index].strip()
         return written if "\n" in written and self.rule is not Rule.FORMAT_2 else self.cells[number][index]
 
-    def among(self, *names: str) -> list[str]:
+    def columns_present(self, *names: str) -> list[str]:
         """Give those of the names that the header has."""
         return [name for name in names if name in self.header]
 
     def title(self, name: str) -> str:
         return self.titles[self.header.index(name)]
 
-    def filled(self, needed: Sequence[str]) -> dict[int, dict[str, str]]:
+    def complete_rows(self, needed: Sequence[str]) -> dict[int, dict[str, str]]:
         """Give each row's labels by `column_name`, without any notes below the table.
 
         Refuses a row that lacks a needed cell, and a note that has them all and so may be meant as a row.

@@ -15,7 +15,7 @@ from ..errors import Refusal, refuse_any
 from ..inputs.files import TextFile, readable
 from ..inputs.tables import MAX_CELL, MAX_ROWS
 from ..inputs.text import Cell, Rule, Unclear
-from .disambiguators import marked, word_at
+from .disambiguators import with_critical_spans, word_at
 from .rows import Rows
 from .text import Items, Pair, Suite, Text, of_regions, text_of
 
@@ -72,7 +72,9 @@ def read_json(file: TextFile, rule: Rule) -> Items:
     if metric not in METRICS:
         problems.append(f"its metric is {metric!r:.60}: choose one of {', '.join(METRICS)}")
     refuse_any(heading, problems + _gaps(labels))
-    found = _items(published.meta.name, [readable(published.region_meta[number]) for number in numbers], texts, labels)
+    found = _suite_with_word_regions(
+        published.meta.name, [readable(published.region_meta[number]) for number in numbers], texts, labels
+    )
     assert found.suite
     conditions = [*next(iter(found.suite.items.values()))]
     formulas, notes = [], []
@@ -110,7 +112,10 @@ def _text(file: TextFile, item: _Item, condition: _Condition, rule: Rule) -> Tex
 
 
 def _metric(meta: _Meta) -> str:
-    """The one metric to use. Of several, that is the sum if it is among them."""
+    """The one metric to use. Of several, that is the sum if it is among them.
+
+    Several without the sum are joined into a name that `read_json` refuses.
+    """
     named = [name.casefold() for name in ([meta.metric] if isinstance(meta.metric, str) else meta.metric)]
     return "sum" if "sum" in named or "all" in named else " and ".join(named)
 
@@ -136,18 +141,22 @@ def _gaps(labels: Sequence[tuple[str, str]]) -> list[str]:
     ]
 
 
-def _items(name: str, regions: list[str], texts: list[Text], labels: Sequence[tuple[str, str]]) -> Items:
+def _suite_with_word_regions(
+    name: str, regions: list[str], texts: list[Text], labels: Sequence[tuple[str, str]]
+) -> Items:
     """The texts as a suite, with each word's region."""
+    # Regions that share a name get their number after it.
     regions = [title if regions.count(title) == 1 else f"{title} ({number})" for number, title in enumerate(regions, 1)]
-    for number, text in enumerate(texts):
+    with_regions = []
+    for text in texts:
         sentence = text.sentence
-        # A word starts where the white space before it stops.
-        starts = [
-            sentence.text.index(word, at) for at, word in zip((0, *sentence.word_ends), sentence.words, strict=False)
-        ]
-        owners = [regions[sum(end <= start for end in sentence.region_ends)] for start in starts]
-        texts[number] = replace(text, word_columns={"region": owners})
-    return as_suite(name, regions, texts, labels)
+        region_of_each_word = []
+        for word, previous_end in zip(sentence.words, (0, *sentence.word_ends), strict=False):
+            start = sentence.text.index(word, previous_end)  # past the white space before it
+            regions_ended = sum(end <= start for end in sentence.region_ends)
+            region_of_each_word.append(regions[regions_ended])
+        with_regions.append(replace(text, word_columns={"region": region_of_each_word}))
+    return as_suite(name, regions, with_regions, labels)
 
 
 def as_suite(name: str, regions: list[str], texts: list[Text], labels: Sequence[tuple[str, str]]) -> Items:
@@ -165,7 +174,7 @@ def read_long(rows: Rows) -> Items:
     item, condition, region, content = rows.layout
     contents: dict[tuple[str, str], dict[str, str]] = {}  # by item and condition, and then by region
     names, problems = {}, []
-    for number, row in rows.filled([item, condition, region]).items():
+    for number, row in rows.complete_rows([item, condition, region]).items():
         by_region = contents.setdefault((row[item], row[condition]), {})
         if row[region] in by_region:
             problems.append(f"row {number} repeats region {row[region]} of item {row[item]}, {row[condition]}")
@@ -184,30 +193,30 @@ def read_long(rows: Rows) -> Items:
             Text(f"item {labels[0]}", sentence, {rows.title(item): labels[0], rows.title(condition): labels[1]})
         )
     rows.refuse(problems + [f"{text.name} has a condition with no text" for text in texts if not text.sentence.words])
-    return _items("regions", [names[name] for name in order], texts, [*contents])
+    return _suite_with_word_regions("regions", [names[name] for name in order], texts, [*contents])
 
 
 def read_wide(rows: Rows, regions: Sequence[str]) -> Items:
     """A table with a column for each of these regions. Without an item or a condition, each row is an item."""
-    item = rows.among("item", "item_number")[:1]
-    condition = rows.among("condition", "condition_name")[:1]
+    item = next(iter(rows.columns_present("item", "item_number")), None)
+    condition = next(iter(rows.columns_present("condition", "condition_name")), None)
     texts, labels = [], []
-    for number, row in rows.filled([*item, *condition]).items():
+    for number, row in rows.complete_rows([name for name in (item, condition) if name]).items():
         try:
             sentence = of_regions([rows.piece(number, name) for name in regions], rows.rule)
         except Unclear as doubt:
             raise Refusal(f"{rows.path}: row {number} is unclear, since {doubt}.") from None
-        texts.append(Text(f"row {number}", sentence, rows.carried(number, taken="region")))
-        labels.append((row[item[0]] if item else str(len(texts)), row[condition[0]] if condition else "all"))
+        texts.append(Text(f"row {number}", sentence, rows.result_columns(number, reserved="region")))
+        labels.append((row[item] if item else str(len(texts)), row[condition] if condition else "all"))
     rows.refuse([f"{text.name} has no text in any region" for text in texts if not text.sentence.words])
-    return _items("regions", [*map(rows.title, regions)], texts, labels)
+    return _suite_with_word_regions("regions", [*map(rows.title, regions)], texts, labels)
 
 
-def paired(items: Items, ambiguous: str | None, unambiguous: str | None, critical: int | str | None) -> Items:
-    """A suite with two of its conditions as pairs, which the first word of the `critical` region disambiguates."""
+def pair_conditions(items: Items, ambiguous: str | None, unambiguous: str | None, critical: int | str | None) -> Items:
+    """Make a garden-path pair of two conditions in each item. The first word of `critical` is its disambiguator."""
     if not (suite := items.suite):
         raise Refusal("--ambiguous, --unambiguous and --critical-region are only for suites, with items and regions.")
-    conditions = [*next(iter(suite.items.values()))]
+    conditions = list(next(iter(suite.items.values())))  # every item has the same ones
     names = [name.casefold() for name in suite.regions]
     region = critical if isinstance(critical, int) else 0
     if isinstance(critical, str) and critical.casefold() in names:
@@ -224,10 +233,11 @@ def paired(items: Items, ambiguous: str | None, unambiguous: str | None, critica
         try:
             if not all(each.regions[region - 1][:1].strip(".,;:!?") for each in sentences):
                 raise ValueError(f"region {region} does not start with a word")
-            spans = [
-                word_at(each, (0, *each.region_ends)[region - 1], each.region_ends[region - 1]) for each in sentences
-            ]
-            for number, sentence in zip(pair.texts, marked(sentences, spans), strict=True):
+            spans = []
+            for sentence in sentences:
+                bounds = (0, *sentence.region_ends)
+                spans.append(word_at(sentence, bounds[region - 1], bounds[region]))
+            for number, sentence in zip(pair.texts, with_critical_spans(sentences, spans), strict=True):
                 texts[number] = replace(texts[number], sentence=sentence)
         except ValueError as problem:
             problems.append(f"item {item}: {problem}")

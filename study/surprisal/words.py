@@ -29,14 +29,14 @@ _MOST_NOTES = 12
 def group_columns(rows: Rows, word: str, sentences: Sequence[str]) -> list[str]:
     """The columns that tell one text from another."""
     items = _ITEMS if rows.rule is Rule.FORMAT_2 else GROUPS
-    return [name for name in rows.among(*items, *sentences, *CONDITIONS) if name != word]
+    return [name for name in rows.columns_present(*items, *sentences, *CONDITIONS) if name != word]
 
 
 def read(rows: Rows, word: str, groups: list[str]) -> Items:
-    order = rows.among(*ORDERS)[:1]
-    filled = rows.filled([word, *order, *groups[:1]])
+    order = rows.columns_present(*ORDERS)[:1]
+    filled = rows.complete_rows([word, *order, *groups[:1]])
     if rows.rule is not Rule.FORMAT_2:
-        for column in rows.among(*GROUPS, *CONDITIONS):
+        for column in rows.columns_present(*GROUPS, *CONDITIONS):
             _require_one_spelling(rows, column, {number: row[column] for number, row in filled.items()})
     passages: dict[tuple[str, ...], list[int]] = {}
     for number, row in filled.items():
@@ -53,10 +53,10 @@ def read(rows: Rows, word: str, groups: list[str]) -> Items:
             remedy = "add a column named position, or a --group-column"
             rows.refuse([f"the words of {name} do not stand together: {remedy}"])
         sentence = of_words([_word(rows, number, word) for number in numbers], rows.rule)
-        by_word = [rows.carried(number) for number in numbers]
+        by_word = [rows.result_columns(number) for number in numbers]
         texts.append(Text(name, sentence, {}, {column: [row[column] for row in by_word] for column in by_word[0]}))
     found = Items(texts, notes=notes[:_MOST_NOTES])
-    if rows.rule is Rule.FORMAT_2 or not rows.among(*_REGIONS):
+    if rows.rule is Rule.FORMAT_2 or not rows.columns_present(*_REGIONS):
         return found
     return _with_regions(rows, found, [dict(zip(groups, key, strict=True)) for key in passages])
 
@@ -97,7 +97,7 @@ def _in_order(rows: Rows, name: str, places: dict[int, str]) -> tuple[list[int],
 
 def _with_regions(rows: Rows, items: Items, groups: list[dict[str, str]]) -> Items:
     """The texts as a suite, if their regions come in one order."""
-    title = rows.title(rows.among(*_REGIONS)[0])
+    title = rows.title(rows.columns_present(*_REGIONS)[0])
     labels = [text.word_columns[title] for text in items.texts]
     if not (regions := _common_order(labels)):
         cause = f"There are no means by region, since {title} does not divide the texts into stretches in one order"
@@ -112,7 +112,10 @@ def _with_regions(rows: Rows, items: Items, groups: list[dict[str, str]]) -> Ite
 
 
 def _common_order(labels: list[list[str]]) -> list[str]:
-    """The regions, given each word's. There are none if a word lacks one, or if two texts order them differently."""
+    """The regions in order, given the region of each word in each text.
+
+    There are none if a word lacks a region, or if two texts order them differently.
+    """
     earlier: dict[str, set[str]] = {region: set() for by_word in labels for region in by_word}
     for by_word in labels:
         for region, following in itertools.pairwise(by_word):

@@ -48,7 +48,7 @@ class Design:
                 )
         return replace(self, sides=sides)
 
-    def within(self, flags: Flags) -> Design:
+    def with_subspace(self, flags: Flags) -> Design:
         """Give the design with the subspace that the flags ask for, if any."""
         subspace = overridden(None, flags)
         if subspace and subspace.method == "das":
@@ -56,7 +56,7 @@ class Design:
                 "DAS trains toward the donor's answer, and here a prompt has the same answer with and without its gap. "
                 "Use --subspace mean."
             )
-        return replace(self, subspace=subspace and subspace.among(self.study.constructions))
+        return replace(self, subspace=subspace and subspace.with_fit_on_resolved(self.study.constructions))
 
     def side(self, name: str) -> list[Family]:
         """Give the families on one side of the split, sorted by event."""

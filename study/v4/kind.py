@@ -11,7 +11,7 @@ import xarray as xr
 
 from patchstudy.analysis.cells import disagreements
 from patchstudy.analysis.deviations import Deviation, note, warning
-from patchstudy.analysis.v4.gate import bias_warnings, one_sided
+from patchstudy.analysis.v4.gate import bias_warnings, one_sided_warnings
 from patchstudy.analysis.v4.protocol import KINDS
 from patchstudy.analysis.wording.parts import Heading, Notice, Part
 
@@ -90,11 +90,11 @@ def _after_a_fit(
     """The stage, preceded by any fit of the clean-minus-gap direction on halves of the development families."""
     if not (subspace := design.subspace):
         return stage
-    halves = folds.crossed(_families(design, "development"), {})
+    halves = folds.two_folds(_families(design, "development"), {})
 
     def fitting(design: Design, model: Checkpoint) -> tuple[Fitting, list[Oriented]]:
         families = prompts.build(design, design.development, model, regions)
-        return Fitting(subspace, halves, groups(model)), measure.oriented(Cells.join(families))
+        return Fitting(subspace, halves, groups(model)), measure.pairs_to_fit(Cells.join(families))
 
     return fits.before(stage, subspace, halves, fitting)
 
@@ -149,7 +149,7 @@ def _site(design: Design, blocks: int | None) -> list[object]:
 
 def _deviations(design: Design) -> list[Deviation]:
     chat = [note("Each prompt is inside the tokenizer's chat template")] if design.chat else []
-    return [*chat, *map(warning, one_sided(design.study.answer_sign()))]
+    return [*chat, *map(warning, one_sided_warnings(design.study.answer_sign()))]
 
 
 def _audit(design: Design, name: str, dataset: xr.Dataset) -> list[str]:
@@ -186,7 +186,7 @@ V4 = Kind(
         confirmation=_confirmation,
         exploration=_exploration,
         map=_map,
-        within=Design.within,
+        with_subspace=Design.with_subspace,
     ),
     optional=("chat",),
     marker="constructions",

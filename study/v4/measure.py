@@ -68,8 +68,8 @@ def site_in(design: Design, checkpoint: Checkpoint) -> NamedSite:
     return NamedSite(design.study.site.region, Site(design.study.site.block(checkpoint.blocks), ()))
 
 
-def oriented(items: Cells[Item]) -> list[Oriented]:
-    """The items as pairs to fit a direction on, which leads from the gap prompt to the clean one."""
+def pairs_to_fit(items: Cells[Item]) -> list[Oriented]:
+    """Give each item as a (gap, clean) pair, so that a direction fitted on them points from gap to clean."""
     conditions, found = ("gap", "clean"), []
     for labels, item in items:
         spans = {region: tuple(item.pair.site(each, region) for each in conditions) for region in item.pair.sites}
@@ -85,9 +85,9 @@ def _at_the_site(design: Design, scorer: Scorer, split: str, fitted: Fitted | No
     places, items = Cells([({"layer": layer}, site.place)]), Cells.join(families)
     groups = [queries(design, family, region, places, KINDS, ancillary=True, fitted=fitted) for family in families]
     scores = scorer.score(groups, "Families", _stem(items))
-    dataset = _patching(design, items, scores, [region], scorer, fitted).squeeze(["region", "layer"], drop=True)
+    dataset = _patch_dataset(design, items, scores, [region], scorer, fitted).squeeze(["region", "layer"], drop=True)
     if fitted:
-        dataset["projection"] = fitted.projections(scorer, oriented(items), [site]).array(PROJECTION)
+        dataset["projection"] = fitted.projections(scorer, pairs_to_fit(items), [site]).array(PROJECTION)
     return dataset.assign_attrs(
         result="patching", layer=layer, region=region, interventions=len(scores.having("kind")), split=split
     )
@@ -114,21 +114,22 @@ def patch_map(
         queries(design, family, region, places, kinds, fitted=within) for region in regions for family in families
     ]
     scores = scorer.score(groups, "Regions × families", _stem(items))
-    dataset = _patching(design, items, scores, regions, scorer, within)
+    dataset = _patch_dataset(design, items, scores, regions, scorer, within)
 
-    def outcome(region: str, layer: int) -> str:
-        if _are_alike_at(items, region):
+    def known_outcome(region: str, layer: int) -> str:
+        """What a patch here must do, if that is known before it is run, or else OPEN."""
+        if _ends_before_gap(items, region):
             return foregone.IDLE
         if layer < scorer.checkpoint.blocks - 1:
             return foregone.OPEN
         return foregone.at_the_last_block(region, is_whole_output=component == "residual" and not within)
 
-    dataset["foregone"] = foregone.variable(regions, range(scorer.checkpoint.blocks), outcome)
+    dataset["foregone"] = foregone.variable(regions, range(scorer.checkpoint.blocks), known_outcome)
     dataset.attrs |= {"result": "map", "title": "Map", "split": "development", "patched": component}
     return dataset.assign(contrasts(dataset))
 
 
-def _are_alike_at(items: Cells[Item], region: str) -> bool:
+def _ends_before_gap(items: Cells[Item], region: str) -> bool:
     """Whether the region ends before the gap in every item."""
     return all(item.pair.sites[region] < item.pair.gap[0] for item in items.values)
 
@@ -142,7 +143,11 @@ def queries(
     ancillary: bool = False,
     fitted: Fitted | None = None,
 ) -> Cells[Query]:
-    """Baselines, labelled by `condition`, and patches in both directions, labelled by `kind`."""
+    """Baselines, labelled by `condition`, and patches in both directions, labelled by `kind`.
+
+    With `fitted`, patches stay within its subspace, and one more kind, `whole`, patches the whole state.
+    With `ancillary`, each query also reads the log probabilities of the study's two ancillary tokens at the site.
+    """
     draws = design.study.controls.random_directions
     variants = [(kind, draw) for kind in kinds for draw in range(draws if kind == "random" else 1)]
     variants += [("whole", 0)] if fitted else []
@@ -173,13 +178,15 @@ def queries(
 
 
 def _seed(design: Design, labels: Labels, direction: str, draw: int = 0) -> int:
-    """The seed of a random direction, which questions and constructions share. The first draw is the protocol's."""
-    later = [draw] if draw else []
-    return controls.random_seed(design.study.seeds.random, labels["family"], labels["reversal"], direction, *later)
+    """The seed of a random direction, which questions and constructions share."""
+    parts = [design.study.seeds.random, labels["family"], labels["reversal"], direction]
+    if draw > 0:  # the first draw leaves its number out, so that its seed is the one in V4's protocol
+        parts.append(draw)
+    return controls.random_seed(*parts)
 
 
 def _stem(items: Cells[Item]) -> int:
-    """How many leading tokens all prompts share: the demonstrations', but for any that an item has changed."""
+    """Count the leading tokens that all prompts share, and that lie wholly within the demonstrations."""
     return len(os.path.commonprefix([item.pair.prompts["clean"].tokens[: item.stem] for item in items.values]))  # noqa: RUF071
 
 
@@ -198,11 +205,11 @@ def _logp(stage: str, scores: Cells[Score]) -> dict[str, xr.DataArray]:
     tokens = scores.spread("candidate", lambda score: score.candidates)
     return {
         f"{stage}_logp": tokens.map(sum).array(f"{stage} log probability of the candidate", "nats"),
-        f"{stage}_token_logp": tokens.array("the same, token by token", "nats", along=["token"]),
+        f"{stage}_token_logp": tokens.array(f"{stage} log probability of each of its tokens", "nats", along=["token"]),
     }
 
 
-def _patching(
+def _patch_dataset(
     design: Design,
     items: Cells[Item],
     scores: Cells[Score],
@@ -220,7 +227,7 @@ def _patching(
     dataset = dataset.assign(xr.concat(means, "kind")).assign(_items(design, items, regions, scorer))
     if fitted:
         logp = whole["patched_logp"].squeeze(["kind", "draw"], drop=True)
-        dataset["whole_logp"] = labelled(logp, "the same, with the whole state patched", "nats")
+        dataset["whole_logp"] = labelled(logp, "log probability of the candidate, with the whole state patched", "nats")
         folds = xr.DataArray([fitted.folds[name] for name in dataset["family"].values], dims="family")
         dataset = dataset.assign(fold=labelled(folds, FOLD)).assign_attrs(fitted.attrs)
     if "random" in kinds and study.controls.random_directions > 1:
@@ -229,7 +236,9 @@ def _patching(
     dataset["component_weight"] = labelled(study.component_weights(), "weight of E in each component")
     if study.ancillary and "patched_ancillary" in dataset:
         marks = dataset["construction"].isin(study.ancillary.counterfactual).astype(int)
-        dataset["ancillary_counterfactual"] = labelled(marks, "the sentence goes on otherwise")
+        dataset["ancillary_counterfactual"] = labelled(
+            marks, "1 where the sentence does not go on as that contrast supposes"
+        )
     bootstrap = {"bootstrap_seed": study.seeds.bootstrap, "bootstrap_replicates": study.seeds.replicates}
     # A coordinate's attributes stay with any subset of the variables.
     is_v4 = are_v4s(contrast_weight=study.weights(), component_weight=study.component_weights())

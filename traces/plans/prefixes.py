@@ -50,8 +50,8 @@ class Tree:
         """The nodes that predict a candidate's tokens. Its last token needs no node."""
         return self.path(prompt.followed_by(candidate.tokens[:-1]))[prompt.last :]
 
-    def reach(self, query: Query, start: int = 0) -> set[int]:
-        """The query's nodes, from an index of its prompt on."""
+    def nodes_needed(self, query: Query, start: int = 0) -> set[int]:
+        """The nodes of a query's prompt from token `start` onward, and those that predict its candidates."""
         continuations = (self.predicting(query.prompt, candidate) for candidate in query.candidates)
         return set(self.path(query.prompt)[start:]).union(*continuations)
 
@@ -63,22 +63,23 @@ class Tree:
                 matrix[node] |= matrix[parent]
         return matrix
 
-    def identify(self, query: Query) -> Key:
+    def edits_key(self, query: Query) -> Key:
         """A key for a query's edits, which is empty if it has none.
 
-        It names nodes and not prompts, so queries that differ only after their sites share one patched pass.
+        It holds the tree's nodes in place of prompts. So queries that differ only after the patched tokens get the
+        same key, and share one patched pass.
         """
         keys = []
         for edit in query.edits:
             recipient = self.nodes(Span(query.prompt, edit.site.at))
-            keys.append((edit.site, recipient, self._identify_operand(edit.change), edit.within))
+            keys.append((edit.site, recipient, self._operand_key(edit.change), edit.within))
         return tuple(keys)
 
-    def _identify_operand(self, operand: Operand) -> Hashable:
+    def _operand_key(self, operand: Operand) -> Hashable:
         """The operand, with nodes in place of each span in it."""
         match operand:
             case Formula():
-                return type(operand), *map(self._identify_operand, operand.operands.values())
+                return type(operand), *map(self._operand_key, operand.operands.values())
             case Span():
                 return self.nodes(operand)
             case _:

@@ -76,7 +76,7 @@ class _Planner:
         self.patched: dict[Key, _Patched] = {}
 
     def plan(self) -> Plan:
-        keys = [self.tree.identify(query) for query in self.job.queries]
+        keys = [self.tree.edits_key(query) for query in self.job.queries]
         needed, patches = self._grow_tree(keys)
         self.ancestry = self.tree.ancestry()
         row_of = {key: self._row(patch) for key, patch in patches.items()}
@@ -97,12 +97,12 @@ class _Planner:
         needed: set[int] = set()
         patches: dict[Key, _Patch] = {}
         for query, key in zip(self.job.queries, keys, strict=True):
-            needed |= self.tree.reach(query)
+            needed |= self.tree.nodes_needed(query)
             if not query.edits:
                 continue
             first_site = min(edit.site.at[0] for edit in query.edits)
             patch = patches.setdefault(key, _Patch(query, set()))
-            patch.reached |= self.tree.reach(query, first_site)
+            patch.reached |= self.tree.nodes_needed(query, first_site)
             for edit in query.edits:
                 for span in edit.sources:
                     needed.update(self.tree.path(span.prompt)[: span.at[-1] + 1])
@@ -202,10 +202,10 @@ class _Planner:
         }
 
     def _add_patched(self, patches: dict[Key, _Patch], row_of: dict[Key, Row], rows: list[Row], how: Branching) -> None:
-        """Add the patched passes, which have the shape of the branches' unpatched step. `how` is that step's.
+        """Add the patched passes, which have the shape of the branches' unpatched step.
 
-        Patches that resume after the same block share a pass, each in a copy of its row. When a row's copies are
-        used up, its next patch goes to the next pass.
+        `how` holds that step's branching. Patches that resume after the same block share a pass, each in a copy of
+        its row. When a row's copies are used up, its next patch goes to the next pass.
         """
         copies = self.job.patches_per_row
         length = max(map(len, rows))
@@ -227,7 +227,7 @@ class _Planner:
         how["holds"] = sorted({resumes for resumes, _ in passes} - {-1})
 
     def _write(self, query: Query, step: Step, places: dict[int, int]) -> _Patched:
-        """Make a query's edits in a step. `places` has the step's node for each of the tree's."""
+        """Make a query's edits in a step. `places` maps each of the tree's nodes to its index in the step."""
         path = self.tree.path(query.prompt)
         norms = []
         for edit in query.edits:

@@ -43,7 +43,7 @@ class Lineage(Section):
     sightings: list[Sighting] = pydantic.Field(default_factory=list)  # in case an ancestor is lost
 
     @classmethod
-    def among(cls, files: dict[str, TextFile]) -> Lineage | None:
+    def from_files(cls, files: dict[str, TextFile]) -> Lineage | None:
         """Read the lineage among a study's files, if it has one."""
         if not (file := files.get(LINEAGE)):
             return None
@@ -84,7 +84,7 @@ def fork(kind: Kind[D], parent: RunFolder, folder: Path, reason: str) -> dict[st
     design = parent.design(kind)
     frozen = parent.registration
     ancestors = [*_ancestors(kind, parent.path, frozen.ancestors), parent]
-    seen = _seen_by(kind, ancestors, Lineage.among(parent.frozen))
+    seen = _seen_by(kind, ancestors, Lineage.from_files(parent.frozen))
     inherited, sides = _heritage(kind, ancestors)
     lineage = Lineage(
         version=2,
@@ -125,7 +125,7 @@ def amendment(
 
     The difference is taken now, when the amended study is frozen, since that is after the user's edits.
     """
-    lineage = Lineage.among(files)
+    lineage = Lineage.from_files(files)
     if not lineage or lineage.kind != kind.name:
         return None
     places = _places(lineage, files[LINEAGE].path.parent)

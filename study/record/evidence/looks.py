@@ -47,7 +47,7 @@ def _remembered(run: Draft[D], around: Around) -> Iterator[Sighting]:
     """The looks that are written in the lineage of this run, or of any run around it."""
     names = {(sighting.run, sighting.model): sighting.name for sighting in around.sightings}
     for files in (run.files, *(other.frozen for other in around.runs)):
-        if lineage := Lineage.among(files):
+        if lineage := Lineage.from_files(files):
             for sighting in lineage.remembered(around.ids):
                 name = names.get((sighting.run, sighting.model), sighting.name)  # so that each run has one name
                 yield sighting.model_copy(update={"name": name})

@@ -124,7 +124,7 @@ def _identity(run: Draft[D], model: Model, seen: list[Sighting]) -> tuple[str | 
     if gate and gate.weights:
         return gate.weights, gate.blocks
     blocks = gate.blocks if gate else model.checkpoint().blocks
-    if not gate and (loaded := LoadedModel.serving(model, run.options)):
+    if not gate and (loaded := LoadedModel.find(model, run.options)):
         return loaded.backend.checksum(), blocks
     checksums = (each.weights for each in seen if each.weights and each.revision == model.source.revision)
     return next(checksums, None), blocks

@@ -81,7 +81,7 @@ def search_command(attempt: Attempt) -> str | None:
     return COMMANDS.get(attempt.stage.split("-")[0])
 
 
-def patched(run: RunFolder, model: str) -> list[str]:
+def search_commands_used(run: RunFolder, model: str) -> list[str]:
     """The commands with which the run has patched its development families on this model."""
     attempts = [attempt for attempt in run.events.attempts() if attempt.model == model]
     used = {search_command(attempt) for attempt in attempts if has_scored(run, attempt)}
@@ -147,7 +147,7 @@ def sightings(kind: Kind[D], run: RunFolder, called: str | None = None) -> list[
                 weights=gate.weights if gate else None,
                 rehearsal=model.is_rehearsal,
                 families=scored_on[model.name],
-                patched=patched(run, model.name),
+                patched=search_commands_used(run, model.name),
             )
         )
     return found

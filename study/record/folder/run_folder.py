@@ -136,7 +136,7 @@ class RunFolder(Run):
         if not (self.chosen and kind.gated and kind.gated.at_sites):
             return design
         design = kind.gated.at_sites(design, self.chosen["sites"])
-        return kind.gated.within(design, self.chosen.get("subspace", {"method": "none"}))
+        return kind.gated.with_subspace(design, self.chosen.get("subspace", {"method": "none"}))
 
     @property
     def chosen(self) -> dict[str, Any]:

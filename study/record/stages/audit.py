@@ -35,7 +35,9 @@ def _checks(kind: Kind[D], folder: RunFolder) -> dict[str, Callable[[], list[str
         claim = "each subspace was hashed before it was used, and no family was both fitted and scored"
         checks[claim] = partial(_subspaces, kind, folder)
     if folder.events.of(Registered) or (folder.path / PREREGISTRATION).exists():
-        checks[f"{PREREGISTRATION} came before any inference, and the results name it"] = partial(_registered, folder)
+        checks[f"{PREREGISTRATION} came before any inference, and the results name it"] = partial(
+            _preregistration_problems, folder
+        )
     if kind.gated:
         checks["the gate came before any confirmation inference"] = partial(_order, folder)
     return checks
@@ -119,7 +121,7 @@ def _subspaces(kind: Kind[D], folder: RunFolder) -> list[str]:
     return problems
 
 
-def _registered(folder: RunFolder) -> list[str]:
+def _preregistration_problems(folder: RunFolder) -> list[str]:
     """Check that the preregistration came before any inference, and that every result holds its hash."""
     if not folder.preregistration:
         return [f"{PREREGISTRATION} is not in the history, so nothing ties it to this run"]

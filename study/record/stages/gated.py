@@ -30,7 +30,7 @@ def _choose(run: Opened[D], gated: Gated[D], design: D, sites: Sequence[str], su
     if sites and not gated.at_sites:
         raise Refusal("This study's site stands in its study file. Leave out --site; to change it, amend the study.")
     design = gated.at_sites(design, sites) if sites and gated.at_sites else design
-    return replace(run, design=gated.within(design, subspace))
+    return replace(run, design=gated.with_subspace(design, subspace))
 
 
 def _as_written(run: Opened[D]) -> D:

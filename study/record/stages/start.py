@@ -47,7 +47,7 @@ def look_up(kind: Kind[D], request: Request) -> Draft[D]:
 
 def _choices(kind: Kind[D], files: dict[str, TextFile], request: Request) -> dict[str, Any]:
     """A new run's choices: those that its files imply, overridden by its parent's, and then by the request's."""
-    lineage = Lineage.among(files)
+    lineage = Lineage.from_files(files)
     inherited = lineage.choices if lineage and lineage.kind == kind.name else {}
     return kind.settled(kind.implied(files) | inherited | request.choices)
 
