@@ -87,7 +87,8 @@ test-remote: .venv/.with-test
 test-gpu: .venv/.with-test
 	$(BIN)/pytest tests/gpu $(ARGS)
 	@if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
-		$(BIN)/python -m benchmarks --model gemma-12b-shape --tree-only $(call flag,--blocks,BLOCKS); \
+		for precision in float32 bfloat16; do $(BIN)/python -m benchmarks --model gemma-12b-shape --tree-only \
+			--precision $$precision $(call flag,--blocks,BLOCKS) || exit; done; \
 	else echo 'The Gemma-12B-shaped stage is not timed: there is no CUDA device here.'; fi
 
 # PEERS=1 adds TransformerLens, minicons and pyvene, in an environment of their own since the first pins an older transformers.

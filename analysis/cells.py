@@ -21,6 +21,8 @@ CHECKS = {
     "engines": "engine_difference",
     "states": "state_difference",
 }
+# The attribute, in a study frozen below float32, that says how far rounding moves one pair's effect, in nats.
+NOISE = "rounding_noise"
 
 
 class ResultError(ValueError):

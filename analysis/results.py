@@ -12,7 +12,7 @@ from . import columns, subspaces
 from .address import findings as address_findings
 from .address import sections as address_sections
 from .address import summary as address_summary
-from .cells import ResultError
+from .cells import NOISE, ResultError
 from .pairs import effects as pair_effects
 from .pairs import findings as pair_findings
 from .pairs import sections as pair_sections
@@ -108,7 +108,9 @@ def describe(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     if "fold" in dataset.data_vars:  # so its patches were confined to a subspace
         yield from subspaces.beside(dataset, full)
     if full and "hypothesis" in dataset.dims:
-        rule = hypotheses.rule(dataset.sizes["hypothesis"], hypotheses.is_studentised(dataset.attrs))
+        rule = hypotheses.rule(
+            dataset.sizes["hypothesis"], hypotheses.is_studentised(dataset.attrs), NOISE in dataset.attrs
+        )
         yield Methods("Methods: hypotheses", rule)
 
 

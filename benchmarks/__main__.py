@@ -20,6 +20,7 @@ parser.add_argument("--against", metavar="COMMIT", help="time only whole command
 parser.add_argument("--pairs", type=Path, help="a CausalGym folder for the DAS map")
 parser.add_argument("--items", type=Path, nargs="+", default=[], help="files of sentences for surprisal")
 parser.add_argument("--blocks", type=int, help="fewer blocks for a shape, to fit a small machine")
+parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32", help="of V4's stage")
 parser.add_argument("--device")
 parser.add_argument("--batch-size", type=int)
 parser.add_argument("--tree-only", action="store_true")

@@ -66,7 +66,7 @@ def operations(jobs: Sequence[Job], checkpoint: Checkpoint, module: Any) -> floa
             reads.update((name, each) for each in [*nodes[query.prompt.last :], *(nodes[i] for i in probes)])
     block = sum(p.numel() for p in module.get_submodule(checkpoint.layout["blocks"])[0].parameters() if p.dim() == 2)
     passes = len(unpatched) * checkpoint.blocks + sum(checkpoint.blocks - 1 - edit[0] for edit, _ in patched)
-    return 2.0 * (passes * block + len(reads) * checkpoint.widths["residual"] * checkpoint.vocabulary)
+    return 2.0 * (passes * block + len(reads) * checkpoint.hidden_size * checkpoint.vocabulary)
 
 
 def row(jobs: Sequence[Job], checkpoint: Checkpoint, module: Any) -> Row:

@@ -38,10 +38,10 @@ SHAPES = {"gemma-12b-shape": (48, 3840, 15360, 16, 8, 256), "gemma-27b-shape": (
 LITERAL_CELLS = 4
 
 
-def load(name: str, blocks: int | None, device: str, scratch: Path) -> tuple[Checkpoint, local.Local]:
+def load(name: str, blocks: int | None, device: str, precision: str, scratch: Path) -> tuple[Checkpoint, local.Local]:
     if name not in SHAPES:
         checkpoint = Model.named(name).checkpoint()
-        return checkpoint, local.Local.load(checkpoint, device)
+        return checkpoint, local.Local.load(checkpoint, device, precision=precision)
     fields = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim"
     shape = dict(zip(fields.split(), (blocks or SHAPES[name][0], *SHAPES[name][1:]), strict=True))
     config = transformers.Gemma3TextConfig(vocab_size=262_208, sliding_window=1024, **shape)
@@ -49,14 +49,14 @@ def load(name: str, blocks: int | None, device: str, scratch: Path) -> tuple[Che
     for path in REHEARSAL.glob("tokenizer*"):  # a token a word, much as Gemma's gives
         shutil.copy(path, scratch)
     checkpoint = Model.named(str(scratch)).checkpoint()
-    if checkpoint.memory > (free := devices.free_memory(device)):
+    if checkpoint.memory(precision) > (free := devices.free_memory(device)):
         sys.exit(
-            f"{name} needs {checkpoint.memory / 1e9:.0f} GB, and {device} has {free / 1e9:.0f} free. "
+            f"{name} needs {checkpoint.memory(precision) / 1e9:.0f} GB, and {device} has {free / 1e9:.0f} free. "
             "Add --blocks N (with make test-gpu: BLOCKS=N)."
         )
     with torch.device(device):
-        module = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    return checkpoint, local.Local(module)
+        module = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=precision)
+    return checkpoint, local.Local(module, checkpoint)
 
 
 def tree_stage(design: Design, engine: Engine, batch_size: int | None, scratch: Path) -> Any:
@@ -78,7 +78,7 @@ def measure(model: str, options: argparse.Namespace, scratch: Path) -> None:
     rows = {}
     if model not in SHAPES and not options.tree_only:
         rows["whole `explore` process"] = Row(whole_process(model, device, scratch), "all")
-    checkpoint, backend = load(model, options.blocks, device, scratch)
+    checkpoint, backend = load(model, options.blocks, device, options.precision, scratch)
     engine, site = Engine(checkpoint, backend), design.study.site
     layer = site.block(checkpoint.blocks)
     families = prompts.build(design, design.development, checkpoint)
@@ -108,5 +108,5 @@ def measure(model: str, options: argparse.Namespace, scratch: Path) -> None:
         for name, forward in forwards.items():
             compare(name, families[0], partial(peers.score, forward=forward))
     rows["floor"] = floor.row([job_for(family) for family in families], checkpoint, backend.module)
-    print(f"V4's patching stage on {model}, {checkpoint.blocks} blocks; {usage}\n")
+    print(f"V4's patching stage on {model}, {checkpoint.blocks} blocks, in {options.precision}; {usage}\n")
     show(rows)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from patchstudy.study.measure import numerics
 from patchstudy.study.measure.models import Model
 from patchstudy.study.measure.options import Options
 from patchstudy.study.measure.scorer import Scorer
@@ -62,11 +63,15 @@ def saving_scorer(
     scratch: Path,
     choices: dict[str, Any] | None = None,
 ) -> Scorer:
-    model, options = Model("bench", engine.checkpoint.source), Options(batch_size=batch_size)
+    model, options = (
+        Model("bench", engine.checkpoint.source),
+        Options(batch_size=batch_size, allow_reduced_precision=True),
+    )
     design, path = kind.parse(files, choices or {}), Path(tempfile.mkdtemp(dir=scratch))
     folder = freeze(path, files, register(kind, files, choices or {}, design, [model], options, path, {}))
     parts = Parts(folder, "exploration", engine, lambda: None, lambda _: None)
-    return Scorer(model, engine, options, design.study.tolerances.model_dump(), parts)
+    tolerances = numerics.tolerances(engine, options, "float32", design.study.tolerances)
+    return Scorer(model, engine, options, tolerances, parts)
 
 
 def show(rows: dict[str, Row]) -> None:

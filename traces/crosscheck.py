@@ -29,16 +29,17 @@ class Scale(Enum):
     RELATIVE = auto()  # against the value's size, which depends on the model
 
 
-def sample(answers: dict[Query, Score], blocks: int, seed: int) -> tuple[Job, bool]:
+def sample(answers: dict[Query, Score], blocks: int, seed: int, least_move: float = MOVES) -> tuple[Job, bool]:
     """Choose queries to score again: a patched one with the baselines of its prompts, or else three unpatched ones.
 
-    The patched one is drawn from those most likely to show a fault. The second result says whether it moves its score.
+    The patched one is drawn from those most likely to show a fault. The second result says whether it moves its score,
+    by more than `least_move` nats.
     """
     baselines: dict[Prompt, Query] = {query.prompt: query for query in answers if not query.edits}
 
     def moves(query: Query) -> bool:
         baseline = baselines.get(query.prompt)
-        return query.can_move and baseline is not None and difference(answers[query], answers[baseline]) > MOVES
+        return query.can_move and baseline is not None and difference(answers[query], answers[baseline]) > least_move
 
     def strength(query: Query) -> tuple[bool, ...]:
         """What makes a query a good test, with the most important first."""

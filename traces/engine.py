@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import filterfalse
 from typing import Any, Protocol
 
-from . import kernel
+from . import kernel, memory
 from .errors import EngineError
 from .job.queries import Job, Query
 from .job.reads import Survey
 from .job.scores import Score
 from .models.checkpoint import Checkpoint
 from .plans import literal, tree
+from .plans.plan import Plan
 
 # As a share of what a token does to its own position's scores. Routed experts reach 1e-5 by rounding.
 PROBE_LIMIT, REDUCED_PROBE_LIMIT = 1e-3, 0.1
@@ -47,7 +50,10 @@ class Backend(Protocol):
         """Settles how the tree multiplies matrices, given how an earlier attempt did, and names it."""
 
     def hardware(self) -> dict[str, Any]: ...
-    def checksum(self) -> str | None: ...
+    def free_memory(self) -> int | None:
+        """Bytes, on the device that has least."""
+
+    def fingerprint(self) -> str | None: ...
     def close(self) -> None: ...
 
 
@@ -57,7 +63,9 @@ class Numerics:
 
     dtype: str
     eager_attention: bool
-    true_float32: bool  # its matrix products keep more bits than TF32 does
+    true_float32: bool  # it runs in float32, and its matrix products keep more bits than TF32 does
+    float32_head: bool  # its output head does, whatever the blocks do
+    swapped_kernels: list[str] | None  # the layers that run other code than their own; None in a server's sandbox
     device: str  # or several, if its blocks are spread
     commit: str | None  # what the requested hub revision means in that machine's cache
     takes_positions: bool  # false for recurrent and ALiBi models, where a gap simply closes
@@ -71,6 +79,10 @@ class Engine:
         """Probes the model, and refuses one that does not behave as a causal language model."""
         self.checkpoint = checkpoint
         self.backend = backend
+        # A server's copy of GPT-Neo cannot be made to obey a tree's masks.
+        self.runs_as_tree = checkpoint.runs_as_tree and not (
+            backend.is_remote and checkpoint.layout["window_is_built_in"]
+        )
         name = checkpoint.source.location
         tokens = [1 + index * (checkpoint.vocabulary - 2) // 16 for index in range(1, 13)]
         hub_id = name if checkpoint.source.commit else None
@@ -88,23 +100,56 @@ class Engine:
             )
 
     def score(self, jobs: Sequence[Job], method: str, float64: bool = False) -> list[list[Score]]:
-        """Score jobs in one call to the backend. `method` is "tree" or "literal"."""
-        checkpoint, backend = self.checkpoint, self.backend
+        """Score jobs together. `method` is "tree" or "literal"."""
+        limits = self.checkpoint.limits
         queries = [query for job in jobs for query in job.queries]
         self._require_sites(queries)
+        for query in queries if limits.longest else ():
+            limits.require_one_rotation(query)
+        if method == "tree" and limits.apply:
+            return self._score_within_limits(jobs, float64)
+        return self._run([(job, self.plan(job, method)) for job in jobs], method, float64)
+
+    def plan(self, job: Job, method: str) -> Plan:
+        checkpoint = self.checkpoint
+        if method == "literal":
+            return literal.plan(job, checkpoint.width)
+        return tree.plan(job, checkpoint.width, checkpoint.windows, cached=not self._is_spread_on_server)
+
+    def jobs_that_fit(self, job: Job, room: int, most: int) -> int:
+        """How many jobs like this one a tree can hold in `room` bytes: at least 1, and at most `most`."""
+        itemsize = 4 if self.numerics.dtype == "float32" else 2
+        return memory.jobs_that_fit(self.plan(job, "tree"), self.checkpoint, itemsize, room, most)
+
+    def _score_within_limits(self, jobs: Sequence[Job], float64: bool) -> list[list[Score]]:
+        """Score each query that fits a tree in one that is narrow enough, and any others literally."""
+        limits = self.checkpoint.limits
+        planned: dict[str, list[tuple[Job, Plan]]] = {"tree": [], "literal": []}
+        for job in jobs:
+            if fitting := tuple(filter(limits.fits_a_tree, job.queries)):
+                planned["tree"] += limits.narrowed(replace(job, queries=fitting), partial(self.plan, method="tree"))
+            if others := tuple(filterfalse(limits.fits_a_tree, job.queries)):
+                planned["literal"].append((Job(others), self.plan(Job(others), "literal")))
+        found: dict[Query, Score] = {}
+        for method, parts in planned.items():
+            for (part, _), scores in zip(parts, self._run(parts, method, float64) if parts else [], strict=True):
+                found.update(zip(part.queries, scores, strict=True))
+        return [[found[query] for query in job.queries] for job in jobs]
+
+    def _run(self, planned: Sequence[tuple[Job, Plan]], method: str, float64: bool) -> list[list[Score]]:
+        """Run planned jobs in one call to the backend."""
+        checkpoint, backend = self.checkpoint, self.backend
+        plans = [plan for _, plan in planned]
         layout = {**checkpoint.layout, "dtype": "float64" if float64 else self.numerics.dtype}
-        if any(isinstance(read, Survey) for query in queries for read in query.reads):
+        if any(isinstance(read, Survey) for job, _ in planned for query in job.queries for read in query.reads):
             layout["token_classes"] = checkpoint.token_classes
 
         call: tuple[Any, ...]
         if method == "tree":
-            cached = not self._is_spread_on_server
-            layout |= {"trim": layout["trim"] and cached, "head_rows": backend.holds_weights}
-            plans = [tree.plan(job, checkpoint.widths, checkpoint.windows, cached=cached) for job in jobs]
+            layout |= {"trim": layout["trim"] and not self._is_spread_on_server, "head_rows": backend.holds_weights}
             stems = {} if float64 else backend.stems
             call = kernel.run_tree, layout, [plan.message() for plan in plans], stems
         else:
-            plans = [literal.plan(job, checkpoint.widths) for job in jobs]
             call = kernel.run_literal, layout, [plan.message() for plan in plans]
 
         if float64:

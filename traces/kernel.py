@@ -10,6 +10,7 @@ Inside a trace, nnsight needs modules to be touched in the order in which they r
 from __future__ import annotations
 
 import contextlib
+import inspect
 import itertools
 import math
 from typing import TYPE_CHECKING, Any
@@ -41,6 +42,10 @@ def _zero(recipient: torch.Tensor) -> torch.Tensor:
     return torch.zeros_like(recipient)
 
 
+def _jitter(recipient: torch.Tensor, direction: torch.Tensor) -> torch.Tensor:
+    return recipient * (1 + 2**-9 * direction)
+
+
 def _toward(recipient: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     return other - recipient
 
@@ -53,6 +58,7 @@ def _norm_matched(recipient: torch.Tensor, change: torch.Tensor, direction: torc
 FORMULAS: dict[str, Callable[..., torch.Tensor]] = {
     "swap": _swap,
     "zero": _zero,
+    "jitter": _jitter,
     "toward": _toward,
     "norm_matched": _norm_matched,
 }
@@ -167,8 +173,10 @@ def observe(model: Any, layout: dict[str, Any], tokens: list[int], name: str | N
         seen["dtype"] = str(states[0].dtype).removeprefix("torch.")
         seen["device"] = ", ".join(dict.fromkeys(str(state.device) for state in states))
         seen["one_stream"] = states[0].shape[:-1] == ids.shape
-        seen["true_float32"] = _keeps_bits(model.get(layout["head"]))
+        seen["float32_head"] = _keeps_bits(model.get(layout["head"]))
         model.output = ()
+    seen["true_float32"] = seen["float32_head"] and seen["dtype"] == "float32"
+    seen["swapped_kernels"] = _swapped_kernels(model._module)  # noqa: SLF001
 
     ours = {"position_ids": torch.arange(8)[None], "attention_mask": torch.ones_like(ids)}
     with_defaults = _plain_logp(model, input_ids=ids)
@@ -181,6 +189,29 @@ def observe(model: Any, layout: dict[str, Any], tokens: list[int], name: str | N
     seen["takes_positions"] = not torch.equal(with_gap, with_ours)
     seen["commit"] = commit_of(model, name, revision)
     return seen
+
+
+def _swapped_kernels(module: Any) -> list[str] | None:
+    """The classes of the layers that run other code than their own. None if the real layers cannot be seen."""
+    layers = list(module.modules())
+    is_offloaded = any(hasattr(layer, "_hf_hook") for layer in layers)
+    if all(weight.is_meta for weight in module.parameters()) and not is_offloaded:  # a sandbox's stand-ins
+        return None
+    # A function, such as the rotation, is swapped through a layer that its module keeps out of sight.
+    layers += [hidden for layer in layers for hidden in getattr(layer, "_kernel_funcs", {}).values()]
+    return sorted({getattr(layer, "kernel_layer_name", type(layer).__name__) for layer in layers if _is_swapped(layer)})
+
+
+def _is_swapped(layer: Any) -> bool:
+    """Whether a layer has a Hub kernel, or any other method, in place of its class's `forward`."""
+    held = vars(layer)
+    # accelerate and nnsight each put a wrapper there, and keep what they found.
+    forwards = held.get("forward"), held.get("_old_forward")
+    methods = [forward.__func__ for forward in forwards if inspect.ismethod(forward)]
+    traced = getattr(held.get("__nnsight__"), "original", None)
+    if traced and not traced.__module__.startswith("nnsight"):  # its own function stands for one that is no method
+        methods.append(traced)
+    return "_kernel_repo" in held or any(method is not type(layer).forward for method in methods)
 
 
 def _keeps_bits(head: Any) -> bool:
@@ -275,6 +306,8 @@ def _tree_blocks(model: Any, layout: dict, forward: Forward, how: Branching, mem
     """Take a tree's forward through the blocks, and leave in memory what later forwards need."""
     blocks = model.get(layout["blocks"])
     decoder = model.get(layout["decoder"])
+    if how["resumes"] is not None and how["resumes"] >= layout["skippable"]:
+        how = {**how, "resumes": None}
     _enter_tree(decoder, layout, how, memory["past"])
 
     resumes = how["resumes"]
@@ -320,7 +353,7 @@ def _enter_tree(decoder: Any, layout: dict[str, Any], how: Branching, past: Keys
             if how["resumes"] is None or layer > how["resumes"]:
                 cache.update(keys[:, context].transpose(0, 1), values[:, context].transpose(0, 1), layer)
     name = "cache" if "cache" in kwargs else "past_key_values"  # transformers is renaming it
-    mask = masks if layout["mask_by_type"] else next(iter(masks.values()))
+    mask = masks if layout["mask_by_type"] else torch.cat([*masks.values()], dim=1)  # one, but for GPT-Neo
     decoder.inputs = (args, {**kwargs, "attention_mask": mask, name: cache, "use_cache": True})
 
 
@@ -517,12 +550,16 @@ def _some_logits(model: Any, layout: dict[str, Any], reads: Reads) -> list[float
     head = model.get(layout["head"])
     tokens = sorted({token for _, token in reads["targets"]})
     hidden = head.input.flatten(0, 1)[reads["nodes"]][None].to(head.weight.device)
-    bias = None if head.bias is None else head.bias[tokens]
-    head.skip(torch.nn.functional.linear(hidden, head.weight[tokens], bias))
+    head.skip(torch.nn.functional.linear(hidden, *_rows_of(head.weight, head.bias, tokens, hidden.dtype)))
     column_of = {token: column for column, token in enumerate(tokens)}
     rows = [row for row, _ in reads["targets"]]
     columns = [column_of[token] for _, token in reads["targets"]]
     return model.output.logits[0][rows, columns].tolist()
+
+
+def _rows_of(weight: torch.Tensor, bias: torch.Tensor | None, rows: Any, dtype: torch.dtype) -> tuple[Any, Any]:
+    """Some rows of the head's weight and bias, in the precision of its input, which may be wider than theirs."""
+    return weight[rows].to(dtype), None if bias is None else bias[rows].to(dtype)
 
 
 def _read(logits: torch.Tensor, layout: dict, forward: Forward, unpatched_logits: dict, out: Result) -> None:
@@ -575,7 +612,7 @@ def _logits_in_slices(model: Any, layout: dict[str, Any], nodes: list[int]) -> I
     width = _slice_width(hidden)
     for start in range(0, len(weight), width):
         part = slice(start, start + width)
-        yield linear(hidden, weight[part], None if bias is None else bias[part]).float()
+        yield linear(hidden, *_rows_of(weight, bias, part, hidden.dtype)).float()
 
 
 def _survey(slices: Iterable[torch.Tensor], layout: dict, reads: Reads, out: Result) -> None:

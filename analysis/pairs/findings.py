@@ -8,7 +8,7 @@ import xarray as xr
 from .. import foregone, stamps
 from ..stats import hypotheses
 from ..wording.parts import Finding, Plot, frame
-from ..wording.phrases import PEAK, amount, in_words, listed, numbers, peak, site_name, too_narrow
+from ..wording.phrases import PEAK, amount, in_words, listed, numbers, peak, rounding_noise, site_name, too_narrow
 from . import outcomes
 from .effects import CONTROLS, EFFECT, OVERALL
 from .intervals import Rule
@@ -50,6 +50,7 @@ def patching(dataset: xr.Dataset) -> Finding:
         f"Patching {patched} changed the {outcomes.of(dataset).quantity} of the donor's answer by "
         f"{amount(overall.sel(estimate='cross'), first=True)}, over {families} families.",
         _controls(overall),
+        *rounding_noise(dataset),
         *hypotheses.sentences(dataset),
     ]
     most = 1 if dataset.sizes["contrast"] == 2 else _MOST_DRAWN  # a lone construction repeats `overall`
@@ -127,6 +128,7 @@ def patch_map(dataset: xr.Dataset) -> Finding:
         f"Of {foregone.count(candidates)}, {in_words(site_name(dataset, *place))} changed the {quantity} of "
         f"the donor's answer most: by {amount(cross.sel(at), first=True)}.",
     ]
+    sentences += rounding_noise(dataset)
     warnings = [PEAK]
     if "whole" in dataset["estimate"]:
         sentences.append(_controls(dataset.sel(at).sel(contrast=OVERALL)))

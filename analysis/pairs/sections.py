@@ -22,7 +22,7 @@ from ..wording.parts import (
     numerical_checks,
     what_is_patched,
 )
-from ..wording.phrases import PEAK, SPACES, site_name, weights_in_words, with_spaces_shown
+from ..wording.phrases import PEAK, SPACES, rounding_noise, site_name, weights_in_words, with_spaces_shown
 from . import outcomes
 from .effects import ACCURACY, CONDITIONS, EFFECT, OVERALL, SHARE
 from .families import units_of
@@ -81,6 +81,7 @@ def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     yield f"{_size(dataset)}, patched in both directions. {_sign(dataset)}"
     effects = _table(dataset, {"families": "families"} | _EFFECT, *dims)
     yield Table("contrasts", f"Effects in {_effect_units(dataset)}, with 95% intervals over families", effects)
+    yield from rounding_noise(dataset)
     yield from _too_few(dataset)
     if full:
         yield Plot("forest", "Every contrast with its controls. Small points are families.", dataset)
@@ -113,6 +114,7 @@ def _patching_methods(dataset: xr.Dataset) -> Iterator[Part]:
     """What was done at the sites, and the method's limits."""
     attrs = dataset.attrs
     controls = "a seeded random direction matched to the L2 norm of the change to the donor's state"
+    caveats = " ".join([*rounding_noise(dataset), "No pair was excluded."])
     yield Methods(
         f"Methods: the {attrs['title'].lower()}",
         f"In {_size(dataset)} ({attrs['split']}) we patched {attrs['sites']} with the "
@@ -120,7 +122,7 @@ def _patching_methods(dataset: xr.Dataset) -> Iterator[Part]:
         "tokens, at a zero-based block: its output or, after a point, its attention, its MLP or one head. Controls "
         f"were the identity, and {subspaces.CONTROLS if 'subspace' in attrs else controls}. "
         f"The effect is the change in {outcomes.of(dataset).formula}, averaged over a family's pairs "
-        f"and directions. {Rule.of(attrs).in_words()} No pair was excluded. The analysis is {stamps.evidence(attrs)}.",
+        f"and directions. {Rule.of(attrs).in_words()} {caveats} The analysis is {stamps.evidence(attrs)}.",
         (methods_opening(dataset), _SCORING),
     )
     limits = (
@@ -179,6 +181,7 @@ def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     columns = _EFFECT | {"share_recovered": "share recovered", "interchange_accuracy": "interchange accuracy"}
     caption = f"Each region's largest overall effects ({_effect_units(dataset)}), with 95% intervals over families"
     yield Table("top-sites", caption, _top_sites(dataset, columns, site_dims))
+    yield from rounding_noise(dataset)
     if foregone.of(dataset).isin([*foregone.MARKS]).any():
         yield "Sites whose outcome is known beforehand are left out of that table, and are marked in the figure."
     yield f"{PEAK} To test a site, give it to `confirm --site`, which scores unseen families."

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
 from .. import stamps
 from ..pairs.effects import OVERALL
-from ..runs.history import Observed
+from ..runs.history import Observed, same_weights
+from ..runs.registration import FrozenModel
 from ..runs.reshape import EFFECT, along_runs, by_run, estimates, names_of
 from ..runs.run import Run
 from ..surprisal.layout import without_grid
@@ -45,6 +48,41 @@ def _last_gate(run: Run) -> xr.Dataset:
 def _blocks(run: Run) -> int | None:
     """The number of blocks in the run's latest model, if that was recorded."""
     return next((event.blocks for event in reversed(run.events.of(Observed))), None)
+
+
+def twins(runs: Sequence[Run]) -> Iterator[str]:
+    """Warn of each two runs whose models have different revisions, and yet are one model."""
+    for one, other in itertools.combinations(runs, 2):
+        first, second = _last_model(one), _last_model(other)
+        if first.revision == second.revision:
+            continue
+        names = f"{_with_revision(first)} and {_with_revision(second)}"
+        weights = _weights(one), _weights(other)
+        if same_weights(*weights):
+            yield f"{names} have the same weights, so they are one model under two names."
+        elif not all(weights) and _have_the_same_gate_scores(one, other):  # a server's weights cannot be read
+            yield f"{names} gave exactly the same scores at the gate, so they are probably one model under two names."
+
+
+def _last_model(run: Run) -> FrozenModel:
+    """The model of the run's latest attempt."""
+    name = run.events.attempts()[-1].model
+    return next(model for model in run.registration.models if model.name == name)
+
+
+def _with_revision(model: FrozenModel) -> str:
+    return f"{model.name}@{model.requested}" if model.requested and "@" not in model.name else model.name
+
+
+def _weights(run: Run) -> str | None:
+    """The checksums of the run's latest model, if they were recorded."""
+    return next((event.weights for event in reversed(run.events.of(Observed)) if event.weights), None)
+
+
+def _have_the_same_gate_scores(one: Run, other: Run) -> bool:
+    if "development" not in one.results or "development" not in other.results:
+        return False
+    return np.array_equal(_last_gate(one)["baseline_logp"], _last_gate(other)["baseline_logp"])
 
 
 def _with_run(run: Run, dataset: xr.Dataset) -> xr.Dataset:
@@ -120,6 +158,7 @@ class Comparison:
     def _warnings(self) -> Iterator[str]:
         """Warn of what makes the runs unlike, of any that are missing, and of what each run's report warns of."""
         yield from self._differences()
+        yield from twins(list(self.runs.values()))
         yield from self._missing_models()
         yield from self._warnings_of_the_runs()
 
@@ -133,6 +172,8 @@ class Comparison:
             yield "The runs patch different blocks or heads: see the table."
         elif any(sites) and len(depths) > 1:
             yield "The models differ in their number of blocks, so the same block is at different relative depths."
+        if len({run.registration.precision for run in self.runs.values()}) > 1:
+            yield "The runs are frozen in different precisions, so rounding alone makes them differ a little."
         if len({attrs.get("split") for attrs in attributes}) > 1:
             yield "Some runs are on the confirmation families, and others on the development ones."
 

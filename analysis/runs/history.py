@@ -68,7 +68,10 @@ class Observed(StageEvent):
     true_float32: bool
     device: str
     commit: str | None
-    weights: str | None = None  # a checksum, by which a copy of the model is known
+    weights: str | None = None  # checksums, by which a copy of the model is known: see `same_weights`
+    float32_head: bool | None = None
+    swapped_kernels: list[str] | None = None  # None if they could not be observed
+    batch_bytes: int | None = None  # the memory that a batch was allowed
     blocks: int | None = None
     takes_positions: bool | None = None
     one_stream: bool | None = None
@@ -83,6 +86,11 @@ class Observed(StageEvent):
     def findings(self) -> list[Deviation]:
         """The deviations that were seen in the numerics."""
         return read(self.deviations, self.deviation_codes)
+
+
+def same_weights(one: str | None, other: str | None) -> bool:
+    """Whether two models' `weights` share a checksum: that of their exact values, or that of those in bfloat16."""
+    return not set((one or "").split()).isdisjoint((other or "").split())
 
 
 class Judged(StageEvent):
@@ -127,6 +135,7 @@ class Ended(StageEvent):
     gpus: list[str] | None = None
     peak_gpu_bytes: int | None = None
     remote_jobs: int | None = None
+    batch_size: int | None = None  # the largest
 
 
 _EVENT: TypeAdapter[Event] = TypeAdapter(

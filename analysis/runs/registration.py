@@ -11,6 +11,7 @@ from .history import now
 
 FORMAT_VERSION = 3  # of a run folder
 RESULT_FORMAT_VERSION = 1  # of a result file
+FLOAT32 = "float32"  # the precision of any study that does not choose another
 
 
 class FrozenModel(BaseModel):
@@ -54,6 +55,11 @@ class Registration(BaseModel):
     settings: dict[str, Any]  # where and how the models run
     files: dict[str, str]  # the hash of each frozen file
     source: str  # the hash of patchstudy's source
+
+    @property
+    def precision(self) -> str:
+        """That in which the models are to run."""
+        return str(self.choices.get("precision", FLOAT32))
 
     @property
     def ancestors(self) -> dict[str, str]:

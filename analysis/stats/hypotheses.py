@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ..cells import disagreements, labelled
+from ..cells import NOISE, disagreements, labelled
 from ..wording.parts import Part, Table, frame
 from ..wording.phrases import listed, weights_in_words
 from .intervals import STUDENTISED, WIDER_END, studentised_interval, t_interval
@@ -97,6 +97,9 @@ def _tested(dataset: xr.Dataset, hypothesis: Any) -> dict[str, Any]:
     if len(values) > 1:
         low, high = map(float, interval(values, dataset.sizes["hypothesis"], dataset.attrs))
     rounding = dataset.attrs["tolerance_identity"]
+    if NOISE in dataset.attrs:
+        allowance = _noise_in(dataset, hypothesis.hypothesis_contrast)
+        low, high, rounding = low - allowance, high + allowance, 0
     return {
         "hypothesis_families": len(values),
         "hypothesis_mean": values.mean() if len(values) else np.nan,
@@ -104,6 +107,16 @@ def _tested(dataset: xr.Dataset, hypothesis: Any) -> dict[str, Any]:
         "hypothesis_high": high,
         "verdict": verdict(low, high, hypothesis.predicted_direction, hypothesis.smallest_effect, rounding),
     }
+
+
+def _noise_in(dataset: xr.Dataset, contrast: str) -> float:
+    """How far rounding may move a contrast: one pair's noise, times the sizes of its weights.
+
+    It is not taken to shrink with the number of pairs, since similar prompts may round alike.
+    """
+    weights = dataset["contrast_weight"].sel(contrast=contrast).values
+    size = 1 if np.isnan(weights).all() else np.abs(weights).sum()  # `overall` is a mean, and has no weights
+    return float(size * dataset.attrs[NOISE])
 
 
 def with_verdicts(dataset: xr.Dataset, hypotheses: Mapping[str, Mapping[str, Any]]) -> xr.Dataset:
@@ -123,15 +136,22 @@ def problems(dataset: xr.Dataset, hypotheses: Mapping[str, Mapping[str, Any]]) -
     return disagreements(dataset, verdicts(dataset), "the value recomputed from the raw scores")
 
 
-def rule(count: int, studentised: bool) -> str:
-    """State how `count` hypotheses are judged, for a preregistration and for a paper's methods."""
+def rule(count: int, studentised: bool, noisy: bool = False) -> str:
+    """State how `count` hypotheses are judged, for a preregistration and a paper. A `noisy` study is below float32."""
     corrected = f", which is Bonferroni's correction for {count} hypotheses" if count > 1 else ""
     ends = f" Each of its ends is {WIDER_END}." if studentised else ""
+    beyond = ", beyond the identity patch's tolerance"
+    if noisy:
+        ends += (
+            " Both ends are then moved outward by rounding's noise, which is measured on development pairs, "
+            "times the sum of the sizes of the contrast's weights."
+        )
+        beyond = ""
     return (
         f"Each hypothesis is judged by a two-sided {percent(count)} {'' if studentised else 't '}interval over the "
         f"confirmation families{corrected}.{ends} A hypothesis is equivalent to zero if the interval lies within ± its "
         "smallest effect of interest. Otherwise it is supported if the interval lies wholly on the predicted side of "
-        "zero, beyond the identity patch's tolerance, contradicted if it so lies on the other side, and else "
+        f"zero{beyond}, contradicted if it so lies on the other side, and else "
         "inconclusive."
     )
 
@@ -153,6 +173,8 @@ def table(dataset: xr.Dataset) -> Iterator[Part]:
         rows.insert(3, "weights", [weights_in_words(dataset, contrast) or None for contrast in rows["contrast"]])
     kind = "intervals" if is_studentised(dataset.attrs) else "t intervals"
     caption = f"Hypotheses, with {percent(len(rows))} {kind} over families (nats)"
+    if NOISE in dataset.attrs:
+        caption += ", widened by rounding's noise"
     yield Table("hypotheses", caption, rows.dropna(axis="columns", how="all"))
 
 

@@ -160,7 +160,7 @@ def numerical_checks(dataset: xr.Dataset, **more: tuple[float, float]) -> Table:
     for key, name in {"probe_future": "later tokens' effect", "probe_inputs": "our positions and mask"}.items():
         checks[f"at loading: {name} (relative)"] = attrs.get(key, np.nan), attrs.get("tolerance_probe")
     checks |= {name.replace("_", " "): pair for name, pair in more.items()}
-    rows = [(name, f"{seen:.2g}", f"{limit:g}") for name, (seen, limit) in checks.items() if not np.isnan(seen)]
+    rows = [(name, f"{seen:.2g}", f"{limit:.3g}") for name, (seen, limit) in checks.items() if not np.isnan(seen)]
     caption = f"Numerical checks ({attrs['engine']} engine; {attrs['numerics']})"
     return Table("checks", caption, pd.DataFrame(rows, columns=["check", "largest error", "tolerance"]))
 

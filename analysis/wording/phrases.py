@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from ..cells import NOISE
+
 PEAK = "A peak picked from many cells overstates its effect, and its interval makes no allowance for the search."
 SPACES = "· is a space, ↵ a line break and ⇥ a tab."
 
@@ -79,6 +81,14 @@ def too_narrow(families: int) -> list[str]:
     """A warning, if there are so few families that bootstrap intervals are too narrow."""
     warning = f"With {families} families, bootstrap intervals are too narrow. The supplementary table has t intervals."
     return [warning] if 1 < families < 12 else []
+
+
+def rounding_noise(dataset: xr.Dataset) -> list[str]:
+    """A sentence on how far rounding moves an effect, in a study that is frozen below float32."""
+    if NOISE not in dataset.attrs:
+        return []
+    [noise] = numbers(dataset.attrs[NOISE])
+    return [f"In {dataset.attrs['precision']}, rounding alone moves one pair's effect by about {noise} nats."]
 
 
 def site_name(patch_map: xr.Dataset, region: str, *place: int) -> str:

@@ -90,10 +90,12 @@ def address_files(facts: Place | None, wordings: Place | None) -> dict[str, Plac
     return {"facts.csv": facts, "wordings.txt": wordings}
 
 
-def gated_choices(chat: bool | None, construction: str | Sequence[str] | None, text: str | None) -> dict[str, Any]:
+def gated_choices(
+    chat: bool | None, construction: str | Sequence[str] | None, text: str | None, precision: str | None
+) -> dict[str, Any]:
     """Gather the choices that are frozen with a gated study. The constructions' order and case make no difference."""
     constructions = sorted({name.casefold() for name in several(construction)})
-    return {"chat": chat, "construction": constructions or None, "text": text}
+    return {"chat": chat, "construction": constructions or None, "text": text, "precision": precision}
 
 
 def subspace(method: str | None, rank: int | None, fit_on: str | None, seed: int | None) -> Flags:

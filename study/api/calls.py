@@ -101,7 +101,7 @@ def _message(error: BaseException) -> str:
     if isinstance(error, TimeLimit):
         return f"{error} {AGAIN}"
     if isinstance(error, MemoryError):
-        return f"Out of memory. Lower --batch-size, or use --device-map auto or a larger machine. {AGAIN}"
+        return f"Out of memory. Use --device-map auto, --remote or a larger machine. {AGAIN}"
     if is_disk_full(error):
         return f"The disk is full. Free some space. {AGAIN}"
     if isinstance(error, OSError):

@@ -23,19 +23,23 @@ def load_model(
     device: Device = None,
     device_map: DeviceMap = None,
     max_memory: str | Sequence[str] | None = None,
+    precision: option.Precision = None,
 ) -> "LoadedModel":
     """Load weights once, for any `model=`: a hub id[@revision], a folder, or a transformers model and its tokenizer.
 
-    While you hold the result, every stage on that model uses it. A model that you loaded is shared, and left as it was.
+    While you hold the result, every stage on that model, in that precision, uses it. A model that you loaded is shared,
+    and left as it was.
     """
+    from patchstudy.analysis.runs.registration import FLOAT32
+
     from ..measure import loading
     from . import arguments
 
     if isinstance(model, str | Path):
         options = arguments.stage_options({"device": device, "device_map": device_map, "max_memory": max_memory})
-        return loading.load(str(model), options)
-    if device or device_map or max_memory:
-        raise Refusal("A model that you have loaded stays where it is. Move it yourself, before load_model.")
+        return loading.load(str(model), options, precision or FLOAT32)
+    if device or device_map or max_memory or precision:
+        raise Refusal("A model that you have loaded stays where it is, and as it is. Load it yourself as you want it.")
     if arguments.is_module_and_tokenizer(model):
         model, tokenizer = model
     return loading.borrow(model, tokenizer)
@@ -53,6 +57,7 @@ def patch(
     construction: option.Construction = None,
     chat: option.Chat = None,
     text: option.Text = None,
+    precision: option.Precision = None,
     **options: Any,
 ) -> "Dataset":
     """Patch these sites together in every pair, with controls. Exploratory: no score is saved.
@@ -60,6 +65,8 @@ def patch(
     `pairs` is a table's path, a CausalGym folder, a DataFrame, or a list with a dict for each pair. The ledger notes
     which families it scores, so that those can no longer confirm a study on this model.
     """
+    from patchstudy.analysis.runs.registration import FLOAT32
+
     from .. import progress
     from ..measure.models import Model
     from ..pairs import kind as minimal_pairs
@@ -68,18 +75,22 @@ def patch(
     from ..record.stages import driver
     from . import arguments
 
-    request = arguments.request(None, model, None, options, choices=arguments.gated_choices(chat, construction, text))
+    given = arguments.gated_choices(chat, construction, text, precision)
+    request = arguments.request(None, model, None, options, choices=given)
     if len(request.models) != 1:
         raise Refusal("patch takes one model: a hub id, a folder, or what load_model gave.")
     is_a_file = isinstance(pairs, str | os.PathLike)
     table = PAIRS.read(arguments.path(pairs)) if is_a_file else minimal_pairs.table_of(pairs)
-    choices = PAIRS.settled(PAIRS.implied({TABLE: table}) | request.choices)
-    design = PAIRS.parse(PAIRS.gather() | {TABLE: table}, choices).at_sites(arguments.several(sites))
+    files = PAIRS.gather() | {TABLE: table}
+    choices = PAIRS.settled(PAIRS.implied(files) | request.choices)
+    design = PAIRS.parse(files, choices).at_sites(arguments.several(sites))
     design = design.with_subspace(arguments.subspace(subspace, rank, fit_on, seed))
     stage = minimal_pairs.patch(design)
     for warning in minimal_pairs.about_to_use_up(design, is_a_file=is_a_file):
         progress.note(warning)
-    return driver.unrecorded(PAIRS, design, stage, Model.named(request.models[0]), request.options)
+    return driver.unrecorded(
+        PAIRS, design, stage, Model.named(request.models[0]), request.options, precision or FLOAT32
+    )
 
 
 def word_surprisal(

@@ -63,6 +63,10 @@ Text = Annotated[
     Literal["exact", "words"] | None,
     Option("Read the text byte for byte, or as words. By default, as it is plainly meant.", makes_another_run=True),
 ]
+Precision = Annotated[
+    Literal["float32", "bfloat16"] | None,
+    Option("For minimal pairs: the precision to load the model in. By default float32.", makes_another_run=True),
+]
 
 # What to patch
 

@@ -24,6 +24,7 @@ def check(
     construction: option.Construction = None,
     chat: option.Chat = None,
     text: option.Text = None,
+    precision: option.Precision = None,
     **options: Any,
 ) -> "Findings":
     """Show the prompts, their alignment, the memory needed and the stamp to expect, without weights.
@@ -34,7 +35,7 @@ def check(
     from . import arguments, calls, lookup
 
     files = arguments.gated_files(families, demonstrations, pairs) | arguments.address_files(facts, wordings)
-    choices = arguments.gated_choices(chat, construction, text)
+    choices = arguments.gated_choices(chat, construction, text, precision)
     request = arguments.request(run, model, study, options, files, choices)
     kind = lookup.kind_to_check(request, has_facts=bool(facts or wordings), has_pairs=bool(pairs))
     return calls.Findings(checking.check(kind, request))
@@ -51,6 +52,7 @@ def register(
     construction: option.Construction = None,
     chat: option.Chat = None,
     text: option.Text = None,
+    precision: option.Precision = None,
     **options: Any,
 ) -> "Run":
     """Freeze a study with no inference, and write its preregistration.md.
@@ -61,7 +63,7 @@ def register(
     from . import arguments, lookup
 
     files = arguments.gated_files(families, demonstrations, pairs)
-    choices = arguments.gated_choices(chat, construction, text)
+    choices = arguments.gated_choices(chat, construction, text, precision)
     request = arguments.request(run, model, study, options, files, choices)
     return preregistration.register(start.look_up(lookup.gated_kind(request), request))
 
@@ -77,6 +79,7 @@ def dev_gate(
     construction: option.Construction = None,
     chat: option.Chat = None,
     text: option.Text = None,
+    precision: option.Precision = None,
     **options: Any,
 ) -> "Run":
     """Freeze a study, and gate each model on its development families.
@@ -87,7 +90,7 @@ def dev_gate(
     from . import arguments, lookup
 
     files = arguments.gated_files(families, demonstrations, pairs)
-    choices = arguments.gated_choices(chat, construction, text)
+    choices = arguments.gated_choices(chat, construction, text, precision)
     request = arguments.request(run, model, study, options, files, choices)
     return driver.first_stage(start.begin(lookup.gated_kind(request), request))
 
@@ -103,6 +106,7 @@ def panel(
     construction: option.Construction = None,
     chat: option.Chat = None,
     text: option.Text = None,
+    precision: option.Precision = None,
     map: option.AlsoMap = False,
     register_only: option.RegisterOnly = False,
     out: option.ComparisonFolder = option.COMPARISON,
@@ -113,6 +117,7 @@ def panel(
     Returns a run for each model. Only those that pass the gate are confirmed, and the comparison is in `out`.
     """
     from patchstudy.analysis import Run
+    from patchstudy.analysis.reports.comparison import twins
 
     from .. import progress
     from ..record.stages import panel as panels
@@ -120,7 +125,7 @@ def panel(
 
     out = outputs.for_comparison(arguments.path(out))
     files = arguments.gated_files(families, demonstrations, pairs)
-    choices = arguments.gated_choices(chat, construction, text)
+    choices = arguments.gated_choices(chat, construction, text, precision)
     request = arguments.request(run, model, study, options, files, choices)
     kind = lookup.gated_kind(request)
     model_requests = panels.register(kind, request)
@@ -128,6 +133,8 @@ def panel(
     if not register_only:
         for model_request in model_requests:
             panels.carry_out(kind, model_request, map)
+        for warning in twins([Run(folder) for folder in folders]):
+            progress.note(f"Warning: {warning}")
         progress.note(f"Wrote {compare(folders, out=out)}")
     return [Run(folder) for folder in folders]
 

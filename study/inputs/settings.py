@@ -72,9 +72,9 @@ class Settings(Section):
     def flat(self) -> dict[str, Any]:
         """Give the settings by dotted key, such as `tolerances.identity`.
 
-        A question or a subspace that is not given is left out, so that older runs compare as they should.
+        A question, precision or subspace that is not given is left out, so that older runs compare as they should.
         """
-        not_given = {key for key in ("question", "subspace") if not getattr(self, key, "")}
+        not_given = {key for key in ("question", "precision", "subspace") if not getattr(self, key, "")}
         return _flatten(self.model_dump(exclude=not_given))
 
     @property

@@ -12,6 +12,7 @@ from patchstudy.traces.job.queries import Job, Query
 from patchstudy.traces.job.scores import Score
 
 from ..errors import Refusal
+from .noise import Noise
 
 if TYPE_CHECKING:
     from patchstudy.traces.engine import Engine
@@ -32,9 +33,16 @@ class Checks:
     def __init__(self, engine: Engine, tolerances: dict[str, float]) -> None:
         self.engine = engine
         self.tolerances = tolerances | {"states": tolerances["engines"]}
+        self.exact_tolerances = self.tolerances  # for a test in float64, which has no noise to allow for
+        self.noise: Noise | None = None  # in a study that is frozen below float32
         self.largest: dict[str, float] = {}  # the largest error seen by each check
         self.in_float64: dict[str, float] = {}  # where that passed its tolerance: the same check in float64
         self.rounding = 0.0  # if it was measured: how far float32 put a literal score from float64, in nats
+
+    def allow_for(self, noise: Noise) -> None:
+        """Widen each tolerance to what this noise needs."""
+        self.noise = noise
+        self.tolerances = {check: max(limit, noise.tolerances[check]) for check, limit in self.tolerances.items()}
 
     def in_one_engine(self, answers: Answers, method: str) -> None:
         """Run the checks that need no second engine: of identity patches, and of the causal prefix."""
@@ -53,7 +61,8 @@ class Checks:
 
     def across_engines(self, tree: Answers) -> bool:
         """Hold the tree's answers to the literal engine's on a sample. Gives whether its patch moves its score."""
-        sample, moved = crosscheck.sample(tree, self.engine.checkpoint.blocks, seed=0)
+        least_move = max(crosscheck.MOVES, self.tolerances["engines"])
+        sample, moved = crosscheck.sample(tree, self.engine.checkpoint.blocks, seed=0, least_move=least_move)
         [scores] = self.engine.score([sample], "literal")
         literal = dict(zip(sample.queries, scores, strict=True))
         self.in_one_engine(literal, "literal")
@@ -90,13 +99,13 @@ class Checks:
         remedy = "Start a new run with --engine literal" if check in _BETWEEN_ENGINES else "Try another device"
         if in_float64 and self.engine.backend.is_remote:
             remedy = f"A server cannot test in float64 whether that is only rounding, so run it locally. {remedy}"
-        elif in_float64 and self.engine.numerics.dtype == "float32":
-            if (remaining := in_float64()) <= tolerance:
+        elif in_float64 and (self.noise or self.engine.numerics.dtype == "float32"):
+            if (remaining := in_float64()) <= self.exact_tolerances[check]:
                 self.in_float64[check] = max(remaining, self.in_float64.get(check, 0.0))
                 return
             remedy = f"A test in float64 shows that this is not rounding. {remedy}"
         raise Refusal(
-            f"{_CAUSES[check]} by {error:.2g}, past the tolerance of {tolerance:g}. "
+            f"{_CAUSES[check]} by {error:.2g}, past the tolerance of {tolerance:.2g}. "
             f"These scores cannot be trusted, so no result was written. {remedy}, and report this."
         )
 

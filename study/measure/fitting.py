@@ -87,7 +87,7 @@ class Fitting:
     def check(self, pairs: Sequence[Oriented], checkpoint: Checkpoint) -> None:
         """Refuse a rank that a site is too narrow for, bases too large to store, and a fold with nothing to fit on."""
         rank = self.subspace.rank
-        widths = [checkpoint.widths[site.place.component] for site in self.sites]
+        widths = [checkpoint.width(site.place) for site in self.sites]
         if rank > min(widths):
             raise Refusal(f"The state at {self.sites[np.argmin(widths)]} has {min(widths)} units. Lower --rank.")
         bases = len(ANSWERS) * len(self.folds) * len(self.fitted_on(pairs)) * len(self.sites)
@@ -170,7 +170,7 @@ def fit(scorer: Scorer, fitting: Fitting, pairs: Sequence[Oriented]) -> xr.Datas
         columns, dataset["loss"] = _das(scorer, fitting, pairs, axes)
     else:
         columns = _mean_differences(means, axes)
-    basis, centre = _bases_and_centres(columns, means, axes, fitting, scorer.checkpoint.widths)
+    basis, centre = _bases_and_centres(columns, means, axes, fitting, scorer.checkpoint)
 
     families = sorted({family for fold in fitting.folds for family in fold.fitted | fold.held_out})
     used = {pair.labels["family"] for pair in pairs}
@@ -210,7 +210,7 @@ def _means(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The mean state as (fold, fitted_on, site, prompt, unit), and the number of pairs in each."""
     numbers = {site: number for number, site in enumerate(fitting.sites)}
-    width = max(scorer.checkpoint.widths[site.place.component] for site in numbers)
+    width = max(scorer.checkpoint.width(site.place) for site in numbers)
     counts = np.zeros((len(fitting.folds), len(fitted_on), len(numbers)), int)
     sums = np.zeros((*counts.shape, 2, width))
     pairs = [pair for pair in pairs if any(pair.labels["family"] in fold.fitted for fold in fitting.folds)]
@@ -243,14 +243,14 @@ def _bases_and_centres(
     means: np.ndarray,
     axes: dict[str, list[str]],
     fitting: Fitting,
-    widths: dict[str, int],
+    checkpoint: Checkpoint,
 ) -> tuple[Grid, Grid]:
     """Each basis, turned to face its mean difference; and the prompts' midpoint on the main fit's first axis."""
     sites = fitting.sites
     basis = Grid(**axes, unit=range(means.shape[-1]), axis=range(fitting.subspace.rank))
     centre = Grid(fold=axes["fold"], site=axes["site"])
     for index in _indices(axes):
-        width = widths[sites[index.site].place.component]
+        width = checkpoint.width(sites[index.site].place)
         first, second = means[index.fold, index.fitted_on, index.site, :, :width]
         turned = _facing(columns[index][:width], second - first)
         basis.data[index][:width] = turned
@@ -301,7 +301,7 @@ def _das(
 def _start(site: NamedSite, subspace: Subspace, checkpoint: Checkpoint) -> Basis:
     """The seeded random basis from which DAS starts at a site."""
     seed = random_seed("das", subspace.seed, site)
-    return random_basis(seed, checkpoint.widths[site.place.component], subspace.rank)
+    return random_basis(seed, checkpoint.width(site.place), subspace.rank)
 
 
 def _batches(

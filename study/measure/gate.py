@@ -23,7 +23,7 @@ def baselines(groups: Sequence[Cells[Query]], scorer: Scorer, stem: int = 0) -> 
     if scorer.method != "tree":
         return scores, scores.map(lambda _: False)
     checks = scorer.checks
-    near = max(NEAR_TIE, checks.tolerances["engines"], ROUNDING_MARGIN * checks.largest["engines"])
+    near = max(NEAR_TIE, checks.tolerances["engines"], ROUNDING_MARGIN * checks.largest.get("engines", 0))
     is_close = scores.map(lambda score: max(score.totals.values()) - min(score.totals.values()) <= near)
     ties = Cells((labels, close) for labels, close in is_close if close)
     if not ties:

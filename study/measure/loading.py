@@ -21,52 +21,52 @@ if TYPE_CHECKING:
 _NO_MPS = "Apple's MPS lacks the float64 that the scores and their checks need, so the CPU is used"
 
 
-def memory(model: Model, options: Options) -> tuple[bool, str]:
+def memory(model: Model, options: Options, precision: str) -> tuple[bool, str]:
     """Whether the model fits where it is to run, and a sentence that says so."""
     checkpoint = model.checkpoint()
     from patchstudy.traces import devices
 
     options.limits()  # which refuses placements that contradict one another
-    if LoadedModel.find(model, options):
+    if LoadedModel.find(model, options, precision):
         return True, f"{model.name} is already loaded."
-    need = f"{checkpoint.source.location} needs about {checkpoint.memory / 1e9:.1f} GB in float32"
+    need = f"{checkpoint.source.location} needs about {checkpoint.memory(precision) / 1e9:.1f} GB in {precision}"
     if options.remote or options.device_map:
         return True, f"{need}, {'on the server' if options.remote else 'to be spread by the device map'}."
     device = devices.choose_device(options.device)
     free = devices.free_memory(device)
-    return checkpoint.memory <= free, f"{need}, and {device} has {free / 1e9:.1f} GB free."
+    return checkpoint.memory(precision) <= free, f"{need}, and {device} has {free / 1e9:.1f} GB free."
 
 
-def require_memory(model: Model, options: Options) -> None:
+def require_memory(model: Model, options: Options, precision: str) -> None:
     """Refuse a model that does not fit where it is to run."""
-    fits, sentence = memory(model, options)
+    fits, sentence = memory(model, options, precision)
     if not fits:
         raise EngineError(f"{sentence} Use a larger machine, --remote, --device-map auto or a smaller model.")
 
 
-def fetch(model: Model, options: Options) -> None:
+def fetch(model: Model, options: Options, precision: str) -> None:
     """Download a model's weights, if it is to be loaded here and would fit."""
-    require_memory(model, options)
+    require_memory(model, options, precision)
     from patchstudy.traces.models import weights
 
-    if not (options.remote or LoadedModel.find(model, options)):
+    if not (options.remote or LoadedModel.find(model, options, precision)):
         weights.download(model.source, progress.note)
 
 
 @contextmanager
-def connect(model: Model, options: Options, set_waiting: Callable[[bool], None]) -> Iterator[Engine]:
+def connect(model: Model, options: Options, precision: str, set_waiting: Callable[[bool], None]) -> Iterator[Engine]:
     """Give an engine for the model: on a copy that a notebook holds, on a server, or loaded here.
 
     What this loads, it frees afterwards. `set_waiting` is told when a job enters or leaves a server's queue.
     """
     from patchstudy.traces.engine import Engine
 
-    if loaded := LoadedModel.find(model, options):
+    if loaded := LoadedModel.find(model, options, precision):
         with loaded.lock:
             _require_unchanged(loaded)
             yield Engine(loaded.checkpoint, loaded.backend)
         return
-    backend: Backend = _remote(model, set_waiting) if options.remote else _local(model, options)
+    backend: Backend = _remote(model, set_waiting) if options.remote else _local(model, options, precision)
     with closing(backend):
         yield Engine(model.checkpoint(), backend)
 
@@ -84,7 +84,7 @@ def _remote(model: Model, set_waiting: Callable[[bool], None]) -> Backend:
     return Remote(model.checkpoint(), waiting)
 
 
-def _local(model: Model, options: Options) -> Local:
+def _local(model: Model, options: Options, precision: str) -> Local:
     """Load the model's weights on this machine."""
     from patchstudy.traces import devices
     from patchstudy.traces.backends import local
@@ -93,17 +93,17 @@ def _local(model: Model, options: Options) -> Local:
         progress.note(_NO_MPS)
     progress.note(f"Loading {model.name}")
     placement = options.device_map or devices.choose_device(options.device)
-    return local.Local.load(model.checkpoint(), placement, options.limits())
+    return local.Local.load(model.checkpoint(), placement, options.limits(), precision)
 
 
-def load(name: str, options: Options) -> LoadedModel:
+def load(name: str, options: Options, precision: str) -> LoadedModel:
     """Load a model for a notebook to keep, unless it is loaded already."""
     model = Model.named(name)
-    loaded = LoadedModel.find(model, options)
+    loaded = LoadedModel.find(model, options, precision)
     if loaded and loaded.model == model:
         return loaded
-    fetch(model, options)
-    return _probed(model, model.checkpoint(), _local(model, options))
+    fetch(model, options, precision)
+    return _probed(model, model.checkpoint(), _local(model, options, precision))
 
 
 def borrow(module: Any, tokenizer: Any) -> LoadedModel:
@@ -115,7 +115,8 @@ def borrow(module: Any, tokenizer: Any) -> LoadedModel:
     if module.device.type == "mps":
         progress.note(_NO_MPS)
     source = borrowed.identify(twin, tokenizer)
-    return _probed(Model(source.location, source), checkpoint.of_module(source, twin, tokenizer), local.Local(twin))
+    described = checkpoint.of_module(source, twin, tokenizer)
+    return _probed(Model(source.location, source), described, local.Local(twin, described))
 
 
 def _probed(model: Model, checkpoint: Checkpoint, backend: Local) -> LoadedModel:

@@ -47,7 +47,7 @@ class Model:
 
     def checkpoint(self) -> Checkpoint:
         """The tokenizer and config, with no weights."""
-        if loaded := LoadedModel.find(self, Options()):
+        if loaded := LoadedModel.find(self, Options(), None):
             return loaded.checkpoint
         return _checkpoint(self.source)
 
@@ -82,14 +82,20 @@ class LoadedModel:
         return f"{self.model.name} ({self.model.source.revision:.19}), loaded on {', '.join(self.backend.devices)}"
 
     @staticmethod
-    def find(model: Model, options: Options) -> LoadedModel | None:
-        """Find a loaded copy of this model that lies where the options ask.
+    def find(model: Model, options: Options, precision: str | None) -> LoadedModel | None:
+        """Find a loaded copy of this model that lies where the options ask and, if one is given, has this precision.
 
-        Refuses if there is none and the model has no files to be loaded from.
+        A model with no files to be loaded from is taken in any precision, and refused if it is not found.
         """
         for loaded in [*_LOADED]:
             placed = all(device.startswith(options.device or "") for device in loaded.backend.devices)
-            if loaded.model.source.revision == model.source.revision and placed and not options.remote:
+            is_as_precise = precision in (None, loaded.backend.precision) or model.source.in_memory
+            if (
+                loaded.model.source.revision == model.source.revision
+                and placed
+                and is_as_precise
+                and not options.remote
+            ):
                 return loaded
         if model.source.in_memory:
             raise Refusal(

@@ -75,8 +75,10 @@ Remote = Annotated[bool | None, Option("Run on the NDIF server at NDIF_HOST.", o
 Device = Annotated[str | None, Option("cpu or cuda[:N]. By default, CUDA where there is one.")]
 DeviceMap = Annotated[str | None, Option("`auto` spreads the model over GPUs, memory and disk.")]
 MaxMemory = Annotated[list[str] | None, Option("A device map's limit, as 0=70GiB or cpu=30GB.")]
-BatchSize = Annotated[int | None, Option("Families in one forward, or one remote job.", min=1, max=64)]
-AllowReducedPrecision = Annotated[bool | None, Option("Go on below float32, stamped exploratory.")]
+BatchSize = Annotated[
+    int | None, Option("Families in one forward, or one remote job. By default, as memory allows.", min=1, max=64)
+]
+AllowReducedPrecision = Annotated[bool | None, Option("Go on below the frozen precision, stamped exploratory.")]
 Disclose = Annotated[str | None, Option("Why patchstudy's source changed since the run was frozen.")]
 
 

@@ -9,13 +9,15 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
+from patchstudy.traces.errors import EngineError
 from patchstudy.traces.job.fits import Fit
 from patchstudy.traces.job.queries import Job, Query
 from patchstudy.traces.job.scores import Score
 
 from .. import progress
+from ..errors import AGAIN
 from .cells import Cells
-from .checks import Checks
+from .checks import Answers, Checks
 from .models import Model
 from .options import Options
 
@@ -23,7 +25,8 @@ if TYPE_CHECKING:
     from patchstudy.traces.engine import Engine
 
 REMOTE_JOBS = 4  # by default a stage's scoring is split into at most this many
-LOCAL_BATCH = {"tree": 2, "literal": 1}  # in a tree, two families were 5% faster than one, and six no faster
+CPU_BATCH = 2  # in a tree, two families were 5% faster than one, and six no faster
+GPU_BATCH = 16  # past which attention over the trunk, which grows as its square, would outweigh the products
 LONG_PROMPT = 512  # tokens, past which jobs in one tree would mostly add to the square of its attention
 SAVED_STEPS = 10  # of training, between saves
 
@@ -72,16 +75,33 @@ class Unsaved:
 
 def method_for(engine: Engine, options: Options) -> str:
     """Which engine scores: the one asked for, or the tree, unless the model can only run literally."""
-    if not engine.checkpoint.runs_as_tree:
+    if not engine.runs_as_tree:
         return "literal"
     return options.engine or "tree"
 
 
+def memory_for_a_batch(engine: Engine, earlier: int | None = None) -> int | None:
+    """Half of the free bytes, or None on a server. What an `earlier` attempt had is kept, if that much is free."""
+    free = engine.backend.free_memory()
+    if free is None:
+        return None
+    return earlier if earlier and earlier <= free else free // 2
+
+
 class Scorer:
-    """What a kind of study measures with. `checkpoint` has the model's tokenizer and sizes."""
+    """What a kind of study measures with. `checkpoint` has the model's tokenizer and sizes.
+
+    `batch_bytes` is the memory that a batch may take on this machine. By default it is `memory_for_a_batch`.
+    """
 
     def __init__(
-        self, model: Model, engine: Engine, options: Options, tolerances: dict[str, float], store: Store
+        self,
+        model: Model,
+        engine: Engine,
+        options: Options,
+        tolerances: dict[str, float],
+        store: Store,
+        batch_bytes: int | None = None,
     ) -> None:
         self.model = model
         self.engine = engine
@@ -90,6 +110,9 @@ class Scorer:
         self.checks = Checks(engine, tolerances)
         self.store = store
         self.method = method_for(engine, options)
+        self.batch_bytes = batch_bytes or memory_for_a_batch(engine)
+        self.largest_batch = 0
+        self.past_limits = 0  # queries that ran literally, because they fit no tree of this model
 
     def score(
         self, groups: Sequence[Cells[Query]], title: str, stem: int = 0, patches_per_row: int = 1
@@ -120,13 +143,16 @@ class Scorer:
         """As `score`, for `count` groups, giving one at a time so that a large stage need not hold all its queries."""
         method = method or self.method
         groups = iter(groups)
-        batch_size = self._batch_size(count, method)
+        first = list(itertools.islice(groups, 1))
+        batch_size = self._batch_size(Job(tuple(first[0].values), stem, patches_per_row), count, method) if first else 1
+        groups = itertools.chain(first, groups)
         needs_cross_check = method == "tree"
         resumed = 0
         with progress.bar(title, count) as advance:
             # A resumed run forms the same batches as an unbroken one, so that it rounds alike.
             while batch := list(itertools.islice(groups, batch_size)):
                 jobs = [Job(tuple(group.values), stem, patches_per_row) for group in batch]
+                self.largest_batch = max(len(jobs), self.largest_batch)
                 scores = [saved for job in jobs if (saved := self.store.load(job, method))]
                 is_new = len(scores) < len(jobs)
                 if is_new:
@@ -136,10 +162,11 @@ class Scorer:
 
                 # Each batch is cross-checked before it is saved, until a patch has been seen to move its score.
                 answers = dict(zip(Cells.join(batch).values, Cells.join(found).values, strict=True))
-                if needs_cross_check:
-                    has_moved = self.checks.across_engines(answers)
+                in_tree = self._in_tree(answers) if method == "tree" else {}
+                if needs_cross_check and in_tree:
+                    has_moved = self.checks.across_engines(in_tree)
                     needs_cross_check = not has_moved and any(query.can_move for query in answers)
-                self.checks.in_one_engine(answers, method)
+                self.checks.in_one_engine(answers, method if len(in_tree) == len(answers) else "literal")
 
                 if is_new:
                     for job, labelled in zip(jobs, found, strict=True):
@@ -183,15 +210,37 @@ class Scorer:
                     self.store.between_batches()
         return training.columns(), training.loss
 
-    def _batch_size(self, count: int, method: str) -> int:
-        """How many of a stage's `count` jobs to run at once."""
+    def _in_tree(self, answers: Answers) -> Answers:
+        """Those of the tree engine's answers that came from a tree. The others are counted."""
+        limits = self.checkpoint.limits
+        if not limits.apply:
+            return answers
+        in_tree = {query: score for query, score in answers.items() if limits.fits_a_tree(query)}
+        self.past_limits += len(answers) - len(in_tree)
+        return in_tree
+
+    def _batch_size(self, first: Job, count: int, method: str) -> int:
+        """How many of a stage's `count` jobs to run at once, judged by the first."""
         if self.options.batch_size:
             return self.options.batch_size
-        if self.options.remote:
+        if self.batch_bytes is None:
             return min(math.ceil(count / REMOTE_JOBS), 64)
-        return LOCAL_BATCH[method]
+        if method == "literal":
+            return 1
+        most = GPU_BATCH if "cuda" in self.engine.numerics.device else CPU_BATCH
+        return self.engine.jobs_that_fit(first, self.batch_bytes, most)
 
     def _run(self, jobs: list[Job], method: str) -> list[list[Score]]:
+        """Score a batch. If memory runs out, and a smaller batch would help, say which."""
+        try:
+            return self._merged(jobs, method)
+        except MemoryError as error:
+            if len(jobs) == 1:
+                raise
+            problem = f"Out of memory with a batch of {len(jobs)}. Add --batch-size {len(jobs) // 2}. {AGAIN}"
+            raise EngineError(problem, "out of memory") from error
+
+    def _merged(self, jobs: list[Job], method: str) -> list[list[Score]]:
         """Score a batch: as one request to a server, or on this machine as one merged job, if its prompts are short."""
         longest = max(len(query.prompt.tokens) - job.stem for job in jobs for query in job.queries)
         if self.options.remote or longest > LONG_PROMPT:

@@ -58,11 +58,16 @@ def in_order(texts: Iterable[str]) -> list[NamedSite]:
 
 
 def require_component(component: str, checkpoint: Checkpoint) -> None:
-    """Refuse anything but a block's output, in a model whose architecture is not in the table."""
+    """Refuse a component that the model lacks. One whose architecture is not in the table has only blocks' outputs."""
     if component != "residual" and not checkpoint.heads:
         raise Refusal(
             f"patchstudy does not know where a {checkpoint.architecture} model keeps its {component}. "
             "Patch blocks' outputs, or use an architecture listed in docs/models.md."
+        )
+    if component == "mlp" and not checkpoint.has_mlp:
+        raise Refusal(
+            f"{checkpoint.source.location} has no one mlp: each block adds routed experts to a dense MLP. "
+            "Patch its heads, its attention or its blocks' outputs."
         )
 
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import xarray as xr
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.pairs import outcomes
@@ -50,11 +50,17 @@ class Study(Confirmable):
 
     name: str = Field(default="Minimal pairs", min_length=1, max_length=100)
     time_limit_minutes: float = Field(default=1440, gt=0, le=10_000)
+    precision: Literal["float32", "bfloat16"] | None = None
     sites: list[str] = Field(default_factory=list)
     subspace: Subspace | None = None
     gate: Gate = Gate()
     contrasts: dict[str, dict[str, float]] = Field(default_factory=dict, max_length=MAX_CONSTRUCTIONS)
     seeds: Seeds = Seeds()
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _in_any_case(cls, value: Any) -> Any:
+        return value.strip().lower() if isinstance(value, str) else value
 
     def problems(self) -> list[str]:
         """What is wrong with the contrasts and the sites, whatever the table holds."""

@@ -27,7 +27,7 @@ def choices(design: Design) -> Iterator[Deviation]:
         yield note("Each prompt is inside the tokenizer's chat template")
     if folder := BUILT_IN.get(study.name.casefold()):
         built_in = Study.parse(TextFile.read(folder / "study.toml"))
-        changes = differences(built_in.flat(), study.flat())
+        changes = differences(built_in.flat(), study.model_copy(update={"precision": None}).flat())
         if design.shipped != folder.name:
             changes = [*changes, "other pairs"]
         if changes:

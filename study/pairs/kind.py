@@ -13,10 +13,10 @@ from patchstudy.analysis.wording.phrases import listed
 from ..errors import Refusal
 from ..inputs.files import MAX_LARGE_BYTES, TextFile
 from ..inputs.tables import column_name
-from ..record.kind import Gated, Kind, Stage
+from ..record.kind import STUDY_FILE, Gated, Kind, Stage
 from ..record.stages import fits
 from . import audit, check, deviations, measure, stages, today
-from .design import SHIPPED, TABLE, Design
+from .design import SHIPPED, TABLE, Design, Study
 from .plan import plan
 from .table import causalgym
 from .table.answers import IS_A_LIST
@@ -30,11 +30,16 @@ def _read(path: Path) -> TextFile:
 
 
 def _implied(files: dict[str, TextFile]) -> dict[str, Any]:
-    """The choices that the table's layout makes: a CausalGym folder means `--text exact`.
+    """The choices that the files make: the study file's precision, and `--text exact` for a CausalGym folder.
 
     CausalGym's code joins spans and labels as they are. A run keeps only their CSV, so it must record the rule.
     """
-    return {"text": "exact"} if isinstance(files[TABLE], causalgym.Table) else {}
+    choices: dict[str, Any] = {}
+    if precision := Study.parse(files[STUDY_FILE]).precision:
+        choices["precision"] = precision
+    if isinstance(files[TABLE], causalgym.Table):
+        choices["text"] = "exact"
+    return choices
 
 
 def table_of(rows: Any) -> TextFile:
@@ -88,9 +93,10 @@ PAIRS = Kind(
     parse=Design.parse,
     align=check.align,
     first=Stage("development", measure.development, "gate"),
-    optional=("chat", "construction", "text"),
+    optional=("chat", "construction", "precision", "text"),
     read=_read,
     implied=_implied,
+    noise_sample=measure.noise_sample,
     gated=Gated(
         families=lambda design, side: design.families(design.side(side)),
         site=_what_is_patched,

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import xarray as xr
 
@@ -13,6 +14,7 @@ from patchstudy.analysis.pairs import effects
 from patchstudy.analysis.pairs.effects import CONDITIONS, CONTROLS, DIRECTIONS, KINDS
 from patchstudy.analysis.pairs.gate import gate as apply_gate
 from patchstudy.analysis.subspaces import FOLD, PROJECTION
+from patchstudy.traces.job.queries import Query
 from patchstudy.traces.job.scores import Score
 from patchstudy.traces.job.sites import Site
 
@@ -27,6 +29,10 @@ from .prompts import Item
 from .queries import PATCHED_TOKENS, Patches, in_jobs, reach_of, stem_of
 from .table.marks import END
 
+if TYPE_CHECKING:
+    from patchstudy.traces.models.checkpoint import Checkpoint
+
+_NOISE_PAIRS = 12
 _BASELINE = "baseline log probability of the answer"
 
 
@@ -51,6 +57,13 @@ def development(design: Design, scorer: Scorer) -> xr.Dataset:
     dataset = framed(design, items, dataset.expand_dims(model=[scorer.model.name]), scorer.model.name)
     dataset.attrs |= {"result": "pair_development", "title": "Development gate"}
     return dataset.assign(apply_gate(dataset))
+
+
+def noise_sample(design: Design, checkpoint: Checkpoint) -> list[Query]:
+    """The unpatched queries of some development pairs, taken evenly from the table."""
+    pairs = design.side("development") or design.pairs  # `study.patch` may be given none
+    chosen = pairs[:: math.ceil(len(pairs) / _NOISE_PAIRS)]
+    return [query for item in prompts.build(design, chosen, checkpoint) for query in queries.baselines(item).values]
 
 
 def at_sites(design: Design, scorer: Scorer, title: str, split: str, fitted: xr.Dataset | None = None) -> xr.Dataset:
@@ -88,7 +101,7 @@ def at_sites(design: Design, scorer: Scorer, title: str, split: str, fitted: xr.
         },
         attrs={"result": "pair_patching", "title": title, "split": split, "sites": " + ".join(names)},
     )
-    dataset.attrs |= deviations.as_attrs(foregone.warnings(design, items, scorer.checkpoint.blocks))
+    dataset.attrs |= deviations.as_attrs(foregone.warnings(design, items, scorer.checkpoint))
     if patches.fitted:
         projection = grid(items, condition=CONDITIONS, site=names)
         projection.fill(patches.fitted.projections(scorer, subspace.pairs_to_fit(items, patches.turned), design.sites))
@@ -142,7 +155,7 @@ def patch_map(
         variables["baseline_logp"] = baseline.array(_BASELINE, "nats")
     if len(kinds) > 1:
         variables[outcome.variable("control")] = by_kind.drop_sel(kind="cross")
-    variables["foregone"] = foregone.in_a_map(items, regions, component, scorer.checkpoint.blocks, not patches.fitted)
+    variables["foregone"] = foregone.in_a_map(items, regions, component, scorer.checkpoint, not patches.fitted)
     variables |= site_tokens(items, "region", {region: region for region in regions}, scorer)
     dataset = xr.Dataset(
         variables, attrs={"result": "pair_map", "title": "Map", "split": "development", "patched": component}

@@ -59,7 +59,7 @@ def at_sites(
             site.require_in(checkpoint)
         items = prompts.build(design, pairs, checkpoint, design.sites)
         if evidence == "confirmatory":
-            foregone.require_a_test(design, items, checkpoint.blocks)
+            foregone.require_a_test(design, items, checkpoint)
 
     stage: Stage[Design] = Stage(
         title.lower(),

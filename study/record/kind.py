@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar
 import xarray as xr
 
 from patchstudy.analysis.deviations import Deviation
-from patchstudy.analysis.runs.registration import Registration
+from patchstudy.analysis.runs.registration import FLOAT32, Registration
 from patchstudy.analysis.wording.parts import Part
+from patchstudy.traces.job.queries import Query
 
 from ..errors import Refusal
 from ..inputs.files import MAX_LARGE_BYTES, TextFile
@@ -96,7 +97,9 @@ class Kind(Generic[D]):
     choices: Mapping[str, Any] = field(default_factory=dict)  # flags that change what is measured, with defaults
     optional: tuple[str, ...] = ()  # any others, which are recorded only when they are made
     read: Callable[[Path], TextFile] = TextFile.read  # for its materials
-    implied: Callable[[dict[str, TextFile]], dict[str, Any]] = lambda _: {}  # choices that their layout makes
+    implied: Callable[[dict[str, TextFile]], dict[str, Any]] = lambda _: {}  # choices that the files make
+    # Unpatched queries on which rounding's noise is measured, if the kind can be frozen below float32.
+    noise_sample: Callable[[D, Checkpoint], Sequence[Query]] | None = None
     gated: Gated[D] | None = None
     # Keys by which the same words are known in another kind of study.
     # A kind with a gate gives only the keys of its confirmation families.
@@ -145,9 +148,12 @@ class Kind(Generic[D]):
     def settled(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The choices to freeze: the given ones, over the defaults.
 
-        An optional choice that is not made leaves no trace, so that older runs compare as they should.
+        An optional choice that is not made leaves no trace, nor does float32, so that runs compare as they should.
         """
-        return {name: value for name, value in {**self.choices, **given}.items() if value or name in self.choices}
+        chosen = {name: value for name, value in {**self.choices, **given}.items() if value or name in self.choices}
+        if chosen.get("precision") == FLOAT32:
+            del chosen["precision"]
+        return chosen
 
     def ships(self, file: Path) -> bool:
         """Whether a file belongs to a built-in study."""

@@ -70,7 +70,7 @@ def _confirmation(design: Design) -> Stage[Design]:
 def _require_a_test(design: Design, checkpoint: Checkpoint) -> None:
     """Refuse a site at which a swap cannot move the answer."""
     site = measure.site_in(design, checkpoint)
-    if site.place.layer == checkpoint.blocks - 1 and site.region != "end":
+    if site.place.layer >= checkpoint.last_mixing_block and site.region != "end":
         raise Refusal(
             f"{site} is idle: a swap there cannot move the answer, since no later block carries it to the last token. "
             "No confirmation family was scored. Amend the study, with an earlier block."

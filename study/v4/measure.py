@@ -118,7 +118,7 @@ def patch_map(
 
     def known_outcome(region: str, layer: int) -> str:
         """What a patch here must do, if that is known before it is run, or else OPEN."""
-        if _ends_before_gap(items, region):
+        if _ends_before_gap(items, region) or (region != "end" and layer >= scorer.checkpoint.last_mixing_block):
             return foregone.IDLE
         if layer < scorer.checkpoint.blocks - 1:
             return foregone.OPEN

@@ -85,6 +85,16 @@ def refused(*arguments):
     return message
 
 
+def engine_for(folder, device="cpu"):
+    from patchstudy.traces.backends.local import Local
+    from patchstudy.traces.engine import Engine
+    from patchstudy.traces.models.checkpoint import read_checkpoint
+    from patchstudy.traces.models.source import resolve
+
+    checkpoint = read_checkpoint(resolve(str(folder)))
+    return Engine(checkpoint, Local.load(checkpoint, device))
+
+
 def write(name, text):
     Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
     return Path(name).resolve()

@@ -26,7 +26,7 @@ class Hooked:
         self.model = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype=torch.float32, attn_implementation="eager"
         ).requires_grad_(False)
-        body = self.model.base_model
+        body = getattr(self.model, "model", self.model.base_model)
         body = getattr(body, "language_model", getattr(body, "decoder", body))
         self.blocks = body.h if hasattr(body, "h") else body.layers
 
@@ -65,7 +65,7 @@ def hook(hooked, site, visit):
     block = hooked.blocks[site.layer]
     attention = next(getattr(block, name) for name in ATTENTIONS if hasattr(block, name))
     if site.component == "head":
-        projection = next(getattr(attention, name) for name in PROJECTIONS if hasattr(attention, name))
+        projection = next(part for name, part in attention.named_modules() if name.split(".")[-1] in PROJECTIONS)
 
         def before(_module, inputs):
             merged = inputs[0].clone()
@@ -80,7 +80,9 @@ def hook(hooked, site, visit):
         hidden = output[0] if isinstance(output, tuple) else output
         visit(hidden[0] if hidden.ndim == 3 else hidden)
 
-    mlp = block.mlp if hasattr(block, "mlp") else block.fc2
+    mlp = next(
+        getattr(block, name) for name in ("mlp", "fc2", "feed_forward", "block_sparse_moe") if hasattr(block, name)
+    )
     return {"residual": block, "attention": attention, "mlp": mlp}[site.component].register_forward_hook(after)
 
 

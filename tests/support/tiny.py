@@ -32,8 +32,62 @@ UNGROUPED = {name: value for name, value in PLAIN.items() if name != "num_key_va
 GPT = {"n_embd": 32, "n_layer": 8, "n_head": 4, "initializer_range": 0.25}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 FALCON = {name: value for name, value in UNGROUPED.items() if name != "intermediate_size"}
+GEMMA4 = TEXT | WINDOWED | {"global_head_dim": 16, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 1000}
+MINISTRAL_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 16.0,
+    "original_max_position_embeddings": 8,
+    "llama_4_scaling_beta": 0.1,
+}
 # A name is a model_type, and then any variant after a colon. Each has its architecture's quirks switched on.
 CONFIGS = {
+    "apertus": PLAIN,
+    "cohere2": PLAIN | WINDOWED | {"logit_scale": 0.6},
+    "deepseek_v3": UNGROUPED
+    | {
+        "num_key_value_heads": 4,
+        "kv_lora_rank": 12,
+        "q_lora_rank": 20,
+        "qk_rope_head_dim": 4,
+        "qk_nope_head_dim": 6,
+        "v_head_dim": 12,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "n_group": 2,
+        "topk_group": 1,
+        "moe_intermediate_size": 16,
+    },
+    "exaone4": PLAIN | WINDOWED,
+    "gemma4_text": GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 3.0},
+    "gemma4_text:experts": GEMMA4
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0},
+    "glm4": TEXT,
+    "gpt_neo": {
+        "hidden_size": 32,
+        "num_layers": 8,
+        "num_heads": 4,
+        "attention_types": [[["global", "local"], 4]],
+        "window_size": 7,
+        "initializer_range": 0.15,
+    },
+    "gpt_oss": TEXT | WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 2, "initializer_range": 0.2},
+    "granitemoe": PLAIN
+    | {"logits_scaling": 2.0, "residual_multiplier": 0.5, "attention_multiplier": 0.3, "num_local_experts": 4},
+    "llama4_text": TEXT
+    | {
+        "intermediate_size_mlp": 48,
+        "num_local_experts": 4,
+        "interleave_moe_layer_step": 2,
+        "attention_chunk_size": 24,
+        "floor_scale": 200,
+    },
+    "ministral3": TEXT | {"sliding_window": 24, "rope_parameters": MINISTRAL_ROPE},
+    "olmo3": PLAIN | WINDOWED,
+    "olmoe": PLAIN | {"num_experts": 4, "num_experts_per_tok": 2, "clip_qkv": 2.0},
+    "starcoder2": PLAIN | {"sliding_window": 24},
     "cohere": PLAIN | {"logit_scale": 0.6, "use_qk_norm": True},
     "falcon": FALCON,
     "falcon:grouped": FALCON | {"new_decoder_architecture": True, "num_kv_heads": 2},

@@ -32,7 +32,7 @@ def hold_to_hooks(model):
         random = NormMatched(change, RandomDirection(1))
         for component in COMPONENTS:
             site = Site(1, (2, 3), component, 2 if component == "head" else 0)
-            basis = random_basis(0, checkpoint.widths[component], 3)
+            basis = random_basis(0, checkpoint.width(site), 3)
             yield Edit(site, change)
             yield Edit(site, random)
             yield Edit(site, NormMatched(change, Toward(OTHER)))

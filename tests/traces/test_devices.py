@@ -42,7 +42,7 @@ def on_two_cards(tmp_path, monkeypatch):
     source = resolve(str(tiny.save(tiny.build("gemma3_text", tie_word_embeddings=False), tmp_path / "model")))
     checkpoint = read_checkpoint(source)
     [expected] = Engine(checkpoint, Local.load(checkpoint, "cpu")).score([JOB], "literal")
-    return Local(cards.spread(weights.load(source, "cpu"))), checkpoint, expected
+    return Local(cards.spread(weights.load(source, "cpu")), checkpoint), checkpoint, expected
 
 
 def assert_alike(scores, expected):
@@ -59,7 +59,7 @@ def test_no_tensor_is_on_the_wrong_card(on_two_cards, method):
         assert_alike(engine.score([JOB], method)[0], expected)
         odds = Job((Query(RECIPIENT, (Odds("odds", 5, 6),), (Edit(Site(6, (4,), "mlp"), SWAP),)),))
         assert_alike(engine.score([odds], method)[0], engine.score([odds], "literal")[0])
-        assert backend.checksum()
+        assert backend.fingerprint()
         with pytest.raises(RuntimeError, match="met tensors on"):
             backend.module.lm_head.weight + torch.ones(32)
 

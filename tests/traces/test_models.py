@@ -14,7 +14,23 @@ from patchstudy.traces.errors import EngineError
 from patchstudy.traces.models import weights
 from patchstudy.traces.models.source import Source
 from patchstudy.traces.plans import tree
-from support import PAIRS, edit, events, load, ok, outcomes, reference, refused, rows, small_study, tiny, write
+from support import (
+    PAIRS,
+    Page,
+    edit,
+    events,
+    invoke,
+    load,
+    ok,
+    outcomes,
+    pairs_study,
+    reference,
+    refused,
+    rows,
+    small_study,
+    tiny,
+    write,
+)
 
 BERT = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 
@@ -196,3 +212,28 @@ def test_a_chat_template_gives_one_bos_and_the_right_sites(model, bos, lead):
     edit("study/families.csv", "<eos>", "guard")
     edit("chat/chat_template.jinja", "System", "Rules")
     assert "chat template has changed" in refused("map", "--run", "run", "--model", Path("chat").rename("moved"))
+
+
+def test_gemma_4_refuses_by_name_what_has_no_meaning_in_it(model):
+    study = pairs_study()
+    ok("dev-gate", "--run", "shared", "--study", study, "--model", model("gemma4_text"))
+    ok("map", "--run", "shared", "--region", "subject")
+    found = load("shared", "map").sel(region="subject")
+    moves = abs(found["log_odds"]).max(["pair", "direction"]) > 1e-4
+    assert (found["foregone"] == "open").values.tolist() == moves.values.tolist() == [True] * 5 + [False] * 3
+    assert "subject@5 is idle" in refused("confirm", "--run", "shared", "--site", "subject@5")
+    ok("explore", "--run", "shared", "--site", "subject@0.1", "--site", "subject@1.1", "--subspace", "mean")
+    ok("dev-gate", "--run", "routed", "--study", study, "--model", model("gemma4_text:experts"))
+    assert "has no one mlp" in refused("map", "--run", "routed", "--component", "mlp")
+
+
+def test_two_revisions_that_serve_the_same_weights_are_one_model(model):
+    again = tiny.save(tiny.build("llama", note="step 1000"), Path("step1000").resolve())
+    other = tiny.save(tiny.build("llama", initializer_range=0.2), Path("step2000").resolve())
+    models = "--model", model(), "--model", again, "--model", other
+    panel = invoke("panel", "--study", pairs_study(), *models)
+    warning = f"{model()} and {again} have the same weights"
+    assert warning in " ".join(panel.stderr.split()) and panel.stderr.count("same weights") == 1
+    assert warning in Page(file="comparison/report.html").first
+    ok("surprisal", "--run", "run", "--items", write("items.csv", PAIRS), *models)
+    assert load("run", "surprisal").attrs["deviations"].count("has the same weights as") == 1

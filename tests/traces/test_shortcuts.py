@@ -14,7 +14,7 @@ from patchstudy.traces.backends import shortcuts
 from patchstudy.traces.engine import Engine
 from patchstudy.traces.models import weights
 from patchstudy.traces.models.source import resolve
-from support import events, fail_on_call, invoke, load, ok, refused, set_site, throw
+from support import events, fail_on_call, invoke, load, ok, pairs_study, refused, set_site, throw
 from support.v4 import distance, explore, one_construction
 
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -51,6 +51,13 @@ def test_a_wrong_attention_is_caught_by_the_literal_engine(model, monkeypatch):
 
     monkeypatch.setitem(transformers.AttentionInterface._global_mapping, shortcuts.ATTENTION, sharper)
     assert "engines differ" in refused("dev-gate", "--run", "run", "--model", model("llama"), *one_construction())
+
+
+def test_attention_stands_aside_for_sinks(model, monkeypatch):
+    flags = "--model", model("gpt_oss"), "--study", pairs_study()
+    ok("dev-gate", "--run", "aside", *flags)
+    monkeypatch.setattr(shortcuts, "_KNOWN", {*shortcuts._KNOWN, "s_aux", "output_router_logits"})
+    assert "engines differ" in refused("dev-gate", "--run", "ignored", *flags)
 
 
 @needs_onednn

@@ -13,22 +13,14 @@ from hypothesis import strategies as st
 from patchstudy.study.measure.controls import random_basis
 from patchstudy.traces import kernel
 from patchstudy.traces.backends.local import Local
-from patchstudy.traces.engine import Engine
 from patchstudy.traces.job.edits import Edit, NormMatched, RandomDirection, Swap, Toward
 from patchstudy.traces.job.prompts import Prompt, Span
 from patchstudy.traces.job.queries import Job, Query
 from patchstudy.traces.job.reads import Candidate, Capture, Distribution, Odds, Probe
 from patchstudy.traces.job.sites import COMPONENTS, Site
 from patchstudy.traces.models.architectures import ARCHITECTURES
-from patchstudy.traces.models.checkpoint import read_checkpoint
-from patchstudy.traces.models.source import resolve
 from patchstudy.traces.plans import tree
-from support import edit, load, ok, outcomes, reference, refused, tiny
-
-
-def engine_for(folder):
-    checkpoint = read_checkpoint(resolve(str(folder)))
-    return Engine(checkpoint, Local.load(checkpoint, "cpu"))
+from support import edit, engine_for, load, ok, outcomes, reference, refused, tiny
 
 
 @pytest.fixture(scope="module")
@@ -126,6 +118,7 @@ def test_each_component_of_each_architecture_agrees_with_hooks(model, name):
         alone = [
             Edit(Site(layer, at, component, 2 if component == "head" else 0), Swap(donor))
             for component in COMPONENTS
+            if component != "mlp" or engine.checkpoint.has_mlp
             for layer, at, donor in ((0, (3,), donors[0]), (last, (recipient.last,), donors[1]))
         ]
         heads = tuple(Edit(Site(0, (3,), "head", head), Swap(donors[0])) for head in range(4))
@@ -173,7 +166,7 @@ def rounded_products(module):
 )
 def test_numerics_are_observed_and_refused_unless_allowed(model, monkeypatch, spoil, words):
     start = Local.__init__
-    monkeypatch.setattr(Local, "__init__", lambda self, module: (spoil(module), start(self, module))[1])
+    monkeypatch.setattr(Local, "__init__", lambda self, module, *rest: (spoil(module), start(self, module, *rest))[1])
     assert words in refused("dev-gate", "--run", "run", "--model", "rehearsal")
     ok("dev-gate", "--run", "run", "--allow-reduced-precision")
     ok("confirm", "--run", "run", "--allow-reduced-precision")
@@ -202,7 +195,7 @@ def test_the_kernel_runs_in_a_process_that_lacks_the_package(engine, model, tmp_
 
     edit = Edit(Site(1, (2,)), NormMatched(Swap(Span(Prompt.of((2, 9, 9)), (2,))), RandomDirection(4)))
     query = Query(Prompt.of((2, 5, 6, 7)), (Candidate("next", (8, 9)),), (edit,))
-    plan = tree.plan(Job((query,), stem=1), engine.checkpoint.widths, engine.checkpoint.windows)
+    plan = tree.plan(Job((query,), stem=1), engine.checkpoint.width, engine.checkpoint.windows)
     arguments = ({**engine.checkpoint.layout, "dtype": "float32", "head_rows": True}, [plan.message()], {})
     nnsight.register(kernel)
     (tmp_path / "job").write_bytes(serialization.dumps((kernel.run_tree, arguments)))

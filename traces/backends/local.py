@@ -13,7 +13,7 @@ import torch
 from .. import devices
 from ..models import weights
 from ..models.checkpoint import Checkpoint
-from . import float64
+from . import gpt_neo, widening
 from .shortcuts import Shortcuts
 
 
@@ -31,8 +31,13 @@ class Local:
     is_remote = False
     revision: str | None = None
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, checkpoint: Checkpoint) -> None:
         self.module = module.eval().requires_grad_(False)
+        self.precision = str(module.dtype).removeprefix("torch.")
+        if module.dtype.itemsize < 4:
+            widening.end_in_float32(module, module.get_submodule(checkpoint.layout["blocks"])[-1])
+        if checkpoint.layout.get("window_is_built_in"):
+            gpt_neo.obey_masks(module)
         self.shortcuts: Any = Shortcuts(module)
         self.model: Any = _Model(module)
         devices.keep_freed_memory()
@@ -42,8 +47,14 @@ class Local:
         self.stems: dict[Any, Any] = {}
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint, device_map: Any, max_memory: dict[Any, str] | None = None) -> Local:
-        loaded = cls(weights.load(checkpoint.source, device_map, max_memory))
+    def load(
+        cls,
+        checkpoint: Checkpoint,
+        device_map: Any,
+        max_memory: dict[Any, str] | None = None,
+        precision: str = "float32",
+    ) -> Local:
+        loaded = cls(weights.load(checkpoint.source, device_map, max_memory, precision), checkpoint)
         loaded.revision = checkpoint.source.commit
         return loaded
 
@@ -57,7 +68,7 @@ class Local:
             raise
 
     def in_float64(self) -> AbstractContextManager[None]:
-        return float64.widened(self.module)
+        return widening.in_float64(self.module)
 
     @contextmanager
     def with_shortcuts(self) -> Iterator[dict[str, Any]]:
@@ -76,8 +87,13 @@ class Local:
             "peak_gpu_bytes": sum(torch.cuda.max_memory_allocated(device) for device in gpus),
         }
 
-    def checksum(self) -> str | None:
-        return weights.checksum(self.module)
+    def free_memory(self) -> int:
+        torch.cuda.empty_cache()
+        gpus = [device for device in self.devices if device.startswith("cuda")]
+        return min(map(devices.free_memory, gpus or ["cpu"]))
+
+    def fingerprint(self) -> str | None:
+        return weights.fingerprint(self.module)
 
     def close(self) -> None:
         self.model = self.module = self.shortcuts = None

@@ -136,7 +136,10 @@ class Remote:
     def hardware(self) -> dict[str, Any]:
         return {"remote_jobs": self.jobs}
 
-    def checksum(self) -> None:
+    def free_memory(self) -> None:
+        """A server does not say."""
+
+    def fingerprint(self) -> None:
         """There is none, since a sandbox's weights are stand-ins."""
 
     def close(self) -> None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -22,6 +23,8 @@ from transformers.pytorch_utils import Conv1D
 from ..errors import EngineError
 
 ATTENTION = "patchstudy_eager"
+# The settings that our attention applies, and then those that the mask already holds or that change no score.
+_KNOWN = {"scaling", "softcap"} | {"sliding_window", "position_ids", "dropout", "use_cache", "output_attentions"}
 # oneDNN must win by this much, so that a machine's noise does not choose otherwise from one run to the next.
 MARGIN = 1.25
 TIMED = 2**24  # numbers of the largest weight, the output head. A model with fewer has little to gain.
@@ -52,16 +55,21 @@ PRODUCTS: dict[str, Callable[..., torch.Tensor]] = {"plain": functional.linear, 
 
 
 def attention(
-    _module: Any,
+    module: Any,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
     attention_mask: torch.Tensor,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    **_: Any,
-) -> tuple[torch.Tensor, None]:
-    """Eager attention, softmax(q kᵀ s + mask) v, with no copy of the keys for each head that shares them."""
+    **settings: Any,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Eager attention, softmax(q kᵀ s + mask) v, with no copy of the keys for each head that shares them.
+
+    Given a setting that it does not know, such as gpt-oss's sinks, it leaves the work to the model's own function.
+    """
+    if any(given is not None and name not in _KNOWN for name, given in settings.items()):
+        own = sys.modules[type(module).__module__].eager_attention_forward
+        return own(module, query, key, value, attention_mask, **settings)
+    scaling, softcap = settings.get("scaling"), settings.get("softcap")
     rows, heads, length, width = query.shape
     grouped = (query * (scaling or width**-0.5)).reshape(rows, key.shape[1], -1, width)
     scores = grouped @ key.transpose(2, 3)

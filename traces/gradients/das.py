@@ -18,7 +18,6 @@ from ..job.prompts import Span
 from ..job.queries import Job, Query
 from ..job.reads import Candidate
 from ..job.scores import Score
-from ..plans import literal
 from ..plans.prefixes import Tree
 from ..plans.wire import Memory
 from .passes import Trunk
@@ -80,12 +79,20 @@ class Training:
                 continue
             trunk = memory = None
             if self.method == "tree" and self.trainable:
-                checkpoint = self.engine.checkpoint
-                queries = (query for step in steps for _, query in self._queries(step))
-                trunk = Trunk(queries, checkpoint.widths, checkpoint.windows)
+                trunk = self._trunk(steps)
+            if trunk:
                 memory = self.engine.call("tree", kernel.run_trunk, self.layout, trunk.step.forward, trunk.step.how)
             while self.step in steps:
                 yield self._take_step(trunk, memory)
+
+    def _trunk(self, steps: range) -> Trunk | None:
+        """The trunk for these steps, or None if it would pass the model's limits, so that they must run literally."""
+        checkpoint = self.engine.checkpoint
+        queries = [query for step in steps for _, query in self._queries(step)]
+        if not all(map(checkpoint.limits.fits_a_tree, queries)):
+            return None
+        trunk = Trunk(queries, checkpoint.width, checkpoint.windows)
+        return None if checkpoint.limits.is_too_wide(trunk.step) else trunk
 
     def _unpadded(self, padded: Any) -> list[Any]:
         return [columns[:width] for columns, width in zip(padded, self.widths, strict=True)]
@@ -114,13 +121,13 @@ class Training:
     def _can_move(self, fit: Fit, example: Example) -> bool:
         """Whether a patch can move an example's answer.
 
-        At some place the prompts must differ by then, and the site must be the last token or have a block after it.
+        At some place the prompts must differ by then, and the site must be the last token or be carried to it later.
         """
 
         def prefix(span: Span) -> tuple[Any, ...]:
             return span.prompt.tokens[: span.at[-1] + 1], span.prompt.positions[: span.at[-1] + 1]
 
-        last_block = self.engine.checkpoint.blocks - 1
+        last_block = self.engine.checkpoint.last_mixing_block
         for place, recipient, donor in zip(fit.places, example.recipient, example.donor, strict=True):
             reaches_answer = place.layer < last_block or recipient.at[-1] == recipient.prompt.last
             if reaches_answer and prefix(recipient) != prefix(donor):
@@ -166,11 +173,15 @@ class Training:
         self, queries: list[Query], bases: list[torch.Tensor], trunk: Trunk | None, memory: Memory | None
     ) -> tuple[list[Score], dict[int, torch.Tensor]]:
         """Run a training batch. Gives its scores, and the gradient of its summed loss in each basis that it uses."""
-        plan = trunk.plan(queries) if trunk else literal.plan(Job(tuple(queries)), self.engine.checkpoint.widths)
+        method = "tree"
+        plan = trunk.plan(queries) if trunk else None
+        if not plan or any(map(self.engine.checkpoint.limits.is_too_wide, plan.steps)):
+            method, memory = "literal", None
+            plan = self.engine.plan(Job(tuple(queries)), method)
         numbers = [_basis_number(edit) for query in queries for edit in query.edits]
         used = {number: bases[number] for number in numbers}
         results, gradients = self.engine.call(
-            self.method, kernel.run_training_batch, self.layout, plan.message(), memory, used
+            method, kernel.run_training_batch, self.layout, plan.message(), memory, used
         )
         return plan.scores(results), gradients
 

@@ -13,9 +13,9 @@ import torch
 from ..job.prompts import Span
 from ..job.queries import Query
 from ..job.sites import Site
-from ..plans.plan import Answer, Plan, Step, Widths, inputs
+from ..plans.plan import Answer, Plan, Step, Width, inputs
 from ..plans.prefixes import Tree
-from ..plans.tree import Windows, resumes_after
+from ..plans.tree import Windows, in_window, resumes_after
 from ..plans.wire import Branching, Slot
 
 
@@ -25,9 +25,9 @@ class Trunk:
     `step` is that forward. `plan` gives the patched passes for any of those queries.
     """
 
-    def __init__(self, queries: Iterable[Query], widths: Widths, windows: Windows) -> None:
+    def __init__(self, queries: Iterable[Query], width: Width, windows: Windows) -> None:
         self.tree = Tree()
-        self.widths = widths
+        self.width = width
         self.windows = windows
         sources: dict[tuple[Site, Span], None] = {}  # a set that keeps its order
         resumed_after = set()
@@ -71,7 +71,7 @@ class Trunk:
         norms = []
         for edit in query.edits:
             nodes = [last - query.prompt.last + index for index in edit.site.at]
-            norms.append(step.write(edit, nodes, self._keep, self.widths))
+            norms.append(step.write(edit, nodes, self._keep, self.width))
         return Answer(candidates={candidate.name: targets}, norms=norms)
 
     def _branch(self, query: Query) -> list[int]:
@@ -92,10 +92,10 @@ class Trunk:
         in_branch = self.ancestry[np.ix_(nodes, nodes)] & (branch_of == branch_of[:, None])
         context = np.flatnonzero(in_trunk.any(axis=0))
         seen = np.hstack([in_trunk[:, context], in_branch])
-        distance = self.depth[nodes, None] - self.depth[[*context, *nodes]]
+        depths = self.depth[nodes], self.depth[[*context, *nodes]]
         how = Branching(
             visible={
-                kind: torch.from_numpy(seen & (distance < (window or np.inf)))[None, None]
+                kind: torch.from_numpy(seen & in_window(kind, window, *depths))[None, None]
                 for kind, window in self.windows.items()
             },
             context=torch.from_numpy(context)[None],

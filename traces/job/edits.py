@@ -103,6 +103,14 @@ class Zero(Change):
 
 
 @dataclass(frozen=True, slots=True)
+class Jitter(Change):
+    """Each unit is moved by about as much as bfloat16 rounds it: t·(1 + d/512). All later rounding then falls anew."""
+
+    name = "jitter"
+    direction: RandomDirection
+
+
+@dataclass(frozen=True, slots=True)
 class NormMatched(Change):
     """A control for any other change: a step as long as that one's, in another direction d.
 

@@ -9,6 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from ..plans.limits import Limits
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -16,30 +18,47 @@ class Architecture:
     attention: str = "self_attn"  # paths within a block
     projection: str = "o_proj"  # within the attention: its input is the heads, side by side
     mlp: str = "mlp"  # whose output is the MLP's
-    # Which blocks obey the config's sliding_window. "by type" ones take a mask for each type of block.
-    window: Literal["none", "all", "by type"] = "none"
-    whole_mlp: bool = True  # `mlp` is all of it, so the last one can run on the scored tokens alone
+    # Which blocks attend within a window. "by type" ones take a mask for each type of block.
+    # "built in" ones apply the window themselves: see `backends/gpt_neo.py`.
+    window: Literal["none", "all", "by type", "built in"] = "none"
+    plain_mlp: bool = True  # `mlp` is all of it and gives one tensor, so the last can run on the scored tokens alone
+    no_mlp_if: str | None = None  # a setting under which no one module is the MLP
     after_head: str | None = None  # a setting by which the model scales or caps the head's output
     tuples: bool = False  # a block's output is the first of a tuple
     literal_if: str | None = None  # a setting that a tree cannot express
 
 
 ARCHITECTURES = {
+    "apertus": Architecture("Apertus"),
     "cohere": Architecture("Cohere Command R", after_head="logit_scale"),
+    "cohere2": Architecture("Cohere Command R7B, Command A", window="by type", after_head="logit_scale"),
+    "deepseek_v3": Architecture("DeepSeek-V3"),
+    "exaone4": Architecture("EXAONE 4", window="by type"),
     "falcon": Architecture("Falcon", "self_attention", "dense", tuples=True, literal_if="alibi"),
     "gemma": Architecture("Gemma"),
     "gemma2": Architecture("Gemma 2", window="by type", after_head="final_logit_softcapping"),
     "gemma3_text": Architecture("Gemma 3", window="by type", after_head="final_logit_softcapping"),
+    "gemma4_text": Architecture(
+        "Gemma 4", window="by type", no_mlp_if="enable_moe_block", after_head="final_logit_softcapping"
+    ),
+    "glm4": Architecture("GLM-4"),
     "gpt2": Architecture("GPT-2", "attn", "c_proj"),
+    "gpt_neo": Architecture("GPT-Neo, TinyStories", "attn", "attention.out_proj", window="built in", tuples=True),
     "gpt_neox": Architecture("GPT-NeoX, Pythia", "attention", "dense"),
+    "gpt_oss": Architecture("gpt-oss", window="by type", plain_mlp=False),
     "gptj": Architecture("GPT-J", "attn", "out_proj"),
     "granite": Architecture("Granite", after_head="logits_scaling"),
+    "granitemoe": Architecture("Granite MoE", mlp="block_sparse_moe", after_head="logits_scaling"),
     "llama": Architecture("Llama, SmolLM2"),
+    "llama4_text": Architecture("Llama 4", mlp="feed_forward", window="by type", plain_mlp=False),
+    "ministral3": Architecture("Ministral 3", window="all"),
     "mistral": Architecture("Mistral", window="all"),
     "mixtral": Architecture("Mixtral", window="all"),
     "olmo": Architecture("OLMo"),
     "olmo2": Architecture("OLMo 2"),
-    "opt": Architecture("OPT", projection="out_proj", mlp="fc2", whole_mlp=False),
+    "olmo3": Architecture("OLMo 3", window="by type"),
+    "olmoe": Architecture("OLMoE"),
+    "opt": Architecture("OPT", projection="out_proj", mlp="fc2", plain_mlp=False),
     "phi": Architecture("Phi-1, Phi-2", projection="dense"),
     "phi3": Architecture("Phi-3, Phi-4", window="all"),
     "qwen2": Architecture("Qwen 2", window="by type"),
@@ -48,6 +67,7 @@ ARCHITECTURES = {
     "qwen3_moe": Architecture("Qwen 3 MoE", window="all"),
     "smollm3": Architecture("SmolLM3", window="by type"),
     "stablelm": Architecture("StableLM"),
+    "starcoder2": Architecture("StarCoder2", window="all"),
 }
 
 
@@ -59,14 +79,32 @@ def architecture_of(config: Any) -> Architecture | None:
 
 def windows(row: Architecture | None, config: Any) -> dict[str, int | None]:
     """The attention window of each type of block, None where there is no limit."""
-    window = getattr(config, "sliding_window", None) if row and row.window != "none" else None
-    if row and row.window == "by type":
-        return {kind: window if kind == "sliding_attention" else None for kind in config.layer_types}
-    return {"full_attention": window}
+    sliding = getattr(config, "sliding_window", None)
+    match row.window if row else "none":
+        case "all":
+            return {"sliding_attention": sliding}
+        case "by type":
+            sizes = {"sliding_attention": sliding, "chunked_attention": getattr(config, "attention_chunk_size", None)}
+            return {kind: sizes.get(kind) for kind in config.layer_types}
+        case "built in":
+            return {"global": None, "local": config.window_size}
+        case _:
+            return {"full_attention": None}
+
+
+def limits(config: Any) -> Limits:
+    """The lengths past which a model scores a text differently for the sake of others in the same forward."""
+    ropes = getattr(config, "rope_parameters", None) or {}
+    ropes = [rope for rope in (ropes, *ropes.values()) if isinstance(rope, dict)]  # one, or one for each type of block
+    switches = [rope["original_max_position_embeddings"] for rope in ropes if rope.get("rope_type") == "longrope"]
+    # Llama 4 sharpens attention from the `floor_scale`-th token of a forward, whatever that token's position.
+    widest = config.floor_scale - 1 if getattr(config, "attn_temperature_tuning", False) else None
+    return Limits(longest=min(switches, default=None), widest=widest)
 
 
 if __name__ == "__main__":  # for docs/models.md
     print("| architecture | `model_type` | attention | its heads' projection | MLP |\n|---|---|---|---|---|")
     for name, row in ARCHITECTURES.items():
         title = f"{row.title}, without `{row.literal_if}`" if row.literal_if else row.title
-        print(f"| {title} | `{name}` | `{row.attention}` | `{row.projection}` | `{row.mlp}` |")
+        mlp = f"`{row.mlp}`, without `{row.no_mlp_if}`" if row.no_mlp_if else f"`{row.mlp}`"
+        print(f"| {title} | `{name}` | `{row.attention}` | `{row.projection}` | {mlp} |")

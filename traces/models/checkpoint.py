@@ -12,7 +12,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from transformers.utils import find_adapter_config_file
 
 from ..errors import EngineError
-from .architectures import Architecture, architecture_of, windows
+from ..job.sites import Site
+from ..plans.limits import Limits
+from .architectures import Architecture, architecture_of, limits, windows
 from .source import Source, adapter_refusal, quiet_hub
 
 
@@ -24,17 +26,28 @@ class Checkpoint:
     runs_as_tree: bool
     blocks: int
     heads: int  # in a block; 0 if the architecture has no row, and so no components but `residual`
-    widths: dict[str, int]  # of each component's state
+    has_mlp: bool  # one module's output is the MLP's
+    hidden_size: int
+    head_widths: tuple[int, ...]  # in each block
+    key_width: int  # of a token's keys in one block, at most
+    last_mixing_block: int  # later blocks, if there are any, reuse earlier ones' keys and values
     vocabulary: int
     context: int | None  # the most positions that it was built for
     parameters: int
     windows: dict[str, int | None]
+    limits: Limits
     layout: dict[str, Any]  # for the kernel: module paths, and which shortcuts hold
 
-    @property
-    def memory(self) -> float:
-        """Bytes for the float32 weights, and an allowance for activations and the runtime."""
-        return 4 * self.parameters * 1.05 + 1e9
+    def width(self, site: Site) -> int:
+        """How many units the state at a site has."""
+        return self.head_widths[site.layer] if site.component == "head" else self.hidden_size
+
+    def memory(self, precision: str = "float32") -> float:
+        """Bytes for the weights, and an allowance for activations and the runtime."""
+        weights = getattr(torch, precision).itemsize * self.parameters
+        if precision != "float32":  # the output head is widened for each product
+            weights += 4 * self.vocabulary * self.hidden_size
+        return weights * 1.05 + 1e9
 
     @cached_property
     def token_classes(self) -> torch.Tensor:
@@ -101,11 +114,7 @@ def of_module(source: Source, module: Any, tokenizer: Any) -> Checkpoint:
     text = module.config.get_text_config()
     row = architecture_of(text)
     layout = _layout(module, text, row)
-    widths = dict.fromkeys(["residual", "attention", "mlp"], text.hidden_size)
-    if row:
-        projection = module.get_submodule(f"{layout['blocks']}.0.{layout['components'][0]}")
-        # GPT-2's Conv1D has a name of its own for the width of its input.
-        widths["head"] = (getattr(projection, "in_features", None) or projection.nx) // layout["heads"]
+    head_widths = _head_widths(module, layout) if row else ()
     return Checkpoint(
         source=source,
         tokenizer=tokenizer,
@@ -113,19 +122,44 @@ def of_module(source: Source, module: Any, tokenizer: Any) -> Checkpoint:
         runs_as_tree=row is not None,
         blocks=text.num_hidden_layers,
         heads=layout.get("heads", 0),
-        widths=widths,
+        has_mlp=row is not None and not getattr(text, row.no_mlp_if or "", False),
+        hidden_size=text.hidden_size,
+        head_widths=head_widths,
+        key_width=max(head_widths, default=0) * _key_heads(text, layout),
+        last_mixing_block=text.num_hidden_layers - getattr(text, "num_kv_shared_layers", 0) - 1,
         vocabulary=text.vocab_size,
         context=getattr(text, "max_position_embeddings", None),
         parameters=sum(parameter.numel() for parameter in module.parameters()),
         windows=windows(row, text),
+        limits=limits(text),
         layout=layout,
     )
+
+
+def _head_widths(module: Any, layout: dict[str, Any]) -> tuple[int, ...]:
+    """The width of one head in each block."""
+    projections = [block.get_submodule(layout["components"][0]) for block in module.get_submodule(layout["blocks"])]
+    # GPT-2's Conv1D has a name of its own for the width of its input.
+    return tuple((getattr(each, "in_features", None) or each.nx) // layout["heads"] for each in projections)
+
+
+def _key_heads(text: Any, layout: dict[str, Any]) -> int:
+    """How many heads have keys of their own. Gemma 4's config gives that only in its dict."""
+    return int(text.to_dict().get("num_key_value_heads") or layout.get("heads", 0))
+
+
+def _skippable_blocks(text: Any) -> int:
+    """How many blocks a patched pass may skip: those before the first whose keys and values a later block reuses."""
+    modes = list(getattr(text, "kv_sharing_modes", None) or ())
+    return modes.index("store") if "store" in modes else text.num_hidden_layers
 
 
 def _layout(module: Any, text: Any, row: Architecture | None) -> dict[str, Any]:
     """What the kernel must know of a model: the paths of its modules, and which shortcuts hold for it."""
     paths = {child: path for path, child in module.named_modules()}
     decoder = module.get_decoder()  # in a multimodal model, the language model and not the vision tower
+    if decoder is module:  # Llama 4's text model does not name its decoder
+        decoder = getattr(module, "model", module)
     stacks = [child for child in decoder.modules() if isinstance(child, torch.nn.ModuleList)]
     blocks = next((stack for stack in stacks if len(stack) == text.num_hidden_layers), None)
     if blocks is None:
@@ -138,8 +172,10 @@ def _layout(module: Any, text: Any, row: Architecture | None) -> dict[str, Any]:
         "mlp": row.mlp,
         "components": [f"{row.attention}.{row.projection}", row.attention, row.mlp],
         "heads": text.num_attention_heads,
-        "trim": row.whole_mlp,
+        "trim": row.plain_mlp,
+        "skippable": _skippable_blocks(text),
         "tuples": row.tuples,
         "head_is_last": getattr(text, row.after_head or "", None) is None,
         "mask_by_type": row.window == "by type",
+        "window_is_built_in": row.window == "built in",
     }

@@ -62,21 +62,22 @@ def is_out_of_memory(error: BaseException) -> bool:
     return bool(said) or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
-def load(source: Source, placement: Any, limits: dict[Any, str] | None = None) -> Any:
-    """Load a model in float32, with eager attention. `placement` is a device's name, or accelerate's device map."""
+def load(source: Source, placement: Any, limits: dict[Any, str] | None = None, precision: str = "float32") -> Any:
+    """Load a model with eager attention and its own code. `placement` is a device's name, or accelerate's map."""
     transformers.logging.disable_progress_bar()
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # or .bin weights start a request to the hub
     offload = tempfile.TemporaryDirectory(prefix="patchstudy-offload-")
     is_map = isinstance(placement, str) and not placement.startswith(("cpu", "cuda"))
     budget = devices.budget(limits) if is_map else None
     try:
-        # Loaded as float32: casting a bfloat16 load afterwards gives other numbers.
+        # Loaded in its precision: casting afterwards would round the rotation's frequencies too.
         module, report = transformers.AutoModelForCausalLM.from_pretrained(
             source.location,
             revision=source.commit,
             trust_remote_code=False,
-            dtype=torch.float32,
+            dtype=getattr(torch, precision),
             attn_implementation="eager",
+            use_kernels=False,  # or else, on CUDA, norms, rotation and activations would be fetched from the Hub
             device_map=placement,
             max_memory=budget,
             offload_folder=offload.name,
@@ -126,8 +127,17 @@ def has_adapter(module: Any) -> bool:
     return bool(getattr(module, "peft_config", None))
 
 
-def checksum(module: Any) -> str | None:
-    """A hash of the weights, which is the same on any device. None if some are offloaded.
+def fingerprint(module: Any) -> str | None:
+    """Two checksums with a space between: of the weights, and of them in bfloat16. None if some are offloaded.
+
+    By the second, a model is known in either precision.
+    """
+    exact = checksum(module)
+    return f"{exact} {checksum(module, torch.bfloat16)}" if exact else None
+
+
+def checksum(module: Any, dtype: torch.dtype = torch.float32) -> str | None:
+    """A hash of the weights as `dtype` holds them, which is the same on any device. None if some are offloaded.
 
     It hashes the exact sums of each row's and column's bits, so no weight has to leave a GPU.
     """
@@ -135,7 +145,7 @@ def checksum(module: Any) -> str | None:
     for weight in module.parameters():
         if weight.is_meta:
             return None
-        bits = torch.atleast_2d(weight.detach().float()).flatten(0, -2).contiguous().view(torch.int32)
+        bits = torch.atleast_2d(weight.detach().to(dtype).float()).flatten(0, -2).contiguous().view(torch.int32)
         # Wider than a weight, so that changed signs or exponents cannot cancel.
         wide = (
             bits.long()

@@ -6,13 +6,13 @@ from ..job.prompts import Prompt, Span
 from ..job.queries import Job, Query
 from ..job.reads import Candidate, Capture, Distribution, Odds, Probe, Survey
 from ..job.sites import Site
-from .plan import Answer, Plan, Step, Widths, inputs
+from .plan import Answer, Plan, Step, Width, inputs
 from .wire import Prefix, Slot
 
 
 class _Planner:
-    def __init__(self, widths: Widths) -> None:
-        self.widths = widths
+    def __init__(self, width: Width) -> None:
+        self.width = width
         self.steps: list[Step] = []
         self.answers: dict[Query, Answer] = {}
         self.first: dict[Query, Step] = {}  # each query's first forward
@@ -30,7 +30,7 @@ class _Planner:
 
         answer = Answer(prefix_errors=[(step.number, "prefix_error") for step in steps])
         for step in steps:  # each makes the same edits, so any one gives the norms
-            answer.norms = [step.write(edit, list(edit.site.at), self._keep, self.widths) for edit in query.edits]
+            answer.norms = [step.write(edit, list(edit.site.at), self._keep, self.width) for edit in query.edits]
         self._add_reads(query, steps, answer)
         self.answers[query] = answer
         return answer
@@ -85,8 +85,8 @@ class _Planner:
         return [self.unpatched[span.prompt].keep(site, index) for index in span.at]
 
 
-def plan(job: Job, widths: Widths) -> Plan:
-    planner = _Planner(widths)
+def plan(job: Job, width: Width) -> Plan:
+    planner = _Planner(width)
     # Baselines come first, so that donors are captured in their complete question-answer forwards.
     for query in job.queries:
         if not query.edits:

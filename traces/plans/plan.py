@@ -17,7 +17,7 @@ from ..job.sites import Site
 from .wire import Branching, FixedColumns, Forward, Point, Prefix, Reads, Result, Slot, Tap, Term, TrainedColumns, Write
 
 Output = tuple[Any, ...]  # the keys that lead to one value in the kernel's results
-Widths = dict[str, int]  # of each component's state
+Width = Callable[[Site], int]  # gives the number of units in a site's state
 Keep = Callable[[Site, Span], list[Slot]]  # has a span's unpatched states kept, in the site's part of the model
 
 
@@ -78,10 +78,10 @@ class Step:
         """Have the kernel send a node's state back."""
         return self.number, "states", site.point, _append(self._tap(site)["send"], node), site.head
 
-    def write(self, edit: Edit, nodes: list[int], keep: Keep, widths: Widths) -> Output:
+    def write(self, edit: Edit, nodes: list[int], keep: Keep, width: Width) -> Output:
         """Make an edit at these nodes. The output is the norm of its change."""
         site = edit.site
-        change = _term(edit.change, site, keep, widths)
+        change = _term(edit.change, site, keep, width)
         write = Write(at=nodes, head=site.head, change=change, within=self._columns(edit.within))
         return self.number, "norms", site.point, _append(self._tap(site)["writes"], write)
 
@@ -96,16 +96,16 @@ class Step:
         return self._bases[basis]
 
 
-def _term(operand: Operand, site: Site, keep: Keep, widths: Widths) -> Term:
+def _term(operand: Operand, site: Site, keep: Keep, width: Width) -> Term:
     """A change at a site, or one of its operands, as the kernel takes it."""
     match operand:
         case Formula():
-            operands = {name: _term(each, site, keep, widths) for name, each in operand.operands.items()}
+            operands = {name: _term(each, site, keep, width) for name, each in operand.operands.items()}
             return {"kind": "formula", "name": operand.name, "operands": operands}
         case Span():
             return {"kind": "states", "slots": keep(site, operand)}
         case RandomDirection():
-            return {"kind": "vector", "vector": torch.from_numpy(operand.draw(widths[site.component]))}
+            return {"kind": "vector", "vector": torch.from_numpy(operand.draw(width(site)))}
         case _:
             return {"kind": "number", "number": float(operand)}
 

@@ -24,7 +24,7 @@ from ..job.prompts import Span
 from ..job.queries import Job, Query
 from ..job.reads import Candidate, Capture, Distribution, Odds, Probe, Survey
 from ..job.sites import Site
-from .plan import Answer, Output, Plan, Step, Widths, inputs
+from .plan import Answer, Output, Plan, Step, Width, inputs
 from .prefixes import Key, Tree
 from .wire import Branching, Slot
 
@@ -32,9 +32,9 @@ Row = tuple[int, ...]  # the tree's nodes in ascending order, which puts ancesto
 Windows = dict[str, int | None]  # the attention window of each type of layer
 
 
-def plan(job: Job, widths: Widths, windows: Windows, cached: bool = True) -> Plan:
+def plan(job: Job, width: Width, windows: Windows, cached: bool = True) -> Plan:
     """Plan a job. Unless `cached`, no keys and values pass between forwards, and each row repeats its ancestors."""
-    return _Planner(job, widths, windows, cached).plan()
+    return _Planner(job, width, windows, cached).plan()
 
 
 def resumes_after(query: Query) -> int:
@@ -44,6 +44,16 @@ def resumes_after(query: Query) -> int:
     """
     sites = [edit.site for edit in query.edits]
     return min(site.layer if site.component == "residual" else site.layer - 1 for site in sites)
+
+
+def in_window(kind: str, window: int | None, attending: np.ndarray, attended: np.ndarray) -> np.ndarray:
+    """Whether each attending token's window holds each attended one, given their depths in the tree, from 1.
+
+    A window counts tokens along a sequence, not position ids. It slides, unless it is one of a row of fixed chunks.
+    """
+    if window and kind == "chunked_attention":
+        return (attending[:, None] - 1) // window == (attended - 1) // window
+    return attending[:, None] - attended < (window or np.inf)
 
 
 @dataclass
@@ -64,9 +74,9 @@ class _Patched:
 
 
 class _Planner:
-    def __init__(self, job: Job, widths: Widths, windows: Windows, cached: bool) -> None:
+    def __init__(self, job: Job, width: Width, windows: Windows, cached: bool) -> None:
         self.job = job
-        self.widths = widths
+        self.width = width
         self.windows = windows
         self.cached = cached
         self.tree = Tree()
@@ -191,10 +201,8 @@ class _Planner:
         for number, (row, context) in enumerate(zip(rows, contexts, strict=True)):
             attended = [*past[context], *row]
             columns = [*range(len(context)), *range(context_length, context_length + len(row))]
-            # A sliding window counts tokens along a sequence, not position ids.
-            distance = depth[list(row), None] - depth[attended]
             for kind, window in self.windows.items():
-                seen = self.ancestry[np.ix_(row, attended)] & (distance < (window or np.inf))
+                seen = self.ancestry[np.ix_(row, attended)] & in_window(kind, window, depth[list(row)], depth[attended])
                 visible[kind][number][: len(row), columns] = seen
         return {
             kind: torch.from_numpy(_side_by_side(mask, context_length, copies))[:, None]
@@ -232,7 +240,7 @@ class _Planner:
         norms = []
         for edit in query.edits:
             nodes = [places[path[index]] for index in edit.site.at]
-            norms.append(step.write(edit, nodes, self._keep, self.widths))
+            norms.append(step.write(edit, nodes, self._keep, self.width))
         return _Patched(step, places, norms)
 
     def _keep(self, site: Site, span: Span) -> list[Slot]:

@@ -129,7 +129,7 @@ def recorder(run: Opened[D], stage: Stage[D], model: Model) -> ledger.Recorder:
 
 def notebook_recorder(kind: Kind[D], design: D, model: Model, engine: Engine) -> ledger.Recorder:
     """Make the recorder of a measurement that has no run, such as `study.patch`."""
-    weights = engine.backend.checksum() if kind.gated else None
+    weights = engine.backend.fingerprint() if kind.gated else None
     look = ledger.Look(
         run="",
         stage="patch",

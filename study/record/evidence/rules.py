@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from patchstudy.analysis import deviations, stamps
 from patchstudy.analysis.deviations import Code, Deviation, Severity, note
-from patchstudy.analysis.runs.history import Judged, Published
+from patchstudy.analysis.runs.history import Judged, Published, same_weights
 from patchstudy.analysis.wording.phrases import listed
 from patchstudy.study.measure.models import LoadedModel, Model
 
@@ -40,7 +40,7 @@ class _Test:
     study_keys: set[str]  # with the site as it is written, and as it resolves in this model
 
     def has_model_of(self, sighting: Sighting) -> bool:
-        return sighting.revision == self.revision or bool(self.weights and sighting.weights == self.weights)
+        return sighting.revision == self.revision or same_weights(self.weights, sighting.weights)
 
 
 def weigh(run: Draft[D], model: Model, judged: Collection[str] = ()) -> Verdict:
@@ -124,8 +124,8 @@ def _identity(run: Draft[D], model: Model, seen: list[Sighting]) -> tuple[str | 
     if gate and gate.weights:
         return gate.weights, gate.blocks
     blocks = gate.blocks if gate else model.checkpoint().blocks
-    if not gate and (loaded := LoadedModel.find(model, run.options)):
-        return loaded.backend.checksum(), blocks
+    if not gate and (loaded := LoadedModel.find(model, run.options, None)):
+        return loaded.backend.fingerprint(), blocks
     checksums = (each.weights for each in seen if each.weights and each.revision == model.source.revision)
     return next(checksums, None), blocks
 

@@ -16,7 +16,17 @@ from ..folder.source import digest
 from ..kind import D, Kind
 
 # Settings in which two runs of the same study may differ. `study_key` adds the sites and the subspace as they resolve.
-_INCIDENTAL = ("name", "question", "time_limit_minutes", "models", "tolerances", "site", "sites", "subspace")
+_INCIDENTAL = (
+    "name",
+    "question",
+    "time_limit_minutes",
+    "models",
+    "precision",
+    "tolerances",
+    "site",
+    "sites",
+    "subspace",
+)
 COMMANDS = {"exploration": "explore", "map": "map"}  # the stages that search the development families, by name
 
 Families = dict[str, list[str]]  # by name, with the keys by which each is known again
@@ -56,8 +66,11 @@ def what_is_tested(study: Settings) -> dict[str, Any]:
 
 
 def what_was_chosen(registration: Registration) -> dict[str, Any]:
-    """A run's frozen choices, without the text rule, since the materials show whatever difference that made."""
-    return {name: value for name, value in registration.choices.items() if name != "text"}
+    """A run's frozen choices that bear on what it tests.
+
+    The materials show whatever difference the text rule made, and a study in another precision is the same study.
+    """
+    return {name: value for name, value in registration.choices.items() if name not in ("text", "precision")}
 
 
 def study_key(kind: Kind[D], design: D, registration: Registration, blocks: int | None) -> str:

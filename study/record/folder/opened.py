@@ -10,6 +10,7 @@ from typing import Any, Generic
 from patchstudy.analysis.runs.history import Published
 from patchstudy.analysis.runs.registration import Registration
 from patchstudy.study.errors import Refusal
+from patchstudy.study.inputs.chat import chat_frame
 from patchstudy.study.inputs.files import TextFile
 from patchstudy.study.measure.models import LoadedModel, Model
 from patchstudy.study.measure.options import Options
@@ -72,3 +73,9 @@ class Opened(Draft[D]):
         [frozen] = (each for each in self.registration.models if each.name == model.name)
         if frozen.chat_template and frozen.chat_template != changes.chat_template(model):
             raise Refusal(f"{model.name}: its chat template has changed since {self.path} was frozen. Restore it.")
+        is_older_chat = frozen.chat_template and self.registration.format_version < 3
+        if is_older_chat and chat_frame(model.checkpoint()).closes_reasoning:
+            raise Refusal(
+                f"{self.path} was frozen with prompts that end inside {model.name}'s reasoning, where an answer means "
+                "nothing. Start a new run, which closes that block."
+            )

@@ -23,11 +23,11 @@ def check(kind: Kind[D], request: Request) -> list[Part]:
     try:
         for model in run.ladder:
             shown += [Heading(model.name), *kind.align(run.design, model.checkpoint())]
-            fits, sentence = loading.memory(model, run.options)
+            fits, sentence = loading.memory(model, run.options, run.registration.precision)
             shown.append(sentence if fits else Notice(sentence))
             if kind.gated:
                 shown.append(rules.forecast(run, model))
-        loading.require_memory(run.ladder[0], run.options)
+        loading.require_memory(run.ladder[0], run.options, run.registration.precision)
     except (Refusal, EngineError) as error:
         raise Refusal(str(error), shown) from None
     return shown

@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING
 import xarray as xr
 
 from patchstudy.analysis import Run, columns, deviations, subspaces
-from patchstudy.analysis.runs.history import Observed, Published
+from patchstudy.analysis.runs.history import Observed, Published, same_weights
+from patchstudy.analysis.runs.registration import FLOAT32
 from patchstudy.analysis.stats import hypotheses
 from patchstudy.study import progress
 from patchstudy.study.errors import Refusal
-from patchstudy.study.measure import loading, numerics
+from patchstudy.study.measure import loading, noise, numerics
 from patchstudy.study.measure.models import Model
 from patchstudy.study.measure.options import Options
-from patchstudy.study.measure.scorer import Scorer, Unsaved, method_for
+from patchstudy.study.measure.scorer import Scorer, Unsaved, memory_for_a_batch, method_for
 
 from ..evidence import ledger, looks, rules
 from ..evidence.relatives import tell_ancestors
@@ -96,7 +97,7 @@ def _run(run: Opened[D], stage: Stage[D], model: Model, name: str) -> None:
     if _finish_from_scores(run, stage, model, name):
         return
     _require_ready(run, stage, model)
-    loading.fetch(model, run.options)
+    loading.fetch(model, run.options, run.registration.precision)
     _share_looks(run, stage)
     with _scoring(run, stage, model, name) as (scorer, look):
         scores = _measure_and_stamp(run, stage, name, scorer, look)
@@ -138,39 +139,68 @@ def _share_looks(run: Opened[D], stage: Stage[D]) -> None:
 def _scoring(run: Opened[D], stage: Stage[D], model: Model, name: str) -> Iterator[tuple[Scorer, ledger.Recorder]]:
     """Start an attempt and its clock, and load the model. Gives a scorer that saves as it goes, and its look."""
     study = run.design.study
+    precision = run.registration.precision
+    scorer = None
     with (
         attempt(run.folder, name, model.name, stage.request, run.options) as hardware,
         time_limit(study.time_limit_minutes) as clock,
-        loading.connect(model, run.options, clock.set_waiting) as engine,
+        loading.connect(model, run.options, precision, clock.set_waiting) as engine,
     ):
         try:
-            tolerances = numerics.tolerances(engine, run.options, study.tolerances)
-            run.folder.append(_observe(run, stage, name, engine))
+            tolerances = numerics.tolerances(engine, run.options, precision, study.tolerances)
+            observed = _observe(run, model, name, engine)
+            run.folder.append(observed)
             look = looks.recorder(run, stage, model)
             store = parts.Parts(run.folder, name, engine, clock.stop_if_late, look)
-            yield Scorer(model, engine, run.options, tolerances, store), look
+            scorer = Scorer(model, engine, run.options, tolerances, store, observed.batch_bytes)
+            _allow_for_noise(run.kind, run.design, scorer, precision)
+            yield scorer, look
         finally:
-            hardware.update(engine.backend.hardware())
+            hardware.update(engine.backend.hardware(), batch_size=scorer.largest_batch if scorer else None)
 
 
-def _observe(run: Opened[D], stage: Stage[D], name: str, engine: Engine) -> Observed:
-    """Describe the loaded model and its numerics for the history, and settle how the tree multiplies matrices."""
-    findings = numerics.deviations(engine, run.options)
-    weights = engine.backend.checksum() if stage.evidence == "gate" else None
+def _allow_for_noise(kind: Kind[D], design: D, scorer: Scorer, precision: str) -> None:
+    """In a study that is frozen below float32, measure rounding's noise and set the checks' tolerances by it."""
+    if precision != FLOAT32 and kind.noise_sample:
+        progress.note(f"Measuring the noise of {precision}")
+        scorer.checks.allow_for(noise.measure(scorer.engine, kind.noise_sample(design, scorer.checkpoint)))
+
+
+def _observe(run: Opened[D], model: Model, name: str, engine: Engine) -> Observed:
+    """Describe the loaded model and its numerics for the history, and settle the tree's products and its memory.
+
+    A resumed stage keeps both, to round as it would have.
+    """
+    precision = run.registration.precision
+    findings = numerics.deviations(engine, run.options, precision)
+    weights = engine.backend.fingerprint() if name == run.kind.first.name else None
+    findings += _same_as_earlier_models(run, model, weights)
+    earlier = next(reversed(run.folder.events.of(Observed, name)), None)
     products = None
-    if method_for(engine, run.options) == "tree":  # a resumed stage keeps its products, to round as it would have
-        earlier = run.folder.events.of(Observed, name)
-        products = engine.backend.products(earlier[-1].products if earlier else None)
+    if method_for(engine, run.options) == "tree":
+        products = engine.backend.products(earlier.products if earlier else None)
     return Observed(
         stage=name,
         **asdict(engine.numerics),
         blocks=engine.checkpoint.blocks,
         weights=weights,
         products=products,
-        reduced=numerics.is_reduced(engine, run.options),
+        batch_bytes=memory_for_a_batch(engine, earlier.batch_bytes if earlier else None),
+        reduced=numerics.is_reduced(engine, run.options, precision),
         deviations=deviations.texts(findings),
         deviation_codes=deviations.codes(findings),
     )
+
+
+def _same_as_earlier_models(run: Opened[D], model: Model, weights: str | None) -> list[deviations.Deviation]:
+    """Warn of each of the run's other models that had these very weights."""
+    observed = {
+        each.model: each.observed.weights
+        for each in run.folder.events.attempts()
+        if each.observed and each.observed.weights
+    }
+    twins = [name for name, theirs in observed.items() if name != model.name and same_weights(weights, theirs)]
+    return [deviations.warning(f"{model.name} has the same weights as {name}, so they are one model") for name in twins]
 
 
 def _measure_and_stamp(run: Opened[D], stage: Stage[D], name: str, scorer: Scorer, look: ledger.Recorder) -> xr.Dataset:
@@ -192,18 +222,21 @@ def _analyse_and_publish(run: Opened[D], stage: Stage[D], model: Model, name: st
     publish(run, name, model, hypotheses.with_verdicts(dataset, stated))
 
 
-def unrecorded(kind: Kind[D], design: D, stage: Stage[D], model: Model, options: Options) -> xr.Dataset:
+def unrecorded(
+    kind: Kind[D], design: D, stage: Stage[D], model: Model, options: Options, precision: str = FLOAT32
+) -> xr.Dataset:
     """Run a stage with all its numerical checks, but with no folder. Nothing is saved but its look, in the ledger."""
     _check(design, stage, model, options)
     if stage.fit:
         _check(design, stage.fit, model, options)
-    loading.fetch(model, options)
-    with loading.connect(model, options, set_waiting=lambda _: None) as engine:
+    loading.fetch(model, options, precision)
+    with loading.connect(model, options, precision, set_waiting=lambda _: None) as engine:
         look = looks.notebook_recorder(kind, design, model, engine)
-        tolerances = numerics.tolerances(engine, options, design.study.tolerances)
+        tolerances = numerics.tolerances(engine, options, precision, design.study.tolerances)
         scorer = Scorer(model, engine, options, tolerances, Unsaved(look))
+        _allow_for_noise(kind, design, scorer, precision)
         disclosed = [deviations.REHEARSAL] if model.is_rehearsal else []
-        disclosed += [*stage.deviations, *numerics.deviations(engine, options)]
+        disclosed += [*stage.deviations, *numerics.deviations(engine, options, precision)]
         if stage.fit:
             fitted = verified(stage.fit.measure(design, scorer))
             scores = stage.measure(design, scorer, fitted=fitted)

@@ -10,6 +10,7 @@ from patchstudy.analysis import Run, stamps
 from patchstudy.analysis.reports import provenance
 from patchstudy.analysis.reports.answer import question
 from patchstudy.analysis.runs.history import Registered
+from patchstudy.analysis.runs.registration import FLOAT32
 from patchstudy.analysis.runs.run import PREREGISTRATION, sha256
 from patchstudy.analysis.stats import hypotheses
 from patchstudy.analysis.wording.markup import markdown
@@ -102,7 +103,9 @@ def _hypotheses(run: Opened[D]) -> Iterator[Part]:
     yield Heading("Hypotheses")
     if stated := run.design.study.stated:
         yield from provenance.hypotheses(run.registration)
-        yield hypotheses.rule(len(stated), run.kind.gated.is_studentised(run.design))
+        yield hypotheses.rule(
+            len(stated), run.kind.gated.is_studentised(run.design), run.registration.precision != FLOAT32
+        )
     else:
         yield "None gets a verdict. Every contrast will be reported as an estimate, with its interval."
 
@@ -115,8 +118,9 @@ def _models(run: Opened[D], blocks: dict[str, int]) -> Iterator[Part]:
     if len(rows) > 1:
         caption += ". Each is tried only if the one before fails the gate"
     yield Table("models", caption, pd.DataFrame(rows, columns=["model", "revision", "blocks"]))
+    frozen = run.registration
     yield (
-        f"Scores are computed in float32 by the {run.registration.settings.get('engine', 'tree')} engine. "
+        f"Scores are computed in {frozen.precision} by the {frozen.settings.get('engine', 'tree')} engine. "
         "A result below that precision is stamped exploratory."
     )
 

@@ -11,6 +11,7 @@ from typing import Any
 from patchstudy.analysis.deviations import REHEARSAL, Code, Deviation, codes, note, other_study, texts
 from patchstudy.analysis.runs.registration import FrozenModel, Registration
 from patchstudy.analysis.runs.run import sha256
+from patchstudy.study.inputs.chat import chat_frame
 from patchstudy.study.inputs.files import TextFile
 from patchstudy.study.measure.models import Model
 from patchstudy.study.measure.options import Options
@@ -33,6 +34,11 @@ def register(
 ) -> Registration:
     """Make the record of a new run that is to lie at `run`. Nothing is written yet."""
     protocol, deviations = _departures(kind, design, ladder)
+    if "precision" in choices:
+        deviations.append(note(f"The study is frozen in {choices['precision']}, not float32"))
+    if "chat" in choices:
+        closed = [model.name for model in ladder if chat_frame(model.checkpoint()).closes_reasoning]
+        deviations += [note(f"The chat template of {name} was made to skip its reasoning") for name in closed]
     if amendment := lineage.amendment(kind, files, design, ladder, run):
         deviations += [*amendment.heritage, lineage.amendment_line(amendment.parent, amendment.reason)]
     if panel:

@@ -11,10 +11,11 @@ import numpy as np
 import xarray as xr
 
 from patchstudy.analysis import columns, deviations
-from patchstudy.analysis.cells import CHECKS
+from patchstudy.analysis.cells import CHECKS, NOISE
 from patchstudy.analysis.deviations import Deviation
 from patchstudy.analysis.runs.history import Attempt, Disclosed, now
 from patchstudy.analysis.runs.registration import RESULT_FORMAT_VERSION
+from patchstudy.study.measure.numerics import in_words
 from patchstudy.study.measure.scorer import Scorer
 
 from ..folder.attempt import LIBRARIES
@@ -69,16 +70,13 @@ def with_provenance(
 ) -> xr.Dataset:
     """Add the part of a stamp that needs no run folder. Any deviations that the measurement noted are kept."""
     numerics = scorer.engine.numerics
-    checkpoint = scorer.checkpoint
     checks = scorer.checks
+    is_checked = "engines" in checks.largest or "states" in checks.largest  # so some query ran on the tree
     rounded = [
         f"Rounding alone takes {CHECKS[check]} to {checks.largest[check]:.2g} on {scorer.model.name}, past its "
         f"tolerance of {checks.tolerances[check]:g}: in float64 it is {error:.2g}"
         for check, error in checks.in_float64.items()
     ]
-    engine_note = "none"
-    if not checkpoint.runs_as_tree:
-        engine_note = f"The tree engine does not support this {checkpoint.architecture} model, so this ran literally."
     return dataset.assign_attrs(
         format_version=dataset.attrs.get("format_version", RESULT_FORMAT_VERSION),
         created=now(),
@@ -89,22 +87,35 @@ def with_provenance(
         **deviations.as_attrs([*disclosed, *deviations.of(dataset.attrs), *map(deviations.note, rounded)]),
         reruns="none",
         software=", ".join(f"{name} {version(name)}" for name in LIBRARIES[:4]),
-        engine=scorer.method,
+        engine=scorer.method if is_checked or not scorer.past_limits else "literal",
         products=scorer.engine.backend.products() if scorer.method == "tree" else "plain",
-        engine_note=engine_note,
-        numerics=(
-            f"{numerics.dtype}, {'no TF32' if numerics.true_float32 else 'reduced-precision products'}, "
-            f"{'eager' if numerics.eager_attention else 'non-eager'} attention, "
-            f"on {'an NDIF server' if scorer.options.remote else numerics.device}"
-        ),
+        engine_note=_engine_note(scorer),
+        batch_size=scorer.largest_batch,
+        precision=numerics.dtype,
+        numerics=in_words(scorer.engine, scorer.options),
         probe_future=numerics.future_effect,
         probe_inputs=numerics.input_effect,
         tolerance_probe=scorer.engine.probe_limit,
         **{name: checks.largest.get(check, math.nan) for check, name in CHECKS.items()},
         **{f"{CHECKS[check]}_float64": error for check, error in checks.in_float64.items()},
         **({"rounding": checks.rounding} if checks.rounding else {}),
+        **({NOISE: checks.noise.effect} if checks.noise else {}),
         **{f"tolerance_{check}": limit for check, limit in checks.tolerances.items()},
     )
+
+
+def _engine_note(scorer: Scorer) -> str:
+    """Why some or all of a stage ran literally unasked, or "none"."""
+    architecture = scorer.checkpoint.architecture
+    if not scorer.engine.runs_as_tree:
+        where = " on a server" if scorer.checkpoint.runs_as_tree else ""
+        return f"The tree engine does not support this {architecture} model{where}, so this ran literally."
+    if scorer.past_limits:
+        return (
+            f"Some prompts are so long that in a tree this {architecture} model would score them by their neighbours' "
+            "lengths, so those ran literally."
+        )
+    return "none"
 
 
 def after_earlier_models(earlier: xr.Dataset, latest: xr.Dataset) -> xr.Dataset:
@@ -123,7 +134,7 @@ def _joint_stamp(earlier: dict[str, Any], latest: dict[str, Any]) -> dict[str, A
     """Merge two stamps: the larger of each error and tolerance, every deviation, and both accounts of the engine."""
     attrs = earlier | latest
     for name in attrs:
-        if name.startswith((*CHECKS.values(), "tolerance_", "probe_", "rounding")):
+        if name.startswith((*CHECKS.values(), "tolerance_", "probe_", "rounding", "batch_size")):
             attrs[name] = np.fmax(earlier.get(name, math.nan), latest.get(name, math.nan))
     attrs |= deviations.as_attrs([*deviations.of(earlier), *deviations.of(latest)])
     for name in ("engine", "engine_note", "numerics", "bos"):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from patchstudy.analysis.runs.links import LATEST, LATEST_GATE, RUNS
+from patchstudy.analysis.runs.registration import FLOAT32
 from patchstudy.analysis.wording.parts import Notice
 from patchstudy.study import progress
 from patchstudy.study.errors import Refusal, refuse_any
@@ -46,15 +47,20 @@ def look_up(kind: Kind[D], request: Request) -> Draft[D]:
 
 
 def _choices(kind: Kind[D], files: dict[str, TextFile], request: Request) -> dict[str, Any]:
-    """A new run's choices: those that its files imply, overridden by its parent's, and then by the request's."""
+    """A new run's choices: its parent's, overridden by those that its files make, and then by the request's."""
     lineage = Lineage.from_files(files)
     inherited = lineage.choices if lineage and lineage.kind == kind.name else {}
-    return kind.settled(kind.implied(files) | inherited | request.choices)
+    return kind.settled(inherited | kind.implied(files) | request.choices)
 
 
 def _refuse_foreign(kind: Kind[D], request: Request) -> None:
     """Refuse a file or a choice that belongs to another kind of study."""
-    known = {*kind.materials, *kind.choices, *kind.optional}
+    known = {*kind.materials, *kind.choices, *kind.optional, "precision"}
+    if not kind.noise_sample and request.choices.get("precision", FLOAT32) != FLOAT32:
+        raise Refusal(
+            f"A study of this kind ({kind.name}) runs in float32, as its protocol says. Leave out --precision, "
+            "which is for minimal pairs."
+        )
     if foreign := [Path(name).stem for name in (*request.files, *request.choices) if name not in known]:
         raise Refusal(f"A study of this kind ({kind.name}) has no {foreign[0]}. Leave out --{foreign[0]}.")
 
@@ -137,7 +143,7 @@ def check(run: Draft[D], later: Sequence[Stage[D]], runs_here: bool) -> None:
     """
     try:
         if runs_here:
-            loading.require_memory(run.ladder[0], run.options)
+            loading.require_memory(run.ladder[0], run.options, run.registration.precision)
     except EngineError as error:
         raise error if run.request.models else _with_alternatives(run.kind, error) from None
     for model in run.ladder:
@@ -146,7 +152,7 @@ def check(run: Draft[D], later: Sequence[Stage[D]], runs_here: bool) -> None:
                 progress.note(part.text)
         for stage in later:
             stage.check(run.design, model.checkpoint())
-        fits, sentence = loading.memory(model, run.options)
+        fits, sentence = loading.memory(model, run.options, run.registration.precision)
         if not fits:
             progress.note(f"Warning: {sentence} To use that model, the run will have to be continued elsewhere.")
 

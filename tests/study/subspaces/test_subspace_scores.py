@@ -161,7 +161,7 @@ def test_the_gradient_at_each_component_of_each_architecture_is_that_of_plain_ho
     def fit(group):
         places, spans = zip(*group, strict=True)
         sides = [tuple(each[side] for each in spans) for side in (0, 1)]
-        starts = tuple(random_basis(0, checkpoint.widths[place.component], 2) for place in places)
+        starts = tuple(random_basis(0, checkpoint.width(place), 2) for place in places)
         return Fit(places, starts, ((Example(*sides, (5, 6)), Example(*sides[::-1], (7,))),))
 
     fits = [*map(fit, [*alone, alone[0] + alone[-1]])]
