@@ -39,6 +39,7 @@ class _Window:
 class _Scored:
     """One text's values at each boundary between its tokens, from before the first to after the last."""
 
+    @np.errstate(invalid="ignore")  # nothing is known before the first token, and some processors warn of its NaN
     def __init__(self, reading: Reading, survey: np.ndarray, starts_a_word: np.ndarray) -> None:
         """`survey` has a row of `SURVEYED` after each token. `starts_a_word` says that of each in the vocabulary."""
         following, word_start, other, end, entropy = np.insert(survey, 0, np.nan, axis=0).T

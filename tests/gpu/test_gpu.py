@@ -2,15 +2,22 @@
 
 import pytest
 import torch
+from huggingface_hub import constants
 
-from support import events, refused, tiny
+from patchstudy.study.measure.controls import random_basis
+from patchstudy.traces.gradients import das
+from patchstudy.traces.job.fits import Example, Fit
+from patchstudy.traces.job.prompts import Prompt, Span
+from patchstudy.traces.job.sites import Site
+from support import engine_for, events, load, ok, pairs_study, refused, tiny
 from support.v4 import distance, explore, one_construction
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device here")
+DEVICE = "cuda"
 
 
 @pytest.mark.parametrize("engine", ["tree", "literal"])
-@pytest.mark.parametrize("name", ["gemma3_text", "gpt2", "gpt_neox", "mixtral"])
+@pytest.mark.parametrize("name", ["gemma3_text", "gpt2", "gpt_neox", "mixtral", "gpt_oss", "gpt_neo", "gemma4_text"])
 def test_both_engines_agree_with_hooks(model, name, engine):
     result = explore(model(name), "--device", "cuda", "--engine", engine, *one_construction())
     assert "no TF32" in result.attrs["numerics"] and "cuda" in result.attrs["numerics"]
@@ -37,3 +44,41 @@ def test_a_device_map_agrees_with_hooks(model):
     used = events("run", "ended")[-1]["devices"]
     assert len(used) > 1 and any(device.startswith("cuda") for device in used)
     assert distance(model(), result) < 1e-4
+
+
+def test_no_hub_kernel_is_loaded_or_fetched(model, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    ok("dev-gate", "--run", "run", "--study", pairs_study(), "--model", model("gemma3_text"), "--device", DEVICE)
+    [observed] = events("run", "observed")
+    assert observed["swapped_kernels"] == [] and observed["device"].startswith(DEVICE)
+
+
+@pytest.mark.parametrize("name", ["gemma3_text", "gpt2"])
+def test_bfloat16_confirms_within_its_noise_of_float32(tmp_path, name):
+    rounded = tiny.save(tiny.build(name).bfloat16(), tmp_path / "model")
+    materials = "--study", pairs_study(), "--model", rounded, "--device", DEVICE
+    for precision in ("float32", "bfloat16"):
+        ok("dev-gate", "--run", precision, *materials, "--precision", precision)
+        ok("confirm", "--run", precision, "--site", "subject@2")
+    wide, narrow = load("float32", "confirmation"), load("bfloat16", "confirmation")
+    assert narrow.attrs["evidence"] == "confirmatory" and "head and softmax in float32" in narrow.attrs["numerics"]
+    difference = (narrow["effect_mean"] - wide["effect_mean"]).sel(contrast="overall", estimate="cross")
+    assert 0 < abs(difference) < 2 * narrow.attrs["rounding_noise"]
+
+
+@pytest.mark.parametrize("method", ["tree", "literal"])
+@pytest.mark.parametrize("name", ["gemma3_text", "gpt2", "gpt_oss"])
+def test_gradients_are_those_of_the_cpu(model, name, method):
+    one, other = Span(Prompt.of((2, 20, 30, 40, 50)), (2,)), Span(Prompt.of((2, 21, 32, 42)), (2,))
+    fit = Fit((Site(1, ()),), (random_basis(0, 32, 2),), ((Example((one,), (other,), (5, 6)),),))
+    gradients = []
+    for device in ("cpu", DEVICE):
+        training = das.Training(engine_for(model(name), device), method, [fit], 5e-3, None)
+        list(training.steps())
+        gradients.append(training.weights.grad)
+    assert (gradients[1] - gradients[0]).norm() < 1e-3 * gradients[0].norm()
+
+
+def test_a_gpu_gets_all_of_a_small_stage_at_once():
+    ok("dev-gate", "--run", "run", "--model", "rehearsal", "--device", DEVICE)
+    assert load("run", "development").attrs["batch_size"] == 6

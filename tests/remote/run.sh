@@ -17,7 +17,9 @@ if [ ! -e "$server/.installed" ]; then
   echo 'import os; os.environ["HF_HUB_OFFLINE"] = "1"' >"$server/lib/python3.12/site-packages/offline.pth"
   touch "$server/.installed"
 fi
-.venv/bin/hf download --quiet HuggingFaceTB/SmolLM2-135M --include '*.json' --include '*.txt' --include 'model.safetensors'
+for model in HuggingFaceTB/SmolLM2-135M openai-community/gpt2; do
+  .venv/bin/hf download --quiet "$model" --include '*.json' --include '*.txt' --include 'model.safetensors'
+done
 rm -rf build/lib build/wheel
 .venv/bin/python -m build --wheel --outdir build/wheel --quiet --quiet
 

@@ -16,6 +16,7 @@ from server import CLOSED, HOST, Server
 from support import PAIRS, ROOT, events, install, load, outcomes, pairs_study, write
 
 SMALL = "HuggingFaceTB/SmolLM2-135M"
+GPT2 = "openai-community/gpt2"
 KEY = "a-secret-key"
 
 
@@ -177,6 +178,23 @@ def test_bfloat16_is_refused_before_any_score_unless_allowed(server, client):
     ok(client("confirm", "--run", "run", *allowed))
     attrs = load("run", "confirmation").attrs
     assert attrs["evidence"] == "exploratory" and "bfloat16" in attrs["deviations"]
+
+
+def test_agreement_frozen_in_bfloat16_confirms_on_a_bfloat16_deployment(server, client):
+    server.ensure(NDIF_DEFAULT_DTYPE="bfloat16")
+    ok(client("init", "study", "--study", "agreement"))
+    header, *lines = Path("study/pairs.csv").read_text().splitlines(keepends=True)
+    write("study/pairs.csv", header + "".join(lines[:48]))  # a CPU is slow in bfloat16
+    flags = "--study", "study", "--model", GPT2, "--precision", "bfloat16"
+    ok(client("register", "--run", "run", *flags, "--remote"))
+    ok(client("dev-gate", "--run", "run"))
+    ok(client("confirm", "--run", "run"))
+    result = load("run", "confirmation")
+    attrs = result.attrs
+    assert (attrs["evidence"], attrs["precision"]) == ("confirmatory", "bfloat16")
+    assert "output head ran in bfloat16 too" in attrs["deviations"] and "kernels not observable" in attrs["numerics"]
+    assert result["effect_low"].sel(contrast="overall", estimate="cross") > attrs["rounding_noise"] > 0
+    ok(client("audit", "run"))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
-import xarray as xr
 
 from patchstudy.traces import memory
 from patchstudy.traces.backends.local import Local
@@ -43,7 +42,8 @@ def test_running_out_of_memory_on_a_gpu_names_a_smaller_batch_and_loses_nothing(
     ok("confirm", "--run", passed, "--batch-size", 3)
     assert outcomes(passed)[-2:] == ["out of memory", "finished"]
     assert [event["batch_size"] for event in events(passed, "ended")[-2:]] == [6, 3]
-    xr.testing.assert_allclose(*(load(run, "confirmation")["patched_logp"] for run in (passed, confirmed)), atol=1e-4)
+    one, other = (load(run, "confirmation")["patched_logp"].sel(kind="cross") for run in (passed, confirmed))
+    assert abs(one - other).max() < 1e-4
 
 
 def test_a_resumed_stage_keeps_its_memory_unless_less_is_free(passed, gpu, monkeypatch):

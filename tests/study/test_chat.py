@@ -1,6 +1,7 @@
 """An answer is never scored inside a chat model's reasoning."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ import pytest
 from patchstudy.study.errors import Refusal
 from patchstudy.study.inputs.chat import chat_frame
 from patchstudy.study.record.folder.run_folder import RunFolder
-from support import load, ok, pairs_study, refused, tiny
+from support import MINIMAL_PAIRS, load, ok, pairs_study, refused, tiny
 
 TURNS = "{% for m in messages %}User: {{ m.content }}\n{% endfor %}"
 
@@ -53,7 +54,8 @@ def test_one_that_cannot_be_closed_is_refused(handover):
 def test_a_run_scores_after_the_block_and_says_so_and_an_older_run_stops(model, monkeypatch):
     folder = shutil.copytree(model(), Path("thinker").resolve())
     tokenizer_ending("Model:<think>\n").save_pretrained(folder)
-    ok("dev-gate", "--run", "run", "--study", pairs_study(), "--model", folder, "--chat")
+    table = re.sub(r"(The \{subject[^,]*),", r'"\1\nIt is the",', MINIMAL_PAIRS)
+    ok("dev-gate", "--run", "run", "--study", pairs_study(table=table), "--model", folder, "--chat")
     assert "was made to skip its reasoning" in load("run", "development").attrs["deviations"]
     shown = ok("check", "--run", "run").replace("|", "")
     assert "<think>↵↵</think>↵↵" in shown

@@ -19,7 +19,7 @@ kernels = pytest.importorskip("kernels", reason="this transformers swaps no kern
 @pytest.fixture
 def offline_on_cuda(monkeypatch):
     monkeypatch.setattr("transformers.integrations.hub_kernels.get_device_type", lambda _: "cuda")
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     asked = []
 
@@ -43,7 +43,7 @@ def test_gemma_3_loads_on_cuda_with_its_own_modules(model, offline_on_cuda):
     assert kernel._swapped_kernels(ours) == [] and not offline_on_cuda
     by_default = transformers.AutoModelForCausalLM.from_pretrained(model("gemma3_text"))
     swapped = kernel._swapped_kernels(by_default)
-    assert offline_on_cuda and any("rotary" in name for name in swapped) and any("Norm" in name for name in swapped)
+    assert offline_on_cuda and any("rotary" in name for name in swapped) and len(swapped) == len(offline_on_cuda)
 
 
 @pytest.mark.parametrize("has_repository", [True, False])
