@@ -9,8 +9,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ..plans.limits import Limits
-
 
 @dataclass(frozen=True)
 class Architecture:
@@ -90,16 +88,6 @@ def windows(row: Architecture | None, config: Any) -> dict[str, int | None]:
             return {"global": None, "local": config.window_size}
         case _:
             return {"full_attention": None}
-
-
-def limits(config: Any) -> Limits:
-    """The lengths past which a model scores a text differently for the sake of others in the same forward."""
-    ropes = getattr(config, "rope_parameters", None) or {}
-    ropes = [rope for rope in (ropes, *ropes.values()) if isinstance(rope, dict)]  # one, or one for each type of block
-    switches = [rope["original_max_position_embeddings"] for rope in ropes if rope.get("rope_type") == "longrope"]
-    # Llama 4 sharpens attention from the `floor_scale`-th token of a forward, whatever that token's position.
-    widest = config.floor_scale - 1 if getattr(config, "attn_temperature_tuning", False) else None
-    return Limits(longest=min(switches, default=None), widest=widest)
 
 
 if __name__ == "__main__":  # for docs/models.md

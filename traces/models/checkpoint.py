@@ -14,7 +14,7 @@ from transformers.utils import find_adapter_config_file
 from ..errors import EngineError
 from ..job.sites import Site
 from ..plans.limits import Limits
-from .architectures import Architecture, architecture_of, limits, windows
+from .architectures import Architecture, architecture_of, windows
 from .source import Source, adapter_refusal, quiet_hub
 
 
@@ -131,7 +131,7 @@ def of_module(source: Source, module: Any, tokenizer: Any) -> Checkpoint:
         context=getattr(text, "max_position_embeddings", None),
         parameters=sum(parameter.numel() for parameter in module.parameters()),
         windows=windows(row, text),
-        limits=limits(text),
+        limits=Limits.of(text),
         layout=layout,
     )
 

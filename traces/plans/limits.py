@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Any, cast
 
 from ..errors import EngineError
 from ..job.prompts import Prompt
@@ -21,6 +21,16 @@ from .wire import Branching
 class Limits:
     longest: int | None = None  # positions. Past it, longrope takes other frequencies for the whole forward.
     widest: int | None = None  # tokens in one row of a forward, with those that it attends to
+
+    @classmethod
+    def of(cls, config: Any) -> Limits:
+        """The limits of a model with this config."""
+        ropes = getattr(config, "rope_parameters", None) or {}
+        ropes = [rope for rope in (ropes, *ropes.values()) if isinstance(rope, dict)]  # or one for each type of block
+        switches = [rope["original_max_position_embeddings"] for rope in ropes if rope.get("rope_type") == "longrope"]
+        # Llama 4 sharpens attention from the `floor_scale`-th token of a forward, whatever that token's position.
+        widest = config.floor_scale - 1 if getattr(config, "attn_temperature_tuning", False) else None
+        return cls(longest=min(switches, default=None), widest=widest)
 
     @property
     def apply(self) -> bool:
