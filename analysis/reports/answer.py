@@ -92,7 +92,7 @@ def answer(run: Run, damage: Sequence[str] = (), outdated: Sequence[Deviation] =
         why = f"A rehearsal is a dry run, and no evidence about language models. {why}"
     if damage:
         stamp = "unverified"
-        why = "The run is not as it was written."
+        why = "The run's files have changed since they were written."
 
     disclosures = []
     for deviation in disclosed:

@@ -22,7 +22,7 @@ def _align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
     """Tokenize every prompt, and show one in each wording for `check`."""
     facts = prompts.build(design, checkpoint).values
     encoder = Encoder(checkpoint)
-    yield "| parts tokens, and <<site>> is replaced at each block's input\n"
+    yield "| separates tokens, and <<site>> is replaced at each block's input\n"
     for fact in facts[: len(design.wordings)]:
         *before, last = encoder.pieces(fact.prompt.tokens)
         yield f"{'|'.join(before)}|<<{last}>>  →  {'|'.join(encoder.pieces(fact.answer_tokens))!r}"

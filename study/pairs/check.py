@@ -43,7 +43,7 @@ def align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
     items = prompts.build(design, design.pairs, checkpoint)
     if not design.side("development"):
         raise Refusal("No family is on the development side, so there is nothing to gate. Add families.")
-    yield f"| parts tokens, and {{name:token}} is a region's site. {SPACES}\n"
+    yield f"| separates tokens, and {{name:token}} is a region's site. {SPACES}\n"
     first_by_construction: dict[str, Item] = {}
     for item in items:
         first_by_construction.setdefault(item.pair.construction, item)

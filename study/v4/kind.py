@@ -111,7 +111,7 @@ def _align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
     """Refuse what the tokenizer cannot serve, and show one item of each construction as tokens."""
     families = prompts.build(design, design.families, checkpoint)
     site, encoder = design.study.site, Encoder(checkpoint)
-    yield f"| parts tokens, [[gap]] is removed, <<site>> is patched after block {site.block(checkpoint.blocks)}\n"
+    yield f"| separates tokens, [[gap]] is removed, <<site>> is patched after block {site.block(checkpoint.blocks)}\n"
     first_question = next(iter(design.study.questions))
     for item in families[0].where("question", first_question).where("reversal", 0).values:
         pieces = encoder.pieces(item.pair.prompts["clean"].tokens)
