@@ -469,7 +469,7 @@ def _patch(
 
     patched = states.clone(memory_format=torch.contiguous_format)
     patched[nodes, heads] = new.to(states.dtype)
-    moved = (patched[nodes, heads].float() - recipient).norm(dim=-1).tolist()
+    moved = (new - recipient).norm(dim=-1).tolist()  # before bfloat16 rounds it, which can swamp a small change
     return patched, [math.hypot(*moved[rows.start : rows.stop]) for rows in rows_of_writes]
 
 

@@ -48,7 +48,9 @@ class Checks:
         """Run the checks that need no second engine: of identity patches, and of the causal prefix."""
         for query, score in answers.items():
             if query.is_identity and query.unpatched in answers:
-                self._hold("identity", crosscheck.difference(score, answers[query.unpatched]))
+                # In bfloat16, one rounding can send a token to another expert. Float32 gets no such second chance.
+                retest = partial(self._identity_in_float64, query, method) if self.noise else None
+                self._hold("identity", crosscheck.difference(score, answers[query.unpatched]), retest)
         if method != "literal":
             return
         if with_rivals := [query for query in answers if len(query.candidates) > 1]:
@@ -71,6 +73,9 @@ class Checks:
             if any(crosscheck.has_values(score, scale) for score in scores):
                 self._hold(check, _gap(check, tree, literal), partial(self._remeasure, check, tree, literal))
         return moved
+
+    def _identity_in_float64(self, query: Query, method: str) -> float:
+        return crosscheck.difference(*self._score_in_float64([query, query.unpatched], method).values())
 
     def _remeasure(self, check: str, tree: Answers, literal: Answers) -> float:
         """The engines' difference in float64, which a fault survives and rounding does not.

@@ -157,6 +157,18 @@ def build(name, **changes):
     return model
 
 
+def with_vision(name):
+    """A text model inside the multimodal one that it is published as."""
+    text = build(name).config
+    vision = VISION | {"num_hidden_layers": 1, "patch_size": 16}
+    if name == "llama4_text":
+        vision |= {"vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16}
+        config = transformers.Llama4Config(text_config=text, vision_config=vision)
+    else:
+        config = transformers.Mistral3Config(text_config=text, vision_config=vision)
+    return transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
+
+
 def save(model, folder, tokenizer=None):
     model.save_pretrained(folder)
     (tokenizer or rehearsal_tokenizer()).save_pretrained(folder)

@@ -6,11 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
 from patchstudy import study
 from patchstudy.traces.engine import Engine
 from patchstudy.traces.errors import EngineError
+from patchstudy.traces.job.prompts import Prompt
+from patchstudy.traces.job.queries import Job, Query
+from patchstudy.traces.job.reads import Candidate
 from patchstudy.traces.models import weights
 from patchstudy.traces.models.source import Source
 from patchstudy.traces.plans import tree
@@ -18,6 +22,7 @@ from support import (
     PAIRS,
     Page,
     edit,
+    engine_for,
     events,
     invoke,
     load,
@@ -237,3 +242,19 @@ def test_two_revisions_that_serve_the_same_weights_are_one_model(model):
     assert warning in Page(file="comparison/report.html").first
     ok("surprisal", "--run", "run", "--items", write("items.csv", PAIRS), *models)
     assert load("run", "surprisal").attrs["deviations"].count("has the same weights as") == 1
+
+
+@pytest.mark.parametrize("name", ["llama4_text", "ministral3"])
+def test_a_text_model_is_read_from_its_multimodal_checkpoint(tmp_path, name):
+    whole, prompt = tiny.with_vision(name), Prompt.of((2, 20, 30, 40))
+    engine = engine_for(tiny.save(whole, tmp_path / "model"))
+    [[score]] = engine.score([Job((Query(prompt, (Candidate("next", (7,)),)),), stem=2)], "tree")
+    expected = whole(input_ids=torch.tensor([prompt.tokens])).logits[0, -1].log_softmax(-1)[7]
+    assert engine.checkpoint.architecture == name and score.totals["next"] == pytest.approx(expected.item(), abs=1e-4)
+
+
+def test_a_checksum_is_the_same_in_any_number_of_steps(monkeypatch):
+    module = tiny.build("gpt2", n_inner=33)
+    whole = weights.fingerprint(module)
+    monkeypatch.setattr(weights, "_AT_ONCE", 100)
+    assert weights.fingerprint(module) == whole

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -64,7 +65,21 @@ def end_in_float32(module: Any, last_block: Any) -> None:
     In bfloat16, a logit near 100 is rounded to the nearest half.
     """
     for layer in _layers_after(module, last_block):
-        layer.forward = partial(_in_float32, layer.forward)
+        if hasattr(layer, "_hf_hook"):
+            _widen_its_class(layer)
+        else:
+            layer.forward = partial(_in_float32, layer.forward)
+
+
+def _widen_its_class(layer: Any) -> None:
+    """Widen a layer that a device map has hooked. There nnsight runs the class's `forward`, and not the layer's."""
+    narrow = type(layer)
+
+    def forward(self: Any, states: torch.Tensor) -> torch.Tensor:
+        return _in_float32(partial(narrow.forward, self), states)
+
+    layer.__class__ = type(narrow.__name__, (narrow,), {"forward": forward})
+    layer._old_forward = MethodType(forward, layer)  # noqa: SLF001
 
 
 def _in_float32(forward: Callable[..., torch.Tensor], states: torch.Tensor) -> torch.Tensor:

@@ -31,7 +31,7 @@ class Score:
     summary: Summary | None = None
     states: dict[Site, np.ndarray] = field(default_factory=dict)  # each (token, unit)
     survey: list[list[float]] = field(default_factory=list)  # (index, SURVEYED)
-    norms: list[float] = field(default_factory=list)  # ‖new state − recipient's state‖ for each edit, after the write
+    norms: list[float] = field(default_factory=list)  # ‖new state − recipient's state‖ for each edit, in float32
     prefix_error: float = 0.0  # literal engine: the largest prompt-logit difference between candidates
 
     @property

@@ -16,6 +16,7 @@ from ..job.sites import Site
 from ..plans.limits import Limits
 from .architectures import Architecture, architecture_of, windows
 from .source import Source, adapter_refusal, quiet_hub
+from .weights import auto_class
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def read_checkpoint(source: Source) -> Checkpoint:
         require_plain_causal(source.location, config)
         tokenizer = transformers.AutoTokenizer.from_pretrained(source.location, **where)
         with torch.device("meta"):
-            module = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+            module = auto_class(config).from_config(config, trust_remote_code=False)
         return of_module(source, module, tokenizer)
     except EngineError:
         raise

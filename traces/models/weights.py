@@ -23,8 +23,12 @@ from ..errors import EngineError
 from .source import Source, adapter_refusal, quiet_hub
 
 _FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-# Buffers that older versions saved, and heads for other tasks.
-_HARMLESS = r"\.(attn|attention)\.(bias|masked_bias|causal_mask)$|inv_freq$|^(v_head|score|multiple_choice_head)\."
+# Buffers that older versions saved, heads for other tasks, and Llama 4's vision tower.
+_HARMLESS = (
+    r"\.(attn|attention)\.(bias|masked_bias|causal_mask)$|inv_freq$"
+    r"|^(v_head|score|multiple_choice_head|vision_model|multi_modal_projector)\."
+)
+_AT_ONCE = 2**24  # numbers of a weight in one step of a checksum, which copies them
 
 
 def download(source: Source, say: Callable[[str], None]) -> None:
@@ -62,6 +66,12 @@ def is_out_of_memory(error: BaseException) -> bool:
     return bool(said) or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
+def auto_class(config: Any) -> Any:
+    """The transformers class that builds a model. Mistral 3 is published only with its vision tower."""
+    is_with_vision = config.model_type == "mistral3"
+    return transformers.AutoModelForImageTextToText if is_with_vision else transformers.AutoModelForCausalLM
+
+
 def load(source: Source, placement: Any, limits: dict[Any, str] | None = None, precision: str = "float32") -> Any:
     """Load a model with eager attention and its own code. `placement` is a device's name, or accelerate's map."""
     transformers.logging.disable_progress_bar()
@@ -71,7 +81,10 @@ def load(source: Source, placement: Any, limits: dict[Any, str] | None = None, p
     budget = devices.budget(limits) if is_map else None
     try:
         # Loaded in its precision: casting afterwards would round the rotation's frequencies too.
-        module, report = transformers.AutoModelForCausalLM.from_pretrained(
+        config = transformers.AutoConfig.from_pretrained(
+            source.location, revision=source.commit, trust_remote_code=False
+        )
+        module, report = auto_class(config).from_pretrained(
             source.location,
             revision=source.commit,
             trust_remote_code=False,
@@ -145,12 +158,16 @@ def checksum(module: Any, dtype: torch.dtype = torch.float32) -> str | None:
     for weight in module.parameters():
         if weight.is_meta:
             return None
-        bits = torch.atleast_2d(weight.detach().to(dtype).float()).flatten(0, -2).contiguous().view(torch.int32)
-        # Wider than a weight, so that changed signs or exponents cannot cancel.
-        wide = (
-            bits.long()
-            if bits.shape[1] % 2
-            else (bits.clone() if bits.storage_offset() % 2 else bits).view(torch.int64)
-        )
-        digest.update(torch.cat([wide.sum(0), wide.sum(1)]).cpu().numpy().tobytes())
+        rows = torch.atleast_2d(weight.detach()).flatten(0, -2)
+        parts = (_bits(part.to(dtype)) for part in rows.split(max(1, _AT_ONCE // rows.shape[1])))
+        by_column, by_row = zip(*((bits.sum(0), bits.sum(1)) for bits in parts), strict=True)
+        digest.update(torch.cat([sum(by_column), *by_row]).cpu().numpy().tobytes())
     return digest.hexdigest()
+
+
+def _bits(rows: torch.Tensor) -> torch.Tensor:
+    """The rows' float32 bits as 64-bit integers: wider than a weight, so that signs or exponents cannot cancel."""
+    bits = rows.float().contiguous().view(torch.int32)
+    if bits.shape[1] % 2:
+        return bits.long()
+    return (bits.clone() if bits.storage_offset() % 2 else bits).view(torch.int64)

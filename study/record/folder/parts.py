@@ -46,7 +46,8 @@ class Parts:
         numerics = engine.numerics
         libraries = [version(name) for name in ("nnsight", "torch", "transformers")]
         weights = engine.checkpoint.source.revision
-        self.setting = (PART_FORMAT, weights, numerics.dtype, numerics.true_float32, source.of_engine(), libraries)
+        arithmetic = numerics.dtype, numerics.float32_head, bool(numerics.swapped_kernels)
+        self.setting = (PART_FORMAT, weights, arithmetic, source.of_engine(), libraries)
 
     def _name(self, work: object, method: str) -> str:
         return sha256(repr((self.setting, method, work)).encode())[:20]

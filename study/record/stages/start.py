@@ -50,7 +50,13 @@ def _choices(kind: Kind[D], files: dict[str, TextFile], request: Request) -> dic
     """A new run's choices: its parent's, overridden by those that its files make, and then by the request's."""
     lineage = Lineage.from_files(files)
     inherited = lineage.choices if lineage and lineage.kind == kind.name else {}
-    return kind.settled(inherited | kind.implied(files) | request.choices)
+    implied = kind.implied(files)
+    in_file, asked = implied.get("precision"), request.choices.get("precision")
+    if in_file and asked and in_file != asked:
+        raise Refusal(
+            f"The study file says {in_file}, and --precision says {asked}. Change the file, or leave that out."
+        )
+    return kind.settled(inherited | implied | request.choices)
 
 
 def _refuse_foreign(kind: Kind[D], request: Request) -> None:

@@ -1,5 +1,6 @@
 """A study of minimal pairs that is frozen in bfloat16."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from patchstudy.traces.plans import tree
 from support import MINIMAL_PAIRS, Page, append, edit, events, load, ok, pairs_study, refused, rows, small_study, tiny
 
 MOVES = '\n[hypotheses.moves]\ncontrast = "{}"\ndirection = "positive"\n'
+TWO = rows(MINIMAL_PAIRS)[:3:2]
 BFLOAT16 = "--precision", "bfloat16"
 
 
@@ -46,6 +48,7 @@ def test_it_confirms_and_every_account_of_it_states_the_precision_and_the_noise(
     assert "computed in bfloat16" in registered and "moved outward by rounding's noise" in registered
     ok("amend", frozen, "child", "--reason", "why")
     assert "GB in bfloat16" in ok("check", "--study", "child", "--model", attrs["model"])
+    assert "The study file says bfloat16" in refused("check", "--study", "child", "--precision", "float32")
     assert "the choice precision removed" in refused("dev-gate", "--run", frozen, "--precision", "float32")
 
 
@@ -62,6 +65,43 @@ def test_the_blocks_run_in_bfloat16_and_all_that_follows_in_float32(model, name)
     rounded, expected = (each(tokens).logits[0, -2].double().log_softmax(-1)[tokens[0, -1]] for each in (narrow, wide))
     found = result["baseline_logp"].sel(condition="base", candidate="base").item()
     assert found == pytest.approx(expected.item(), abs=1e-4) and abs(rounded - expected) > 1e-4
+
+
+def test_a_device_map_keeps_the_head_in_float32(model):
+    placements = {}, {"device_map": "auto", "max_memory": "cpu=120KB"}
+    plain, spread = (study.patch(str(model()), TWO, "subject@1", precision="bfloat16", **each) for each in placements)
+    assert (
+        "disk" in spread.attrs["deviations"]
+        and "head and softmax in float32, eager attention, no Hub" in spread.attrs["numerics"]
+    )
+    assert abs(plain["patched_logp"] - spread["patched_logp"]).max() < 1e-4
+
+
+def test_a_change_that_is_small_beside_its_state_loses_no_result(tmp_path):
+    module = tiny.build("llama")
+    module.model.embed_tokens.weight.data *= 400
+    result = study.patch(str(tiny.save(module, tmp_path / "model")), rows(MINIMAL_PAIRS), "end@0", precision="bfloat16")
+    np.testing.assert_allclose(*(result["patch_norm"].sel(kind=kind) for kind in ("cross", "random")), rtol=1e-3)
+
+
+@pytest.mark.parametrize("is_rounding", [True, False])
+def test_an_identity_patch_past_its_tolerance_is_tested_in_float64(model, monkeypatch, is_rounding):
+    score = Engine.score
+
+    def moved(engine, jobs, method, float64=False):
+        def move(query, each):
+            step = query.is_identity * (0.01 if float64 else 5) * (not (float64 and is_rounding))
+            return replace(each, candidates={k: [v[0] + step, *v[1:]] for k, v in each.candidates.items()})
+
+        return [
+            [*map(move, job.queries, each)]
+            for job, each in zip(jobs, score(engine, jobs, method, float64), strict=True)
+        ]
+
+    monkeypatch.setattr(Engine, "score", moved)
+    with nullcontext() if is_rounding else pytest.raises(study.Refusal, match="this is not rounding"):
+        result = study.patch(str(model()), TWO, "subject@1", precision="bfloat16")
+        assert "Rounding alone takes identity_error to 5" in result.attrs["deviations"]
 
 
 def test_the_noise_is_about_what_separates_bfloat16_from_float32_on_the_same_weights(model, tmp_path):
