@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -189,8 +189,7 @@ class Design:
     def shipped(self) -> str | None:
         """If the table is one that comes with patchstudy, the name of its folder."""
         for folder in (SHIPPED, *BUILT_IN.values()):
-            pairs = read_pairs(TextFile.read(folder / TABLE))
-            if [_content(pair) for pair in pairs] == self._content:
+            if _shipped_content(folder) == self._content:
                 return folder.name
         return None
 
@@ -248,6 +247,12 @@ def _content(pair: Pair) -> list[Any]:
     """What a pair says, as JSON that is the same however its table was saved."""
     prompts = [[prompt.text, prompt.stops] for prompt in pair.prompts.values()]
     return [pair.family, pair.construction, pair.split, prompts, pair.answers, pair.others, pair.fault]
+
+
+@cache
+def _shipped_content(folder: Path) -> list[Any]:
+    """What the pairs of a table that comes with patchstudy say."""
+    return [_content(pair) for pair in read_pairs(TextFile.read(folder / TABLE))]
 
 
 def _contrast_problems(study: Study, constructions: list[str]) -> list[str]:

@@ -19,8 +19,15 @@ from patchstudy.traces.models.architectures import ARCHITECTURES
 from support import events, fail_on_call, ok, refused, set_site, tiny
 from support.v4 import distance, explore, one_construction
 
+# One of each kind of mask and block. `test_traces.py` holds every architecture's components to hooks, more quickly.
+QUICK = {"falcon", "gemma3", "gemma4_text", "gpt2", "gpt_neo", "gpt_oss", "llama", "llama4_text", "mixtral", "opt"}
+EVERY = [
+    pytest.param(name, marks=() if name in QUICK else pytest.mark.slow)
+    for name in sorted({*ARCHITECTURES, *tiny.CONFIGS, "gemma3"})
+]
 
-@pytest.mark.parametrize("name", sorted({*ARCHITECTURES, *tiny.CONFIGS, "gemma3"}))
+
+@pytest.mark.parametrize("name", EVERY)
 def test_tree_agrees_with_hooks(model, monkeypatch, name):
     monkeypatch.setattr(kernel, "TRIM_FROM", 0)
     flags = one_construction()

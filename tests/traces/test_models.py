@@ -219,6 +219,7 @@ def test_a_chat_template_gives_one_bos_and_the_right_sites(model, bos, lead):
     assert "chat template has changed" in refused("map", "--run", "run", "--model", Path("chat").rename("moved"))
 
 
+@pytest.mark.slow
 def test_gemma_4_refuses_by_name_what_has_no_meaning_in_it(model):
     study = pairs_study()
     ok("dev-gate", "--run", "shared", "--study", study, "--model", model("gemma4_text"))
@@ -232,6 +233,7 @@ def test_gemma_4_refuses_by_name_what_has_no_meaning_in_it(model):
     assert "has no one mlp" in refused("map", "--run", "routed", "--component", "mlp")
 
 
+@pytest.mark.slow
 def test_two_revisions_that_serve_the_same_weights_are_one_model(model):
     again = tiny.save(tiny.build("llama", note="step 1000"), Path("step1000").resolve())
     other = tiny.save(tiny.build("llama", initializer_range=0.2), Path("step2000").resolve())

@@ -31,6 +31,7 @@ def at_a_site(folder="study", table=MINIMAL_PAIRS):
     return folder
 
 
+@pytest.mark.slow
 def test_a_panel_registers_every_model_first_and_reports_them_all(model):
     append(Path(at_a_site(), "study.toml"), HYPOTHESES)
     models = [model(), tiny.save(tiny.build("llama", num_hidden_layers=4), Path("shallow"))]
@@ -54,6 +55,7 @@ def test_a_panel_registers_every_model_first_and_reports_them_all(model):
     assert "not shown: shallow" in Page(file="partial/report.html").first
 
 
+@pytest.mark.slow
 def test_each_run_keeps_its_stamp_whatever_its_state(confirmed, failed, twins):
     explored = study.explore(study.dev_gate("explored", model=twins[0]))
     page = Page(file=study.compare([confirmed, failed, explored], out="out"))

@@ -105,6 +105,7 @@ def hostile(model):
     return "run"
 
 
+@pytest.mark.slow
 def test_users_text_stays_text(hostile):
     page = Page(hostile)
     assert not {"script", "b"} & set(page.tags) and "<script>" in page.text

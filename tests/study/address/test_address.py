@@ -91,6 +91,7 @@ def test_a_model_that_lacks_the_facts_is_refused_with_its_accuracy(model):
     assert "answers 0 of 288 prompts" in refused("address", "--model", model())
 
 
+@pytest.mark.slow
 def test_users_facts_and_too_few_wordings_for_the_binding_reader(geographer):
     facts = write("facts.csv", "\n".join((ADDRESS / "facts.csv").read_text().splitlines()[:10]).replace(",", ";"))
     wordings = write("wordings.txt", "\r\n\r\n".join((ADDRESS / "wordings.txt").read_text().splitlines()[:3]))

@@ -32,6 +32,7 @@ def test_the_manual_lists_every_public_name():
     assert [name for name in (*study.__all__, *analysis.__all__) if not re.search(rf"[`.]{name}\b", page)] == []
 
 
+@pytest.mark.slow
 def test_a_loaded_model_serves_every_stage_and_gives_the_commands_numbers(confirmed, monkeypatch, capsys):
     loads = fail_on_call(monkeypatch, Local, "load", [], None)
     model = study.load_model("rehearsal")
@@ -94,6 +95,7 @@ def test_a_users_model_is_refused_with_hooks_or_below_float32():
         study.load_model(module, tokenizer)
 
 
+@pytest.mark.slow
 def test_stages_and_the_time_limit_work_off_the_main_thread(confirmed):
     folder = study.init("study")
     edit(folder / "study.toml", "time_limit_minutes = 30", "time_limit_minutes = 0.00001")

@@ -45,6 +45,7 @@ def two_studies():
         edit(f"{pairs_study(name)}/study.toml", "sites = []", f'sites = ["{site}"]')
 
 
+@pytest.mark.slow
 def test_two_chains_in_one_folder_each_confirm_their_own_study(two_studies, model, monkeypatch):
     def theirs():
         assert not chain("dev-gate", "--study", "theirs", "--model", model("gpt2"), "--then", "confirm")
@@ -129,6 +130,7 @@ def test_a_users_file_survives_every_command_that_writes(passed, failed, name, c
     }
 
 
+@pytest.mark.slow
 def test_our_own_files_are_written_again_until_the_user_edits_one():
     Path("paper").mkdir()
     write("paper/main.tex", "mine")
@@ -229,7 +231,8 @@ def study_with(columns, labels):
     write("study/study.toml", "\n".join(lines))
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in SEEDS)])
+@pytest.mark.parametrize("seed", [0, *SEEDS])
+@pytest.mark.slow
 def test_our_names_serve_as_a_users_columns_and_labels(our_names, model, seed):
     random = Random(seed)
     worst = [

@@ -243,7 +243,7 @@ def test_a_reduced_attempt_that_scored_nothing_costs_no_stamp(parent, monkeypatc
 
     start = Local.__init__
     with monkeypatch.context() as patch:
-        patch.setattr(Local, "__init__", lambda self, module: start(self, module.bfloat16()))
+        patch.setattr(Local, "__init__", lambda self, module, checkpoint: start(self, module.bfloat16(), checkpoint))
         fail_on_call(patch, Engine, "score", [1], throw(KeyboardInterrupt()))
         refused("confirm", "--run", parent, "--allow-reduced-precision")
     assert [event["reduced"] for event in events(parent, "observed")] == [False, True]

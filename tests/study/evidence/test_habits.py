@@ -57,6 +57,7 @@ def test_a_confirmation_finished_from_its_scores_is_the_unbroken_one(passed, con
     assert "audit passed" in ok("audit", passed)
 
 
+@pytest.mark.slow
 def test_a_subspaces_confirmation_finishes_from_its_scores(gate, monkeypatch):
     run = gate("runs/a")
     shutil.copytree(run, "unbroken/a")

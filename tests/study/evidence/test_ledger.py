@@ -142,6 +142,7 @@ def test_confirm_cannot_override_a_preregistration_but_an_amendment_can(model):
     assert invoke("confirm", "--run", run, "--site", "subject@1").exit_code == 0  # which it names
 
 
+@pytest.mark.slow
 def test_a_result_says_that_it_explored_only_if_it_did(model):
     run = study.dev_gate("runs/a", study=folder("study", site=None), model=model())
     shutil.copytree("runs", "searched")

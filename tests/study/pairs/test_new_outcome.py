@@ -72,6 +72,7 @@ def test_a_patch_gives_the_new_outcome_and_the_audit_recomputes_it(model):
     assert any("probability_change differs" in problem for problem in verify.patching(wrong))
 
 
+@pytest.mark.slow
 def test_a_map_gives_the_new_outcome(model):
     run = study.dev_gate(model=model(), study=pairs_study(table=pd.DataFrame(ROWS).to_csv(index=False)))
     found = study.map_sites(run, region="subject")["map"].sel(region="subject", layer=2)
@@ -80,6 +81,7 @@ def test_a_map_gives_the_new_outcome(model):
     assert "audit passed" in ok("audit", run.path)
 
 
+@pytest.mark.slow
 def test_a_subspaces_controls_give_the_new_outcome(model):
     """At full rank every subspace is the whole state, so plain hooks need no basis."""
     hooked, table = reference.Hooked(model()), ROWS[::2]

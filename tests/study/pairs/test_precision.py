@@ -67,6 +67,7 @@ def test_the_blocks_run_in_bfloat16_and_all_that_follows_in_float32(model, name)
     assert found == pytest.approx(expected.item(), abs=1e-4) and abs(rounded - expected) > 1e-4
 
 
+@pytest.mark.slow
 def test_a_device_map_keeps_the_head_in_float32(model):
     placements = {}, {"device_map": "auto", "max_memory": "cpu=120KB"}
     plain, spread = (study.patch(str(model()), TWO, "subject@1", precision="bfloat16", **each) for each in placements)
@@ -127,6 +128,7 @@ def test_no_verdict_rests_on_a_difference_below_the_noise(frozen):
     assert verdict(1.9 * noise, rounding_noise=0) == "supported"
 
 
+@pytest.mark.slow
 def test_the_cross_check_is_set_from_the_noise_and_a_planted_fault_trips_it(model, monkeypatch):
     flags = "--study", pairs_study(), "--model", model("gemma3_text"), *BFLOAT16
     ok("dev-gate", "--run", "run", *flags)
@@ -163,6 +165,7 @@ def test_a_precision_that_was_not_frozen_does_not_confirm(model):
     assert "precision is not a setting" in refused("check", "--study", "v4", "--model", "rehearsal")
 
 
+@pytest.mark.slow
 def test_a_look_in_bfloat16_counts_against_a_confirmation_in_float32(model):
     folder = pairs_study()
     study.patch((in_bfloat16(model()), tiny.rehearsal_tokenizer()), rows(MINIMAL_PAIRS), "end@1", precision="bfloat16")

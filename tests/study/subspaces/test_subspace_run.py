@@ -73,6 +73,7 @@ def test_another_subspace_at_the_same_site_is_a_second_look(gate):
     assert stamp("whole") == stamp("other", "--subspace", "mean", "--fit-on", "long") == "exploratory"
 
 
+@pytest.mark.slow
 def test_training_families_are_seen_and_one_that_repeats_a_scored_pair_is_left_out(gate):
     table = with_splits("train", "train", "dev", "dev", "test", "test")
     table += table.splitlines()[-1].replace("cousin,", "copy,", 1).replace(",test", ",train")
@@ -100,6 +101,7 @@ def test_a_changed_subspace_file_stops_the_confirmation(gate):
     assert "subspace.nc is missing or has changed" in refused("confirm", "--site", "end@1", "--subspace", "mean")
 
 
+@pytest.mark.slow
 def test_an_interrupted_fit_resumes_to_the_same_subspace(gate, monkeypatch):
     monkeypatch.setattr(das, "TRUNK_TOKENS", 60)  # so that it resumes inside one trunk of several
     shutil.copytree(gate(settings=BRIEF), "unbroken")

@@ -59,6 +59,7 @@ def test_a_planted_null_covers_zero(method):
     assert found["effect_low"] < 0 < found["effect_high"] and abs(found["log_odds"]).max() > 0.01
 
 
+@pytest.mark.slow
 def test_das_steers_with_a_number_that_the_model_ignores_and_the_report_warns():
     found = confirmed_on(tiny.planted("planted", read=False)[1], "das").sel(contrast="overall")
     whole = found.sel(estimate="whole")
@@ -73,6 +74,7 @@ def confirmed_on(table, method):
     return study.confirm(run, site="subject@0", subspace=method, fit_on="short")["confirmation"]
 
 
+@pytest.mark.slow
 def test_a_subspace_of_full_rank_is_the_whole_state(model):
     append(pairs_study() + "/study.toml", '[subspace]\nmethod = "DAS"\nsteps = 2\n')
     run = study.dev_gate(model=model(), study="study")
@@ -106,6 +108,7 @@ def test_mean_directions_and_their_patches_agree_with_hooks(model, engine):
         assert own["projection"].isel(site=0).values == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_das_is_a_plain_training_loop_and_so_is_its_control(model):
     """A batch holds every example here, so their order cannot matter."""
     short = [row | {"split": "train" if n < 2 else "dev"} for n, row in enumerate(ROWS[:6:2] + ROWS[6:7])]
@@ -195,6 +198,7 @@ def test_the_cross_check_stops_training_whose_passes_are_wrong(model, monkeypatc
         study.patch(model(), ROWS, "subject@1", subspace="das", rank=8)
 
 
+@pytest.mark.slow
 def test_a_maps_cell_is_the_exploration_at_that_site(model):
     append(pairs_study() + "/study.toml", '[subspace]\nmethod = "das"\nsteps = 3\n')
     run = study.dev_gate(model=model(), study="study")
@@ -212,6 +216,7 @@ def test_a_maps_cell_is_the_exploration_at_that_site(model):
         assert abs(difference).max() < 1e-4 < abs(cell["effect_mean"]).sel(contrast="overall").min()
 
 
+@pytest.mark.slow
 def test_v4s_contrasts_for_the_clean_minus_gap_direction_agree_with_hooks(passed):
     whole = study.explore(passed).patching
     found, hooked = study.explore(passed, subspace="mean", fit_on="passive").patching, reference.Hooked(REHEARSAL)

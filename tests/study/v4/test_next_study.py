@@ -56,6 +56,7 @@ verziehen;Fürstin;Mädchen;die;das;Eva;Jürgen
 """
 
 
+@pytest.mark.slow
 def test_a_german_study_runs_from_files_alone_and_agrees_with_hooks(model):
     lead = "Satz: Ute half Max.\nFrage: Wer half?\nAntwort: Ute!"
     write("study.toml", GERMAN), write("families.csv", FAMILIEN), write("demonstrations.txt", lead)
@@ -163,6 +164,7 @@ def test_an_exploration_of_an_earlier_model_of_the_ladder_is_not_current(model, 
     assert "audit passed" in ok("audit")
 
 
+@pytest.mark.slow
 def test_the_maps_cell_at_the_site_is_explores_result(small_failed):
     failed = small_failed
     ok("explore", "--run", failed)

@@ -85,10 +85,10 @@ def test_no_confirmation_family_reaches_the_model_before_confirm(monkeypatch, co
 def test_the_ladder_frees_each_model_and_stops_at_the_first_pass(model, monkeypatch):
     loaded, start = [], Local.__init__
 
-    def watch(self, module):
+    def watch(self, module, checkpoint):
         assert all(earlier() is None for earlier in loaded)
         loaded.append(weakref.ref(module))
-        start(self, module)
+        start(self, module, checkpoint)
 
     monkeypatch.setattr(Local, "__init__", watch)
     ok("dev-gate", "--run", "run", "--model", model(), "--model", "rehearsal", "--model", model("gpt2"))
@@ -101,6 +101,7 @@ def test_the_ladder_frees_each_model_and_stops_at_the_first_pass(model, monkeypa
     ok("audit", "run")
 
 
+@pytest.mark.slow
 def test_default_folders_follow_the_latest_gate_and_need_no_cleaning(model):
     ok("dev-gate", "--model", "rehearsal")
     ok("dev-gate", "--model", model())
