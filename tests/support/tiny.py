@@ -42,7 +42,7 @@ MINISTRAL_ROPE = {
 }
 # A name is a model_type, and then any variant after a colon. Each has its architecture's quirks switched on.
 CONFIGS = {
-    "apertus": PLAIN | {"initializer_range": 0.4},
+    "apertus": PLAIN | {"num_hidden_layers": 4, "intermediate_size": 8},
     "cohere2": PLAIN | WINDOWED | {"logit_scale": 0.6},
     "deepseek_v3": UNGROUPED
     | {
