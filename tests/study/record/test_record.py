@@ -213,6 +213,10 @@ def test_a_gated_or_mistyped_model_gets_one_message(tmp_path, flags, words):
         ("2-lists", "surprisal"),
         ("2-lists", "registered"),
         ("2-subspaces", "das"),
+        (3, "gated"),
+        (3, "confirmed"),
+        (3, "bfloat16"),
+        (3, "surprisal"),
     ],
 )
 def test_a_stored_run_opens_whole(version, name):
@@ -241,6 +245,17 @@ def test_a_run_that_an_earlier_release_gated_confirms_with_a_disclosure():
     # The rehearsal's lexical direction is nearly zero, so it magnifies the rounding of another processor.
     xr.testing.assert_allclose(*(d.drop_sel(kind="lexical") for d in (load("v4", "confirmation"), expected)), atol=1e-3)
     assert "audit passed" in ok("audit", "v4")
+
+
+def test_a_run_that_format_3_gated_confirms_to_the_same_verdicts():
+    stored_runs(3)
+    expected = load("confirmed", "confirmation")
+    ok("confirm", "--run", "gated", "--site", "subject@1", "--disclose", "an upgrade")
+    found = load("gated", "confirmation")
+    names = ["patched_logp", "effect_mean", "hypothesis_mean"]
+    xr.testing.assert_allclose(found[names], expected[names], atol=1e-3)
+    assert found["verdict"].equals(expected["verdict"]) and found.attrs["evidence"] == "confirmatory"
+    assert "audit passed" in ok("audit", "gated")
 
 
 def test_two_revisions_of_one_model_make_a_ladder(model, tmp_path, monkeypatch):
