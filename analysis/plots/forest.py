@@ -17,6 +17,8 @@ from .fonts import labels, plain
 
 _LINE = 0.14  # inches, for one estimate
 _HYPOTHESIS_LINES = 2.2  # for its label and its interval
+_NARROWEST_LABEL = 13  # letters
+_LONGEST_TERM = 19  # letters of a weight and its construction that are kept on one line
 _ENDS = ("hypothesis_low", "hypothesis_high")
 
 
@@ -27,6 +29,8 @@ def forest(patching: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figu
     tested = [_hypotheses_of(patching, contrast) for contrast in contrasts]
     # Each contrast has a band of the plot. The y axis counts lines from the top.
     heights = np.array([len(estimates) + 1 + _HYPOTHESIS_LINES * len(names) for names in tested])
+    label_lines = [label.count("\n") + 1 for label in _contrast_labels(patching, contrasts, _NARROWEST_LABEL)]
+    heights = np.maximum(heights, np.add(label_lines, 0.5))
     tops = np.cumsum(heights) - heights
 
     canvas = Canvas(patching, ax, size, 1, (3, max(1.3, _LINE * heights.sum() + 0.5)))
@@ -41,7 +45,8 @@ def forest(patching: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figu
     for top in tops[1:]:
         axis.axhline(top, color="0.85", linewidth=0.6)
 
-    axis.set_yticks(tops + heights / 2, _contrast_labels(patching, contrasts, width=max(13, canvas.letters // 4)))
+    width = max(_NARROWEST_LABEL, canvas.letters // 4)
+    axis.set_yticks(tops + heights / 2, _contrast_labels(patching, contrasts, width))
     axis.set(xlabel="effect on log odds (nats)", ylim=(heights.sum(), 0))
 
     effects = patching["family_effect"].transpose("contrast", "estimate", ...).values
@@ -66,7 +71,8 @@ def _contrast_labels(patching: xr.Dataset, contrasts: list[str], width: int) -> 
     for contrast, name in zip(contrasts, labels(contrasts, width), strict=True):
         weights = weights_in_words(patching, contrast) if "stratum" in patching.dims else ""
         # No-break spaces, so that a line breaks only between two terms.
-        weights = plain(weights.replace(" ", "\xa0").replace(",\xa0", " "), width, 4)
+        terms = weights.replace(" ", "\xa0").split(",\xa0")
+        weights = plain(" ".join(terms), max(width, min(max(map(len, terms)), _LONGEST_TERM)), 4)
         found.append("\n".join(filter(None, [name, weights])))
     return found
 
