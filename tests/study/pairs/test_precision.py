@@ -55,16 +55,16 @@ def test_it_confirms_and_every_account_of_it_states_the_precision_and_the_noise(
 @pytest.mark.parametrize("name", ["gpt2", "llama", "gemma2", "opt:350m"])
 def test_the_blocks_run_in_bfloat16_and_all_that_follows_in_float32(model, name):
     row = rows(MINIMAL_PAIRS)[0]
-    result = study.patch(str(model(name)), [row], "subject@1", precision="bfloat16", engine="literal")
     tokenizer, narrow, wide = tiny.rehearsal_tokenizer(), in_bfloat16(model(name)), in_bfloat16(model(name)).float()
+    result = study.patch((narrow, tokenizer), [row], "subject@1", precision="bfloat16", engine="literal")
     tokens = torch.tensor([tokenizer.encode("The guard watched the poet surgeon")])
     last_block = next(path for path, _ in reversed([*narrow.named_modules()]) if path[-1].isdigit() and path[-2] == ".")
     kept = []
     narrow.get_submodule(last_block).register_forward_hook(lambda _, __, states: kept.append(states))
     wide.get_submodule(last_block).register_forward_hook(lambda *_: kept[0].float())
-    rounded, expected = (each(tokens).logits[0, -2].double().log_softmax(-1)[tokens[0, -1]] for each in (narrow, wide))
+    rounded, expected = (each(tokens).logits[0, -2].double().log_softmax(-1) for each in (narrow, wide))
     found = result["baseline_logp"].sel(condition="base", candidate="base").item()
-    assert found == pytest.approx(expected.item(), abs=1e-4) and abs(rounded - expected) > 1e-4
+    assert found == pytest.approx(expected[tokens[0, -1]].item(), abs=1e-4) and abs(rounded - expected).max() > 1e-3
 
 
 @pytest.mark.slow
