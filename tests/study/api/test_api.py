@@ -144,10 +144,11 @@ assert not {"torch", "transformers", "nnsight", "xarray", "pandas", "numpy"} & s
 def test_the_manuals_example_runs_in_jupyter_with_a_progress_bar():
     example, *_ = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S)
     notebook = nbclient.execute(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(example + "len(table)")]))
-    outputs = notebook.cells[0].outputs
+    *outputs, printed, length = notebook.cells[0].outputs
     assert all(output.output_type != "stream" for output in outputs), outputs
+    assert printed.text.split()[:3] == ["contrast", "estimate", "effect_mean"]
     assert '<progress value="6" max="6"></progress> Families: 6/6' in [out.data.get("text/html") for out in outputs]
-    assert outputs[-1].data["text/plain"] == "1536"
+    assert length.data["text/plain"] == "30"
 
 
 def test_tidy_gives_each_cell_its_labels_and_the_recipients_text(confirmed, addressed):
