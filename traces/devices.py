@@ -33,6 +33,12 @@ def choose_device(requested: str | None) -> str:
     raise EngineError(f"There is no device {name!r} to run on. Choose from: {choices}.")
 
 
+def input_device(module: Any) -> torch.device:
+    """Where a model's inputs go. Weights offloaded to disk say "meta", which would discard them."""
+    device = module.get_input_embeddings().weight.device
+    return torch.device("cpu") if device.type == "meta" else device
+
+
 def free_memory(device: str) -> int:
     if device != "cpu":
         return int(torch.cuda.mem_get_info(device)[0])

@@ -6,7 +6,7 @@ import itertools
 import re
 import tomllib
 from collections.abc import Collection
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
@@ -20,6 +20,8 @@ MAX_STUDY_BYTES = 200_000
 MAX_TEXT = 10_000  # characters in one value
 MAX_DEPTH = 100
 MAX_HYPOTHESES = 50
+# For a setting that is a word, which may be typed in any letter case.
+IN_ANY_CASE = pydantic.BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 
 
 class Section(pydantic.BaseModel):
@@ -37,14 +39,9 @@ class Tolerances(Section):
 class Hypothesis(Section):
     statement: str = Field(default="", max_length=500)
     contrast: str
-    estimate: str = "cross"
-    direction: Literal["positive", "negative"]
+    estimate: Annotated[str, IN_ANY_CASE] = "cross"
+    direction: Annotated[Literal["positive", "negative"], IN_ANY_CASE]
     smallest_effect: float | None = Field(default=None, gt=0)
-
-    @pydantic.field_validator("direction", "estimate", mode="before")
-    @classmethod
-    def _in_any_case(cls, value: Any) -> Any:
-        return value.strip().lower() if isinstance(value, str) else value
 
 
 class Settings(Section):

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
 
 from ..errors import Refusal
-from .settings import Section
+from .settings import IN_ANY_CASE, Section
 
 _FLAGS = {"method": "--subspace", "rank": "--rank", "fit_on": "--fit-on", "seed": "--seed"}
 Flags = Mapping[str, Any]  # some of a Subspace's keys. The method "none" asks for the whole state.
@@ -18,18 +18,13 @@ Flags = Mapping[str, Any]  # some of a Subspace's keys. The method "none" asks f
 class Subspace(Section):
     """How a subspace is to be fitted. The defaults of DAS are CausalGym's (Arora, Jurafsky and Potts 2024)."""
 
-    method: Literal["mean", "das"]
+    method: Annotated[Literal["mean", "das"], IN_ANY_CASE]
     rank: int = Field(default=1, ge=1, le=65_536)
     fit_on: str = ""  # a construction, or else all
     seed: int = Field(default=0, ge=0, lt=2**31)
     steps: int = Field(default=100, ge=1, le=10_000)
     batch: int = Field(default=4, ge=1, le=256)
     learning_rate: float = Field(default=5e-3, gt=0, le=1)
-
-    @pydantic.field_validator("method", mode="before")
-    @classmethod
-    def _in_any_case(cls, value: Any) -> Any:
-        return value.strip().lower() if isinstance(value, str) else value
 
     @pydantic.model_validator(mode="after")
     def _a_mean_is_one_direction(self) -> Self:

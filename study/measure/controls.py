@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -42,3 +43,10 @@ def edit(kind: str, place: Site, recipient: Span, donor: Span, seed: int, lexica
         case "lexical" if lexical:
             return Edit(site, NormMatched(Swap(donor), Toward(lexical)))
     raise ValueError(f"there is no {kind} patch here")
+
+
+def kinds_in_a_map(every_kind: Sequence[str], with_controls: bool, in_subspace: bool) -> list[str]:
+    """The kinds of patch that a map makes. Unless controls are asked for, only a subspace gets one."""
+    if with_controls:
+        return list(every_kind)
+    return ["cross", "random"] if in_subspace else ["cross"]

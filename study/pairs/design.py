@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import xarray as xr
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.pairs import outcomes
@@ -20,7 +20,7 @@ from patchstudy.analysis.stats.intervals import STUDENTISED
 
 from ..errors import Refusal, refuse_any
 from ..inputs.files import TextFile
-from ..inputs.settings import Confirmable, Section
+from ..inputs.settings import IN_ANY_CASE, Confirmable, Section
 from ..inputs.subspace import Flags, Subspace, overridden
 from ..inputs.text import Rule
 from ..measure.sites import NamedSite, in_order
@@ -50,17 +50,12 @@ class Study(Confirmable):
 
     name: str = Field(default="Minimal pairs", min_length=1, max_length=100)
     time_limit_minutes: float = Field(default=1440, gt=0, le=10_000)
-    precision: Literal["float32", "bfloat16"] | None = None
+    precision: Annotated[Literal["float32", "bfloat16"] | None, IN_ANY_CASE] = None
     sites: list[str] = Field(default_factory=list)
     subspace: Subspace | None = None
     gate: Gate = Gate()
     contrasts: dict[str, dict[str, float]] = Field(default_factory=dict, max_length=MAX_CONSTRUCTIONS)
     seeds: Seeds = Seeds()
-
-    @field_validator("precision", mode="before")
-    @classmethod
-    def _in_any_case(cls, value: Any) -> Any:
-        return value.strip().lower() if isinstance(value, str) else value
 
     def problems(self) -> list[str]:
         """What is wrong with the contrasts and the sites, whatever the table holds."""

@@ -11,6 +11,7 @@ from patchstudy.analysis.pairs.effects import KINDS
 
 from ..errors import Refusal
 from ..measure import sites
+from ..measure.controls import kinds_in_a_map
 from ..measure.fitting import Fitting, Groups, Oriented
 from ..record.kind import Stage
 from ..record.stages import fits
@@ -76,12 +77,7 @@ def at_sites(
 def patch_map(design: Design, regions: Sequence[str], controls: bool, component: str) -> Stage[Design]:
     """Patch one component of each block in turn, in the development families, at these regions or else at all."""
     pairs = design.side("development")
-    if controls:
-        kinds = KINDS
-    elif design.subspace:
-        kinds = ["cross", "random"]
-    else:
-        kinds = ["cross"]
+    kinds = kinds_in_a_map(KINDS, controls, bool(design.subspace))
     regions = list(dict.fromkeys(region.lower() for region in regions)) or regions_of(pairs)
     _require_regions(regions, pairs)
     stage: Stage[Design] = Stage(

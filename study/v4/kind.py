@@ -19,6 +19,7 @@ from ..errors import Refusal
 from ..inputs.tokens import Encoder
 from ..measure import folds, sites
 from ..measure.cells import Cells
+from ..measure.controls import kinds_in_a_map
 from ..measure.fitting import Fitting, Groups, Oriented
 from ..record.folder.source import digest
 from ..record.kind import Gated, Kind, Stage
@@ -35,12 +36,7 @@ def _map(design: Design, regions: Sequence[str], controls: bool, component: str)
     """The stage for `map`, given its flags."""
     study = design.study
     regions = list(dict.fromkeys(regions)) or study.regions_after_gap
-    if controls:
-        kinds = KINDS
-    elif design.subspace:
-        kinds = ["cross", "random"]
-    else:
-        kinds = ["cross"]
+    kinds = kinds_in_a_map(KINDS, controls, bool(design.subspace))
     if unknown := [region for region in regions if region not in study.regions]:
         raise Refusal(f"{', '.join(unknown)}: not a region of every sentence. Choose from: {', '.join(study.regions)}.")
     if controls and not set(regions) <= set(study.regions_after_gap):

@@ -20,9 +20,8 @@ from .shortcuts import Shortcuts
 class _Model(nnsight.NNsight):
     @property
     def device(self) -> torch.device:
-        """Where nnsight puts inputs. Weights offloaded to disk say "meta", which would discard them."""
-        device = self._module.get_input_embeddings().weight.device
-        return torch.device("cpu") if device.type == "meta" else device
+        """Where nnsight puts inputs."""
+        return devices.input_device(self._module)
 
 
 class Local:

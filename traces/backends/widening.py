@@ -12,6 +12,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from ..devices import input_device
+
 
 class _Widened(TorchFunctionMode):
     """Embeddings come out wide, whatever meets a wide tensor is widened, and the model's casts do not narrow."""
@@ -96,6 +98,5 @@ def _layers_after(module: Any, last_block: Any) -> list[Any]:
     with torch.no_grad(), ExitStack() as hooks:
         for layer in [last_block, *leaves]:
             hooks.enter_context(layer.register_forward_hook(lambda layer, *_: ran.append(layer)))
-        device = module.get_input_embeddings().weight.device
-        module(input_ids=torch.ones(1, 2, dtype=torch.long, device="cpu" if device.type == "meta" else device))
+        module(input_ids=torch.ones(1, 2, dtype=torch.long, device=input_device(module)))
     return ran[ran.index(last_block) + 1 :]

@@ -80,10 +80,10 @@ def load(source: Source, placement: Any, limits: dict[Any, str] | None = None, p
     is_map = isinstance(placement, str) and not placement.startswith(("cpu", "cuda"))
     budget = devices.budget(limits) if is_map else None
     try:
-        # Loaded in its precision: casting afterwards would round the rotation's frequencies too.
         config = transformers.AutoConfig.from_pretrained(
             source.location, revision=source.commit, trust_remote_code=False
         )
+        # Loaded in its precision: casting afterwards would round the rotation's frequencies too.
         module, report = auto_class(config).from_pretrained(
             source.location,
             revision=source.commit,
