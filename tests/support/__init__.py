@@ -2,6 +2,7 @@
 
 import csv
 import html.parser
+import io
 import json
 import re
 import shutil
@@ -153,6 +154,11 @@ def recipe(heading):
     [section] = re.findall(rf"^## {heading}\n(.*?)(?=^## |\Z)", page, re.DOTALL | re.MULTILINE)
     [block] = re.findall(r"```python\n(.*?)```", section, re.DOTALL)
     return block
+
+
+def saved(rows, **dialect):
+    csv.writer(text := io.StringIO(), **dialect).writerows(rows)
+    return text.getvalue()
 
 
 def rows(text):
