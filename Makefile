@@ -19,10 +19,10 @@ folder = $(call quote,$(or $(call given,RUN),runs/latest))
 
 .NOTPARALLEL:
 .PHONY: help install chain register dev-gate panel address surprisal check confirm explore map report audit export notebook \
-	agreement demo rehearse test test-slow lint test-remote test-gpu bench
+	agreement garden-path demo rehearse test test-slow lint test-remote test-gpu bench
 
 help:
-	@echo 'Try:      make agreement, make demo, make rehearse'
+	@echo 'Try:      make agreement, make garden-path, make demo, make rehearse'
 	@echo 'Run:      make check, register, dev-gate, confirm, explore, map, panel, address, surprisal'
 	@echo 'Read:     make report, notebook, audit, export'
 	@echo 'Develop:  make test, test-slow, test-remote, test-gpu, bench'
@@ -49,9 +49,10 @@ install: .venv/.installed
 # Each target's commands. Those of all the targets that are asked for form one chain, which keeps to its own run.
 STAGES := register dev-gate panel address surprisal check confirm explore map
 READERS := report audit export
-TARGETS := $(STAGES) $(READERS) agreement demo rehearse
+TARGETS := $(STAGES) $(READERS) agreement garden-path demo rehearse
 asked = $(filter $(TARGETS),$(MAKECMDGOALS))
 agreement = dev-gate --study agreement $(flags) --then map $(where) --then confirm $(where) --then report
+garden-path = dev-gate --study garden-path $(flags) --then map $(where) --then confirm $(where) --then report
 demo = dev-gate $(if $(call given,MODEL),,--model $(SMALL)) $(flags) --then explore $(where) --then report
 rehearse = dev-gate --model rehearsal $(where) --then confirm $(where)
 commands = $(if $(filter $(1),$(STAGES)),$(1) $(flags),$(if $(filter $(1),$(READERS)),$(1) $(folder) $(ARGS),$($(1))))

@@ -4,7 +4,7 @@
 """
 
 from .address.figures import depth_curves, transfer_maps
-from .pairs.figures import pair_margins
+from .pairs.figures import dose_curve, pair_margins, tests_forest, token_heatmap
 from .plots.forest import forest
 from .plots.subspaces import projections, training_curves, transfer_matrix
 from .runs.figures import maps_by_depth, runs_forest
@@ -19,6 +19,7 @@ from .v4.figures import effects_by_cell, gate_grid, gate_margins, map_heatmaps
 
 __all__ = [
     "depth_curves",
+    "dose_curve",
     "effects_by_cell",
     "forest",
     "garden_path_cost",
@@ -33,6 +34,8 @@ __all__ = [
     "runs_forest",
     "surprisal_by_word",
     "surprisal_patches",
+    "tests_forest",
+    "token_heatmap",
     "training_curves",
     "transfer_maps",
     "transfer_matrix",

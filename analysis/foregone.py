@@ -8,10 +8,11 @@ import numpy as np
 import xarray as xr
 
 from .cells import labelled
+from .stamps import EDITS
 
 OPEN, IDLE, DONORS_ANSWER = "open", "idle", "donor's answer"
 MARKS = {IDLE: "×", DONORS_ANSWER: "="}
-_MEANINGS = {IDLE: "a swap cannot move the answer", DONORS_ANSWER: "a swap simply gives the donor's answer"}
+_MEANINGS = {IDLE: "cannot move the answer", DONORS_ANSWER: "simply gives the donor's answer"}
 
 
 def variable(regions: Sequence[str], layers: Sequence[int], outcome: Callable[[str, int], str]) -> xr.DataArray:
@@ -61,4 +62,5 @@ def count(candidates: xr.DataArray) -> str:
 def legend(patch_map: xr.Dataset) -> Iterator[str]:
     """A line of explanation for each mark that the map has."""
     outcomes = {*of(patch_map).values.ravel()}
-    return (f"{mark} {_MEANINGS[outcome]}" for outcome, mark in MARKS.items() if outcome in outcomes)
+    edit = EDITS[patch_map.attrs.get("edit", "swap")]
+    return (f"{mark} {edit} {_MEANINGS[outcome]}" for outcome, mark in MARKS.items() if outcome in outcomes)

@@ -24,7 +24,7 @@ def norm_problems(norm: xr.DataArray, attrs: Mapping[Any, Any]) -> list[str]:
     tolerance = attrs["tolerance_norm"]
     if "subspace" in attrs:  # a subspace's controls are matched in rank, so their norms differ
         return beyond(complete(norm).sel(kind="identity"), tolerance, "patch_norm is not 0 for identity")
-    cross = complete(norm).sel(kind="cross", drop=True)
+    cross = complete(norm).sel(kind=attrs.get("edit", "cross"), drop=True)
     expected = cross * (norm["kind"] != "identity")  # 0 for the identity
     error = norm - expected
     return beyond(error, tolerance * (1 + cross), "patch_norm is not matched to the cross patch's (0 for identity)")

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import pandas as pd
 import xarray as xr
 
-from . import columns, subspaces
+from . import columns, means, subspaces
 from .address import findings as address_findings
 from .address import sections as address_sections
 from .address import summary as address_summary
 from .cells import NOISE, ResultError
-from .pairs import effects as pair_effects
 from .pairs import findings as pair_findings
+from .pairs import hypotheses as pair_hypotheses
+from .pairs import map_sections as pair_map_sections
+from .pairs import outcomes, several
 from .pairs import sections as pair_sections
 from .pairs import verify as pair_verify
+from .pairs.effects import CONTROLS
 from .stats import hypotheses
 from .surprisal import findings as surprisal_findings
 from .surprisal import measures as surprisal_measures
@@ -28,44 +32,66 @@ from .v4 import sections as v4_sections
 from .v4 import verify as v4_verify
 from .wording.parts import Finding, Methods, Part, stamp
 
+Sections = Callable[[xr.Dataset, bool], Iterator[Part]]
+
 
 @dataclass(frozen=True)
 class ResultType:
     """One row of `RESULTS`, whose key is the `result` attribute of a file."""
 
-    sections: Callable[[xr.Dataset, bool], Iterator[Part]]  # in full for a report, or else in brief for a terminal
+    sections: Sections  # in full for a report, or else in brief for a terminal
     verify: Callable[[xr.Dataset], list[str]]  # recomputes from the raw scores, and names each problem
     exported: tuple[str, ...]  # the variables that `export` writes as CSV
     finding: Callable[[xr.Dataset], Finding] = lambda _: Finding([])
     observations: Callable[[xr.Dataset], xr.DataArray] | None = None  # the effect of each patch, for a mixed model
     tables: Callable[[xr.Dataset, bool], dict[str, pd.DataFrame]] = lambda *_: {}  # any others, given `--bits`
+    sample: hypotheses.Sampler = hypotheses.family_effects  # the families' values that a hypothesis is judged on
     is_gate: bool = False  # so it has `passed`, along `model`
+
+
+def _with_subspace(sections: Sections) -> Sections:
+    """These sections, followed by those of any subspace that the patches were confined to."""
+    return lambda dataset, full: itertools.chain(sections(dataset, full), subspaces.beside(dataset, full))
 
 
 _PATCHED = ("baseline_logp", "patched_logp", "family_effect", "projection")
 _GATED = ("baseline_logp", "margin")
+_EFFECTS = tuple(outcome.name for outcome in outcomes.OUTCOMES)
+_OF_SUBSPACES = tuple(f"{patch}_{name}" for name in _EFFECTS for patch in (*CONTROLS, "transfer"))
 RESULTS = {
     "development": ResultType(
         v4_sections.development, v4_verify.development, _GATED, v4_findings.development, is_gate=True
     ),
     "patching": ResultType(
-        v4_sections.patching, v4_verify.patching, _PATCHED, v4_findings.patching, v4_contrasts.each_patch
+        _with_subspace(v4_sections.patching),
+        v4_verify.patching,
+        _PATCHED,
+        v4_findings.patching,
+        v4_contrasts.each_patch,
     ),
-    "map": ResultType(v4_sections.patch_map, v4_verify.patching, _PATCHED, v4_findings.patch_map),
+    "map": ResultType(_with_subspace(v4_sections.patch_map), v4_verify.patching, _PATCHED, v4_findings.patch_map),
     "pair_development": ResultType(
         pair_sections.development, pair_verify.development, _GATED, pair_findings.development, is_gate=True
     ),
     "pair_patching": ResultType(
         pair_sections.patching,
         pair_verify.patching,
-        (*_PATCHED, "log_odds", "whole_log_odds", "arbitrary_log_odds", "transfer_log_odds"),
+        (*_PATCHED, *_EFFECTS, *_OF_SUBSPACES),
         pair_findings.patching,
-        lambda dataset: dataset["log_odds"],
+        lambda dataset: dataset[outcomes.of(dataset).name],
+        sample=pair_hypotheses.sample,
+    ),
+    "pair_baseline": ResultType(
+        pair_sections.baseline, pair_verify.baseline, _GATED, pair_findings.baseline, sample=pair_hypotheses.sample
     ),
     "pair_map": ResultType(
-        pair_sections.patch_map, pair_verify.patch_map, ("log_odds", "effect_mean"), pair_findings.patch_map
+        _with_subspace(pair_map_sections.patch_map),
+        pair_verify.patch_map,
+        (*_EFFECTS, "effect_mean"),
+        pair_findings.patch_map,
     ),
     "subspace": ResultType(subspaces.sections, subspaces.verify, ("loss",), subspaces.finding),
+    "means": ResultType(means.sections, means.verify, (), means.finding),
     "address": ResultType(
         address_sections.address,
         address_summary.verify,
@@ -105,11 +131,9 @@ def describe(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     yield from kind.finding(dataset).sentences
     yield from hypotheses.table(dataset)
     yield from kind.sections(dataset, full)
-    if "fold" in dataset.data_vars:  # so its patches were confined to a subspace
-        yield from subspaces.beside(dataset, full)
     if full and "hypothesis" in dataset.dims:
         rule = hypotheses.rule(
-            dataset.sizes["hypothesis"], hypotheses.is_studentised(dataset.attrs), NOISE in dataset.attrs
+            hypotheses.read(dataset), hypotheses.is_studentised(dataset.attrs), NOISE in dataset.attrs
         )
         yield Methods("Methods: hypotheses", rule)
 
@@ -120,5 +144,5 @@ def contrasts(dataset: xr.Dataset) -> xr.Dataset:
     Minimal pairs also get the share recovered and the interchange accuracy.
     """
     if "pair" in dataset.dims:
-        return pair_effects.contrasts(columns.prefixed(dataset))
+        return several.contrasts(columns.prefixed(dataset))
     return v4_contrasts.contrasts(dataset)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from . import deviations
 
 SHOWN = ("protocol", "model", "evidence", "deviations")  # beside every table and figure
 ALL = "overall"  # what a subspace is fitted on, if not one construction. None beside others may have this name.
+FITS = ("subspace", "means")  # the stages, and the types of result, that are fitted for another stage
+EDITS = {"swap": "a swap", "zero": "zero ablation", "mean": "mean ablation", "steer": "steering"}
 
 Attributes = Mapping[Any, Any]
 
@@ -30,6 +32,9 @@ def site(attrs: Attributes) -> str:
 
 def subspace_in_words(settings: Mapping[str, Any]) -> str:
     """Describe a subspace by its `method`, `rank`, `fit_on` and any `seed`, as in "a DAS direction (seed 1)"."""
+    if settings["method"] == "file":
+        count = "direction" if settings["rank"] == 1 else f"{settings['rank']} directions"
+        return f"the {count} in {settings['file']}"
     fitted_on = "" if settings["fit_on"] in ("", ALL) else f" fitted on “{settings['fit_on']}”"
     if settings["method"] == "mean":
         return f"the mean-difference direction{fitted_on}"
@@ -42,4 +47,34 @@ def subspace(attrs: Mapping[Any, Any]) -> str:
     """In words, the subspace of a result with these attributes, if it has one."""
     if not attrs.get("subspace"):
         return ""
-    return subspace_in_words({**attrs, "method": attrs["subspace"], "seed": attrs.get("das_seed")})
+    named = {"method": attrs["subspace"], "seed": attrs.get("das_seed"), "file": attrs.get("directions_file")}
+    return subspace_in_words({**attrs, **named})
+
+
+def edit_in_words(edit: str, doses: Sequence[float] = ()) -> str:
+    """Name an edit, as in "steering at the doses 1, 2"."""
+    at = f" at the dose{'s' if len(doses) > 1 else ''} {', '.join(f'{dose:g}' for dose in doses)}" if doses else ""
+    return EDITS[edit] + at
+
+
+def by_edit(attrs: Attributes) -> str:
+    """What follows a result's sites if its edit is no swap, as in ", by zero ablation"."""
+    return f", by {EDITS[attrs['edit']]}" if attrs.get("edit") in EDITS else ""
+
+
+def how(attrs: Attributes) -> str:
+    """What follows a result's sites: any edit other than a swap, and any subspace."""
+    within = subspace(attrs)
+    return by_edit(attrs) + (f", with {within}" if within else "")
+
+
+def request_in_words(request: Mapping[str, Any]) -> str:
+    """What a stage was asked to patch, as in "at subject@2, with the whole state"."""
+    direction = f", {request['direction']}" if "direction" in request else ""
+    if "tests" in request:
+        return f"with the tests {', '.join(request['tests'])}{direction}"
+    if not request["sites"]:
+        return "with no patch"
+    edit = f", by {edit_in_words(request['edit'], request.get('dose', ()))}" if "edit" in request else ""
+    within = subspace_in_words(request["subspace"]) if "subspace" in request else "the whole state"
+    return f"at {', '.join(request['sites'])}{edit}, with {within}{direction}"

@@ -13,15 +13,11 @@ from .stamps import subspace
 from .wording.parts import Finding, Methods, Notice, Part, Plot, Table, frame, methods_opening, numerical_checks
 
 ANSWERS = ["own", "arbitrary"]
-FOLD = "the fold of the subspace that scored it"
+FOLD = "the fold of the fit that scored it"
 PROJECTION = "the unpatched state on the subspace's first axis, from the fitted prompts' mean"
 # The attributes that a result takes from its fit.
 DESCRIBED = ["subspace", "rank", "fit_on", "arbitrary_answers", "subspace_result", "subspace_sha256"]
-DESCRIBED += ["das_seed", "das_steps", "das_batch", "das_learning_rate"]
-CONTROLS = (
-    "three more: a seeded random subspace of the same rank, the whole state, and the same method with two arbitrary "
-    "words for answers. Selectivity is the subspace's effect less that last one"
-)
+DESCRIBED += ["das_seed", "das_steps", "das_batch", "das_learning_rate", "directions_file", "directions_sha256"]
 _LIMITS = (
     "A subspace that moves an answer need not be one that the model uses: a patch can switch on a pathway that is "
     "otherwise idle (Makelov, Lange and Nanda 2024), and DAS searches for whatever works. Selectivity shows only that "
@@ -34,7 +30,10 @@ _MOST_ROWS = 2_000
 
 def method(attrs: Mapping[Any, Any]) -> str:
     """Say how the subspace was found and patched, for a paper's methods."""
-    patch = f"The patch is own + U Uᵀ (donor − own), where U is {subspace(attrs)}"
+    new = "new" if "edit" in attrs else "donor"
+    patch = f"The patch is own + U Uᵀ ({new} − own), where U is {subspace(attrs)}"
+    if attrs["subspace"] == "file":
+        return f"{patch}, orthonormalised. That file's SHA256 is {attrs['directions_sha256']}."
     if attrs["subspace"] == "mean":
         return f"{patch}: the unit vector along the mean difference between the two states of a pair, all turned alike."
     return (
@@ -58,16 +57,16 @@ def verify(fit: xr.Dataset) -> list[str]:
 
 
 def leaks(fit: xr.Dataset, scored: xr.Dataset) -> list[str]:
-    """Name the families, if any, that were scored with a subspace that was fitted on them."""
+    """Name the families, if any, that were scored with a fit that was made on them."""
     fitted = fit["fitted"].to_series()
     used = zip(scored["fold"].values, scored["family"].values, strict=True)
     both = sorted({family for fold, family in used if fitted[fold, family]})
-    return [f"a subspace scored families that it was fitted on: {', '.join(both)}"] if both else []
+    return [f"a fit scored families that it was fitted on: {', '.join(both)}"] if both else []
 
 
 def with_fit(scored: xr.Dataset, fit: xr.Dataset) -> xr.Dataset:
-    """Add a fit's basis, loss and families to the result that it scored, for a caller who has no run folder."""
-    names = [name for name in ("basis", "loss", "fitted") if name in fit]
+    """Add a fit's basis or means, loss and families to the result that it scored, for a caller with no run folder."""
+    names = [name for name in ("basis", "loss", "mean_state", "mean_difference", "fitted") if name in fit]
     renamed = fit[names].rename(fold="fit_fold", family="fit_family")
     return scored.assign(renamed.data_vars)
 
@@ -110,16 +109,26 @@ def sections(fit: xr.Dataset, full: bool) -> Iterator[Part]:
         )
 
 
+def fitted_on(scored: xr.Dataset) -> str:
+    """The families that a result's fits were made on, in words."""
+    folds = np.unique(scored["fold"])
+    return f"the {folds[0]} families" if len(folds) == 1 else "the other half of the families"
+
+
 def beside(scored: xr.Dataset, full: bool) -> Iterator[Part]:
-    """The sections that are added to a result whose patches were confined to a subspace."""
+    """The sections that are added to a result, if its patches were confined to a subspace."""
     attrs = scored.attrs
     within = subspace(attrs)
-    folds = np.unique(scored["fold"])
-    fitted = f"the {folds[0]} families" if len(folds) == 1 else "the other half of the families"
-    arbitrary = f" “arbitrary” has the answers {attrs['arbitrary_answers']}." if "arbitrary_answers" in attrs else ""
+    if not within:
+        return
+    is_fitted = "fit_on" in attrs
+    fitted = f" Each family was scored with a fit on {fitted_on(scored)}." if is_fitted else ""
+    further = f" “arbitrary” has the answers {attrs['arbitrary_answers']}." if "arbitrary_answers" in attrs else ""
+    if "placebo" in scored["estimate"]:
+        further += " “placebo” is a random change as large as the subspace's."
     yield (
-        f"“cross” patches only {within}. Each family was scored with a fit on {fitted}. “random” is a random "
-        f"subspace of that rank, and “whole” the whole state.{arbitrary}"
+        f"“cross” patches only {within}.{fitted} “random” is a random subspace of that rank, and “whole” the whole "
+        f"state.{further}"
     )
     turned = scored["turned"].sum().item() if "turned" in scored else 0
     if turned:
@@ -130,7 +139,7 @@ def beside(scored: xr.Dataset, full: bool) -> Iterator[Part]:
         return
     if "projection" in scored:
         yield Plot("projections", "Each scored prompt's unpatched state, along the subspace's first axis.", scored)
-    saved = ""
+    saved = "" if is_fitted else f" {method(attrs)}"
     if "subspace_result" in attrs:
         saved = (
             f" It is in {attrs['subspace_result']}.nc, whose SHA256, {attrs['subspace_sha256']}, was recorded before "
@@ -138,6 +147,6 @@ def beside(scored: xr.Dataset, full: bool) -> Iterator[Part]:
         )
     yield Methods(
         f"Methods: the subspace of the {attrs['title'].lower()}",
-        f"The patches were confined to {within}, and each family was scored with a fit on {fitted}.{saved}",
+        f"The patches were confined to {within}.{fitted}{saved}",
     )
     yield Methods("Limits of a subspace", _LIMITS)

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 import transformers
 
+from patchstudy.study.inputs.flags import MapFlags, PatchFlags
 from patchstudy.study.measure.models import Model
 from patchstudy.study.pairs import prompts
 from patchstudy.study.pairs.design import BUILT_IN, TABLE, Design, regions_of
@@ -78,10 +79,10 @@ def _logits(patched: Patched, batch: list[prompts.Item], region: str, device: st
         pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
         return {"input_ids": pad(rows), "attention_mask": pad([*map(torch.ones_like, rows)])}
 
-    base_sites = [base.sites[region] for base in bases]
-    source_sites = [source.sites[region] for source in sources]
+    base_sites = [base.stops[region] for base in bases]
+    source_sites = [source.stops[region] for source in sources]
     logits = patched(inputs(bases), inputs(sources), base_sites, source_sites)
-    answers = [[candidate.tokens[0] for candidate in base.candidates[::-1]] for base in bases]
+    answers = [[base.answer(name)[0] for name in ("source", "base")] for base in bases]
     return logits[range(len(batch)), [base.prompt.last for base in bases]], torch.tensor(answers, device=device)
 
 
@@ -105,17 +106,16 @@ def _one_site(peer: Any, module: Any, train: list[Any], scored: list[Any], regio
 def measure(options: argparse.Namespace, scratch: Path) -> None:
     """On `--pairs`, or else on the built-in `agreement`, which has no training split and so is cross-fitted."""
     files = PAIRS.gather(given={TABLE: options.pairs}) if options.pairs else PAIRS.gather(BUILT_IN["agreement"])
-    design: Design = PAIRS.parse(files, {}).with_subspace({"method": "das"})
+    design: Design = PAIRS.parse(files, {}).without_tests().with_flags(PatchFlags(subspace={"method": "das"}))
     device, checkpoint = devices.choose_device(options.device), Model.named(PYTHIA).checkpoint()
     backend = local.Local.load(checkpoint, device)
     regions = [name for name in regions_of(design.pairs) if not options.pairs or name not in ("span0", "end")]
     assert PAIRS.gated
-    engine, stage = Engine(checkpoint, backend), PAIRS.gated.map(design, regions, False, "residual")
+    engine, stage = Engine(checkpoint, backend), PAIRS.gated.map(design, MapFlags(regions))
 
     def tree() -> Any:
-        assert stage.fit
         scorer = saving_scorer(PAIRS, files, engine, options.batch_size, scratch)
-        return stage.measure(design, scorer, fitted=stage.fit.measure(design, scorer))
+        return stage.measure(design, scorer, fits={"subspace": stage.fits["subspace"].measure(design, scorer)})
 
     row, found = thrice(tree, engine)
     rows, peak = {TREE: row}, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6

@@ -28,8 +28,8 @@ from .timing import TREE, Row, saving_scorer, show, thrice, timed
 def _sentences(files: Sequence[Path]) -> list[str]:
     """Those of these items files, or else the built-in pairs, each with its answer."""
     if not files:
-        pairs = [pair for folder in BUILT_IN.values() for pair in PAIRS.parse(PAIRS.gather(folder), {}).pairs]
-        return [prompt.text + pair.answers[name] for pair in pairs for name, prompt in pair.prompts.items()]
+        pairs = [pair for name in ("agreement", "ioi") for pair in PAIRS.parse(PAIRS.gather(BUILT_IN[name]), {}).pairs]
+        return [prompt.text + str(pair.answers[name]) for pair in pairs for name, prompt in pair.prompts.items()]
     designs = [
         SURPRISAL.parse(SURPRISAL.gather(given={"items": file}), SURPRISAL.settled(with_layout(file, {})))
         for file in files

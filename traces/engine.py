@@ -14,6 +14,7 @@ from .errors import EngineError
 from .job.queries import Job, Query
 from .job.reads import Survey
 from .job.scores import Score
+from .job.sites import PROJECTED
 from .models.checkpoint import Checkpoint
 from .plans import literal, tree
 from .plans.plan import Plan
@@ -181,8 +182,8 @@ class Engine:
             )
         if self._is_spread_on_server:
             components = {edit.site.component for query in queries for edit in query.edits}
-            if components & {"attention", "mlp"}:
+            if components & {"attention", "mlp", *PROJECTED}:
                 raise EngineError(
-                    "NDIF cannot patch an attention or an MLP in a model on several cards. "
+                    "NDIF cannot patch an attention, its q, k or v, or an MLP in a model on several cards. "
                     "Patch heads or blocks, or run the model locally."
                 )

@@ -23,9 +23,22 @@ from transformers.utils import cached_file
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator
 
-    from .plans.wire import Branching, Forward, KeysAndValues, Memory, Point, Prefix, Reads, Result, Slot, Term, Write
+    from .plans.wire import (
+        Branching,
+        Forward,
+        KeysAndValues,
+        Memory,
+        Point,
+        Prefix,
+        Projection,
+        Reads,
+        Result,
+        Slot,
+        Term,
+        Write,
+    )
 
-HEADS, RESIDUAL = 0, 3  # indices into `COMPONENTS`
+EMBEDDING, HEADS, RESIDUAL = 0, 4, 7  # indices into `COMPONENTS`
 TRIM_FROM = 256  # tokens in a forward; below that, trimming saves nothing
 
 
@@ -40,6 +53,18 @@ def _swap(recipient: torch.Tensor, donor: torch.Tensor) -> torch.Tensor:
 
 def _zero(recipient: torch.Tensor) -> torch.Tensor:
     return torch.zeros_like(recipient)
+
+
+def _replace(recipient: torch.Tensor, state: torch.Tensor) -> torch.Tensor:
+    return state
+
+
+def _steer(recipient: torch.Tensor, direction: torch.Tensor, dose: float) -> torch.Tensor:
+    return recipient + dose * direction
+
+
+def _confined(recipient: torch.Tensor, change: torch.Tensor, basis: torch.Tensor) -> torch.Tensor:
+    return recipient + (change - recipient) @ basis @ basis.T
 
 
 def _jitter(recipient: torch.Tensor, direction: torch.Tensor) -> torch.Tensor:
@@ -58,6 +83,9 @@ def _norm_matched(recipient: torch.Tensor, change: torch.Tensor, direction: torc
 FORMULAS: dict[str, Callable[..., torch.Tensor]] = {
     "swap": _swap,
     "zero": _zero,
+    "replace": _replace,
+    "steer": _steer,
+    "confined": _confined,
     "jitter": _jitter,
     "toward": _toward,
     "norm_matched": _norm_matched,
@@ -281,9 +309,8 @@ def _literal(model: Any, layout: dict, forward: Forward, prefix: Prefix | None, 
 
 
 def _literal_blocks(model: Any, layout: dict, forward: Forward, memory: Memory, out: Result) -> None:
-    blocks = model.get(layout["blocks"])
     for point in sorted(forward["taps"]):
-        _visit(blocks[point[0]], layout, point, forward, memory, out)
+        _visit(model, layout, point, forward, memory, out)
 
 
 def _tree(model: Any, layout: dict, forward: Forward, how: Branching, memory: Memory, out: Result) -> None:
@@ -308,6 +335,10 @@ def _tree_blocks(model: Any, layout: dict, forward: Forward, how: Branching, mem
     decoder = model.get(layout["decoder"])
     if how["resumes"] is not None and how["resumes"] >= layout["skippable"]:
         how = {**how, "resumes": None}
+    holds = {(layer, RESIDUAL) for layer in how["holds"]}
+    points = sorted({*forward["taps"], *holds} - {(how["resumes"], RESIDUAL)})
+    if layout["embeds_first"] and (0, EMBEDDING) in points:
+        _visit(model, layout, points.pop(0), forward, memory, out)
     _enter_tree(decoder, layout, how, memory["past"])
 
     resumes = how["resumes"]
@@ -320,9 +351,8 @@ def _tree_blocks(model: Any, layout: dict, forward: Forward, how: Branching, mem
             output = hidden if layer == resumes else hidden[:1, :1].clone()  # only the last one is used
             blocks[layer].skip((output, None) if layout["tuples"] else output)
 
-    holds = {(layer, RESIDUAL) for layer in how["holds"]}
-    for point in sorted({*forward["taps"], *holds} - {(resumes, RESIDUAL)}):
-        hidden = _visit(blocks[point[0]], layout, point, forward, memory, out)
+    for point in points:
+        hidden = _visit(model, layout, point, forward, memory, out)
         if point in holds:
             memory["held"][point[0]] = hidden.clone()
 
@@ -412,10 +442,16 @@ def _hidden(output: Any) -> torch.Tensor:
     return output[0] if isinstance(output, tuple | list) else output
 
 
-def _visit(block: Any, layout: dict, point: Point, forward: Forward, memory: Memory, out: Result) -> torch.Tensor:
-    """Tap one point of a block, and hand the model the states if they were patched. Gives those states."""
-    component = point[1]
-    module = block if component == RESIDUAL else block.get(layout["components"][component])
+def _visit(model: Any, layout: dict, point: Point, forward: Forward, memory: Memory, out: Result) -> torch.Tensor:
+    """Tap one point, and hand the model the states if they were patched. Gives those states."""
+    layer, component = point
+    block = model.get(layout["blocks"])[layer]
+    if point in layout["projections"]:
+        return _visit_projection(block, layout["projections"][point], point, forward, memory, out)
+    if component == EMBEDDING:
+        module = model.get(layout["embedding"])
+    else:
+        module = block if component == RESIDUAL else block.get(layout["components"][component])
     is_patched = point in forward["taps"] and bool(forward["taps"][point]["writes"])
     if component == HEADS:
         hidden = _tap(module.input, layout["heads"], point, forward, memory, out)
@@ -426,6 +462,22 @@ def _visit(block: Any, layout: dict, point: Point, forward: Forward, memory: Mem
     hidden = _tap(_hidden(output), 1, point, forward, memory, out)
     if is_patched:
         module.output = (hidden, *output[1:]) if isinstance(output, tuple | list) else hidden
+    return hidden
+
+
+def _visit_projection(
+    block: Any, projection: Projection, point: Point, forward: Forward, memory: Memory, out: Result
+) -> torch.Tensor:
+    """As `_visit`, for the heads' queries, keys or values."""
+    module = block.get(projection["module"])
+    output = module.output
+    ours = slice(projection["start"], projection["stop"])
+    grouped = output.unflatten(-1, (projection["groups"], -1))
+    hidden = _tap(grouped[..., ours].flatten(-2), projection["heads"], point, forward, memory, out)
+    if forward["taps"][point]["writes"]:
+        grouped = grouped.clone()
+        grouped[..., ours] = hidden.unflatten(-1, (projection["groups"], -1))
+        module.output = grouped.flatten(-2)
     return hidden
 
 
@@ -464,8 +516,7 @@ def _patch(
     recipient = states[nodes, heads].float()
     new = _new_states(recipient, writes, rows_of_writes, kept)
     for columns, rows in _subspaces(writes, rows_of_writes, trained_bases):
-        basis = columns.to(recipient.device)
-        new[rows] = recipient[rows] + (new[rows] - recipient[rows]) @ basis @ basis.T
+        new[rows] = _confined(recipient[rows], new[rows], columns.to(recipient.device))
 
     patched = states.clone(memory_format=torch.contiguous_format)
     patched[nodes, heads] = new.to(states.dtype)
@@ -494,6 +545,8 @@ def _form(term: Term) -> Any:
         return term["name"], *map(_form, term["operands"].values())
     if term["kind"] == "number":
         return term["number"]
+    if term["kind"] == "fixed":
+        return term["key"]
     return term["kind"]
 
 
@@ -502,6 +555,8 @@ def _evaluate(terms: list[Any], writes: list[Write], recipient: torch.Tensor, ke
     first = terms[0]
     if first["kind"] == "number":
         return first["number"]
+    if first["kind"] == "fixed":
+        return first["columns"].to(recipient.device)
     if first["kind"] == "vector":
         vectors = [term["vector"] for term, write in zip(terms, writes, strict=True) for _ in write["at"]]
         return torch.stack(vectors).to(recipient.device)

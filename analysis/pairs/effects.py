@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import xarray as xr
 from ..cells import ResultError, complete, labelled
 from . import families, outcomes
 from .intervals import Rule
-from .outcomes import Outcome
+from .outcomes import ONE_ANSWER, Outcome
 
 CONDITIONS = ["base", "source"]
 ROLES = {"source_to_base": ("source", "base"), "base_to_source": ("base", "source")}  # the donor, and the recipient
@@ -20,9 +21,9 @@ KINDS = ["cross", "identity", "random"]
 CONTROLS = {  # a subspace's further patches, with their variables' long names
     "whole": "{outcome}, with the whole state patched",
     "arbitrary": "{outcome} of two arbitrary answers, with the subspace that is fitted for them",
+    "placebo": "{outcome}, with a random change as large as the subspace's",
 }
 OVERALL = "overall"
-MARGIN = "log odds of the prompt's own answer, unpatched"
 
 # Each measure's variables: its mean, its interval's lower end and its upper end.
 EFFECT = ("effect_mean", "effect_low", "effect_high")
@@ -30,43 +31,78 @@ SHARE = ("share_recovered", "share_recovered_low", "share_recovered_high")
 ACCURACY = ("interchange_accuracy", "interchange_accuracy_low", "interchange_accuracy_high")
 
 
-def margin(baseline_logp: xr.DataArray) -> xr.DataArray:
-    """Each unpatched prompt's log odds of its own answer, against the other prompt's."""
-    complete(baseline_logp, condition=CONDITIONS)
-    complete(baseline_logp, pair=None, candidate=CONDITIONS)
-    odds_of_base = baseline_logp.sel(candidate="base", drop=True) - baseline_logp.sel(candidate="source", drop=True)
-    return labelled(odds_of_base * xr.DataArray([1, -1], {"condition": CONDITIONS}), MARGIN, "nats")
+def conditions_of(attrs: Mapping[Any, Any]) -> list[str]:
+    """The conditions that a result has prompts for."""
+    return [attrs["only_condition"]] if "only_condition" in attrs else CONDITIONS
+
+
+def directions_of(attrs: Mapping[Any, Any]) -> list[str]:
+    """The directions in which a result patches."""
+    return [attrs["only_direction"]] if "only_direction" in attrs else DIRECTIONS
+
+
+def kinds_of(attrs: Mapping[Any, Any]) -> list[str]:
+    """The labels of `kind` at named sites. Any edit but a swap gives its name to the first."""
+    return [attrs.get("edit", KINDS[0]), *KINDS[1:]]
+
+
+def margin(scores: xr.Dataset) -> xr.DataArray:
+    """Each unpatched prompt's log odds of its own answer, against the other prompt's, from `baseline_logp`.
+
+    Where one answer follows both prompts, both have the pair's margin: its log p after the source, less after the base.
+    """
+    task, conditions = outcomes.of(scores).task, conditions_of(scores.attrs)
+    logp = complete(scores["baseline_logp"], condition=conditions)
+    complete(logp, pair=None, candidate=task.candidates)
+    if task is ONE_ANSWER:
+        logp = logp.squeeze("candidate", drop=True)
+        gain = logp.sel(condition="source", drop=True) - logp.sel(condition="base", drop=True)
+        return labelled(gain.broadcast_like(logp).transpose(*logp.dims), task.margin, "nats")
+    odds_of_base = logp.sel(candidate="base", drop=True) - logp.sel(candidate="source", drop=True)
+    signs = xr.DataArray([1, -1], {"condition": CONDITIONS}).sel(condition=conditions)
+    return labelled(odds_of_base * signs, task.margin, "nats")
 
 
 def from_scores(patching: xr.Dataset, outcome: Outcome) -> xr.Dataset:
     """`margin`, and the outcome's variable with each patch's effect, from `baseline_logp` and `patched_logp`."""
-    margins = margin(patching["baseline_logp"])
-    patched_logp = complete(patching["patched_logp"], direction=DIRECTIONS, kind=KINDS)
-    complete(patched_logp, pair=None, candidate=CONDITIONS)
-    patched = _value(outcome, {name: patched_logp.sel(direction=name, drop=True) for name in DIRECTIONS})
-    unpatched = _unpatched_value(outcome, patching["baseline_logp"])
-    change = (patched - unpatched).transpose(..., "pair", "direction", "kind")
+    margins, directions = margin(patching), directions_of(patching.attrs)
+    patched_logp = complete(patching["patched_logp"], direction=directions, kind=kinds_of(patching.attrs))
+    complete(patched_logp, pair=None, candidate=outcome.task.candidates)
+    patched = _value(outcome, {name: patched_logp.sel(direction=name, drop=True) for name in directions})
+    unpatched = _unpatched_value(outcome, patching["baseline_logp"], directions)
+    change = (patched - unpatched).transpose(..., "pair", "direction", "dose", "kind", missing_dims="ignore")
     return xr.Dataset({"margin": margins, outcome.name: labelled(change, outcome.long_name, outcome.units)})
 
 
 def _value(outcome: Outcome, logp_by_direction: dict[str, xr.DataArray]) -> xr.DataArray:
     """The outcome's value along `direction`, from each direction's log probabilities along `candidate`."""
     values = []
-    for direction, (donor, recipient) in ROLES.items():
-        logp = logp_by_direction[direction]
+    for direction, logp in logp_by_direction.items():
         by_answer = {name: logp.sel(candidate=name, drop=True) for name in logp["candidate"].values}
-        values.append(outcome.value(by_answer, donor, recipient))
+        values.append(outcome.value(by_answer, *ROLES[direction]))
     stacked = np.stack([value.values for value in values])
-    coords = {"direction": DIRECTIONS, **values[0].coords}
+    coords = {"direction": list(logp_by_direction), **values[0].coords}
     return xr.DataArray(stacked, coords, ["direction", *values[0].dims])
 
 
-def _unpatched_value(outcome: Outcome, baseline_logp: xr.DataArray, of_donor: bool = False) -> xr.DataArray:
+def _unpatched_value(
+    outcome: Outcome, baseline_logp: xr.DataArray, directions: list[str], of_donor: bool = False
+) -> xr.DataArray:
     """The outcome's value in each direction, on the recipient's unpatched prompt, or else on the donor's."""
     logp_by_direction = {}
-    for direction, (donor, recipient) in ROLES.items():
+    for direction in directions:
+        donor, recipient = ROLES[direction]
         logp_by_direction[direction] = baseline_logp.sel(condition=donor if of_donor else recipient, drop=True)
     return _value(outcome, logp_by_direction)
+
+
+def whole_effect(dataset: xr.Dataset) -> xr.DataArray:
+    """For each pair, the effect of the donor's whole prompt, as a mean over directions. With no source it is 0."""
+    outcome, directions = outcomes.of(dataset), directions_of(dataset.attrs)
+    baseline_logp = _baseline_logp(dataset, outcome)
+    unpatched = _unpatched_value(outcome, baseline_logp, directions)
+    of_donor = _unpatched_value(outcome, baseline_logp, directions, of_donor=conditions_of(dataset.attrs) == CONDITIONS)
+    return (of_donor - unpatched).mean("direction")
 
 
 def contrasts(dataset: xr.Dataset) -> xr.Dataset:
@@ -126,17 +162,15 @@ def _contrasts(dataset: xr.Dataset, outcome: Outcome, keep_families: bool) -> xr
 
 
 def _pair_values(dataset: xr.Dataset, outcome: Outcome) -> dict[str, xr.DataArray]:
-    """What the measures are made of, for each pair, as a mean over its two directions.
+    """What the measures are made of, for each pair, as a mean over its directions.
 
     `effect` is each estimate's effect, and `whole` is the effect of the donor's whole prompt. `accuracy` is how often
     the patched model prefers the donor's answer, if the outcome can tell.
     """
     change = _changes_by_kind(dataset, outcome)
-    baseline_logp = _baseline_logp(dataset, outcome)
-    unpatched = _unpatched_value(outcome, baseline_logp)
-    whole = _unpatched_value(outcome, baseline_logp, of_donor=True) - unpatched
-    values = {"effect": _estimates(change), "whole": whole.mean("direction")}
+    values = {"effect": _estimates(change), "whole": whole_effect(dataset)}
     if outcome.tipping_point is not None:
+        unpatched = _unpatched_value(outcome, _baseline_logp(dataset, outcome), directions_of(dataset.attrs))
         prefers_donor = change > outcome.tipping_point - unpatched
         values["accuracy"] = _estimates(prefers_donor.astype(float))
     return values
@@ -149,11 +183,14 @@ def _changes_by_kind(dataset: xr.Dataset, outcome: Outcome) -> xr.DataArray:
         change = change.expand_dims(kind=["cross"])
         if outcome.variable("control") in dataset:
             change = xr.concat([change, dataset[outcome.variable("control")].reset_coords(drop=True)], "kind")
+    else:  # the estimate is `cross`, whatever the edit
+        edit = kinds_of(dataset.attrs)[0]
+        change = change.assign_coords(kind=["cross" if kind == edit else kind for kind in change["kind"].values])
     for name in CONTROLS:
         if outcome.variable(name) in dataset:
             control = dataset[outcome.variable(name)].reset_coords(drop=True)
             change = xr.concat([change, control.expand_dims(kind=[name])], "kind")
-    return complete(change, direction=DIRECTIONS)
+    return complete(change, direction=directions_of(dataset.attrs))
 
 
 def _baseline_logp(dataset: xr.Dataset, outcome: Outcome) -> xr.DataArray:
@@ -162,9 +199,10 @@ def _baseline_logp(dataset: xr.Dataset, outcome: Outcome) -> xr.DataArray:
     For an outcome that needs only odds, a map keeps only `margin`. That then stands for a prompt's own answer, and 0
     for the other.
     """
+    conditions = conditions_of(dataset.attrs)
     if not outcome.needs_only_odds:
-        return complete(dataset["baseline_logp"].reset_coords(drop=True), condition=CONDITIONS)
-    margins = complete(dataset["margin"].reset_coords(drop=True), condition=CONDITIONS)
+        return complete(dataset["baseline_logp"].reset_coords(drop=True), condition=conditions)
+    margins = complete(dataset["margin"].reset_coords(drop=True), condition=conditions)
     is_its_answer = xr.DataArray(np.eye(2), {"condition": CONDITIONS, "candidate": CONDITIONS})
     return margins * is_its_answer
 
@@ -227,17 +265,16 @@ def _family_effect(by_family: pd.DataFrame, cells: xr.DataArray, outcome: Outcom
 
 def _transfer(dataset: xr.Dataset, outcome: Outcome) -> xr.Dataset:
     """The mean effect in each construction, with its interval, by what the subspace was fitted on."""
-    change = complete(dataset[outcome.variable("transfer")], direction=DIRECTIONS).mean("direction")
-    by_pair = pd.DataFrame(change.transpose("pair", ...).values, families.pair_index(dataset))
-    coords: dict[str, Any] = {
-        "end": ["mean", "low", "high"],
-        "fitted_on": dataset["fitted_on"].values,
-        "stratum": dataset["stratum"].values,
-    }
+    change = complete(dataset[outcome.variable("transfer")], direction=directions_of(dataset.attrs))
+    change = change.mean("direction").transpose("pair", ...)
+    by_pair = pd.DataFrame(change.values.reshape(change.sizes["pair"], -1), families.pair_index(dataset))
+    cells = {dim: change[dim].values for dim in change.dims[1:]}  # any dose, and `fitted_on`
+    coords: dict[Any, Any] = {"end": ["mean", "low", "high"], **cells, "stratum": dataset["stratum"].values}
     found = xr.DataArray(np.nan, coords, list(coords))
     for construction in coords["stratum"]:
         effects = families.by_family(by_pair, pd.Series({construction: 1.0})).to_numpy().T
-        found.loc[:, :, construction] = families.mean_effect(effects, Rule.of(dataset.attrs))
+        summary = families.mean_effect(effects, Rule.of(dataset.attrs))
+        found.loc[{"stratum": construction}] = summary.reshape(found.shape[:-1])
     long_name = "of the effect in a construction, by what the subspace was fitted on"
     ends = found.to_dataset("end").items()
     return xr.Dataset(

@@ -1,32 +1,166 @@
-"""The gate's figure. Patches and maps are drawn as V4's are."""
+"""Figures of minimal pairs: the gate's margins, the map by token, the dose curve, and several tests side by side."""
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import xarray as xr
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from .. import foregone, stamps
+from ..cells import ResultError
 from ..plots.canvas import Canvas, Size, Where, allow_for_outliers, style
 from ..plots.fonts import labels, plain
-from .effects import CONDITIONS
+from ..plots.forest import forest
+from ..plots.heatmap import one_dose
+from ..stats import hypotheses
+from ..wording.parts import what_is_patched
+from ..wording.phrases import effect_label, with_weights
+from . import outcomes, several, words
+from .effects import CONTROLS, EFFECT, OVERALL
+from .gate import gated_conditions
+
+_MOST_PANELS = 12
+_LETTERS_PER_TOKEN = 2.2  # the width of an upright label, in letters
+_DRAWN = ("cross", "random", *CONTROLS)  # an edit and its controls
 
 
 def pair_margins(development: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
-    """Every development prompt's log odds of its own answer, by construction, with a panel for each model."""
+    """Every margin that the gate counts, by construction, with a panel for each model."""
     strata = development["stratum"].values.tolist()
-    panel_size = 3, 0.5 * len(strata) + 0.8
-    canvas = Canvas(development, ax, size, development.sizes["model"], panel_size, sharey=True)
+    margins = development["margin"]
+    if "model" not in margins.dims:
+        margins = margins.expand_dims(model=[development.attrs.get("model", "")])
+    conditions = gated_conditions(development)
+    is_of_pairs = outcomes.of(development).task is outcomes.ONE_ANSWER
+    x_label = (
+        "log p after the source, less after the base (nats)" if is_of_pairs else "log odds of its own answer (nats)"
+    )
+    canvas = Canvas(development, ax, size, margins.sizes["model"], (3, 0.5 * len(strata) + 0.8), sharey=True)
     rows = np.array([strata.index(name) for name in development["construction"].values])
     jittered = rows + np.random.default_rng(0).uniform(-0.12, 0.12, len(rows))
-    for axis, margin in zip(canvas.axes, development["margin"].transpose("model", "pair", ...), strict=True):
-        for index, condition in enumerate(CONDITIONS):
+    for axis, margin in zip(canvas.axes, margins.transpose("model", "pair", ...), strict=True):
+        for index, condition in enumerate(conditions):
             x = margin.sel(condition=condition)
-            y = jittered + 0.36 * (index - 0.5)  # the base above its row's middle, and the source below
-            axis.scatter(x, y, s=8, alpha=0.6, label=condition, rasterized=len(y) > 2_000, **style(index))
+            y = jittered + 0.36 * (index - (len(conditions) - 1) / 2)  # the base above, and the source below
+            label = None if is_of_pairs else condition
+            axis.scatter(x, y, s=8, alpha=0.6, label=label, rasterized=len(y) > 2_000, **style(index))
         axis.axvline(0, color="black", linewidth=0.8)
         axis.set_yticks(range(len(strata)), labels(strata, max(13, canvas.letters // 4)))
-        axis.set(xlabel="log odds of its own answer (nats)", title=plain(margin["model"].item()[-34:], 34))
+        axis.set(xlabel=x_label, title=plain(margin["model"].item()[-34:], 34))
         axis.set_ylim(len(strata) - 0.5, -0.5)
         allow_for_outliers([axis], "x", (margin.values[rows == row].ravel() for row in range(len(strata))))
     canvas.legend()
     return canvas.done()
+
+
+def token_heatmap(
+    patch_map: xr.Dataset, estimate: str = "cross", contrast: str = OVERALL, *, ax: Where = None, size: Size = None
+) -> Figure:
+    """One estimate by block and token, from `map --tokens`, under the tokens of a typical pair."""
+    means = patch_map["effect_mean"].sel(estimate=estimate, contrast=contrast, drop=True)
+    if "head" in means.dims:
+        raise ResultError("token_heatmap draws blocks. Select one head, or use map_heatmaps.")
+    means = (one_dose(means) if "dose" in means.dims else means).transpose("layer", "region")
+    layers, regions = means["layer"].values, means["region"].values.tolist()
+    legend = list(foregone.legend(patch_map))
+    limit = float(abs(means).max()) or 1.0
+    canvas = Canvas(patch_map, ax, size, 1, (3, min(0.15 * len(layers), 3.2) + 1.9 + 0.13 * len(legend)))
+    [axis] = canvas.axes
+    image = axis.imshow(means, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest")
+
+    label_every = math.ceil(len(regions) * _LETTERS_PER_TOKEN / max(10, canvas.letters - 10))
+    shown = range(len(regions) - 1, -1, -label_every)
+    tokens = words.example_tokens(patch_map)
+    above = axis.secondary_xaxis("top")
+    above.set_xticks(shown, [_token_label(tokens[regions[column]]) for column in shown], rotation=90)
+    above.tick_params(labelsize=8, length=2)
+    numbered = shown[:: 1 if len(shown) * 5 < canvas.letters else 2]
+    axis.set_xticks(numbered, [regions[column].replace("-", "−") for column in numbered])
+    every = math.ceil(len(layers) / 12)
+    axis.set_yticks(range(0, len(layers), every), layers[::every])
+    x_label = f"token, from the end ({what_is_patched(patch_map)} patched)"
+    axis.set(xlabel="\n".join([plain(x_label, canvas.letters - 8), *legend]), ylabel="block")
+    if label_every == 1:  # or else the cells are too narrow for marks
+        known = foregone.of(patch_map).sel(layer=layers, region=regions).transpose("layer", "region")
+        for (row, column), outcome in np.ndenumerate(known.values):
+            if mark := foregone.MARKS.get(outcome):
+                colour = "white" if abs(means.values[row, column]) > limit / 2 else "0.7"
+                axis.text(column, row, mark, ha="center", va="center", color=colour)
+    canvas.colorbar(image, effect_label(patch_map))
+    return canvas.done()
+
+
+def _token_label(text: str) -> str:
+    """A token, or the base's and the source's, without the spaces before them. White space alone is shown."""
+    pieces = (
+        [piece.strip() or repr(piece)[1:-1].replace(" ", "·") for piece in text.split("/")] if text != "/" else [text]
+    )
+    joined = "/".join(pieces)
+    return plain(joined if len(joined) <= 18 else f"{joined[:17]}…", 80, 1)
+
+
+def dose_curve(patching: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
+    """The effect of steering and of its controls by dose, with 95% intervals. Each test and contrast has a panel."""
+    panels = [
+        (", ".join(filter(None, [name, with_weights(result, contrast)])), result.sel(contrast=contrast))
+        for name, result in several.split(patching).items()
+        if "dose" in result.dims
+        for contrast in _distinct_contrasts(result)
+    ][:_MOST_PANELS]
+    if not panels:
+        raise ResultError("This result has no doses. Make one with --edit steer and several of --dose.")
+    canvas = Canvas(patching, ax, size, len(panels), (2.4, 2.3), sharey=True)
+    for index, (axis, (title, curve)) in enumerate(zip(canvas.axes, panels, strict=True)):
+        _draw_curves(axis, curve)
+        axis.set(xlabel="dose", title=labels([title], canvas.letters - 10)[0])
+        axis.set_ylabel("" if index % canvas.columns else effect_label(patching))
+    canvas.legend()
+    return canvas.done()
+
+
+def _distinct_contrasts(result: xr.Dataset) -> list[str]:
+    """A result's contrasts, without a lone construction, which repeats `overall`."""
+    contrasts = result["contrast"].values.tolist()
+    return contrasts[:1] if result.sizes.get("stratum") == 1 and contrasts[0] == OVERALL else contrasts
+
+
+def _draw_curves(axis: Axes, curve: xr.Dataset) -> None:
+    axis.axhline(0, color="grey", linewidth=0.8)
+    for estimate in (name for name in _DRAWN if name in curve["estimate"]):
+        mean, low, high = (curve[name].sel(estimate=estimate) for name in EFFECT)
+        look = style(estimate)
+        axis.fill_between(curve["dose"], low, high, color=look["color"], alpha=0.15, linewidth=0)
+        name = "steering" if estimate == "cross" else estimate
+        axis.plot(curve["dose"], mean, markersize=3.5, linewidth=1.2, label=name, **look)
+
+
+def tests_forest(patching: xr.Dataset, contrast: str = OVERALL, *, ax: Where = None, size: Size = None) -> Figure:
+    """Each test's edit and controls in one contrast, side by side, and below each test the hypotheses about it."""
+    rows = {}
+    stated = hypotheses.read(patching)
+    row_of = dict.fromkeys(stated, "")  # where each hypothesis is drawn
+    by_test = several.split(patching)
+    for name, result in by_test.items():
+        drawn = [estimate for estimate in _DRAWN if estimate in result["estimate"]]
+        effects = result[[*EFFECT, "family_effect"]].sel(contrast=contrast, estimate=drawn, drop=True)
+        for dose in effects["dose"].values if "dose" in effects.dims else [math.nan]:
+            edit = stamps.EDITS[result.attrs["edit"]] if "edit" in result.attrs else ""
+            label = ", ".join(
+                filter(None, [name, result.attrs["sites"], edit if math.isnan(dose) else f"dose {dose:g}"])
+            )
+            rows[label] = effects if math.isnan(dose) else effects.sel(dose=dose, drop=True)
+            for title, each in stated.items():
+                is_here = (each["test"] or next(iter(by_test))) == name and each["contrast"] == contrast
+                if is_here and (math.isnan(dose) or math.isnan(each["dose"]) or each["dose"] == dose):
+                    row_of[title] = label
+    estimates = [name for name in _DRAWN if any(name in row["estimate"] for row in rows.values())]
+    stacked = xr.concat([row.reindex(estimate=estimates) for row in rows.values()], "contrast", data_vars="all")
+    stacked = stacked.assign_coords(contrast=list(rows))
+    if stated:
+        stacked = stacked.assign({name: each for name, each in patching.data_vars.items() if "hypothesis" in each.dims})
+        stacked["hypothesis_contrast"] = "hypothesis", list(row_of.values())
+    stacked.attrs = patching.attrs
+    return forest(stacked, ax=ax, size=size)

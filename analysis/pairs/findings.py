@@ -9,8 +9,9 @@ from .. import foregone, stamps
 from ..stats import hypotheses
 from ..wording.parts import Finding, Plot, frame
 from ..wording.phrases import PEAK, amount, in_words, listed, numbers, peak, rounding_noise, site_name, too_narrow
-from . import outcomes
+from . import families, outcomes, several, words
 from .effects import CONTROLS, EFFECT, OVERALL
+from .hypotheses import baselines
 from .intervals import Rule
 
 _MOST_DRAWN = 6
@@ -18,53 +19,109 @@ _MOST_DRAWN = 6
 
 def development(dataset: xr.Dataset) -> Finding:
     """Whether each model passed the gate, and where it fell short if not."""
+    outcome = outcomes.of(dataset)
+    unit = words.gated(outcome, dataset.attrs)
     sentences = []
     for model in dataset["model"].values:
         counts = dataset[["prompts", "prompts_correct", "prompts_required", "stratum_passed"]].sel(model=model)
         rows = frame(counts, "stratum")
-        right = f"{rows['prompts_correct'].sum()} of {rows['prompts'].sum()} prompts preferred their own answer"
+        right = f"{rows['prompts_correct'].sum()} of {rows['prompts'].sum()} {unit} {outcome.task.succeeded}"
         short = [
-            f"“{row.stratum}” ({row.prompts_correct} of {row.prompts} prompts right; {row.prompts_required} needed)"
+            f"“{row.stratum}” ({row.prompts_correct} of {row.prompts} {unit} right; {row.prompts_required} needed)"
             for row in rows[~rows["stratum_passed"]].itertuples()
         ]
         if short:
             sentences.append(f"{model} failed the gate in {listed(short)}.")
         else:
             sentences.append(f"{model} passed the gate: {right}, with enough in every construction.")
-    caption = "Each prompt's margin. One to the right of zero prefers its own answer."
-    return Finding(sentences, Plot("pair_margins", caption, dataset.isel(model=[-1])))
+    return Finding(sentences, margins_plot(dataset.isel(model=[-1])))
+
+
+def margins_plot(dataset: xr.Dataset) -> Plot:
+    task = outcomes.of(dataset).task
+    return Plot("pair_margins", f"Each margin. The {task.unit} to the right of zero {task.succeed}.", dataset)
+
+
+def baseline(dataset: xr.Dataset) -> Finding:
+    """The overall margin in a confirmation that patches nothing, and the verdicts."""
+    values = baselines(dataset, OVERALL).to_numpy()
+    summary = families.mean_effect(values[None], Rule.of(dataset.attrs))[:, 0]
+    margin = amount(xr.Dataset(dict(zip(EFFECT, summary, strict=True))), first=True)
+    sentence = f"The {outcomes.of(dataset).task.margin}, was {margin}, over {len(values)} families."
+    sentences = [sentence, *rounding_noise(dataset), *hypotheses.sentences(dataset)]
+    return Finding(sentences, margins_plot(dataset), _too_narrow(dataset, len(values)))
 
 
 def patching(dataset: xr.Dataset) -> Finding:
-    """The overall effect of patching the sites, its controls, and any verdicts."""
-    overall = dataset.sel(contrast=OVERALL)
-    families = overall["families"].item()
-    patched = in_words(*dataset["site"].values.tolist())
-    estimates = ["cross", "random"]
-    caption = "The patch and its control, with 95% intervals. Small points are families."
+    """The overall effect of each test, its controls, and any verdicts."""
+    by_test = several.split(dataset)
+    count = dataset["families"].sel(contrast=OVERALL).item()
+    warnings = _too_narrow(dataset, count)
+    for name, result in by_test.items():
+        _, strongest = _at_largest_dose(result)
+        warnings += [f"“{name}”: {warning}" if name else warning for warning in _past_the_whole(strongest)]
+    if "test" in dataset.dims:
+        sentences = _of_tests(dataset, by_test, count)
+        caption = "Each test and its controls, with 95% intervals. Small points are families."
+        plot = Plot("tests_forest", caption + hypotheses.caption(dataset), dataset)
+    else:
+        sentences, plot = _of_one_test(dataset, count), _plot_of_one_test(dataset)
+    return Finding([*sentences, *rounding_noise(dataset), *hypotheses.sentences(dataset)], plot, warnings)
+
+
+def _at_largest_dose(result: xr.Dataset) -> tuple[str, xr.Dataset]:
+    """A result at its largest dose, if it has any, after the words that say which that is."""
+    return several.at_each_dose(result).popitem()
+
+
+def _of_one_test(dataset: xr.Dataset, count: int) -> list[str]:
+    at_dose, result = _at_largest_dose(dataset)
+    overall = result.sel(contrast=OVERALL)
+    patched = in_words(*dataset.attrs["sites"].split(" + "))
     if subspace := stamps.subspace(dataset.attrs):
         patched = f"{subspace}, in {patched},"
-        estimates.extend(CONTROLS)
-        caption = "The patch and its controls, with 95% intervals. Small points are families."
-    sentences = [
-        f"Patching {patched} changed the {outcomes.of(dataset).quantity} of the donor's answer by "
-        f"{amount(overall.sel(estimate='cross'), first=True)}, over {families} families.",
+    return [
+        f"{words.VERBS[words.edit_of(dataset.attrs)]} {patched}{at_dose} {words.changed(dataset)} by "
+        f"{amount(overall.sel(estimate='cross'), first=True)}, over {count} families.",
         _controls(overall),
-        *rounding_noise(dataset),
-        *hypotheses.sentences(dataset),
     ]
+
+
+def _plot_of_one_test(dataset: xr.Dataset) -> Plot:
+    estimates = [name for name in ("cross", "random", *CONTROLS) if name in dataset["estimate"]]
+    controls = "controls" if len(estimates) > 2 else "control"
+    if dataset.sizes.get("dose", 1) > 1:
+        caption = f"The overall effect of steering and its {controls}, by dose, with 95% intervals."
+        return Plot("dose_curve", caption, dataset.sel(estimate=estimates, contrast=[OVERALL]))
+    _, result = _at_largest_dose(dataset)
     most = 1 if dataset.sizes["contrast"] == 2 else _MOST_DRAWN  # a lone construction repeats `overall`
-    shown = dataset.sel(estimate=estimates, contrast=hypotheses.drawn(dataset, most))
-    warnings = [*_too_narrow(dataset, families), *_past_the_whole(dataset)]
-    return Finding(sentences, Plot("forest", caption + hypotheses.caption(dataset), shown), warnings)
+    shown = result.sel(estimate=estimates, contrast=hypotheses.drawn(dataset, most))
+    caption = f"The patch and its {controls}, with 95% intervals. Small points are families."
+    return Plot("forest", caption + hypotheses.caption(dataset), shown)
 
 
-def _too_narrow(dataset: xr.Dataset, families: int) -> list[str]:
+def _of_tests(dataset: xr.Dataset, by_test: dict[str, xr.Dataset], count: int) -> list[str]:
+    """The overall effects of the first few tests, and the largest of any test's random control."""
+    clauses: list[str] = []
+    controls = []
+    for name, result in by_test.items():
+        at_dose, strongest = _at_largest_dose(result)
+        overall = strongest.sel(contrast=OVERALL)
+        clauses.append(f"{amount(overall.sel(estimate='cross'), first=not clauses)} in “{name}”{at_dose}")
+        controls.append(overall["effect_mean"].sel(estimate="random").item())
+    [largest] = numbers(max(controls, key=abs))
+    return [
+        f"Over {count} families, the edits {words.changed(dataset)} by {listed(clauses, _MOST_DRAWN)}.",
+        f"The largest effect of a random control was {largest}.",
+    ]
+
+
+def _too_narrow(dataset: xr.Dataset, count: int) -> list[str]:
     """A warning, if there are so few families that the intervals cover less often than they claim."""
     if not Rule.of(dataset.attrs).is_studentised:
-        return too_narrow(families)
-    warning = f"With {families} families, a 95% interval misses a skewed effect more often than one time in twenty."
-    return [warning] if 1 < families < 12 else []
+        return too_narrow(count)
+    warning = f"With {count} families, a 95% interval misses a skewed effect more often than one time in twenty."
+    return [warning] if 1 < count < 12 else []
 
 
 def _controls(cell: xr.Dataset) -> str:
@@ -74,14 +131,20 @@ def _controls(cell: xr.Dataset) -> str:
         return amount(cell.sel(estimate=estimate))
 
     if "whole" in cell["estimate"]:
+        placebo = (
+            f"A random change as large as the subspace's gave {of('placebo')}. "
+            if "placebo" in cell["estimate"]
+            else ""
+        )
         return (
-            f"The whole state gave {of('whole')}, and a random subspace of the same rank {of('random')}. "
+            f"The whole state gave {of('whole')}, and a random subspace of the same rank {of('random')}. {placebo}"
             f"Selectivity over two arbitrary answers was {of('selectivity')}."
         )
     control = f"random patch of the same size gave {of('random')}."
+    other = "changing to the other prompt" if cell.attrs.get("edit") in ("zero", "mean") else "the donor's whole prompt"
     cross = cell.sel(estimate="cross")
     if cross["share_recovered"] >= 0 and np.isfinite(cross["share_recovered_low"]):
-        return f"That is {cross['share_recovered'].item():.0%} of what the donor's whole prompt does, and a {control}"
+        return f"That is {cross['share_recovered'].item():.0%} of what {other} does, and a {control}"
     return f"A {control}"
 
 
@@ -119,14 +182,16 @@ def _is_larger(one: xr.Dataset, other: xr.Dataset) -> bool:
 
 def patch_map(dataset: xr.Dataset) -> Finding:
     """The site with the largest overall effect, among those whose result was not known beforehand."""
-    quantity = outcomes.of(dataset).quantity
+    at_dose, dataset = _at_largest_dose(dataset)
     cross = dataset[list(EFFECT)].sel(estimate="cross", contrast=OVERALL, drop=True)
     candidates = foregone.open_cells(dataset, cross["effect_mean"])
     at = peak(candidates)
-    place = [at[dim] for dim in ("region", "layer", "head") if dim in at]
+    site = in_words(site_name(dataset, *(at[dim] for dim in ("region", "layer", "head") if dim in at)))
+    if "tokens" in dataset.attrs:
+        site += f" (such as “{words.example_tokens(dataset)[at['region']].strip()}”)"
     sentences = [
-        f"Of {foregone.count(candidates)}, {in_words(site_name(dataset, *place))} changed the {quantity} of "
-        f"the donor's answer most: by {amount(cross.sel(at), first=True)}.",
+        f"Of {foregone.count(candidates)}, {site} {words.changed(dataset)} most{at_dose}: "
+        f"by {amount(cross.sel(at), first=True)}.",
     ]
     sentences += rounding_noise(dataset)
     warnings = [PEAK]
@@ -134,4 +199,13 @@ def patch_map(dataset: xr.Dataset) -> Finding:
         sentences.append(_controls(dataset.sel(at).sel(contrast=OVERALL)))
         warnings += _past_the_whole(dataset.sel(at))
     shown = dataset.sel(contrast=[OVERALL], region=[at["region"]] if "head" in at else slice(None))
-    return Finding(sentences, Plot("map_heatmaps", "The cross patch's effect, block by block.", shown), warnings)
+    return Finding(sentences, map_plot(shown, at_dose), warnings)
+
+
+def map_plot(dataset: xr.Dataset, at_dose: str, of: str = "") -> Plot:
+    """The heat map of a map at one dose."""
+    edit = stamps.EDITS[dataset.attrs["edit"]] if "edit" in dataset.attrs else "the cross patch"
+    if "tokens" in dataset.attrs and "head" not in dataset.dims:
+        caption = f"The effect of {edit}{at_dose} by block and token, under the tokens of one pair."
+        return Plot("token_heatmap", caption, dataset, of)
+    return Plot("map_heatmaps", f"The effect of {edit}{at_dose}, block by block.", dataset, of)

@@ -6,25 +6,33 @@ import pandas as pd
 import xarray as xr
 
 from ..cells import labelled, required
-from .effects import margin
+from . import outcomes
+from .effects import ROLES, directions_of, margin
 
 GATE_FRACTION = 0.75
 
 
+def gated_conditions(development: xr.Dataset) -> list[str]:
+    """The conditions whose margins the gate counts: each recipient's, but only once a margin that a pair shares."""
+    recipients = [ROLES[direction][1] for direction in directions_of(development.attrs)]
+    return recipients[:1] if outcomes.of(development).task is outcomes.ONE_ANSWER else recipients
+
+
 def gate(development: xr.Dataset) -> xr.Dataset:
-    """Whether enough prompts prefer their own answer, in each construction (a `stratum`). Ties fail."""
-    margins = margin(development["baseline_logp"])
+    """Whether enough margins are positive, in each construction (a `stratum`). Ties fail."""
+    margins, task = margin(development), outcomes.of(development).task
+    gated = gated_conditions(development)
     strata = pd.unique(development["construction"].values).tolist()
     is_member = xr.DataArray(strata, {"stratum": strata}) == development["construction"].reset_coords(drop=True)
-    correct = ((margins > 0).sum("condition") * is_member).sum("pair")
-    prompts = 2 * is_member.sum("pair")
+    correct = ((margins.sel(condition=gated) > 0).sum("condition") * is_member).sum("pair")
+    prompts = len(gated) * is_member.sum("pair")
     needed = prompts.copy(data=[required(count, development.attrs["gate_fraction"]) for count in prompts.values])
     return xr.Dataset(
         {
-            "prompts": labelled(prompts, "development prompts of the construction"),
-            "prompts_correct": labelled(correct, "prompts that prefer their own answer"),
-            "prompts_required": labelled(needed, "prompts that the construction needs"),
-            "stratum_passed": labelled(correct >= needed, "the construction has enough prompts right"),
+            "prompts": labelled(prompts, f"development {task.unit} of the construction"),
+            "prompts_correct": labelled(correct, f"{task.unit} that {task.succeed}"),
+            "prompts_required": labelled(needed, f"{task.unit} that the construction needs"),
+            "stratum_passed": labelled(correct >= needed, f"the construction has enough {task.unit} right"),
             "passed": labelled((correct >= needed).all("stratum"), "every construction passed"),
             "margin": margins,
         }

@@ -16,6 +16,12 @@ from ..stats.intervals import STUDENTISED, WIDER_END, percentiles, resampled_mea
 Ends = tuple[np.ndarray, np.ndarray]
 
 
+def pseudo_values(values: np.ndarray, wholes: np.ndarray) -> np.ndarray:
+    """The delta method: numbers whose mean is the ratio of these two means, and whose standard error is the ratio's."""
+    ratio = values.mean(axis=-1, keepdims=True) / wholes.mean()
+    return ratio + (values - ratio * wholes) / wholes.mean()
+
+
 @dataclass(frozen=True)
 class Rule:
     """How a result's intervals are made."""
@@ -42,15 +48,16 @@ class Rule:
 
     def of_ratio(self, values: np.ndarray, wholes: np.ndarray) -> Ends:
         """The 95% interval of the values' mean over the wholes' mean. It is NaN if that divisor may be zero."""
-        lowest_divisor, _ = self.of_mean(wholes)
-        if not lowest_divisor > 0:
+        if not self.is_positive(wholes):
             return np.full(values.shape[:-1], np.nan), np.full(values.shape[:-1], np.nan)
         if not self.is_studentised:
             low, high = percentiles(self._resampled(values) / self._resampled(wholes))
             return low, high
-        # The delta method: these have the ratio as their mean, and its standard error as theirs.
-        ratio = values.mean(axis=-1, keepdims=True) / wholes.mean()
-        return self.of_mean(ratio + (values - ratio * wholes) / wholes.mean())
+        return self.of_mean(pseudo_values(values, wholes))
+
+    def is_positive(self, values: np.ndarray) -> bool:
+        """Whether the interval of these values' mean lies above zero."""
+        return bool(self.of_mean(values)[0] > 0)
 
     def of_share(self, shares: np.ndarray) -> Ends:
         """The 95% interval of the mean of shares, which lie between 0 and 1.

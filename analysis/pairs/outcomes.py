@@ -6,11 +6,38 @@ the patch, less the value without it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import xarray as xr
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a model must do unpatched, which the gate tests."""
+
+    candidates: tuple[str, ...]  # the names of the answers
+    margin: str  # what is positive where it does that
+    unit: str  # what has a margin
+    succeed: str  # what those do if their margin is positive
+    succeeded: str
+
+
+TWO_ANSWERS = Task(
+    ("base", "source"),
+    "log odds of the prompt's own answer, unpatched",
+    "prompts",
+    "prefer their own answer",
+    "preferred their own answer",
+)
+ONE_ANSWER = Task(
+    ("answer",),
+    "log probability of the answer after the source, less that after the base",
+    "pairs",
+    "have the answer likelier after the source",
+    "had the answer likelier after the source",
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +59,8 @@ class Outcome:
     # The value above which the model prefers the donor's answer. Without one, the interchange accuracy is NaN.
     tipping_point: float | None = None
 
+    task: Task = TWO_ANSWERS
+
     def variable(self, prefix: str) -> str:
         """The name of the variable that holds the effects of other patches, such as `whole_log_odds`."""
         return f"{prefix}_{self.name}"
@@ -39,6 +68,10 @@ class Outcome:
 
 def _log_odds(logp: Mapping[Any, Any], donor: str, recipient: str) -> Any:
     return logp[donor] - logp[recipient]
+
+
+def _logp_toward_donor(logp: Mapping[Any, Any], donor: str, recipient: str) -> Any:
+    return logp["answer"] if donor == "source" else -logp["answer"]
 
 
 # The first row is the default.
@@ -54,18 +87,33 @@ OUTCOMES = [
         needs_only_odds=True,
         tipping_point=0.0,
     ),
+    Outcome(
+        name="logp_change",
+        long_name="change in the log probability of the answer, reversed for base_to_source",
+        units="nats",
+        quantity="log probability",
+        formula="log p(answer), reversed where the base is the donor",
+        columns=("answer",),
+        value=_logp_toward_donor,
+        task=ONE_ANSWER,
+    ),
 ]
 
 
-def for_table(columns: Collection[str]) -> Outcome:
-    """The outcome that a table with these columns asks for. If several fit, it is the one that names most columns."""
-    fitting = [outcome for outcome in OUTCOMES if set(outcome.columns) <= set(columns)]
+def for_table(columns: Collection[str], candidates: Sequence[str]) -> Outcome:
+    """The outcome that a table with these columns and answers asks for. Of several, it names the most columns."""
+    fitting = [outcome for outcome in _having(candidates) if set(outcome.columns) <= set(columns)]
     return max(fitting, key=lambda outcome: len(outcome.columns))
 
 
+def _having(candidates: Collection[str]) -> list[Outcome]:
+    return [outcome for outcome in OUTCOMES if set(outcome.task.candidates) == set(candidates)]
+
+
 def of(result: xr.Dataset) -> Outcome:
-    """The outcome whose variable a result holds, or the default if it holds none."""
+    """The outcome whose variable a result holds or, if it holds none, the first that has its answers."""
     for outcome in OUTCOMES:
         if outcome.name in result.data_vars:
             return outcome
-    return OUTCOMES[0]
+    candidates = result["candidate"].values.tolist() if "candidate" in result.dims else ()
+    return [*_having(candidates), OUTCOMES[0]][0]

@@ -1,42 +1,32 @@
-"""Results on minimal pairs in words and tables. With `full` false, only what suits a terminal."""
+"""The gate and the results at named sites, in words and tables. With `full` false, only what suits a terminal."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from .. import foregone, stamps, subspaces
+from .. import stamps, subspaces
 from ..stats.intervals import supplementary
-from ..wording.parts import (
-    Methods,
-    Notice,
-    Part,
-    Plot,
-    Table,
-    frame,
-    map_methods,
-    methods_opening,
-    numerical_checks,
-    what_is_patched,
-)
-from ..wording.phrases import PEAK, SPACES, rounding_noise, site_name, weights_in_words, with_spaces_shown
-from . import outcomes
-from .effects import ACCURACY, CONDITIONS, EFFECT, OVERALL, SHARE
-from .families import units_of
+from ..wording.parts import Methods, Notice, Part, Plot, Table, frame, methods_opening, numerical_checks
+from ..wording.phrases import SPACES, rounding_noise, with_spaces_shown
+from . import families, hypotheses, outcomes, several, words
+from .effects import ACCURACY, SHARE
+from .findings import margins_plot
+from .gate import gated_conditions
 from .intervals import Rule
+from .words import EFFECT_HEADINGS, SCORING
 
 _MOST_ROWS = 2_000  # in a folded table
 _MOST_FOR_SUPPLEMENT = 200  # families
 _MOST_EXAMPLES = 6  # pairs
 _LONGEST_EXAMPLE = 400  # characters
 # Each variable's heading in a table.
-_EFFECT = dict(zip(EFFECT, ("mean", "low", "high"), strict=True))
 _SHARE = dict(zip(SHARE, ("share", "low", "high"), strict=True))
 _ACCURACY = dict(zip(ACCURACY, ("accuracy", "low", "high"), strict=True))
-_SCORING = "Each answer was scored as the sum of its tokens' log probabilities."
 
 
 def development(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
@@ -44,95 +34,204 @@ def development(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     for number, model in enumerate(dataset["model"].values, 1):
         yield from _gate_of_model(dataset.sel(model=model, drop=True), model, number, full)
     if full:
+        outcome = outcomes.of(dataset)
         yield _examples(dataset)
-        yield Plot("pair_margins", "Each prompt's margin. One to the right of zero prefers its own answer.", dataset)
+        yield margins_plot(dataset)
         yield numerical_checks(dataset)
         yield Methods(
             "Methods: the gate",
-            f"The gate used {_size(dataset)} set aside for development, and required "
-            f"{dataset.attrs['gate_fraction']:.0%} of each construction's prompts to prefer their own answer; "
-            "ties failed.",
-            (methods_opening(dataset), _SCORING),
+            f"The gate used {words.size(dataset)} set aside for development, and required "
+            f"{dataset.attrs['gate_fraction']:.0%} of each construction's {words.gated(outcome, dataset.attrs)} to "
+            f"{outcome.task.succeed}; ties failed.",
+            (methods_opening(dataset), SCORING),
         )
 
 
 def _gate_of_model(scores: xr.Dataset, model: str, number: int, full: bool) -> Iterator[Part]:
     """One model's counts by construction and, in full, the prompts that it got wrong. `number` names its tables."""
-    counts = {"prompts": "prompts", "prompts_correct": "right", "prompts_required": "needed"}
-    table = _table(scores, counts, "stratum").rename(columns={"stratum": "construction"})
+    outcome = outcomes.of(scores)
+    task = outcome.task
+    counts = {"prompts": task.unit, "prompts_correct": "right", "prompts_required": "needed"}
+    table = words.table(scores, counts, "stratum").rename(columns={"stratum": "construction"})
     table["gate"] = np.where(scores["stratum_passed"], "pass", "FAIL")
     verdict = "PASSED" if scores["passed"] else "FAILED"
-    yield Table(f"gate-{number}", f"Gate {verdict} for {model}. Prompts that prefer their own answer.", table)
-    mass = xr.apply_ufunc(np.exp, scores["baseline_logp"]).sum("candidate").median().item()
-    base, source = (scores["margin"] > 0).mean("pair").values
-    yield (
-        f"{base:.0%} of base prompts and {source:.0%} of source prompts were answered rightly. "
-        f"The two answers held a median {mass:.1%} of the probability."
-    )
-    wrong = _table(scores, {"prompt": "prompt", "margin": "margin"}, "pair", "condition").query("margin <= 0")
+    counted = f"{words.gated(outcome, scores.attrs).capitalize()} that {task.succeed}"
+    yield Table(f"gate-{number}", f"Gate {verdict} for {model}. {counted}.", table)
+    if task is outcomes.ONE_ANSWER:
+        yield f"After the source, the answer was likelier by a mean of {scores['margin'].mean().item():.2f} nats."
+    else:
+        mass = xr.apply_ufunc(np.exp, scores["baseline_logp"]).sum("candidate").median().item()
+        right = (scores["margin"] > 0).mean("pair").to_series()
+        shares = " and ".join(f"{share:.0%} of {condition} prompts" for condition, share in right.items())
+        yield f"{shares} were answered rightly. The two answers held a median {mass:.1%} of the probability."
+    gated = scores.sel(condition=gated_conditions(scores))
+    wrong = words.table(gated, {"prompt": "prompt", "margin": "margin"}, "pair", "condition").query("margin <= 0")
     if full and len(wrong):
-        caption = f"The {min(len(wrong), _MOST_ROWS)} prompts that {model} got most wrong (nats)"
+        caption = f"The {min(len(wrong), _MOST_ROWS)} {task.unit} that {model} got most wrong (nats)"
         yield Table(f"wrong-{number}", caption, wrong.nsmallest(_MOST_ROWS, "margin"), folded=True)
+
+
+def baseline(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
+    """A confirmation that patches nothing: each contrast's margin and, in full, examples and the methods."""
+    margin = outcomes.of(dataset).task.margin
+    rows = []
+    for contrast in dataset["contrast"].values:
+        values = hypotheses.baselines(dataset, contrast).to_numpy()
+        rows.append((contrast, len(values), *families.mean_effect(values[None], Rule.of(dataset.attrs))[:, 0]))
+    table = words.with_weights(dataset, pd.DataFrame(rows, columns=["contrast", "families", "mean", "low", "high"]))
+    yield Table("margins", f"The {margin} (nats), with 95% intervals over families", table)
+    yield numerical_checks(dataset)
+    if full:
+        yield _examples(dataset)
+        yield Methods(
+            "Methods: the confirmation",
+            f"We scored {words.size(dataset)} (confirmation) with no patch. The margin is the {margin}, averaged over "
+            f"a family's pairs. {Rule.of(dataset.attrs).in_words()} No pair was excluded. The analysis is "
+            f"{stamps.evidence(dataset.attrs)}.",
+            (methods_opening(dataset), SCORING),
+        )
 
 
 def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     """A result at named sites: a table for each measure and, in full, figures, supplements and the methods."""
-    dims = "contrast", "estimate"
-    yield f"{_size(dataset)}, patched in both directions. {_sign(dataset)}"
-    effects = _table(dataset, {"families": "families"} | _EFFECT, *dims)
-    yield Table("contrasts", f"Effects in {_effect_units(dataset)}, with 95% intervals over families", effects)
+    by_test = several.split(dataset)
+    yield f"{words.size(dataset)}, patched {words.directions(dataset.attrs)}. {words.sign(dataset)}"
+    if "edit" in dataset.attrs:
+        yield f"“cross” is the {stamps.EDITS[dataset.attrs['edit']]} itself."
+    elif "test" in dataset.dims:
+        yield "“cross” is each test's own edit."
+    effects = _of_all(by_test, {"families": "families"} | EFFECT_HEADINGS)
+    yield Table("contrasts", f"Effects in {outcomes.of(dataset).units}, with 95% intervals over families", effects)
     yield from rounding_noise(dataset)
     yield from _too_few(dataset)
     if full:
-        yield Plot("forest", "Every contrast with its controls. Small points are families.", dataset)
-    shares = _table(dataset.sel(estimate=["cross", "random"]), _SHARE, *dims).dropna(subset="share")
-    yield Table("recovered", "Share recovered: the effect over what the donor's whole prompt gives", shares)
-    accuracies = _table(dataset.drop_sel(estimate="cross_minus_random"), _ACCURACY, *dims).dropna(subset="accuracy")
-    caption = "Interchange accuracy: how often the patched model prefers the donor's answer. Identity is the base rate"
-    yield Table("interchange", caption, accuracies)
-    if "transfer_mean" in dataset and dataset.sizes["stratum"] > 1:
-        yield from _transfer(dataset, full)
+        yield from _plots(dataset, by_test)
+    shares = _of_all(by_test, _SHARE).query("estimate in ['cross', 'random']").dropna(subset="share")
+    if len(shares):
+        yield Table("recovered", "Share recovered: the effect over what the donor's whole prompt gives", shares)
+    accuracies = _of_all(by_test, _ACCURACY).query("estimate != 'cross_minus_random'").dropna(subset="accuracy")
+    if len(accuracies):
+        caption = (
+            "Interchange accuracy: how often the patched model prefers the donor's answer. Identity is the base rate"
+        )
+        yield Table("interchange", caption, accuracies)
+    for name, result in by_test.items():
+        if "transfer_mean" in result and result.sizes["stratum"] > 1:
+            yield from _of_test(name, _transfer(result, full))
     yield numerical_checks(dataset)
     if full:
-        yield from _supplement(dataset)
+        yield from _supplement(dataset, by_test)
         yield _examples(dataset)
-        yield from _patching_methods(dataset)
+        yield from _patching_methods(dataset, by_test)
+    for name, result in by_test.items():
+        yield from _of_test(name, subspaces.beside(result, full))
+
+
+def _labelled(by_test: dict[str, pd.DataFrame]) -> pd.DataFrame:
+    """Each test's table, one below the other, with a column for its name unless that is empty."""
+    if "" in by_test:
+        return by_test[""]
+    table = pd.concat(by_test, names=["test"]).reset_index("test").reset_index(drop=True)
+    first = [name for name in ("test", "dose") if name in table]
+    return table[[*first, *table.columns.drop(first)]]
+
+
+def _dims(result: xr.Dataset, *dims: str) -> list[str]:
+    return ["dose", *dims] if "dose" in result.dims else list(dims)
+
+
+def _of_all(by_test: dict[str, xr.Dataset], columns: dict[str, str]) -> pd.DataFrame:
+    """A table of these variables, by test, dose, contrast and estimate."""
+    tables = {name: words.table(each, columns, *_dims(each, "contrast", "estimate")) for name, each in by_test.items()}
+    return _labelled(tables)
+
+
+def _of_test(name: str, parts: Iterator[Part]) -> Iterator[Part]:
+    """These parts, each marked as belonging to the test of this name, unless that is empty."""
+    for part in parts:
+        match part:
+            case _ if not name:
+                yield part
+            case Table():
+                yield replace(part, name=f"{part.name}-{name}", caption=f"“{name}”: {part.caption}")
+            case Plot():
+                yield replace(part, of=name, caption=f"“{name}”: {part.caption}")
+            case Notice() | Methods() if not getattr(part, "title", "").startswith("Limits"):
+                yield replace(part, text=f"“{name}”: {part.text}")
+            case _:
+                yield f"“{name}”: {part}" if isinstance(part, str) else part
+
+
+def _plots(dataset: xr.Dataset, by_test: dict[str, xr.Dataset]) -> Iterator[Part]:
+    """Every contrast of each test: as a forest plot, or as curves over its doses."""
+    if "test" in dataset.dims:
+        yield Plot("tests_forest", "Each test's overall effect, with its controls. Small points are families.", dataset)
+    for name, result in by_test.items():
+        if result.sizes.get("dose", 1) > 1:
+            plot = Plot("dose_curve", "Every contrast by dose, with its controls and 95% intervals.", result)
+        elif not name or result.sizes["contrast"] > 2:  # a lone construction repeats `overall`
+            [shown] = several.at_each_dose(result).values()
+            plot = Plot("forest", "Every contrast with its controls. Small points are families.", shown)
+        else:
+            continue
+        yield from _of_test(name, iter([plot]))
 
 
 def _transfer(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     """How a subspace that was fitted on one construction does in each."""
     ends = {f"transfer_{end}": end for end in ("mean", "low", "high")}
-    table = _table(dataset, ends, "fitted_on", "stratum")
+    table = words.table(dataset, ends, *_dims(dataset, "fitted_on", "stratum"))
     table = table.rename(columns={"fitted_on": "fitted on", "stratum": "scored on"})
-    caption = f"Transfer between constructions ({_effect_units(dataset)}), with 95% intervals over families"
+    caption = f"Transfer between constructions ({outcomes.of(dataset).units}), with 95% intervals over families"
     yield Table("transfer", caption, table)
     if full:
-        yield Plot("transfer_matrix", "Each cell is scored on families that its subspace was not fitted on.", dataset)
+        at_dose, shown = several.at_each_dose(dataset).popitem()
+        caption = f"Each cell is scored{at_dose} on families that its subspace was not fitted on."
+        yield Plot("transfer_matrix", caption, shown)
 
 
-def _patching_methods(dataset: xr.Dataset) -> Iterator[Part]:
+def _patching_methods(dataset: xr.Dataset, by_test: dict[str, xr.Dataset]) -> Iterator[Part]:
     """What was done at the sites, and the method's limits."""
     attrs = dataset.attrs
-    controls = "a seeded random direction matched to the L2 norm of the change to the donor's state"
+    tests = " ".join(_test_methods(name, result) for name, result in by_test.items())
+    together = " All the tests were frozen together." if len(by_test) > 1 else ""
+    sites = [result.attrs["sites"] for result in by_test.values()]
     caveats = " ".join([*rounding_noise(dataset), "No pair was excluded."])
     yield Methods(
         f"Methods: the {attrs['title'].lower()}",
-        f"In {_size(dataset)} ({attrs['split']}) we patched {attrs['sites']} with the "
-        "other prompt's unpatched state, in both directions. A site is a region's last token, in each prompt's own "
-        "tokens, at a zero-based block: its output or, after a point, its attention, its MLP or one head. Controls "
-        f"were the identity, and {subspaces.CONTROLS if 'subspace' in attrs else controls}. "
-        f"The effect is the change in {outcomes.of(dataset).formula}, averaged over a family's pairs "
-        f"and directions. {Rule.of(attrs).in_words()} {caveats} The analysis is {stamps.evidence(attrs)}.",
-        (methods_opening(dataset), _SCORING),
+        f"We patched {words.size(dataset)} ({attrs['split']}) {words.directions(attrs)}. {tests}{together} "
+        f"{words.what_a_site_is(sites)} {words.effect(outcomes.of(dataset), attrs)} {Rule.of(attrs).in_words()} "
+        f"{caveats} The analysis is {stamps.evidence(attrs)}.",
+        (methods_opening(dataset), SCORING),
     )
     limits = (
         "A whole state carries everything in which two prompts differ, not only the feature that they were written "
         "to vary. Each family's random direction is fixed, so intervals leave out uncertainty over seeds. Every "
         "contrast is reported, and its 95% interval has no adjustment for multiplicity."
     )
+    if any("edit" in result.attrs for result in by_test.values()):
+        limits += (
+            " An ablated or steered state may be one that the model never meets, so an effect need not show what the "
+            "site normally does. Intervals hold any fitted mean fixed."
+        )
     if attrs["materials"] == "shipped":
         limits = f"The shipped pairs are model-written and have not been validated by people. {limits}"
     yield Methods("Limits of the method", limits)
+
+
+def _test_methods(name: str, result: xr.Dataset) -> str:
+    """One test's sites, edit and controls."""
+    attrs = result.attrs
+    edit = words.edit_of(attrs)
+    doses = result["dose"].values.tolist() if "dose" in result.dims else []
+    text = f"In the test “{name}”, the" if name else "The"
+    text += f" edit at {attrs['sites']} was {stamps.edit_in_words(edit, doses)}: {words.EDITS[edit]}."
+    if edit in ("mean", "steer"):
+        text += f" The mean is over {subspaces.fitted_on(result)}."
+    if "means_result" in attrs:
+        text += f" It is in {attrs['means_result']}.nc, whose SHA256 was recorded before this scoring began."
+    has_placebo = "subspace" not in attrs or "placebo" in result["estimate"]
+    return f"{text} Controls were the identity, and {words.controls(attrs, has_placebo)}."
 
 
 def _examples(dataset: xr.Dataset) -> Table:
@@ -144,73 +243,35 @@ def _examples(dataset: xr.Dataset) -> Table:
     rows = []
     for index in sorted(shown):
         pair = dataset.isel(pair=index)
-        for condition in CONDITIONS:
+        for condition in dataset["condition"].values:
             prompt = pair["prompt"].sel(condition=condition).item()
-            answer = pair["answer"].sel(candidate=condition).item()
-            if len(prompt) > _LONGEST_EXAMPLE:
-                prompt = f"{prompt[: _LONGEST_EXAMPLE // 2]}…{prompt[-_LONGEST_EXAMPLE // 2 :]}"
-            rows.append((pair["pair"].item(), condition, with_spaces_shown(prompt), with_spaces_shown(answer)))
+            answer = pair["answer"].sel(candidate=condition if condition in pair["candidate"] else "answer").item()
+            rows.append((pair["pair"].item(), condition, _shortened(prompt), _shortened(answer)))
     table = pd.DataFrame(rows, columns=["pair", "condition", "prompt", "answer"])
     return Table("examples", f"Some pairs, as the model read them. {SPACES}", table)
 
 
-def _supplement(dataset: xr.Dataset) -> Iterator[Part]:
+def _shortened(text: str) -> str:
+    """A text with its spaces shown, and without its middle if it is long."""
+    if len(text) > _LONGEST_EXAMPLE:
+        text = f"{text[: _LONGEST_EXAMPLE // 2]}…{text[-_LONGEST_EXAMPLE // 2 :]}"
+    return with_spaces_shown(text)
+
+
+def _supplement(dataset: xr.Dataset, by_test: dict[str, xr.Dataset]) -> Iterator[Part]:
     """Other tests of each contrast that has neither too few families for them nor too many."""
-    found = []
-    for contrast in dataset["contrast"].values.tolist():
-        if 2 <= dataset["families"].sel(contrast=contrast) <= _MOST_FOR_SUPPLEMENT:
-            by_family = dataset["family_effect"].sel(contrast=[contrast]).dropna("family_name")
-            found.append(supplementary(by_family, dim="family_name"))
-    if found:
-        yield "A plain t interval, a sign-flip test and the mean without each family follow, as supplements."
-        table = _with_weights(dataset, frame(xr.concat(found, "contrast"), "contrast", "estimate"))
-        caption = f"95% t interval, sign-flip p and leave-one-family-out range ({_effect_units(dataset)})"
-        yield Table("supplementary", caption, table, folded=True)
-
-
-def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
-    """A map: its strongest sites and, in full, its heatmaps, its cells and the methods."""
-    site_dims = [dim for dim in ("region", "layer", "head") if dim in dataset.dims]
-    yield (
-        f"{_size(dataset)}. Each patch replaced {what_is_patched(dataset)}, at a region's last token. {_sign(dataset)}"
-    )
-    pairs_by_region = (dataset["site_position"] >= 0).all("condition").sum("pair").to_series()
-    for region, count in pairs_by_region.items():
-        if count < dataset.sizes["pair"]:
-            yield Notice(f"Only {count} of these pairs have the region {region}.")
-    columns = _EFFECT | {"share_recovered": "share recovered", "interchange_accuracy": "interchange accuracy"}
-    caption = f"Each region's largest overall effects ({_effect_units(dataset)}), with 95% intervals over families"
-    yield Table("top-sites", caption, _top_sites(dataset, columns, site_dims))
-    yield from rounding_noise(dataset)
-    if foregone.of(dataset).isin([*foregone.MARKS]).any():
-        yield "Sites whose outcome is known beforehand are left out of that table, and are marked in the figure."
-    yield f"{PEAK} To test a site, give it to `confirm --site`, which scores unseen families."
-    if full:
-        shown = dataset.sel(contrast=[OVERALL]) if "head" in site_dims else dataset
-        yield Plot("map_heatmaps", "The cross patch's effect at each region's last token, block by block.", shown)
-        if shown["effect_mean"].size > _MOST_ROWS:
-            shown = shown.sel(contrast=[OVERALL])
-        cells = _table(shown, columns, "contrast", "estimate", *site_dims)
-        yield Table("cells", f"The map's cells ({_effect_units(dataset)})", cells, folded=True)
-        yield map_methods(dataset, Rule.of(dataset.attrs).in_words())
-    yield numerical_checks(dataset)
-
-
-def _top_sites(dataset: xr.Dataset, columns: dict[str, str], site_dims: list[str]) -> pd.DataFrame:
-    """Each region's sites with the largest overall effects, leaving out those whose result is known beforehand."""
-    cross = dataset.sel(contrast=OVERALL, estimate="cross", drop=True)
-    cells = _table(cross, columns, *site_dims)
-    cells["site"] = [site_name(dataset, *place) for place in cells[site_dims].itertuples(index=False)]
-    is_open = frame(foregone.open_cells(dataset, cross["effect_mean"]), *site_dims)["effect_mean"].notna()
-    ranked = cells[is_open].sort_values("mean", key=abs, ascending=False, kind="stable")
-    top = ranked.groupby("region").head(12 if "head" in site_dims else 3)
-    region_order = list(dataset["region"].values)
-    top = top.sort_values("region", key=lambda regions: regions.map(region_order.index), kind="stable")
-    if "subspace" not in dataset.attrs:
-        return top[["site", *columns.values()]]
-    controls = dataset["effect_mean"].sel(contrast=OVERALL, estimate=["random", "whole", "selectivity"])
-    beside = frame(controls.to_dataset("estimate"), *site_dims).drop(columns=site_dims)
-    return top[["site", *_EFFECT.values()]].join(beside)
+    counts = dataset["families"].to_series()
+    contrasts = counts.index[counts.between(2, _MOST_FOR_SUPPLEMENT)].tolist()
+    if not contrasts:
+        return
+    tables = {}
+    for name, result in by_test.items():
+        by_family = (result["family_effect"].sel(contrast=[each]).dropna("family_name") for each in contrasts)
+        found = xr.concat([supplementary(values, dim="family_name") for values in by_family], "contrast")
+        tables[name] = words.with_weights(result, frame(found, *_dims(result, "contrast", "estimate")))
+    yield "A plain t interval, a sign-flip test and the mean without each family follow, as supplements."
+    caption = f"95% t interval, sign-flip p and leave-one-family-out range ({outcomes.of(dataset).units})"
+    yield Table("supplementary", caption, _labelled(tables), folded=True)
 
 
 def _too_few(dataset: xr.Dataset) -> Iterator[Part]:
@@ -218,30 +279,3 @@ def _too_few(dataset: xr.Dataset) -> Iterator[Part]:
     names = dataset["contrast"].values[dataset["families"].values < 2].tolist()
     if names:
         yield Notice(f"No interval for {', '.join(names)}: fewer than two families have all that the contrast needs.")
-
-
-def _size(dataset: xr.Dataset) -> str:
-    return f"{dataset.sizes['pair']} pairs in {len(set(units_of(dataset)))} families"
-
-
-def _sign(dataset: xr.Dataset) -> str:
-    return f"A positive effect moves the {outcomes.of(dataset).quantity} toward the donor's answer."
-
-
-def _effect_units(dataset: xr.Dataset) -> str:
-    return outcomes.of(dataset).units
-
-
-def _table(dataset: xr.Dataset, columns: dict[str, str], *dims: str) -> pd.DataFrame:
-    """A table with a row for each cell along `dims`. `columns` has its variables, each with its heading."""
-    return _with_weights(dataset, frame(dataset[[*columns]], *dims).rename(columns=columns))
-
-
-def _with_weights(dataset: xr.Dataset, table: pd.DataFrame) -> pd.DataFrame:
-    """Put each contrast's weights beside its name, if the study file defines any contrasts."""
-    if "contrast" not in table:
-        return table
-    weights = {name: weights_in_words(dataset, name) for name in table["contrast"].unique()}
-    if any(weights.values()):
-        table.insert(table.columns.get_loc("contrast") + 1, "weights", table["contrast"].map(weights))
-    return table

@@ -6,8 +6,8 @@ import xarray as xr
 
 from ..cells import beyond, disagreements
 from ..patches import norm_problems, recipient
-from . import outcomes
-from .effects import DIRECTIONS, contrasts, from_scores
+from . import outcomes, several
+from .effects import contrasts, directions_of, from_scores, margin
 from .gate import gate
 
 _RECOMPUTED = "the value recomputed from the raw scores"
@@ -18,11 +18,23 @@ def development(dataset: xr.Dataset) -> list[str]:
     return disagreements(dataset, gate(dataset), "the gate on the raw scores")
 
 
+def baseline(dataset: xr.Dataset) -> list[str]:
+    """Recompute the margins."""
+    return disagreements(dataset, xr.Dataset({"margin": margin(dataset)}), _RECOMPUTED)
+
+
 def patching(dataset: xr.Dataset) -> list[str]:
+    """Check each test."""
+    by_test = several.split(dataset).items()
+    return [f"in {name}, {problem}" if name else problem for name, result in by_test for problem in _one_test(result)]
+
+
+def _one_test(dataset: xr.Dataset) -> list[str]:
     """Recompute the effects and their contrasts, and check the identity patch and the size of the random one."""
     recomputed = from_scores(dataset, outcomes.of(dataset)).assign(contrasts(dataset))
     problems = disagreements(dataset, recomputed, _RECOMPUTED)
-    moved = dataset["patched_logp"].sel(kind="identity") - recipient(dataset["baseline_logp"], DIRECTIONS)
+    unpatched = recipient(dataset["baseline_logp"], directions_of(dataset.attrs))
+    moved = dataset["patched_logp"].sel(kind="identity") - unpatched
     # At a later site the recipient's state, and so the norm, depends on the kind of patch made before it.
     norm = dataset["patch_norm"].isel(site=0)
     return problems + _identity_problems(dataset, moved) + norm_problems(norm, dataset.attrs)

@@ -41,6 +41,8 @@ def style(series: int | str) -> dict[str, Any]:
     else:
         estimate = _LIKE.get(series, series)
         index = _ESTIMATES.index(estimate) if estimate in _ESTIMATES else len(_ESTIMATES)
+    if series == "placebo":  # there are more estimates than colours
+        return {"color": "#999999", "marker": "*"}
     return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
 
 
@@ -147,6 +149,8 @@ def _footer(attrs: stamps.Attributes, letters: int) -> str:
         if key in attrs:
             name = str(attrs[key])
             names.append(name if len(name) <= 50 else f"…{name[-49:]}")
+    if attrs.get("edit") in stamps.EDITS:
+        names.append(stamps.EDITS[attrs["edit"]])
     if subspace := stamps.subspace(attrs):
         names.append(subspace)
     lines = [plain(" · ".join(names), letters)]

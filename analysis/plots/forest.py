@@ -10,8 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
+from ..cells import ResultError
 from ..stats import hypotheses
-from ..wording.phrases import weights_in_words
+from ..wording.phrases import effect_label, weights_in_words
 from .canvas import Canvas, Size, Where, allow_for_outliers, dots, style
 from .fonts import labels, plain
 
@@ -24,6 +25,8 @@ _ENDS = ("hypothesis_low", "hypothesis_high")
 
 def forest(patching: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
     """Each contrast's estimates, with their 95% intervals and each family's value, and below them its hypotheses."""
+    if {"test", "dose"} & set(patching.dims):
+        raise ResultError("forest draws one test at one dose. Select those, or use tests_forest or dose_curve.")
     estimates = patching["estimate"].values.tolist()
     contrasts = patching["contrast"].values.tolist()
     tested = [_hypotheses_of(patching, contrast) for contrast in contrasts]
@@ -47,7 +50,7 @@ def forest(patching: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figu
 
     width = max(_NARROWEST_LABEL, canvas.letters // 4)
     axis.set_yticks(tops + heights / 2, _contrast_labels(patching, contrasts, width))
-    axis.set(xlabel="effect on log odds (nats)", ylim=(heights.sum(), 0))
+    axis.set(xlabel=effect_label(patching), ylim=(heights.sum(), 0))
 
     effects = patching["family_effect"].transpose("contrast", "estimate", ...).values
     samples = list(effects.reshape(-1, effects.shape[-1]))
@@ -59,10 +62,12 @@ def forest(patching: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figu
 
 
 def _hypotheses_of(patching: xr.Dataset, contrast: str) -> list[str]:
-    """The names of the hypotheses about this contrast."""
-    if "hypothesis" not in patching.dims:
-        return []
-    return patching["hypothesis"].values[patching["hypothesis_contrast"].values == contrast].tolist()
+    """The names of the hypotheses about this contrast's effects. Those on a share or a baseline have other scales."""
+    return [
+        name
+        for name, hypothesis in hypotheses.read(patching).items()
+        if hypothesis["contrast"] == contrast and hypothesis["estimate"] not in (*hypotheses.SHARES, "baseline")
+    ]
 
 
 def _contrast_labels(patching: xr.Dataset, contrasts: list[str], width: int) -> list[str]:
@@ -90,17 +95,23 @@ def _draw_estimate(axis: Axes, estimate: xr.Dataset, lines: np.ndarray) -> None:
 def _draw_hypothesis(axis: Axes, patching: xr.Dataset, name: str, line: float, letters: int) -> None:
     """Draw a hypothesis's interval at `line`, over its range of negligible effects, with its verdict above."""
     found = patching.sel(hypothesis=name)
-    smallest = found["smallest_effect"].item()
+    stated = hypotheses.read(patching)[name]
+    smallest = stated["smallest_effect"]
     if np.isfinite(smallest):
         # It takes no part in the axis's limits, since it may be far wider than any effect.
-        axis.add_artist(Rectangle((-smallest, line - 0.4), 2 * smallest, 0.8, color="#F0E442", alpha=0.5, linewidth=0))
+        corner = stated["above"] - smallest, line - 0.4
+        axis.add_artist(Rectangle(corner, 2 * smallest, 0.8, color="#F0E442", alpha=0.5, linewidth=0))
     legend = f"verdict's {hypotheses.percent(patching.sizes['hypothesis'])} interval"
     is_first = legend not in axis.get_legend_handles_labels()[1]
     ends = [found[end].item() for end in _ENDS]
     axis.plot(ends, [line, line], "|-", color="black", linewidth=1, markersize=5, label=legend if is_first else None)
     axis.plot(found["hypothesis_mean"], line, "o", color="black", markersize=3)
-    estimate = found["hypothesis_estimate"].item()
-    about = "" if estimate == "cross" else f" ({_in_words(estimate)})"
+    details = [] if stated["estimate"] == "cross" else [_in_words(stated["estimate"])]
+    if stated["minus"]:
+        details.append(f"less {plain(stated['minus'], 40)}")
+    if stated["above"]:
+        details.append(f"against {stated['above']:g}")
+    about = f" ({', '.join(details)})" if details else ""
     verdict = f"{about}: {found['verdict'].item()}"
     words = plain(name, max(8, letters - len(verdict))) + verdict
     ground = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}

@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .. import foregone
+from ..cells import ResultError
 from ..wording.parts import what_is_patched
 from ..wording.phrases import with_weights
 from .canvas import Canvas, Size, Where
@@ -24,6 +25,8 @@ def heatmaps(dataset: xr.Dataset, means: xr.DataArray, title: str, ax: Where, si
 
     There is a panel of regions for each contrast or, for heads, a panel of heads for each contrast and region.
     """
+    if "dose" in means.dims:
+        means = one_dose(means)
     row_dim = "head" if "head" in means.dims else "region"
     panels = means.stack(panel=[dim for dim in ("contrast", "region") if dim != row_dim])
     legend = list(foregone.legend(dataset))
@@ -50,6 +53,13 @@ def heatmaps(dataset: xr.Dataset, means: xr.DataArray, title: str, ax: Where, si
         axis.locator_params(axis="x", integer=True, min_n_ticks=1)
     canvas.colorbar(image, title)
     return canvas.done()
+
+
+def one_dose(means: xr.DataArray) -> xr.DataArray:
+    """A map's effects at its only dose."""
+    if means.sizes["dose"] > 1:
+        raise ResultError("A heat map shows one dose. Select it, as in patch_map.sel(dose=1).")
+    return means.isel(dose=0, drop=True)
 
 
 def _draw_cells(axis: Axes, means: xr.DataArray, limit: float) -> Any:

@@ -8,6 +8,7 @@ import xarray as xr
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
+from ..wording.phrases import effect_label
 from .canvas import COLOURS, Canvas, Size, Where, style
 from .fonts import labels
 
@@ -70,7 +71,7 @@ def transfer_matrix(patching: xr.Dataset, *, ax: Where = None, size: Size = None
     axis.set_xticks(range(columns), labels(means["stratum"].values, max(room, 16)), rotation=90 if room < 10 else 0)
     axis.set_yticks(range(rows), labels(means["fitted_on"].values, max(13, canvas.letters // 4)))
     axis.set(xlabel="scored on", ylabel="fitted on")
-    canvas.colorbar(image, "effect on log odds (nats)")
+    canvas.colorbar(image, effect_label(patching))
     return canvas.done()
 
 

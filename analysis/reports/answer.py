@@ -107,13 +107,11 @@ def answer(run: Run, damage: Sequence[str] = (), outdated: Sequence[Deviation] =
 
 
 def _subject(protocol: str, attrs: stamps.Attributes) -> str:
-    """Name a result's study and model, and any site and subspace."""
+    """Name a result's study and model, and any site, edit and subspace."""
     subject = f"{protocol} on {attrs['model']}"
     if site := stamps.site(attrs):
         subject += f", at {site}"
-    if subspace := stamps.subspace(attrs):
-        subject += f", with {subspace}"
-    return subject
+    return subject + stamps.how(attrs)
 
 
 def _deviations_and_reruns(attrs: stamps.Attributes) -> list[Deviation]:
@@ -141,15 +139,18 @@ def _stamp(run: Run, name: str) -> tuple[str, str]:
             why += " This run has not scored the confirmation families."
         return outcome, why
     if attrs["evidence"] == "confirmatory":
-        why = "The study and its site were frozen, and the gate had passed, "
+        tested = "tests" if "test" in run[name].dims else "site" if stamps.site(attrs) else "hypotheses"
+        why = f"The study and its {tested} were frozen, and the gate had passed, "
         why += "before this run scored its confirmation families."
-        if "subspace" in attrs:
+        if "subspace" in attrs and "fit_on" in attrs:
             why += " So was the subspace, which was fitted on other families."
+        elif "fold" in run[name].data_vars:
+            why += " So was all that was fitted, on other families."
         if run.preregistration:
             why += f" It was registered on {run.preregistration.time[:10]}, before this run used any model."
     elif name == "confirmation":
         why = " ".join(f"{each.text}." for each in deviations.of(attrs) if each.severity is Severity.SPOILS)
-    elif attrs["result"] == "subspace":
+    elif attrs["result"] in stamps.FITS:
         why = "A fit uses no confirmation family."
     elif "split" in attrs:
         why = "It uses the development families, which may be looked at freely, so it tests nothing."

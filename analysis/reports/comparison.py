@@ -282,15 +282,17 @@ def _maps(runs: dict[str, Run]) -> dict[str, xr.Dataset]:
 
 
 def _comparable_maps(run: Run) -> list[xr.Dataset]:
-    """A run's current maps, without those of heads, which no two models share, and those fitted on one construction."""
+    """A run's current maps, without those of heads or tokens, which models do not share, or by dose or construction."""
     maps = [run[name] for name in run.results if name.startswith("map") and name not in run.superseded()]
-    return [each for each in maps if "head" not in each.dims and each.attrs.get("fit_on", stamps.ALL) == stamps.ALL]
+    maps = [each for each in maps if not {"head", "dose"} & set(each.dims) and "tokens" not in each.attrs]
+    return [each for each in maps if each.attrs.get("fit_on", stamps.ALL) == stamps.ALL]
 
 
 def _component(patch_map: xr.Dataset) -> str:
-    """Name what a map patched, with any subspace and its rank, as in "mlp" or "residual-das-1"."""
+    """Name what a map patched, with all that sets it apart, as in "mlp" or "residual-das-1"."""
     attrs = patch_map.attrs
-    words = [attrs.get("patched", "residual"), attrs.get("subspace"), attrs.get("rank")]
+    words = [attrs.get("patched", "residual"), attrs.get("subspace"), attrs.get("rank"), attrs.get("edit")]
+    words += [attrs.get("only_direction"), "window" in attrs and f"window-{attrs['window']}"]
     return "-".join(str(word) for word in words if word)
 
 

@@ -53,7 +53,7 @@ def files(
                     yield f"{name}-{part.name}.tex", latex(part, note).encode()
                     yield f"{name}-{part.name}.md", markdown([part, note]).encode()
             elif isinstance(part, Plot):
-                yield from figures(f"{name}-{part.name}", part, figure_format, widths)
+                yield from figures("-".join(filter(None, [name, part.name, part.of])), part, figure_format, widths)
     if summary.finding.plot:
         yield from figures("main", summary.finding.plot, figure_format, widths)
 

@@ -11,6 +11,7 @@ from .. import deviations
 from ..runs.history import Disclosed
 from ..runs.registration import Registration
 from ..runs.run import PREREGISTRATION, Run
+from ..stats.hypotheses import SHARES, predicted
 from ..wording.parts import Bullets, Heading, Part, Table
 
 
@@ -65,15 +66,27 @@ def hypotheses(frozen: Registration) -> Iterator[Part]:
         sentences = [f"{name}:"]
         if hypothesis["statement"]:
             sentences.append(hypothesis["statement"])
-        sentences.append(
-            f"The {hypothesis['estimate']} estimate of the contrast {hypothesis['contrast']} "
-            f"will be {hypothesis['direction']}."
-        )
+        sentences.append(_prediction(hypothesis))
         if hypothesis["smallest_effect"]:
-            sentences.append(f"The smallest effect of interest is {hypothesis['smallest_effect']:g} nats.")
+            units = "" if hypothesis["estimate"] in SHARES else " nats"
+            sentences.append(f"The smallest effect of interest is {hypothesis['smallest_effect']:g}{units}.")
         lines.append(" ".join(sentences))
     if lines:
         yield Bullets("The hypotheses, as they were frozen:", lines)
+
+
+def _prediction(hypothesis: dict[str, Any]) -> str:
+    """What a hypothesis predicts, from its keys in the study file."""
+    subject = f"The {hypothesis['estimate']} estimate of the contrast {hypothesis['contrast']}"
+    if hypothesis.get("condition", "both") != "both":
+        subject += f" after the {hypothesis['condition']}"
+    if hypothesis.get("test"):
+        subject += f" in the test {hypothesis['test']}"
+    if hypothesis.get("dose") is not None:
+        subject += f" at the dose {hypothesis['dose']:g}"
+    if hypothesis.get("minus"):
+        subject += f", less that in the test {hypothesis['minus']},"
+    return f"{subject} will be {predicted(hypothesis)}."
 
 
 def study(frozen: Registration) -> list[Part]:

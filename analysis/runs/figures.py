@@ -10,6 +10,7 @@ from .. import stamps
 from ..cells import ResultError
 from ..plots.canvas import Canvas, Size, Where, style
 from ..plots.fonts import labels, plain
+from ..wording.phrases import effect_label
 from .reshape import by_run, estimates
 
 
@@ -52,7 +53,7 @@ def maps_by_depth(combined: xr.Dataset, *, ax: Where = None, size: Size = None) 
             combined = combined.sel(estimate="cross")
         combined = combined.isel(contrast=0)
         variables = ("effect_mean", "effect_low", "effect_high")
-        panel_dim, y_label = "region", "effect on log odds (nats)"
+        panel_dim, y_label = "region", effect_label(combined)
     canvas = Canvas(combined, ax, size, combined.sizes[panel_dim], (1.3, 1.9), sharey=True)
     for axis, panel in zip(canvas.axes, combined[panel_dim].values, strict=True):
         axis.axhline(0, color="grey", linewidth=0.8)

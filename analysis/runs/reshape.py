@@ -185,4 +185,17 @@ def estimates(dataset: xr.Dataset) -> xr.Dataset | None:
         return costs.expand_dims(estimate=["cost"])
     if "effect_mean" not in dataset.data_vars:
         return None
-    return dataset[EFFECT].sel(estimate=dataset["estimate"].isin(["cross", "random", "cost"]))
+    found = dataset[EFFECT].sel(estimate=dataset["estimate"].isin(["cross", "random", "cost"]))
+    return _along_contrast(found) if {"test", "dose"} & set(found.dims) else found
+
+
+def _along_contrast(effects: xr.Dataset) -> xr.Dataset:
+    """Make each test and dose of each contrast a contrast of its own, as in "overall, early, dose 2"."""
+    dims = [dim for dim in ("contrast", "test", "dose") if dim in effects.dims]
+    effects = effects.drop_vars([name for name in effects.coords if "test" in effects[name].dims and name != "test"])
+    stacked = effects.stack(cell=dims).dropna("cell", how="all")
+    names = [
+        ", ".join(f"dose {label:g}" if dim == "dose" else label for dim, label in zip(dims, cell, strict=True))
+        for cell in stacked["cell"].values
+    ]
+    return stacked.drop_vars(["cell", *dims]).rename(cell="contrast").assign_coords(contrast=names)

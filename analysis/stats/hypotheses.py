@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,15 @@ _STATED = {
     "direction": ("predicted_direction", "the predicted sign", "1"),
     "smallest_effect": ("smallest_effect", "the smallest effect of interest, or NaN", "nats"),
 }
+# The further keys of minimal pairs, each also with its value if it is not given. A result has them all, or none.
+_FURTHER = {
+    "test": ("hypothesis_test", "the test that it is about", ""),
+    "minus": ("hypothesis_minus", "the test that is subtracted, within families", ""),
+    "dose": ("hypothesis_dose", "the dose that it is about, or NaN", np.nan),
+    "condition": ("hypothesis_condition", "the prompt whose baseline it is about", ""),
+    "above": ("hypothesis_above", "the value that it is tested against", 0.0),
+}
+SHARES = ("share_recovered",)  # the estimates that are not in nats
 # The variables that `verdicts` gives, each with its long name and its units.
 _FOUND = {
     "hypothesis_families": ("families that have the contrast", "1"),
@@ -31,6 +41,26 @@ _FOUND = {
     "hypothesis_high": ("upper end of the corrected interval", "nats"),
     "verdict": ("what that interval says of the hypothesis", "1"),
 }
+
+Hypothesis = Mapping[str, Any]  # by the keys of a study file
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What a hypothesis is judged on."""
+
+    values: np.ndarray  # one for each family that has its contrast
+    rounding: float = 1  # how far rounding can move a value, as a multiple of how far it moves one pair's effect
+    has_interval: bool = True  # a ratio has none if its divisor may be zero
+
+
+Sampler = Callable[[xr.Dataset, Hypothesis], Sample]
+
+
+def family_effects(dataset: xr.Dataset, hypothesis: Hypothesis) -> Sample:
+    """The sample for a hypothesis about one of a result's estimates."""
+    values = dataset["family_effect"].sel(contrast=hypothesis["contrast"], estimate=hypothesis["estimate"]).values
+    return Sample(values[~np.isnan(values)])  # a family that lacks one of its constructions has NaN
 
 
 def level(count: int) -> float:
@@ -66,46 +96,63 @@ def verdict(low: float, high: float, direction: str, smallest: float, rounding: 
     return INCONCLUSIVE
 
 
-def stated(hypotheses: Mapping[str, Mapping[str, Any]]) -> xr.Dataset:
+def stated(hypotheses: Mapping[str, Hypothesis]) -> xr.Dataset:
     """A study file's hypotheses as variables along `hypothesis`."""
     found = xr.Dataset()
     for key, (name, long_name, units) in _STATED.items():
         dtype = float if units == "nats" else object
         values = np.array([hypothesis[key] for hypothesis in hypotheses.values()], dtype)
         found[name] = labelled(xr.DataArray(values, {"hypothesis": [*hypotheses]}), long_name, units)
+    if any(_FURTHER.keys() & hypothesis.keys() for hypothesis in hypotheses.values()):
+        for key, (name, long_name, blank) in _FURTHER.items():
+            values = np.array([each.get(key, blank) for each in hypotheses.values()], object if blank == "" else float)
+            found[name] = labelled(xr.DataArray(values, {"hypothesis": [*hypotheses]}), long_name)
     return found
 
 
-def verdicts(dataset: xr.Dataset) -> xr.Dataset:
-    """Compute the mean, interval and verdict of each hypothesis that a confirmation states, from `family_effect`."""
-    statements = frame(dataset[[name for name, _, _ in _STATED.values()]], "hypothesis")
-    rows = [_tested(dataset, hypothesis) for hypothesis in statements.itertuples()]
+def read(dataset: xr.Dataset) -> dict[str, Hypothesis]:
+    """The inverse of `stated`, with a blank for each key that was not given."""
+    found: dict[str, Hypothesis] = {}
+    for index, title in enumerate(dataset["hypothesis"].values.tolist() if "hypothesis" in dataset.dims else []):
+        blanks = {key: blank for key, (_, _, blank) in _FURTHER.items()}
+        stored = {key: name for key, (name, _, _) in (_STATED | _FURTHER).items() if name in dataset.data_vars}
+        found[title] = blanks | {key: dataset[name].values[index] for key, name in stored.items()}
+    return found
+
+
+def verdicts(dataset: xr.Dataset, sampler: Sampler = family_effects) -> xr.Dataset:
+    """Compute the mean, interval and verdict of each hypothesis that a confirmation states."""
+    rows = [_tested(dataset, each, sampler(dataset, each)) for each in read(dataset).values()]
     coords = {"hypothesis": dataset["hypothesis"].values}
     variables = {}
     for name, (long_name, units) in _FOUND.items():
+        units = _units(dataset) if units == "nats" else units
         variables[name] = labelled(xr.DataArray([row[name] for row in rows], coords), long_name, units)
     return xr.Dataset(variables)
 
 
-def _tested(dataset: xr.Dataset, hypothesis: Any) -> dict[str, Any]:
-    """Test one hypothesis, given as a row of the variables in `_STATED`. Returns a value for each in `_FOUND`."""
-    effects = dataset["family_effect"].sel(
-        contrast=hypothesis.hypothesis_contrast, estimate=hypothesis.hypothesis_estimate
-    )
-    values = effects.values[~np.isnan(effects.values)]  # a family that lacks one of its constructions has NaN
+def _units(dataset: xr.Dataset) -> str:
+    return "nats, but a share has no units" if dataset["hypothesis_estimate"].isin(SHARES).any() else "nats"
+
+
+def _tested(dataset: xr.Dataset, hypothesis: Hypothesis, sample: Sample) -> dict[str, Any]:
+    """Test one hypothesis on its sample. Returns a value for each variable in `_FOUND`."""
+    values = sample.values
     low = high = np.nan
-    if len(values) > 1:
+    if len(values) > 1 and sample.has_interval:
         low, high = map(float, interval(values, dataset.sizes["hypothesis"], dataset.attrs))
-    rounding = dataset.attrs["tolerance_identity"]
+    rounding = sample.rounding * dataset.attrs["tolerance_identity"]
     if NOISE in dataset.attrs:
-        allowance = _noise_in(dataset, hypothesis.hypothesis_contrast)
+        allowance = sample.rounding * _noise_in(dataset, hypothesis["contrast"])
         low, high, rounding = low - allowance, high + allowance, 0
+    above = hypothesis["above"]
+    found = verdict(low - above, high - above, hypothesis["direction"], hypothesis["smallest_effect"], rounding)
     return {
         "hypothesis_families": len(values),
         "hypothesis_mean": values.mean() if len(values) else np.nan,
         "hypothesis_low": low,
         "hypothesis_high": high,
-        "verdict": verdict(low, high, hypothesis.predicted_direction, hypothesis.smallest_effect, rounding),
+        "verdict": found.replace("zero", f"{above:g}") if above else found,
     }
 
 
@@ -119,25 +166,35 @@ def _noise_in(dataset: xr.Dataset, contrast: str) -> float:
     return float(size * dataset.attrs[NOISE])
 
 
-def with_verdicts(dataset: xr.Dataset, hypotheses: Mapping[str, Mapping[str, Any]]) -> xr.Dataset:
+def with_verdicts(
+    dataset: xr.Dataset, hypotheses: Mapping[str, Hypothesis], sampler: Sampler = family_effects
+) -> xr.Dataset:
     """Add a study file's hypotheses, if it has any, and their verdicts to a confirmation."""
     if not hypotheses:
         return dataset
     dataset = dataset.assign(stated(hypotheses))
-    return dataset.assign(verdicts(dataset))
+    return dataset.assign(verdicts(dataset, sampler))
 
 
-def problems(dataset: xr.Dataset, hypotheses: Mapping[str, Mapping[str, Any]]) -> list[str]:
+def problems(dataset: xr.Dataset, hypotheses: Mapping[str, Hypothesis], sampler: Sampler = family_effects) -> list[str]:
     """Name where a confirmation departs from the frozen hypotheses or, if nowhere, its verdicts from its scores."""
     if not hypotheses:
         return ["it has hypotheses that were not frozen"] if "hypothesis" in dataset.dims else []
     if changed := disagreements(dataset, stated(hypotheses), "the frozen study"):
         return changed
-    return disagreements(dataset, verdicts(dataset), "the value recomputed from the raw scores")
+    return disagreements(dataset, verdicts(dataset, sampler), "the value recomputed from the raw scores")
 
 
-def rule(count: int, studentised: bool, noisy: bool = False) -> str:
-    """State how `count` hypotheses are judged, for a preregistration and a paper. A `noisy` study is below float32."""
+def rule(hypotheses: Mapping[str, Hypothesis], studentised: bool, noisy: bool = False) -> str:
+    """State how these hypotheses are judged, for a preregistration and a paper. A `noisy` study is below float32."""
+    count = len(hypotheses)
+    further = ""
+    if any(each.get("minus") for each in hypotheses.values()):
+        further += " A difference between two tests is taken within each family."
+    if any(each["estimate"] in SHARES for each in hypotheses.values()):
+        further += " A share is a ratio of means, whose interval is by the delta method."
+    if any(each.get("above") for each in hypotheses.values()):
+        further += " Where a hypothesis names a value, that takes the place of zero."
     corrected = f", which is Bonferroni's correction for {count} hypotheses" if count > 1 else ""
     ends = f" Each of its ends is {WIDER_END}." if studentised else ""
     beyond = ", beyond the identity patch's tolerance"
@@ -151,8 +208,7 @@ def rule(count: int, studentised: bool, noisy: bool = False) -> str:
         f"Each hypothesis is judged by a two-sided {percent(count)} {'' if studentised else 't '}interval over the "
         f"confirmation families{corrected}.{ends} A hypothesis is equivalent to zero if the interval lies within ± its "
         "smallest effect of interest. Otherwise it is supported if the interval lies wholly on the predicted side of "
-        f"zero{beyond}, contradicted if it so lies on the other side, and else "
-        "inconclusive."
+        f"zero{beyond}, contradicted if it so lies on the other side, and else inconclusive.{further}"
     )
 
 
@@ -169,13 +225,30 @@ def table(dataset: xr.Dataset) -> Iterator[Part]:
     names += ["hypothesis_families", "hypothesis_mean", "hypothesis_low", "hypothesis_high"]
     rows = frame(dataset[names], "hypothesis").rename(columns={"predicted_direction": "predicted"})
     rows = rows.rename(columns=lambda name: name.removeprefix("hypothesis_"))
+    stated = read(dataset).values()
+    rows["predicted"] = [predicted(hypothesis) for hypothesis in stated]
+    rows.insert(4, "of", [_about(hypothesis) or None for hypothesis in stated])
     if "stratum" in dataset.dims:  # V4's weights are too many for a cell, and have a table of their own
         rows.insert(3, "weights", [weights_in_words(dataset, contrast) or None for contrast in rows["contrast"]])
     kind = "intervals" if is_studentised(dataset.attrs) else "t intervals"
-    caption = f"Hypotheses, with {percent(len(rows))} {kind} over families (nats)"
+    caption = f"Hypotheses, with {percent(len(rows))} {kind} over families ({_units(dataset)})"
     if NOISE in dataset.attrs:
         caption += ", widened by rounding's noise"
     yield Table("hypotheses", caption, rows.dropna(axis="columns", how="all"))
+
+
+def predicted(hypothesis: Hypothesis) -> str:
+    """Where a hypothesis puts its estimate: "positive", "negative", or as in "above 0.8"."""
+    if not hypothesis.get("above"):
+        return str(hypothesis["direction"])
+    return f"{'above' if hypothesis['direction'] == 'positive' else 'below'} {hypothesis['above']:g}"
+
+
+def _about(hypothesis: Hypothesis) -> str:
+    """Any tests, dose and prompt that a hypothesis names, as in "early − late, dose 2"."""
+    tests = " − ".join(filter(None, [hypothesis["test"], hypothesis["minus"]]))
+    dose = "" if np.isnan(hypothesis["dose"]) else f"dose {hypothesis['dose']:g}"
+    return ", ".join(filter(None, [tests, dose, hypothesis["condition"]]))
 
 
 def drawn(dataset: xr.Dataset, most: int) -> list[str]:

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from ..plots.canvas import Canvas, Size, Where, allow_for_outliers, dots, style
 from ..plots.fonts import labels, plain
 from ..plots.heatmap import heatmaps
+from ..wording.phrases import effect_label
 from .contrasts import effects, resample
 from .gate import diagnose, gate
 
@@ -86,4 +87,4 @@ def effects_by_cell(patching: xr.Dataset, *, ax: Where = None, size: Size = None
 def map_heatmaps(patch_map: xr.Dataset, estimate: str = "cross", *, ax: Where = None, size: Size = None) -> Figure:
     """One estimate over region and block, with a panel for each contrast, on one colour scale."""
     mean = patch_map["effect_mean"].sel(estimate=estimate, drop=True)
-    return heatmaps(patch_map, mean, f"{labels([estimate])[0]} effect on log odds (nats)", ax, size)
+    return heatmaps(patch_map, mean, f"{labels([estimate])[0]} {effect_label(patch_map)}", ax, size)

@@ -81,6 +81,7 @@ class Plot:
     name: str  # of its function in `analysis.figures`
     caption: str
     dataset: xr.Dataset
+    of: str = ""  # the test or the dose that it shows, if a result has this plot for several
 
 
 @dataclass(frozen=True)
@@ -123,9 +124,7 @@ def stamp(dataset: xr.Dataset) -> list[Part]:
         heading += f", block {attrs['layer']}"
     elif "sites" in attrs:
         heading += f", at {attrs['sites']}"
-    if subspace := stamps.subspace(attrs):
-        heading += f", with {subspace}"
-    parts: list[Part] = [Heading(heading)]
+    parts: list[Part] = [Heading(heading + stamps.how(attrs))]
     if attrs["evidence"] == "exploratory":
         rehearsal = " (a rehearsal)" if stamps.is_rehearsal(attrs) else ""
         parts.append(Notice(f"EXPLORATORY{rehearsal}: not a confirmatory result."))
@@ -185,8 +184,14 @@ def shipped_materials(dataset: xr.Dataset, *names: str) -> list[str]:
 
 def what_is_patched(patch_map: xr.Dataset) -> str:
     """Say what each of a map's patches replaces, as in "one MLP's output"."""
-    names = {"attention": "one attention's output", "mlp": "one MLP's output", "head": "one head's output"}
-    output = names.get(patch_map.attrs.get("patched", ""), "one block's output")
+    part = patch_map.attrs.get("patched", "residual")
+    of_a_head = {"head": "output", "q": "query", "k": "key", "v": "value"}
+    module = {"attention": "attention", "mlp": "MLP"}.get(part, "block")
+    window = patch_map.attrs.get("window", 1)
+    if part in of_a_head:
+        output = f"one head's {of_a_head[part]}" + (f" in {window} blocks" if window > 1 else "")
+    else:
+        output = f"{window} {module}s' outputs" if window > 1 else f"one {module}'s output"
     return f"a subspace of {output}" if stamps.subspace(patch_map.attrs) else output
 
 
@@ -195,13 +200,18 @@ def map_size(patch_map: xr.Dataset) -> int:
     return math.prod(patch_map.sizes.get(dim, 1) for dim in ("region", "layer", "head"))
 
 
-def map_methods(patch_map: xr.Dataset, intervals: str) -> Methods:
-    """A map's methods paragraph. `intervals` is the sentence that says how its intervals were made."""
-    sites = map_size(patch_map)
+def map_methods(patch_map: xr.Dataset, intervals: str, how: str = "in both directions") -> Methods:
+    """A map's methods paragraph. `intervals` is the sentence on its intervals, and `how` follows "patched"."""
+    regions = patch_map["region"].values.tolist()
+    if "tokens" in patch_map.attrs:
+        where = "each token, counted from the prompt's end"
+    elif any("." in region for region in regions):
+        where = f"each of these regions (its last token, unless it ends in .first or .all): {', '.join(regions)}"
+    else:
+        where = f"the last token of each of these regions: {', '.join(regions)}"
     return Methods(
         "Methods: the map",
-        f"In the development families we replaced {what_is_patched(patch_map)} at a time, in every block, at the last "
-        f"token of each of these regions: {', '.join(patch_map['region'].values)}. That made {sites} sites, each "
-        f"patched in both directions. {intervals} The analysis is exploratory.",
+        f"In the development families we replaced {what_is_patched(patch_map)} at a time, in every block, at {where}. "
+        f"That made {map_size(patch_map)} sites, each patched {how}. {intervals} The analysis is exploratory.",
         [methods_opening(patch_map)],
     )

@@ -93,8 +93,12 @@ def rounding_noise(dataset: xr.Dataset) -> list[str]:
 
 def site_name(patch_map: xr.Dataset, region: str, *place: int) -> str:
     """Name a map's site as `--site` takes it, such as "end@4.mlp". `place` is its layer, and any head."""
-    part = {"attention": ".attention", "mlp": ".mlp"}.get(patch_map.attrs.get("patched", ""), "")
-    return f"{region}@{'.'.join(map(str, place))}{part}"
+    layer, *head = place
+    last = min(layer + patch_map.attrs.get("window", 1) - 1, patch_map["layer"].values.max())
+    parts = [f"{layer}-{last}" if last > layer else layer, *head]
+    if (component := patch_map.attrs.get("patched", "residual")) not in ("residual", "head"):
+        parts.append(component)
+    return f"{region}@{'.'.join(map(str, parts))}"
 
 
 def in_words(*sites: str) -> str:
@@ -102,11 +106,31 @@ def in_words(*sites: str) -> str:
     by_region: dict[str, list[str]] = {}
     for site in sites:
         region, _, place = site.rpartition("@")
-        block, _, part = place.partition(".")
-        if part.isdigit():
-            words = f"head {place}"
-        else:
-            component = part.replace("mlp", "MLP") or "output"
-            words = f"block {block}'s {component}"
-        by_region.setdefault(region, []).append(words)
-    return listed([f"{listed(parts)} at “{region}”" for region, parts in by_region.items()])
+        by_region.setdefault(region, []).append(_place_in_words(place))
+    return listed([f"{listed(parts)} at {_region_in_words(region)}" for region, parts in by_region.items()])
+
+
+def _place_in_words(place: str) -> str:
+    if place == "embedding":
+        return "the embeddings"
+    block, *parts = place.split(".")
+    blocks = f"blocks {block.replace('-', ' to ')}"
+    if parts and parts[0].isdigit():
+        head = f"head {parts[0]} of {blocks}" if "-" in block else f"head {block}.{parts[0]}"
+        projected = {"q": "query", "k": "key", "v": "value"}.get(parts[-1])
+        return f"the {projected} of {head}" if projected else head
+    component = parts[0].replace("mlp", "MLP") if parts else "output"
+    return f"the {component}s of {blocks}" if "-" in block else f"block {block}'s {component}"
+
+
+def _region_in_words(region: str) -> str:
+    name, _, extent = region.partition(".")
+    if name.startswith("-"):
+        return f"token {name}"
+    return {"first": "the first token of ", "all": "every token of ", "": ""}[extent] + f"“{name}”"
+
+
+def effect_label(dataset: xr.Dataset) -> str:
+    """What an axis calls a result's effects, as in "effect on log odds (nats)"."""
+    units = dataset["effect_mean"].attrs.get("units", "nats")
+    return f"effect on {dataset.attrs.get('quantity') or 'log odds'} ({units})"

@@ -8,7 +8,8 @@ from typing import Any
 from patchstudy.analysis import Run
 
 from ..errors import Refusal
-from ..inputs.subspace import Flags
+from ..inputs.files import MAX_LARGE_BYTES, TextFile
+from ..inputs.subspace import ARRAYS, METHODS, Directions, Flags
 from ..kinds import located
 from ..measure import loading
 from ..measure.models import LoadedModel
@@ -91,13 +92,32 @@ def address_files(facts: Place | None, wordings: Place | None) -> dict[str, Plac
 
 
 def gated_choices(
-    chat: bool | None, construction: str | Sequence[str] | None, text: str | None, precision: str | None
+    chat: bool | None,
+    construction: str | Sequence[str] | None,
+    text: str | None,
+    precision: str | None,
+    direction: str | None,
 ) -> dict[str, Any]:
     """Gather the choices that are frozen with a gated study. The constructions' order and case make no difference."""
     constructions = sorted({name.casefold() for name in several(construction)})
-    return {"chat": chat, "construction": constructions or None, "text": text, "precision": precision}
+    return {
+        "chat": chat,
+        "construction": constructions or None,
+        "text": text,
+        "precision": precision,
+        "direction": direction,
+    }
 
 
-def subspace(method: str | None, rank: int | None, fit_on: str | None, seed: int | None) -> Flags:
-    """Gather the options of a subspace that were given."""
-    return _given({"method": method, "rank": rank, "fit_on": fit_on, "seed": seed})
+def subspace(method: Place | None, rank: int | None, fit_on: str | None, seed: int | None) -> Flags:
+    """Gather the options of a subspace that were given. A file of directions is read now."""
+    return _given({"method": None if method is None else _method(method), "rank": rank, "fit_on": fit_on, "seed": seed})
+
+
+def _method(given: Place) -> str | Directions:
+    name = os.fspath(given).strip().lower()
+    if name in METHODS:
+        return name
+    if not name.endswith(ARRAYS):
+        raise Refusal(f"--subspace is {given!r:.80}. Give mean, das or none, or a .npy or .safetensors file.")
+    return Directions.of(TextFile.read(path(given), MAX_LARGE_BYTES))

@@ -12,6 +12,9 @@ def confirm(
     run: option.GatedRun = None,
     *,
     site: option.Sites = None,
+    edit: option.Edit = None,
+    dose: option.Dose = None,
+    direction: option.Direction = None,
     subspace: option.Subspace = None,
     rank: option.Rank = None,
     fit_on: option.FitOn = None,
@@ -30,19 +33,24 @@ def confirm(
 
     Returns the run.
     """
+    from ..inputs.flags import PatchFlags
     from ..record.stages import gated
     from . import arguments, lookup
 
     files = arguments.gated_files(families, demonstrations, pairs)
     opened = lookup.reopen(arguments.request(run, model, study, options, files))
     within = arguments.subspace(subspace, rank, fit_on, seed)
-    return gated.confirm(opened, arguments.several(site), within, fit_only)
+    flags = PatchFlags(arguments.several(site), edit, arguments.several(dose), within, direction)
+    return gated.confirm(opened, flags, fit_only)
 
 
 def explore(
     run: option.GatedRun = None,
     *,
     site: option.Sites = None,
+    edit: option.Edit = None,
+    dose: option.Dose = None,
+    direction: option.Direction = None,
     subspace: option.Subspace = None,
     rank: option.Rank = None,
     fit_on: option.FitOn = None,
@@ -55,20 +63,26 @@ def explore(
 
     Returns the run.
     """
+    from ..inputs.flags import PatchFlags
     from ..record.stages import gated
     from . import arguments, lookup
 
     opened = lookup.reopen(arguments.request(run, model, study, options))
     within = arguments.subspace(subspace, rank, fit_on, seed)
-    return gated.explore(opened, arguments.several(site), within)
+    return gated.explore(opened, PatchFlags(arguments.several(site), edit, arguments.several(dose), within, direction))
 
 
 def map_sites(
     run: option.GatedRun = None,
     *,
     region: option.Regions = None,
+    tokens: option.Tokens = False,
+    window: option.Blocks = 1,
     component: option.Component = "residual",
     controls: option.Controls = False,
+    edit: option.Edit = None,
+    dose: option.Dose = None,
+    direction: option.Direction = None,
     subspace: option.Subspace = None,
     rank: option.Rank = None,
     fit_on: option.FitOn = None,
@@ -81,9 +95,11 @@ def map_sites(
 
     Returns the run. The map is `run[run.current]`.
     """
+    from ..inputs.flags import MapFlags, PatchFlags
     from ..record.stages import gated
     from . import arguments, lookup
 
     opened = lookup.reopen(arguments.request(run, model, study, options))
     within = arguments.subspace(subspace, rank, fit_on, seed)
-    return gated.map_sites(opened, within, regions=arguments.several(region), controls=controls, component=component)
+    flags = PatchFlags((), edit, arguments.several(dose), within, direction)
+    return gated.map_sites(opened, flags, MapFlags(arguments.several(region), component, controls, tokens, window))

@@ -50,6 +50,9 @@ def patch(
     pairs: Any,
     sites: str | Sequence[str],
     *,
+    edit: option.Edit = None,
+    dose: option.Dose = None,
+    direction: option.Direction = None,
     subspace: option.Subspace = None,
     rank: option.Rank = None,
     fit_on: option.FitOn = None,
@@ -68,6 +71,7 @@ def patch(
     from patchstudy.analysis.runs.registration import FLOAT32
 
     from .. import progress
+    from ..inputs.flags import PatchFlags
     from ..measure.models import Model
     from ..pairs import kind as minimal_pairs
     from ..pairs.design import TABLE
@@ -75,7 +79,7 @@ def patch(
     from ..record.stages import driver
     from . import arguments
 
-    given = arguments.gated_choices(chat, construction, text, precision)
+    given = arguments.gated_choices(chat, construction, text, precision, direction)
     request = arguments.request(None, model, None, options, choices=given)
     if len(request.models) != 1:
         raise Refusal("patch takes one model: a hub id, a folder, or what load_model gave.")
@@ -83,8 +87,9 @@ def patch(
     table = PAIRS.read(arguments.path(pairs)) if is_a_file else minimal_pairs.table_of(pairs)
     files = PAIRS.gather() | {TABLE: table}
     choices = PAIRS.settled(PAIRS.implied(files) | request.choices)
-    design = PAIRS.parse(files, choices).at_sites(arguments.several(sites))
-    design = design.with_subspace(arguments.subspace(subspace, rank, fit_on, seed))
+    within = arguments.subspace(subspace, rank, fit_on, seed)
+    flags = PatchFlags(arguments.several(sites), edit, arguments.several(dose), within)
+    design = PAIRS.parse(files, choices).with_flags(flags)
     stage = minimal_pairs.patch(design)
     for warning in minimal_pairs.about_to_use_up(design, is_a_file=is_a_file):
         progress.note(warning)

@@ -42,7 +42,8 @@ Ladder = Annotated[
 ]
 Models = Annotated[Any, Option("A hub id[@revision] or a folder.", command_line_type=list[str], makes_another_run=True)]
 StudyFile = Annotated[
-    Place | None, Option("A study file, its folder, `agreement` or `ioi`.", only_once=True, makes_another_run=True)
+    Place | None,
+    Option("A study file, its folder, `agreement`, `garden-path` or `ioi`.", only_once=True, makes_another_run=True),
 ]
 Families = Annotated[Place | None, Option("A CSV file of families.", only_once=True, makes_another_run=True)]
 Demonstrations = Annotated[
@@ -50,7 +51,11 @@ Demonstrations = Annotated[
 ]
 Pairs = Annotated[
     Place | None,
-    Option("A table of minimal pairs, or a folder of CausalGym's files.", only_once=True, makes_another_run=True),
+    Option(
+        "A table of minimal pairs, a published one, or a folder of CausalGym's files.",
+        only_once=True,
+        makes_another_run=True,
+    ),
 ]
 Construction = Annotated[
     str | Sequence[str] | None, Option("Keep only the pairs of this construction. Repeatable.", makes_another_run=True)
@@ -72,21 +77,45 @@ Precision = Annotated[
 
 Sites = Annotated[
     str | Sequence[str] | None,
-    Option("For minimal pairs: REGION@BLOCK[.attention|.mlp|.HEAD]. Repeat to patch several together."),
+    Option(
+        "For minimal pairs: REGION[.first|.all]@BLOCK[-BLOCK][.attention|.mlp|.HEAD[.q|.k|.v]], or @embedding. "
+        "Repeat to patch several together."
+    ),
 ]
 Regions = Annotated[str | Sequence[str] | None, Option("Repeatable. By default all; in V4, all after the gap.")]
-Component = Annotated[Literal["residual", "attention", "mlp", "head"], Option("What to patch in each block.")]
+Component = Annotated[
+    Literal["residual", "attention", "mlp", "head", "q", "k", "v"], Option("What to patch in each block.")
+]
+Tokens = Annotated[bool, Option("For minimal pairs: map every token, counted from the end, in place of regions.")]
+Blocks = Annotated[
+    int, Option("For minimal pairs: patch this many blocks together, from each one up.", min=1, max=1000)
+]
+Edit = Annotated[
+    Literal["swap", "zero", "mean", "steer"] | None,
+    Option("For minimal pairs: write the donor's state, as by default, or 0, or the mean; or add the mean difference."),
+]
+Dose = Annotated[
+    float | Sequence[float] | None, Option("How much --edit steer adds. By default 1. Repeat for a curve.")
+]
+Direction = Annotated[
+    Literal["source_to_base", "base_to_source", "both"] | None,
+    Option("For minimal pairs: make only this patch. A gate then tests only its recipients.", makes_another_run=True),
+]
 Controls = Annotated[bool, Option("Add the control patches.")]
 
 # Subspaces
 
 Subspace = Annotated[
-    Literal["mean", "das", "none"] | None, Option("Patch only a subspace, fitted by the mean difference or by DAS.")
+    Place | None,
+    Option(
+        "Patch only a subspace: `mean` or `das` fits one, and a .npy or .safetensors file gives yours. Or `none`.",
+        command_line_type=str,
+    ),
 ]
 Rank = Annotated[int | None, Option("Of a DAS subspace. By default 1.")]
 FitOn = Annotated[str | None, Option("Fit the subspace on this construction alone, and score all.")]
 Seed = Annotated[int | None, Option("Of DAS's first subspace and its order of pairs. By default 0.")]
-FitOnly = Annotated[bool, Option("Stop once the subspace is saved and hashed.")]
+FitOnly = Annotated[bool, Option("Stop once each subspace and mean is saved and hashed.")]
 
 # panel and compare
 
@@ -133,7 +162,9 @@ Stride = Annotated[int | None, Option("Tokens between windows' starts: half of o
 # init and amend
 
 NewFolder = Annotated[Place, Option("A new folder.", positional=True)]
-BuiltInStudy = Annotated[Literal["v4", "address", "pairs", "agreement", "ioi"], Option("The built-in study to copy.")]
+BuiltInStudy = Annotated[
+    Literal["v4", "address", "pairs", "agreement", "garden-path", "ioi"], Option("The built-in study to copy.")
+]
 AmendedFolder = Annotated[Place, Option("A new folder for the amended study.", positional=True)]
 Reason = Annotated[str, Option("Why the study changes. It is shown with the results.")]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -67,14 +68,21 @@ def _numbers(given: Any) -> list[float]:
 
 def _family_effects(run: Run, contrast: str | None, estimate: str) -> dict[str, np.ndarray]:
     """Give the effects in the families that have this contrast, or each contrast, under a label to print."""
+    if "family_effect" not in run.patching:
+        raise Refusal("This run patched nothing, so it has no effects. Give its families' values with --values.")
     effects = run.patching["family_effect"]
     for dim, label in (("contrast", contrast), ("estimate", estimate)):
         if label and label not in effects[dim]:
             raise Refusal(f"There is no {dim} {label}. Choose from: {', '.join(effects[dim].values)}.")
-    names = [contrast] if contrast else effects["contrast"].values
+    effects = effects.sel(estimate=estimate, contrast=[contrast] if contrast else slice(None))
+    dims = [dim for dim in ("test", "dose", "contrast") if dim in effects.dims]
     by_label = {}
-    for name in names:
-        values = effects.sel(contrast=name, estimate=estimate).values
+    for labels in itertools.product(*(effects[dim].values.tolist() for dim in dims)):
+        cell = dict(zip(dims, labels, strict=True))
+        if len(dims) > 1 and effects.sel({dim: cell[dim] for dim in dims[:-1]}).isnull().all():
+            continue  # a dose, or an estimate, of another test
+        values = effects.sel(cell).values
+        name = ", ".join(f"dose {label:g}" if dim == "dose" else label for dim, label in cell.items())
         by_label[f"{name} ({estimate})"] = values[~np.isnan(values)]
     return by_label
 

@@ -25,6 +25,7 @@ def check(
     chat: option.Chat = None,
     text: option.Text = None,
     precision: option.Precision = None,
+    direction: option.Direction = None,
     **options: Any,
 ) -> "Findings":
     """Show the prompts, their alignment, the memory needed and the stamp to expect, without weights.
@@ -35,7 +36,7 @@ def check(
     from . import arguments, calls, lookup
 
     files = arguments.gated_files(families, demonstrations, pairs) | arguments.address_files(facts, wordings)
-    choices = arguments.gated_choices(chat, construction, text, precision)
+    choices = arguments.gated_choices(chat, construction, text, precision, direction)
     request = arguments.request(run, model, study, options, files, choices)
     kind = lookup.kind_to_check(request, has_facts=bool(facts or wordings), has_pairs=bool(pairs))
     return calls.Findings(checking.check(kind, request))
@@ -53,6 +54,7 @@ def register(
     chat: option.Chat = None,
     text: option.Text = None,
     precision: option.Precision = None,
+    direction: option.Direction = None,
     **options: Any,
 ) -> "Run":
     """Freeze a study with no inference, and write its preregistration.md.
@@ -63,7 +65,7 @@ def register(
     from . import arguments, lookup
 
     files = arguments.gated_files(families, demonstrations, pairs)
-    choices = arguments.gated_choices(chat, construction, text, precision)
+    choices = arguments.gated_choices(chat, construction, text, precision, direction)
     request = arguments.request(run, model, study, options, files, choices)
     return preregistration.register(start.look_up(lookup.gated_kind(request), request))
 
@@ -80,6 +82,7 @@ def dev_gate(
     chat: option.Chat = None,
     text: option.Text = None,
     precision: option.Precision = None,
+    direction: option.Direction = None,
     **options: Any,
 ) -> "Run":
     """Freeze a study, and gate each model on its development families.
@@ -90,7 +93,7 @@ def dev_gate(
     from . import arguments, lookup
 
     files = arguments.gated_files(families, demonstrations, pairs)
-    choices = arguments.gated_choices(chat, construction, text, precision)
+    choices = arguments.gated_choices(chat, construction, text, precision, direction)
     request = arguments.request(run, model, study, options, files, choices)
     return driver.first_stage(start.begin(lookup.gated_kind(request), request))
 
@@ -107,6 +110,7 @@ def panel(
     chat: option.Chat = None,
     text: option.Text = None,
     precision: option.Precision = None,
+    direction: option.Direction = None,
     map: option.AlsoMap = False,
     register_only: option.RegisterOnly = False,
     out: option.ComparisonFolder = option.COMPARISON,
@@ -125,7 +129,7 @@ def panel(
 
     out = outputs.for_comparison(arguments.path(out))
     files = arguments.gated_files(families, demonstrations, pairs)
-    choices = arguments.gated_choices(chat, construction, text, precision)
+    choices = arguments.gated_choices(chat, construction, text, precision, direction)
     request = arguments.request(run, model, study, options, files, choices)
     kind = lookup.gated_kind(request)
     model_requests = panels.register(kind, request)

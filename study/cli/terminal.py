@@ -116,7 +116,7 @@ def _next_steps(run: Run, name: str) -> list[str]:
                 f"{amend}: change the study, and keep its lineage",
                 "patchstudy dev-gate --model ID  (make dev-gate MODEL=ID): try another model",
             ]
-        case "subspace":
+        case "subspace" | "means":
             return [f"patchstudy confirm --run {here} ...: test it, with the same flags but for --fit-only"]
         case "surprisal":
             return [f"patchstudy export {here}: write surprisal-words.csv, with a row for each word"]

@@ -6,7 +6,7 @@ import itertools
 import re
 import tomllib
 from collections.abc import Collection
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 from pydantic import Field
@@ -28,6 +28,14 @@ class Section(pydantic.BaseModel):
     """One table of a study file."""
 
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, strict=True)
+    # Keys that are left out of a dump unless they are given, so that runs which predate them compare as they should.
+    optional: ClassVar[tuple[str, ...]] = ()
+
+    @pydantic.model_serializer(mode="wrap")
+    def _without_optional(self, dump: Any) -> dict[str, Any]:
+        return {
+            key: value for key, value in dump(self).items() if key not in self.optional or key in self.model_fields_set
+        }
 
 
 class Tolerances(Section):

@@ -85,6 +85,15 @@ def read_sheet(
     return Sheet(header, found.layout, rows, problems, titles, quoted, dict(file.faults))
 
 
+def has_header(file: TextFile, *layouts: Sequence[str]) -> bool:
+    """Whether a file has a header that holds one of the `layouts`."""
+    try:
+        _find_header(file, layouts)
+    except NoHeader:
+        return False
+    return True
+
+
 def _every_row(file: TextFile, header: _Header, prose: bool, verbatim: bool) -> Iterator[tuple[list[str], str]]:
     """Split the whole file into rows. Each comes with its source, which is empty where quotes enclose no cells."""
     text = file.text

@@ -47,6 +47,13 @@ class Encoded:
             )
         return range(inside[0], inside[-1] + 1)
 
+    def first_token(self, start: int, whole: bool = True) -> int | None:
+        """Find the token that begins text[start:]. If `whole`, gives None where it begins in the text before."""
+        first = next((index for index, (_, end) in enumerate(self.offsets) if end > max(start, 0)), None)
+        if first is None or (whole and self.text[self.offsets[first][0] : start].strip()):
+            return None
+        return first
+
     def last_token(self, stop: int, whole: bool = True) -> int:
         """Find the token that ends text[:stop]. If `whole`, raises Misaligned where it runs on into the next text."""
         last = max(index for index, (begin, end) in enumerate(self.offsets) if begin < min(stop, end))

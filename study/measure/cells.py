@@ -101,6 +101,11 @@ class Grid:
             index.append([places[labels[dim]] for labels, _ in cells])
         self.data[tuple(index)] = cells.values
 
+    def set(self, value: float, **labels: Iterable[Any]) -> None:
+        """Put one value in every cell that has these labels, whatever its others are."""
+        index = [[places[label] for label in labels.get(dim, places)] for dim, places in self.places.items()]
+        self.data[np.ix_(*index)] = value
+
     def array(self, long_name: str, units: str = "1") -> xr.DataArray:
         coords = {dim: [*places] for dim, places in self.places.items()}
         return xr.DataArray(self.data, coords, attrs={"long_name": long_name, "units": units})

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from patchstudy.traces.job.edits import Basis, Edit, NormMatched, RandomDirection, Swap, Toward
+from patchstudy.traces.job.edits import Basis, Change, Edit, NormMatched, RandomDirection, Swap, Toward
 from patchstudy.traces.job.prompts import Span
 from patchstudy.traces.job.sites import Site
 
@@ -24,10 +24,10 @@ def random_basis(seed: int, width: int, rank: int) -> Basis:
     return Basis.of(np.linalg.qr(np.random.default_rng(seed).normal(size=(width, rank))).Q)
 
 
-def edit(kind: str, place: Site, recipient: Span, donor: Span, seed: int, lexical: Span | None = None) -> Edit:
+def edit(kind: str, place: Site, recipient: Span, change: Change, seed: int, lexical: Span | None = None) -> Edit:
     """The edit of one kind, in the part of the model that `place` names and at the recipient's tokens.
 
-    cross     writes the donor's state
+    cross     makes the change, such as a swap
     identity  writes the recipient's state back
     random    moves as far as `cross`, in a direction drawn with `seed`
     lexical   moves as far as `cross`, toward the state at `lexical`
@@ -35,13 +35,13 @@ def edit(kind: str, place: Site, recipient: Span, donor: Span, seed: int, lexica
     site = Site(place.layer, recipient.at, place.component, place.head)
     match kind:
         case "cross":
-            return Edit(site, Swap(donor))
+            return Edit(site, change)
         case "identity":
             return Edit(site, Swap(recipient))
         case "random":
-            return Edit(site, NormMatched(Swap(donor), RandomDirection(seed)))
+            return Edit(site, NormMatched(change, RandomDirection(seed)))
         case "lexical" if lexical:
-            return Edit(site, NormMatched(Swap(donor), Toward(lexical)))
+            return Edit(site, NormMatched(change, Toward(lexical)))
     raise ValueError(f"there is no {kind} patch here")
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from patchstudy.analysis.cells import ROUNDING_MARGIN
 from patchstudy.traces.job.queries import Query
@@ -14,8 +14,18 @@ from .scorer import Scorer
 NEAR_TIE = 1e-3
 
 
-def baselines(groups: Sequence[Cells[Query]], scorer: Scorer, stem: int = 0) -> tuple[Cells[Score], Cells[bool]]:
-    """Score queries that have two candidates. Near ties are scored again, by the literal engine.
+def between_candidates(scores: Cells[Score]) -> Cells[float]:
+    """How far apart each score's two candidates are."""
+    return scores.map(lambda score: max(score.totals.values()) - min(score.totals.values()))
+
+
+def baselines(
+    groups: Sequence[Cells[Query]],
+    scorer: Scorer,
+    stem: int = 0,
+    margins: Callable[[Cells[Score]], Cells[float]] = between_candidates,
+) -> tuple[Cells[Score], Cells[bool]]:
+    """Score a gate's queries. Those whose `margins` are near zero are scored again, by the literal engine.
 
     Gives the scores, and which of them were near ties.
     """
@@ -24,7 +34,7 @@ def baselines(groups: Sequence[Cells[Query]], scorer: Scorer, stem: int = 0) -> 
         return scores, scores.map(lambda _: False)
     checks = scorer.checks
     near = max(NEAR_TIE, checks.tolerances["engines"], ROUNDING_MARGIN * checks.largest.get("engines", 0))
-    is_close = scores.map(lambda score: max(score.totals.values()) - min(score.totals.values()) <= near)
+    is_close = margins(scores).map(lambda margin: abs(margin) <= near)
     ties = Cells((labels, close) for labels, close in is_close if close)
     if not ties:
         return scores, is_close

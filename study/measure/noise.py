@@ -44,7 +44,7 @@ class Noise:
 
 
 def measure(engine: Engine, queries: Sequence[Query]) -> Noise:
-    """Measure the noise on unpatched queries that have two candidates each.
+    """Measure the noise on unpatched queries that have one candidate each, or two.
 
     The literal engine does it, since a fault in the tree would otherwise widen the check that is to catch it.
     """
@@ -67,8 +67,9 @@ def _jittered(query: Query, seed: int) -> Query:
 
 
 def _log_odds(score: Score) -> float:
-    first, second = score.totals.values()
-    return first - second
+    """The first candidate's log-probability, less that of any rival."""
+    first, *rivals = score.totals.values()
+    return first - sum(rivals)
 
 
 def _answers(score: Score) -> Score:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from patchstudy.traces.job.sites import Site
+from patchstudy.traces.job.sites import BY_HEAD, PROJECTED, Site
 
 from ..errors import Refusal
 from .cells import Cells
@@ -15,71 +15,133 @@ from .cells import Cells
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
 
+_SITE = re.compile(
+    r"""
+    (?P<region> \w+(?:\.first|\.all)? | -[1-9][0-9]{0,3} ) @
+    (?: embedding
+      | (?P<layer>[0-9]{1,4}) (?: -(?P<last>[0-9]{1,4}) )?
+        (?: \.(?P<module>attention|mlp) | \.(?P<head>[0-9]{1,4}) (?: \.(?P<projected>[qkv]) )? )?
+    )
+    """,
+    re.VERBOSE,
+)
+
 
 @dataclass(frozen=True)
 class NamedSite:
-    """A site as users write it: `subject@3`, `subject@3.mlp` or `end@9.9`."""
+    """A site in one block, as users write it: `subject@3`, `subject.all@3.mlp` or `end@9.9.q`."""
 
-    region: str
+    region: str  # with any `.first` or `.all`; or one token, counted from the end, as in `-2`
     place: Site  # in the model; its tokens are the region's, which each prompt gives
 
-    @classmethod
-    def parse(cls, text: str) -> NamedSite:
-        if not (parts := re.fullmatch(r"(\w+)@(\d{1,4})(?:\.(attention|mlp|\d{1,4}))?", "".join(text.lower().split()))):
-            raise Refusal(
-                f"{text!r:.60} is not a site. Write REGION@BLOCK for a block's output, or add .attention, .mlp or "
-                ".HEAD, as in end@9.9. All count from 0."
-            )
-        region, layer, part = parts.groups("residual")
-        if part.isdigit():
-            return cls(region, Site(int(layer), (), "head", int(part)))
-        return cls(region, Site(int(layer), (), part))
-
     def __str__(self) -> str:
-        block = f"{self.region}@{self.place.layer}"
-        if self.place.component == "residual":
-            return block
-        if self.place.component == "head":
-            return f"{block}.{self.place.head}"
-        return f"{block}.{self.place.component}"
+        return written([self])
+
+    @property
+    def order(self) -> tuple[object, ...]:
+        """Sorts sites as a forward reaches them."""
+        return self.place.point, self.place.head, self.region
 
     def require_in(self, checkpoint: Checkpoint) -> None:
         """Refuse a site that this model does not have."""
-        require_component(self.place.component, checkpoint)
-        limits = {"blocks": (self.place.layer, checkpoint.blocks), "heads": (self.place.head, checkpoint.heads or 1)}
-        for name, (asked, count) in limits.items():
-            if asked >= count:
-                raise Refusal(f"{self}: the {name} of {checkpoint.source.location} run from 0 to {count - 1}.")
+        place, model = self.place, checkpoint.source.location
+        require_component(place.component, checkpoint)
+        if place.layer >= checkpoint.blocks:
+            raise Refusal(f"{self}: the blocks of {model} run from 0 to {checkpoint.blocks - 1}.")
+        heads = checkpoint.heads_at(place)
+        if not heads:
+            raise Refusal(f"{self}: block {place.layer} of {model} has no {place.component} of its own to patch.")
+        if place.head >= heads:
+            kind = "key-value heads" if place.component in ("k", "v") else "heads"
+            raise Refusal(f"{self}: the {kind} of {model} run from 0 to {heads - 1}.")
+
+
+def parse(text: str) -> list[NamedSite]:
+    """Read a site. One with a range of blocks gives a site in each."""
+    parts = _SITE.fullmatch("".join(text.lower().split()).replace("–", "-"))
+    if not parts:
+        raise Refusal(
+            f"{text!r:.60} is not a site. Write REGION@BLOCK for a block's output, or add .attention, .mlp or "
+            ".HEAD, as in end@9.9. All count from 0. "
+            "Other forms: subject.first@3, subject.all@3-7, subject@embedding and end@9.9.q."
+        )
+    if not parts["layer"]:
+        return [NamedSite(parts["region"], Site(0, (), "embedding"))]
+    layers = range(int(parts["layer"]), int(parts["last"] or parts["layer"]) + 1)
+    if not layers:
+        raise Refusal(f"{text!r:.60}: write a range of blocks from the lower to the higher.")
+    component = parts["module"] or parts["projected"] or ("head" if parts["head"] else "residual")
+    return [NamedSite(parts["region"], Site(layer, (), component, int(parts["head"] or 0))) for layer in layers]
+
+
+def written(sites: list[NamedSite]) -> str:
+    """The inverse of `parse`."""
+    region, place = sites[0].region, sites[0].place
+    if place.component == "embedding":
+        return f"{region}@embedding"
+    parts = [f"{place.layer}-{sites[-1].place.layer}" if len(sites) > 1 else str(place.layer)]
+    if place.component in BY_HEAD:
+        parts.append(str(place.head))
+    if place.component not in ("head", "residual"):
+        parts.append(place.component)
+    return f"{region}@{'.'.join(parts)}"
 
 
 def in_order(texts: Iterable[str]) -> list[NamedSite]:
     """Parse sites, and give each once, in the order in which a forward reaches them."""
-    return sorted({*map(NamedSite.parse, texts)}, key=lambda site: (site.place.point, site.place.head, site.region))
+    return sorted({site for text in texts for site in parse(text)}, key=lambda site: site.order)
+
+
+def tidied(texts: Iterable[str]) -> tuple[str, ...]:
+    """These sites, each once, in one spelling and in that order. A range stays a range."""
+    ranges = sorted(map(parse, texts), key=lambda sites: (sites[0].order, len(sites)))
+    return tuple(dict.fromkeys(map(written, ranges)))
 
 
 def require_component(component: str, checkpoint: Checkpoint) -> None:
-    """Refuse a component that the model lacks. One whose architecture is not in the table has only blocks' outputs."""
-    if component != "residual" and not checkpoint.heads:
+    """Refuse a component that the model lacks. One whose architecture is not in the table has no part of a block."""
+    model = checkpoint.source.location
+    if component not in ("residual", "embedding") and not checkpoint.heads:
         raise Refusal(
             f"patchstudy does not know where a {checkpoint.architecture} model keeps its {component}. "
             "Patch blocks' outputs, or use an architecture listed in docs/models.md."
         )
     if component == "mlp" and not checkpoint.has_mlp:
         raise Refusal(
-            f"{checkpoint.source.location} has no one mlp: each block adds routed experts to a dense MLP. "
+            f"{model} has no one mlp: each block adds routed experts to a dense MLP. "
             "Patch its heads, its attention or its blocks' outputs."
         )
+    if component == "embedding" and not checkpoint.embedding_width:
+        raise Refusal(f"{model} has no one embedding: each block also looks up the token. Patch its blocks' outputs.")
+    if component in PROJECTED and not checkpoint.layout["projections"]:
+        raise Refusal(f"{model} has no projection that gives each head's {component}. Patch its heads' outputs.")
 
 
 def sweep(component: str, checkpoint: Checkpoint) -> Cells[Site]:
-    """That component in every block, labelled by `layer` and, for heads, by `head`."""
+    """That component in every block that has it, labelled by `layer` and, for heads, by `head`."""
     require_component(component, checkpoint)
-    layers = Cells(({"layer": layer}, Site(layer, (), component)) for layer in range(checkpoint.blocks))
-    if component != "head":
+    places = [Site(layer, (), component) for layer in range(checkpoint.blocks)]
+    layers = Cells(({"layer": place.layer}, place) for place in places if checkpoint.heads_at(place))
+    if component not in BY_HEAD:
         return layers
-    return layers.spread(
-        "head", lambda site: {head: Site(site.layer, (), "head", head) for head in range(checkpoint.heads)}
-    )
+    counts = {checkpoint.heads_at(place) for place in layers.values}
+    if len(counts) > 1:
+        raise Refusal(
+            f"The blocks of {checkpoint.source.location} differ in how many heads have a {component}, so those make "
+            "no map. Give them to `explore --site`."
+        )
+    return layers.spread("head", lambda place: {head: replace(place, head=head) for head in range(max(counts))})
+
+
+def windows(places: Cells[Site], size: int) -> Cells[list[Site]]:
+    """Each of a sweep's places, with the same in the blocks above it: `size` blocks, as far as there are any."""
+    every = set(places.values)
+
+    def window(place: Site) -> list[Site]:
+        above = (replace(place, layer=place.layer + step) for step in range(size))
+        return [each for each in above if each in every]
+
+    return places.map(window)
 
 
 def one_by_one(regions: Iterable[str], component: str, checkpoint: Checkpoint) -> list[list[NamedSite]]:

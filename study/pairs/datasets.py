@@ -11,14 +11,18 @@ import xarray as xr
 
 from patchstudy.analysis import columns, deviations
 from patchstudy.analysis.cells import labelled
-from patchstudy.analysis.pairs import effects
+from patchstudy.analysis.pairs import effects, outcomes
 from patchstudy.analysis.pairs.effects import CONDITIONS
 
 from ..measure.cells import Grid
 from ..measure.scorer import Scorer
 from .design import Design
+from .intervention import Intervention
 from .prompts import Item, disclosures
 from .table.rows import Pair
+
+BASELINE = "baseline log probability of the answer"
+_ANSWER = "the answer, as it was scored"
 
 
 def grid(items: list[Item], **axes: Iterable[Any]) -> Grid:
@@ -26,64 +30,100 @@ def grid(items: list[Item], **axes: Iterable[Any]) -> Grid:
     return Grid(pair=[item.pair.number for item in items], **axes)
 
 
+def baseline_grid(design: Design, items: list[Item]) -> Grid:
+    return grid(items, condition=design.conditions, candidate=design.candidates)
+
+
+def patch_grid(design: Design, test: Intervention, items: list[Item], **axes: Iterable[Any]) -> Grid:
+    """An empty grid along these pairs, the design's directions and any doses, and then along `axes`."""
+    doses = {"dose": test.doses} if test.doses else {}
+    return grid(items, direction=design.directions, **doses, **axes)
+
+
 def site_tokens(items: list[Item], dim: str, regions: dict[str, str], scorer: Scorer) -> dict[str, xr.DataArray]:
     """`site_position` and `site_token`: where in each prompt each patch was made, and on which token.
 
-    `regions` gives the region for each label along `dim`.
+    `regions` gives the region for each label along `dim`. Of several tokens, they are the last's position and all the
+    text.
     """
 
     @cache
-    def spelled(token: int) -> str:
-        return scorer.checkpoint.tokenizer.decode([token]).replace("\0", "")
+    def spelled(tokens: tuple[int, ...]) -> str:
+        return scorer.checkpoint.tokenizer.decode(tokens).replace("\0", "")
 
-    shape = len(items), len(CONDITIONS), len(regions)
+    conditions = list(items[0].tokens)
+    shape = len(items), len(conditions), len(regions)
     positions = np.full(shape, -1, np.int32)
     spellings = np.full(shape, "", object)
     for row, item in enumerate(items):
         for side, tokens in enumerate(item.tokens.values()):
             for column, region in enumerate(regions.values()):
-                if region in tokens.sites:
-                    position = tokens.sites[region]
-                    positions[row, side, column] = position
-                    spellings[row, side, column] = spelled(tokens.prompt.tokens[position])
-    coords = {"pair": [item.pair.number for item in items], "condition": CONDITIONS, dim: list(regions)}
+                if item.has_region(region):
+                    at = tokens.at(region)
+                    positions[row, side, column] = at[-1]
+                    spellings[row, side, column] = spelled(tokens.prompt.tokens[at[0] : at[-1] + 1])
+    coords = {"pair": [item.pair.number for item in items], "condition": conditions, dim: list(regions)}
     return {
         "site_position": labelled(xr.DataArray(positions, coords), "the site's position, or -1 if there is none"),
         "site_token": labelled(xr.DataArray(spellings, coords), "the token at the site"),
     }
 
 
-def texts(pairs: Sequence[Pair]) -> xr.Dataset:
-    """The pairs' prompts, answers, families and constructions, which every result holds."""
-    prompt = np.array([[pair.prompts[name].text for name in CONDITIONS] for pair in pairs], object)
-    answer = np.array([[pair.answers[name] for name in CONDITIONS] for pair in pairs], object)
+def texts(design: Design, pairs: Sequence[Pair]) -> xr.Dataset:
+    """The pairs' prompts, answers, families and constructions, which every result holds.
+
+    Bars separate a set's members. Answers that are token ids stand in `answer_idx`.
+    """
+    prompt = np.array([[pair.prompts[name].text for name in design.conditions] for pair in pairs], object)
+    answer = np.array([[str(pair.answers[name]) for name in design.candidates] for pair in pairs], object)
+    are_ids = any(each.ids for each in pairs[0].answers.values())
+    name, long_name = ("answer_idx", "the answer's token ids") if are_ids else ("answer", _ANSWER)
     return xr.Dataset(
         {
             "prompt": (("pair", "condition"), prompt, {"long_name": "the prompt, without its marks", "units": "1"}),
-            "answer": (("pair", "candidate"), answer, {"long_name": "the answer, as it was scored", "units": "1"}),
+            name: (("pair", "candidate"), answer, {"long_name": long_name, "units": "1"}),
         },
         {
             "pair": [pair.number for pair in pairs],
-            "condition": CONDITIONS,
-            "candidate": CONDITIONS,
+            "condition": design.conditions,
+            "candidate": design.candidates,
             "family": ("pair", [pair.family for pair in pairs]),
             "construction": ("pair", [pair.construction for pair in pairs]),
         },
     )
 
 
-def framed(design: Design, items: list[Item], dataset: xr.Dataset, model: str) -> xr.Dataset:
+def framed(design: Design, items: list[Item], dataset: xr.Dataset, scorer: Scorer) -> xr.Dataset:
     """Add to the scores their pairs' texts and other columns, the study's settings, and how it was tokenized."""
-    table = texts([item.pair for item in items])
+    table = texts(design, [item.pair for item in items])
+    if "answer_idx" in table:
+        decode = scorer.checkpoint.tokenizer.decode
+        words = [
+            ["|".join(map(decode, item.tokens["base"].members(name))) for name in design.candidates] for item in items
+        ]
+        table["answer"] = labelled(table["answer_idx"].copy(data=np.array(words, object)), _ANSWER)
     for name in items[0].pair.others:
         table.coords[columns.PREFIX + name] = "pair", np.array([item.pair.others[name] for item in items], object)
-    disclosed = [*deviations.of(dataset.attrs), *disclosures(items, model)]
+    disclosed = [*deviations.of(dataset.attrs), *disclosures(items, scorer.model.name)]
     dataset = with_units(design, dataset.assign_coords(table.coords)).assign(table.data_vars)
     return dataset.assign_attrs(
         gate_fraction=design.study.gate.fraction,
         materials="shipped" if design.shipped else "the user's",
         **deviations.as_attrs(disclosed),
+        **shape_attrs(design),
     )
+
+
+def shape_attrs(design: Design) -> dict[str, str]:
+    """The attributes that say how a result differs from one with two prompts, two answers and both directions."""
+    attrs = {}
+    if len(design.directions) == 1:
+        attrs["only_direction"] = design.directions[0]
+    if design.conditions != CONDITIONS:
+        attrs["only_condition"] = design.conditions[0]
+    if design.outcome != outcomes.OUTCOMES[0]:
+        attrs["quantity"] = design.outcome.quantity
+    return attrs
 
 
 def with_units(design: Design, dataset: xr.Dataset) -> xr.Dataset:
@@ -95,7 +135,11 @@ def with_units(design: Design, dataset: xr.Dataset) -> xr.Dataset:
     return dataset.assign_attrs(design.interval_attrs)
 
 
+def with_weights(design: Design, dataset: xr.Dataset) -> xr.Dataset:
+    return with_units(design, dataset).assign(contrast_weight=design.weights())
+
+
 def with_effects(design: Design, dataset: xr.Dataset) -> xr.Dataset:
     """Add the design's contrasts, with their weights and intervals, to a result that has each patch's effect."""
-    dataset = with_units(design, dataset).assign(contrast_weight=design.weights())
+    dataset = with_weights(design, dataset)
     return dataset.assign(effects.contrasts(dataset))

@@ -2,73 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import numpy as np
 import xarray as xr
-from pydantic import Field
 
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.pairs import outcomes
-from patchstudy.analysis.pairs.effects import OVERALL
-from patchstudy.analysis.pairs.gate import GATE_FRACTION
+from patchstudy.analysis.pairs.effects import DIRECTIONS, OVERALL, ROLES
+from patchstudy.analysis.pairs.hypotheses import ESTIMATES
 from patchstudy.analysis.stats.intervals import STUDENTISED
 
 from ..errors import Refusal, refuse_any
 from ..inputs.files import TextFile
-from ..inputs.settings import IN_ANY_CASE, Confirmable, Section
-from ..inputs.subspace import Flags, Subspace, overridden
+from ..inputs.flags import PatchFlags
+from ..inputs.subspace import Directions
 from ..inputs.text import Rule
-from ..measure.sites import NamedSite, in_order
+from .intervention import Intervention
+from .settings import Study
 from .table.marks import END
-from .table.rows import COLUMNS, MAX_CONSTRUCTIONS, Pair, read_pairs
+from .table.rows import Pair, read_pairs
 from .table.units import contrast_key, prompts_key, sides_of, units_of
 
 SHIPPED = Path(__file__).parent
-BUILT_IN = {name: SHIPPED / name for name in ("agreement", "ioi")}
+BUILT_IN = {name: SHIPPED / name.replace("-", "_") for name in ("agreement", "garden-path", "ioi")}
 TABLE = "pairs.csv"
-ESTIMATES = ("cross", "cross_minus_random")  # that a hypothesis can be about
-
-
-class Gate(Section):
-    fraction: float = Field(default=GATE_FRACTION, gt=0, le=1)
-
-
-class Seeds(Section):
-    split: str = "pairs:"
-    random: str = "pairs"
-    bootstrap: int = Field(default=0, ge=0, lt=2**31)
-    replicates: int = Field(default=10_000, ge=1_000, le=100_000)
-
-
-class Study(Confirmable):
-    """The shipped study.toml explains each key."""
-
-    name: str = Field(default="Minimal pairs", min_length=1, max_length=100)
-    time_limit_minutes: float = Field(default=1440, gt=0, le=10_000)
-    precision: Annotated[Literal["float32", "bfloat16"] | None, IN_ANY_CASE] = None
-    sites: list[str] = Field(default_factory=list)
-    subspace: Subspace | None = None
-    gate: Gate = Gate()
-    contrasts: dict[str, dict[str, float]] = Field(default_factory=dict, max_length=MAX_CONSTRUCTIONS)
-    seeds: Seeds = Seeds()
-
-    def problems(self) -> list[str]:
-        """What is wrong with the contrasts and the sites, whatever the table holds."""
-        problems = [
-            f"contrasts.{name} has only zero weights: delete it"
-            for name, weights in self.contrasts.items()
-            if not any(weights.values())
-        ]
-        try:
-            in_order(self.sites)
-        except Refusal as refusal:
-            problems.append(f"sites: {refusal}")
-        return problems
 
 
 @dataclass(frozen=True)
@@ -77,8 +39,13 @@ class Design:
     table: tuple[Pair, ...]
     pairs: list[Pair]  # those of the chosen constructions
     sides: dict[str, str]  # by family, for the whole table, so that no choice of constructions moves one
-    sites: list[NamedSite]  # the study file's, or those given since
-    subspace: Subspace | None  # likewise
+    conditions: list[str]  # that have prompts: the base, and any source
+    candidates: list[str]  # the names of the answers
+    # The study file's, or those given since. A study with no [tests] has one, whose name is empty.
+    tests: dict[str, Intervention]
+    planned: dict[str, Intervention]  # the study file's
+    directions: list[str]  # in which it patches
+    gated_directions: list[str]  # whose recipients the gate tests
     chat: bool
     text_rule: Rule
     format_version: int  # of its run, which keeps the weights, the units and the intervals of that format
@@ -88,7 +55,8 @@ class Design:
         """Read the study file and the table, refuse what they do not agree on, and split the families."""
         rule = Rule.of(files[TABLE], choices)
         study = Study.parse(files["study.toml"])
-        table = read_pairs(files[TABLE], rule)
+        read = read_pairs(files[TABLE], rule)
+        table = read.pairs
         constructions = list(dict.fromkeys(pair.construction for pair in table))
         refuse_any(f"{files['study.toml'].path} cannot be used:", _contrast_problems(study, constructions))
         chosen = {name.casefold() for name in choices.get("construction", constructions)}
@@ -97,20 +65,31 @@ class Design:
                 f"{files[TABLE].path} has no construction {', '.join(sorted(unknown))}. "
                 f"Choose from: {', '.join(constructions)}."
             )
+        pairs = [pair for pair in table if pair.construction.casefold() in chosen]
+        kept = list(dict.fromkeys(pair.construction for pair in pairs))
+        tests = {
+            name: Intervention.planned(keys, files).with_flags(PatchFlags(), kept)
+            for name, keys in study.patches.items()
+        }
+        directions = _directions(choices.get("direction") or study.direction, read.conditions)
         design = cls(
             study=study,
             table=table,
-            pairs=[pair for pair in table if pair.construction.casefold() in chosen],
+            pairs=pairs,
             sides={},
-            sites=in_order(study.sites),
-            subspace=study.subspace,
+            conditions=read.conditions,
+            candidates=read.candidates,
+            tests=tests,
+            planned=tests,
+            directions=directions,
+            gated_directions=directions,
             chat=choices.get("chat", False),
             text_rule=rule,
             format_version=files[TABLE].format_version,
         )
         problems = study.hypothesis_problems(design.weights()["contrast"].values.tolist(), ESTIMATES)
         refuse_any(f"{files['study.toml'].path} cannot be used with these pairs:", problems)
-        return design.keep_sides({}).with_subspace({})
+        return design.keep_sides({})
 
     def keep_sides(self, kept: dict[str, str]) -> Design:
         """The design, with each family put on a side of the split.
@@ -138,23 +117,53 @@ class Design:
     @cached_property
     def outcome(self) -> outcomes.Outcome:
         """What a patch's effect is measured in. The table's columns say which."""
-        columns = set(COLUMNS)
+        columns = {name if name == "answer" else f"{name}_answer" for name in self.candidates}
         for pair in self.table:
             columns.update(pair.others)
-        return outcomes.for_table(columns)
+        return outcomes.for_table(columns, self.candidates)
 
     def count(self, pairs: Sequence[Pair]) -> int:
         """How many units these pairs are in."""
         return len({self.units[pair.family] for pair in pairs})
 
-    def at_sites(self, sites: Sequence[str]) -> Design:
-        """The design, with these sites in place of its present ones."""
-        return replace(self, sites=in_order(sites))
+    @property
+    def only_test(self) -> Intervention:
+        """The intervention of a design that has just one, as a map's has."""
+        [test] = self.tests.values()
+        return test
 
-    def with_subspace(self, flags: Flags) -> Design:
-        """The design, with its subspace as a command's flags change it."""
-        subspace = overridden(self.subspace, flags)
-        return replace(self, subspace=subspace.with_fit_on_resolved(self.constructions) if subspace else None)
+    def with_flags(self, flags: PatchFlags) -> Design:
+        """The design, as a command's flags change it. Flags that describe a test stand in for any named tests."""
+        tests = self.tests
+        if flags.describe_a_test:
+            tests = {"": tests.get("", Intervention()).with_flags(flags, self.constructions)}
+        directions = _directions(flags.direction, self.conditions) if flags.direction else self.directions
+        return replace(self, tests=tests, directions=directions)
+
+    def without_tests(self) -> Design:
+        return replace(self, tests={"": Intervention()})
+
+    @property
+    def request(self) -> dict[str, Any]:
+        """What it patches, as the history keeps that."""
+        if "" in self.tests:
+            return self.only_test.request | self.direction_request
+        return {"tests": {name: test.request for name, test in self.tests.items()}} | self.direction_request
+
+    @property
+    def direction_request(self) -> dict[str, str]:
+        return {"direction": self.directions[0]} if len(self.directions) == 1 else {}
+
+    def as_requested(self, request: dict[str, Any], attachment: Callable[[str], TextFile]) -> Design:
+        """The design with the patches of a `request`. `attachment` gives a file by its hash."""
+        by_name = request.get("tests", {"": request})
+        tests = {name: Intervention.requested(each, attachment) for name, each in by_name.items()}
+        return replace(self, tests=tests, directions=_directions(request.get("direction"), self.conditions))
+
+    @property
+    def recipients(self) -> list[str]:
+        """The conditions whose prompts are patched."""
+        return [ROLES[direction][1] for direction in self.directions]
 
     def families(self, pairs: Sequence[Pair]) -> dict[str, list[str]]:
         """These pairs' families, each with the keys by which another run knows it, from all its constructions."""
@@ -174,7 +183,12 @@ class Design:
 
     @property
     def materials(self) -> dict[str, Any]:
-        return {"pairs": self._content}
+        files = {
+            test.subspace.name: test.subspace.sha256
+            for test in self.planned.values()
+            if isinstance(test.subspace, Directions)
+        }
+        return {"pairs": self._content} | ({"directions": files} if files else {})
 
     @cached_property
     def _content(self) -> list[Any]:
@@ -185,7 +199,7 @@ class Design:
         """If the table is one that comes with patchstudy, the name of its folder."""
         for folder in (SHIPPED, *BUILT_IN.values()):
             if _shipped_content(folder) == self._content:
-                return folder.name
+                return folder.name.replace("_", "-")
         return None
 
     @property
@@ -233,6 +247,16 @@ class Design:
         return attrs
 
 
+def _directions(asked: str | None, conditions: Sequence[str]) -> list[str]:
+    """The direction that is asked for, or else all that these conditions allow."""
+    possible = [direction for direction in DIRECTIONS if ROLES[direction][1] in conditions]
+    if asked in (None, "both"):
+        return possible
+    if asked not in possible:
+        raise Refusal(f"The table has no source, so it cannot be patched {asked}. Leave out the direction.")
+    return [asked]
+
+
 def regions_of(pairs: Sequence[Pair]) -> list[str]:
     """The regions that any of these pairs marks, and then `end`."""
     return [*dict.fromkeys(region for pair in pairs for region in pair.regions), END]
@@ -241,13 +265,18 @@ def regions_of(pairs: Sequence[Pair]) -> list[str]:
 def _content(pair: Pair) -> list[Any]:
     """What a pair says, as JSON that is the same however its table was saved."""
     prompts = [[prompt.text, prompt.stops] for prompt in pair.prompts.values()]
-    return [pair.family, pair.construction, pair.split, prompts, pair.answers, pair.others, pair.fault]
+    answers = {name: str(answer) for name, answer in pair.answers.items()}
+    content = [pair.family, pair.construction, pair.split, prompts, answers, pair.others, pair.fault]
+    # What follows is there only if the above leaves it unclear, so that other pairs keep the hashes of earlier runs.
+    starts = [prompt.longer_regions for prompt in pair.prompts.values()]
+    sets = [[answer.members, answer.ids] for answer in pair.answers.values() if len(answer.members) != 1]
+    return [*content, starts, sets] if any(starts) or sets else content
 
 
 @cache
 def _shipped_content(folder: Path) -> list[Any]:
     """What the pairs of a table that comes with patchstudy say."""
-    return [_content(pair) for pair in read_pairs(TextFile.read(folder / TABLE))]
+    return [_content(pair) for pair in read_pairs(TextFile.read(folder / TABLE)).pairs]
 
 
 def _contrast_problems(study: Study, constructions: list[str]) -> list[str]:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import csv
+import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from patchstudy.analysis.wording.phrases import listed
@@ -14,31 +16,39 @@ from ..errors import Refusal
 from ..inputs.files import MAX_LARGE_BYTES, TextFile
 from ..inputs.tables import column_name
 from ..record.kind import STUDY_FILE, Gated, Kind, Stage
-from ..record.stages import fits
-from . import audit, check, deviations, measure, stages, today
-from .design import SHIPPED, TABLE, Design, Study
-from .plan import plan
-from .table import causalgym
-from .table.answers import IS_A_LIST
-from .table.rows import COLUMNS
+from . import measure, stages
+from .design import SHIPPED, TABLE, Design
+from .review import audit, check, deviations, today
+from .review.plan import plan
+from .settings import Study
+from .table import causalgym, published
+from .table.converted import Converted
 from .table.units import sentence_keys
 
 
 def _read(path: Path) -> TextFile:
-    """Read a table of pairs from a file, or from a folder in CausalGym's layout."""
-    return causalgym.read(path) if path.is_dir() else TextFile.read(path, MAX_LARGE_BYTES)
+    """Read a table of pairs from a file, in our layout or a published one, or from a folder in CausalGym's."""
+    return causalgym.read(path) if path.is_dir() else published.converted(TextFile.read(path, MAX_LARGE_BYTES))
+
+
+def _named_files(study: TextFile) -> list[str]:
+    """The files of directions that a study file names."""
+    return [keys.directions_file for keys in Study.parse(study).patches.values() if keys.directions_file]
 
 
 def _implied(files: dict[str, TextFile]) -> dict[str, Any]:
-    """The choices that the files make: the study file's precision, and `--text exact` for a CausalGym folder.
+    """The choices that the files make: the study file's precision, and how a published table is read.
 
-    CausalGym's code joins spans and labels as they are. A run keeps only their CSV, so it must record the rule.
+    A run keeps only that table's CSV, so it must record that the text is exact, and any one direction.
     """
     choices: dict[str, Any] = {}
-    if precision := Study.parse(files[STUDY_FILE]).precision:
-        choices["precision"] = precision
-    if isinstance(files[TABLE], causalgym.Table):
+    study, table = Study.parse(files[STUDY_FILE]), files[TABLE]
+    if study.precision:
+        choices["precision"] = study.precision
+    if isinstance(table, Converted):
         choices["text"] = "exact"
+    if direction := study.direction or (isinstance(table, Converted) and table.direction):
+        choices["direction"] = direction
     return choices
 
 
@@ -49,12 +59,23 @@ def table_of(rows: Any) -> TextFile:
     except (TypeError, ValueError):
         raise Refusal("pairs= takes a table's path, a DataFrame, or a list with a dict for each pair.") from None
     names = [column_name(str(name)) for name in frame.columns]
-    for name, (_, cells) in zip(names, frame.items(), strict=True):
-        if name in COLUMNS and any(map(pd.api.types.is_list_like, cells)):
-            raise Refusal(f"A pair's {name} {IS_A_LIST}.")
-    if "family" not in names:
+    for index, name in enumerate(names):
+        cells = frame.iloc[:, index]
+        if "answer" in name or name.endswith("_idx"):
+            frame.isetitem(index, cells.map(_as_json))
+        elif name in ("family", "base", "source") and any(map(pd.api.types.is_list_like, cells)):
+            raise Refusal(f"A pair's {name} is a list. Give each pair a row of its own.")
+    if "family" not in names and "base" in names:
         frame = frame.assign(family=range(len(frame)))
-    return TextFile(Path("pairs"), frame.to_csv(index=False, quoting=csv.QUOTE_ALL).encode())
+    return published.converted(TextFile(Path("pairs"), frame.to_csv(index=False, quoting=csv.QUOTE_ALL).encode()))
+
+
+def _as_json(cell: Any) -> Any:
+    """A set of answers as a table's cell holds it. Any other value is given back."""
+    if not pd.api.types.is_list_like(cell):
+        return cell
+    members = sorted(cell) if isinstance(cell, set | frozenset) else list(cell)
+    return json.dumps([member.item() if isinstance(member, np.generic) else member for member in members], default=str)
 
 
 def patch(design: Design) -> Stage[Design]:
@@ -79,10 +100,15 @@ def about_to_use_up(design: Design, is_a_file: bool) -> list[str]:
 
 
 def _what_is_patched(design: Design, _blocks: int | None) -> list[object]:
-    """The sites' names, followed by any subspace of them, as JSON."""
-    patched: list[object] = [str(site) for site in design.sites]
-    if design.sites and design.subspace:
-        patched.append(fits.request(design.subspace))
+    """Each test's sites, and any other edit or subspace, as JSON. It is empty until a confirmation is planned."""
+    if stages.is_about_behaviour(design):
+        return ["no patch"]
+    patched: list[object] = []
+    for test in design.tests.values():
+        if test.sites:
+            patched += [*map(str, test.sites), *test.how.values()]
+    if patched and design.directions != design.gated_directions:
+        patched.append(design.direction_request)
     return patched
 
 
@@ -93,8 +119,9 @@ PAIRS = Kind(
     parse=Design.parse,
     align=check.align,
     first=Stage("development", measure.development, "gate"),
-    optional=("chat", "construction", "precision", "text"),
+    optional=("chat", "construction", "direction", "precision", "text"),
     read=_read,
+    named_files=_named_files,
     implied=_implied,
     noise_sample=measure.noise_sample,
     gated=Gated(
@@ -107,8 +134,9 @@ PAIRS = Kind(
         confirmation=stages.confirmation,
         exploration=stages.exploration,
         map=stages.patch_map,
-        with_subspace=Design.with_subspace,
-        at_sites=Design.at_sites,
+        with_flags=Design.with_flags,
+        without_tests=Design.without_tests,
+        as_requested=Design.as_requested,
         unplanned=deviations.unplanned,
         is_studentised=lambda design: "interval" in design.interval_attrs,
         reading_today=today.changes_under_current_rules,

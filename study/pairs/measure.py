@@ -1,62 +1,66 @@
-"""The gate's baselines, the patches at the sites, and the map. Scores are reduced as they come, so memory is flat."""
+"""The gate's baselines, and the patches at named sites. Scores are reduced as they come, so memory is flat."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import xarray as xr
 
 from patchstudy.analysis import deviations
 from patchstudy.analysis.cells import labelled
-from patchstudy.analysis.pairs import effects
-from patchstudy.analysis.pairs.effects import CONDITIONS, CONTROLS, DIRECTIONS, KINDS
+from patchstudy.analysis.pairs import effects, several
+from patchstudy.analysis.pairs.effects import CONDITIONS, CONTROLS, KINDS
 from patchstudy.analysis.pairs.gate import gate as apply_gate
 from patchstudy.analysis.subspaces import FOLD, PROJECTION
 from patchstudy.traces.job.queries import Query
-from patchstudy.traces.job.scores import Score
-from patchstudy.traces.job.sites import Site
 
-from ..measure import gate, sites
-from ..measure.cells import Cells, Grid
-from ..measure.fitted import Fitted
+from ..inputs.subspace import Directions
+from ..measure import gate
+from ..measure.cells import Cells, Grid, Labels
+from ..measure.fits.fitted import NO_FITS, Fits, Fitted, Given, Subspaces
+from ..measure.fits.fitting import spelled
+from ..measure.fits.means import Means
 from ..measure.scorer import Scorer
-from . import foregone, prompts, queries, subspace
-from .datasets import framed, grid, site_tokens, with_effects
+from . import fitting, foregone, prompts, queries
+from .datasets import BASELINE, baseline_grid, framed, grid, patch_grid, site_tokens, with_effects, with_weights
 from .design import Design
 from .prompts import Item
-from .queries import PATCHED_TOKENS, Patches, in_jobs, reach_of, stem_of
+from .queries import Patches, by_answer, in_jobs, stem_of
 from .table.marks import END
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
 
 _NOISE_PAIRS = 12
-_BASELINE = "baseline log probability of the answer"
 
 
 def development(design: Design, scorer: Scorer) -> xr.Dataset:
     """Score the development pairs unpatched, and apply the gate."""
     items = prompts.build(design, design.side("development"), scorer.checkpoint)
-    groups = [Cells.join(map(queries.baselines, job)) for job in in_jobs(items, [END])]
-    scores, rescored = gate.baselines(groups, scorer, stem_of(items, [END]))
-    logp = grid(items, condition=CONDITIONS, candidate=CONDITIONS)
-    logp.fill(_by_answer(scores))
-    ties = grid(items, condition=CONDITIONS)
+    margins = gate.between_candidates if design.candidates == CONDITIONS else queries.between_prompts
+    scores, rescored = gate.baselines(_unpatched_jobs(items), scorer, stem_of(items, [END]), margins)
+    logp = baseline_grid(design, items)
+    logp.fill(by_answer(scores))
+    ties = grid(items, condition=design.conditions)
     ties.fill(rescored)
     dataset = xr.Dataset(
         {
-            "baseline_logp": logp.array(_BASELINE, "nats"),
+            "baseline_logp": logp.array(BASELINE, "nats"),
             "rescored": ties.array("a near tie, re-scored literally").astype(bool),
             "revision": labelled(
                 xr.DataArray(scorer.model.source.revision), "hub commit, or hash of the model's folder"
             ),
         }
     )
-    dataset = framed(design, items, dataset.expand_dims(model=[scorer.model.name]), scorer.model.name)
+    dataset = framed(design, items, dataset.expand_dims(model=[scorer.model.name]), scorer)
     dataset.attrs |= {"result": "pair_development", "title": "Development gate"}
     return dataset.assign(apply_gate(dataset))
+
+
+def _unpatched_jobs(items: list[Item]) -> list[Cells[Query]]:
+    return [Cells.join(map(queries.baselines, job)) for job in in_jobs(items, [END])]
 
 
 def noise_sample(design: Design, checkpoint: Checkpoint) -> list[Query]:
@@ -66,27 +70,55 @@ def noise_sample(design: Design, checkpoint: Checkpoint) -> list[Query]:
     return [query for item in prompts.build(design, chosen, checkpoint) for query in queries.baselines(item).values]
 
 
-def at_sites(design: Design, scorer: Scorer, title: str, split: str, fitted: xr.Dataset | None = None) -> xr.Dataset:
-    """Patch the design's sites together in each pair of `split`, and give the scores. `analysed` adds the effects.
+def unpatched(design: Design, scorer: Scorer) -> xr.Dataset:
+    """Score the confirmation pairs with no patch, for hypotheses that are all about behaviour."""
+    items = prompts.build(design, design.side("confirmation"), scorer.checkpoint)
+    logp = baseline_grid(design, items)
+    logp.fill(by_answer(scorer.score(_unpatched_jobs(items), "Pairs, in groups", stem_of(items, [END]))))
+    attrs = {"result": "pair_baseline", "title": "Confirmation", "split": "confirmation"}
+    return framed(design, items, xr.Dataset({"baseline_logp": logp.array(BASELINE, "nats")}, attrs=attrs), scorer)
 
-    With `fitted`, which is the result of fitting subspaces, the patches stay within those.
-    """
-    outcome = design.outcome
-    names = [str(site) for site in design.sites]
-    regions = [site.region for site in design.sites]
-    items = prompts.build(design, subspace.scored(design, split), scorer.checkpoint, design.sites)
-    patches = _patches(design, KINDS, fitted)
-    jobs = in_jobs(items, regions)
+
+def with_margins(design: Design, scores: xr.Dataset) -> xr.Dataset:
+    """What `unpatched` gave, with its margins and the weights of its contrasts."""
+    return with_weights(design, scores.assign(margin=effects.margin(scores)))
+
+
+def at_sites(design: Design, scorer: Scorer, title: str, split: str, fits: Fits = NO_FITS) -> xr.Dataset:
+    """Make each of the design's tests in each pair of `split`, and give the scores. `analysed` adds the effects."""
+    attrs = {"result": "pair_patching", "title": title, "split": split}
+    by_test = {name: _one_test(design, name, scorer, split, fits).assign_attrs(attrs) for name in design.tests}
+    return several.joined(by_test)
+
+
+def analysed(design: Design, scores: xr.Dataset) -> xr.Dataset:
+    """What `at_sites` gave, with its effects and their intervals."""
+
+    def analyse(of_one_test: xr.Dataset) -> xr.Dataset:
+        return with_effects(design, of_one_test.assign(effects.from_scores(of_one_test, design.outcome)))
+
+    return several.each_test(scores, analyse)
+
+
+def _one_test(design: Design, name: str, scorer: Scorer, split: str, fits: Fits) -> xr.Dataset:
+    """Patch one test's sites together in each pair of `split`."""
+    test, outcome = design.tests[name], design.outcome
+    names = [str(site) for site in test.sites]
+    items = prompts.build(design, fitting.scored(design, split), scorer.checkpoint, test)
+    patches = patches_of(design, name, scorer, fits, KINDS, list(CONTROLS))
+    jobs = in_jobs(items, test.regions)
     groups = (Cells.join(map(patches.together, job)) for job in jobs)
 
-    baseline = grid(items, condition=CONDITIONS, candidate=CONDITIONS)
-    patched = grid(items, direction=DIRECTIONS, kind=KINDS, candidate=CONDITIONS)
-    norm = grid(items, direction=DIRECTIONS, kind=KINDS, site=names)
-    controls = grid(items, direction=DIRECTIONS, control=CONTROLS)
-    transfers = grid(items, direction=DIRECTIONS, fitted_on=patches.fitted.fitted_on if patches.fitted else [])
-    for scores in scorer.stream(groups, len(jobs), "Pairs, in groups", stem_of(items, regions)):
-        baseline.fill(_by_answer(scores.having("condition")))
-        patched.fill(_by_answer(scores.having("kind")))
+    baseline = baseline_grid(design, items)
+    patched = patch_grid(design, test, items, kind=KINDS, candidate=design.candidates)
+    norm = patch_grid(design, test, items, kind=KINDS, site=names)
+    controls = patch_grid(design, test, items, control=CONTROLS)
+    fitted = patches.subspaces if isinstance(patches.subspaces, Fitted) else None
+    transfers = patch_grid(design, test, items, fitted_on=fitted.fitted_on if fitted else [])
+    title = f"Pairs of {name}, in groups" if name else "Pairs, in groups"
+    for scores in scorer.stream(groups, len(jobs), title, stem_of(items, test.regions)):
+        baseline.fill(by_answer(scores.having("condition")))
+        patched.fill(by_answer(scores.having("kind")))
         norm.fill(scores.having("kind").spread("site", lambda score: dict(zip(names, score.norms, strict=True))))
         changes = queries.changes(scores, outcome)
         controls.fill(changes.having("control"))
@@ -94,134 +126,68 @@ def at_sites(design: Design, scorer: Scorer, title: str, split: str, fitted: xr.
 
     dataset = xr.Dataset(
         {
-            "baseline_logp": baseline.array(_BASELINE, "nats"),
+            "baseline_logp": baseline.array(BASELINE, "nats"),
             "patched_logp": patched.array("patched log probability of the answer", "nats"),
             "patch_norm": norm.array("L2 norm of the state's change"),
-            **site_tokens(items, "site", dict(zip(names, regions, strict=True)), scorer),
+            **site_tokens(items, "site", {str(site): site.region for site in test.sites}, scorer),
         },
-        attrs={"result": "pair_patching", "title": title, "split": split, "sites": " + ".join(names)},
+        attrs={"sites": " + ".join(test.written)} | test.attrs,
     )
-    dataset.attrs |= deviations.as_attrs(foregone.warnings(design, items, scorer.checkpoint))
-    if patches.fitted:
+    dataset = dataset.assign_coords(kind=effects.kinds_of(dataset.attrs))
+    dataset.attrs |= deviations.as_attrs(foregone.warnings(name, test, items, scorer.checkpoint))
+    dataset = with_fits(dataset, items, patches, controls)
+    if fitted:
         projection = grid(items, condition=CONDITIONS, site=names)
-        projection.fill(patches.fitted.projections(scorer, subspace.pairs_to_fit(items, patches.turned), design.sites))
-        dataset = _with_subspace(dataset, items, patches, controls)
+        projection.fill(
+            fitted.projections(scorer, fitting.pairs_to_fit(items, patches.turned, test.regions), test.sites)
+        )
         long_name = f"{outcome.name}, with the subspace fitted on one construction or all"
         dataset[outcome.variable("transfer")] = transfers.array(long_name, outcome.units)
         dataset["projection"] = projection.array(PROJECTION)
-    return framed(design, items, dataset, scorer.model.name)
+    return framed(design, items, dataset, scorer)
 
 
-def analysed(design: Design, scores: xr.Dataset) -> xr.Dataset:
-    """What `at_sites` gave, with its effects and their intervals."""
-    return with_effects(design, scores.assign(effects.from_scores(scores, design.outcome)))
+def patches_of(
+    design: Design, name: str, scorer: Scorer, fits: Fits, kinds: Sequence[str], controls: Sequence[str]
+) -> Patches:
+    """A test's patches of these kinds, at each dose.
 
-
-def patch_map(
-    design: Design,
-    scorer: Scorer,
-    regions: Sequence[str],
-    kinds: Sequence[str],
-    component: str,
-    fitted: xr.Dataset | None = None,
-) -> xr.Dataset:
-    """Patch one component of each block in turn, at each region of the development pairs, and give the effects.
-
-    The patched scores are too many to keep. With `fitted`, the patches stay within its subspaces.
+    A subspace adds these `controls`. At named sites it also adds a cross patch for each of its fits.
     """
-    outcome = design.outcome
-    items = prompts.build(design, design.side("development"), scorer.checkpoint)
-    items = [item for item in items if any(item.has_region(region) for region in regions)]
-    places = sites.sweep(component, scorer.checkpoint)
-    patches = _patches(design, kinds, fitted, transfers=False)
-
-    axes = _axes_of(places)
-    change = grid(items, direction=DIRECTIONS, kind=kinds, region=regions, **axes)
-    controls = grid(items, direction=DIRECTIONS, control=CONTROLS if patches.fitted else [], region=regions, **axes)
-    margin = grid(items, condition=CONDITIONS)
-    baseline = grid(items, condition=CONDITIONS, candidate=CONDITIONS)
-    for region in regions:
-        for scores in _sweep(patches, scorer, items, region, places):
-            margin.fill(queries.margins(scores))
-            if not outcome.needs_only_odds:
-                baseline.fill(_by_answer(scores.having("condition")))
-            changes = queries.changes(scores, outcome)
-            change.fill(changes.having("kind"))
-            controls.fill(changes.having("control"))
-
-    by_kind = change.array(outcome.long_name, outcome.units)
-    variables = {outcome.name: by_kind.sel(kind="cross", drop=True), "margin": margin.array(effects.MARGIN, "nats")}
-    if not outcome.needs_only_odds:  # the margins are then too little to give the share recovered
-        variables["baseline_logp"] = baseline.array(_BASELINE, "nats")
-    if len(kinds) > 1:
-        variables[outcome.variable("control")] = by_kind.drop_sel(kind="cross")
-    variables["foregone"] = foregone.in_a_map(items, regions, component, scorer.checkpoint, not patches.fitted)
-    variables |= site_tokens(items, "region", {region: region for region in regions}, scorer)
-    dataset = xr.Dataset(
-        variables, attrs={"result": "pair_map", "title": "Map", "split": "development", "patched": component}
-    )
-    if patches.fitted:
-        dataset = _with_subspace(dataset, items, patches, controls)
-    return with_effects(design, framed(design, items, dataset, scorer.model.name))
+    test = design.tests[name]
+    variants: list[Labels] = [{"kind": kind} for kind in kinds]
+    subspaces: Subspaces | None = None
+    if test.subspace:
+        variants += [{"control": control} for control in controls]
+    if isinstance(test.subspace, Directions):
+        arbitrary = fitting.arbitrary_answers(design, scorer.checkpoint)
+        subspaces = Given(test.subspace, arbitrary, spelled(arbitrary, scorer.checkpoint))
+    elif test.subspace:
+        subspaces = fitted = Fitted(fits[fitting.key("subspace", name)])
+        variants += [{"fitted_on": each} for each in fitted.fitted_on if test.sites]
+    if test.doses:
+        variants = [variant | {"dose": dose} for dose in test.doses for variant in variants]
+    means = Means(fits[fitting.key("means", name)]) if test.needs_means else None
+    turned = fitting.reversed_pair_numbers(design) if subspaces or test.doses else set()
+    return Patches(design, test, variants, subspaces, means, turned)
 
 
-def _by_answer(scores: Cells[Score]) -> Cells[float]:
-    """Each score's log probability of each answer, along `candidate`."""
-    return scores.spread("candidate", lambda score: score.totals)
-
-
-def _axes_of(places: Cells[Site]) -> dict[str, list[Any]]:
-    """The labels along each dimension of these places: `layer`, and `head` if they are heads."""
-    axes: dict[str, list[Any]] = {}
-    for labels, _ in places:
-        for dim, label in labels.items():
-            if label not in axes.setdefault(dim, []):
-                axes[dim].append(label)
-    return axes
-
-
-def _sweep(
-    patches: Patches, scorer: Scorer, items: list[Item], region: str, places: Cells[Site]
-) -> Iterator[Cells[Score]]:
-    """Patch one region at each place, in the pairs that mark it, and give each job's scores as it ends."""
-    items = [item for item in items if item.has_region(region)]
-    patches_per_row = 1
-    # A block's heads can share a row of a forward. An identity patch must not, or it rounds unlike its baseline.
-    if places.values[0].component == "head" and {"kind": "identity"} not in patches.variants:
-        patches_per_row = _heads_per_row(items, region, scorer.checkpoint.heads)
-    jobs = in_jobs(items, [region], patches_per_row)
-    groups = (Cells.join(patches.one_by_one(item, region, places) for item in job) for job in jobs)
-    return scorer.stream(groups, len(jobs), f"Pairs at {region}, in groups", stem_of(items, [region]), patches_per_row)
-
-
-def _heads_per_row(items: list[Item], region: str, heads: int) -> int:
-    """The largest divisor of `heads` at which every pair still fits in a job, or else 1."""
-    room = PATCHED_TOKENS // max(reach_of(item, [region]) for item in items)
-    divisors = [count for count in range(1, min(heads, room) + 1) if heads % count == 0]
-    return max(divisors, default=1)
-
-
-def _patches(design: Design, kinds: Sequence[str], fitted: xr.Dataset | None, transfers: bool = True) -> Patches:
-    """These kinds of patch. A subspace adds its controls and, with `transfers`, a cross patch for each of its fits."""
-    variants = [{"kind": kind} for kind in kinds]
-    if fitted is None:
-        return Patches(design, variants)
-    variants += [{"control": name} for name in CONTROLS]
-    if transfers:
-        variants += [{"fitted_on": name} for name in fitted["fitted_on"].values.tolist()]
-    return Patches(design, variants, Fitted(fitted), subspace.reversed_pair_numbers(design))
-
-
-def _with_subspace(dataset: xr.Dataset, items: list[Item], patches: Patches, controls: Grid) -> xr.Dataset:
-    """Add what a result within a subspace has: its controls' effects, and each pair's fold and orientation."""
-    assert patches.fitted
+def with_fits(dataset: xr.Dataset, items: list[Item], patches: Patches, controls: Grid) -> xr.Dataset:
+    """Add what a subspace or a mean gives a result: any controls' effects, and each pair's fold and orientation."""
     outcome = patches.design.outcome
-    by_control = controls.array("", outcome.units)
-    for name, long_name in CONTROLS.items():
-        change = by_control.sel(control=name, drop=True)
-        dataset[outcome.variable(name)] = labelled(change, long_name.format(outcome=outcome.name), outcome.units)
-    folds = [patches.fitted.folds[item.pair.family] for item in items]
-    return dataset.assign(
-        fold=labelled(xr.DataArray(folds, dims="pair"), FOLD),
-        turned=labelled(dataset["pair"].isin([*patches.turned]), "its source is like the other pairs' base"),
-    ).assign_attrs(patches.fitted.attrs)
+    if patches.subspaces:
+        by_control = controls.array("", outcome.units)
+        for name in by_control["control"].values:
+            change = by_control.sel(control=name, drop=True)
+            long_name = CONTROLS[name].format(outcome=outcome.name)
+            dataset[outcome.variable(name)] = labelled(change, long_name, outcome.units)
+    if patches.subspaces or patches.test.doses:
+        dataset["turned"] = labelled(
+            dataset["pair"].isin([*patches.turned]), "its source is like the other pairs' base"
+        )
+    for fit in (patches.subspaces, patches.means):
+        if isinstance(fit, Fitted | Means):  # which have the same folds
+            dataset["fold"] = labelled(xr.DataArray([fit.folds[item.pair.family] for item in items], dims="pair"), FOLD)
+        if fit:
+            dataset = dataset.assign_attrs(fit.attrs)
+    return dataset

@@ -1,29 +1,34 @@
-"""Pairs as tokens, with each region's site in each prompt's own tokens."""
+"""Pairs as tokens, with each region in each prompt's own tokens."""
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from patchstudy.analysis.deviations import Deviation, note
 from patchstudy.analysis.wording.phrases import listed
 from patchstudy.traces.job.prompts import Prompt, Span
-from patchstudy.traces.job.reads import Candidate
+from patchstudy.traces.job.reads import AnyOf, Candidate
 
 from ..errors import refuse_any
 from ..inputs.text import MARKER, Rule
 from ..inputs.tokens import Encoder, Misaligned, SpansTheJoin
 from ..measure.sites import NamedSite
 from .design import Design
-from .table.marks import CHANGED, END, Marked
+from .intervention import SWAP, Intervention
+from .table import token_ids
+from .table.marks import CHANGED, END, PROMPT, Marked
 from .table.rows import Pair
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
 
 _CAUSALGYM_BOS = "<|endoftext|>"
-_AT_ONCE = 500  # pairs in one call to the tokenizer
+_AT_ONCE = 1_000  # answers in one call to the tokenizer
 _MOST_NAMED = 2_000  # pairs in a refusal
 
 
@@ -32,59 +37,111 @@ class Tokens:
     """One prompt of a pair."""
 
     prompt: Prompt
-    sites: dict[str, int]  # each region's position in the prompt
-    candidates: tuple[Candidate, ...]  # the base's answer, and the source's
+    stops: dict[str, int]  # the position of each region's last token
+    starts: dict[str, int | None]  # and of its first, unless that token begins in the text before it
+    after_bos: int  # the position of the first token that is not the BOS
+    candidates: tuple[Candidate | AnyOf, ...]  # the base's answer and the source's, or else the one answer
     is_apart: bool  # a token would have spanned the join, so an answer was tokenized by itself
 
+    def has(self, region: str) -> bool:
+        """Whether it has a site's region, which may end in `.first` or `.all`, or count tokens from the end."""
+        if region.startswith("-"):
+            return len(self.prompt.tokens) + int(region) >= self.after_bos
+        return region.partition(".")[0] in self.stops
+
+    def at(self, region: str) -> tuple[int, ...]:
+        """The positions that a patch at the region reads or replaces. Raises Misaligned."""
+        if region.startswith("-"):
+            return (len(self.prompt.tokens) + int(region),)
+        name, _, extent = region.partition(".")
+        if not extent:
+            return (self.stops[name],)
+        start = self.starts[name]
+        if start is None:
+            raise Misaligned(f"the first token of its region {name} begins in the text before it")
+        return (start,) if extent == "first" else tuple(range(start, self.stops[name] + 1))
+
     def span(self, region: str) -> Span:
-        """The token of this prompt that a patch at the region reads or replaces."""
-        return Span(self.prompt, (self.sites[region],))
+        return Span(self.prompt, self.at(region))
 
     def first_site(self, regions: Sequence[str]) -> int:
-        """The position of the earliest of these regions' sites."""
-        return min(self.sites[region] for region in regions)
+        """The earliest position of any of these regions' sites."""
+        return min(self.at(region)[0] for region in regions)
 
-    def answer(self, condition: str) -> tuple[int, ...]:
-        """The base's or the source's answer, as tokens that follow this prompt."""
-        return next(candidate.tokens for candidate in self.candidates if candidate.name == condition)
+    def members(self, name: str) -> tuple[tuple[int, ...], ...]:
+        """Each member of the answer of this name, as tokens that follow this prompt."""
+        [read] = [candidate for candidate in self.candidates if candidate.name == name]
+        return read.members if isinstance(read, AnyOf) else (read.tokens,)
+
+    def answer(self, name: str) -> tuple[int, ...]:
+        """The answer of this name, or the first of its set."""
+        return self.members(name)[0]
+
+    @property
+    def every_member(self) -> list[tuple[int, ...]]:
+        return [member for candidate in self.candidates for member in self.members(candidate.name)]
 
 
 @dataclass(frozen=True, slots=True)
 class Item:
-    """A pair, with its two prompts as tokens."""
+    """A pair, with its prompts as tokens."""
 
     pair: Pair
     tokens: dict[str, Tokens]  # by condition
 
     @property
     def has_one_token_answers(self) -> bool:
-        return all(len(answer.tokens) == 1 for tokens in self.tokens.values() for answer in tokens.candidates)
+        """Whether each answer is one token, and no set."""
+        answers = (answer for tokens in self.tokens.values() for answer in tokens.candidates)
+        return all(isinstance(answer, Candidate) and len(answer.tokens) == 1 for answer in answers)
 
     @property
     def has_an_answer_apart(self) -> bool:
         return any(tokens.is_apart for tokens in self.tokens.values())
 
     def has_region(self, region: str) -> bool:
-        return region in self.tokens["base"].sites
+        return all(tokens.has(region) for tokens in self.tokens.values())
 
 
-def build(design: Design, pairs: Sequence[Pair], checkpoint: Checkpoint, sites: Sequence[NamedSite] = ()) -> list[Item]:
-    """Tokenize these pairs. If any cannot be used, or cannot be patched at these sites, refuse and name them all."""
+def build(
+    design: Design, pairs: Sequence[Pair], checkpoint: Checkpoint, test: Intervention | None = None
+) -> list[Item]:
+    """Tokenize these pairs. If any cannot be used, or cannot take this test, refuse and name them all."""
     bos = checkpoint.tokenizer.bos_token_id
     encoder = Encoder(checkpoint, () if bos is None else (bos,), design.chat)
+    marks_prompt = any(PROMPT in pair.regions for pair in design.table)
     items, problems = [], []
-    for start in range(0, len(pairs), _AT_ONCE):
-        chunk = pairs[start : start + _AT_ONCE]
+    at_once = max(1, _AT_ONCE // max([2, *(len(_every_member(pair)) for pair in pairs)]))
+    for start in range(0, len(pairs), at_once):
+        chunk = pairs[start : start + at_once]
         given = {pair.number: _prompts_as_given(pair, encoder, design) for pair in chunk}
         encoder.prepare(text for pair in chunk for text in _texts_to_encode(pair, given[pair.number]))
         for pair in chunk:
             try:
-                items.append(_item(pair, given[pair.number], encoder, design, sites))
+                items.append(_item(pair, given[pair.number], encoder, design, marks_prompt))
+                if test:
+                    _require_sites(items[-1], test)
             except Misaligned as problem:
                 problems.append(f"{pair.name}: {problem}")
-    heading = f"{len(problems)} of {len(pairs)} pairs cannot be used with {checkpoint.source.location}, and none is"
-    refuse_any(f"{heading} dropped silently. Mend or delete them:", problems, most=_MOST_NAMED)
+    _refuse(problems, len(pairs), checkpoint)
     return items
+
+
+def require_regions(items: Sequence[Item], regions: Sequence[str], edit: str, checkpoint: Checkpoint) -> None:
+    """Refuse, and name, the pairs that have one of a map's regions but cannot take this edit there."""
+    problems = []
+    for item in items:
+        try:
+            for region in filter(item.has_region, regions):
+                _require_span(item, region, edit)
+        except Misaligned as problem:
+            problems.append(f"{item.pair.name}: {problem}")
+    _refuse(problems, len(items), checkpoint)
+
+
+def _refuse(problems: list[str], pairs: int, checkpoint: Checkpoint) -> None:
+    heading = f"{len(problems)} of {pairs} pairs cannot be used with {checkpoint.source.location}, and none is"
+    refuse_any(f"{heading} dropped silently. Mend or delete them:", problems, most=_MOST_NAMED)
 
 
 def disclosures(items: Sequence[Item], model: str) -> list[Deviation]:
@@ -106,7 +163,7 @@ def _prompts_as_given(pair: Pair, encoder: Encoder, design: Design) -> dict[str,
     for condition, prompt in pair.prompts.items():
         text = _without_bos(prompt.text, encoder)
         removed = len(prompt.text) - len(text)
-        plain = Marked(text, {region: stop - removed for region, stop in prompt.stops.items()})
+        plain = prompt.moved(text, partial(operator.add, -removed))
         given[condition] = _in_chat_template(plain, encoder, design.text_rule) if design.chat else plain
     return given
 
@@ -116,25 +173,28 @@ def _in_chat_template(prompt: Marked, encoder: Encoder, rule: Rule) -> Marked:
     frame = encoder.frame
     users_turn, _, models_turn = prompt.text.rpartition("\n")
     before_models_turn = frame.opening + (users_turn if rule is Rule.EXACT else users_turn.rstrip()) + frame.handover
-    stops = {}
-    for region, stop in prompt.stops.items():
-        if stop <= len(users_turn):
-            stops[region] = len(frame.opening) + stop
-        else:
-            stop_in_turn = stop - len(users_turn) - len("\n")
-            stops[region] = len(before_models_turn) + stop_in_turn
-    return Marked(before_models_turn + models_turn, stops)
+
+    def place_of(character: int) -> int:
+        if character < len(users_turn):
+            return len(frame.opening) + character
+        return len(before_models_turn) + character - len(users_turn) - len("\n")
+
+    return prompt.moved(before_models_turn + models_turn, place_of)
 
 
 def _texts_to_encode(pair: Pair, given: dict[str, Marked]) -> Iterator[str]:
     """Each prompt alone, and with each answer."""
     for prompt in given.values():
         yield prompt.text
-        for answer in pair.answers.values():
-            yield prompt.text + answer
+        for member in _every_member(pair):
+            yield prompt.text + member
 
 
-def _item(pair: Pair, given: dict[str, Marked], encoder: Encoder, design: Design, sites: Sequence[NamedSite]) -> Item:
+def _every_member(pair: Pair) -> list[str]:
+    return [member for answer in pair.answers.values() for member in answer.members]
+
+
+def _item(pair: Pair, given: dict[str, Marked], encoder: Encoder, design: Design, marks_prompt: bool) -> Item:
     """Tokenize one pair, whose prompts are `given`. Raises `Misaligned` with the first reason that it is unusable."""
     if pair.fault:
         raise Misaligned(pair.fault)
@@ -142,53 +202,89 @@ def _item(pair: Pair, given: dict[str, Marked], encoder: Encoder, design: Design
         raise Misaligned("with --chat a prompt needs two lines or more, since its last begins the model's turn")
     if design.text_rule in (Rule.DEFAULT, Rule.WORDS):
         _refuse_markers(pair, encoder)
-    item = Item(pair, {condition: _tokens(prompt, pair, encoder) for condition, prompt in given.items()})
-    if len({tokens.prompt for tokens in item.tokens.values()}) == 1:
+    item = Item(pair, {condition: _tokens(prompt, pair, encoder, marks_prompt) for condition, prompt in given.items()})
+    if len({tokens.prompt for tokens in item.tokens.values()}) < len(item.tokens):
         raise Misaligned("its two prompts give identical tokens")
+    in_prompts = {token for tokens in item.tokens.values() for token in tokens.prompt.tokens}
+    token_ids.require_theirs(pair, in_prompts, encoder.checkpoint)
     for tokens in item.tokens.values():
-        if len({answer.tokens for answer in tokens.candidates}) == 1:
-            raise Misaligned("its two answers give identical tokens")
-        _require_sites(tokens, sites)
+        _require_distinct_answers(tokens, encoder)
     return item
 
 
-def _require_sites(tokens: Tokens, sites: Sequence[NamedSite]) -> None:
-    """Refuse a prompt that lacks a site's region, or in which two of the sites are the same state."""
-    taken: dict[tuple[object, int], NamedSite] = {}  # by place in the model and position in the prompt
-    for site in sites:
-        if site.region not in tokens.sites:
-            raise Misaligned(f"it has no region {site.region}")
-        first = taken.setdefault((site.place, tokens.sites[site.region]), site)
-        if first != site:
-            raise Misaligned(f"{first} and {site} are one token in it, so give only one of them")
+def _require_distinct_answers(tokens: Tokens, encoder: Encoder) -> None:
+    """Refuse two answers that are the same tokens and, among sets, a member whose tokens begin another's."""
+    members = sorted(tokens.every_member)
+    has_a_set = any(isinstance(candidate, AnyOf) for candidate in tokens.candidates)
+    for one, other in itertools.pairwise(members):
+        if one == other:
+            raise Misaligned(
+                "two of its answers give identical tokens" if has_a_set else "its two answers give identical tokens"
+            )
+        if has_a_set and other[: len(one)] == one:
+            shorter, longer = encoder.tokenizer.decode(one), encoder.tokenizer.decode(other)
+            raise Misaligned(f"its answer {shorter!r:.40} begins {longer!r:.40}, which would then count twice")
 
 
-def _tokens(prompt: Marked, pair: Pair, encoder: Encoder) -> Tokens:
-    """Tokenize one prompt and both answers after it, and find each region's last token."""
+def _require_sites(item: Item, test: Intervention) -> None:
+    """Refuse a pair that lacks a site's region, or cannot take the edit there, or in which two sites overlap."""
+    for region in test.regions:
+        if not item.has_region(region):
+            raise Misaligned(f"it has no {'token' if region.startswith('-') else 'region'} {region.partition('.')[0]}")
+        _require_span(item, region, test.edit)
+    for tokens in item.tokens.values():
+        taken: dict[tuple[object, int], NamedSite] = {}  # by place in the model and position in the prompt
+        for site in test.sites:
+            for position in tokens.at(site.region):
+                first = taken.setdefault((site.place, position), site)
+                if first != site:
+                    raise Misaligned(f"{first} and {site} are one token in it, so give only one of them")
+
+
+def _require_span(item: Item, region: str, edit: str) -> None:
+    """Refuse a swap between spans of unequal length."""
+    lengths = [len(tokens.at(region)) for tokens in item.tokens.values()]
+    if edit == SWAP and len(set(lengths)) > 1:
+        raise Misaligned(
+            f"a swap of {region} needs as many tokens in both prompts, and it has {lengths[0]} in the base and "
+            f"{lengths[1]} in the source"
+        )
+
+
+def _tokens(prompt: Marked, pair: Pair, encoder: Encoder, marks_prompt: bool) -> Tokens:
+    """Tokenize one prompt and the answers after it, and find each region's tokens."""
     encoded = encoder.encode(prompt.text)
     if any(stop <= 0 for stop in prompt.stops.values()) and not encoder.lead:
         raise Misaligned("a region holds only the BOS, and this tokenizer has none")
-    sites = {}
+    last = encoded.prompt.last
+    after_bos = int(last > 0 and encoded.prompt.tokens[0] == encoder.tokenizer.bos_token_id)
+    stops = {END: last} if marks_prompt else {END: last, PROMPT: last}
+    starts: dict[str, int | None] = {END: last, PROMPT: after_bos}
     for region, stop in prompt.stops.items():
-        holds_only_bos = stop == 0
-        sites[region] = 0 if holds_only_bos else encoded.last_token(stop, whole=region != CHANGED)
-    sites[END] = encoded.prompt.last
-    candidates = []
+        if stop == 0:  # it holds only the BOS
+            starts[region] = stops[region] = 0
+        else:
+            stops[region] = encoded.last_token(stop, whole=region != CHANGED)
+            starts[region] = encoded.first_token(prompt.starts[region], whole=region != CHANGED)
+
+    candidates: list[Candidate | AnyOf] = []
     is_apart = False
-    for condition, answer in pair.answers.items():
-        try:
-            tokens = encoder.continuation(encoded, answer)
-        except SpansTheJoin:
-            tokens = encoder.continuation_apart(encoded, answer)
-            is_apart = True
-        candidates.append(Candidate(condition, tokens))
-    return Tokens(encoded.prompt, sites, tuple(candidates), is_apart)
+    for name, answer in pair.answers.items():
+        members: list[tuple[int, ...]] = [(token,) for token in answer.ids]
+        for text in answer.members:
+            try:
+                members.append(encoder.continuation(encoded, text))
+            except SpansTheJoin:
+                members.append(encoder.continuation_apart(encoded, text))
+                is_apart = True
+        candidates.append(AnyOf(name, tuple(members)) if len(members) > 1 else Candidate(name, members[0]))
+    return Tokens(encoded.prompt, stops, starts, after_bos, tuple(candidates), is_apart)
 
 
 def _refuse_markers(pair: Pair, encoder: Encoder) -> None:
     """Refuse a pair that holds what looks like a special token. Another tokenizer's would be scored as its spelling."""
     prompts = [_without_bos(prompt.text, encoder) for prompt in pair.prompts.values()]
-    if marker := MARKER.search("\n".join([*prompts, *pair.answers.values()])):
+    if marker := MARKER.search("\n".join([*prompts, *_every_member(pair)])):
         raise Misaligned(f"{marker[0]} stands for a special token: delete it, or add --text exact if it is text")
 
 

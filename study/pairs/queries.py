@@ -1,7 +1,7 @@
 """What to ask the model about each pair, how to group that into jobs, and how to read the scores that come back.
 
-Every query is labelled with its pair. An unpatched one also has its `condition`. A patched one has its `direction`,
-and one label that says which patch it is: a `kind`, a subspace's `control`, or what a subspace was `fitted_on`.
+Every query is labelled with its pair. An unpatched one also has its `condition`. A patched one has its `direction`, any
+`dose`, and one label that says which patch it is: a `kind`, a subspace's `control`, or what one was `fitted_on`.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from patchstudy.analysis.pairs.effects import CONDITIONS, ROLES
 from patchstudy.analysis.pairs.outcomes import Outcome
-from patchstudy.traces.job.edits import Edit
+from patchstudy.traces.job.edits import Change, Edit, Replace, Steer, Swap, Zero
 from patchstudy.traces.job.queries import Query
 from patchstudy.traces.job.reads import Odds, Probe, Read
 from patchstudy.traces.job.scores import Score
@@ -20,9 +20,11 @@ from patchstudy.traces.job.sites import Site
 
 from ..measure import controls
 from ..measure.cells import Cells, Labels
-from ..measure.fitted import Fitted
+from ..measure.fits.fitted import Subspaces
+from ..measure.fits.means import Means
 from ..measure.sites import NamedSite
 from .design import Design
+from .intervention import Intervention
 from .prompts import Item
 from .table.rows import Pair
 
@@ -41,7 +43,7 @@ def labels_of(pair: Pair) -> Labels:
 
 
 def baselines(item: Item) -> Cells[Query]:
-    """Queries for both answers after each of the pair's prompts, unpatched."""
+    """Queries for the answers after each of the pair's prompts, unpatched."""
     return Cells(
         (labels_of(item.pair) | {"condition": condition}, Query(tokens.prompt, tokens.candidates))
         for condition, tokens in item.tokens.items()
@@ -53,17 +55,21 @@ class Patches:
     """Makes a pair's queries: in each direction, the unpatched recipient and then each variant of the patch."""
 
     design: Design
-    variants: Sequence[Labels]  # such as {"kind": "cross"} or {"control": "whole"}
-    fitted: Fitted | None = None  # the subspaces, if patches stay within them
-    turned: set[int] = field(default_factory=set)  # the pairs whose source has the first arbitrary answer
+    test: Intervention
+    variants: Sequence[Labels]  # such as {"kind": "cross"} or {"control": "whole", "dose": 2.0}
+    subspaces: Subspaces | None = None  # if patches stay within them
+    means: Means | None = None  # if the edit needs them
+    turned: set[int] = field(default_factory=set)  # the pairs whose source is like the others' base
 
     def together(self, item: Item) -> Cells[Query]:
-        """Queries that patch all the design's sites at once."""
-        return Cells(self._queries(item, [({}, self.design.sites)], only_odds=False))
+        """Queries that patch all the test's sites at once."""
+        return Cells(self._queries(item, [({}, self.test.sites)], only_odds=False))
 
-    def one_by_one(self, item: Item, region: str, places: Cells[Site]) -> Cells[Query]:
-        """Queries that patch this region at each of these places in the model, one place at a time."""
-        groups = [({"region": region} | where, [NamedSite(region, place)]) for where, place in places]
+    def one_by_one(self, item: Item, region: str, windows: Cells[list[Site]]) -> Cells[Query]:
+        """Queries that patch this region in each of these windows of places in the model, one window at a time."""
+        groups = [
+            ({"region": region} | where, [NamedSite(region, place) for place in places]) for where, places in windows
+        ]
         only_odds = item.has_one_token_answers and self.design.outcome.needs_only_odds
         return Cells(self._queries(item, groups, only_odds))
 
@@ -71,34 +77,54 @@ class Patches:
         self, item: Item, groups: Sequence[tuple[Labels, list[NamedSite]]], only_odds: bool
     ) -> Iterator[tuple[Labels, Query]]:
         """The pair's labelled queries. Each of `groups` has its labels, and the sites that one query patches."""
-        _, first_sites = groups[0]
         for direction, (_, recipient) in ROLES.items():
+            if recipient not in item.tokens:
+                continue
             prompt = item.tokens[recipient].prompt
             reads = self._answer_reads(item, recipient, only_odds) + self._arbitrary_reads(item, recipient)
             yield labels_of(item.pair) | {"condition": recipient}, Query(prompt, reads)
-            seeds = self._seeds(item, direction, first_sites)
+            if direction not in self.design.directions:
+                continue
+            # A site's random control is seeded by these. After the first, its name joins them, so that no two match.
+            parts = self.design.study.seeds.random, item.pair.family, direction
+            first_seed = controls.random_seed(*parts)
             for variant in self.variants:
                 patch = labels_of(item.pair) | {"direction": direction} | variant
-                for where, sites in groups:
-                    edits = (self._edit(item, patch, site, seed) for site, seed in zip(sites, seeds, strict=True))
+                for where, (first, *later) in groups:
+                    edits = [self._edit(item, patch, first, first_seed)]
+                    edits += [self._edit(item, patch, site, controls.random_seed(*parts, site)) for site in later]
                     yield patch | where, Query(prompt, reads, tuple(edits))
-
-    def _seeds(self, item: Item, direction: str, sites: Sequence[NamedSite]) -> list[int]:
-        """A seed for each site's random control. After the first, the site's name joins it, so that no two match."""
-        parts = self.design.study.seeds.random, item.pair.family, direction
-        later = [controls.random_seed(*parts, site) for site in sites[1:]]
-        return [controls.random_seed(*parts), *later]
 
     def _edit(self, item: Item, patch: Labels, site: NamedSite, seed: int) -> Edit:
         """The edit at one site that the labels `patch` describe."""
-        donor, recipient = ROLES[patch["direction"]]
-        in_donor = item.tokens[donor].span(site.region)
-        in_recipient = item.tokens[recipient].span(site.region)
+        _, recipient = ROLES[patch["direction"]]
+        span = item.tokens[recipient].span(site.region)
+        change = self._change(item, patch, site)
         kind = patch.get("kind") or patch.get("control", "cross")
-        if not self.fitted:
-            return controls.edit(kind, site.place, in_recipient, in_donor, seed)
+        if not self.subspaces:
+            return controls.edit(kind, site.place, span, change, seed)
         fitted_on = patch.get("fitted_on", "")
-        return self.fitted.edit(kind, site, item.pair.family, in_recipient, in_donor, seed, fitted_on=fitted_on)
+        return self.subspaces.edit(kind, site, item.pair.family, span, change, seed, fitted_on=fitted_on)
+
+    def _change(self, item: Item, patch: Labels, site: NamedSite) -> Change:
+        """What the test's edit makes of the recipient's state."""
+        donor, recipient = ROLES[patch["direction"]]
+        family = item.pair.family
+        match self.test.edit:
+            case "swap":
+                return Swap(item.tokens[donor].span(site.region))
+            case "zero":
+                return Zero()
+            case "mean" if self.means:
+                return Replace(self.means.state(family, site))
+            case "steer" if self.means:
+                toward_donor = 1 if recipient == self._oriented(item)[0] else -1
+                return Steer(self.means.difference(family, site), toward_donor * patch["dose"])
+        raise ValueError(f"there is no {self.test.edit} edit here")
+
+    def _oriented(self, item: Item) -> list[str]:
+        """The pair's conditions, in the order in which a fitted direction leads from one to the other."""
+        return CONDITIONS[::-1] if item.pair.number in self.turned else CONDITIONS
 
     def _answer_reads(self, item: Item, recipient: str, only_odds: bool) -> tuple[Read, ...]:
         """Reads of both answers' log probabilities or, more cheaply, of their odds alone. See `_answer_logp`."""
@@ -109,14 +135,14 @@ class Patches:
 
     def _arbitrary_reads(self, item: Item, recipient: str) -> tuple[Read, ...]:
         """Reads of a subspace's two arbitrary answers, if there is a subspace. See `_arbitrary_logp`."""
-        if not self.fitted:
+        if not self.subspaces:
             return ()
-        conditions = CONDITIONS[::-1] if item.pair.number in self.turned else CONDITIONS
-        answers = dict(zip(conditions, self.fitted.arbitrary, strict=True))
+        names = self._oriented(item) if self.design.candidates == CONDITIONS else self.design.candidates
+        answers = dict(zip(names, self.subspaces.arbitrary, strict=False))
         if self.design.outcome.needs_only_odds:
             return (Odds(_ARBITRARY_ODDS, answers[recipient], answers[_OTHER[recipient]]),)
         last = item.tokens[recipient].prompt.last
-        return tuple(Probe(f"arbitrary {condition}", last, token) for condition, token in answers.items())
+        return tuple(Probe(f"arbitrary {name}", last, token) for name, token in answers.items())
 
 
 def _answer_logp(score: Score, recipient: str) -> dict[str, float]:
@@ -130,7 +156,7 @@ def _arbitrary_logp(score: Score, recipient: str) -> dict[str, float]:
     """As `_answer_logp`, for a subspace's two arbitrary answers."""
     if _ARBITRARY_ODDS in score.probes:
         return {recipient: score.probes[_ARBITRARY_ODDS], _OTHER[recipient]: 0.0}
-    return {condition: score.probes[f"arbitrary {condition}"] for condition in CONDITIONS}
+    return {name.removeprefix("arbitrary "): logp for name, logp in score.probes.items()}
 
 
 def margins(scores: Cells[Score]) -> Cells[float]:
@@ -141,6 +167,17 @@ def margins(scores: Cells[Score]) -> Cells[float]:
         logp = _answer_logp(score, condition)
         found.append((labels, logp[condition] - logp[_OTHER[condition]]))
     return Cells(found)
+
+
+def between_prompts(scores: Cells[Score]) -> Cells[float]:
+    """For each unpatched prompt, how much likelier its pair's source makes the one answer than its base does."""
+    logp = {(labels["pair"], labels["condition"]): sum(score.totals.values()) for labels, score in scores}
+    return Cells((labels, logp[labels["pair"], "source"] - logp[labels["pair"], "base"]) for labels, _ in scores)
+
+
+def by_answer(scores: Cells[Score]) -> Cells[float]:
+    """Each score's log probability of each answer, along `candidate`."""
+    return scores.spread("candidate", lambda score: score.totals)
 
 
 def changes(scores: Cells[Score], outcome: Outcome) -> Cells[float]:
@@ -161,7 +198,7 @@ def reach_of(item: Item, regions: Sequence[str]) -> int:
     reach = 0
     for tokens in item.tokens.values():
         reach += len(tokens.prompt.tokens) - tokens.first_site(regions)
-        reach += sum(len(answer.tokens) - 1 for answer in tokens.candidates)  # an answer's last token is not fed in
+        reach += sum(len(member) - 1 for member in tokens.every_member)  # an answer's last token is not fed in
     return reach
 
 

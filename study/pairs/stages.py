@@ -2,40 +2,66 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from patchstudy.analysis.deviations import Deviation
-from patchstudy.analysis.pairs.effects import KINDS
+from patchstudy.analysis.pairs.hypotheses import BASELINE
 
 from ..errors import Refusal
+from ..inputs.flags import MapFlags
+from ..inputs.subspace import Directions
 from ..measure import sites
-from ..measure.controls import kinds_in_a_map
-from ..measure.fitting import Fitting, Groups, Oriented
+from ..measure.fits.fitting import Groups
 from ..record.kind import Stage
 from ..record.stages import fits
-from . import foregone, measure, prompts, subspace
+from . import fitting, foregone, maps, meaning, measure, prompts
 from .design import Design, regions_of
+from .table.marks import PROMPT
 from .table.rows import Pair
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
 
 
+def is_about_behaviour(design: Design) -> bool:
+    """Whether the design has no sites, and needs none, since its hypotheses are all about the unpatched prompts."""
+    estimates = {hypothesis.estimate for hypothesis in design.study.hypotheses.values()}
+    return estimates == {BASELINE} and not any(test.sites for test in design.tests.values())
+
+
 def confirmation(design: Design) -> Stage[Design]:
-    """Patch the design's sites in the confirmation families."""
+    """Make the design's tests in the confirmation families."""
     pairs = design.side("confirmation")
     if design.count(pairs) < 2:
         shared = " Families that share a pair count as one." if len(design.families(pairs)) > 1 else ""
         raise Refusal(
             f"A confirmation needs two confirmation families or more, for its interval.{shared} Add families."
         )
-    return at_sites(design, "Confirmation", "confirmation", "confirmatory", [])
+    if design.tests.keys() != design.planned.keys():
+        raise Refusal(
+            f"The study file has the tests {', '.join(design.planned)}, which `confirm` makes as they stand. "
+            "Leave out --site, --edit, --dose and the subspace's flags, or amend the study."
+        )
+    if not set(design.directions) <= set(design.gated_directions):
+        raise Refusal(
+            f"This run's gate tested only the recipients of {design.gated_directions[0]}, so only that patch can be "
+            "confirmed. Leave out --direction."
+        )
+    if is_about_behaviour(design):
+        stage: Stage[Design] = Stage(
+            "confirmation", measure.unpatched, "confirmatory", request=design.request, analyse=measure.with_margins
+        )
+    else:
+        stage = at_sites(design, "Confirmation", "confirmation", "confirmatory", [])
+    meaning.require_of_hypotheses(design)
+    return stage
 
 
 def exploration(design: Design) -> Stage[Design]:
-    """Patch the design's sites in the development families."""
+    """Make the design's tests in the development families."""
     return at_sites(design, "Exploration", "development", "exploratory", [])
 
 
@@ -46,67 +72,107 @@ def at_sites(
     evidence: Literal["confirmatory", "exploratory"],
     disclosed: list[Deviation],
 ) -> Stage[Design]:
-    """Patch the design's sites together, in the pairs of `split`. The title, in lower case, names the result."""
-    if not design.sites:
+    """Make each of the design's tests in the pairs of `split`. The title, in lower case, names the result."""
+    if not all(test.sites for test in design.tests.values()):
         raise Refusal(
             "No site is named. Add --site REGION@BLOCK, as in --site end@3, or list `sites` in the study file. "
             "`patchstudy map` shows where a patch moves the answer."
         )
-    pairs = subspace.scored(design, split)
-    _require_regions([site.region for site in design.sites], pairs)
+    pairs = fitting.scored(design, split)
+    before: dict[str, Stage[Design]] = {}
+    for name, test in design.tests.items():
+        meaning.require_of_table(design, test)
+        _require_regions(test.regions, pairs)
+        before |= _fits(design, name, split, test.request | design.direction_request, partial(_together, test.sites))
 
     def check(design: Design, checkpoint: Checkpoint) -> None:
-        for site in design.sites:
-            site.require_in(checkpoint)
-        items = prompts.build(design, pairs, checkpoint, design.sites)
-        if evidence == "confirmatory":
-            foregone.require_a_test(design, items, checkpoint)
+        for name, test in design.tests.items():
+            meaning.require_of_model(test, test.sites, checkpoint)
+            items = prompts.build(design, pairs, checkpoint, test)
+            if evidence == "confirmatory":
+                foregone.require_a_test(design, name, items, checkpoint)
 
-    stage: Stage[Design] = Stage(
+    return Stage(
         title.lower(),
         partial(measure.at_sites, title=title, split=split),
         evidence,
         disclosed,
-        request={"sites": [str(site) for site in design.sites]},
+        request=design.request,
         check=check,
+        fits=before,
+        attachments=_attachments(design),
         analyse=measure.analysed,
     )
-    return _after_a_fit(design, stage, split, lambda _: [design.sites])
 
 
-def patch_map(design: Design, regions: Sequence[str], controls: bool, component: str) -> Stage[Design]:
-    """Patch one component of each block in turn, in the development families, at these regions or else at all."""
-    pairs = design.side("development")
-    kinds = kinds_in_a_map(KINDS, controls, bool(design.subspace))
-    regions = list(dict.fromkeys(region.lower() for region in regions)) or regions_of(pairs)
-    _require_regions(regions, pairs)
-    stage: Stage[Design] = Stage(
+def _together(named: list[sites.NamedSite], _: Checkpoint) -> Groups:
+    return [named]
+
+
+def patch_map(design: Design, asked: MapFlags) -> Stage[Design]:
+    """Patch one component of each block in turn, in the development families."""
+    test, pairs = design.only_test, design.side("development")
+    if asked.tokens and asked.regions:
+        raise Refusal("--tokens maps every token, in place of regions. Leave out --region.")
+    if asked.window > 1 and test.fitted_subspace and test.fitted_subspace.method == "das":
+        raise Refusal("A map trains DAS for one block at a time, so it has no --window. Use --subspace mean.")
+    meaning.require_of_table(design, test)
+    named = maps.named_regions(design, asked)
+    _require_regions(named, pairs)
+
+    def one_by_one(checkpoint: Checkpoint) -> Groups:
+        return sites.one_by_one(maps.regions_in(design, asked, checkpoint), asked.component, checkpoint)
+
+    def check(design: Design, checkpoint: Checkpoint) -> None:
+        meaning.require_of_model(test, [site for [site] in one_by_one(checkpoint)], checkpoint)
+        items = prompts.build(design, pairs, checkpoint)
+        prompts.require_regions(items, named, test.edit, checkpoint)
+        if absent := [region for region in named if not any(item.has_region(region) for item in items)]:
+            raise Refusal(f"No development pair has {absent[0]}. Choose from: {', '.join(regions_of(pairs))}.")
+
+    request: dict[str, Any] = {"regions": named, "kinds": maps.kinds_of(design, asked), "component": asked.component}
+    request |= asked.further | test.how | design.direction_request
+    return Stage(
         "map",
-        partial(measure.patch_map, regions=regions, kinds=kinds, component=component),
+        partial(maps.patch_map, asked=asked),
         "exploratory",
-        request={"regions": regions, "kinds": kinds, "component": component},
-        check=lambda _, checkpoint: sites.require_component(component, checkpoint),
+        request=request,
+        check=check,
+        fits=_fits(design, "", "development", request, one_by_one),
+        attachments=_attachments(design),
     )
-    return _after_a_fit(design, stage, "development", partial(sites.one_by_one, regions, component))
 
 
-def _after_a_fit(
-    design: Design, stage: Stage[Design], split: str, groups: Callable[[Checkpoint], Groups]
-) -> Stage[Design]:
-    """If the design has a subspace, put the stage that fits it first. `groups` gives the sites fitted together."""
-    if not design.subspace:
-        return stage
-    folds = subspace.folds(design, split)
+def _fits(
+    design: Design, name: str, split: str, asked: dict[str, Any], groups: Callable[[Checkpoint], Groups]
+) -> dict[str, Stage[Design]]:
+    """The stages that fit the subspace and the means of one test, if it has them. `groups` gives their sites."""
+    test = design.tests[name]
+    if not test.needs_a_fit:
+        return {}
+    folds = fitting.folds(design, split)
+    found: dict[str, Stage[Design]] = {}
+    if test.fitted_subspace:
+        found[fitting.key("subspace", name)] = fits.stage(
+            "subspace", asked, folds, lambda design, model: fitting.subspace(design, test, model, folds, groups(model))
+        )
+    if test.needs_means:
+        found[fitting.key("means", name)] = fits.stage(
+            "means", asked, folds, lambda design, model: fitting.means(design, test, model, folds, groups(model))
+        )
+    return found
 
-    def prepare(design: Design, checkpoint: Checkpoint) -> tuple[Fitting, list[Oriented]]:
-        return subspace.fitting(design, checkpoint, folds, groups(checkpoint))
 
-    return fits.before(stage, design.subspace, folds, prepare)
+def _attachments(design: Design) -> list[bytes]:
+    return [test.subspace.data for test in design.tests.values() if isinstance(test.subspace, Directions)]
 
 
 def _require_regions(regions: Sequence[str], pairs: list[Pair]) -> None:
     """Refuse a region that no pair marks. A faulty row may be the one that marks it, and is refused later."""
-    known = regions_of(pairs)
-    unknown = [name for name in regions if name not in known]
+    known = list(dict.fromkeys([*regions_of(pairs), PROMPT]))
+    named = [
+        re.sub(r"\.(first|all)\Z", "", region) for region in regions if not re.fullmatch("-[1-9][0-9]{0,3}", region)
+    ]
+    unknown = [name for name in dict.fromkeys(named) if name not in known]
     if unknown and not any(pair.fault for pair in pairs):
         raise Refusal(f"{', '.join(unknown)}: not a region of these pairs. Choose from: {', '.join(known)}.")

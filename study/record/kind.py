@@ -11,13 +11,14 @@ import xarray as xr
 
 from patchstudy.analysis.deviations import Deviation
 from patchstudy.analysis.runs.registration import FLOAT32, Registration
+from patchstudy.analysis.stamps import FITS
 from patchstudy.analysis.wording.parts import Part
 from patchstudy.traces.job.queries import Query
 
 from ..errors import Refusal
 from ..inputs.files import MAX_LARGE_BYTES, TextFile
+from ..inputs.flags import MapFlags, PatchFlags
 from ..inputs.settings import Settings
-from ..inputs.subspace import Flags
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
@@ -49,7 +50,9 @@ class Stage(Generic[D]):
     deviations: Sequence[Deviation] = ()
     request: dict[str, Any] | None = None  # if it can be asked for in several ways, each of which is kept
     check: Callable[[D, Checkpoint], object] = lambda *_: None  # refuses that request before any weights load
-    fit: Stage[D] | None = None  # a stage that comes first, whose result `measure` takes as `fitted`
+    # Stages that come first. `measure` takes their results as `fits`, under the same keys.
+    fits: Mapping[str, Stage[D]] = field(default_factory=dict)
+    attachments: Sequence[bytes] = ()  # files that its request names by their hashes, which the run then keeps
     needs_gradients: bool = False
     # Adds to what `measure` gave all that needs no model. A confirmation's scores are saved in between.
     analyse: Callable[[D, xr.Dataset], xr.Dataset] = lambda _, scores: scores
@@ -76,9 +79,11 @@ class Gated(Generic[D]):
     warnings: Callable[[xr.Dataset], list[str]]  # about a gate's result, which amendments inherit
     confirmation: Callable[[D], Stage[D]]
     exploration: Callable[[D], Stage[D]]
-    map: Callable[..., Stage[D]]  # takes the design and the command's flags
-    with_subspace: Callable[[D, Flags], D]  # the design, with its subspace changed by these flags
-    at_sites: Callable[[D, Sequence[str]], D] | None = None  # the design with these sites, if `--site` can give them
+    map: Callable[[D, MapFlags], Stage[D]]
+    with_flags: Callable[[D, PatchFlags], D]  # the design, as these flags change it
+    without_tests: Callable[[D], D] = lambda design: design  # without what the study file says of its patches
+    # The design, as a confirmation's request froze it. The function gives an attachment by its hash.
+    as_requested: Callable[[D, dict[str, Any], Callable[[str], TextFile]], D] = lambda design, *_: design
     unplanned: Callable[[D], Iterable[Unplanned]] = lambda _: ()
     is_studentised: Callable[[D], bool] = lambda _: False  # or else its verdicts use a t interval
     reading_today: Callable[[D, xr.Dataset], list[Deviation]] = lambda *_: []  # of an older format's confirmation
@@ -97,6 +102,7 @@ class Kind(Generic[D]):
     choices: Mapping[str, Any] = field(default_factory=dict)  # flags that change what is measured, with defaults
     optional: tuple[str, ...] = ()  # any others, which are recorded only when they are made
     read: Callable[[Path], TextFile] = TextFile.read  # for its materials
+    named_files: Callable[[TextFile], Iterable[str]] = lambda _: ()  # any others beside it that a study file names
     implied: Callable[[dict[str, TextFile]], dict[str, Any]] = lambda _: {}  # choices that the files make
     # Unpatched queries on which rounding's noise is measured, if the kind can be frozen below float32.
     noise_sample: Callable[[D, Checkpoint], Sequence[Query]] | None = None
@@ -124,7 +130,8 @@ class Kind(Generic[D]):
                 raise Refusal(f"No {Path(name).stem} are named. Add --{Path(name).stem} FILE.")
         if lineage := _lineage_beside(paths.values()):
             paths[LINEAGE] = lineage
-        return {name: self.file(name, path) for name, path in paths.items()}
+        files = {name: self.file(name, path) for name, path in paths.items()}
+        return files | {name: self.file(name, file.parent / name) for name in self.named_files(files[STUDY_FILE])}
 
     def file(self, name: str, path: Path) -> TextFile:
         """Read one of a study's files: a material in this kind's way, and any other as text."""
@@ -142,7 +149,7 @@ class Kind(Generic[D]):
         """The name of every stage that a run of this kind can have."""
         names = [self.first.name, *self.later]
         if self.gated:
-            names += ["confirmation", "exploration", "map", "subspace"]
+            names += ["confirmation", "exploration", "map", *FITS]
         return names
 
     def settled(self, given: Mapping[str, Any]) -> dict[str, Any]:

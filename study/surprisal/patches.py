@@ -12,7 +12,7 @@ import xarray as xr
 
 from patchstudy.analysis.patches import CONDITIONS, DIRECTIONS
 from patchstudy.analysis.surprisal import measures
-from patchstudy.traces.job.edits import Edit
+from patchstudy.traces.job.edits import Edit, Swap
 from patchstudy.traces.job.prompts import Prompt
 from patchstudy.traces.job.queries import Query
 from patchstudy.traces.job.reads import Candidate
@@ -121,6 +121,6 @@ def _queries(aligned: Aligned, before: int, layers: Sequence[int]) -> Cells[Quer
     for layer, direction, kind in itertools.product(layers, DIRECTIONS, measures.KINDS):
         donor, recipient = direction.split("_to_")
         seed = controls.random_seed("surprisal", aligned.pair.name, before, direction)
-        edit = controls.edit(kind, Site(layer, ()), sites[recipient], sites[donor], seed)
+        edit = controls.edit(kind, Site(layer, ()), sites[recipient], Swap(sites[donor]), seed)
         cells.append((labels | {"layer": layer, "direction": direction, "kind": kind}, query(recipient, edit)))
     return Cells(cells)

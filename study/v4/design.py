@@ -8,8 +8,9 @@ from typing import Any
 
 from ..errors import Refusal, refuse_any
 from ..inputs.files import TextFile
+from ..inputs.flags import PatchFlags, refuse_for_pairs_only
 from ..inputs.split import SIDES, divide
-from ..inputs.subspace import Flags, Subspace, overridden
+from ..inputs.subspace import Directions, Subspace, overridden
 from ..inputs.tables import read_table, repeats
 from .schema import Study
 
@@ -48,9 +49,16 @@ class Design:
                 )
         return replace(self, sides=sides)
 
-    def with_subspace(self, flags: Flags) -> Design:
+    def with_flags(self, flags: PatchFlags) -> Design:
         """Give the design with the subspace that the flags ask for, if any."""
-        subspace = overridden(None, flags)
+        if flags.sites:
+            raise Refusal(
+                "This study's site stands in its study file. Leave out --site; to change it, amend the study."
+            )
+        refuse_for_pairs_only(edit=flags.edit not in (None, "swap"), dose=flags.doses, direction=flags.direction)
+        subspace = overridden(None, flags.subspace)
+        if isinstance(subspace, Directions):
+            raise Refusal("A file of directions is for a study of minimal pairs. Use --subspace mean.")
         if subspace and subspace.method == "das":
             raise Refusal(
                 "DAS trains toward the donor's answer, and here a prompt has the same answer with and without its gap. "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,11 +17,14 @@ from patchstudy.analysis.v4.protocol import KINDS
 from patchstudy.analysis.wording.parts import Heading, Notice, Part
 
 from ..errors import Refusal
+from ..inputs.flags import MapFlags, refuse_for_pairs_only
 from ..inputs.tokens import Encoder
-from ..measure import folds, sites
+from ..measure import sites
 from ..measure.cells import Cells
 from ..measure.controls import kinds_in_a_map
-from ..measure.fitting import Fitting, Groups, Oriented
+from ..measure.fits import folds
+from ..measure.fits.fitting import Fitting, Groups
+from ..measure.fits.states import Oriented
 from ..record.folder.source import digest
 from ..record.kind import Gated, Kind, Stage
 from ..record.stages import fits
@@ -32,10 +36,11 @@ if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
 
 
-def _map(design: Design, regions: Sequence[str], controls: bool, component: str) -> Stage[Design]:
+def _map(design: Design, asked: MapFlags) -> Stage[Design]:
     """The stage for `map`, given its flags."""
-    study = design.study
-    regions = list(dict.fromkeys(regions)) or study.regions_after_gap
+    refuse_for_pairs_only(tokens=asked.tokens, window=asked.window > 1)
+    study, controls, component = design.study, asked.controls, asked.component
+    regions = list(dict.fromkeys(asked.regions)) or study.regions_after_gap
     kinds = kinds_in_a_map(KINDS, controls, bool(design.subspace))
     if unknown := [region for region in regions if region not in study.regions]:
         raise Refusal(f"{', '.join(unknown)}: not a region of every sentence. Choose from: {', '.join(study.regions)}.")
@@ -43,7 +48,7 @@ def _map(design: Design, regions: Sequence[str], controls: bool, component: str)
         raise Refusal(f"--controls needs regions after the gap. Choose from: {', '.join(study.regions_after_gap)}.")
 
     def check(design: Design, checkpoint: Checkpoint) -> None:
-        sites.require_component(component, checkpoint)
+        sites.sweep(component, checkpoint)
         prompts.build(design, design.development, checkpoint, regions)
 
     stage: Stage[Design] = Stage(
@@ -92,7 +97,8 @@ def _after_a_fit(
         families = prompts.build(design, design.development, model, regions)
         return Fitting(subspace, halves, groups(model)), measure.pairs_to_fit(Cells.join(families))
 
-    return fits.before(stage, subspace, halves, fitting)
+    request = (stage.request or {}) | {"subspace": subspace.request}
+    return replace(stage, request=request, fits={"subspace": fits.stage("subspace", request, halves, fitting)})
 
 
 def _show(design: Design) -> Iterator[Part]:
@@ -182,7 +188,7 @@ V4 = Kind(
         confirmation=_confirmation,
         exploration=_exploration,
         map=_map,
-        with_subspace=Design.with_subspace,
+        with_flags=Design.with_flags,
     ),
     optional=("chat",),
     marker="constructions",

@@ -15,7 +15,7 @@ from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.patches import CONDITIONS, DIRECTIONS
 from patchstudy.analysis.subspaces import FOLD, PROJECTION
 from patchstudy.analysis.v4.protocol import KINDS, REVERSALS, are_v4s
-from patchstudy.traces.job.edits import Edit
+from patchstudy.traces.job.edits import Edit, Swap
 from patchstudy.traces.job.queries import Query
 from patchstudy.traces.job.reads import Probe
 from patchstudy.traces.job.scores import Score
@@ -23,8 +23,8 @@ from patchstudy.traces.job.sites import Site
 
 from ..measure import controls, sites
 from ..measure.cells import Cells, Labels
-from ..measure.fitted import Fitted
-from ..measure.fitting import Oriented
+from ..measure.fits.fitted import NO_FITS, Fits, Fitted
+from ..measure.fits.states import Oriented
 from ..measure.gate import baselines
 from ..measure.scorer import Scorer
 from ..measure.sites import NamedSite
@@ -58,8 +58,8 @@ def confirmation(design: Design, scorer: Scorer) -> xr.Dataset:
     return _at_the_site(design, scorer, "confirmation").assign_attrs(title="Confirmation")
 
 
-def exploration(design: Design, scorer: Scorer, fitted: xr.Dataset | None = None) -> xr.Dataset:
-    within = None if fitted is None else Fitted(fitted)
+def exploration(design: Design, scorer: Scorer, fits: Fits = NO_FITS) -> xr.Dataset:
+    within = Fitted(fits["subspace"]) if fits else None
     return _at_the_site(design, scorer, "development", within).assign_attrs(title="Exploration")
 
 
@@ -104,12 +104,12 @@ def patch_map(
     regions: Sequence[str],
     kinds: Sequence[str],
     component: str,
-    fitted: xr.Dataset | None = None,
+    fits: Fits = NO_FITS,
 ) -> xr.Dataset:
     """Patch the development families at each of these regions, in one component of every block."""
     families = prompts.build(design, design.development, scorer.checkpoint, regions)
     places, items = sites.sweep(component, scorer.checkpoint), Cells.join(families)
-    within = None if fitted is None else Fitted(fitted)
+    within = Fitted(fits["subspace"]) if fits else None
     groups = [
         queries(design, family, region, places, kinds, fitted=within) for region in regions for family in families
     ]
@@ -118,9 +118,10 @@ def patch_map(
 
     def known_outcome(region: str, layer: int) -> str:
         """What a patch here must do, if that is known before it is run, or else OPEN."""
-        if _ends_before_gap(items, region) or (region != "end" and layer >= scorer.checkpoint.last_mixing_block):
+        is_carried = scorer.checkpoint.reaches_later_tokens(Site(layer, (), component))
+        if _ends_before_gap(items, region) or (region != "end" and not is_carried):
             return foregone.IDLE
-        if layer < scorer.checkpoint.blocks - 1:
+        if is_carried or layer < scorer.checkpoint.blocks - 1:
             return foregone.OPEN
         return foregone.at_the_last_block(region, is_whole_output=component == "residual" and not within)
 
@@ -169,9 +170,11 @@ def queries(
         lexical = item.lexical.site(recipient, region)
         seed = _seed(design, labels, direction, draw)
         if fitted:
-            edit = fitted.edit(kind, NamedSite(region, place), labels["family"], in_recipient, in_donor, seed, lexical)
+            edit = fitted.edit(
+                kind, NamedSite(region, place), labels["family"], in_recipient, Swap(in_donor), seed, lexical
+            )
         else:
-            edit = controls.edit(kind, place, in_recipient, in_donor, seed, lexical)
+            edit = controls.edit(kind, place, in_recipient, Swap(in_donor), seed, lexical)
         patch = {**where, "direction": direction, "kind": kind, "draw": draw}
         cells.append(({"region": region, **labels, **patch}, query(item, recipient, edit)))
     return Cells(cells)

@@ -233,7 +233,7 @@ def test_a_workbooks_cells_are_read_as_it_shows_them():
         (day.time(), "h:mm"): "16:05",
         (day.time(), "h:mm AM/PM"): "4:05 PM",
     }
-    assert [pair.answers["base"].strip() for pair in workbook(*shown)] == [*shown.values()]
+    assert [str(pair.answers["base"]).strip() for pair in workbook(*shown)] == [*shown.values()]
 
 
 @pytest.mark.parametrize("cell", [(datetime.date(2024, 3, 1), "mm-dd-yy"), (0.5, "# ?/?"), ("#NAME?", "General")])
@@ -302,14 +302,14 @@ def test_a_call_with_one_text_is_no_list():
 
 def test_a_padded_cell_of_several_lines_costs_later_rows_no_spaces():
     data = (",".join(COLUMNS) + '\nf, "a\nb",c,x,y\ng, d,e, x, y\n').encode()
-    later = read_pairs(TextFile(Path("pairs.csv"), data), Rule.EXACT)[1]
-    assert (later.prompts["base"].text, later.answers["base"]) == (" d", " x")
+    later = read_pairs(TextFile(Path("pairs.csv"), data), Rule.EXACT).pairs[1]
+    assert (later.prompts["base"].text, str(later.answers["base"])) == (" d", " x")
 
 
 @pytest.mark.parametrize("delimiter", [",", "\t"])
 def test_a_title_may_have_several_lines(delimiter):
     data = saved([["My pairs\nof May\n"], COLUMNS, ["f", "It is", "They are", "a", "b"]], delimiter=delimiter)
-    [pair] = read_pairs(TextFile(Path("pairs.csv"), data.encode()))
+    [pair] = read_pairs(TextFile(Path("pairs.csv"), data.encode())).pairs
     assert (pair.row, pair.fault, pair.prompts["base"].text) == (3, "", "It is")
 
 
@@ -343,13 +343,13 @@ def test_lone_quotes_round_a_word_are_never_dropped():
 
 def test_a_number_with_no_format_is_read_in_full_or_refused():
     small, third, long = workbook((0.00001, "General"), (1 / 3, "General"), (123456789012, "General"))
-    assert small.answers["base"] == " 0.00001"
+    assert str(small.answers["base"]) == " 0.00001"
     assert "the cell D3" in third.fault and "the cell D4" in long.fault
 
 
 def test_a_workbooks_carriage_return_is_a_line_break():
     [pair] = workbook(("one_x000D_\ntwo", "General"))
-    assert pair.answers["base"] == " one\ntwo"
+    assert str(pair.answers["base"]) == " one\ntwo"
 
 
 def test_format_2_drops_one_backslash_before_an_apostrophe():

@@ -62,8 +62,19 @@ ATTENTIONS, PROJECTIONS = (
 
 def hook(hooked, site, visit):
     """Call `visit` with a site's states, as (token, unit), which it may change in place."""
+
+    def after(_module, _inputs, output):
+        hidden = output[0] if isinstance(output, tuple) else output
+        visit(hidden[0] if hidden.ndim == 3 else hidden)
+
     block = hooked.blocks[site.layer]
+    if site.component == "embedding":
+        return hooked.model.get_input_embeddings().register_forward_hook(after)
+    if site.component == "residual":
+        return block.register_forward_hook(after)
     attention = next(getattr(block, name) for name in ATTENTIONS if hasattr(block, name))
+    if site.component in ("q", "k", "v"):
+        return hook_projection(hooked, attention, site, visit)
     if site.component == "head":
         projection = next(part for name, part in attention.named_modules() if name.split(".")[-1] in PROJECTIONS)
 
@@ -76,14 +87,34 @@ def hook(hooked, site, visit):
 
         return projection.register_forward_pre_hook(before)
 
-    def after(_module, _inputs, output):
-        hidden = output[0] if isinstance(output, tuple) else output
-        visit(hidden[0] if hidden.ndim == 3 else hidden)
-
     mlp = next(
         getattr(block, name) for name in ("mlp", "fc2", "feed_forward", "block_sparse_moe") if hasattr(block, name)
     )
-    return {"residual": block, "attention": attention, "mlp": mlp}[site.component].register_forward_hook(after)
+    return {"attention": attention, "mlp": mlp}[site.component].register_forward_hook(after)
+
+
+def hook_projection(hooked, attention, site, visit):
+    """As `hook`, for a head's query, key or value. Each fused layout is cut as its own model's code cuts it."""
+    config, which = hooked.model.config.get_text_config(), "qkv".index(site.component)
+    attention = getattr(attention, "attention", attention)  # GPT-Neo's
+    width, heads = getattr(attention, "head_dim", None) or attention.head_size, config.num_attention_heads
+    name = next(n for n in (f"{site.component}_proj", "c_attn", "qkv_proj", "query_key_value") if hasattr(attention, n))
+
+    def after(_module, _inputs, output):
+        by_head = output[0].unflatten(-1, (-1, width))
+        if name == "c_attn":
+            by_head = by_head[:, which * heads : (which + 1) * heads]
+        elif name == "qkv_proj":
+            by_head = by_head[:, [0, heads, heads + config.num_key_value_heads][which] :]
+        elif config.model_type == "gpt_neox":
+            by_head = by_head[:, which::3]
+        elif config.model_type == "falcon":  # each group's queries, then its key and its value
+            groups = torch.arange(by_head.shape[1]).view(attention.num_kv_heads, -1)
+            order = [groups[:, :-2], groups[:, -2], groups[:, -1]][which].flatten().tolist()
+            return visit(by_head[:, order[site.head]])
+        return visit(by_head[:, site.head])
+
+    return getattr(attention, name).register_forward_hook(lambda *arguments: (after(*arguments), None)[1])
 
 
 def answer(hooked, query, number=float, changes=None):
@@ -110,6 +141,15 @@ def answer(hooked, query, number=float, changes=None):
                 return lambda recipient: other - recipient
             case "RandomDirection":
                 return lambda recipient: draw(change.seed, recipient.shape[1]).expand_as(recipient)
+            case "Zero":
+                return torch.zeros_like
+            case "Replace":
+                return lambda recipient: torch.tensor(change.state.values).expand_as(recipient)
+            case "Steer":
+                return lambda recipient: recipient + change.dose * torch.tensor(change.direction.values)
+            case "Confined":
+                whole, columns = formula(site, change.change), torch.tensor(change.basis.columns)
+                return lambda recipient: recipient + (whole(recipient) - recipient) @ columns @ columns.T
             case "NormMatched":
                 matched, direction = formula(site, change.change), formula(site, change.direction)
                 return lambda recipient: torch.stack(
@@ -140,10 +180,15 @@ def answer(hooked, query, number=float, changes=None):
 
     writers, last = [writer(*each) for each in enumerate(query.edits)], len(prompt.tokens) - 1
     after, logp, states = run((), writers), {}, {}
+
+    def total(tokens):
+        return run(tokens, writers)[range(last, last + len(tokens)), tokens].sum()
+
     for read in query.reads:
         if hasattr(read, "tokens"):
-            scores = run(read.tokens, writers)[range(last, last + len(read.tokens)), read.tokens]
-            logp[read.name] = number(scores.sum())
+            logp[read.name] = number(total(read.tokens))
+        elif hasattr(read, "members"):
+            logp[read.name] = number(sum(total(tokens).exp() for tokens in read.members).log())
         elif hasattr(read, "rival"):
             logp[read.name] = (after[last, read.token] - after[last, read.rival]).item()
         elif hasattr(read, "token"):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from patchstudy.study.measure.controls import random_basis
@@ -8,10 +10,9 @@ from patchstudy.traces.job.edits import Edit, NormMatched, RandomDirection, Swap
 from patchstudy.traces.job.prompts import Prompt, Span
 from patchstudy.traces.job.queries import Job, Query
 from patchstudy.traces.job.reads import Candidate, Probe
-from patchstudy.traces.job.sites import COMPONENTS, Site
 from patchstudy.traces.models.checkpoint import read_checkpoint
 from patchstudy.traces.models.source import resolve
-from support import reference
+from support import places_in, reference
 
 RECIPIENT = Prompt.of((2, 20, 30, 40, 50, 60, 70))
 OTHER = Span(Prompt.of((2, 21, 32, 42, 52)), (2, 4))
@@ -30,8 +31,8 @@ def hold_to_hooks(model):
 
     def edits_of(change):
         random = NormMatched(change, RandomDirection(1))
-        for component in COMPONENTS:
-            site = Site(1, (2, 3), component, 2 if component == "head" else 0)
+        for place in (places_in(checkpoint, 0)[0], *places_in(checkpoint, 1)):
+            site = replace(place, at=(2, 3))
             basis = random_basis(0, checkpoint.width(site), 3)
             yield Edit(site, change)
             yield Edit(site, random)

@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,11 +17,11 @@ from patchstudy.traces.backends.local import Local
 from patchstudy.traces.job.edits import Edit, NormMatched, RandomDirection, Swap, Toward
 from patchstudy.traces.job.prompts import Prompt, Span
 from patchstudy.traces.job.queries import Job, Query
-from patchstudy.traces.job.reads import Candidate, Capture, Distribution, Odds, Probe
-from patchstudy.traces.job.sites import COMPONENTS, Site
+from patchstudy.traces.job.reads import AnyOf, Candidate, Capture, Distribution, Odds, Probe
+from patchstudy.traces.job.sites import BY_HEAD, COMPONENTS, Site
 from patchstudy.traces.models.architectures import ARCHITECTURES
 from patchstudy.traces.plans import tree
-from support import edit, engine_for, load, ok, outcomes, reference, refused, tiny
+from support import edit, engine_for, load, ok, outcomes, places_in, reference, refused, tiny
 
 
 @pytest.fixture(scope="module")
@@ -46,16 +47,17 @@ def indices(prompt, size):
 @st.composite
 def sites(draw, prompt):
     component, at = draw(st.sampled_from(COMPONENTS)), draw(indices(prompt, draw(st.integers(1, 2))))
-    return Site(draw(st.integers(0, 7)), at, component, draw(st.integers(0, 3)) if component == "head" else 0)
+    head = draw(st.integers(0, {"head": 3, "q": 3, "k": 1, "v": 1}.get(component, 0)))
+    return Site(0 if component == "embedding" else draw(st.integers(0, 7)), at, component, head)
 
 
 @st.composite
 def edits(draw, prompt):
     site, donor = draw(sites(prompt)), draw(prompts())
-    # Its own first word, so that a lexical direction is never zero.
-    lexical = Span(Prompt.of((*STEM, 4, *draw(tokens), 7)), tuple(range(4, 4 + len(site.at))))
+    # Its own first words, so that a lexical direction is never zero.
+    lexical = Span(Prompt.of((*STEM, 4, 4, 4, *draw(tokens), 7)), tuple(range(4, 4 + len(site.at))))
     direction = draw(st.sampled_from([None, Toward(lexical), RandomDirection(draw(st.integers(0, 9)))]))
-    basis = random_basis(draw(st.integers(0, 1)), 8 if site.component == "head" else 32, draw(st.integers(1, 3)))
+    basis = random_basis(draw(st.integers(0, 1)), 8 if site.component in BY_HEAD else 32, draw(st.integers(1, 3)))
     swap = Swap(Span(donor, draw(indices(donor, len(site.at)))))
     return Edit(site, NormMatched(swap, direction) if direction else swap, draw(st.sampled_from([None, basis])))
 
@@ -65,7 +67,14 @@ def queries(draw):
     prompt = draw(prompts())
     candidates = [Candidate(str(n), each) for n, each in enumerate(draw(st.lists(tokens, max_size=2)))]
     captures = map(Capture, draw(st.lists(sites(prompt), max_size=2)))
-    reads = (*candidates, Probe("probe", *draw(indices(prompt, 1)), 3), Odds("odds", 5, 6), Distribution(), *captures)
+    reads = (
+        *candidates,
+        AnyOf("set", ((5,), (6, 7), (6, 5, 5), (8,))),
+        Probe("probe", *draw(indices(prompt, 1)), 3),
+        Odds("odds", 5, 6),
+        Distribution(),
+        *captures,
+    )
     return Query(
         prompt,
         reads,
@@ -116,10 +125,9 @@ def test_each_component_of_each_architecture_agrees_with_hooks(model, name):
 
     def patches(reads):
         alone = [
-            Edit(Site(layer, at, component, 2 if component == "head" else 0), Swap(donor))
-            for component in COMPONENTS
-            if component != "mlp" or engine.checkpoint.has_mlp
+            Edit(replace(place, at=at), Swap(donor))
             for layer, at, donor in ((0, (3,), donors[0]), (last, (recipient.last,), donors[1]))
+            for place in places_in(engine.checkpoint, layer)
         ]
         heads = tuple(Edit(Site(0, (3,), "head", head), Swap(donors[0])) for head in range(4))
         return [Query(recipient, reads, edits) for edits in [(), *zip(alone), tuple(alone[:-1]), heads]]
@@ -131,8 +139,11 @@ def test_each_component_of_each_architecture_agrees_with_hooks(model, name):
             [scores] = engine.score([Job(tuple(some), patches_per_row=2)], method)
             found = [score.totals | score.probes for score in scores]
             assert found == [pytest.approx(each, abs=1e-4) for each in expected]
-        assert all(each != pytest.approx(found[0], abs=1e-3) for each in found[1:])
-        assert found[-1] == pytest.approx(found[3], abs=1e-4)  # all of a block's heads are its attention
+        for query, each in zip(some[1:], found[1:], strict=True):
+            is_faint = query.sites[0].layer == last and query.sites[0].component in ("q", "k")  # one late weight
+            assert is_faint or each != pytest.approx(found[0], abs=1e-3)
+        attention = next(n for n, query in enumerate(some) if query.edits and query.sites[0].component == "attention")
+        assert found[-1] == pytest.approx(found[attention], abs=1e-4)  # all of a block's heads are its attention
 
 
 @pytest.mark.parametrize("method", ["tree", "literal"])

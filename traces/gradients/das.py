@@ -127,9 +127,9 @@ class Training:
         def prefix(span: Span) -> tuple[Any, ...]:
             return span.prompt.tokens[: span.at[-1] + 1], span.prompt.positions[: span.at[-1] + 1]
 
-        last_block = self.engine.checkpoint.last_mixing_block
+        checkpoint = self.engine.checkpoint
         for place, recipient, donor in zip(fit.places, example.recipient, example.donor, strict=True):
-            reaches_answer = place.layer < last_block or recipient.at[-1] == recipient.prompt.last
+            reaches_answer = checkpoint.reaches_later_tokens(place) or recipient.at[-1] == recipient.prompt.last
             if reaches_answer and prefix(recipient) != prefix(donor):
                 return True
         return False

@@ -23,6 +23,8 @@ class Formula:
 
         a Span             as its unpatched states, in the part of the model that is being edited
         a RandomDirection  as the vector that it draws
+        a Vector           as its values
+        a Basis            as its columns
         a Formula          as its result
         a number           as a float
     """
@@ -56,6 +58,32 @@ class RandomDirection:
 
 
 @dataclass(frozen=True, slots=True)
+class Vector:
+    """Fixed float32 values, the same at each token of the site. Two are equal if their contents are."""
+
+    values: np.ndarray = field(repr=False, compare=False)
+    digest: str
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> Vector:
+        values = np.array(values, np.float32)
+        return cls(values, hashlib.sha256(values.tobytes()).hexdigest())
+
+
+@dataclass(frozen=True, slots=True)
+class Basis:
+    """A fixed subspace: orthonormal float32 columns, as (unit, axis). Two are equal if their contents are."""
+
+    columns: np.ndarray = field(repr=False, compare=False)
+    digest: str
+
+    @classmethod
+    def of(cls, columns: np.ndarray) -> Basis:
+        columns = np.array(columns, np.float32, order="C")
+        return cls(columns, hashlib.sha256(columns.tobytes()).hexdigest())
+
+
+@dataclass(frozen=True, slots=True)
 class Toward(Formula):
     """The direction from t to another prompt's unpatched state."""
 
@@ -63,7 +91,7 @@ class Toward(Formula):
     other: Span
 
 
-Operand = Span | RandomDirection | Formula | float
+Operand = Span | RandomDirection | Vector | Basis | Formula | float
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +131,41 @@ class Zero(Change):
 
 
 @dataclass(frozen=True, slots=True)
+class Replace(Change):
+    """The new state is a fixed one, such as a mean."""
+
+    name = "replace"
+    state: Vector
+
+
+@dataclass(frozen=True, slots=True)
+class Steer(Change):
+    """The new state is t + dose·direction."""
+
+    name = "steer"
+    direction: Vector
+    dose: float
+
+    def is_identity(self, recipient: Span) -> bool:
+        return self.dose == 0
+
+    def can_move(self, recipient: Prompt) -> bool:
+        return self.dose != 0
+
+
+@dataclass(frozen=True, slots=True)
+class Confined(Change):
+    """The part of another change that lies in a subspace, as `Edit.within` makes it, for a control to be matched to."""
+
+    name = "confined"
+    change: Change
+    basis: Basis
+
+    def can_move(self, recipient: Prompt) -> bool:
+        return self.change.can_move(recipient)
+
+
+@dataclass(frozen=True, slots=True)
 class Jitter(Change):
     """Each unit is moved by about as much as bfloat16 rounds it: t·(1 + d/512). All later rounding then falls anew."""
 
@@ -124,19 +187,6 @@ class NormMatched(Change):
 
     def can_move(self, recipient: Prompt) -> bool:
         return self.change.can_move(recipient)
-
-
-@dataclass(frozen=True, slots=True)
-class Basis:
-    """A fixed subspace: orthonormal float32 columns, as (unit, axis). Two are equal if their contents are."""
-
-    columns: np.ndarray = field(repr=False, compare=False)
-    digest: str
-
-    @classmethod
-    def of(cls, columns: np.ndarray) -> Basis:
-        columns = np.array(columns, np.float32, order="C")
-        return cls(columns, hashlib.sha256(columns.tobytes()).hexdigest())
 
 
 @dataclass(frozen=True, slots=True)

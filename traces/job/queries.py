@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from .edits import Edit
 from .prompts import Prompt, Span
-from .reads import Candidate, Capture, Read
+from .reads import AnyOf, Candidate, Capture, Read
 from .sites import Site
 
 
@@ -26,7 +26,14 @@ class Query:
 
     @property
     def candidates(self) -> list[Candidate]:
-        return [read for read in self.reads if isinstance(read, Candidate)]
+        """The continuations that are fed to the model after the prompt."""
+        found = []
+        for read in self.reads:
+            if isinstance(read, Candidate):
+                found.append(read)
+            elif isinstance(read, AnyOf):
+                found += read.longer
+        return found
 
     @property
     def sites(self) -> list[Site]:

@@ -20,6 +20,22 @@ class Candidate:
 
 
 @dataclass(frozen=True, slots=True)
+class AnyOf:
+    """Read the log-probability that any of several continuations follows. None may begin another.
+
+    It is scored as a candidate of one token.
+    """
+
+    name: str
+    members: tuple[tuple[int, ...], ...]
+
+    @property
+    def longer(self) -> list[Candidate]:
+        """The members that the model must be fed. One of a single token is read straight after the prompt."""
+        return [Candidate(self.name, tokens) for tokens in self.members if len(tokens) > 1]
+
+
+@dataclass(frozen=True, slots=True)
 class Probe:
     """Read the log-probability of one token after an index of the prompt."""
 
@@ -56,4 +72,4 @@ class Survey:
     start: int
 
 
-Read = Candidate | Probe | Odds | Distribution | Capture | Survey
+Read = Candidate | AnyOf | Probe | Odds | Distribution | Capture | Survey

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-COMPONENTS = ("head", "attention", "mlp", "residual")
+COMPONENTS = ("embedding", "q", "k", "v", "head", "attention", "mlp", "residual")  # in forward order
+PROJECTED = ("q", "k", "v")
+BY_HEAD = (*PROJECTED, "head")
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,7 +14,8 @@ class Site:
     """One component of zero-based block `layer`, at some ascending indices of a query's prompt.
 
     `residual` is the block's output, and `attention` and `mlp` are those modules' outputs. A `head` is its
-    slice of the input to the attention's output projection.
+    slice of the input to the attention's output projection. `q`, `k` and `v` are a head's slices of those projections'
+    outputs, before any rotation or norm. `embedding` is the token embeddings, and counts as part of block 0.
     """
 
     layer: int

@@ -15,6 +15,9 @@ class Architecture:
     title: str
     attention: str = "self_attn"  # paths within a block
     projection: str = "o_proj"  # within the attention: its input is the heads, side by side
+    # Within the attention: the projections to queries, keys and values, or the one that gives all three.
+    qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
+    interleaved: bool = False  # that one gives each key-value head's queries, key and value in turn
     mlp: str = "mlp"  # whose output is the MLP's
     # Which blocks attend within a window. "by type" ones take a mask for each type of block.
     # "built in" ones apply the window themselves: see `backends/gpt_neo.py`.
@@ -30,9 +33,11 @@ ARCHITECTURES = {
     "apertus": Architecture("Apertus"),
     "cohere": Architecture("Cohere Command R", after_head="logit_scale"),
     "cohere2": Architecture("Cohere Command R7B, Command A", window="by type", after_head="logit_scale"),
-    "deepseek_v3": Architecture("DeepSeek-V3"),
+    "deepseek_v3": Architecture("DeepSeek-V3", qkv=()),
     "exaone4": Architecture("EXAONE 4", window="by type"),
-    "falcon": Architecture("Falcon", "self_attention", "dense", tuples=True, literal_if="alibi"),
+    "falcon": Architecture(
+        "Falcon", "self_attention", "dense", ("query_key_value",), interleaved=True, tuples=True, literal_if="alibi"
+    ),
     "gemma": Architecture("Gemma"),
     "gemma2": Architecture("Gemma 2", window="by type", after_head="final_logit_softcapping"),
     "gemma3_text": Architecture("Gemma 3", window="by type", after_head="final_logit_softcapping"),
@@ -40,9 +45,16 @@ ARCHITECTURES = {
         "Gemma 4", window="by type", no_mlp_if="enable_moe_block", after_head="final_logit_softcapping"
     ),
     "glm4": Architecture("GLM-4"),
-    "gpt2": Architecture("GPT-2", "attn", "c_proj"),
-    "gpt_neo": Architecture("GPT-Neo, TinyStories", "attn", "attention.out_proj", window="built in", tuples=True),
-    "gpt_neox": Architecture("GPT-NeoX, Pythia", "attention", "dense"),
+    "gpt2": Architecture("GPT-2", "attn", "c_proj", ("c_attn",)),
+    "gpt_neo": Architecture(
+        "GPT-Neo, TinyStories",
+        "attn",
+        "attention.out_proj",
+        ("attention.q_proj", "attention.k_proj", "attention.v_proj"),
+        window="built in",
+        tuples=True,
+    ),
+    "gpt_neox": Architecture("GPT-NeoX, Pythia", "attention", "dense", ("query_key_value",), interleaved=True),
     "gpt_oss": Architecture("gpt-oss", window="by type", plain_mlp=False),
     "gptj": Architecture("GPT-J", "attn", "out_proj"),
     "granite": Architecture("Granite", after_head="logits_scaling"),
@@ -58,7 +70,7 @@ ARCHITECTURES = {
     "olmoe": Architecture("OLMoE"),
     "opt": Architecture("OPT", projection="out_proj", mlp="fc2", plain_mlp=False),
     "phi": Architecture("Phi-1, Phi-2", projection="dense"),
-    "phi3": Architecture("Phi-3, Phi-4", window="all"),
+    "phi3": Architecture("Phi-3, Phi-4", qkv=("qkv_proj",), window="all"),
     "qwen2": Architecture("Qwen 2", window="by type"),
     "qwen2_moe": Architecture("Qwen 2 MoE", window="by type"),
     "qwen3": Architecture("Qwen 3", window="by type"),

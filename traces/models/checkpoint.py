@@ -12,8 +12,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from transformers.utils import find_adapter_config_file
 
 from ..errors import EngineError
-from ..job.sites import Site
+from ..job.sites import BY_HEAD, COMPONENTS, PROJECTED, Site
 from ..plans.limits import Limits
+from . import projections
 from .architectures import Architecture, architecture_of, windows
 from .source import Source, adapter_refusal, quiet_hub
 from .weights import auto_class
@@ -29,6 +30,7 @@ class Checkpoint:
     heads: int  # in a block; 0 if the architecture has no row, and so no components but `residual`
     has_mlp: bool  # one module's output is the MLP's
     hidden_size: int
+    embedding_width: int  # 0 if tokens also enter by a second table, so that no one module is the embeddings
     head_widths: tuple[int, ...]  # in each block
     key_width: int  # of a token's keys in one block, at most
     last_mixing_block: int  # later blocks, if there are any, reuse earlier ones' keys and values
@@ -41,7 +43,21 @@ class Checkpoint:
 
     def width(self, site: Site) -> int:
         """How many units the state at a site has."""
-        return self.head_widths[site.layer] if site.component == "head" else self.hidden_size
+        if site.component in BY_HEAD:
+            return self.head_widths[site.layer]
+        return self.embedding_width if site.component == "embedding" else self.hidden_size
+
+    def heads_at(self, site: Site) -> int:
+        """How many heads a site's block has of its component: 1 if that has none, and 0 if the block lacks it."""
+        if site.component in PROJECTED:
+            projection = self.layout["projections"].get(site.point)
+            return projection["heads"] if projection else 0
+        return self.heads if site.component == "head" else 1
+
+    def reaches_later_tokens(self, site: Site) -> bool:
+        """Whether any attention can carry the state at a site to a later token."""
+        is_before_attention = site.component in ("embedding", "k", "v")
+        return site.layer < self.last_mixing_block + is_before_attention
 
     def memory(self, precision: str = "float32") -> float:
         """Bytes for the weights, and an allowance for activations and the runtime."""
@@ -115,7 +131,12 @@ def of_module(source: Source, module: Any, tokenizer: Any) -> Checkpoint:
     text = module.config.get_text_config()
     row = architecture_of(text)
     layout = _layout(module, text, row)
-    head_widths = _head_widths(module, layout) if row else ()
+    head_widths: tuple[int, ...] = ()
+    if row:
+        blocks = module.get_submodule(layout["blocks"])
+        head_widths = _head_widths(blocks, row, layout["heads"])
+        layout["projections"] = projections.find(blocks, row, layout["heads"], head_widths)
+    has_second_table = getattr(text, "hidden_size_per_layer_input", 0)
     return Checkpoint(
         source=source,
         tokenizer=tokenizer,
@@ -125,6 +146,7 @@ def of_module(source: Source, module: Any, tokenizer: Any) -> Checkpoint:
         heads=layout.get("heads", 0),
         has_mlp=row is not None and not getattr(text, row.no_mlp_if or "", False),
         hidden_size=text.hidden_size,
+        embedding_width=0 if has_second_table else module.get_input_embeddings().weight.shape[1],
         head_widths=head_widths,
         key_width=max(head_widths, default=0) * _key_heads(text, layout),
         last_mixing_block=text.num_hidden_layers - getattr(text, "num_kv_shared_layers", 0) - 1,
@@ -137,11 +159,11 @@ def of_module(source: Source, module: Any, tokenizer: Any) -> Checkpoint:
     )
 
 
-def _head_widths(module: Any, layout: dict[str, Any]) -> tuple[int, ...]:
+def _head_widths(blocks: Any, row: Architecture, heads: int) -> tuple[int, ...]:
     """The width of one head in each block."""
-    projections = [block.get_submodule(layout["components"][0]) for block in module.get_submodule(layout["blocks"])]
+    linears = [block.get_submodule(f"{row.attention}.{row.projection}") for block in blocks]
     # GPT-2's Conv1D has a name of its own for the width of its input.
-    return tuple((getattr(each, "in_features", None) or each.nx) // layout["heads"] for each in projections)
+    return tuple((getattr(each, "in_features", None) or each.nx) // heads for each in linears)
 
 
 def _key_heads(text: Any, layout: dict[str, Any]) -> int:
@@ -165,13 +187,21 @@ def _layout(module: Any, text: Any, row: Architecture | None) -> dict[str, Any]:
     blocks = next((stack for stack in stacks if len(stack) == text.num_hidden_layers), None)
     if blocks is None:
         raise ValueError("it has no stack of decoder blocks")
-    layout = {"decoder": paths[decoder], "blocks": paths[blocks], "head": paths[module.get_output_embeddings()]}
+    layout = {
+        "decoder": paths[decoder],
+        "blocks": paths[blocks],
+        "head": paths[module.get_output_embeddings()],
+        "embedding": paths[module.get_input_embeddings()],
+        "embeds_first": text is not module.config,  # a multimodal model embeds the tokens before it calls its decoder
+        "projections": {},
+    }
     if not row:
         return layout | {"attention": None, "head_is_last": False}
+    modules = {"head": f"{row.attention}.{row.projection}", "attention": row.attention, "mlp": row.mlp}
     return layout | {
         "attention": row.attention,
         "mlp": row.mlp,
-        "components": [f"{row.attention}.{row.projection}", row.attention, row.mlp],
+        "components": {COMPONENTS.index(component): path for component, path in modules.items()},
         "heads": text.num_attention_heads,
         "trim": row.plain_mlp,
         "skippable": _skippable_blocks(text),

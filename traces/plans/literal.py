@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from ..job.prompts import Prompt, Span
 from ..job.queries import Job, Query
-from ..job.reads import Candidate, Capture, Distribution, Odds, Probe, Survey
+from ..job.reads import AnyOf, Candidate, Capture, Distribution, Odds, Probe, Survey
 from ..job.sites import Site
-from .plan import Answer, Plan, Step, Width, inputs
+from .plan import Answer, Output, Plan, Step, Width, inputs
 from .wire import Prefix, Slot
 
 
@@ -64,11 +64,17 @@ class _Planner:
         first = steps[0]
         last = query.prompt.last
         forward_of = dict(zip(query.candidates, steps, strict=False))
+
+        def targets(candidate: Candidate) -> list[Output]:
+            step = forward_of.get(candidate, first)  # a set's member of one token has no forward of its own
+            return [step.target(index, token) for index, token in enumerate(candidate.tokens, last)]
+
         for read in query.reads:
             match read:
-                case Candidate(name, tokens):
-                    step = forward_of[read]
-                    answer.candidates[name] = [step.target(index, token) for index, token in enumerate(tokens, last)]
+                case Candidate(name):
+                    answer.candidates[name] = targets(read)
+                case AnyOf(name, members):
+                    answer.sets[name] = [targets(Candidate(name, tokens)) for tokens in members]
                 case Probe(name, index, token):
                     answer.probes[name] = first.target(index, token)
                 case Odds(name, token, rival):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ..errors import EngineError
-from ..job.edits import Basis, BasisInTraining, Edit, Formula, Operand, RandomDirection
+from ..job.edits import Basis, BasisInTraining, Edit, Formula, Operand, RandomDirection, Vector
 from ..job.prompts import Span
 from ..job.scores import Score, Summary
 from ..job.sites import Site
@@ -106,6 +106,10 @@ def _term(operand: Operand, site: Site, keep: Keep, width: Width) -> Term:
             return {"kind": "states", "slots": keep(site, operand)}
         case RandomDirection():
             return {"kind": "vector", "vector": torch.from_numpy(operand.draw(width(site)))}
+        case Vector():
+            return {"kind": "vector", "vector": torch.from_numpy(operand.values)}
+        case Basis():
+            return FixedColumns(kind="fixed", key=operand.digest, columns=torch.from_numpy(operand.columns))
         case _:
             return {"kind": "number", "number": float(operand)}
 
@@ -130,6 +134,7 @@ class Answer:
     """Where the parts of one query's Score will be."""
 
     candidates: dict[str, list[Output]] = field(default_factory=dict)
+    sets: dict[str, list[list[Output]]] = field(default_factory=dict)  # each member's tokens
     probes: dict[str, Output] = field(default_factory=dict)
     odds: dict[str, tuple[Output, Output]] = field(default_factory=dict)
     summary: Output | None = None
@@ -147,10 +152,13 @@ class Answer:
                 found = found[key]
             return found
 
+        candidates = {name: [*map(get, outputs)] for name, outputs in self.candidates.items()}
+        for name, members in self.sets.items():
+            candidates[name] = [float(np.logaddexp.reduce([sum(map(get, member)) for member in members]))]
         probes = {name: get(output) for name, output in self.probes.items()}
         odds = {name: get(token) - get(rival) for name, (token, rival) in self.odds.items()}
         return Score(
-            candidates={name: [*map(get, outputs)] for name, outputs in self.candidates.items()},
+            candidates=candidates,
             probes=probes | odds,
             summary=Summary(*get(self.summary)) if self.summary else None,
             states={site: np.stack([*map(get, outputs)]) for site, outputs in self.states.items()},

@@ -48,7 +48,8 @@ class Tree:
 
     def predicting(self, prompt: Prompt, candidate: Candidate) -> list[int]:
         """The nodes that predict a candidate's tokens. Its last token needs no node."""
-        return self.path(prompt.followed_by(candidate.tokens[:-1]))[prompt.last :]
+        fed = candidate.tokens[:-1]
+        return self.path(prompt.followed_by(fed) if fed else prompt)[prompt.last :]
 
     def nodes_needed(self, query: Query, start: int = 0) -> set[int]:
         """The nodes of a query's prompt from token `start` onward, and those that predict its candidates."""

@@ -22,7 +22,7 @@ import torch
 
 from ..job.prompts import Span
 from ..job.queries import Job, Query
-from ..job.reads import Candidate, Capture, Distribution, Odds, Probe, Survey
+from ..job.reads import AnyOf, Candidate, Capture, Distribution, Odds, Probe, Survey
 from ..job.sites import Site
 from .plan import Answer, Output, Plan, Step, Width, inputs
 from .prefixes import Key, Tree
@@ -40,7 +40,7 @@ def plan(job: Job, width: Width, windows: Windows, cached: bool = True) -> Plan:
 def resumes_after(query: Query) -> int:
     """The last block that a query's patched pass may skip, or -1 if there is none.
 
-    A patch of a block's output skips that block too. Its heads, attention and MLP lie before its output.
+    A patch of a block's output skips that block too. Its other components lie before its output.
     """
     sites = [edit.site for edit in query.edits]
     return min(site.layer if site.component == "residual" else site.layer - 1 for site in sites)
@@ -262,10 +262,15 @@ class _Planner:
             step, at = locate(node)
             return step.target(at, token, normalised)
 
+        def targets(candidate: Candidate) -> list[Output]:
+            return list(map(target, self.tree.predicting(query.prompt, candidate), candidate.tokens))
+
         for read in query.reads:
             match read:
-                case Candidate(name, tokens):
-                    answer.candidates[name] = list(map(target, self.tree.predicting(query.prompt, read), tokens))
+                case Candidate(name):
+                    answer.candidates[name] = targets(read)
+                case AnyOf(name, members):
+                    answer.sets[name] = [targets(Candidate(name, tokens)) for tokens in members]
                 case Probe(name, index, token):
                     answer.probes[name] = target(path[index], token)
                 case Odds(name, token, rival):

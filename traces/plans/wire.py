@@ -42,13 +42,13 @@ class FormulaTerm(TypedDict):
     operands: dict[str, Term]
 
 
-Term = StatesTerm | VectorTerm | NumberTerm | FormulaTerm
-
-
 class FixedColumns(TypedDict):
     kind: Literal["fixed"]
     key: str  # the basis's digest
     columns: torch.Tensor  # (unit, axis)
+
+
+Term = StatesTerm | VectorTerm | NumberTerm | FixedColumns | FormulaTerm
 
 
 class TrainedColumns(TypedDict):
@@ -137,3 +137,16 @@ class Result(TypedDict):
     states: dict[Point, torch.Tensor]  # (node of `Tap.send`, head, unit)
     norms: dict[Point, list[float]]  # of the change that each write made
     prefix_error: float
+
+
+class Projection(TypedDict):
+    """Where a block keeps its heads' queries, keys or values. One module may compute all three.
+
+    That module's output is `groups` runs of equal length. Units `start` to `stop` of each run are ours.
+    """
+
+    module: str  # a path within the block
+    groups: int
+    start: int
+    stop: int
+    heads: int

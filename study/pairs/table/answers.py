@@ -1,9 +1,12 @@
-"""A pair's answers as they are scored: each with, or without, a space before it."""
+"""A pair's answers as they are scored: each one text or a set of them, with or without a space; or token ids."""
 
 from __future__ import annotations
 
+import ast
+import contextlib
+import json
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from patchstudy.analysis.pairs.effects import CONDITIONS
 from patchstudy.study.inputs import format2
@@ -19,7 +22,7 @@ from patchstudy.study.inputs.text import (
 
 from .marks import Marked, Unusable
 
-IS_A_LIST = "is a list, and a prompt has one answer: give each a row of its own"
+MAX_MEMBERS = 1_000  # of a set
 # A list, as Python, NumPy, JSON and R write one.
 _LIST = re.compile(
     r"""
@@ -29,32 +32,106 @@ _LIST = re.compile(
     """,
     re.DOTALL | re.VERBOSE,
 )
+# One with a comma between each two texts. Python would silently join NumPy's ['a' 'b'] into one.
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+_PYTHON_LIST = re.compile(rf"[\[(]\s*{_QUOTED}(?:\s*,\s*{_QUOTED})*\s*,?\s*[\])]")
 
 
-def spaced_answers(cells: dict[str, Cell], prompts: dict[str, Marked], rule: Rule) -> dict[str, str]:
-    """Give a row's two answers by condition, each with any space before it. Raises Unusable.
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """What may follow a prompt: any of some texts, or else of some tokens."""
 
-    An answer is spaced by its own prompt, and is the same after both. A row is padded if a prompt has a space before
-    it, as in a table typed with `, ` between cells. A space before an answer then means nothing.
+    members: tuple[str, ...] = ()
+    ids: tuple[int, ...] = ()
+
+    def __str__(self) -> str:
+        return "|".join([*self.members, *map(str, self.ids)])
+
+
+def read_answers(
+    cells: dict[str, Cell], columns: dict[str, str], prompts: dict[str, Marked], rule: Rule
+) -> dict[str, Answer]:
+    """Read a row's answers. `columns` names the cell of each: the base's and the source's, or the one `answer`.
+
+    An answer is spaced by its own prompt, or else by the base, and is the same after both. A row is padded if a prompt
+    has a space before it, as in a table typed with `, ` between cells. A space before an answer then means nothing.
+    Raises Unusable.
     """
-    row_is_padded = any(cells[condition].text.startswith(" ") for condition in CONDITIONS)
-    written = {condition: cells[f"{condition}_answer"] for condition in CONDITIONS}
-    if rule is Rule.FORMAT_2:
-        answers = {condition: format2.answer(cell.text, row_is_padded) for condition, cell in written.items()}
-    else:
-        answers = {}
-        for condition, cell in written.items():
-            if _LIST.fullmatch(cell.text.strip()):
-                raise Unusable(f"its {condition}_answer {IS_A_LIST}")
+    row_is_padded = any(cells[condition].text.startswith(" ") for condition in CONDITIONS if condition in cells)
+    answers = {}
+    spacings: list[tuple[Cell, str]] = []  # each member as it was written, and as it is scored
+    for name, column in columns.items():
+        cell = cells[column]
+        prompt = prompts.get(name, prompts["base"]).text
+        if rule is Rule.FORMAT_2:
+            answers[name] = Answer((format2.answer(cell.text, row_is_padded),))
+        elif column.endswith("_idx"):
+            answers[name] = Answer(ids=_ids(cell, column))
+        else:
+            written = _members(cell, column, rule)
             try:
-                answers[condition] = _spaced(cell, prompts[condition].text, rule, row_is_padded)
+                spaced = [_spaced(member, prompt, rule, row_is_padded) for member in written]
             except Unclear as doubt:
-                raise Unusable(f"its {condition}_answer is unclear, since {doubt}") from None
-        if rule is Rule.DEFAULT:
-            _require_spaced_alike(written, answers, row_is_padded)
-    if len({*answers.values()}) == 1:
-        raise Unusable("its two answers are identical")
+                raise Unusable(f"its {column} is unclear, since {doubt}") from None
+            spacings += zip(written, spaced, strict=True)
+            answers[name] = Answer(tuple(dict.fromkeys(spaced)))
+    if rule is Rule.DEFAULT:
+        _require_spaced_alike(spacings, row_is_padded)
+    if len(answers) == 2:
+        _require_distinct(*answers.values())
     return answers
+
+
+def _members(cell: Cell, column: str, rule: Rule) -> list[Cell]:
+    """The answers in a cell: those of a list, those between bars in a column of sets, or else the cell itself."""
+    text = cell.text.strip()
+    if _LIST.fullmatch(text) or text == "[]":
+        members = _listed(text, column)
+    elif column.endswith("answers"):
+        members = cell.text.split("|")
+        if rule is not Rule.EXACT:  # as in "birds | animals"
+            members = [member.strip() for member in members]
+    else:
+        return [cell]
+    if not members or not all(member if rule is Rule.EXACT else member.strip() for member in members):
+        raise Unusable(f"its {column} has an empty answer")
+    if len(members) > MAX_MEMBERS:
+        raise Unusable(f"its {column} is over the limit of {MAX_MEMBERS:,} answers")
+    return [replace(cell, text=member) for member in members]
+
+
+def _listed(text: str, column: str) -> list[str]:
+    """The members of a JSON list or of a Python one. Numbers keep their spelling."""
+    try:
+        members = json.loads(text, parse_int=str, parse_float=str)
+    except (ValueError, RecursionError):
+        members = None
+    if members is None and _PYTHON_LIST.fullmatch(text):
+        with contextlib.suppress(ValueError, SyntaxError):
+            members = list(ast.literal_eval(text))
+    if not isinstance(members, list) or not all(isinstance(member, str) for member in members):
+        raise Unusable(f"""its {column} is a list that cannot be read: write it as ["one", "another"]""")
+    return members
+
+
+def _ids(cell: Cell, column: str) -> tuple[int, ...]:
+    """The token ids in a cell: one, or a list, or several between bars."""
+    numbers = re.split("[,|]", cell.text.strip().removeprefix("[").removesuffix("]"))
+    if not all(re.fullmatch("[0-9]{1,9}", number.strip()) for number in numbers):
+        raise Unusable(f"its {column} is {cell.text!r:.40}, which is not a token id or a list of them")
+    if len(numbers) > MAX_MEMBERS:
+        raise Unusable(f"its {column} is over the limit of {MAX_MEMBERS:,} answers")
+    return tuple(dict.fromkeys(map(int, numbers)))
+
+
+def _require_distinct(one: Answer, other: Answer) -> None:
+    """Raise Unusable if two answers are the same, or share a member."""
+    if one == other:
+        raise Unusable("its two answers are identical")
+    shared: list[object] = [member for member in one.members if member in other.members]
+    shared += [token for token in one.ids if token in other.ids]
+    if shared:
+        raise Unusable(f"its two sets of answers overlap, in {shared[0]!r:.40}")
 
 
 def _spaced(cell: Cell, prompt: str, rule: Rule, row_is_padded: bool) -> str:
@@ -72,16 +149,16 @@ def _spaced(cell: Cell, prompt: str, rule: Rule, row_is_padded: bool) -> str:
     return joint.space + answer
 
 
-def _require_spaced_alike(written: dict[str, Cell], answers: dict[str, str], row_is_padded: bool) -> None:
+def _require_spaced_alike(spacings: list[tuple[Cell, str]], row_is_padded: bool) -> None:
     """Raise Unusable if one answer is attached punctuation, and the other has a space that the user did not write.
 
     That space would be a guess.
     """
-    attached = [answer for answer in answers.values() if begins_with_punctuation(answer)]
+    attached = [answer for _, answer in spacings if begins_with_punctuation(answer)]
     spaced_by_us = [
         answer
-        for condition, answer in answers.items()
-        if answer.startswith(" ") and (row_is_padded or not written[condition].text.startswith(" "))
+        for written, answer in spacings
+        if answer.startswith(" ") and (row_is_padded or not written.text.startswith(" "))
     ]
     if attached and spaced_by_us:
         both = f"{attached[0]!r:.40} and {spaced_by_us[0]!r:.40}"

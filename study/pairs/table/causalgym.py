@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import csv
-import io
 from pathlib import Path
 
 import pydantic
@@ -11,6 +9,7 @@ import pydantic
 from patchstudy.study.errors import Refusal
 from patchstudy.study.inputs.files import MAX_LARGE_BYTES, TextFile
 
+from .converted import Converted, unmarked
 from .rows import COLUMNS
 
 _FILES = {"train": "train", "dev": "development", "test": "confirmation"}
@@ -26,11 +25,7 @@ class _Example(pydantic.BaseModel):
     task: str
 
 
-class Table(TextFile):
-    """A table of pairs that was made from CausalGym's files."""
-
-
-def read(folder: Path) -> Table:
+def read(folder: Path) -> Converted:
     """Make one table of the examples in train, dev and test, in that order.
 
     A pair and its reversal are a family, named after the first.
@@ -40,9 +35,8 @@ def read(folder: Path) -> Table:
             f"{folder} is a folder without CausalGym's dev.json. Give --pairs a table, or a folder of train.json, "
             "dev.json and test.json. A study's folder goes after --study."
         )
-    table = io.StringIO()
-    writer = csv.writer(table, lineterminator="\n")
-    writer.writerow([*COLUMNS, "construction", "split", "base_type", "source_type"])
+    columns = [*COLUMNS, "construction", "split", "base_type", "source_type"]
+    rows = []
     for name, split in _FILES.items():
         families: dict[tuple[str, ...], str] = {}
         path = folder / f"{name}.json"
@@ -51,11 +45,11 @@ def read(folder: Path) -> Table:
             family = families.setdefault((example.task, *either_way_round), f"{example.task}/{name}/{number}")
             prompts = _marked(example.base, example.src), _marked(example.src, example.base)
             labels = example.base_label, example.src_label
-            writer.writerow([family, *prompts, *labels, example.task, split, example.base_type, example.src_type])
-    data = table.getvalue().encode()
-    if len(data) > MAX_LARGE_BYTES:
-        raise Refusal(f"{folder} is over the limit of {MAX_LARGE_BYTES // 10**6} MB. Keep fewer tasks in its files.")
-    return Table(folder, data)
+            cells = [family, *prompts, *labels, example.task, split, example.base_type, example.src_type]
+            rows.append(dict(zip(columns, cells, strict=True)))
+    if not rows:
+        raise Refusal(f"{folder} has no examples in its files.")
+    return Converted.of(folder, rows)
 
 
 def _examples(path: Path) -> list[_Example]:
@@ -79,6 +73,6 @@ def _marked(spans: list[str], others: list[str]) -> str:
     """
     text = ""
     for index, (span, other) in enumerate(zip(spans, others, strict=True)):
-        literal = span.replace("{", "{{").replace("}", "}}")
+        literal = unmarked(span)
         text += f"{{span{index}:{literal}}}" if span.strip() and other.strip() else literal
     return text

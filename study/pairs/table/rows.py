@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from patchstudy.analysis.pairs.effects import CONDITIONS, OVERALL
@@ -12,10 +14,21 @@ from patchstudy.study.inputs.files import TextFile, readable
 from patchstudy.study.inputs.tables import Sheet, doubled, read_sheet
 from patchstudy.study.inputs.text import Cell, Rule, Unclear, as_it_looks
 
-from .answers import spaced_answers
+from .answers import Answer, read_answers
 from .marks import Marked, Unusable, unmark, with_changed
 
 COLUMNS = ("family", "base", "source", "base_answer", "source_answer")
+ONE_ANSWER = "answer"  # the column, and the candidate, of a continuation that follows both prompts
+_TWO_ANSWERS = [
+    (f"base_{one}{ids}", f"source_{other}{ids}")
+    for ids in ("", "_idx")
+    for one, other in itertools.product(("answer", "answers"), repeat=2)
+]
+# The columns that a table may have. The first that it has are read, and any others are its labels.
+LAYOUTS = [
+    *(("family", *CONDITIONS, *answers) for answers in [*_TWO_ANSWERS, (ONE_ANSWER,), ("answers",), ("answer_idx",)]),
+    *(("family", "base", *answers) for answers in _TWO_ANSWERS),
+]
 MAX_PAIRS = 20_000
 MAX_CELL = 10_000  # characters
 MAX_NAME = 200  # characters
@@ -34,8 +47,8 @@ class Pair:
     family: str
     construction: str
     split: str = ""  # if the table gives one
-    prompts: dict[str, Marked] = field(default_factory=dict)  # by condition, as are the answers
-    answers: dict[str, str] = field(default_factory=dict)
+    prompts: dict[str, Marked] = field(default_factory=dict)  # by condition; a table may have no source
+    answers: dict[str, Answer] = field(default_factory=dict)  # by condition, or else the `ONE_ANSWER`
     others: dict[str, str] = field(default_factory=dict)
     fault: str = ""
 
@@ -51,33 +64,52 @@ class Pair:
         return [*self.prompts["base"].stops] if self.prompts else []
 
 
+@dataclass(frozen=True)
+class Table:
+    pairs: tuple[Pair, ...]
+    conditions: list[str]  # that have prompts
+    candidates: list[str]  # the names of its answers
+
+
 @functools.lru_cache(maxsize=4)  # a command reads the same table for each rule that it applies
-def read_pairs(file: TextFile, rule: Rule = Rule.DEFAULT) -> tuple[Pair, ...]:
+def read_pairs(file: TextFile, rule: Rule = Rule.DEFAULT) -> Table:
     """Read a pair from each row. Refuses what is wrong with the table as a whole, but no single row."""
-    sheet = read_sheet(file, COLUMNS, most=MAX_PAIRS, prose=True, verbatim=rule is Rule.EXACT)
+    sheet = read_sheet(file, *LAYOUTS, most=MAX_PAIRS, prose=True, verbatim=rule is Rule.EXACT)
     columns = _columns(sheet)
     names = list(columns.values())
     heading = f"{file.path} cannot be used:"
-    refuse_any(heading, [*doubled(names, names), *sheet.problems, *_over(len(columns), MAX_COLUMNS, "columns")])
+    answer_columns = _answer_columns(sheet.columns)
+    problems = [*doubled(names, names), *sheet.problems, *_over(len(columns), MAX_COLUMNS, "columns")]
+    if ONE_ANSWER in answer_columns and (stray := [name for name in names if re.match("(base|source)_answer", name)]):
+        problems.append(
+            f"it has {stray[0]} beside {answer_columns[ONE_ANSWER]}: give an answer for each prompt, or one"
+        )
+    refuse_any(heading, problems)
     pairs = []
     for number, row in enumerate(sheet.rows):
         cells = {name: sheet.cell(row, index) for index, name in columns.items()}
-        pairs.append(_pair(number, row, cells, rule))
+        pairs.append(_pair(number, row, cells, sheet.columns, rule))
     refuse_any(heading, _between_rows([pair for pair in pairs if not pair.fault]))
-    return tuple(pairs)
+    return Table(tuple(pairs), [name for name in CONDITIONS if name in sheet.columns], list(answer_columns))
+
+
+def _answer_columns(layout: Sequence[str]) -> dict[str, str]:
+    """The column of each answer in a layout, by the answer's name."""
+    columns = [name for name in layout if "answer" in name]
+    return dict(zip(CONDITIONS if len(columns) == 2 else [ONE_ANSWER], columns, strict=True))
 
 
 def _columns(sheet: Sheet) -> dict[int, str]:
     """Name, by its index, each column that is required or holds anything, in a way that netCDF accepts."""
     columns = {}
     for index, name in enumerate(sheet.header):
-        if name in COLUMNS or any(cells[index].strip() for cells in sheet.rows.values()):
+        if name in sheet.columns or any(cells[index].strip() for cells in sheet.rows.values()):
             short = name[: MAX_NAME // 4]  # a character may take four bytes
             columns[index] = re.sub(r"\W", "_", short) or f"column_{index + 1}"
     return columns
 
 
-def _pair(number: int, row: int, cells: dict[str, Cell], rule: Rule) -> Pair:
+def _pair(number: int, row: int, cells: dict[str, Cell], layout: Sequence[str], rule: Rule) -> Pair:
     """Read one row. If it cannot be used, the pair has only its names and its fault."""
     labels = {name: readable(cell.text) for name, cell in cells.items()}
     family = labels["family"]
@@ -86,31 +118,31 @@ def _pair(number: int, row: int, cells: dict[str, Cell], rule: Rule) -> Pair:
     try:
         if any(len(cell.text) > MAX_CELL for cell in cells.values()) or max(len(family), len(construction)) > MAX_NAME:
             raise Unusable(f"it is over the limit of {MAX_CELL:,} characters in a cell, or of {MAX_NAME} in a name")
-        empty = [name for name in (*COLUMNS, "construction") if name in cells and _is_empty(name, cells, rule)]
+        empty = [name for name in (*layout, "construction") if name in cells and _is_empty(name, cells, rule)]
         if empty:
             blank = ", unless its white space is meant: then add --text exact" if cells[empty[0]].text else ""
             raise Unusable(f"it has no {', '.join(empty)}: fill it in, or delete the row{blank}")
         if split not in _SPLITS:
             raise Unusable(f"its split is {split!r:.40}: write train, development or confirmation")
         prompts = _prompts(cells, rule)
-        answers = spaced_answers(cells, prompts, rule)
+        answers = read_answers(cells, _answer_columns(layout), prompts, rule)
     except Unusable as fault:
         return Pair(number, row, family, construction, fault=str(fault))
-    others = {name: label for name, label in labels.items() if name not in (*COLUMNS, "construction", "split")}
+    others = {name: label for name, label in labels.items() if name not in (*layout, "construction", "split")}
     return Pair(number, row, family, construction, _SPLITS[split], prompts, answers, others)
 
 
 def _is_empty(name: str, cells: dict[str, Cell], rule: Rule) -> bool:
     """Whether a cell holds nothing to read. Under the exact rule, white space is an answer like any other."""
-    if rule is Rule.EXACT and name.endswith("_answer"):
+    if rule is Rule.EXACT and name.endswith(("answer", "answers")):
         return not cells[name].text
     return not readable(cells[name].text)
 
 
 def _prompts(cells: dict[str, Cell], rule: Rule) -> dict[str, Marked]:
-    """Read a row's two prompts by condition, with the regions that they mark or else `changed`. Raises Unusable."""
+    """Read a row's prompts by condition, with the regions that they mark or else `changed`. Raises Unusable."""
     prompts = {}
-    for condition in CONDITIONS:
+    for condition in filter(cells.__contains__, CONDITIONS):
         cell = cells[condition]
         if _edges(cell) == _edges(cells["family"]):  # every cell is padded alike, so the spaces are plainly stray
             cell = replace(cell, is_quoted=False)
@@ -120,6 +152,8 @@ def _prompts(cells: dict[str, Cell], rule: Rule) -> dict[str, Marked]:
             raise Unusable(f"its {condition} {fault}") from None
         except Unclear as doubt:
             raise Unusable(f"its {condition} is unclear, since {doubt}") from None
+    if len(prompts) == 1:
+        return prompts
     base, source = prompts.values()
     if base.text == source.text:
         raise Unusable("its two prompts are identical")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TypeVar
 
 from patchstudy.analysis.runs.run import sha256
 from patchstudy.study.inputs import format2
@@ -13,6 +14,8 @@ from patchstudy.study.inputs.split import divide
 from patchstudy.study.inputs.text import opening_keys, words_of
 
 from .rows import Pair
+
+T = TypeVar("T")
 
 
 def prompts_key(pair: Pair) -> str:
@@ -25,16 +28,18 @@ def contrast_key(pair: Pair) -> str:
 
     A pair that has only been reworded keeps its key.
     """
-    base, source = (_lower_case_words(prompt.text) for prompt in pair.prompts.values())
-    if len(base) == len(source):  # by place, since the prompts may only order the same words differently
-        places = [place for place in range(len(base)) if base[place] != source[place]]
-        only_in_base = [base[place] for place in places]
-        only_in_source = [source[place] for place in places]
-    else:
-        only_in_base = sorted((Counter(base) - Counter(source)).elements())
-        only_in_source = sorted((Counter(source) - Counter(base)).elements())
-    answers = [answer.strip().casefold() for answer in pair.answers.values()]
-    return _digest([pair.family.casefold(), sorted(zip(answers, [only_in_base, only_in_source], strict=True))])
+    words = differing_words(pair.prompts["base"].text, pair.prompts["source"].text if "source" in pair.prompts else "")
+    answers = [str(answer).strip().casefold() for answer in pair.answers.values()]
+    return _digest([pair.family.casefold(), sorted(zip(itertools.cycle(answers), words))])
+
+
+def differing_words(base: str, source: str) -> tuple[list[str], list[str]]:
+    """The words that only the base has, and those that only the source has, in lower case."""
+    one, other = _lower_case_words(base), _lower_case_words(source)
+    if len(one) == len(other):  # by place, since the prompts may only order the same words differently
+        places = [place for place in range(len(one)) if one[place] != other[place]]
+        return [one[place] for place in places], [other[place] for place in places]
+    return sorted((Counter(one) - Counter(other)).elements()), sorted((Counter(other) - Counter(one)).elements())
 
 
 def _lower_case_words(text: str) -> list[str]:
@@ -45,7 +50,8 @@ def sentence_keys(pairs: Sequence[Pair]) -> dict[str, list[str]]:
     """Hash each prompt with each answer, by family, as the opening of a text that `surprisal` may have scored."""
     keys: dict[str, list[str]] = {}
     for pair in pairs:
-        for prompt, answer in itertools.product(pair.prompts.values(), pair.answers.values()):
+        members = [member for answer in pair.answers.values() for member in answer.members]
+        for prompt, answer in itertools.product(pair.prompts.values(), members):
             keys.setdefault(pair.family, []).extend(opening_keys(prompt.text + answer)[-1:])
     return keys
 
@@ -56,22 +62,31 @@ def _digest(content: object) -> str:
 
 def units_of(pairs: Sequence[Pair]) -> dict[str, str]:
     """Each family's unit. Families that share a pair are one, which has the name of the first of them in the table."""
-    order = {family: index for index, family in enumerate(dict.fromkeys(pair.family for pair in pairs))}
-    earlier = {family: family for family in order}  # leads, step by step, to the first of its unit
-
-    def first_of(family: str) -> str:
-        while earlier[family] != family:
-            earlier[family] = earlier[earlier[family]]
-            family = earlier[family]
-        return family
-
-    owners: dict[str, str] = {}  # the first family that has each pair of prompts
+    keys: dict[str, list[Hashable]] = {pair.family: [] for pair in pairs}
     for pair in pairs:
         if not pair.fault:
-            owner = owners.setdefault(prompts_key(pair), pair.family)
-            first, later = sorted((first_of(owner), first_of(pair.family)), key=order.__getitem__)
+            keys[pair.family].append(prompts_key(pair))
+    return first_linked(keys)
+
+
+def first_linked(keys: Mapping[T, Sequence[Hashable]]) -> dict[T, T]:
+    """For each member, the first of those to which shared keys link it, directly or through others."""
+    order = {member: index for index, member in enumerate(keys)}
+    earlier = {member: member for member in order}  # leads, step by step, to the first of its group
+
+    def first_of(member: T) -> T:
+        while earlier[member] != member:
+            earlier[member] = earlier[earlier[member]]
+            member = earlier[member]
+        return member
+
+    owners: dict[Hashable, T] = {}  # the first member that has each key
+    for member, its_keys in keys.items():
+        for key in its_keys:
+            owner = owners.setdefault(key, member)
+            first, later = sorted((first_of(owner), first_of(member)), key=order.__getitem__)
             earlier[later] = first
-    return {family: first_of(family) for family in order}
+    return {member: first_of(member) for member in order}
 
 
 def sides_of(units: Mapping[str, str], seed: str, fixed: Mapping[str, str]) -> dict[str, str]:

@@ -29,9 +29,8 @@ def of_run(folder: RunFolder) -> list[Deviation]:
 def _sites_of(result: xr.Dataset) -> str:
     """Say where a map or an exploration patched, as in "at subject@3"."""
     if "layer" in result.dims:
-        return f"at {map_size(result)} sites, each {what_is_patched(result)}"
-    within = f", with {subspace}" if (subspace := stamps.subspace(result.attrs)) else ""
-    return f"at {stamps.site(result.attrs)}{within}"
+        return f"at {map_size(result)} sites, each {what_is_patched(result)}{stamps.by_edit(result.attrs)}"
+    return f"at {stamps.site(result.attrs)}{stamps.how(result.attrs)}"
 
 
 def has_searched_first(folder: RunFolder) -> bool:

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from patchstudy.analysis.runs.history import Attempt, Observed
 from patchstudy.analysis.runs.registration import Registration
+from patchstudy.analysis.stamps import FITS
 from patchstudy.study.inputs.settings import Settings
 from patchstudy.study.inputs.split import SIDES
 
@@ -15,7 +16,7 @@ from ..folder.run_folder import RunFolder
 from ..folder.source import digest
 from ..kind import D, Kind
 
-# Settings in which two runs of the same study may differ. `study_key` adds the sites and the subspace as they resolve.
+# Settings in which two runs of the same study may differ. `study_key` adds the patches as they resolve.
 _INCIDENTAL = (
     "name",
     "question",
@@ -26,6 +27,8 @@ _INCIDENTAL = (
     "site",
     "sites",
     "subspace",
+    "edit",
+    "dose",
 )
 COMMANDS = {"exploration": "explore", "map": "map"}  # the stages that search the development families, by name
 
@@ -121,7 +124,7 @@ def _has_scored_all(run: RunFolder, attempt: Attempt) -> bool:
 def _scored_by(run: RunFolder, attempt: Attempt, sides: dict[str, Families]) -> Families:
     """The families that one attempt scored, given those on each side of the split."""
     families = sides["confirmation" if attempt.stage == "confirmation" else "development"]
-    if attempt.stage.startswith("subspace"):  # a fit's saved parts name every family that it has used
+    if attempt.stage.startswith(FITS):  # a fit's saved parts name every family that it has used
         families = families | sides["train"]
     elif _has_scored_all(run, attempt):
         return families

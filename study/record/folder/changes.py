@@ -23,7 +23,7 @@ from .source import digest
 def between(old: Design, new: Design) -> tuple[list[str], list[str]]:
     """The settings that differ, and the names of the materials that do."""
     settings = differences(old.study.flat(), new.study.flat())
-    return settings, [name for name, content in old.materials.items() if new.materials[name] != content]
+    return settings, [name for name, content in old.materials.items() if new.materials.get(name) != content]
 
 
 def in_files(kind: Kind[D], folder: RunFolder, study: Path | None, given: dict[str, Path]) -> list[str]:

@@ -128,15 +128,24 @@ class RunFolder(Run):
         return found
 
     def design(self, kind: Kind[D]) -> D:
-        """The design as it was frozen, with the sites and the subspace that a confirmation has frozen since."""
+        """The design as it was frozen, with the patches that a confirmation has frozen since."""
         frozen_kind = self.registration.kind
         if frozen_kind != kind.name:
             raise Refusal(f"{self.path} holds a run of another kind ({frozen_kind}). Give another folder with --run.")
         design = kind.design(self.frozen, self.registration)
-        if not (self.chosen and kind.gated and kind.gated.at_sites):
-            return design
-        design = kind.gated.at_sites(design, self.chosen["sites"])
-        return kind.gated.with_subspace(design, self.chosen.get("subspace", {"method": "none"}))
+        return kind.gated.as_requested(design, self.chosen, self.attachment) if self.chosen and kind.gated else design
+
+    def attach(self, data: bytes) -> None:
+        """Keep a file that a stage was given, under its hash."""
+        storage.write(self.path / "frozen" / "attached" / sha256(data), data)
+
+    def attachment(self, expected: str) -> TextFile:
+        """The file that was attached with this hash. Refuses one that is missing or has changed."""
+        path = self.path / "frozen" / "attached" / expected
+        data = storage.as_hashed(path, expected)
+        if data is None:
+            raise Refusal(f"{path} is missing or has changed since it was frozen. Restore it from a copy.")
+        return TextFile(path, data)
 
     @property
     def chosen(self) -> dict[str, Any]:

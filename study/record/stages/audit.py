@@ -10,6 +10,7 @@ from patchstudy.analysis.cells import CHECKS
 from patchstudy.analysis.results import result_type
 from patchstudy.analysis.runs.history import Published, Registered, Started
 from patchstudy.analysis.runs.run import PREREGISTRATION
+from patchstudy.analysis.stamps import FITS
 from patchstudy.analysis.stats import hypotheses
 from patchstudy.study.errors import Refusal, refuse_any
 
@@ -17,6 +18,7 @@ from ..evidence.sightings import saved_families
 from ..folder import source
 from ..folder.run_folder import RunFolder
 from ..kind import D, Kind
+from .requests import fits_named
 
 
 def _checks(kind: Kind[D], folder: RunFolder) -> dict[str, Callable[[], list[str]]]:
@@ -31,9 +33,9 @@ def _checks(kind: Kind[D], folder: RunFolder) -> dict[str, Callable[[], list[str
         checks["the results' cells and settings are the frozen study's"] = partial(_design, kind, folder)
     if "confirmation" in folder.results:
         checks["any verdicts follow from the frozen hypotheses and the scores"] = partial(_verdicts, kind, folder)
-    if any(name.startswith("subspace") for name in folder.results):
-        claim = "each subspace was hashed before it was used, and no family was both fitted and scored"
-        checks[claim] = partial(_subspaces, kind, folder)
+    if any(name.startswith(FITS) for name in folder.results):
+        claim = "each subspace or mean was hashed before it was used, and no family was both fitted and scored"
+        checks[claim] = partial(_fits, kind, folder)
     if folder.events.of(Registered) or (folder.path / PREREGISTRATION).exists():
         checks[f"{PREREGISTRATION} came before any inference, and the results name it"] = partial(
             _preregistration_problems, folder
@@ -76,8 +78,8 @@ def _result(folder: RunFolder, name: str) -> list[str]:
     for check, key in CHECKS.items():
         if key in attrs and attrs.get(f"{key}_float64", attrs[key]) > attrs[f"tolerance_{check}"]:
             problems.append(f"{key} is past its tolerance")
-    # A mean direction's fit reads only states.
-    across = "state_difference" if attrs.get("result") == "subspace" else "engine_difference"
+    # A fit of means reads only states.
+    across = "state_difference" if attrs.get("result") in FITS else "engine_difference"
     if attrs["engine"] == "tree" and not attrs[across] >= 0:
         problems.append("the tree engine was not cross-checked")
     return [f"{name}.nc: {problem}" for problem in problems]
@@ -92,11 +94,12 @@ def _design(kind: Kind[D], folder: RunFolder) -> list[str]:
 
 def _verdicts(kind: Kind[D], folder: RunFolder) -> list[str]:
     """Check that the confirmation's verdicts follow from the frozen hypotheses."""
-    problems = hypotheses.problems(folder["confirmation"], folder.design(kind).study.stated)
+    dataset = folder["confirmation"]
+    problems = hypotheses.problems(dataset, folder.design(kind).study.stated, result_type(dataset).sample)
     return [f"confirmation.nc: {problem}" for problem in problems]
 
 
-def _subspaces(kind: Kind[D], folder: RunFolder) -> list[str]:
+def _fits(kind: Kind[D], folder: RunFolder) -> list[str]:
     """Check that no fit used a confirmation family, and that each stage used the fit that was frozen for it."""
     assert kind.gated
     held_back = kind.gated.families(folder.design(kind), "confirmation")
@@ -106,18 +109,15 @@ def _subspaces(kind: Kind[D], folder: RunFolder) -> list[str]:
         stage = attempt.stage
         if attempt.published:
             hashes[stage] = attempt.published.sha256
-        if stage.startswith("subspace") and saved_families(attempt).intersection(held_back):
+        if stage.startswith(FITS) and saved_families(attempt).intersection(held_back):
             problems.append(f"{stage} used a confirmation family")
-        request = attempt.started.request or {}
-        fit = request.get("subspace_result")
-        if not fit:
-            continue
-        if hashes.get(fit) != request["subspace_sha256"]:
-            problems.append(f"{stage} started before {fit}.nc had the hash that it names")
-        if attempt.published:
-            if folder[stage].attrs.get("subspace_sha256") != request["subspace_sha256"]:
-                problems.append(f"{stage}.nc does not name the subspace that was frozen for it")
-            problems += [f"{stage}.nc: {line}" for line in subspaces.leaks(folder[fit], folder[stage])]
+        for key, (fit, sha256) in fits_named(attempt.started.request or {}).items():
+            if hashes.get(fit) != sha256:
+                problems.append(f"{stage} started before {fit}.nc had the hash that it names")
+            if attempt.published:
+                if folder[stage].attrs.get(f"{key}_sha256") != sha256:
+                    problems.append(f"{stage}.nc does not name the {key.replace('_', ' ')} that was frozen for it")
+                problems += [f"{stage}.nc: {line}" for line in subspaces.leaks(folder[fit], folder[stage])]
     return problems
 
 

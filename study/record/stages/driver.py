@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from functools import partial
 from typing import TYPE_CHECKING
 
 import xarray as xr
 
 from patchstudy.analysis import Run, columns, deviations, subspaces
+from patchstudy.analysis.results import result_type
 from patchstudy.analysis.runs.history import Observed, Published, same_weights
 from patchstudy.analysis.runs.registration import FLOAT32
 from patchstudy.analysis.stats import hypotheses
@@ -29,7 +29,7 @@ from ..folder.opened import Opened
 from ..kind import D, Kind, Stage
 from .limit import time_limit
 from .publishing import FailedChecks, of_one_model, publish, verified
-from .requests import has_result, require_as_chosen, result_name
+from .requests import has_result, naming, require_as_chosen, result_name
 from .stamp import stamp, with_history, with_provenance
 
 if TYPE_CHECKING:
@@ -54,10 +54,10 @@ def first_stage(run: Opened[D]) -> Run:
 
 
 def drive(run: Opened[D], stage: Stage[D], model: Model) -> Run:
-    """Run a stage on one model, after its fit if it has one, unless the run has its result."""
+    """Run a stage on one model, after any fits, unless the run has its result."""
     folder = run.folder
-    if stage.fit:
-        stage = _with_fit(run, stage, fit(run, stage, model))
+    if stage.fits:
+        stage = _with_fits(run, stage, fit(run, stage, model))
     if not has_result(folder, stage, model):
         with folder.locked():
             if not has_result(folder, stage, model):  # another process may have got there first
@@ -65,20 +65,28 @@ def drive(run: Opened[D], stage: Stage[D], model: Model) -> Run:
     return Run(folder.path, current=result_name(folder, stage, model))
 
 
-def fit(run: Opened[D], stage: Stage[D], model: Model) -> Run:
-    """Run only the stage's fit. Whatever would refuse the stage itself is checked before that work."""
-    assert stage.fit
+def fit(run: Opened[D], stage: Stage[D], model: Model) -> dict[str, Run]:
+    """Run only the stage's fits. Whatever would refuse the stage, or any of them, is checked before that work."""
     require_as_chosen(run.folder, stage)
-    if not has_result(run.folder, stage.fit, model):
-        stage.check(run.design, model.checkpoint())
-    return drive(run, stage.fit, model)
+    if to_run := [each for each in stage.fits.values() if not has_result(run.folder, each, model)]:
+        for each in (stage, *to_run):
+            _check(run.design, each, model, run.options)
+    return {key: drive(run, each, model) for key, each in stage.fits.items()}
 
 
-def _with_fit(run: Opened[D], stage: Stage[D], fitted: Run) -> Stage[D]:
-    """Hand a finished fit to its stage. Its hash joins the request, so the history has it before any score."""
-    name = str(fitted.current)
-    named = {"subspace_result": name, "subspace_sha256": run.folder.events.of(Published, name)[-1].sha256}
-    measure = partial(stage.measure, fitted=fitted[name].assign_attrs(named))
+def _with_fits(run: Opened[D], stage: Stage[D], fitted: dict[str, Run]) -> Stage[D]:
+    """Hand finished fits to their stage. Their hashes join the request, so the history has them before any score."""
+    fits = {}
+    named: dict[str, str] = {}
+    for key, finished in fitted.items():
+        name = str(finished.current)
+        sha256 = run.folder.events.of(Published, name)[-1].sha256
+        fits[key] = finished[name].assign_attrs(naming(stage.fits[key].name, name, sha256))
+        named |= naming(key, name, sha256)
+
+    def measure(design: D, scorer: Scorer) -> xr.Dataset:
+        return stage.measure(design, scorer, fits=fits).assign_attrs(named)
+
     return replace(stage, measure=measure, request=(stage.request or {}) | named)
 
 
@@ -99,6 +107,8 @@ def _run(run: Opened[D], stage: Stage[D], model: Model, name: str) -> None:
     _require_ready(run, stage, model)
     loading.fetch(model, run.options, run.registration.precision)
     _share_looks(run, stage)
+    for data in stage.attachments:
+        run.folder.attach(data)
     with _scoring(run, stage, model, name) as (scorer, look):
         scores = _measure_and_stamp(run, stage, name, scorer, look)
         if stage.evidence == "confirmatory":
@@ -219,16 +229,15 @@ def _analyse_and_publish(run: Opened[D], stage: Stage[D], model: Model, name: st
     """Do all that needs no model: analyse the stamped scores, add a confirmation's verdicts, and write the result."""
     dataset = stage.analyse(run.design, with_history(scores, run.folder, name, model.name))
     stated = run.design.study.stated if stage.evidence == "confirmatory" else {}
-    publish(run, name, model, hypotheses.with_verdicts(dataset, stated))
+    publish(run, name, model, hypotheses.with_verdicts(dataset, stated, result_type(dataset).sample))
 
 
 def unrecorded(
     kind: Kind[D], design: D, stage: Stage[D], model: Model, options: Options, precision: str = FLOAT32
 ) -> xr.Dataset:
     """Run a stage with all its numerical checks, but with no folder. Nothing is saved but its look, in the ledger."""
-    _check(design, stage, model, options)
-    if stage.fit:
-        _check(design, stage.fit, model, options)
+    for each in (stage, *stage.fits.values()):
+        _check(design, each, model, options)
     loading.fetch(model, options, precision)
     with loading.connect(model, options, precision, set_waiting=lambda _: None) as engine:
         look = looks.notebook_recorder(kind, design, model, engine)
@@ -237,10 +246,11 @@ def unrecorded(
         _allow_for_noise(kind, design, scorer, precision)
         disclosed = [deviations.REHEARSAL] if model.is_rehearsal else []
         disclosed += [*stage.deviations, *numerics.deviations(engine, options, precision)]
-        if stage.fit:
-            fitted = verified(stage.fit.measure(design, scorer))
-            scores = stage.measure(design, scorer, fitted=fitted)
-            dataset = subspaces.with_fit(stage.analyse(design, scores), fitted)
+        if stage.fits:
+            fits = {key: verified(each.measure(design, scorer)) for key, each in stage.fits.items()}
+            dataset = stage.analyse(design, stage.measure(design, scorer, fits=fits))
+            for fitted in fits.values():
+                dataset = subspaces.with_fit(dataset, fitted)
         else:
             scores = stage.measure(design, scorer)
             dataset = of_one_model(stage.analyse(design, scores))

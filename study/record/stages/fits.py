@@ -1,16 +1,16 @@
-"""The stage that fits a subspace, ahead of one that patches within it."""
+"""The stage that fits a subspace or means, ahead of one that patches with them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import xarray as xr
 
-from patchstudy.study.inputs.subspace import Subspace
-from patchstudy.study.measure import fitting
-from patchstudy.study.measure.folds import Fold
+from patchstudy.study.measure.fits.fitting import Fitting
+from patchstudy.study.measure.fits.folds import Fold
+from patchstudy.study.measure.fits.means import Averaging
+from patchstudy.study.measure.fits.states import Oriented
 from patchstudy.study.measure.scorer import Scorer
 
 from ..kind import D, Stage
@@ -18,34 +18,31 @@ from ..kind import D, Stage
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
 
-
-def request(subspace: Subspace) -> dict[str, Any]:
-    """A subspace's settings as the history keeps them. A mean has no seed and no recipe, so those are left out."""
-    return subspace.model_dump(include=None if subspace.method == "das" else {"method", "rank", "fit_on"})
+_ONLY_FOR_SCORING = ("kinds", "edit", "dose", "window")  # keys of a request that do not change a fit
 
 
-def before(
-    stage: Stage[D],
-    subspace: Subspace,
+def stage(
+    name: str,
+    asked: dict[str, Any],
     folds: Sequence[Fold],
-    prepare: Callable[[D, Checkpoint], tuple[fitting.Fitting, Sequence[fitting.Oriented]]],
+    prepare: Callable[[D, Checkpoint], tuple[Fitting | Averaging, Sequence[Oriented]]],
 ) -> Stage[D]:
-    """Give a stage the fit that must come before it. Stages that ask for the same sites and folds share one fit.
+    """The fit, "subspace" or "means", for a stage that `asked` this. Stages with the same sites and folds share one.
 
     `prepare` gives the plan of the fit, and the pairs that it is fitted on.
     """
 
     def measure(design: D, scorer: Scorer) -> xr.Dataset:
-        return fitting.fit(scorer, *prepare(design, scorer.checkpoint))
+        planned, pairs = prepare(design, scorer.checkpoint)
+        return planned.fit(scorer, pairs)
 
     def check(design: D, checkpoint: Checkpoint) -> None:
         planned, pairs = prepare(design, checkpoint)
         planned.check(pairs, checkpoint)
 
-    asked = (stage.request or {}) | {"subspace": request(subspace)}
-    fit_request = {key: value for key, value in asked.items() if key != "kinds"}  # the controls do not change a fit
-    fit_request["folds"] = [fold.name for fold in folds]
-    fit = Stage(
-        "subspace", measure, "exploratory", request=fit_request, check=check, needs_gradients=subspace.method == "das"
-    )
-    return replace(stage, request=asked, fit=fit)
+    request = {key: value for key, value in asked.items() if key not in _ONLY_FOR_SCORING}
+    if name == "means":
+        request.pop("subspace", None)
+    request["folds"] = [fold.name for fold in folds]
+    is_das = request.get("subspace", {}).get("method") == "das"
+    return Stage(name, measure, "exploratory", request=request, check=check, needs_gradients=is_das)

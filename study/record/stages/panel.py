@@ -12,6 +12,7 @@ from patchstudy.analysis.reports.comparison import compared
 from patchstudy.analysis.runs.history import Published
 from patchstudy.study import progress
 from patchstudy.study.errors import Refusal, refuse_any
+from patchstudy.study.inputs.flags import MapFlags, PatchFlags
 from patchstudy.study.inputs.settings import differences
 from patchstudy.study.inputs.split import SIDES
 
@@ -46,9 +47,9 @@ def carry_out(kind: Kind[D], request: Request, with_map: bool) -> None:
     progress.note(f"{run.ladder[0].name}, in {run.path}")
     driver.first_stage(run)
     if with_map:
-        gated.map_sites(run, {}, regions=[], controls=False, component="residual")
+        gated.map_sites(run, PatchFlags(), MapFlags())
     if run.folder.events.of(Published, "development")[-1].passed and preregistration.planned(run):
-        gated.confirm(run, [], {})
+        gated.confirm(run, PatchFlags())
 
 
 def require_comparable(runs: Sequence[RunFolder], kind_of: Callable[[Run], Kind[D]]) -> None:
@@ -87,7 +88,7 @@ def _differences(first: RunFolder, run: RunFolder, kind: Kind[D]) -> Iterator[st
 def _other_sites(runs: Sequence[RunFolder]) -> Iterator[str]:
     """Name each two runs that patch different things.
 
-    Blocks and heads may differ between models, but regions, components and subspaces may not.
+    Blocks and heads may differ between models, but regions, components, edits and subspaces may not.
     """
     stamped = []
     for run in runs:
@@ -95,8 +96,7 @@ def _other_sites(runs: Sequence[RunFolder]) -> Iterator[str]:
         if result is not None:
             stamped.append((run.path, result.attrs))
     for (one, first), (other, second) in itertools.combinations(stamped, 2):
-        first_within = stamps.subspace(first) or "the whole state"
-        second_within = stamps.subspace(second) or "the whole state"
+        first_within, second_within = _what_is_changed(first), _what_is_changed(second)
         first_site, second_site = stamps.site(first), stamps.site(second)
         if first["revision"] == second["revision"]:
             is_alike = first_site == second_site
@@ -111,7 +111,14 @@ def _other_sites(runs: Sequence[RunFolder]) -> Iterator[str]:
             )
 
 
+def _what_is_changed(attrs: stamps.Attributes) -> str:
+    """A result's subspace, or else the whole state, with any edit other than a swap and any single direction."""
+    further = [str(attrs[key]) for key in ("edit", "only_direction") if key in attrs]
+    within = stamps.subspace(attrs) or "the whole state"
+    return f"{within} ({', '.join(further)})" if further else within
+
+
 def _without_numbers(sites: str) -> set[str]:
     """The sites without their blocks and heads: "subject@2 + end@4.1" gives "subject@" and "end@.head"."""
-    without_blocks = re.sub(r"@\d+", "@", sites)
-    return {re.sub(r"\d+$", "head", site) for site in without_blocks.split(" + ")}
+    without_blocks = re.sub(r"@[\d-]+", "@", sites)
+    return {re.sub(r"@\.\d+", "@.head", site) for site in without_blocks.split(" + ")}

@@ -28,13 +28,13 @@ from . import start
 
 
 def planned(draft: Draft[D]) -> list[Stage[D]]:
-    """The confirmation and any fit that it needs, if the study file gives its sites."""
+    """The confirmation and any fits that it needs, if the study file says what it tests."""
     gated = draft.kind.gated
     assert gated
     if not gated.site(draft.design, None):
         return []
     confirmation = gated.confirmation(draft.design)
-    return [confirmation, confirmation.fit] if confirmation.fit else [confirmation]
+    return [confirmation, *confirmation.fits.values()]
 
 
 def register(draft: Draft[D]) -> Run:
@@ -103,9 +103,7 @@ def _hypotheses(run: Opened[D]) -> Iterator[Part]:
     yield Heading("Hypotheses")
     if stated := run.design.study.stated:
         yield from provenance.hypotheses(run.registration)
-        yield hypotheses.rule(
-            len(stated), run.kind.gated.is_studentised(run.design), run.registration.precision != FLOAT32
-        )
+        yield hypotheses.rule(stated, run.kind.gated.is_studentised(run.design), run.registration.precision != FLOAT32)
     else:
         yield "None gets a verdict. Every contrast will be reported as an estimate, with its interval."
 

@@ -13,19 +13,29 @@ from ..folder.run_folder import RunFolder
 from ..kind import Stage
 
 
+def naming(key: str, result: str, sha256: str) -> dict[str, str]:
+    """The entries by which a request, or a result's attributes, name the fit that a stage has under `key`."""
+    return {f"{key}_result": result, f"{key}_sha256": sha256}
+
+
+def fits_named(request: dict[str, Any]) -> dict[str, tuple[str, str]]:
+    """The inverse of `naming`: for each key, the fit's result and its hash."""
+    keys = [name.removesuffix("_result") for name in request if name.endswith("_result")]
+    return {key: (request[f"{key}_result"], request[f"{key}_sha256"]) for key in keys}
+
+
 def require_as_chosen(folder: RunFolder, stage: Stage[Any]) -> None:
-    """Refuse a confirmation at other sites, or in another subspace, than the one that this run has started."""
+    """Refuse a confirmation that patches otherwise than the one that this run has started."""
     chosen = folder.chosen
     if stage.evidence != "confirmatory" or not chosen:
         return
-    asked = stage.request or {}
-    has_same_subspace = chosen.get("subspace") == asked.get("subspace")
-    if has_same_subspace and all(chosen.get(key) == value for key, value in asked.items()):
+    # Until its fits have run, a stage's request does not name them.
+    of_fits = {name: chosen[name] for key in fits_named(chosen) for name in naming(key, "", "")}
+    if of_fits | (stage.request or {}) == chosen:
         return
-    within = f"with {stamps.subspace_in_words(chosen['subspace'])}" if "subspace" in chosen else "with the whole state"
     raise Refusal(
-        f"The confirmation in {folder.path} is frozen at {', '.join(chosen['sites'])}, {within}, and that cannot "
-        "be changed. Leave out --site and the subspace's flags. `explore` tries others on the development families."
+        f"The confirmation in {folder.path} is frozen {stamps.request_in_words(chosen)}, and that cannot be changed. "
+        "Leave out --site, --edit and the subspace's flags. `explore` tries others on the development families."
     )
 
 

@@ -20,11 +20,23 @@ from patchstudy.traces.job.fits import Example, Fit
 from patchstudy.traces.job.prompts import Prompt, Span
 from patchstudy.traces.job.queries import Query
 from patchstudy.traces.job.reads import Candidate
-from patchstudy.traces.job.sites import COMPONENTS, Site
 from patchstudy.traces.models.architectures import ARCHITECTURES
 from patchstudy.traces.models.checkpoint import read_checkpoint
 from patchstudy.traces.models.source import resolve
-from support import MINIMAL_PAIRS, REHEARSAL, V4, Page, append, outside, pairs_study, reference, rows, tiny, write
+from support import (
+    MINIMAL_PAIRS,
+    REHEARSAL,
+    V4,
+    Page,
+    append,
+    outside,
+    pairs_study,
+    places_in,
+    reference,
+    rows,
+    tiny,
+    write,
+)
 
 ROWS = rows(MINIMAL_PAIRS)
 DIRECTIONS = ["source_to_base", "base_to_source"]
@@ -154,12 +166,8 @@ def test_the_gradient_at_each_component_of_each_architecture_is_that_of_plain_ho
     checkpoint, hooked = read_checkpoint(resolve(str(folder))), reference.Hooked(folder)
     one, other = Prompt.of((2, 20, 30, 40, 50, 60, 70, 80, 90, 91)), Prompt.of((2, 21, 32, 42, 52, 62))
     early, late = (Span(one, (2,)), Span(other, (3,))), (Span(one, (9,)), Span(other, (5,)))
-    components, last = COMPONENTS if checkpoint.heads else ["residual"], checkpoint.blocks - 1
-    alone = [
-        [(Site(at, (), part, int(part == "head")), spans)]
-        for part in components
-        for at, spans in ((0, early), (last, late))
-    ]
+    last = checkpoint.blocks - 1
+    alone = [[(place, spans)] for at, spans in ((0, early), (last, late)) for place in places_in(checkpoint, at)]
 
     def fit(group):
         places, spans = zip(*group, strict=True)

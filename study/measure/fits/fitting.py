@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import os
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -14,40 +13,24 @@ import xarray as xr
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.stamps import ALL
 from patchstudy.analysis.subspaces import ANSWERS
+from patchstudy.study.errors import Refusal
+from patchstudy.study.inputs.subspace import Subspace
 from patchstudy.traces.job.edits import Basis
 from patchstudy.traces.job.fits import Example, Fit
-from patchstudy.traces.job.prompts import Span
-from patchstudy.traces.job.queries import Query
-from patchstudy.traces.job.reads import Capture
-from patchstudy.traces.job.sites import Site
 
-from ..errors import Refusal
-from ..inputs.subspace import Subspace
-from .cells import Cells, Grid, Labels
-from .controls import random_basis, random_seed
-from .folds import Fold
-from .scorer import Scorer
-from .sites import NamedSite
+from ..cells import Grid
+from ..controls import random_basis, random_seed
+from ..scorer import Scorer
+from ..sites import NamedSite
+from .folds import Fold, membership
+from .states import Answers, Oriented, states
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
 
 MOST_NUMBERS = 100_000_000  # in all the bases of one stage
 MOST_TRANSFERS = 12  # constructions, past which each does not get a separate fit
-_JOB_TOKENS = 256
-Answers = tuple[tuple[int, ...], ...]
 Groups = Sequence[Sequence[NamedSite]]  # the sites of one group are patched, and so trained, together
-
-
-@dataclass(frozen=True)
-class Oriented:
-    """A pair of prompts. A direction leads from the first to the second."""
-
-    labels: Labels  # with its family
-    construction: str
-    conditions: tuple[str, str]
-    spans: dict[str, tuple[Span, ...]]  # by region
-    answers: Answers = ()
 
 
 @dataclass(frozen=True)
@@ -59,6 +42,7 @@ class Fitting:
     groups: Groups
     transfers: Sequence[str] = ()  # constructions that also get a separate fit
     arbitrary: tuple[int, ...] = ()  # two tokens, which stand for a first and a second prompt's answer
+    recipients: Collection[str] = ()  # the conditions whose prompts DAS patches
 
     @property
     def sites(self) -> list[NamedSite]:
@@ -104,6 +88,9 @@ class Fitting:
                     "that repeat a family to be scored. Add families, or choose other regions."
                 )
 
+    def fit(self, scorer: Scorer, pairs: Sequence[Oriented]) -> xr.Dataset:
+        return fit(scorer, self, pairs)
+
 
 class _Index(NamedTuple):
     """One basis, by its index along each dimension. The main fit and the real answers have index 0."""
@@ -112,45 +99,6 @@ class _Index(NamedTuple):
     fitted_on: int
     answers: int
     site: int
-
-
-def states(
-    scorer: Scorer, pairs: Sequence[Oriented], sites: Sequence[NamedSite], title: str
-) -> Iterator[tuple[Oriented, dict[NamedSite, np.ndarray]]]:
-    """Each pair's unpatched states, as (prompt, unit), at those of the sites whose regions it has."""
-    regions = {site.region for site in sites}
-    pairs = [pair for pair in pairs if regions & pair.spans.keys()]
-    spans: list[Span] = []
-    for pair in pairs:
-        for region in regions & pair.spans.keys():
-            spans += pair.spans[region]
-    stem = len(os.path.commonprefix([span.prompt.tokens[: span.at[0]] for span in spans]))  # noqa: RUF071
-    longest = max(len(span.prompt.tokens) - stem for span in spans)
-    pairs_per_job = max(1, _JOB_TOKENS // (2 * longest))
-    jobs = [pairs[start : start + pairs_per_job] for start in range(0, len(pairs), pairs_per_job)]
-
-    def sites_of(pair: Oriented) -> list[NamedSite]:
-        return [site for site in sites if site.region in pair.spans]
-
-    def in_prompt(site: NamedSite, pair: Oriented, side: int) -> Site:
-        return replace(site.place, at=pair.spans[site.region][side].at)
-
-    def queries(job: Sequence[Oriented]) -> Cells[Query]:
-        cells = []
-        for pair, side in itertools.product(job, (0, 1)):
-            present = sites_of(pair)
-            prompt = pair.spans[present[0].region][side].prompt
-            captures = tuple(Capture(in_prompt(site, pair, side)) for site in present)
-            cells.append((pair.labels | {"side": side}, Query(prompt, captures)))
-        return Cells(cells)
-
-    for scores, job in zip(scorer.stream(map(queries, jobs), len(jobs), title, stem), jobs, strict=True):
-        for pair, first, second in zip(job, scores.values[::2], scores.values[1::2], strict=True):
-            found = {}
-            for site in sites_of(pair):
-                both = [first.states[in_prompt(site, pair, 0)], second.states[in_prompt(site, pair, 1)]]
-                found[site] = np.concatenate(both)
-            yield pair, found
 
 
 def fit(scorer: Scorer, fitting: Fitting, pairs: Sequence[Oriented]) -> xr.Dataset:
@@ -165,44 +113,28 @@ def fit(scorer: Scorer, fitting: Fitting, pairs: Sequence[Oriented]) -> xr.Datas
     pairs = [pair for pair in pairs if fitting.main in (ALL, pair.construction)]
     means, counts = _means(scorer, fitting, pairs, axes["fitted_on"])
 
-    dataset = xr.Dataset(attrs={"result": "subspace", "title": "Subspace"} | attributes(subspace))
+    dataset = xr.Dataset(attrs={"result": "subspace", "title": "Subspace"} | subspace.attrs)
     if subspace.method == "das":
         columns, dataset["loss"] = _das(scorer, fitting, pairs, axes)
     else:
         columns = _mean_differences(means, axes)
     basis, centre = _bases_and_centres(columns, means, axes, fitting, scorer.checkpoint)
 
-    families = sorted({family for fold in fitting.folds for family in fold.fitted | fold.held_out})
-    used = {pair.labels["family"] for pair in pairs}
-
-    def membership(by_fold: list[Collection[str]], long_name: str) -> xr.DataArray:
-        rows = [[family in members for family in families] for members in by_fold]
-        return labelled(xr.DataArray(rows, {"fold": axes["fold"], "family": families}), long_name)
-
     dataset = dataset.assign(
         basis=basis.array("orthonormal columns U; zero where a mean difference is zero").astype(np.float32),
         centre=centre.array("the fitted prompts' mean state, on the first axis"),
         pairs_fitted=labelled(xr.DataArray(counts, {dim: axes[dim] for dim in ("fold", "fitted_on", "site")}), "pairs"),
-        fitted=membership([fold.fitted & used for fold in fitting.folds], "the fold was fitted on the family"),
-        held_out=membership([fold.held_out for fold in fitting.folds], "the fold may score the family"),
-    )
+    ).assign(membership(fitting.folds, {pair.labels["family"] for pair in pairs}))
     dataset.attrs["together"] = int(len(fitting.groups) == 1)
     if fitting.arbitrary:
         dataset["arbitrary_token"] = labelled(xr.DataArray([*fitting.arbitrary], dims="side"), "token id")
-        words = (scorer.checkpoint.tokenizer.decode([token]).strip() for token in fitting.arbitrary)
-        dataset.attrs["arbitrary_answers"] = " and ".join(map(repr, words))
+        dataset.attrs["arbitrary_answers"] = spelled(fitting.arbitrary, scorer.checkpoint)
     return dataset
 
 
-def attributes(subspace: Subspace | None) -> dict[str, object]:
-    """The attributes that describe a subspace, for each result that is made with it."""
-    if not subspace:
-        return {}
-    found: dict[str, object] = {"subspace": subspace.method, "rank": subspace.rank, "fit_on": subspace.fit_on or ALL}
-    if subspace.method == "das":
-        recipe = subspace.model_dump(include={"seed", "steps", "batch", "learning_rate"})
-        found |= {f"das_{key}": value for key, value in recipe.items()}
-    return found
+def spelled(arbitrary: Sequence[int], checkpoint: Checkpoint) -> str:
+    """The two arbitrary answers, for a sentence."""
+    return " and ".join(repr(checkpoint.tokenizer.decode([token]).strip()) for token in arbitrary)
 
 
 def _means(
@@ -280,7 +212,7 @@ def _das(
             regions = tuple(site.region for site in group)
             if regions not in batches:
                 members = fitting.members(pairs, fold, fitted_on, regions[0])
-                batches[regions] = _batches(members, regions, arbitrary, subspace)
+                batches[regions] = _batches(members, regions, arbitrary, subspace, fitting.recipients)
             starts = tuple(_start(site, subspace, scorer.checkpoint) for site in group)
             fits.append(Fit(tuple(site.place for site in group), starts, batches[regions]))
             labels_by_fit.append([(fold.name, fitted_on, answers, str(site)) for site in group])
@@ -305,14 +237,20 @@ def _start(site: NamedSite, subspace: Subspace, checkpoint: Checkpoint) -> Basis
 
 
 def _batches(
-    pairs: Sequence[Oriented], regions: Sequence[str], arbitrary: Answers, subspace: Subspace
+    pairs: Sequence[Oriented],
+    regions: Sequence[str],
+    arbitrary: Answers,
+    subspace: Subspace,
+    recipients: Collection[str],
 ) -> tuple[tuple[Example, ...], ...]:
     """A batch of examples for each step of DAS, teaching the donor's answer or else the `arbitrary` one for its side.
 
-    Each pair is used in both directions, so its reversal adds nothing. They are shuffled anew whenever all are used.
+    Each of a pair's `recipients` gives one, so its reversal adds nothing. They are shuffled whenever all are used.
     """
     distinct: dict[tuple[object, ...], Example] = {}
     for pair, side in itertools.product(pairs, (0, 1)):
+        if pair.conditions[side] not in recipients:
+            continue
         donor_side = 1 - side
         recipient = tuple(pair.spans[region][side] for region in regions)
         donor = tuple(pair.spans[region][donor_side] for region in regions)

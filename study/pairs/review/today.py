@@ -8,12 +8,13 @@ import xarray as xr
 
 from patchstudy.analysis.deviations import Deviation, note, warning
 from patchstudy.analysis.pairs.effects import OVERALL
+from patchstudy.analysis.pairs.hypotheses import sample
 from patchstudy.analysis.runs.registration import FORMAT_VERSION
 from patchstudy.analysis.stats import hypotheses
 from patchstudy.analysis.wording.phrases import amount
 
-from .datasets import with_effects
-from .design import Design
+from ..datasets import with_effects
+from ..design import Design
 
 
 def changes_under_current_rules(design: Design, stored: xr.Dataset) -> list[Deviation]:
@@ -21,9 +22,11 @@ def changes_under_current_rules(design: Design, stored: xr.Dataset) -> list[Devi
 
     A contrast's size or a verdict gets a warning. The overall effect's interval alone gets a note.
     """
+    if "dose" in stored.dims:  # its hypotheses predate doses, and name none
+        stored = stored.isel(dose=0, drop=True)
     scores = stored.drop_dims(["estimate", "contrast", "hypothesis", "family_name"], errors="ignore")
     today = with_effects(replace(design, format_version=FORMAT_VERSION), scores)
-    today = hypotheses.with_verdicts(today, design.study.stated)
+    today = hypotheses.with_verdicts(today, design.study.stated, sample)
     opening = "this run keeps the weights and the test that it was frozen with. By today's rules"
     lines = []
     for contrast in stored["contrast"].values:

@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING
 
 from patchstudy.analysis.wording.parts import Heading, Notice, Part
 from patchstudy.analysis.wording.phrases import SPACES, with_spaces_shown
+from patchstudy.study.errors import Refusal
+from patchstudy.study.inputs.split import SIDES
+from patchstudy.study.inputs.tokens import pieces
 
-from ..errors import Refusal
-from ..inputs.split import SIDES
-from ..inputs.tokens import pieces
-from . import deviations, prompts, stages
-from .design import Design, regions_of
-from .prompts import Item
+from .. import prompts, stages
+from ..design import Design, regions_of
+from ..prompts import Item
+from ..table.rows import ONE_ANSWER
+from . import deviations
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
@@ -58,7 +60,7 @@ def align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
         yield Notice(
             f"In {len(nested)} pairs one answer begins the other, and so always wins. The first is {nested[0]}."
         )
-    if design.sites:
+    if any(test.sites for test in design.tests.values()) or stages.is_about_behaviour(design):
         yield from _foreseen_refusal(design, checkpoint)
     yield f"All {len(items)} pairs align."
 
@@ -67,9 +69,8 @@ def _foreseen_refusal(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
     """Make the checks that `confirm` would make, and give a notice if one refuses."""
     try:
         stage = stages.confirmation(design)
-        stage.check(design, checkpoint)
-        if stage.fit:
-            stage.fit.check(design, checkpoint)
+        for each in (stage, *stage.fits.values()):
+            each.check(design, checkpoint)
     except Refusal as refusal:
         yield Notice(f"As the study stands, `confirm` would refuse: {refusal}")
 
@@ -83,13 +84,19 @@ def _as_tokens(item: Item, condition: str, checkpoint: Checkpoint) -> str:
     tokens = item.tokens[condition]
     prompt = spelled(tokens.prompt.tokens)
     for region in item.pair.regions:
-        position = tokens.sites[region]
+        position = tokens.stops[region]
         prompt[position] = f"{{{region}:{prompt[position]}}}"
+    members = tokens.members(condition if condition in item.pair.answers else ONE_ANSWER)
     # Spelled after the prompt's last token, since some tokenizers drop a text's opening space.
-    answer = spelled(tokens.prompt.tokens[-1:] + tokens.answer(condition))[1:]
-    return f"{'|'.join(prompt)}  →  {'|'.join(answer)}"
+    answers = ["|".join(spelled(tokens.prompt.tokens[-1:] + member)[1:]) for member in members[:_MOST_SHOWN]]
+    if len(members) > _MOST_SHOWN:
+        answers.append(f"{len(members) - _MOST_SHOWN} more")
+    return f"{'|'.join(prompt)}  →  {' or '.join(answers)}"
 
 
 def _one_answer_begins_the_other(item: Item) -> bool:
-    one, other = (answer.tokens for answer in item.tokens["base"].candidates)
+    members = item.tokens["base"].every_member
+    if len(members) != 2:  # in a set that is refused
+        return False
+    one, other = members
     return one[: len(other)] == other[: len(one)]

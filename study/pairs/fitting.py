@@ -1,4 +1,4 @@
-"""What a subspace of minimal pairs is fitted on: its folds, its pairs turned alike, and two arbitrary answers."""
+"""What a test's subspace and means are fitted on: its folds, its pairs turned alike, and two arbitrary answers."""
 
 from __future__ import annotations
 
@@ -11,10 +11,13 @@ from patchstudy.traces.job.prompts import Span
 
 from ..errors import Refusal
 from ..measure.controls import random_seed
-from ..measure.fitting import Fitting, Groups, Oriented
-from ..measure.folds import Fold, apart, two_folds
+from ..measure.fits.fitting import Fitting, Groups
+from ..measure.fits.folds import Fold, apart, two_folds
+from ..measure.fits.means import Averaging
+from ..measure.fits.states import Oriented
 from . import prompts
 from .design import Design
+from .intervention import Intervention
 from .prompts import Item
 from .queries import labels_of
 from .table.rows import Pair
@@ -26,15 +29,21 @@ _COMMON = 10_000  # tokens. A vocabulary starts with its frequent ones.
 _CAUSALGYM_ANSWERS = ("dog", "give")  # the arbitrary answers of its control task
 
 
+def key(fit: str, test: str) -> str:
+    """What a stage calls the fit, "subspace" or "means", that belongs to the test of this name."""
+    return f"{fit}_of_{test}" if test else fit
+
+
 def scored(design: Design, split: str) -> list[Pair]:
-    """The pairs that a stage scores: one side of the split, or `all` but any that a subspace is trained on."""
+    """The pairs that a stage scores: one side of the split, or `all` but any that it is fitted on."""
     if split != "all":
         return design.side(split)
-    return [pair for pair in design.pairs if not (design.subspace and design.sides[pair.family] == "train")]
+    fits = any(test.needs_a_fit for test in design.tests.values())
+    return [pair for pair in design.pairs if not (fits and design.sides[pair.family] == "train")]
 
 
 def folds(design: Design, split: str) -> list[Fold]:
-    """Which families a subspace is fitted on, and which it then scores. No family is in both.
+    """Which families a subspace or a mean is fitted on, and which it then scores. No family is in both.
 
     It is fitted on the training families, if there are any. Otherwise a confirmation's is fitted on the development
     families, and any other stage scores each half of its families with the other half's fit.
@@ -52,17 +61,35 @@ def folds(design: Design, split: str) -> list[Fold]:
     return two_folds(design.families(pairs), strata)
 
 
-def fitting(
-    design: Design, checkpoint: Checkpoint, folds: Sequence[Fold], groups: Groups
+def subspace(
+    design: Design, test: Intervention, checkpoint: Checkpoint, folds: Sequence[Fold], groups: Groups
 ) -> tuple[Fitting, list[Oriented]]:
-    """What to fit, and the pairs to fit it on. Each of `groups` is some sites that are patched together."""
-    assert design.subspace
+    """The subspace to fit, and the pairs to fit it on. Each of `groups` is some sites that are patched together."""
+    assert test.fitted_subspace
+    transfers = design.constructions if test.sites else ()  # a map has no sites of its own
+    arbitrary = arbitrary_answers(design, checkpoint)
+    planned = Fitting(test.fitted_subspace, folds, groups, transfers, arbitrary, design.recipients)
+    return planned, _fitting_pairs(design, test, checkpoint, folds, groups)
+
+
+def means(
+    design: Design, test: Intervention, checkpoint: Checkpoint, folds: Sequence[Fold], groups: Groups
+) -> tuple[Averaging, list[Oriented]]:
+    """As `subspace`, for the means."""
+    sites = [site for group in groups for site in group]
+    return Averaging(folds, sites), _fitting_pairs(design, test, checkpoint, folds, groups)
+
+
+def _fitting_pairs(
+    design: Design, test: Intervention, checkpoint: Checkpoint, folds: Sequence[Fold], groups: Groups
+) -> list[Oriented]:
+    """The pairs of the families that any fold is fitted on."""
     pairs = [pair for pair in design.pairs if any(pair.family in fold.fitted for fold in folds)]
-    is_one_group = len(groups) == 1  # as at named sites. A map has a group for each of its sites.
-    items = prompts.build(design, pairs, checkpoint, groups[0] if is_one_group else ())
-    transfers = design.constructions if is_one_group else ()
-    planned = Fitting(design.subspace, folds, groups, transfers, _arbitrary_answers(design, checkpoint))
-    return planned, pairs_to_fit(items, reversed_pair_numbers(design))
+    regions = list(dict.fromkeys(site.region for group in groups for site in group))
+    items = prompts.build(design, pairs, checkpoint, test)
+    is_das = test.fitted_subspace and test.fitted_subspace.method == "das"  # which swaps, whatever the test's edit is
+    prompts.require_regions(items, regions, "swap" if is_das else test.edit, checkpoint)
+    return pairs_to_fit(items, reversed_pair_numbers(design), regions)
 
 
 def reversed_pair_numbers(design: Design) -> set[int]:
@@ -71,14 +98,16 @@ def reversed_pair_numbers(design: Design) -> set[int]:
     A pair with a `base_type` is turned unless that is the first of its construction's types to appear in the table.
     Any other is turned if it has an earlier pair's answers, swapped.
     """
+    if design.conditions != CONDITIONS:
+        return set()
     first_types = _first_base_types(design.pairs)
     found = set()
-    seen: set[tuple[str, ...]] = set()  # earlier pairs' answers, the right way round
+    seen: set[tuple[object, ...]] = set()  # earlier pairs' answers, the right way round
     for pair in design.pairs:
         answers = tuple(pair.answers.values())
         swapped = answers[::-1]
         base_type = _base_type(pair)
-        is_turned = base_type != first_types[pair.construction] if base_type else swapped in seen
+        is_turned = base_type != first_types[pair.construction] if base_type else swapped != answers and swapped in seen
         if is_turned:
             found.add(pair.number)
         seen.add(swapped if is_turned else answers)
@@ -104,26 +133,28 @@ def _first_base_types(pairs: Sequence[Pair]) -> dict[str, str]:
     return {construction: min(types, key=table_order.index) for construction, types in by_construction.items()}
 
 
-def pairs_to_fit(items: Sequence[Item], turned: set[int]) -> list[Oriented]:
+def pairs_to_fit(items: Sequence[Item], turned: set[int], regions: Sequence[str]) -> list[Oriented]:
     """The pairs as a fit takes them: base then source, or source then base for those in `turned`."""
     found = []
     for item in items:
-        first, second = CONDITIONS[::-1] if item.pair.number in turned else CONDITIONS
-        in_first, in_second = item.tokens[first], item.tokens[second]
+        conditions = tuple(item.tokens)[:: -1 if item.pair.number in turned else 1]
         spans: dict[str, tuple[Span, ...]] = {
-            region: (in_first.span(region), in_second.span(region)) for region in in_first.sites
+            region: tuple(item.tokens[condition].span(region) for condition in conditions)
+            for region in filter(item.has_region, regions)
         }
-        answers = in_first.answer(first), in_first.answer(second)
-        found.append(Oriented(labels_of(item.pair), item.pair.construction, (first, second), spans, answers))
+        answers = tuple(item.tokens[conditions[0]].answer(name) for name in conditions if name in item.pair.answers)
+        found.append(Oriented(labels_of(item.pair), item.pair.construction, conditions, spans, answers))
     return found
 
 
-def _arbitrary_answers(design: Design, checkpoint: Checkpoint) -> tuple[int, ...]:
+def arbitrary_answers(design: Design, checkpoint: Checkpoint) -> tuple[int, ...]:
     """Two common tokens for the control task. As far as the vocabulary allows, they are words that the table lacks."""
     answer_words: set[str] = set()
     prompt_words: set[str] = set()
     for pair in design.pairs:
-        answer_words.update(answer.strip().casefold() for answer in pair.answers.values())
+        for answer in pair.answers.values():
+            decoded = [checkpoint.tokenizer.decode([token]) for token in answer.ids]
+            answer_words.update(member.strip().casefold() for member in [*answer.members, *decoded])
         for prompt in pair.prompts.values():
             prompt_words.update(prompt.text.casefold().split())
     tokenizer = checkpoint.tokenizer

@@ -6,14 +6,16 @@ from collections.abc import Iterator
 
 from patchstudy.analysis.deviations import Deviation, note, other_study, warning
 from patchstudy.analysis.pairs.gate import GATE_FRACTION
-from patchstudy.analysis.stamps import subspace_in_words
+from patchstudy.analysis.stamps import edit_in_words, subspace_in_words
 from patchstudy.analysis.wording.phrases import listed
+from patchstudy.study.inputs.files import TextFile
+from patchstudy.study.inputs.settings import differences
+from patchstudy.study.record.kind import Unplanned
 
-from ..inputs.files import TextFile
-from ..inputs.settings import differences
-from ..measure.sites import in_order
-from ..record.kind import Unplanned
-from .design import BUILT_IN, Design, Study
+from ..design import BUILT_IN, Design
+from ..intervention import SWAP, Intervention
+from ..settings import Study
+from ..table.published import DERIVED
 
 
 def of(design: Design) -> list[Deviation]:
@@ -28,10 +30,16 @@ def choices(design: Design) -> Iterator[Deviation]:
     if folder := BUILT_IN.get(study.name.casefold()):
         built_in = Study.parse(TextFile.read(folder / "study.toml"))
         changes = differences(built_in.flat(), study.model_copy(update={"precision": None}).flat())
-        if design.shipped != folder.name:
+        if design.shipped != study.name.casefold():
             changes = [*changes, "other pairs"]
         if changes:
-            yield other_study(f"Not the built-in study {folder.name}", changes)
+            yield other_study(f"Not the built-in study {study.name.casefold()}", changes)
+    if "source" not in design.conditions:
+        yield note("The table has no source: each row is one prompt, with its answer and a rival")
+    elif len(design.gated_directions) == 1:
+        yield note(f"The study is gated, and patched, in one direction: {design.gated_directions[0]}")
+    if rule := next((pair.others[DERIVED] for pair in design.pairs if DERIVED in pair.others), ""):
+        yield note(f"The file has no families, so they were derived: {rule} are one family")
     if study.gate.fraction != GATE_FRACTION:
         yield note(f"The gate asks for {study.gate.fraction:.1%} of the prompts, not the usual {GATE_FRACTION:.0%}")
     if len(design.pairs) < len(design.table):
@@ -48,19 +56,26 @@ def copies(design: Design) -> Iterator[Deviation]:
 
 def unplanned(design: Design) -> Iterator[Unplanned]:
     """What a confirmation tests that the study file did not say."""
-    study = design.study
-    planned_sites = in_order(study.sites)
-    if design.sites != planned_sites:
-        yield Unplanned("The sites were", " + ".join(map(str, planned_sites)))
-    planned_subspace = study.subspace.with_fit_on_resolved(design.constructions) if study.subspace else None
-    if design.subspace != planned_subspace:
-        if planned_subspace:
-            planned = subspace_in_words(planned_subspace.model_dump())
-        elif planned_sites:
-            planned = "the whole state"
+    if design.directions != design.gated_directions:
+        is_planned = any(test.sites for test in design.planned.values())
+        yield Unplanned("The direction was", "both directions" if is_planned else "")
+    if "" in design.planned and "" in design.tests:  # named tests are made only as they are planned
+        yield from _changes(design.planned[""], design.tests[""])
+
+
+def _changes(planned: Intervention, test: Intervention) -> Iterator[Unplanned]:
+    """Where a test departs from the planned one. A study file that names sites also means its default edit there."""
+    if test.sites != planned.sites:
+        yield Unplanned("The sites were", " + ".join(planned.written))
+    if (test.edit, test.doses) != (planned.edit, planned.doses):
+        is_planned = planned.sites or planned.edit != SWAP
+        yield Unplanned("The edit was", edit_in_words(planned.edit, planned.doses) if is_planned else "")
+    if test.subspace != planned.subspace:
+        if planned.subspace:
+            within = subspace_in_words(planned.subspace.request)
         else:
-            planned = ""
-        yield Unplanned("The subspace was" if design.subspace else "The whole state was", planned)
+            within = "the whole state" if planned.sites else ""
+        yield Unplanned("The subspace was" if test.subspace else "The whole state was", within)
 
 
 def _shared_prompts(design: Design) -> Iterator[Deviation]:

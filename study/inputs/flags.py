@@ -1,0 +1,49 @@
+"""What a command's flags say of the patch, over what the study file says."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ..errors import Refusal
+from .subspace import Flags
+
+
+@dataclass(frozen=True)
+class PatchFlags:
+    """Each is empty unless it was given."""
+
+    sites: Sequence[str] = ()
+    edit: str | None = None
+    doses: Sequence[float] = ()
+    subspace: Flags = field(default_factory=dict)
+    direction: str | None = None
+
+    @property
+    def describe_a_test(self) -> bool:
+        """Whether any says what is done, and not only in which direction."""
+        return bool(self.sites or self.edit or self.doses or self.subspace)
+
+
+@dataclass(frozen=True)
+class MapFlags:
+    """Which sites a map sweeps."""
+
+    regions: Sequence[str] = ()
+    component: str = "residual"
+    controls: bool = False
+    tokens: bool = False  # every token, in place of regions
+    window: int = 1  # blocks that are patched together
+
+    @property
+    def further(self) -> dict[str, int]:
+        """The last two, where they were given, for a request and for a result's attributes."""
+        found = {"tokens": 1} if self.tokens else {}
+        return found | ({"window": self.window} if self.window > 1 else {})
+
+
+def refuse_for_pairs_only(**given: object) -> None:
+    """Refuse any of these flags that was given, in a kind of study that lacks them."""
+    for name, value in given.items():
+        if value:
+            raise Refusal(f"--{name} is for a study of minimal pairs. Leave it out.")

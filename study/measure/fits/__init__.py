@@ -1,0 +1,1 @@
+"""Subspaces and means, fitted on other families than those that they score."""
