@@ -103,7 +103,7 @@ class Grid:
 
     def set(self, value: float, **labels: Iterable[Any]) -> None:
         """Put one value in every cell that has these labels, whatever its others are."""
-        index = [[places[label] for label in labels.get(dim, places)] for dim, places in self.places.items()]
+        index = [np.array([at[label] for label in labels.get(dim, at)], int) for dim, at in self.places.items()]
         self.data[np.ix_(*index)] = value
 
     def array(self, long_name: str, units: str = "1") -> xr.DataArray:

@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from patchstudy.traces.errors import EngineError
@@ -139,19 +140,24 @@ class Scorer:
         stem: int = 0,
         patches_per_row: int = 1,
         method: str = "",
+        packed: bool = False,
     ) -> Iterator[Cells[Score]]:
-        """As `score`, for `count` groups, giving one at a time so that a large stage need not hold all its queries."""
+        """As `score`, for `count` groups, giving one at a time so that a large stage need not hold all its queries.
+
+        `packed` is as in a `Job`.
+        """
         method = method or self.method
+        job_of = partial(Job, stem=stem, patches_per_row=patches_per_row, packed=packed)
         groups = iter(groups)
         first = list(itertools.islice(groups, 1))
-        batch_size = self._batch_size(Job(tuple(first[0].values), stem, patches_per_row), count, method) if first else 1
+        batch_size = self._batch_size(job_of(tuple(first[0].values)), count, method) if first else 1
         groups = itertools.chain(first, groups)
         needs_cross_check = method == "tree"
         resumed = 0
         with progress.bar(title, count) as advance:
             # A resumed run forms the same batches as an unbroken one, so that it rounds alike.
             while batch := list(itertools.islice(groups, batch_size)):
-                jobs = [Job(tuple(group.values), stem, patches_per_row) for group in batch]
+                jobs = [job_of(tuple(group.values)) for group in batch]
                 self.largest_batch = max(len(jobs), self.largest_batch)
                 scores = [saved for job in jobs if (saved := self.store.load(job, method))]
                 is_new = len(scores) < len(jobs)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import csv
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from patchstudy.analysis.wording.phrases import listed
@@ -62,7 +62,7 @@ def table_of(rows: Any) -> TextFile:
     for index, name in enumerate(names):
         cells = frame.iloc[:, index]
         if "answer" in name or name.endswith("_idx"):
-            frame.isetitem(index, cells.map(_as_json))
+            frame.isetitem(index, cells.map(partial(_as_a_cell, are_ids=name.endswith("_idx"))))
         elif name in ("family", "base", "source") and any(map(pd.api.types.is_list_like, cells)):
             raise Refusal(f"A pair's {name} is a list. Give each pair a row of its own.")
     if "family" not in names and "base" in names:
@@ -70,12 +70,12 @@ def table_of(rows: Any) -> TextFile:
     return published.converted(TextFile(Path("pairs"), frame.to_csv(index=False, quoting=csv.QUOTE_ALL).encode()))
 
 
-def _as_json(cell: Any) -> Any:
+def _as_a_cell(answer: Any, are_ids: bool) -> Any:
     """A set of answers as a table's cell holds it. Any other value is given back."""
-    if not pd.api.types.is_list_like(cell):
-        return cell
-    members = sorted(cell) if isinstance(cell, set | frozenset) else list(cell)
-    return json.dumps([member.item() if isinstance(member, np.generic) else member for member in members], default=str)
+    if not pd.api.types.is_list_like(answer):
+        return answer
+    members = [str(member) for member in (sorted(answer) if isinstance(answer, set | frozenset) else answer)]
+    return "|".join(members) if are_ids else json.dumps(members)
 
 
 def patch(design: Design) -> Stage[Design]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -21,13 +22,15 @@ from ..measure.scorer import Scorer
 from . import fitting, foregone, prompts, queries
 from .datasets import BASELINE, baseline_grid, framed, grid, patch_grid, site_tokens, with_effects
 from .design import Design, regions_of
-from .intervention import SWAP
+from .intervention import SWAP, Intervention
 from .measure import patches_of, with_fits
 from .prompts import Item
 from .queries import PATCHED_TOKENS, Patches, by_answer, in_jobs, reach_of, stem_of
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
+
+_SITES_AT_ONCE = 400  # patches of one prompt in a job of a map by token
 
 
 def kinds_of(design: Design, asked: MapFlags) -> list[str]:
@@ -79,22 +82,23 @@ def patch_map(design: Design, scorer: Scorer, asked: MapFlags, fits: Fits = NO_F
     controls = patch_grid(design, test, items, control=control_names, region=regions, **axes)
     margin = grid(items, condition=design.conditions)
     baseline = baseline_grid(design, items)
-    for region in regions:
-        present = [item for item in items if item.has_region(region)]
-        if asked.tokens and test.edit == SWAP and not asked.controls:
-            # Most tokens come before the prompts differ, where the donor's state is the recipient's own.
-            idle = {item.pair.number for item in present if foregone.is_shared(item, region)}
+    if asked.tokens and not patches.has_identity:
+        live = {item.pair.number: _live_tokens(test, item, regions) for item in items}
+        for item in items:
+            idle = [region for region in filter(item.has_region, regions) if region not in live[item.pair.number]]
             for each in (change, controls):
-                each.set(0.0, pair=idle, region=[region])
-            present = [item for item in present if item.pair.number not in idle]
-        for scores in _sweep(patches, scorer, present, region, windows) if present else ():
-            if outcome.needs_only_odds:
-                margin.fill(queries.margins(scores))
-            else:
-                baseline.fill(by_answer(scores.having("condition")))
-            changes = queries.changes(scores, outcome)
-            change.fill(changes.having("kind"))
-            controls.fill(changes.having("control"))
+                each.set(0.0, pair=[item.pair.number], region=idle)
+        sweeps = _sweep_tokens(patches, scorer, items, live, windows)
+    else:
+        sweeps = itertools.chain.from_iterable(_sweep(patches, scorer, items, region, windows) for region in regions)
+    for scores in sweeps:
+        if outcome.needs_only_odds:
+            margin.fill(queries.margins(scores))
+        else:
+            baseline.fill(by_answer(scores.having("condition")))
+        changes = queries.changes(scores, outcome)
+        change.fill(changes.having("kind"))
+        controls.fill(changes.having("control"))
 
     by_kind = change.array(outcome.long_name, outcome.units)
     variables = {
@@ -124,18 +128,43 @@ def _axes_of(places: Cells[Site]) -> dict[str, list[Any]]:
     return axes
 
 
+def _live_tokens(test: Intervention, item: Item, tokens: Sequence[str]) -> list[str]:
+    """Those of these tokens at which the edit can change a pair's state. A swap cannot before the prompts differ."""
+    present = filter(item.has_region, tokens)
+    return [token for token in present if not (test.edit == SWAP and foregone.is_shared(item, token))]
+
+
+def _sweep_tokens(
+    patches: Patches, scorer: Scorer, items: list[Item], live: dict[int, list[str]], windows: Cells[list[Site]]
+) -> Iterator[Cells[Score]]:
+    """Patch each pair's `live` tokens in each window, and give each job's scores as it ends.
+
+    A job has many tokens of its pairs, so that their unpatched prompts are computed once for them all.
+    """
+    at_once = max(1, _SITES_AT_ONCE // (len(windows) * len(patches.variants)))
+    for start in range(0, max(map(len, live.values())), at_once):
+        tokens = {number: each[start : start + at_once] for number, each in live.items()}
+        present = [item for item in items if tokens[item.pair.number]]
+        stem = stem_of(present, list({token: None for each in tokens.values() for token in each}))
+        jobs = queries.in_packed_jobs(present, stem)
+        groups = (
+            Cells.join(patches.one_by_one(item, tokens[item.pair.number], windows) for item in job) for job in jobs
+        )
+        yield from scorer.stream(groups, len(jobs), "Pairs by token, in groups", stem, packed=True)
+
+
 def _sweep(
     patches: Patches, scorer: Scorer, items: list[Item], region: str, windows: Cells[list[Site]]
 ) -> Iterator[Cells[Score]]:
-    """Patch one region of these pairs in each window, and give each job's scores as it ends."""
+    """Patch one region in each window, in the pairs that have it, and give each job's scores as it ends."""
+    items = [item for item in items if item.has_region(region)]
     patches_per_row = 1
     place = windows.values[0][0]
     # A block's heads can share a row of a forward. An identity patch must not, or it rounds unlike its baseline.
-    has_identity = any(variant.get("kind") == "identity" or variant.get("dose") == 0 for variant in patches.variants)
-    if place.component in BY_HEAD and not has_identity:
+    if place.component in BY_HEAD and not patches.has_identity:
         patches_per_row = _heads_per_row(items, [region], scorer.checkpoint.heads_at(place))
     jobs = in_jobs(items, [region], patches_per_row)
-    groups = (Cells.join(patches.one_by_one(item, region, windows) for item in job) for job in jobs)
+    groups = (Cells.join(patches.one_by_one(item, [region], windows) for item in job) for job in jobs)
     return scorer.stream(groups, len(jobs), f"Pairs at {region}, in groups", stem_of(items, [region]), patches_per_row)
 
 

@@ -61,14 +61,21 @@ class Patches:
     means: Means | None = None  # if the edit needs them
     turned: set[int] = field(default_factory=set)  # the pairs whose source is like the others' base
 
+    @property
+    def has_identity(self) -> bool:
+        """Whether any variant writes back the state that is there."""
+        return any(variant.get("kind") == "identity" or variant.get("dose") == 0 for variant in self.variants)
+
     def together(self, item: Item) -> Cells[Query]:
         """Queries that patch all the test's sites at once."""
         return Cells(self._queries(item, [({}, self.test.sites)], only_odds=False))
 
-    def one_by_one(self, item: Item, region: str, windows: Cells[list[Site]]) -> Cells[Query]:
-        """Queries that patch this region in each of these windows of places in the model, one window at a time."""
+    def one_by_one(self, item: Item, regions: Sequence[str], windows: Cells[list[Site]]) -> Cells[Query]:
+        """Queries that patch each of these regions in each of these windows of places in the model, one at a time."""
         groups = [
-            ({"region": region} | where, [NamedSite(region, place) for place in places]) for where, places in windows
+            ({"region": region} | where, [NamedSite(region, place) for place in places])
+            for region in regions
+            for where, places in windows
         ]
         only_odds = item.has_one_token_answers and self.design.outcome.needs_only_odds
         return Cells(self._queries(item, groups, only_odds))
@@ -223,10 +230,24 @@ def in_jobs(items: list[Item], regions: Sequence[str], patches_per_row: int = 1)
     return jobs
 
 
+def in_packed_jobs(items: list[Item], stem: int) -> list[list[Item]]:
+    """Group pairs into packed jobs, which only `PROMPT_TOKENS` limits, since they have no padding."""
+    jobs: list[list[Item]] = []
+    prompt_tokens = 0  # in the last job so far
+    for item in sorted(items, key=lambda item: item.has_one_token_answers):
+        length = sum(len(tokens.prompt.tokens) - stem for tokens in item.tokens.values())
+        if not jobs or prompt_tokens + length > PROMPT_TOKENS:
+            jobs.append([])
+            prompt_tokens = 0
+        jobs[-1].append(item)
+        prompt_tokens += length
+    return jobs
+
+
 def stem_of(items: list[Item], regions: Sequence[str]) -> int:
     """How many opening tokens all the prompts share, before their sites."""
     openings = []
     for item in items:
         for tokens in item.tokens.values():
-            openings.append(tokens.prompt.tokens[: tokens.first_site(regions)])
+            openings.append(tokens.prompt.tokens[: tokens.first_site([*filter(item.has_region, regions)])])
     return len(os.path.commonprefix(openings))  # noqa: RUF071

@@ -107,10 +107,21 @@ def test_white_space_is_an_answer_only_when_the_text_is_exact():
 
 
 @pytest.mark.parametrize("text", [None, "exact", "words"])
-@pytest.mark.parametrize("answer", [["birds", "animals"], [389], "['birds']", '["a", "b"]', "[1, 2]", "('a', 'b')"])
-def test_a_list_is_never_scored_as_its_spelling(answer, text):
-    with pytest.raises(study.Refusal, match="is a list"):
-        scored(as_file(["Sparrows and other", "Trout and other", answer, "fish"], "list"), text)
+@pytest.mark.parametrize(
+    ("answer", "members"),
+    [
+        (["birds", "animals"], ["birds", "animals"]),
+        ([389], ["389"]),
+        ("['birds']", ["birds"]),
+        ('["a", "b"]', ["a", "b"]),
+        ("[1, 2.50]", ["1", "2.50"]),
+        ("('a', 'b')", ["a", "b"]),
+    ],
+)
+def test_a_list_is_never_scored_as_its_spelling(answer, members, text):
+    file = as_file(["Sparrows and other", "Trout and other", answer, "fish"], "list")
+    [pair] = read_pairs(file, Rule(text or "default")).pairs
+    assert [*pair.answers["base"].members] == [member if text == "exact" else f" {member}" for member in members]
 
 
 def test_another_tokenizers_special_token_is_not_scored_as_its_spelling():
@@ -295,9 +306,9 @@ def test_a_marked_line_keeps_its_indent():
 
 def test_a_call_with_one_text_is_no_list():
     assert joined("print", '("a")', '("b")', text="exact") == 'print("a")'
-    for answer in ('("a",)', 'c("a")'):
-        with pytest.raises(study.Refusal, match="is a list"):
-            joined("print", answer, text="exact")
+    assert joined("print ", '("a",)', text="exact") == "print a"
+    with pytest.raises(study.Refusal, match="is a list"):
+        joined("print", 'c("a")', text="exact")
 
 
 def test_a_padded_cell_of_several_lines_costs_later_rows_no_spaces():

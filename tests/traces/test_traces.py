@@ -135,8 +135,8 @@ def test_each_component_of_each_architecture_agrees_with_hooks(model, name):
     for reads in ((Odds("odds", 5, 6),), (Candidate("long", (5, 6)), Candidate("short", (7,)))):
         some = patches(reads)
         expected = [reference.answer(hooked, query)["logp"] for query in some]
-        for method in ("tree", "literal") if len(reads) == 1 else ("tree",):
-            [scores] = engine.score([Job(tuple(some), patches_per_row=2)], method)
+        for method, is_packed in (("tree", False), ("literal", False) if len(reads) == 1 else ("tree", True)):
+            [scores] = engine.score([Job(tuple(some), patches_per_row=2, packed=is_packed)], method)
             found = [score.totals | score.probes for score in scores]
             assert found == [pytest.approx(each, abs=1e-4) for each in expected]
         for query, each in zip(some[1:], found[1:], strict=True):

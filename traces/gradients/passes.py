@@ -7,16 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-import torch
-
 from ..job.prompts import Span
 from ..job.queries import Query
 from ..job.sites import Site
-from ..plans.plan import Answer, Plan, Step, Width, inputs
+from ..plans.packing import Windows, packed
+from ..plans.plan import Answer, Plan, Step, Width
 from ..plans.prefixes import Tree
-from ..plans.tree import Windows, in_window, resumes_after
-from ..plans.wire import Branching, Slot
+from ..plans.tree import resumes_after
+from ..plans.wire import Slot
 
 
 class Trunk:
@@ -40,8 +38,7 @@ class Trunk:
         for _, span in sources:
             self.tree.path(span.prompt)
         self.ancestry = self.tree.ancestry()
-        self.depth = self.ancestry.sum(axis=1)
-        every_node = list(range(len(self.depth)))
+        every_node = list(range(len(self.ancestry)))
         self.step = self._step(0, [every_node], extends=True, holds=sorted(resumed_after - {-1}))
         for site, span in sources:
             self._keep(site, span)
@@ -85,25 +82,9 @@ class Trunk:
 
     def _step(self, number: int, branches: list[list[int]], extends: bool, holds: list[int], resumes: int = -1) -> Step:
         """A forward of these branches, end to end. Each sees itself, and the trunk's copies of what comes before it."""
-        nodes = np.concatenate(branches)
-        branch_of = np.repeat(np.arange(len(branches)), [len(branch) for branch in branches])
-        depth_of_branch = self.depth[[branch[0] for branch in branches]][branch_of]
-        in_trunk = self.ancestry[nodes] & (self.depth < depth_of_branch[:, None])
-        in_branch = self.ancestry[np.ix_(nodes, nodes)] & (branch_of == branch_of[:, None])
-        context = np.flatnonzero(in_trunk.any(axis=0))
-        seen = np.hstack([in_trunk[:, context], in_branch])
-        depths = self.depth[nodes], self.depth[[*context, *nodes]]
-        how = Branching(
-            visible={
-                kind: torch.from_numpy(seen & in_window(kind, window, *depths))[None, None]
-                for kind, window in self.windows.items()
-            },
-            context=torch.from_numpy(context)[None],
-            resumes=resumes if resumes >= 0 else None,
-            origins=nodes.tolist(),
-            holds=holds,
-            extends=extends,
-            stem=(),
-        )
-        tokens, positions = np.array([self.tree.tokens, self.tree.positions])[:, None, nodes]
-        return Step(number, inputs(tokens, positions, np.ones_like(tokens)), how)
+        arguments, how = packed(self.tree, self.ancestry, self.windows, range(len(self.ancestry)), branches)
+        how["resumes"] = resumes if resumes >= 0 else None
+        how["origins"] = [node for branch in branches for node in branch]
+        how["holds"] = holds
+        how["extends"] = extends
+        return Step(number, arguments, how)

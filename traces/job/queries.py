@@ -64,3 +64,5 @@ class Job:
     queries: tuple[Query, ...]
     stem: int = 0  # leading tokens that all prompts share and nothing reads: a tree computes them once
     patches_per_row: int = 1  # how many patches of one prompt a tree makes side by side in one forward
+    # For sites at many tokens. A patched pass then rounds unlike its baseline, so it suits no identity or Distribution.
+    packed: bool = False

@@ -9,13 +9,18 @@ The tree runs in three parts, each attending to the keys and values of those bef
 The branches run once unpatched, through every block. Each patched pass has exactly that shape, so
 rounding cancels; it skips the blocks up to its first site and patches every row at once. A row may
 hold several copies of its branch side by side, which share its ancestors and take a patch each.
+
+A `packed` job has sites at many tokens, whose rows would be mostly padding. Its trunk is all that is
+unpatched, and its patched passes resume from that, with their branches end to end in one row.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -24,12 +29,13 @@ from ..job.prompts import Span
 from ..job.queries import Job, Query
 from ..job.reads import AnyOf, Candidate, Capture, Distribution, Odds, Probe, Survey
 from ..job.sites import Site
+from .packing import Windows, in_window, packed
 from .plan import Answer, Output, Plan, Step, Width, inputs
 from .prefixes import Key, Tree
 from .wire import Branching, Slot
 
 Row = tuple[int, ...]  # the tree's nodes in ascending order, which puts ancestors first
-Windows = dict[str, int | None]  # the attention window of each type of layer
+PACKED_TOKENS = 256  # in one pass of a packed job. More make larger products, but attention grows as their square.
 
 
 def plan(job: Job, width: Width, windows: Windows, cached: bool = True) -> Plan:
@@ -44,16 +50,6 @@ def resumes_after(query: Query) -> int:
     """
     sites = [edit.site for edit in query.edits]
     return min(site.layer if site.component == "residual" else site.layer - 1 for site in sites)
-
-
-def in_window(kind: str, window: int | None, attending: np.ndarray, attended: np.ndarray) -> np.ndarray:
-    """Whether each attending token's window holds each attended one, given their depths in the tree, from 1.
-
-    A window counts tokens along a sequence, not position ids. It slides, unless it is one of a row of fixed chunks.
-    """
-    if window and kind == "chunked_attention":
-        return (attending[:, None] - 1) // window == (attended - 1) // window
-    return attending[:, None] - attended < (window or np.inf)
 
 
 @dataclass
@@ -90,13 +86,16 @@ class _Planner:
         needed, patches = self._grow_tree(keys)
         self.ancestry = self.tree.ancestry()
         row_of = {key: self._row(patch) for key, patch in patches.items()}
-        rows = list(dict.fromkeys(row_of.values()))
+        is_packed = self.job.packed and self.cached
+        rows = [] if is_packed else list(dict.fromkeys(row_of.values()))
 
         stem, trunk = self._stem_and_trunk(needed, rows)
         if stem:
             self._add_stem(stem)
         if trunk:
-            self._add_unpatched([trunk], extends=self.cached and bool(rows))
+            _, how = self._add_unpatched([trunk], extends=self.cached and bool(patches))
+            if is_packed:
+                self._add_packed(patches, row_of, how)
         if rows:
             self.branches, how = self._add_unpatched(rows, extends=False, copies=self.job.patches_per_row)
             self._add_patched(patches, row_of, rows, how)
@@ -233,6 +232,33 @@ class _Planner:
             places = {node: at for at, node in enumerate(row, start)}
             self.patched[key] = self._write(patch.query, passes[resumes, turn], places)
         how["holds"] = sorted({resumes for resumes, _ in passes} - {-1})
+
+    def _add_packed(self, patches: dict[Key, _Patch], row_of: dict[Key, Row], trunk: Branching) -> None:
+        """Add a packed job's patched passes. `trunk` is the branching of the step that they resume from."""
+        passes: dict[int, list[list[Key]]] = {}  # by the block that they resume after
+        lengths: dict[int, int] = {}  # of the last of those so far
+        for key, patch in patches.items():
+            resumes, length = resumes_after(patch.query), len(row_of[key])
+            if resumes not in passes or lengths[resumes] + length > PACKED_TOKENS:
+                passes.setdefault(resumes, []).append([])
+                lengths[resumes] = 0
+            passes[resumes][-1].append(key)
+            lengths[resumes] += length
+        trunk["holds"] = sorted(passes.keys() - {-1})
+
+        shape_of = cache(partial(packed, self.tree, self.ancestry, self.windows, self.past))  # most blocks' are alike
+        for resumes, groups in passes.items():
+            for keys in groups:
+                rows = tuple(row_of[key] for key in keys)
+                arguments, how = shape_of(rows)
+                origins = [self.unpatched[node][1] for row in rows for node in row]
+                resuming: Branching = {**how, "resumes": resumes if resumes >= 0 else None, "origins": origins}
+                step = Step(len(self.steps), arguments, resuming)
+                self.steps.append(step)
+                starts = itertools.accumulate(map(len, rows), initial=0)
+                for key, row, start in zip(keys, rows, starts, strict=False):
+                    places = {node: at for at, node in enumerate(row, start)}
+                    self.patched[key] = self._write(patches[key].query, step, places)
 
     def _write(self, query: Query, step: Step, places: dict[int, int]) -> _Patched:
         """Make a query's edits in a step. `places` maps each of the tree's nodes to its index in the step."""

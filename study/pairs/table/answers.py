@@ -27,7 +27,7 @@ MAX_MEMBERS = 1_000  # of a set
 _LIST = re.compile(
     r"""
       (?!\([^,]*\)\Z)                           # not ("a"), which has no comma to make it a tuple
-      c?[\[({] \s* (["']).*\1 \s*,?\s* [\])}]   # quoted texts in any brackets: ['a' 'b'], ('a',) or c("a")
+      c?[\[({] \s* ["'].*["'] \s*,?\s* [\])}]   # quoted texts in any brackets: ['a' 'b'], ('a',) or c("a")
     | [\[{] [^,]+,.+ [\]}]                      # anything with a comma, in square brackets or braces: [1, 2]
     """,
     re.DOTALL | re.VERBOSE,
@@ -85,9 +85,10 @@ def read_answers(
 def _members(cell: Cell, column: str, rule: Rule) -> list[Cell]:
     """The answers in a cell: those of a list, those between bars in a column of sets, or else the cell itself."""
     text = cell.text.strip()
-    if _LIST.fullmatch(text) or text == "[]":
+    is_of_sets = column.endswith("answers")
+    if _LIST.fullmatch(text) or (is_of_sets and text.startswith("[") and text.endswith("]")):
         members = _listed(text, column)
-    elif column.endswith("answers"):
+    elif is_of_sets:
         members = cell.text.split("|")
         if rule is not Rule.EXACT:  # as in "birds | animals"
             members = [member.strip() for member in members]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from patchstudy.analysis.pairs.effects import CONDITIONS, OVERALL
@@ -80,17 +81,23 @@ def read_pairs(file: TextFile, rule: Rule = Rule.DEFAULT) -> Table:
     heading = f"{file.path} cannot be used:"
     answer_columns = _answer_columns(sheet.columns)
     problems = [*doubled(names, names), *sheet.problems, *_over(len(columns), MAX_COLUMNS, "columns")]
-    if ONE_ANSWER in answer_columns and (stray := [name for name in names if re.match("(base|source)_answer", name)]):
-        problems.append(
-            f"it has {stray[0]} beside {answer_columns[ONE_ANSWER]}: give an answer for each prompt, or one"
-        )
-    refuse_any(heading, problems)
+    refuse_any(heading, [*problems, *_misspelt(names, sheet.columns)])
     pairs = []
     for number, row in enumerate(sheet.rows):
         cells = {name: sheet.cell(row, index) for index, name in columns.items()}
         pairs.append(_pair(number, row, cells, sheet.columns, rule))
     refuse_any(heading, _between_rows([pair for pair in pairs if not pair.fault]))
     return Table(tuple(pairs), [name for name in CONDITIONS if name in sheet.columns], list(answer_columns))
+
+
+def _misspelt(names: list[str], layout: Sequence[str]) -> Iterator[str]:
+    """Name a column which suggests that the table was meant to have a fuller layout than it has."""
+    others = [name for name in names if name not in layout]
+    if "source" not in layout and (alike := difflib.get_close_matches("source", others)):
+        yield f"it has no column source, but has {alike[0]}: if that is the source, name it so, or else rename it"
+    if len(_answer_columns(layout)) == 1:
+        for name in filter(re.compile("(base|source)_answer").match, others):
+            yield f"it has {name} beside {layout[-1]}: give each prompt an answer, or one to both"
 
 
 def _answer_columns(layout: Sequence[str]) -> dict[str, str]:

@@ -140,7 +140,7 @@ def test_a_map_marks_what_is_foregone_and_headlines_another_cell(weighted):
 def test_the_methods_open_once_and_tell_what_was_searched(weighted):
     files = export.files(weighted, "svg", (3.25, 6.75), [], [], False)
     methods = next(data for name, data in files if name == "methods.md").decode()
-    assert methods.count("We ran “") == 1 and methods.count("Each answer was scored") == 1
+    assert methods.count("We ran “") == 1 and methods.count("An answer scores as") == 1
     assert "at 24 sites" in methods and "studentised bootstrap" in methods and "scaled" not in methods
 
 

@@ -126,7 +126,7 @@ def test_a_join_that_cannot_be_parted_is_named(tmp_path):
         (HEADER + "a,When he left, he,x,y,z\n", "more cells than the header"),
         (HEADER + "Key,w,x,y,z\nkey,v,x,y,z\n", "spell them alike"),
         ("split," + HEADER + "dev,a,w,x,y,z\ntest,a,v,x,y,z\n", "one side of the split"),
-        (HEADER.replace("source,", "src,") + "a,w,x,y,z\n", "no header row with the column source"),
+        (HEADER.replace("source,", "src,") + "a,w,x,y,z\n", "no column source, but has src"),
         (HEADER + "a,w,x,y,z\n" * 20_001, "over the limit of 20000 rows"),
     ],
     ids=lambda value: value[:30],

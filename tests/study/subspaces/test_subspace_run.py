@@ -8,7 +8,7 @@ import xarray as xr
 
 from patchstudy import analysis, study
 from patchstudy.analysis import figures, subspaces
-from patchstudy.study.measure import folds
+from patchstudy.study.measure.fits import folds
 from patchstudy.study.record.folder.parts import Parts
 from patchstudy.traces import kernel
 from patchstudy.traces.gradients import das
