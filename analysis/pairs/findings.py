@@ -187,8 +187,8 @@ def patch_map(dataset: xr.Dataset) -> Finding:
     candidates = foregone.open_cells(dataset, cross["effect_mean"])
     at = peak(candidates)
     site = in_words(site_name(dataset, *(at[dim] for dim in ("region", "layer", "head") if dim in at)))
-    if "tokens" in dataset.attrs:
-        site += f" (such as “{words.example_tokens(dataset)[at['region']].strip()}”)"
+    if "tokens" in dataset.attrs and (example := words.example_tokens(dataset)[at["region"]]) != "…":
+        site += f" (such as “{example.strip().replace('/ ', '/')}”)"
     sentences = [
         f"Of {foregone.count(candidates)}, {site} {words.changed(dataset)} most{at_dose}: "
         f"by {amount(cross.sel(at), first=True)}.",

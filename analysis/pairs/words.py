@@ -113,17 +113,14 @@ def _rival(dataset: xr.Dataset) -> str:
 def example_tokens(patch_map: xr.Dataset) -> dict[str, str]:
     """Each site's text in one pair, as "base/source" where those differ.
 
-    The pair is the first of the commonest length. Sites that it lacks are taken from the first pair that has them.
+    The pair is the first of the commonest length. A site that it lacks has an ellipsis.
     """
     is_present = (patch_map["site_position"] >= 0).all("condition").transpose("pair", "region").values
     lengths = pd.Series(is_present.sum(axis=1))
     typical = int(lengths.eq(lengths.mode()[0]).argmax())
     tokens = patch_map["site_token"].transpose("pair", "region", "condition").values
-    found = {}
-    for column, region in enumerate(patch_map["region"].values.tolist()):
-        row = typical if is_present[typical, column] else is_present[:, column].argmax()
-        found[region] = "/".join(dict.fromkeys(tokens[row, column]))
-    return found
+    regions = patch_map["region"].values.tolist()
+    return {region: "/".join(dict.fromkeys(both)) or "…" for region, both in zip(regions, tokens[typical], strict=True)}
 
 
 def size(dataset: xr.Dataset) -> str:

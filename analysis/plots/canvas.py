@@ -149,7 +149,7 @@ def _footer(attrs: stamps.Attributes, letters: int) -> str:
         if key in attrs:
             name = str(attrs[key])
             names.append(name if len(name) <= 50 else f"…{name[-49:]}")
-    if attrs.get("edit") in stamps.EDITS:
+    if names and attrs.get("edit") in stamps.EDITS:
         names.append(stamps.EDITS[attrs["edit"]])
     if subspace := stamps.subspace(attrs):
         names.append(subspace)

@@ -31,7 +31,9 @@ def forest(patching: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figu
     contrasts = patching["contrast"].values.tolist()
     tested = [_hypotheses_of(patching, contrast) for contrast in contrasts]
     # Each contrast has a band of the plot. The y axis counts lines from the top.
-    heights = np.array([len(estimates) + 1 + _HYPOTHESIS_LINES * len(names) for names in tested])
+    stated = hypotheses.read(patching)
+    lines_of = {name: _HYPOTHESIS_LINES + bool(_details(each)) for name, each in stated.items()}
+    heights = np.array([len(estimates) + 1.0 + sum(lines_of[name] for name in names) for names in tested])
     label_lines = [label.count("\n") + 1 for label in _contrast_labels(patching, contrasts, _NARROWEST_LABEL)]
     heights = np.maximum(heights, np.add(label_lines, 0.5))
     tops = np.cumsum(heights) - heights
@@ -42,8 +44,9 @@ def forest(patching: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figu
     for line, estimate in enumerate(estimates, 1):
         _draw_estimate(axis, patching.sel(estimate=estimate), tops + line)
     for top, names in zip(tops, tested, strict=True):
-        for number, name in enumerate(names, 1):
-            line = top + len(estimates) + _HYPOTHESIS_LINES * number
+        line = top + len(estimates)
+        for name in names:
+            line += lines_of[name]
             _draw_hypothesis(axis, patching, name, line, letters=canvas.letters * 2 // 3)
     for top in tops[1:]:
         axis.axhline(top, color="0.85", linewidth=0.6)
@@ -106,16 +109,26 @@ def _draw_hypothesis(axis: Axes, patching: xr.Dataset, name: str, line: float, l
     ends = [found[end].item() for end in _ENDS]
     axis.plot(ends, [line, line], "|-", color="black", linewidth=1, markersize=5, label=legend if is_first else None)
     axis.plot(found["hypothesis_mean"], line, "o", color="black", markersize=3)
-    details = [] if stated["estimate"] == "cross" else [_in_words(stated["estimate"])]
-    if stated["minus"]:
-        details.append(f"less {plain(stated['minus'], 40)}")
-    if stated["above"]:
-        details.append(f"against {stated['above']:g}")
-    about = f" ({', '.join(details)})" if details else ""
-    verdict = f"{about}: {found['verdict'].item()}"
-    words = plain(name, max(8, letters - len(verdict))) + verdict
-    ground = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
-    axis.text(0.01, line - 0.95, words, transform=axis.get_yaxis_transform(), va="center", bbox=ground)
+    verdict = f": {found['verdict'].item()}"
+    words = [_cut(name, max(8, letters - len(verdict))) + verdict, _cut(_details(stated), letters)]
+    ground = {"facecolor": "white", "edgecolor": "none", "pad": 0.2}
+    label = "\n".join(filter(None, words))
+    axis.text(0.01, line - 0.45, label, transform=axis.get_yaxis_transform(), va="bottom", bbox=ground, linespacing=1)
+
+
+def _details(hypothesis: hypotheses.Hypothesis) -> str:
+    """What a hypothesis is about, if that is not just the cross patch against zero."""
+    details = [] if hypothesis["estimate"] == "cross" else [_in_words(hypothesis["estimate"])]
+    if hypothesis["minus"]:
+        details.append(f"less {hypothesis['minus']}")
+    if hypothesis["above"]:
+        details.append(f"against {hypothesis['above']:g}")
+    return f"({', '.join(details)})" if details else ""
+
+
+def _cut(text: str, letters: int) -> str:
+    """A text on one line of at most so many letters."""
+    return plain(text if len(text) <= letters else f"{text[: letters - 1]}…", 10 * letters, 1)
 
 
 def _in_words(estimate: str) -> str:

@@ -275,7 +275,10 @@ def sentences(dataset: xr.Dataset) -> list[str]:
         return []
     found = dataset["verdict"].to_series()
     if len(found) > 3:
-        counts = [f"{count} {word}" for word, count in found.value_counts().items()]
+        counts = []
+        for word, count in found.value_counts().items():
+            named = f" (“{found[found == word].index[0]}”)" if count == 1 else ""
+            counts.append(f"{count} {word}{named}")
         return [f"Of {len(found)} hypotheses: {listed(counts)}."]
     if len(found) == 1:
         return [f"The verdict on the hypothesis “{found.index[0]}” is: {found.iloc[0]}."]

@@ -151,7 +151,7 @@ def disclosures(items: Sequence[Item], model: str) -> list[Deviation]:
         return []
     return [
         note(
-            f"A token of {model} would span a prompt and its answer, so the answer was tokenized alone, with no space "
+            f"A token of {model} would span a prompt and an answer, so that answer was tokenized alone, with no space "
             f"added, in {len(apart)} of {len(items)} pairs: {listed(apart)}"
         )
     ]
