@@ -18,12 +18,12 @@ flags = $(strip $(models) $(call flag,--study,STUDY) $(call flag,--pairs,PAIRS))
 folder = $(call quote,$(or $(call given,RUN),runs/latest))
 
 .NOTPARALLEL:
-.PHONY: help install chain register dev-gate panel address surprisal check confirm explore map report audit export notebook \
-	agreement garden-path demo rehearse test test-slow lint test-remote test-gpu bench
+.PHONY: help install chain register dev-gate panel address surprisal check confirm explore map circuit report audit export notebook \
+	agreement garden-path ioi-circuit demo rehearse test test-slow lint test-remote test-gpu bench
 
 help:
-	@echo 'Try:      make agreement, make garden-path, make demo, make rehearse'
-	@echo 'Run:      make check, register, dev-gate, confirm, explore, map, panel, address, surprisal'
+	@echo 'Try:      make agreement, make garden-path, make ioi-circuit, make demo, make rehearse'
+	@echo 'Run:      make check, register, dev-gate, confirm, explore, map, circuit, panel, address, surprisal'
 	@echo 'Read:     make report, notebook, audit, export'
 	@echo 'Develop:  make test, test-slow, test-remote, test-gpu, bench'
 	@sed -n '1s/^# //p' Makefile
@@ -47,12 +47,13 @@ install: .venv/.installed
 	@touch $@
 
 # Each target's commands. Those of all the targets that are asked for form one chain, which keeps to its own run.
-STAGES := register dev-gate panel address surprisal check confirm explore map
+STAGES := register dev-gate panel address surprisal check confirm explore map circuit
 READERS := report audit export
-TARGETS := $(STAGES) $(READERS) agreement garden-path demo rehearse
+TARGETS := $(STAGES) $(READERS) agreement garden-path ioi-circuit demo rehearse
 asked = $(filter $(TARGETS),$(MAKECMDGOALS))
 agreement = dev-gate --study agreement $(flags) --then map $(where) --then confirm $(where) --then report
 garden-path = dev-gate --study garden-path $(flags) --then map $(where) --then confirm $(where) --then report
+ioi-circuit = dev-gate --study ioi $(flags) --then circuit $(where) --then confirm --circuit 324 $(where) --then report
 demo = dev-gate $(if $(call given,MODEL),,--model $(SMALL)) $(flags) --then explore $(where) --then report
 rehearse = dev-gate --model rehearsal $(where) --then confirm $(where)
 commands = $(if $(filter $(1),$(STAGES)),$(1) $(flags),$(if $(filter $(1),$(READERS)),$(1) $(folder) $(ARGS),$($(1))))

@@ -21,6 +21,8 @@ CHECKS = {
     "engines": "engine_difference",
     "states": "state_difference",
 }
+# Those of a stage that runs on the graph, which only its result has.
+GRAPH_CHECKS = {"graph": "graph_error", "gradients": "gradient_error"}
 # The attribute, in a study frozen below float32, that says how far rounding moves one pair's effect, in nats.
 NOISE = "rounding_noise"
 

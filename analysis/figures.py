@@ -4,6 +4,7 @@
 """
 
 from .address.figures import depth_curves, transfer_maps
+from .pairs.circuits.figures import circuit_graph, circuit_measures, faithfulness_curve
 from .pairs.figures import dose_curve, pair_margins, tests_forest, token_heatmap
 from .plots.forest import forest
 from .plots.subspaces import projections, training_curves, transfer_matrix
@@ -18,9 +19,12 @@ from .surprisal.figures import (
 from .v4.figures import effects_by_cell, gate_grid, gate_margins, map_heatmaps
 
 __all__ = [
+    "circuit_graph",
+    "circuit_measures",
     "depth_curves",
     "dose_curve",
     "effects_by_cell",
+    "faithfulness_curve",
     "forest",
     "garden_path_cost",
     "gate_grid",

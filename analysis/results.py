@@ -20,6 +20,8 @@ from .pairs import map_sections as pair_map_sections
 from .pairs import outcomes, several
 from .pairs import sections as pair_sections
 from .pairs import verify as pair_verify
+from .pairs.circuits import measures as circuit_measures
+from .pairs.circuits import sections as circuit_sections
 from .pairs.effects import CONTROLS
 from .stats import hypotheses
 from .surprisal import findings as surprisal_findings
@@ -58,6 +60,7 @@ _PATCHED = ("baseline_logp", "patched_logp", "family_effect", "projection")
 _GATED = ("baseline_logp", "margin")
 _EFFECTS = tuple(outcome.name for outcome in outcomes.OUTCOMES)
 _OF_SUBSPACES = tuple(f"{patch}_{name}" for name in _EFFECTS for patch in (*CONTROLS, "transfer"))
+_OF_CIRCUITS = ("circuit_margin", "random_margin", "random_faithfulness")
 RESULTS = {
     "development": ResultType(
         v4_sections.development, v4_verify.development, _GATED, v4_findings.development, is_gate=True
@@ -76,10 +79,23 @@ RESULTS = {
     "pair_patching": ResultType(
         pair_sections.patching,
         pair_verify.patching,
-        (*_PATCHED, *_EFFECTS, *_OF_SUBSPACES),
+        (*_PATCHED, *_EFFECTS, *_OF_SUBSPACES, *_OF_CIRCUITS),
         pair_findings.patching,
         lambda dataset: dataset[outcomes.of(dataset).name],
         sample=pair_hypotheses.sample,
+    ),
+    "pair_circuit": ResultType(
+        pair_sections.circuits,
+        pair_verify.patching,
+        ("baseline_logp", *_OF_CIRCUITS),
+        pair_findings.circuits,
+        sample=pair_hypotheses.sample,
+    ),
+    "circuit": ResultType(
+        circuit_sections.scored,
+        circuit_measures.verify_curve,
+        ("edge_score", "curve_margin", "empty_margin"),
+        circuit_sections.finding,
     ),
     "pair_baseline": ResultType(
         pair_sections.baseline, pair_verify.baseline, _GATED, pair_findings.baseline, sample=pair_hypotheses.sample

@@ -58,14 +58,23 @@ def edit_in_words(edit: str, doses: Sequence[float] = ()) -> str:
 
 
 def by_edit(attrs: Attributes) -> str:
-    """What follows a result's sites if its edit is no swap, as in ", by zero ablation"."""
-    return f", by {EDITS[attrs['edit']]}" if attrs.get("edit") in EDITS else ""
+    """What follows a result's sites if it is no plain swap, as in ", by zero ablation, to logits"."""
+    edit = f", by {EDITS[attrs['edit']]}" if attrs.get("edit") in EDITS else ""
+    return edit + (f", to {attrs['to']}" if attrs.get("to") else "")
 
 
 def how(attrs: Attributes) -> str:
-    """What follows a result's sites: any edit other than a swap, and any subspace."""
-    within = subspace(attrs)
+    """What follows a result's sites: any edit other than a swap, any receivers, and any subspace or circuit."""
+    within = subspace(attrs) or attrs.get("circuit")
     return by_edit(attrs) + (f", with {within}" if within else "")
+
+
+def circuit_in_words(settings: Mapping[str, Any]) -> str:
+    """Describe a circuit by its `file`, or by its `size` and `steps`."""
+    if "file" in settings:
+        return f"the circuit in {settings['file']}"
+    method = "EAP" if settings["steps"] == 1 else f"EAP-IG in {settings['steps']} steps"
+    return f"the {settings['size']:,} edges of largest score by {method}"
 
 
 def request_in_words(request: Mapping[str, Any]) -> str:
@@ -73,8 +82,11 @@ def request_in_words(request: Mapping[str, Any]) -> str:
     direction = f", {request['direction']}" if "direction" in request else ""
     if "tests" in request:
         return f"with the tests {', '.join(request['tests'])}{direction}"
+    if "circuit" in request:
+        return f"with {circuit_in_words(request['circuit'])}{direction}"
     if not request["sites"]:
         return "with no patch"
     edit = f", by {edit_in_words(request['edit'], request.get('dose', ()))}" if "edit" in request else ""
     within = subspace_in_words(request["subspace"]) if "subspace" in request else "the whole state"
-    return f"at {', '.join(request['sites'])}{edit}, with {within}{direction}"
+    to = f", to {' + '.join(request['to'])}" if "to" in request else ""
+    return f"at {', '.join(request['sites'])}{edit}{to}, with {within}{direction}"

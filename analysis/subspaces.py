@@ -30,8 +30,7 @@ _MOST_ROWS = 2_000
 
 def method(attrs: Mapping[Any, Any]) -> str:
     """Say how the subspace was found and patched, for a paper's methods."""
-    new = "new" if "edit" in attrs else "donor"
-    patch = f"The patch is own + U Uᵀ ({new} − own), where U is {subspace(attrs)}"
+    patch = f"The patch is own + U Uᵀ (new − own), where new is what the edit would write, and U is {subspace(attrs)}"
     if attrs["subspace"] == "file":
         return f"{patch}, orthonormalised. That file's SHA256 is {attrs['directions_sha256']}."
     if attrs["subspace"] == "mean":

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from .errors import Refusal
 
 if TYPE_CHECKING:
-    from .api.continuing import confirm, explore, map_sites
+    from .api.continuing import confirm, explore, find_circuit, map_sites
     from .api.editing import amend, init
     from .api.notebooks import load_model, patch, word_surprisal
     from .api.results import audit, compare, export, power, report
@@ -21,6 +21,7 @@ __all__ = [
     "dev_gate",
     "explore",
     "export",
+    "find_circuit",
     "init",
     "load_model",
     "map_sites",

@@ -9,15 +9,16 @@ from functools import partial
 from itertools import filterfalse
 from typing import Any, Protocol
 
-from . import kernel, memory
+from . import graph_kernel, kernel, memory
 from .errors import EngineError
+from .job.prompts import Prompt
 from .job.queries import Job, Query
 from .job.reads import Survey
 from .job.scores import Score
 from .job.sites import PROJECTED
 from .models.checkpoint import Checkpoint
-from .plans import literal, tree
-from .plans.plan import Plan
+from .plans import graph, literal, tree
+from .plans.plan import Plan, Step
 
 # As a share of what a token does to its own position's scores. Routed experts reach 1e-5 by rounding.
 PROBE_LIMIT, REDUCED_PROBE_LIMIT = 1e-3, 0.1
@@ -107,6 +108,8 @@ class Engine:
         self._require_sites(queries)
         for query in queries if limits.longest else ():
             limits.require_one_rotation(query)
+        if any(query.is_on_graph for query in queries):
+            return self._score_with_graph(jobs, method, float64)
         if method == "tree" and limits.apply:
             return self._score_within_limits(jobs, float64)
         return self._run([(job, self.plan(job, method)) for job in jobs], method, float64)
@@ -120,7 +123,58 @@ class Engine:
     def jobs_that_fit(self, job: Job, room: int, most: int) -> int:
         """How many jobs like this one a tree can hold in `room` bytes: at least 1, and at most `most`."""
         itemsize = 4 if self.numerics.dtype == "float32" else 2
+        if any(query.is_on_graph for query in job.queries):  # whose rows are as long as they can be already
+            return 1
         return memory.jobs_that_fit(self.plan(job, "tree"), self.checkpoint, itemsize, room, most)
+
+    def _score_with_graph(self, jobs: Sequence[Job], method: str, float64: bool) -> list[list[Score]]:
+        """Score paths and circuits on the graph, and any other queries as usual.
+
+        By the literal method each has a forward to itself, in which the model's own modules do all the products.
+        """
+        checkpoint = self.checkpoint
+        on_graph = [tuple(query for query in job.queries if query.is_on_graph) for job in jobs]
+        tokens = self.row_tokens([query.prompt for queries in on_graph for query in queries])
+        planner = graph.Planner(
+            checkpoint.graph, checkpoint.width, checkpoint.windows, tokens if method == "tree" else 0
+        )
+        plans = {queries: planner.plan(Job(queries)) for queries in on_graph if queries}
+        self.require_narrow([step for plan in plans.values() for step in plan.steps])
+        call = graph_kernel.run_graph, self.graph_layout(method, float64), [plan.message() for plan in plans.values()]
+        found: dict[Query, Score] = {}
+        for (queries, plan), result in zip(plans.items(), self._call_in(method, float64, *call), strict=True):
+            found.update(zip(queries, plan.scores(result), strict=True))
+
+        others = [replace(job, queries=tuple(query for query in job.queries if query not in found)) for job in jobs]
+        if others := [job for job in others if job.queries]:
+            for job, scores in zip(others, self.score(others, method, float64), strict=True):
+                found.update(zip(job.queries, scores, strict=True))
+        return [[found[query] for query in job.queries] for job in jobs]
+
+    def row_tokens(self, prompts: Sequence[Prompt]) -> int:
+        """How many tokens a forward on the graph may have. Refuses if these prompts cannot run on it here."""
+        checkpoint, name = self.checkpoint, self.checkpoint.source.location
+        if not self.runs_as_tree or self._is_spread_on_server:
+            raise EngineError(f"This server cannot run paths or circuits in {name}. Add --local.")
+        longest = checkpoint.limits.longest
+        if longest and any(len(prompt.tokens) >= longest for prompt in prompts):
+            raise EngineError(f"In {name}, paths and circuits need prompts of under {longest:,} tokens. Shorten them.")
+        return min(filter(None, [memory.row_tokens(checkpoint), checkpoint.limits.widest, checkpoint.context]))
+
+    def require_narrow(self, steps: Sequence[Step]) -> None:
+        """Refuse a forward on the graph whose one query is too long for this model to hold in a row."""
+        widest = self.checkpoint.limits.widest
+        if widest and any(step.forward["inputs"]["input_ids"].shape[1] > widest for step in steps):
+            raise EngineError(f"These prompts are too long for paths or circuits in {self.checkpoint.source.location}.")
+
+    def graph_layout(self, method: str, float64: bool = False) -> dict[str, Any]:
+        layout = self.checkpoint.layout
+        is_fast = method == "tree" and self.backend.holds_weights and not float64
+        return layout | {
+            "dtype": "float64" if float64 else self.numerics.dtype,
+            "head_rows": is_fast,
+            "by_weights": is_fast and not layout["wiring"]["mixes_heads"],
+        }
 
     def _score_within_limits(self, jobs: Sequence[Job], float64: bool) -> list[list[Score]]:
         """Score each query that fits a tree in one that is narrow enough, and any others literally."""
@@ -153,12 +207,14 @@ class Engine:
         else:
             call = kernel.run_literal, layout, [plan.message() for plan in plans]
 
-        if float64:
-            with backend.in_float64():
-                results = backend.call(*call)
-        else:
-            results = self.call(method, *call)
+        results = self._call_in(method, float64, *call)
         return [plan.scores(result) for plan, result in zip(plans, results, strict=True)]
+
+    def _call_in(self, method: str, float64: bool, *call: Any) -> Any:
+        if not float64:
+            return self.call(method, *call)
+        with self.backend.in_float64():
+            return self.backend.call(*call)
 
     def call(self, method: str, function: Any, layout: dict[str, Any], *arguments: Any) -> Any:
         """Run one of the kernel's functions. The tree takes shortcuts; the literal engine runs the model as it is."""

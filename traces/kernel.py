@@ -1,4 +1,4 @@
-"""Every nnsight trace in the product.
+"""Every nnsight trace in the product. `graph_kernel.py` has the bodies of those that run paths and circuits.
 
 This module travels to NDIF servers as source. It may import only what nnsight itself needs, and it
 takes and returns only tensors and plain containers, which `plans/wire.py` describes.
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
         Write,
     )
 
-EMBEDDING, HEADS, RESIDUAL = 0, 4, 7  # indices into `COMPONENTS`
+EMBEDDING, QUERIES, HEADS, MLP, RESIDUAL = 0, 1, 4, 6, 7  # indices into `COMPONENTS`
 TRIM_FROM = 256  # tokens in a forward; below that, trimming saves nothing
 
 
@@ -108,8 +108,8 @@ def run_literal(
     """Run plans of the literal engine. Gives a result for each forward of each plan."""
     results = []
     for plan in plans:
-        memory = _empty_memory()
-        results.append([_trace(model, _literal, layout, forward, prefix, memory) for forward, prefix in plan])
+        memory = empty_memory()
+        results.append([trace(model, _literal, layout, forward, prefix, memory) for forward, prefix in plan])
     return results
 
 
@@ -122,7 +122,7 @@ def run_tree(
     """
     results: list[list[Result]] = []
     for plan in plans:
-        memory = _empty_memory()
+        memory = empty_memory()
         if _may_trim(model, layout, [forward for forward, _ in plan]):
             memory["trim_from"] = TRIM_FROM
         results.append([])
@@ -131,7 +131,7 @@ def run_tree(
                 memory["past"] = stems[how["stem"]]
                 results[-1].append(_empty_result())
                 continue
-            results[-1].append(_trace(model, _tree, layout, forward, how, memory))
+            results[-1].append(trace(model, _tree, layout, forward, how, memory))
             if how["stem"]:
                 stems.clear()
                 stems[how["stem"]] = memory["past"]
@@ -140,8 +140,8 @@ def run_tree(
 
 def run_trunk(model: Any, layout: dict[str, Any], forward: Forward, how: Branching) -> Memory:
     """Compute the unpatched states, keys and values that training batches start from. They stay on this machine."""
-    memory = _empty_memory()
-    _trace(model, _tree, layout, forward, how, memory)
+    memory = empty_memory()
+    trace(model, _tree, layout, forward, how, memory)
     return memory
 
 
@@ -154,12 +154,12 @@ def run_training_batch(
     The loss is the sum of −log p over all the targets.
     """
     leaves = {number: basis.detach().requires_grad_() for number, basis in bases.items()}
-    memory = trunk.copy() if trunk else _empty_memory()
+    memory = trunk.copy() if trunk else empty_memory()
     memory["gradients"] = True
     memory["trained_bases"] = leaves
     memory["head_inputs"] = []
     memory["forwards_left"] = len(plan)
-    results = [_trace(model, _training, layout, forward, how, memory) for forward, how in plan]
+    results = [trace(model, _training, layout, forward, how, memory) for forward, how in plan]
 
     logits = memory["target_logits"]
     assert logits is not None
@@ -197,7 +197,7 @@ def observe(model: Any, layout: dict[str, Any], tokens: list[int], name: str | N
     with torch.no_grad(), model.trace(input_ids=ids, use_cache=False):
         if layout["attention"]:  # only eager attention has weights
             seen["eager_attention"] = blocks[0].get(layout["attention"]).output[1] is not None
-        states = [_hidden(block.output) for block in blocks]
+        states = [hidden_of(block.output) for block in blocks]
         seen["dtype"] = str(states[0].dtype).removeprefix("torch.")
         seen["device"] = ", ".join(dict.fromkeys(str(state.device) for state in states))
         seen["one_stream"] = states[0].shape[:-1] == ids.shape
@@ -266,7 +266,7 @@ def _plain_logp(model: Any, **inputs: torch.Tensor) -> torch.Tensor:
 # One forward, in each of the three ways: literal, tree and training.
 
 
-def _empty_memory() -> Memory:
+def empty_memory() -> Memory:
     return {
         "gradients": False,
         "states": {},
@@ -286,7 +286,7 @@ def _empty_result() -> Result:
     return {"logp": [], "summaries": [], "surveys": [], "states": {}, "norms": {}, "prefix_error": 0.0}
 
 
-def _trace(model: Any, body: Any, layout: dict[str, Any], forward: Forward, how: Any, memory: Memory) -> Result:
+def trace(model: Any, body: Any, layout: dict[str, Any], forward: Forward, how: Any, memory: Memory) -> Result:
     """Run one forward, with `body` inside its trace to fill in the result."""
     out = _empty_result()
     with torch.set_grad_enabled(memory["gradients"]), model.trace(**forward["inputs"], use_cache=False):
@@ -298,7 +298,7 @@ def _trace(model: Any, body: Any, layout: dict[str, Any], forward: Forward, how:
 def _literal(model: Any, layout: dict, forward: Forward, prefix: Prefix | None, memory: Memory, out: Result) -> None:
     """A literal forward: every block and all the logits, with the causal-prefix comparison."""
     _literal_blocks(model, layout, forward, memory, out)
-    logits = _logits(model, layout, None)
+    logits = logits_at(model, layout, None)
     if prefix:
         over_prompt = logits[: prefix["length"]]
         if prefix["first"]:
@@ -314,8 +314,13 @@ def _literal_blocks(model: Any, layout: dict, forward: Forward, memory: Memory, 
 
 
 def _tree(model: Any, layout: dict, forward: Forward, how: Branching, memory: Memory, out: Result) -> None:
-    """A tree's forward: its blocks, and then no more of the output head than its reads need."""
+    """A tree's forward: its blocks, and then its scores."""
     _tree_blocks(model, layout, forward, how, memory, out)
+    read_scores(model, layout, forward, memory, out)
+
+
+def read_scores(model: Any, layout: dict, forward: Forward, memory: Memory, out: Result) -> None:
+    """Apply no more of the output head than a forward's reads need, and fill in its scores."""
     reads = forward["reads"]
     nodes = reads["nodes"]
     if layout["head_rows"] and not reads["normalised"]:
@@ -324,7 +329,7 @@ def _tree(model: Any, layout: dict, forward: Forward, how: Branching, memory: Me
     if layout["head_rows"] and layout["head_is_last"] and reads["surveyed"] and not reads["summaries"]:
         _survey(_logits_in_slices(model, layout, nodes), layout, reads, out)
         return
-    logits = _logits(model, layout, nodes)
+    logits = logits_at(model, layout, nodes)
     if nodes:
         _read(logits.float(), layout, forward, memory["unpatched_logits"], out)
 
@@ -339,14 +344,14 @@ def _tree_blocks(model: Any, layout: dict, forward: Forward, how: Branching, mem
     points = sorted({*forward["taps"], *holds} - {(how["resumes"], RESIDUAL)})
     if layout["embeds_first"] and (0, EMBEDDING) in points:
         _visit(model, layout, points.pop(0), forward, memory, out)
-    _enter_tree(decoder, layout, how, memory["past"])
+    enter_tree(decoder, layout, how, memory["past"])
 
     resumes = how["resumes"]
     if resumes is not None:
         held = memory["held"][resumes]
         if how["origins"] is not None:
             held = held[:, how["origins"]]
-        hidden = _tap(held, 1, (resumes, RESIDUAL), forward, memory, out)
+        hidden = apply_tap(held, 1, (resumes, RESIDUAL), forward, memory, out)
         for layer in range(resumes + 1):
             output = hidden if layer == resumes else hidden[:1, :1].clone()  # only the last one is used
             blocks[layer].skip((output, None) if layout["tuples"] else output)
@@ -365,7 +370,7 @@ def _tree_blocks(model: Any, layout: dict, forward: Forward, how: Branching, mem
         memory["past"] = _extend(memory["past"], cache, tokens.shape[1])
 
 
-def _enter_tree(decoder: Any, layout: dict[str, Any], how: Branching, past: KeysAndValues) -> None:
+def enter_tree(decoder: Any, layout: dict[str, Any], how: Branching, past: KeysAndValues) -> None:
     """Give the decoder the ancestor masks, and the keys and values of each row's earlier ancestors."""
     args, kwargs = decoder.inputs
     device = kwargs["position_ids"].device
@@ -438,7 +443,7 @@ def _training(model: Any, layout: dict, forward: Forward, how: Branching | None,
 # Reading and writing states.
 
 
-def _hidden(output: Any) -> torch.Tensor:
+def hidden_of(output: Any) -> torch.Tensor:
     return output[0] if isinstance(output, tuple | list) else output
 
 
@@ -454,12 +459,12 @@ def _visit(model: Any, layout: dict, point: Point, forward: Forward, memory: Mem
         module = block if component == RESIDUAL else block.get(layout["components"][component])
     is_patched = point in forward["taps"] and bool(forward["taps"][point]["writes"])
     if component == HEADS:
-        hidden = _tap(module.input, layout["heads"], point, forward, memory, out)
+        hidden = apply_tap(module.input, layout["heads"], point, forward, memory, out)
         if is_patched:
             module.input = hidden
         return hidden
     output = module.output
-    hidden = _tap(_hidden(output), 1, point, forward, memory, out)
+    hidden = apply_tap(hidden_of(output), 1, point, forward, memory, out)
     if is_patched:
         module.output = (hidden, *output[1:]) if isinstance(output, tuple | list) else hidden
     return hidden
@@ -473,7 +478,7 @@ def _visit_projection(
     output = module.output
     ours = slice(projection["start"], projection["stop"])
     grouped = output.unflatten(-1, (projection["groups"], -1))
-    hidden = _tap(grouped[..., ours].flatten(-2), projection["heads"], point, forward, memory, out)
+    hidden = apply_tap(grouped[..., ours].flatten(-2), projection["heads"], point, forward, memory, out)
     if forward["taps"][point]["writes"]:
         grouped = grouped.clone()
         grouped[..., ours] = hidden.unflatten(-1, (projection["groups"], -1))
@@ -481,7 +486,9 @@ def _visit_projection(
     return hidden
 
 
-def _tap(hidden: torch.Tensor, heads: int, point: Point, forward: Forward, memory: Memory, out: Result) -> torch.Tensor:
+def apply_tap(
+    hidden: torch.Tensor, heads: int, point: Point, forward: Forward, memory: Memory, out: Result
+) -> torch.Tensor:
     """Keep, send and write the states that a forward asks for at a point. Gives `hidden`, with the writes made."""
     tap = forward["taps"].get(point)
     if tap is None:
@@ -587,7 +594,7 @@ def _subspaces(
 # From the output head to scores. Logits are reduced where the model runs, so that only scores travel.
 
 
-def _logits(model: Any, layout: dict[str, Any], nodes: list[int] | None) -> torch.Tensor:
+def logits_at(model: Any, layout: dict[str, Any], nodes: list[int] | None) -> torch.Tensor:
     """The logits at these nodes, or else at all, as (node, vocabulary)."""
     head = model.get(layout["head"])
     hidden = head.input if nodes is None else head.input.flatten(0, 1)[nodes][None]

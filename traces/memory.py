@@ -1,4 +1,4 @@
-"""How many jobs fit in one tree, by an estimate of what its forwards hold."""
+"""How many jobs fit in one tree, and how many tokens in a forward on the graph, by estimates of what they hold."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from .plans.wire import Branching
 
 COPIES = 3  # of the attention scores, and of the logits, that exist at once in float32
 STATES_IN_A_BLOCK = 24  # of a token at once, in units of the model's width. Most are the MLP's.
+ROW_TOKENS = 288  # in a forward on the graph. More make larger products, but attention grows as their square.
+GRAPH_BYTES = 10**9
 
 
 def jobs_that_fit(plan: Plan, checkpoint: Checkpoint, itemsize: int, room: int, most: int) -> int:
@@ -34,3 +36,19 @@ def _bytes(step: Step, jobs: int, checkpoint: Checkpoint, itemsize: int) -> int:
     attention = COPIES * rows * checkpoint.heads * tokens * attended * 4
     logits = COPIES * jobs * len(step.reads["nodes"]) * checkpoint.vocabulary * 4
     return int(keys_and_values + states + attention + logits)
+
+
+def graph_bytes(checkpoint: Checkpoint, tokens: int, with_gradients: bool) -> int:
+    """What a forward on the graph holds for so many tokens: the senders' changes, and receivers' inputs."""
+    receivers, senders = checkpoint.graph.size
+    # With gradients every block's inputs are held, and its usual states too. Without, only one block's.
+    inputs = (
+        3 * receivers + STATES_IN_A_BLOCK * checkpoint.blocks if with_gradients else 4 * receivers / checkpoint.blocks
+    )
+    return int(4 * tokens * checkpoint.hidden_size * (senders + inputs))
+
+
+def row_tokens(checkpoint: Checkpoint, with_gradients: bool = False) -> int:
+    """How many tokens a forward on the graph takes. It depends on the model alone, so that any run rounds alike."""
+    allowed = max(GRAPH_BYTES, checkpoint.parameters)  # a quarter of the weights' own size
+    return max(1, min(ROW_TOKENS, allowed // graph_bytes(checkpoint, 1, with_gradients)))

@@ -99,7 +99,7 @@ def _unpatched_value(
 def whole_effect(dataset: xr.Dataset) -> xr.DataArray:
     """For each pair, the effect of the donor's whole prompt, as a mean over directions. With no source it is 0."""
     outcome, directions = outcomes.of(dataset), directions_of(dataset.attrs)
-    baseline_logp = _baseline_logp(dataset, outcome)
+    baseline_logp = unpatched_logp(dataset, outcome)
     unpatched = _unpatched_value(outcome, baseline_logp, directions)
     of_donor = _unpatched_value(outcome, baseline_logp, directions, of_donor=conditions_of(dataset.attrs) == CONDITIONS)
     return (of_donor - unpatched).mean("direction")
@@ -170,7 +170,7 @@ def _pair_values(dataset: xr.Dataset, outcome: Outcome) -> dict[str, xr.DataArra
     change = _changes_by_kind(dataset, outcome)
     values = {"effect": _estimates(change), "whole": whole_effect(dataset)}
     if outcome.tipping_point is not None:
-        unpatched = _unpatched_value(outcome, _baseline_logp(dataset, outcome), directions_of(dataset.attrs))
+        unpatched = _unpatched_value(outcome, unpatched_logp(dataset, outcome), directions_of(dataset.attrs))
         prefers_donor = change > outcome.tipping_point - unpatched
         values["accuracy"] = _estimates(prefers_donor.astype(float))
     return values
@@ -193,7 +193,7 @@ def _changes_by_kind(dataset: xr.Dataset, outcome: Outcome) -> xr.DataArray:
     return complete(change, direction=directions_of(dataset.attrs))
 
 
-def _baseline_logp(dataset: xr.Dataset, outcome: Outcome) -> xr.DataArray:
+def unpatched_logp(dataset: xr.Dataset, outcome: Outcome) -> xr.DataArray:
     """The unpatched log probabilities, as far as the outcome needs them.
 
     For an outcome that needs only odds, a map keeps only `margin`. That then stands for a prompt's own answer, and 0

@@ -106,7 +106,7 @@ def dose_curve(patching: xr.Dataset, *, ax: Where = None, size: Size = None) -> 
     """The effect of steering and of its controls by dose, with 95% intervals. Each test and contrast has a panel."""
     panels = [
         (", ".join(filter(None, [name, with_weights(result, contrast)])), result.sel(contrast=contrast))
-        for name, result in several.split(patching).items()
+        for name, result in several.patches(patching).items()
         if "dose" in result.dims
         for contrast in _distinct_contrasts(result)
     ][:_MOST_PANELS]
@@ -142,15 +142,14 @@ def tests_forest(patching: xr.Dataset, contrast: str = OVERALL, *, ax: Where = N
     rows = {}
     stated = hypotheses.read(patching)
     row_of = dict.fromkeys(stated, "")  # where each hypothesis is drawn
-    by_test = several.split(patching)
+    by_test = several.patches(patching)
     for name, result in by_test.items():
         drawn = [estimate for estimate in _DRAWN if estimate in result["estimate"]]
         effects = result[[*EFFECT, "family_effect"]].sel(contrast=contrast, estimate=drawn, drop=True)
+        where = " to ".join(filter(None, [result.attrs["sites"], result.attrs.get("to")]))
         for dose in effects["dose"].values if "dose" in effects.dims else [math.nan]:
             edit = stamps.EDITS[result.attrs["edit"]] if "edit" in result.attrs else ""
-            label = ", ".join(
-                filter(None, [name, result.attrs["sites"], edit if math.isnan(dose) else f"dose {dose:g}"])
-            )
+            label = ", ".join(filter(None, [name, where, edit if math.isnan(dose) else f"dose {dose:g}"]))
             rows[label] = effects if math.isnan(dose) else effects.sel(dose=dose, drop=True)
             for title, each in stated.items():
                 is_here = (each["test"] or next(iter(by_test))) == name and each["contrast"] == contrast

@@ -10,6 +10,7 @@ from ..stats import hypotheses
 from ..wording.parts import Finding, Plot, frame
 from ..wording.phrases import PEAK, amount, in_words, listed, numbers, peak, rounding_noise, site_name, too_narrow
 from . import families, outcomes, several, words
+from .circuits import sections as circuit_sections
 from .effects import CONTROLS, EFFECT, OVERALL
 from .hypotheses import baselines
 from .intervals import Rule
@@ -47,26 +48,42 @@ def baseline(dataset: xr.Dataset) -> Finding:
     values = baselines(dataset, OVERALL).to_numpy()
     summary = families.mean_effect(values[None], Rule.of(dataset.attrs))[:, 0]
     margin = amount(xr.Dataset(dict(zip(EFFECT, summary, strict=True))), first=True)
-    sentence = f"The {outcomes.of(dataset).task.margin}, was {margin}, over {len(values)} families."
+    sentence = f"The {outcomes.of(dataset).task.margin}, was {margin}, over {len(values)} families"
+    sentence += " and both prompts of their pairs." if dataset.sizes["condition"] == dataset.sizes["candidate"] else "."
     sentences = [sentence, *rounding_noise(dataset), *hypotheses.sentences(dataset)]
     return Finding(sentences, margins_plot(dataset), _too_narrow(dataset, len(values)))
 
 
 def patching(dataset: xr.Dataset) -> Finding:
     """The overall effect of each test, its controls, and any verdicts."""
-    by_test = several.split(dataset)
+    by_test = several.patches(dataset)
     count = dataset["families"].sel(contrast=OVERALL).item()
     warnings = _too_narrow(dataset, count)
     for name, result in by_test.items():
         _, strongest = _at_largest_dose(result)
         warnings += [f"“{name}”: {warning}" if name else warning for warning in _past_the_whole(strongest)]
     if "test" in dataset.dims:
-        sentences = _of_tests(dataset, by_test, count)
+        sentences = [*_of_tests(dataset, by_test, count), *_of_circuits(dataset)]
         caption = "Each test and its controls, with 95% intervals. Small points are families."
         plot = Plot("tests_forest", caption + hypotheses.caption(dataset), dataset)
     else:
         sentences, plot = _of_one_test(dataset, count), _plot_of_one_test(dataset)
     return Finding([*sentences, *rounding_noise(dataset), *hypotheses.sentences(dataset)], plot, warnings)
+
+
+def circuits(dataset: xr.Dataset) -> Finding:
+    """The faithfulness and the necessity of each tested circuit, and any verdicts."""
+    count = dataset["families"].sel(contrast=OVERALL).item()
+    first = next(iter(several.circuits(dataset).values()))
+    sentences = [*_of_circuits(dataset), *rounding_noise(dataset), *hypotheses.sentences(dataset)]
+    warnings = _too_narrow(dataset, count)
+    return Finding(sentences, circuit_sections.picture(first), warnings)
+
+
+def _of_circuits(dataset: xr.Dataset) -> list[str]:
+    return [
+        each for name, result in several.circuits(dataset).items() for each in circuit_sections.sentences(name, result)
+    ]
 
 
 def _at_largest_dose(result: xr.Dataset) -> tuple[str, xr.Dataset]:
@@ -80,6 +97,8 @@ def _of_one_test(dataset: xr.Dataset, count: int) -> list[str]:
     patched = in_words(*dataset.attrs["sites"].split(" + "))
     if subspace := stamps.subspace(dataset.attrs):
         patched = f"{subspace}, in {patched},"
+    if "to" in dataset.attrs:
+        patched = f"{patched.removesuffix(',')}, on its path to {dataset.attrs['to']} alone,"
     return [
         f"{words.VERBS[words.edit_of(dataset.attrs)]} {patched}{at_dose} {words.changed(dataset)} by "
         f"{amount(overall.sel(estimate='cross'), first=True)}, over {count} families.",
@@ -189,6 +208,8 @@ def patch_map(dataset: xr.Dataset) -> Finding:
     site = in_words(site_name(dataset, *(at[dim] for dim in ("region", "layer", "head") if dim in at)))
     if "tokens" in dataset.attrs and (example := words.example_tokens(dataset)[at["region"]]) != "…":
         site += f" (such as “{example.strip().replace('/ ', '/')}”)"
+    if "to" in dataset.attrs:
+        site += f", on its path to {dataset.attrs['to']},"
     sentences = [
         f"Of {foregone.count(candidates)}, {site} {words.changed(dataset)} most{at_dose}: "
         f"by {amount(cross.sel(at), first=True)}.",

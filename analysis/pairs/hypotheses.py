@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ..stats.hypotheses import SHARES, Hypothesis, Sample
+from ..stats.hypotheses import OF_CIRCUITS, SHARES, Hypothesis, Sample
 from . import effects, families, several
+from .circuits import measures
 from .intervals import Rule, pseudo_values
 
 BASELINE = "baseline"
@@ -21,6 +22,8 @@ def sample(confirmation: xr.Dataset, hypothesis: Hypothesis) -> Sample:
     contrast = hypothesis["contrast"]
     if hypothesis["estimate"] == BASELINE:
         return Sample(baselines(test, contrast, hypothesis["condition"]).to_numpy())
+    if several.is_a_circuit(test) != (hypothesis["estimate"] in OF_CIRCUITS):
+        return Sample(np.empty(0), is_tested=False)
     values = _effects(test, hypothesis)
     terms = 1
     if hypothesis["minus"]:
@@ -28,7 +31,11 @@ def sample(confirmation: xr.Dataset, hypothesis: Hypothesis) -> Sample:
         terms = 2
     if hypothesis["estimate"] not in SHARES:
         return Sample(values.to_numpy(), terms)
-    wholes = _by_family(test, effects.whole_effect(test), contrast)[values.index].to_numpy()
+    if hypothesis["estimate"] in OF_CIRCUITS:
+        _, by_family = measures.family_values(test, hypothesis["estimate"], contrast)
+    else:
+        by_family = _by_family(test, effects.whole_effect(test), contrast)
+    wholes = by_family[values.index].to_numpy()
     if not (len(wholes) and wholes.mean() > 0):
         return Sample(np.full(len(wholes), np.nan), has_interval=False)
     has_interval = len(wholes) > 1 and Rule.of(test.attrs).is_positive(wholes)
@@ -49,6 +56,8 @@ def _by_family(result: xr.Dataset, by_pair: xr.DataArray, contrast: str) -> pd.S
 
 def _effects(result: xr.Dataset, hypothesis: Hypothesis) -> pd.Series:
     """Each family's effect in one test, at the hypothesis's dose if the test has any."""
+    if hypothesis["estimate"] in OF_CIRCUITS:
+        return measures.family_values(result, hypothesis["estimate"], hypothesis["contrast"])[0]
     estimate = "cross" if hypothesis["estimate"] in SHARES else hypothesis["estimate"]
     values = result["family_effect"].sel(contrast=hypothesis["contrast"], estimate=estimate)
     if "dose" in values.dims:

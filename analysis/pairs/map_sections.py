@@ -27,7 +27,8 @@ def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     edit = words.edit_of(attrs)
     verb = "steered" if edit == "steer" else "replaced"
     new = {"zero": " with zero", "mean": " with the mean"}.get(edit, "")
-    patch = f"Each patch {verb} {what_is_patched(dataset)}{new}, at {_where(dataset)}."
+    to = f", on its path to {attrs['to']} alone" if "to" in attrs else ""
+    patch = f"Each patch {verb} {what_is_patched(dataset)}{new}, at {_where(dataset)}{to}."
     yield f"{words.size(dataset)}. {patch} {words.sign(dataset)}"
     yield from _partial_regions(dataset)
     columns = EFFECT_HEADINGS | {"share_recovered": "share recovered", "interchange_accuracy": "interchange accuracy"}
@@ -68,6 +69,8 @@ def _how(dataset: xr.Dataset) -> str:
         how += f", by {stamps.edit_in_words(attrs['edit'], doses)}: {words.EDITS[attrs['edit']]}"
     if attrs.get("edit") in ("mean", "steer"):
         how += f". The mean is over {subspaces.fitted_on(dataset)}"
+    if "to" in attrs:
+        how += f". {words.path(attrs['to']).removesuffix('.')}"
     return how
 
 

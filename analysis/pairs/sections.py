@@ -14,6 +14,7 @@ from ..stats.intervals import supplementary
 from ..wording.parts import Methods, Notice, Part, Plot, Table, frame, methods_opening, numerical_checks
 from ..wording.phrases import SPACES, rounding_noise, with_spaces_shown
 from . import families, hypotheses, outcomes, several, words
+from .circuits import sections as circuit_sections
 from .effects import ACCURACY, SHARE
 from .findings import margins_plot
 from .gate import gated_conditions
@@ -94,7 +95,7 @@ def baseline(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
 
 def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     """A result at named sites: a table for each measure and, in full, figures, supplements and the methods."""
-    by_test = several.split(dataset)
+    by_test = several.patches(dataset)
     yield f"{words.size(dataset)}, patched {words.directions(dataset.attrs)}. {words.sign(dataset)}"
     if "edit" in dataset.attrs:
         yield f"“cross” is the {stamps.EDITS[dataset.attrs['edit']]} itself."
@@ -125,6 +126,20 @@ def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         yield from _patching_methods(dataset, by_test)
     for name, result in by_test.items():
         yield from _of_test(name, subspaces.beside(result, full))
+    for name, result in several.circuits(dataset).items():
+        yield from _of_test(name, circuit_sections.tested(result, full))
+
+
+def circuits(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
+    """A result whose tests are all circuits."""
+    yield f"{words.size(dataset)}, run {words.directions(dataset.attrs)}."
+    for name, result in several.circuits(dataset).items():
+        yield from _of_test(name, circuit_sections.tested(result, full))
+    yield from rounding_noise(dataset)
+    yield from _too_few(dataset)
+    yield numerical_checks(dataset)
+    if full:
+        yield _examples(dataset)
 
 
 def _labelled(by_test: dict[str, pd.DataFrame]) -> pd.DataFrame:
@@ -226,6 +241,8 @@ def _test_methods(name: str, result: xr.Dataset) -> str:
     doses = result["dose"].values.tolist() if "dose" in result.dims else []
     text = f"In the test “{name}”, the" if name else "The"
     text += f" edit at {attrs['sites']} was {stamps.edit_in_words(edit, doses)}: {words.EDITS[edit]}."
+    if "to" in attrs:
+        text += f" {words.path(attrs['to'])}"
     if edit in ("mean", "steer"):
         text += f" The mean is over {subspaces.fitted_on(result)}."
     if "means_result" in attrs:

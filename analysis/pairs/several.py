@@ -20,8 +20,18 @@ from .effects import KINDS, kinds_of
 
 _LAYOUT = "test_layout"
 _SHARED = ("prompt", "answer", "answer_idx", "contrast_weight", "families", "fold", "turned")  # alike in every test
-_RAGGED = ("site", "dose", "estimate", "fitted_on")  # dimensions whose labels differ between tests
-_OF_ONE_TEST = ("sites", "edit", *subspaces.DESCRIBED, *means.DESCRIBED)  # attributes
+_RAGGED = ("site", "dose", "estimate", "fitted_on", "edge")  # dimensions whose labels differ between tests
+# The attributes that are one test's own.
+_OF_ONE_TEST: tuple[str, ...] = (
+    "sites",
+    "edit",
+    "to",
+    "circuit",
+    "circuit_result",
+    "circuit_sha256",
+    "circuit_file_sha256",
+)
+_OF_ONE_TEST += (*subspaces.DESCRIBED, *means.DESCRIBED)
 _BLANKS = {"f": np.nan, "i": -1}  # by kind of dtype. Any other is text.
 WHOLE_DOSE = 1.0
 
@@ -30,7 +40,7 @@ def joined(by_test: Mapping[str, xr.Dataset]) -> xr.Dataset:
     """Results by their tests' names, as one. A lone result whose name is empty is given back as it is."""
     if "" in by_test:
         return by_test[""]
-    results = [result.assign_coords(kind=KINDS) for result in by_test.values()]
+    results = [result.assign_coords(kind=KINDS) if "kind" in result.dims else result for result in by_test.values()]
     labels: dict[str, list[Any]] = {}
     for dim in _RAGGED:
         if having := [result[dim].values.tolist() for result in results if dim in result.dims]:
@@ -47,8 +57,11 @@ def joined(by_test: Mapping[str, xr.Dataset]) -> xr.Dataset:
         )
     coords = {
         "test": list(by_test),
-        "edit": ("test", [result.attrs.get("edit", "swap") for result in results]),
-        "test_sites": ("test", [result.attrs["sites"] for result in results]),
+        "edit": (
+            "test",
+            ["circuit" if is_a_circuit(result) else result.attrs.get("edit", "swap") for result in results],
+        ),
+        "test_sites": ("test", [result.attrs.get("sites", "") for result in results]),
     }
     return xr.Dataset(variables, attrs=_joint_attrs(by_test)).assign_coords(coords)
 
@@ -77,9 +90,11 @@ def _joint_attrs(by_test: Mapping[str, xr.Dataset]) -> dict[Any, Any]:
         for name, result in by_test.items()
     }
     every = [result.attrs for result in by_test.values()]
-    sites = [f"{attrs['sites']}{stamps.how(attrs)} ({name})" for name, attrs in zip(by_test, every, strict=True)]
+    what = [attrs.get("circuit") or attrs["sites"] + stamps.how(attrs) for attrs in every]
+    sites = [f"{words} ({name})" for name, words in zip(by_test, what, strict=True)]
     return {
-        **{key: value for key, value in every[0].items() if key not in _OF_ONE_TEST},
+        **{key: value for attrs in every for key, value in attrs.items() if key not in _OF_ONE_TEST},
+        "result": "pair_circuit" if all(map(is_a_circuit, by_test.values())) else "pair_patching",
         **deviations.as_attrs(deviation for attrs in every for deviation in deviations.of(attrs)),
         "sites": "; ".join(sites),
         _LAYOUT: json.dumps(layout, default=np.generic.item, ensure_ascii=False),
@@ -93,7 +108,7 @@ def split(dataset: xr.Dataset) -> dict[str, xr.Dataset]:
     if "test" not in dataset.coords:
         raise ResultError("This result has lost the labels of its tests. Select a test without drop=True.")
     layout = json.loads(dataset.attrs[_LAYOUT])
-    shared = {key: value for key, value in dataset.attrs.items() if key != _LAYOUT}
+    shared = {key: value for key, value in dataset.attrs.items() if key not in (_LAYOUT, "sites")}
     by_test = {}
     for name in np.atleast_1d(dataset["test"].values).tolist():
         own = layout[name]
@@ -109,6 +124,20 @@ def split(dataset: xr.Dataset) -> dict[str, xr.Dataset]:
     return by_test
 
 
+def is_a_circuit(result: xr.Dataset) -> bool:
+    return "circuit" in result.attrs
+
+
+def patches(dataset: xr.Dataset) -> dict[str, xr.Dataset]:
+    """Those of a result's tests that patch sites."""
+    return {name: result for name, result in split(dataset).items() if not is_a_circuit(result)}
+
+
+def circuits(dataset: xr.Dataset) -> dict[str, xr.Dataset]:
+    """Those of a result's tests that run a circuit."""
+    return {name: result for name, result in split(dataset).items() if is_a_circuit(result)}
+
+
 def _among(result: xr.Dataset, dim: str, labels: list[Any]) -> list[Any]:
     """Those of a test's labels that a selection from its result has kept."""
     return [label for label in labels if label in result.indexes[dim]]
@@ -121,7 +150,9 @@ def each_test(dataset: xr.Dataset, function: Callable[[xr.Dataset], xr.Dataset])
 
 def contrasts(dataset: xr.Dataset) -> xr.Dataset:
     """`effects.contrasts`, for a result of one test or of several."""
-    by_test = split(dataset)
+    by_test = patches(dataset)
+    if not by_test:
+        raise ResultError("This result is of a circuit, so it has faithfulness and necessity, and no effects.")
     found = {name: effects.contrasts(result) for name, result in by_test.items()}
     if "test" not in dataset.dims:
         return next(iter(found.values()))

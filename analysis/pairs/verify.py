@@ -7,6 +7,7 @@ import xarray as xr
 from ..cells import beyond, disagreements
 from ..patches import norm_problems, recipient
 from . import outcomes, several
+from .circuits import measures
 from .effects import contrasts, directions_of, from_scores, margin
 from .gate import gate
 
@@ -31,6 +32,8 @@ def patching(dataset: xr.Dataset) -> list[str]:
 
 def _one_test(dataset: xr.Dataset) -> list[str]:
     """Recompute the effects and their contrasts, and check the identity patch and the size of the random one."""
+    if several.is_a_circuit(dataset):
+        return measures.verify_test(dataset)
     recomputed = from_scores(dataset, outcomes.of(dataset)).assign(contrasts(dataset))
     problems = disagreements(dataset, recomputed, _RECOMPUTED)
     unpatched = recipient(dataset["baseline_logp"], directions_of(dataset.attrs))

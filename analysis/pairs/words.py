@@ -11,7 +11,7 @@ from ..stamps import Attributes
 from ..wording.parts import frame
 from ..wording.phrases import weights_in_words
 from . import outcomes
-from .effects import EFFECT, ROLES
+from .effects import EFFECT, ROLES, directions_of
 from .families import units_of
 from .outcomes import ONE_ANSWER, Outcome
 
@@ -71,6 +71,14 @@ def what_a_site_is(sites: Sequence[str]) -> str:
     )
 
 
+def path(receivers: str) -> str:
+    """The sentence that says what confining an edit to these receivers means."""
+    return (
+        f"The change in what the site sends is added to the input of {receivers}, before its norm, and to no other; "
+        "all that follows responds."
+    )
+
+
 def controls(attrs: Attributes, has_placebo: bool = True) -> str:
     """A test's controls other than the identity. A stored subspace may have no placebo."""
     if "subspace" not in attrs:
@@ -85,7 +93,8 @@ def controls(attrs: Attributes, has_placebo: bool = True) -> str:
 def effect(outcome: Outcome, attrs: Attributes) -> str:
     """The sentence that defines an effect."""
     over = "pairs" if "only_direction" in attrs else "pairs and both directions"
-    return f"The effect is the change in {outcome.formula}, averaged over a family's {over}."
+    formula = outcome.formula.replace("donor's", "rival") if "only_condition" in attrs else outcome.formula
+    return f"The effect is the change in {formula}, averaged over a family's {over}."
 
 
 def changed(dataset: xr.Dataset) -> str:
@@ -100,7 +109,10 @@ def sign(dataset: xr.Dataset) -> str:
     """The sentence that says what a positive effect is."""
     outcome = outcomes.of(dataset)
     if outcome.task is ONE_ANSWER:
-        return "A positive effect makes the answer likelier after the base, or less likely after the source."
+        ways = {"source_to_base": "likelier after the base", "base_to_source": "less likely after the source"}
+        return (
+            f"A positive effect makes the answer {', or '.join(map(ways.__getitem__, directions_of(dataset.attrs)))}."
+        )
     return f"A positive effect moves the {outcome.quantity} toward {_rival(dataset)}."
 
 

@@ -151,6 +151,8 @@ def _footer(attrs: stamps.Attributes, letters: int) -> str:
             names.append(name if len(name) <= 50 else f"…{name[-49:]}")
     if names and attrs.get("edit") in stamps.EDITS:
         names.append(stamps.EDITS[attrs["edit"]])
+    if names and attrs.get("to"):
+        names.append(f"to {attrs['to']}")
     if subspace := stamps.subspace(attrs):
         names.append(subspace)
     lines = [plain(" · ".join(names), letters)]

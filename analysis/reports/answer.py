@@ -24,6 +24,7 @@ _KINDS = {
     "address": "At what depth do two phrasings of a fact become interchangeable?",
     "surprisal": "How surprising are these sentences to the model, word by word?",
 }
+_OF_A_CIRCUIT = "Which edges of the model carry the difference between the prompts of a pair?"
 _AFTER_A_FAILED_GATE = [
     "`patchstudy dev-gate --model ID` tries another model.",
     "`patchstudy amend` changes the study, and keeps its lineage.",
@@ -103,7 +104,15 @@ def answer(run: Run, damage: Sequence[str] = (), outdated: Sequence[Deviation] =
         else:
             disclosures.append(deviation.brief)
     warnings = list(dict.fromkeys(map(_capitalised, warnings)))
-    return Answer(question(frozen), subject, stamp, why, finding, warnings, disclosures, _next_steps(run))
+    asked = question(frozen)
+    # A study file that names sites asks about those, and a circuit does not answer that.
+    if (
+        name
+        and run[name].attrs["result"] in ("circuit", "pair_circuit")
+        and (frozen.study.get("sites") or not frozen.study.get("question"))
+    ):
+        asked = _OF_A_CIRCUIT
+    return Answer(asked, subject, stamp, why, finding, warnings, disclosures, _next_steps(run))
 
 
 def _subject(protocol: str, attrs: stamps.Attributes) -> str:
@@ -139,8 +148,7 @@ def _stamp(run: Run, name: str) -> tuple[str, str]:
             why += " This run has not scored the confirmation families."
         return outcome, why
     if attrs["evidence"] == "confirmatory":
-        tested = "tests" if "test" in run[name].dims else "site" if stamps.site(attrs) else "hypotheses"
-        why = f"The study and its {tested} were frozen, and the gate had passed, "
+        why = f"The study and its {_what_was_tested(run[name])} were frozen, and the gate had passed, "
         why += "before this run scored its confirmation families."
         if "subspace" in attrs and "fit_on" in attrs:
             why += " So was the subspace, which was fitted on other families."
@@ -157,6 +165,14 @@ def _stamp(run: Run, name: str) -> tuple[str, str]:
     else:
         why = "This kind of result has no gate, and no test on unseen families."
     return attrs["evidence"], why
+
+
+def _what_was_tested(confirmation: xr.Dataset) -> str:
+    if "test" in confirmation.dims:
+        return "tests"
+    if "circuit" in confirmation.attrs:
+        return "circuit"
+    return "site" if stamps.site(confirmation.attrs) else "hypotheses"
 
 
 def _notices(dataset: xr.Dataset) -> Iterator[str]:
@@ -183,6 +199,8 @@ def _next_steps(run: Run) -> list[str]:
     if "gate failed" in run.state:
         return _AFTER_A_FAILED_GATE
     if "gate passed" in run.state and "confirmation" not in run.results:
+        if str(main_result(run)).startswith("circuit"):
+            return ["`patchstudy confirm --circuit SIZE` tests a circuit on the confirmation families, once."]
         return ["`patchstudy confirm` tests the site on the confirmation families, once."]
     if run.preregistration and not run.results:
         return ["`patchstudy dev-gate --run FOLDER` runs the gate."]

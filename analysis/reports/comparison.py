@@ -292,7 +292,11 @@ def _component(patch_map: xr.Dataset) -> str:
     """Name what a map patched, with all that sets it apart, as in "mlp" or "residual-das-1"."""
     attrs = patch_map.attrs
     words = [attrs.get("patched", "residual"), attrs.get("subspace"), attrs.get("rank"), attrs.get("edit")]
-    words += [attrs.get("only_direction"), "window" in attrs and f"window-{attrs['window']}"]
+    words += [
+        attrs.get("only_direction"),
+        attrs.get("to", "").replace(" + ", "-"),
+        "window" in attrs and f"window-{attrs['window']}",
+    ]
     return "-".join(str(word) for word in words if word)
 
 

@@ -10,6 +10,8 @@ import xarray as xr
 
 from .. import columns, deviations, stamps
 from ..deviations import Deviation
+from ..pairs import several
+from ..pairs.circuits import mib
 from ..results import describe, result_type
 from ..runs.run import Run
 from ..wording.markup import latex, markdown
@@ -54,8 +56,21 @@ def files(
                     yield f"{name}-{part.name}.md", markdown([part, note]).encode()
             elif isinstance(part, Plot):
                 yield from figures("-".join(filter(None, [name, part.name, part.of])), part, figure_format, widths)
+    yield from _circuits(run)
     if summary.finding.plot:
         yield from figures("main", summary.finding.plot, figure_format, widths)
+
+
+def _circuits(run: Run) -> Iterator[tuple[str, bytes]]:
+    """Each circuit in MIB's JSON. The main result's first, or else the newest, is circuit.json."""
+    found = {name: run[name] for name in run.results if run[name].attrs["result"] == "circuit"}
+    circuits: dict[str, xr.Dataset] = {}
+    newest_first = list(reversed(run.results))
+    for name in sorted(newest_first, key=lambda name: name != "confirmation"):
+        by_test = {"": run[name]} if name in found else several.circuits(run[name])
+        circuits |= {"-".join(filter(None, [name, test, "circuit"])): result for test, result in by_test.items()}
+    for number, (name, result) in enumerate(circuits.items()):
+        yield f"{name}.json" if number else "circuit.json", mib.written(result, found)
 
 
 def _table_note(attrs: stamps.Attributes) -> str:

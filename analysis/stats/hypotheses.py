@@ -16,6 +16,7 @@ from .intervals import STUDENTISED, WIDER_END, studentised_interval, t_interval
 
 ALPHA = 0.05  # the chance of any wrong verdict in a study
 SUPPORTED, CONTRADICTED, EQUIVALENT, INCONCLUSIVE = "supported", "contradicted", "equivalent to zero", "inconclusive"
+NOT_TESTED = "not tested"
 # Each key of a hypothesis in a study file, with the name, long name and units of its variable in a result.
 _STATED = {
     "statement": ("hypothesis_statement", "the hypothesis in words", "1"),
@@ -32,7 +33,8 @@ _FURTHER = {
     "condition": ("hypothesis_condition", "the prompt whose baseline it is about", ""),
     "above": ("hypothesis_above", "the value that it is tested against", 0.0),
 }
-SHARES = ("share_recovered",)  # the estimates that are not in nats
+OF_CIRCUITS = ("faithfulness", "necessity")
+SHARES = ("share_recovered", *OF_CIRCUITS)  # the estimates that are not in nats
 # The variables that `verdicts` gives, each with its long name and its units.
 _FOUND = {
     "hypothesis_families": ("families that have the contrast", "1"),
@@ -52,6 +54,7 @@ class Sample:
     values: np.ndarray  # one for each family that has its contrast
     rounding: float = 1  # how far rounding can move a value, as a multiple of how far it moves one pair's effect
     has_interval: bool = True  # a ratio has none if its divisor may be zero
+    is_tested: bool = True  # one about a patch is not, if a circuit was confirmed in that patch's place
 
 
 Sampler = Callable[[xr.Dataset, Hypothesis], Sample]
@@ -147,6 +150,8 @@ def _tested(dataset: xr.Dataset, hypothesis: Hypothesis, sample: Sample) -> dict
         low, high, rounding = low - allowance, high + allowance, 0
     above = hypothesis["above"]
     found = verdict(low - above, high - above, hypothesis["direction"], hypothesis["smallest_effect"], rounding)
+    if not sample.is_tested:
+        found = NOT_TESTED
     return {
         "hypothesis_families": len(values),
         "hypothesis_mean": values.mean() if len(values) else np.nan,

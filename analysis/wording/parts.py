@@ -12,7 +12,7 @@ import pandas as pd
 import xarray as xr
 
 from .. import deviations, stamps
-from ..cells import CHECKS
+from ..cells import CHECKS, GRAPH_CHECKS
 from ..deviations import Code
 
 ONE_COLUMN, TWO_COLUMNS = 3.25, 6.75  # a figure's width in a paper, in inches
@@ -150,9 +150,11 @@ def numerical_checks(dataset: xr.Dataset, **more: tuple[float, float]) -> Table:
         "causal_prefix": "causal prefix (logits)",
         "engines": "tree against literal engine (nats)",
         "states": "tree against literal states and norms (relative)",
+        "graph": "no edges and all edges, against the unpatched prompts (nats)",
+        "gradients": "gradients against small patches of their edges (relative)",
     }
     checks = {}
-    for check, key in CHECKS.items():
+    for check, key in (CHECKS | GRAPH_CHECKS).items():
         tolerance = attrs.get(f"tolerance_{check}")
         checks[names[check]] = attrs.get(key, np.nan), tolerance
         checks[f"{names[check]}, in float64"] = attrs.get(f"{key}_float64", np.nan), tolerance

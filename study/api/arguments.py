@@ -1,6 +1,7 @@
 """Turn a function's arguments into what the stages take. Throughout, None means not given."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from patchstudy.analysis import Run
 
 from ..errors import Refusal
 from ..inputs.files import MAX_LARGE_BYTES, TextFile
+from ..inputs.flags import PatchFlags
 from ..inputs.subspace import ARRAYS, METHODS, Directions, Flags
 from ..kinds import located
 from ..measure import loading
@@ -121,3 +123,24 @@ def _method(given: Place) -> str | Directions:
     if not name.endswith(ARRAYS):
         raise Refusal(f"--subspace is {given!r:.80}. Give mean, das or none, or a .npy or .safetensors file.")
     return Directions.of(TextFile.read(path(given), MAX_LARGE_BYTES))
+
+
+def patch_flags(
+    sites: str | Sequence[str] | None,
+    edit: str | None,
+    doses: float | Sequence[float] | None,
+    within: Flags,
+    direction: str | None,
+    to: str | Sequence[str] | None,
+    circuit: int | Place | None,
+) -> PatchFlags:
+    return PatchFlags(several(sites), edit, several(doses), within, direction, several(to), _circuit(circuit))
+
+
+def _circuit(given: int | Place | None) -> int | TextFile | None:
+    """Read `circuit=` as a number of edges, or else as a file, which is read now."""
+    if isinstance(given, str) and re.fullmatch(r"-?[0-9]{1,9}", given.strip()):
+        given = int(given)
+    if isinstance(given, int) and given < 1:
+        raise Refusal("--circuit needs at least 1 edge.")
+    return given if given is None or isinstance(given, int) else TextFile.read(path(given), MAX_LARGE_BYTES)

@@ -12,9 +12,11 @@ def confirm(
     run: option.GatedRun = None,
     *,
     site: option.Sites = None,
+    circuit: option.Circuit = None,
     edit: option.Edit = None,
     dose: option.Dose = None,
     direction: option.Direction = None,
+    to: option.To = None,
     subspace: option.Subspace = None,
     rank: option.Rank = None,
     fit_on: option.FitOn = None,
@@ -33,14 +35,13 @@ def confirm(
 
     Returns the run.
     """
-    from ..inputs.flags import PatchFlags
     from ..record.stages import gated
     from . import arguments, lookup
 
     files = arguments.gated_files(families, demonstrations, pairs)
     opened = lookup.reopen(arguments.request(run, model, study, options, files))
     within = arguments.subspace(subspace, rank, fit_on, seed)
-    flags = PatchFlags(arguments.several(site), edit, arguments.several(dose), within, direction)
+    flags = arguments.patch_flags(site, edit, dose, within, direction, to, circuit)
     return gated.confirm(opened, flags, fit_only)
 
 
@@ -48,9 +49,11 @@ def explore(
     run: option.GatedRun = None,
     *,
     site: option.Sites = None,
+    circuit: option.Circuit = None,
     edit: option.Edit = None,
     dose: option.Dose = None,
     direction: option.Direction = None,
+    to: option.To = None,
     subspace: option.Subspace = None,
     rank: option.Rank = None,
     fit_on: option.FitOn = None,
@@ -63,13 +66,12 @@ def explore(
 
     Returns the run.
     """
-    from ..inputs.flags import PatchFlags
     from ..record.stages import gated
     from . import arguments, lookup
 
     opened = lookup.reopen(arguments.request(run, model, study, options))
     within = arguments.subspace(subspace, rank, fit_on, seed)
-    return gated.explore(opened, PatchFlags(arguments.several(site), edit, arguments.several(dose), within, direction))
+    return gated.explore(opened, arguments.patch_flags(site, edit, dose, within, direction, to, circuit))
 
 
 def map_sites(
@@ -83,6 +85,7 @@ def map_sites(
     edit: option.Edit = None,
     dose: option.Dose = None,
     direction: option.Direction = None,
+    to: option.To = None,
     subspace: option.Subspace = None,
     rank: option.Rank = None,
     fit_on: option.FitOn = None,
@@ -95,11 +98,32 @@ def map_sites(
 
     Returns the run. The map is `run[run.current]`.
     """
-    from ..inputs.flags import MapFlags, PatchFlags
+    from ..inputs.flags import MapFlags
     from ..record.stages import gated
     from . import arguments, lookup
 
     opened = lookup.reopen(arguments.request(run, model, study, options))
     within = arguments.subspace(subspace, rank, fit_on, seed)
-    flags = PatchFlags((), edit, arguments.several(dose), within, direction)
+    flags = arguments.patch_flags(None, edit, dose, within, direction, to, None)
     return gated.map_sites(opened, flags, MapFlags(arguments.several(region), component, controls, tokens, window))
+
+
+def find_circuit(
+    run: option.GatedRun = None,
+    *,
+    steps: option.Steps = None,
+    direction: option.Direction = None,
+    model: option.Ladder = None,
+    study: option.StudyFile = None,
+    **options: Any,
+) -> "Run":
+    """Score every edge on the development families, and measure the circuits of the largest. Exploratory.
+
+    Returns the run. The scores and the faithfulness curve are `run[run.current]`.
+    """
+    from ..inputs.flags import PatchFlags
+    from ..record.stages import gated
+    from . import arguments, lookup
+
+    opened = lookup.reopen(arguments.request(run, model, study, options))
+    return gated.find_circuit(opened, PatchFlags(direction=direction, steps=steps))

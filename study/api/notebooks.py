@@ -48,8 +48,10 @@ def load_model(
 def patch(
     model: Any,
     pairs: Any,
-    sites: str | Sequence[str],
+    sites: str | Sequence[str] | None = None,
     *,
+    circuit: option.Circuit = None,
+    to: option.To = None,
     edit: option.Edit = None,
     dose: option.Dose = None,
     direction: option.Direction = None,
@@ -71,7 +73,6 @@ def patch(
     from patchstudy.analysis.runs.registration import FLOAT32
 
     from .. import progress
-    from ..inputs.flags import PatchFlags
     from ..measure.models import Model
     from ..pairs import kind as minimal_pairs
     from ..pairs.design import TABLE
@@ -88,7 +89,7 @@ def patch(
     files = PAIRS.gather() | {TABLE: table}
     choices = PAIRS.settled(PAIRS.implied(files) | request.choices)
     within = arguments.subspace(subspace, rank, fit_on, seed)
-    flags = PatchFlags(arguments.several(sites), edit, arguments.several(dose), within)
+    flags = arguments.patch_flags(sites, edit, dose, within, None, to, circuit)
     design = PAIRS.parse(files, choices).with_flags(flags)
     stage = minimal_pairs.patch(design)
     for warning in minimal_pairs.about_to_use_up(design, is_a_file=is_a_file):

@@ -103,6 +103,18 @@ Direction = Annotated[
 ]
 Controls = Annotated[bool, Option("Add the control patches.")]
 
+# Paths and circuits
+
+To = Annotated[
+    str | Sequence[str] | None,
+    Option("Let only this receiver get the change: logits, BLOCK.mlp, or BLOCK.HEAD.q, .k or .v. Repeatable."),
+]
+Circuit = Annotated[
+    int | Place | None,
+    Option("Test a circuit: so many edges of largest score, or a file in MIB's JSON.", command_line_type=str),
+]
+Steps = Annotated[int | None, Option("Of EAP-IG, by default 5. With 1 it is EAP.", min=1, max=100)]
+
 # Subspaces
 
 Subspace = Annotated[
@@ -115,7 +127,7 @@ Subspace = Annotated[
 Rank = Annotated[int | None, Option("Of a DAS subspace. By default 1.")]
 FitOn = Annotated[str | None, Option("Fit the subspace on this construction alone, and score all.")]
 Seed = Annotated[int | None, Option("Of DAS's first subspace and its order of pairs. By default 0.")]
-FitOnly = Annotated[bool, Option("Stop once each subspace and mean is saved and hashed.")]
+FitOnly = Annotated[bool, Option("Stop once each subspace, mean and circuit is saved and hashed.")]
 
 # panel and compare
 

@@ -132,7 +132,7 @@ def panel(
     choices = arguments.gated_choices(chat, construction, text, precision, direction)
     request = arguments.request(run, model, study, options, files, choices)
     kind = lookup.gated_kind(request)
-    model_requests = panels.register(kind, request)
+    model_requests = panels.register(kind, request, map)
     folders = [model_request.run for model_request in model_requests if model_request.run]
     if not register_only:
         for model_request in model_requests:

@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import Refusal
 
 THEN = "--then"
-_NEED_A_RUN = ("confirm", "explore", "map", "report", "audit", "export", "amend")
+_NEED_A_RUN = ("confirm", "explore", "map", "circuit", "report", "audit", "export", "amend")
 _START_A_RUN = ("register", "dev-gate", "address", "surprisal")
 _GO_ON_WITH_A_RUN = ("check", "register", "dev-gate")  # unless they are given what makes another
 _LATEST = (Path("runs/latest"), Path("runs/latest-gate"))

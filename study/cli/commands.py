@@ -23,6 +23,7 @@ COMMANDS: dict[str, Function] = {
     "confirm": continuing.confirm,
     "explore": continuing.explore,
     "map": continuing.map_sites,
+    "circuit": continuing.find_circuit,
     "panel": starting.panel,
     "address": starting.run_address,
     "surprisal": starting.run_surprisal,

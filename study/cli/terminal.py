@@ -116,6 +116,8 @@ def _next_steps(run: Run, name: str) -> list[str]:
                 f"{amend}: change the study, and keep its lineage",
                 "patchstudy dev-gate --model ID  (make dev-gate MODEL=ID): try another model",
             ]
+        case "circuit":
+            return [f"patchstudy confirm --run {here} --circuit EDGES: test the circuit of so many edges, once"]
         case "subspace" | "means":
             return [f"patchstudy confirm --run {here} ...: test it, with the same flags but for --fit-only"]
         case "surprisal":

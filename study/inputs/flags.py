@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..errors import Refusal
+from .files import TextFile
 from .subspace import Flags
 
 
@@ -18,11 +19,18 @@ class PatchFlags:
     doses: Sequence[float] = ()
     subspace: Flags = field(default_factory=dict)
     direction: str | None = None
+    to: Sequence[str] = ()
+    circuit: int | TextFile | None = None  # a size, or a file
+    steps: int | None = None  # of the attribution that a size is taken from
+
+    @property
+    def describe_a_patch(self) -> bool:
+        return bool(self.sites or self.edit or self.doses or self.subspace or self.to)
 
     @property
     def describe_a_test(self) -> bool:
         """Whether any says what is done, and not only in which direction."""
-        return bool(self.sites or self.edit or self.doses or self.subspace)
+        return self.describe_a_patch or self.circuit is not None
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from patchstudy.analysis.cells import ROUNDING_MARGIN
 from patchstudy.traces import crosscheck
-from patchstudy.traces.job.queries import Job, Query
+from patchstudy.traces.job.attribution import Comparison
+from patchstudy.traces.job.edits import Rewire
+from patchstudy.traces.job.graph import Edges
+from patchstudy.traces.job.prompts import Prompt, Span
+from patchstudy.traces.job.queries import Job, Query, rewired
 from patchstudy.traces.job.scores import Score
 
 from ..errors import Refusal
@@ -23,7 +31,12 @@ _CAUSES = {
     "causal_prefix": "The causal-prefix assertion failed: a candidate moved its prompt's logits",
     "engines": "The tree and literal engines differ",
     "states": "The tree and literal engines differ in a state or a norm, relative to its size,",
+    "graph": "With no edges, or with all, the model's graph differs from the model",
+    "gradients": "An edge's gradient differs from a small patch of it, relative to the largest,",
 }
+_EDGES, _STRONGEST_EDGES = 3, 20  # so many edges are drawn from so many, since a weak one's patch is mostly rounding
+_GRADIENT_TOLERANCE = 0.02
+_LEAST_SCORE = 0.01  # nats, that an error is taken relative to
 _BETWEEN_ENGINES = {"engines": crosscheck.Scale.NATS, "states": crosscheck.Scale.RELATIVE}
 
 
@@ -74,6 +87,51 @@ class Checks:
                 self._hold(check, _gap(check, tree, literal), partial(self._remeasure, check, tree, literal))
         return moved
 
+    def of_graph(self, query: Query, method: str) -> None:
+        """Hold the graph, on one query's prompt, to the model: to a donor with no edges, and to itself with all."""
+        prompt, change = query.prompt, query.edits[0].change
+        if isinstance(change, Rewire):
+            donor, at = change.donor.prompt, change.donor.at
+        else:  # a path has no whole donor, so the prompt's last tokens are changed to make one
+            at = tuple(range(max(0, prompt.last - 2), prompt.last + 1))
+            others = tuple((token + 1) % self.engine.checkpoint.vocabulary for token in prompt.tokens[at[0] :])
+            donor = Prompt(prompt.tokens[: at[0]] + others, prompt.positions)
+        size = self.engine.checkpoint.graph.size
+        circuits = [
+            rewired(prompt, Span(donor, at), query.reads, Edges.of(np.full(size, outside))) for outside in (1, 0)
+        ]
+        unpatched = [Query(donor, query.reads), Query(prompt, query.reads)]
+
+        def error(float64: bool) -> float:
+            [on_graph] = self.engine.score([Job(tuple(circuits))], method, float64)
+            [literal] = self.engine.score([Job(tuple(unpatched))], "literal", float64)
+            return max(map(crosscheck.difference, on_graph, literal))
+
+        self._add("graph", self.tolerances["engines"], self.exact_tolerances["engines"])
+        self._hold("graph", error(float64=False), partial(error, float64=True))
+
+    def of_gradients(self, comparison: Comparison, method: str) -> None:
+        """Hold a few seeded edges' gradients, on a comparison's first prompt, to small real patches of those edges."""
+        from patchstudy.traces.gradients import attribution
+
+        scores = attribution.edge_scores(self.engine, method, [replace(comparison, points=((0.0, 1.0),))])
+        strongest = np.argsort(-abs(scores), axis=None, kind="stable")[:_STRONGEST_EDGES]
+        strongest = strongest[abs(scores.flat[strongest]) >= abs(scores).max() / 10]
+        edges = random.Random(0).sample(strongest.tolist(), min(_EDGES, len(strongest)))
+        estimates = scores.flat[edges]
+
+        def error(step: float, float64: bool) -> float:
+            patched = attribution.patched_scores(self.engine, method, comparison, edges, step, float64)
+            return float(abs(patched - estimates).max() / max(abs(estimates).max(), _LEAST_SCORE))
+
+        self._add("gradients", _GRADIENT_TOLERANCE, _GRADIENT_TOLERANCE)
+        self._hold("gradients", error(2**-4, float64=False), partial(error, 2**-8, float64=True))
+
+    def _add(self, check: str, tolerance: float, exact_tolerance: float) -> None:
+        """Give a tolerance to a check that only some stages make."""
+        self.tolerances = self.tolerances | {check: tolerance}
+        self.exact_tolerances = self.exact_tolerances | {check: exact_tolerance}
+
     def _identity_in_float64(self, query: Query, method: str) -> float:
         return crosscheck.difference(*self._score_in_float64([query, query.unpatched], method).values())
 
@@ -101,7 +159,9 @@ class Checks:
         self.largest[check] = max(error, earlier)
         if error <= max(tolerance, earlier):  # an earlier error as large has been shown to be rounding
             return
-        remedy = "Start a new run with --engine literal" if check in _BETWEEN_ENGINES else "Try another device"
+        remedy = (
+            "Try another device" if check in ("identity", "causal_prefix") else "Start a new run with --engine literal"
+        )
         if in_float64 and self.engine.backend.is_remote:
             remedy = f"A server cannot test in float64 whether that is only rounding, so run it locally. {remedy}"
         elif in_float64 and (self.noise or self.engine.numerics.dtype == "float32"):

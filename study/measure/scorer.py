@@ -10,7 +10,10 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
+import numpy as np
+
 from patchstudy.traces.errors import EngineError
+from patchstudy.traces.job.attribution import Comparison
 from patchstudy.traces.job.fits import Fit
 from patchstudy.traces.job.queries import Job, Query
 from patchstudy.traces.job.scores import Score
@@ -172,6 +175,9 @@ class Scorer:
                 if needs_cross_check and in_tree:
                     has_moved = self.checks.across_engines(in_tree)
                     needs_cross_check = not has_moved and any(query.can_move for query in answers)
+                on_graph = next((query for query in answers if query.is_on_graph), None)
+                if on_graph and "graph" not in self.checks.largest:
+                    self.checks.of_graph(on_graph, method)
                 self.checks.in_one_engine(answers, method if len(in_tree) == len(answers) else "literal")
 
                 if is_new:
@@ -216,6 +222,23 @@ class Scorer:
                     self.store.between_batches()
         return training.columns(), training.loss
 
+    def attribute(self, groups: Sequence[Cells[Comparison]], title: str) -> Iterator[np.ndarray]:
+        """Each group's edge scores, as (receiver, sender), summed over its comparisons. Each is saved as it ends."""
+        from patchstudy.traces.gradients import attribution
+
+        self.checks.of_gradients(groups[0].values[0], self.method)
+        with progress.bar(title, len(groups)) as advance:
+            for group in groups:
+                saved = self.store.recall(group.values, self.method)
+                if not saved:
+                    self.store.between_batches()
+                    saved = {
+                        "scores": attribution.edge_scores(self.engine, self.method, group.values).astype("float32")
+                    }
+                    self.store.keep(group.values, self.method, saved, families_in(group))
+                advance(1)
+                yield saved["scores"]
+
     def _in_tree(self, answers: Answers) -> Answers:
         """Those of the tree engine's answers that came from a tree. The others are counted."""
         limits = self.checkpoint.limits
@@ -256,8 +279,8 @@ class Scorer:
         return [list(itertools.islice(scores, len(job.queries))) for job in jobs]
 
 
-def families_in(scores: Cells[Score]) -> set[str]:
-    return {labels["family"] for labels, _ in scores if "family" in labels}
+def families_in(cells: Cells[Any]) -> set[str]:
+    return {labels["family"] for labels, _ in cells if "family" in labels}
 
 
 def _relabelled(group: Cells[Query], scores: list[Score]) -> Cells[Score]:

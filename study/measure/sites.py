@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from patchstudy.traces.job.graph import Receiver
 from patchstudy.traces.job.sites import BY_HEAD, PROJECTED, Site
 
 from ..errors import Refusal
@@ -25,6 +26,7 @@ _SITE = re.compile(
     """,
     re.VERBOSE,
 )
+_RECEIVER = re.compile(r"logits|(?P<layer>[0-9]{1,4})\.(?:mlp|(?P<head>[0-9]{1,4})\.(?P<part>[qkv]))")
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,30 @@ def tidied(texts: Iterable[str]) -> tuple[str, ...]:
     """These sites, each once, in one spelling and in that order. A range stays a range."""
     ranges = sorted(map(parse, texts), key=lambda sites: (sites[0].order, len(sites)))
     return tuple(dict.fromkeys(map(written, ranges)))
+
+
+def receivers(texts: Iterable[str]) -> dict[str, Receiver]:
+    """Read receivers, and give each once under its plain spelling, in the order in which a forward reaches them."""
+    found = {}
+    for text in texts:
+        parts = _RECEIVER.fullmatch("".join(text.lower().split()))
+        if not parts:
+            raise Refusal(
+                f"{text!r:.60} is not a receiver. Write logits, BLOCK.mlp, or BLOCK.HEAD.q, .k or .v, as in 9.9.q."
+            )
+        if not parts["layer"]:
+            found["logits"] = Receiver("logits")
+        elif parts["head"]:
+            layer, head = int(parts["layer"]), int(parts["head"])
+            found[f"{layer}.{head}.{parts['part']}"] = Receiver(parts["part"], layer, head)
+        else:
+            found[f"{int(parts['layer'])}.mlp"] = Receiver("mlp", int(parts["layer"]))
+
+    def order(name: str) -> tuple[object, ...]:
+        receiver = found[name]
+        return name == "logits", receiver.layer, receiver.component == "mlp", receiver.head, receiver.component
+
+    return {name: found[name] for name in sorted(found, key=order)}
 
 
 def require_component(component: str, checkpoint: Checkpoint) -> None:

@@ -20,13 +20,12 @@ from patchstudy.analysis.stats.intervals import STUDENTISED
 from ..errors import Refusal, refuse_any
 from ..inputs.files import TextFile
 from ..inputs.flags import PatchFlags
-from ..inputs.subspace import Directions
 from ..inputs.text import Rule
 from .intervention import Intervention
 from .settings import Study
 from .table.marks import END
 from .table.rows import Pair, read_pairs
-from .table.units import contrast_key, prompts_key, sides_of, units_of
+from .table.units import contrast_key, prompt_key, prompts_key, sides_of, units_of
 
 SHIPPED = Path(__file__).parent
 BUILT_IN = {name: SHIPPED / name.replace("-", "_") for name in ("agreement", "garden-path", "ioi")}
@@ -112,7 +111,7 @@ class Design:
         if self.format_version < 3:
             return alone
         training = {pair.family for pair in self.table if pair.split == "train"}
-        return alone | units_of([pair for pair in self.table if pair.family not in training])
+        return alone | units_of([pair for pair in self.table if pair.family not in training], self._only_recipient)
 
     @cached_property
     def outcome(self) -> outcomes.Outcome:
@@ -175,6 +174,20 @@ class Design:
         for pair in self.table:
             if not pair.fault:
                 keys[pair.family] += [prompts_key(pair), contrast_key(pair)]
+                if self._only_recipient:
+                    keys[pair.family].append(prompt_key(pair, self._only_recipient))
+        return keys
+
+    @property
+    def _only_recipient(self) -> str | None:
+        """The one condition that is patched, if the study was frozen with one direction."""
+        return ROLES[self.gated_directions[0]][1] if len(self.gated_directions) == 1 else None
+
+    def prompts_of(self, side: str) -> dict[str, list[str]]:
+        """One side's families, each with a key for every prompt, by which a study of one direction knows it."""
+        keys: dict[str, list[str]] = {}
+        for pair in self.side(side):
+            keys.setdefault(pair.family, []).extend(prompt_key(pair, condition) for condition in pair.prompts)
         return keys
 
     def side(self, name: str) -> list[Pair]:
@@ -183,12 +196,8 @@ class Design:
 
     @property
     def materials(self) -> dict[str, Any]:
-        files = {
-            test.subspace.name: test.subspace.sha256
-            for test in self.planned.values()
-            if isinstance(test.subspace, Directions)
-        }
-        return {"pairs": self._content} | ({"directions": files} if files else {})
+        files = {file.name: file.sha256 for test in self.planned.values() for file in test.files}
+        return {"pairs": self._content} | ({"files": files} if files else {})
 
     @cached_property
     def _content(self) -> list[Any]:

@@ -30,7 +30,7 @@ _CAUSALGYM_ANSWERS = ("dog", "give")  # the arbitrary answers of its control tas
 
 
 def key(fit: str, test: str) -> str:
-    """What a stage calls the fit, "subspace" or "means", that belongs to the test of this name."""
+    """What a stage calls the fit, "subspace", "means" or "circuit", that belongs to the test of this name."""
     return f"{fit}_of_{test}" if test else fit
 
 
@@ -104,7 +104,7 @@ def reversed_pair_numbers(design: Design) -> set[int]:
     found = set()
     seen: set[tuple[object, ...]] = set()  # earlier pairs' answers, the right way round
     for pair in design.pairs:
-        answers = tuple(pair.answers.values())
+        answers = tuple(frozenset(answer.members + answer.ids) for answer in pair.answers.values())
         swapped = answers[::-1]
         base_type = _base_type(pair)
         is_turned = base_type != first_types[pair.construction] if base_type else swapped != answers and swapped in seen

@@ -33,6 +33,7 @@ _BEFORE = "the two prompts do not differ until after it"
 _SAME_TOKENS = "the two prompts have the same tokens there, which have not yet read any others"
 _SAME_IN_ALL = "every prompt has the same state there"
 _TOO_LATE = "no later block carries it to the last token"
+_NO_EDGE = "it comes before none of the receivers"
 _NO_DOSE = "its only dose is 0"
 
 
@@ -72,10 +73,21 @@ def why_idle(test: Intervention, items: Sequence[Item], site: NamedSite, checkpo
         positions = {position for tokens in prompts for position in tokens.at(site.region)}
         if len(prompts) > 1 and len(positions) == 1 and max(positions) < _shared(prompts):
             reasons = [_SAME_IN_ALL] * len(items)
-    if checkpoint.reaches_later_tokens(site.place):
+    fed = [each for each in test.receivers if checkpoint.graph.feeds(site.place, each)]
+    if test.to and not fed:
+        return [_NO_EDGE] * len(items)
+    carriers = (
+        [Site(each.layer, (), each.component) for each in fed if each.component != "logits"] if fed else [site.place]
+    )
+    if any(map(checkpoint.reaches_later_tokens, carriers)):
         return reasons
     is_early = [all(each.at(site.region)[-1] < each.prompt.last for each in item.tokens.values()) for item in items]
     return [reason or (_TOO_LATE if early else "") for reason, early in zip(reasons, is_early, strict=True)]
+
+
+def has_no_path(test: Intervention, places: Sequence[Site], checkpoint: Checkpoint) -> bool:
+    """Whether the test has receivers, and no edge leads to any of them from these places."""
+    return bool(test.to) and not any(checkpoint.graph.feeds(place, each) for place in places for each in test.receivers)
 
 
 def _idle_pairs(
@@ -88,7 +100,7 @@ def _idle_pairs(
 
 def _gives_the_donors(test: Intervention, items: Sequence[Item], site: NamedSite, checkpoint: Checkpoint) -> bool:
     """Whether, in every pair, the edit at this site replaces all that the next token is read from."""
-    if test.edit != SWAP or test.subspace or site.place.component not in ("residual", "embedding"):
+    if test.edit != SWAP or test.subspace or test.to or site.place.component not in ("residual", "embedding"):
         return False
     is_output = site.place.component == "residual" and site.place.layer == checkpoint.blocks - 1
 

@@ -1,23 +1,66 @@
-"""One test of a study: where it patches, with which edit, and within which subspace."""
+"""One test of a study: where it patches, with which edit, within which subspace and to what; or else a circuit."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+
+from patchstudy.analysis import ResultError
+from patchstudy.analysis.pairs.circuits import mib
+from patchstudy.analysis.runs.run import sha256
+from patchstudy.analysis.stamps import circuit_in_words
+from patchstudy.traces.job.graph import Receiver
 
 from ..errors import Refusal
 from ..inputs.files import TextFile
 from ..inputs.flags import PatchFlags
 from ..inputs.subspace import Directions, Subspace, overridden
-from ..measure.sites import NamedSite, in_order, tidied
-from .settings import Patch
+from ..measure.sites import NamedSite, in_order, receivers, tidied
+from .settings import STEPS, Patch
 
 SWAP = "swap"
 MAX_DOSES = 25
 MAX_DOSE = 1e6
+
+
+@dataclass(frozen=True)
+class Largest:
+    """The circuit of so many edges with the largest absolute scores, on the development families."""
+
+    size: int
+    steps: int
+
+    @property
+    def request(self) -> dict[str, Any]:
+        return {"size": self.size, "steps": self.steps}
+
+
+@dataclass(frozen=True)
+class CircuitFile:
+    """A circuit in MIB's JSON. Two are equal if their files have the same bytes."""
+
+    sha256: str
+    name: str = field(compare=False)
+    data: bytes = field(compare=False, repr=False)
+    content: mib.Circuit = field(compare=False, repr=False)
+
+    @classmethod
+    def of(cls, file: TextFile, name: str = "") -> CircuitFile:
+        name = name or file.path.name
+        try:
+            content = mib.Circuit.read(file.data, name)
+        except ResultError as error:
+            raise Refusal(str(error)) from None
+        if not any(edge.in_graph for edge in content.edges.values()):
+            raise Refusal(f"No edge of {name} has in_graph true, so its circuit is empty. Mark those that are in it.")
+        return cls(sha256(file.data), name, file.data, content)
+
+    @property
+    def request(self) -> dict[str, Any]:
+        return {"file": self.name, "sha256": self.sha256}
 
 
 @dataclass(frozen=True)
@@ -26,30 +69,46 @@ class Intervention:
     edit: str = SWAP
     doses: tuple[float, ...] = ()  # in ascending order, if it steers
     subspace: Subspace | Directions | None = None
+    to: tuple[str, ...] = ()  # the receivers that alone get the change, if it is a path
+    circuit: Largest | CircuitFile | None = None  # in place of all the above
 
     @classmethod
     def planned(cls, keys: Patch, files: Mapping[str, TextFile]) -> Intervention:
-        """The intervention that a study file describes. `files` has any file of directions that it names."""
-        subspace: Subspace | Directions | None = keys.subspace
-        if keys.directions_file:
-            if keys.directions_file not in files:
-                raise Refusal(f"The study names {keys.directions_file}, which was not frozen with it.")
-            subspace = Directions.of(files[keys.directions_file])
-        return cls(tidied(keys.sites), keys.edit, _doses(keys.edit, keys.dose), subspace)
+        """The intervention that a study file describes. `files` has any files that it names."""
+        if missing := [name for name in keys.files if name not in files]:
+            raise Refusal(f"The study names {missing[0]}, which was not frozen with it.")
+        if keys.circuit:
+            is_a_size = isinstance(keys.circuit, int)
+            return cls(
+                circuit=Largest(int(keys.circuit), keys.steps)
+                if is_a_size
+                else CircuitFile.of(files[str(keys.circuit)])
+            )
+        subspace = Directions.of(files[keys.directions_file]) if keys.directions_file else keys.subspace
+        return cls(tidied(keys.sites), keys.edit, _doses(keys.edit, keys.dose), subspace, tuple(receivers(keys.to)))
 
     @classmethod
     def requested(cls, request: Mapping[str, Any], attachment: Callable[[str], TextFile]) -> Intervention:
         """The inverse of `request`. `attachment` gives a file by its hash."""
+        if circuit := request.get("circuit"):
+            if "file" in circuit:
+                return cls(circuit=CircuitFile.of(attachment(circuit["sha256"]), circuit["file"]))
+            return cls(circuit=Largest(circuit["size"], circuit["steps"]))
         within = request.get("subspace")
         subspace: Subspace | Directions | None = None
         if within and within["method"] == "file":
             subspace = Directions.of(attachment(within["sha256"]), within["file"])
         elif within:
             subspace = Subspace.model_validate(within)
-        return cls(tuple(request["sites"]), request.get("edit", SWAP), tuple(request.get("dose", ())), subspace)
+        doses, to = (tuple(request.get(key, ())) for key in ("dose", "to"))
+        return cls(tuple(request["sites"]), request.get("edit", SWAP), doses, subspace, to)
 
     def with_flags(self, flags: PatchFlags, constructions: Collection[str]) -> Intervention:
         """The intervention as a command's flags change it."""
+        if flags.circuit is not None:
+            return self._with_circuit(flags.circuit, flags)
+        if self.circuit and not flags.describe_a_patch:
+            return self
         edit = flags.edit or self.edit
         if flags.doses and edit != "steer":
             raise Refusal("--dose is for steering. Add --edit steer.")
@@ -57,9 +116,30 @@ class Intervention:
         if isinstance(subspace, Subspace):
             subspace = subspace.with_fit_on_resolved(constructions)
         written = tidied(flags.sites) or self.written
-        return replace(
-            self, written=written, edit=edit, doses=_doses(edit, flags.doses or self.doses), subspace=subspace
-        )
+        to = tuple(receivers(flags.to)) or self.to
+        return Intervention(written, edit, _doses(edit, flags.doses or self.doses), subspace, to)
+
+    def _with_circuit(self, given: int | TextFile, flags: PatchFlags) -> Intervention:
+        """A circuit in this one's place. A size keeps the steps of one that was planned."""
+        if flags.describe_a_patch:
+            raise Refusal("A circuit takes no --site, --edit, --subspace or --to. Give those to another test.")
+        if isinstance(given, TextFile):
+            return Intervention(circuit=CircuitFile.of(given))
+        steps = self.circuit.steps if isinstance(self.circuit, Largest) else flags.steps or STEPS
+        return Intervention(circuit=Largest(given, steps))
+
+    @property
+    def is_named(self) -> bool:
+        """Whether it has sites or a circuit, and so can be made."""
+        return bool(self.written or self.circuit)
+
+    @property
+    def files(self) -> list[Directions | CircuitFile]:
+        return [each for each in (self.subspace, self.circuit) if isinstance(each, Directions | CircuitFile)]
+
+    @cached_property
+    def receivers(self) -> tuple[Receiver, ...]:
+        return tuple(receivers(self.to).values())
 
     @cached_property
     def sites(self) -> list[NamedSite]:
@@ -91,6 +171,10 @@ class Intervention:
             found["dose"] = list(self.doses)
         if self.subspace:
             found["subspace"] = self.subspace.request
+        if self.to:
+            found["to"] = list(self.to)
+        if self.circuit:
+            found["circuit"] = self.circuit.request
         return found
 
     @property
@@ -100,9 +184,15 @@ class Intervention:
 
     @property
     def attrs(self) -> dict[str, Any]:
-        """The attributes by which its result names its edit and its subspace."""
-        edit = {} if self.edit == SWAP else {"edit": self.edit}
-        return edit | (self.subspace.attrs if self.subspace else {})
+        """The attributes by which its result names all but its sites."""
+        found: dict[str, Any] = {} if self.edit == SWAP else {"edit": self.edit}
+        if self.to:
+            found["to"] = " + ".join(self.to)
+        if self.circuit:
+            found["circuit"] = circuit_in_words(self.circuit.request)
+        if isinstance(self.circuit, CircuitFile):
+            found["circuit_file_sha256"] = self.circuit.sha256
+        return found | (self.subspace.attrs if self.subspace else {})
 
 
 def _doses(edit: str, given: Sequence[float]) -> tuple[float, ...]:

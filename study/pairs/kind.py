@@ -18,6 +18,7 @@ from ..inputs.tables import column_name
 from ..record.kind import STUDY_FILE, Gated, Kind, Stage
 from . import measure, stages
 from .design import SHIPPED, TABLE, Design
+from .intervention import Largest
 from .review import audit, check, deviations, today
 from .review.plan import plan
 from .settings import Study
@@ -32,8 +33,8 @@ def _read(path: Path) -> TextFile:
 
 
 def _named_files(study: TextFile) -> list[str]:
-    """The files of directions that a study file names."""
-    return [keys.directions_file for keys in Study.parse(study).patches.values() if keys.directions_file]
+    """The files of directions, and of circuits, that a study file names."""
+    return [name for keys in Study.parse(study).patches.values() for name in keys.files]
 
 
 def _implied(files: dict[str, TextFile]) -> dict[str, Any]:
@@ -80,6 +81,8 @@ def _as_a_cell(answer: Any, are_ids: bool) -> Any:
 
 def patch(design: Design) -> Stage[Design]:
     """The stage for `study.patch`, which patches the design's sites in every pair of the table."""
+    if isinstance(design.only_test.circuit, Largest):
+        raise Refusal("A circuit's size needs the scores of `find_circuit`, and so a run. Give circuit= a file.")
     disclosed = [*deviations.choices(design), *deviations.copies(design)]
     return stages.at_sites(design, "Patch", "all", "exploratory", disclosed)
 
@@ -105,7 +108,7 @@ def _what_is_patched(design: Design, _blocks: int | None) -> list[object]:
         return ["no patch"]
     patched: list[object] = []
     for test in design.tests.values():
-        if test.sites:
+        if test.is_named:
             patched += [*map(str, test.sites), *test.how.values()]
     if patched and design.directions != design.gated_directions:
         patched.append(design.direction_request)
@@ -134,10 +137,12 @@ PAIRS = Kind(
         confirmation=stages.confirmation,
         exploration=stages.exploration,
         map=stages.patch_map,
+        circuit=stages.circuit,
         with_flags=Design.with_flags,
         without_tests=Design.without_tests,
         as_requested=Design.as_requested,
         unplanned=deviations.unplanned,
+        further_keys=Design.prompts_of,
         is_studentised=lambda design: "interval" in design.interval_attrs,
         reading_today=today.changes_under_current_rules,
     ),

@@ -82,15 +82,21 @@ def patch_map(design: Design, scorer: Scorer, asked: MapFlags, fits: Fits = NO_F
     controls = patch_grid(design, test, items, control=control_names, region=regions, **axes)
     margin = grid(items, condition=design.conditions)
     baseline = baseline_grid(design, items)
+    # From the receivers' blocks on, a site has no edge to them, and so no effect.
+    unread = [labels["layer"] for labels, each in windows if foregone.has_no_path(test, each, checkpoint)]
+    for item in items:
+        for each in (change, controls):
+            each.set(0.0, pair=[item.pair.number], region=filter(item.has_region, regions), layer=dict.fromkeys(unread))
+    read = Cells((labels, each) for labels, each in windows if labels["layer"] not in unread)
     if asked.tokens and not patches.has_identity:
         live = {item.pair.number: _live_tokens(test, item, regions) for item in items}
         for item in items:
             idle = [region for region in filter(item.has_region, regions) if region not in live[item.pair.number]]
             for each in (change, controls):
                 each.set(0.0, pair=[item.pair.number], region=idle)
-        sweeps = _sweep_tokens(patches, scorer, items, live, windows)
+        sweeps = _sweep_tokens(patches, scorer, items, live, read)
     else:
-        sweeps = itertools.chain.from_iterable(_sweep(patches, scorer, items, region, windows) for region in regions)
+        sweeps = itertools.chain.from_iterable(_sweep(patches, scorer, items, region, read) for region in regions)
     for scores in sweeps:
         if outcome.needs_only_odds:
             margin.fill(queries.margins(scores))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from patchstudy.analysis.pairs.effects import CONDITIONS
 from patchstudy.analysis.pairs.hypotheses import BASELINE
 from patchstudy.analysis.stamps import EDITS
+from patchstudy.analysis.stats.hypotheses import OF_CIRCUITS, SHARES
 
 from ..errors import Refusal, refuse_any
 from ..inputs.subspace import Directions
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 def require_of_table(design: Design, test: Intervention) -> None:
     """Refuse an edit or a subspace that needs what the table lacks."""
     subspace = test.fitted_subspace
+    if test.circuit:
+        require_a_source(design)
     if design.conditions != CONDITIONS:
         if test.edit in (SWAP, "steer"):
             raise Refusal(
@@ -32,11 +35,36 @@ def require_of_table(design: Design, test: Intervention) -> None:
             raise Refusal(
                 "The table has no source, so there is no difference to fit. Give --subspace a file of directions."
             )
+    if subspace and subspace.method == "mean" and not subspace.fit_on and test.edit == "steer":
+        raise Refusal(
+            "Steering already moves along the mean difference, so that subspace changes nothing. Leave it out."
+        )
     if subspace and subspace.method == "das":
         has_sets = any(len(each.members + each.ids) > 1 for pair in design.pairs for each in pair.answers.values())
         if has_sets or design.candidates != CONDITIONS:
             has = "sets of answers" if has_sets else "one answer for both prompts"
             raise Refusal(f"DAS teaches the donor's own answer, and this table has {has}. Use --subspace mean.")
+
+
+def require_a_source(design: Design) -> None:
+    if design.conditions != CONDITIONS:
+        raise Refusal("The table has no source, so the edges outside a circuit have nothing to carry. Add one.")
+
+
+def _require_paths(test: Intervention, sites: Sequence[NamedSite], checkpoint: Checkpoint) -> None:
+    """Refuse receivers that the model lacks or that no site feeds, and sites that are no senders."""
+    graph = checkpoint.graph
+    if others := [site for site in sites if site.place.component not in ("head", "mlp")]:
+        raise Refusal(
+            f"--to confines an edit of heads or MLPs, and {others[0]} is neither. A map needs --component head or mlp."
+        )
+    for name, receiver in zip(test.to, test.receivers, strict=True):
+        if receiver.layer >= graph.blocks or receiver.head >= graph.heads:
+            raise Refusal(
+                f"--to {name}: {checkpoint.source.location} has {graph.blocks} blocks of {graph.heads} heads, from 0."
+            )
+        if not any(graph.feeds(site.place, receiver) for site in sites):
+            raise Refusal(f"--to {name}: no site comes before that receiver, so nothing could reach it.")
 
 
 def require_of_model(test: Intervention, sites: Sequence[NamedSite], checkpoint: Checkpoint) -> None:
@@ -48,6 +76,8 @@ def require_of_model(test: Intervention, sites: Sequence[NamedSite], checkpoint:
                 f"The directions in {test.subspace.name} have {len(test.subspace.columns)} units, and the state at "
                 f"{site} has {checkpoint.width(site.place)}. Give directions for this model and component, in rows."
             )
+    if test.to:
+        _require_paths(test, sites, checkpoint)
 
 
 def require_of_hypotheses(design: Design) -> None:
@@ -67,13 +97,20 @@ def _problems(design: Design, hypothesis: Hypothesis) -> Iterator[str]:
         return
     names = [hypothesis.test or next(iter(design.tests)), *filter(None, [hypothesis.minus])]
     tests = [design.tests[name] for name in names]
+    is_of_circuits = hypothesis.estimate in OF_CIRCUITS
+    if any(bool(test.circuit) != is_of_circuits for test in tests):
+        # A circuit may take the place of a study's sites. Hypotheses about those are then reported as not tested.
+        if is_of_circuits or design.planned[names[0]].circuit or names[0]:
+            which = "only a circuit has" if is_of_circuits else "a circuit does not have"
+            yield f"is about {hypothesis.estimate}, which {which}"
+        return
     if hypothesis.estimate == "selectivity" and not all(test.subspace for test in tests):
         yield "is about selectivity, which needs a subspace"
-    if hypothesis.estimate == "share_recovered":
+    if hypothesis.estimate in SHARES:
         if design.conditions != CONDITIONS:
-            yield "is about the share recovered, which needs a source"
+            yield "is about a share, which needs a source"
         if (design.weights().sel(contrast=hypothesis.contrast) < 0).any():
-            yield "is about the share recovered of a difference between constructions, which is no share of anything"
+            yield "is about a share, and its contrast is a difference between constructions"
     steering = [test for test in tests if test.doses]
     if hypothesis.dose is not None and not steering:
         yield "has a dose, but is not about steering"

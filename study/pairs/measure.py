@@ -11,6 +11,7 @@ import xarray as xr
 from patchstudy.analysis import deviations
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.pairs import effects, several
+from patchstudy.analysis.pairs.circuits import measures
 from patchstudy.analysis.pairs.effects import CONDITIONS, CONTROLS, KINDS
 from patchstudy.analysis.pairs.gate import gate as apply_gate
 from patchstudy.analysis.subspaces import FOLD, PROJECTION
@@ -24,6 +25,7 @@ from ..measure.fits.fitting import spelled
 from ..measure.fits.means import Means
 from ..measure.scorer import Scorer
 from . import fitting, foregone, prompts, queries
+from .circuits import testing
 from .datasets import BASELINE, baseline_grid, framed, grid, patch_grid, site_tokens, with_effects, with_weights
 from .design import Design
 from .prompts import Item
@@ -86,8 +88,16 @@ def with_margins(design: Design, scores: xr.Dataset) -> xr.Dataset:
 
 def at_sites(design: Design, scorer: Scorer, title: str, split: str, fits: Fits = NO_FITS) -> xr.Dataset:
     """Make each of the design's tests in each pair of `split`, and give the scores. `analysed` adds the effects."""
-    attrs = {"result": "pair_patching", "title": title, "split": split}
-    by_test = {name: _one_test(design, name, scorer, split, fits).assign_attrs(attrs) for name in design.tests}
+    by_test = {}
+    for name, test in design.tests.items():
+        if test.circuit:
+            found = fits.get(fitting.key("circuit", name))
+            result = testing.measure(design, name, scorer, fitting.scored(design, split), found)
+        else:
+            result = _one_test(design, name, scorer, split, fits)
+        by_test[name] = result.assign_attrs(
+            result="pair_circuit" if test.circuit else "pair_patching", title=title, split=split
+        )
     return several.joined(by_test)
 
 
@@ -95,6 +105,8 @@ def analysed(design: Design, scores: xr.Dataset) -> xr.Dataset:
     """What `at_sites` gave, with its effects and their intervals."""
 
     def analyse(of_one_test: xr.Dataset) -> xr.Dataset:
+        if several.is_a_circuit(of_one_test):
+            return of_one_test.assign(measures.of_a_test(of_one_test))
         return with_effects(design, of_one_test.assign(effects.from_scores(of_one_test, design.outcome)))
 
     return several.each_test(scores, analyse)

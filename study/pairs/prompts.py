@@ -123,7 +123,7 @@ def build(
                     _require_sites(items[-1], test)
             except Misaligned as problem:
                 problems.append(f"{pair.name}: {problem}")
-    _refuse(problems, len(pairs), checkpoint)
+    refuse(problems, len(pairs), checkpoint)
     return items
 
 
@@ -136,10 +136,11 @@ def require_regions(items: Sequence[Item], regions: Sequence[str], edit: str, ch
                 _require_span(item, region, edit)
         except Misaligned as problem:
             problems.append(f"{item.pair.name}: {problem}")
-    _refuse(problems, len(items), checkpoint)
+    refuse(problems, len(items), checkpoint)
 
 
-def _refuse(problems: list[str], pairs: int, checkpoint: Checkpoint) -> None:
+def refuse(problems: list[str], pairs: int, checkpoint: Checkpoint) -> None:
+    """Refuse if any of so many pairs has a problem, and name them all."""
     heading = f"{len(problems)} of {pairs} pairs cannot be used with {checkpoint.source.location}, and none is"
     refuse_any(f"{heading} dropped silently. Mend or delete them:", problems, most=_MOST_NAMED)
 

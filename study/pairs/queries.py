@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from patchstudy.analysis.pairs.effects import CONDITIONS, ROLES
 from patchstudy.analysis.pairs.outcomes import Outcome
@@ -50,6 +50,14 @@ def baselines(item: Item) -> Cells[Query]:
     )
 
 
+def answer_reads(item: Item, recipient: str, only_odds: bool) -> tuple[Read, ...]:
+    """Reads of the answers' log probabilities or, more cheaply, of their odds alone. See `answer_logp`."""
+    tokens = item.tokens[recipient]
+    if not only_odds:
+        return tokens.candidates
+    return (Odds(_ANSWER_ODDS, tokens.answer(recipient)[0], tokens.answer(_OTHER[recipient])[0]),)
+
+
 @dataclass(frozen=True)
 class Patches:
     """Makes a pair's queries: in each direction, the unpatched recipient and then each variant of the patch."""
@@ -88,7 +96,7 @@ class Patches:
             if recipient not in item.tokens:
                 continue
             prompt = item.tokens[recipient].prompt
-            reads = self._answer_reads(item, recipient, only_odds) + self._arbitrary_reads(item, recipient)
+            reads = answer_reads(item, recipient, only_odds) + self._arbitrary_reads(item, recipient)
             yield labels_of(item.pair) | {"condition": recipient}, Query(prompt, reads)
             if direction not in self.design.directions:
                 continue
@@ -109,9 +117,13 @@ class Patches:
         change = self._change(item, patch, site)
         kind = patch.get("kind") or patch.get("control", "cross")
         if not self.subspaces:
-            return controls.edit(kind, site.place, span, change, seed)
-        fitted_on = patch.get("fitted_on", "")
-        return self.subspaces.edit(kind, site, item.pair.family, span, change, seed, fitted_on=fitted_on)
+            edit = controls.edit(kind, site.place, span, change, seed)
+        else:
+            fitted_on = patch.get("fitted_on", "")
+            edit = self.subspaces.edit(kind, site, item.pair.family, span, change, seed, fitted_on=fitted_on)
+        # A patch that changes nothing has no path. Made in place, it rounds as its baseline does.
+        is_a_path = self.test.to and kind != "identity" and patch.get("dose") != 0
+        return replace(edit, to=self.test.receivers) if is_a_path else edit
 
     def _change(self, item: Item, patch: Labels, site: NamedSite) -> Change:
         """What the test's edit makes of the recipient's state."""
@@ -133,13 +145,6 @@ class Patches:
         """The pair's conditions, in the order in which a fitted direction leads from one to the other."""
         return CONDITIONS[::-1] if item.pair.number in self.turned else CONDITIONS
 
-    def _answer_reads(self, item: Item, recipient: str, only_odds: bool) -> tuple[Read, ...]:
-        """Reads of both answers' log probabilities or, more cheaply, of their odds alone. See `_answer_logp`."""
-        tokens = item.tokens[recipient]
-        if not only_odds:
-            return tokens.candidates
-        return (Odds(_ANSWER_ODDS, tokens.answer(recipient)[0], tokens.answer(_OTHER[recipient])[0]),)
-
     def _arbitrary_reads(self, item: Item, recipient: str) -> tuple[Read, ...]:
         """Reads of a subspace's two arbitrary answers, if there is a subspace. See `_arbitrary_logp`."""
         if not self.subspaces:
@@ -152,7 +157,7 @@ class Patches:
         return tuple(Probe(f"arbitrary {name}", last, token) for name, token in answers.items())
 
 
-def _answer_logp(score: Score, recipient: str) -> dict[str, float]:
+def answer_logp(score: Score, recipient: str) -> dict[str, float]:
     """Each answer's log probability. If only their odds were read, both are off by one constant."""
     if _ANSWER_ODDS in score.probes:
         return {recipient: score.probes[_ANSWER_ODDS], _OTHER[recipient]: 0.0}
@@ -160,7 +165,7 @@ def _answer_logp(score: Score, recipient: str) -> dict[str, float]:
 
 
 def _arbitrary_logp(score: Score, recipient: str) -> dict[str, float]:
-    """As `_answer_logp`, for a subspace's two arbitrary answers."""
+    """As `answer_logp`, for a subspace's two arbitrary answers."""
     if _ARBITRARY_ODDS in score.probes:
         return {recipient: score.probes[_ARBITRARY_ODDS], _OTHER[recipient]: 0.0}
     return {name.removeprefix("arbitrary "): logp for name, logp in score.probes.items()}
@@ -171,7 +176,7 @@ def margins(scores: Cells[Score]) -> Cells[float]:
     found = []
     for labels, score in scores.having("condition"):
         condition = labels["condition"]
-        logp = _answer_logp(score, condition)
+        logp = answer_logp(score, condition)
         found.append((labels, logp[condition] - logp[_OTHER[condition]]))
     return Cells(found)
 
@@ -193,7 +198,7 @@ def changes(scores: Cells[Score], outcome: Outcome) -> Cells[float]:
     found = []
     for labels, patched in scores.having("direction"):
         donor, recipient = ROLES[labels["direction"]]
-        logp_of = _arbitrary_logp if labels.get("control") == "arbitrary" else _answer_logp
+        logp_of = _arbitrary_logp if labels.get("control") == "arbitrary" else answer_logp
         before = outcome.value(logp_of(unpatched[labels["pair"], recipient], recipient), donor, recipient)
         after = outcome.value(logp_of(patched, recipient), donor, recipient)
         found.append((labels, after - before))

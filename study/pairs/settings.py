@@ -16,10 +16,12 @@ from ..errors import Refusal
 from ..inputs import settings
 from ..inputs.settings import IN_ANY_CASE, MAX_HYPOTHESES, Confirmable, Section
 from ..inputs.subspace import ARRAYS, METHODS, Subspace
-from ..measure.sites import in_order
+from ..measure.sites import in_order, receivers
 from .table.rows import MAX_CONSTRUCTIONS
 
 MAX_TESTS = 20
+STEPS, MAX_STEPS = 5, 100  # of EAP-IG
+_IN_ANOTHER_FOLDER = re.compile(r"[/\\:\0]")
 _TEST_NAME = re.compile(r"\w[\w-]{0,39}")
 _AS_A_LIST = pydantic.BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 
@@ -38,13 +40,25 @@ class Seeds(Section):
 class Patch(Section):
     """The keys that describe an intervention, at the top of a study file or in one of its tests."""
 
-    optional: ClassVar[tuple[str, ...]] = ("edit", "dose", "directions_file")
+    optional: ClassVar[tuple[str, ...]] = ("edit", "dose", "directions_file", "to", "circuit", "steps")
 
     sites: Annotated[list[str], _AS_A_LIST] = Field(default_factory=list)
     edit: Annotated[Literal["swap", "zero", "mean", "steer"], IN_ANY_CASE] = "swap"
     dose: Annotated[list[float], _AS_A_LIST] = Field(default_factory=list)
     subspace: Subspace | None = None
     directions_file: str = ""  # what `subspace` names, if that is a file
+    to: Annotated[list[str], _AS_A_LIST] = Field(default_factory=list)
+    circuit: int | str | None = None  # a size, or a file's name
+    steps: int = Field(default=STEPS, ge=1, le=MAX_STEPS)
+
+    @property
+    def files(self) -> list[str]:
+        """The names of the files beside the study file that these keys name."""
+        return [name for name in (self.directions_file, self.circuit) if name and isinstance(name, str)]
+
+    @property
+    def describes_a_patch(self) -> bool:
+        return bool(self.sites or self.edit != "swap" or self.subspace or self.directions_file or self.to)
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -64,13 +78,33 @@ class Patch(Section):
         except Refusal as refusal:
             yield f"{prefix}sites: {refusal}"
         file = self.directions_file
-        if file and (not file.lower().endswith(ARRAYS) or re.search(r"[/\\:\0]", file)):
+        if file and (not file.lower().endswith(ARRAYS) or _IN_ANOTHER_FOLDER.search(file)):
             yield (
                 f"{prefix}subspace = {file!r:.80}: write mean or das, or put a .npy or .safetensors file beside the "
                 "study file and give its name alone"
             )
+        try:
+            receivers(self.to)
+        except Refusal as refusal:
+            yield f"{prefix}to: {refusal}"
+        yield from (f"{prefix}{problem}" for problem in self._circuit_problems())
         if self.dose and self.edit != "steer":
             yield f'{prefix}dose is for edit = "steer"'
+
+    def _circuit_problems(self) -> Iterator[str]:
+        if isinstance(self.circuit, str) and (
+            not self.circuit.lower().endswith(".json") or _IN_ANOTHER_FOLDER.search(self.circuit)
+        ):
+            yield (
+                f"circuit = {self.circuit!r:.80}: give a number of edges, or the name alone of a .json file beside "
+                "this one"
+            )
+        if isinstance(self.circuit, int) and self.circuit < 1:
+            yield "circuit needs at least 1 edge"
+        if self.circuit is not None and self.describes_a_patch:
+            yield "circuit takes no sites, edit, subspace or receivers: give those to another test"
+        if "steps" in self.model_fields_set and not isinstance(self.circuit, int):
+            yield "steps is for a circuit that is given by its size"
 
 
 class Hypothesis(settings.Hypothesis):
@@ -120,13 +154,13 @@ class Study(Patch, Confirmable):
         return problems
 
     def _test_problems(self) -> Iterator[str]:
-        if self.tests and (self.sites or self.edit != "swap" or self.subspace or self.directions_file):
-            yield "it has tests, and also sites, an edit or a subspace at its top: move those into a test"
+        if self.tests and (self.describes_a_patch or self.circuit):
+            yield "it has tests, and also sites, an edit, a subspace or a circuit at its top: move those into a test"
         for name, test in self.tests.items():
             if not _TEST_NAME.fullmatch(name):
                 yield f"tests.{name:.60}: name a test with up to 40 letters, digits, _ and -"
-            if not test.sites:
-                yield f"tests.{name} has no sites"
+            if not (test.sites or test.circuit):
+                yield f"tests.{name} has no sites, and no circuit"
             yield from test.patch_problems(f"tests.{name}.")
 
     def _reference_problems(self, hypothesis: Hypothesis) -> Iterator[str]:

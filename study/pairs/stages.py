@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,13 +13,16 @@ from patchstudy.analysis.pairs.hypotheses import BASELINE
 
 from ..errors import Refusal
 from ..inputs.flags import MapFlags
-from ..inputs.subspace import Directions
 from ..measure import sites
+from ..measure.fits.fitted import Fits
 from ..measure.fits.fitting import Groups
 from ..record.kind import Stage
 from ..record.stages import fits
 from . import fitting, foregone, maps, meaning, measure, prompts
+from .circuits import finding, testing
 from .design import Design, regions_of
+from .intervention import Largest
+from .settings import STEPS
 from .table.marks import PROMPT
 from .table.rows import Pair
 
@@ -29,7 +33,7 @@ if TYPE_CHECKING:
 def is_about_behaviour(design: Design) -> bool:
     """Whether the design has no sites, and needs none, since its hypotheses are all about the unpatched prompts."""
     estimates = {hypothesis.estimate for hypothesis in design.study.hypotheses.values()}
-    return estimates == {BASELINE} and not any(test.sites for test in design.tests.values())
+    return estimates == {BASELINE} and not any(test.is_named for test in design.tests.values())
 
 
 def confirmation(design: Design) -> Stage[Design]:
@@ -43,12 +47,17 @@ def confirmation(design: Design) -> Stage[Design]:
     if design.tests.keys() != design.planned.keys():
         raise Refusal(
             f"The study file has the tests {', '.join(design.planned)}, which `confirm` makes as they stand. "
-            "Leave out --site, --edit, --dose and the subspace's flags, or amend the study."
+            "Leave out --site, --edit, --circuit and the like, or amend the study."
         )
     if not set(design.directions) <= set(design.gated_directions):
         raise Refusal(
             f"This run's gate tested only the recipients of {design.gated_directions[0]}, so only that patch can be "
             "confirmed. Leave out --direction."
+        )
+    if replace(design, gated_directions=design.directions).units != design.units:
+        raise Refusal(
+            f"Some families share the prompt that {design.directions[0]} patches, so in that direction alone they "
+            "count as one. Give --direction to `dev-gate`, which then splits them so."
         )
     if is_about_behaviour(design):
         stage: Stage[Design] = Stage(
@@ -73,7 +82,7 @@ def at_sites(
     disclosed: list[Deviation],
 ) -> Stage[Design]:
     """Make each of the design's tests in the pairs of `split`. The title, in lower case, names the result."""
-    if not all(test.sites for test in design.tests.values()):
+    if not all(test.is_named for test in design.tests.values()):
         raise Refusal(
             "No site is named. Add --site REGION@BLOCK, as in --site end@3, or list `sites` in the study file. "
             "`patchstudy map` shows where a patch moves the answer."
@@ -83,14 +92,24 @@ def at_sites(
     for name, test in design.tests.items():
         meaning.require_of_table(design, test)
         _require_regions(test.regions, pairs)
+        if isinstance(test.circuit, Largest):
+            before[fitting.key("circuit", name)] = circuit(design, test.circuit.steps)
         before |= _fits(design, name, split, test.request | design.direction_request, partial(_together, test.sites))
 
     def check(design: Design, checkpoint: Checkpoint) -> None:
         for name, test in design.tests.items():
+            if test.circuit:
+                testing.check(design, test, pairs, checkpoint)
+                continue
             meaning.require_of_model(test, test.sites, checkpoint)
             items = prompts.build(design, pairs, checkpoint, test)
             if evidence == "confirmatory":
                 foregone.require_a_test(design, name, items, checkpoint)
+
+    def check_fits(design: Design, checkpoint: Checkpoint, found: Fits) -> None:
+        for name, test in design.tests.items():
+            if isinstance(test.circuit, Largest):
+                testing.require_a_path(test, checkpoint, found[fitting.key("circuit", name)])
 
     return Stage(
         title.lower(),
@@ -100,6 +119,7 @@ def at_sites(
         request=design.request,
         check=check,
         fits=before,
+        check_fits=check_fits,
         attachments=_attachments(design),
         analyse=measure.analysed,
     )
@@ -143,6 +163,22 @@ def patch_map(design: Design, asked: MapFlags) -> Stage[Design]:
     )
 
 
+def circuit(design: Design, steps: int | None) -> Stage[Design]:
+    """Score every edge, by default in the steps of the study's first circuit."""
+    meaning.require_a_source(design)
+    planned = [test.circuit.steps for test in design.planned.values() if isinstance(test.circuit, Largest)]
+    steps = steps or [*planned, STEPS][0]
+    return Stage(
+        "circuit",
+        partial(finding.measure, steps=steps),
+        "exploratory",
+        request={"steps": steps} | design.direction_request,
+        check=finding.check,
+        without_gradients="Find the circuit on this machine, with `circuit --local`. The server can then run it.",
+        analyse=finding.analysed,
+    )
+
+
 def _fits(
     design: Design, name: str, split: str, asked: dict[str, Any], groups: Callable[[Checkpoint], Groups]
 ) -> dict[str, Stage[Design]]:
@@ -164,7 +200,7 @@ def _fits(
 
 
 def _attachments(design: Design) -> list[bytes]:
-    return [test.subspace.data for test in design.tests.values() if isinstance(test.subspace, Directions)]
+    return [file.data for test in design.tests.values() for file in test.files]
 
 
 def _require_regions(regions: Sequence[str], pairs: list[Pair]) -> None:

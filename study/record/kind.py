@@ -52,8 +52,9 @@ class Stage(Generic[D]):
     check: Callable[[D, Checkpoint], object] = lambda *_: None  # refuses that request before any weights load
     # Stages that come first. `measure` takes their results as `fits`, under the same keys.
     fits: Mapping[str, Stage[D]] = field(default_factory=dict)
+    check_fits: Callable[[D, Checkpoint, Any], object] = lambda *_: None  # refuses those, before the stage starts
     attachments: Sequence[bytes] = ()  # files that its request names by their hashes, which the run then keeps
-    needs_gradients: bool = False
+    without_gradients: str = ""  # if it needs gradients: what a server cannot do then, and the remedy
     # Adds to what `measure` gave all that needs no model. A confirmation's scores are saved in between.
     analyse: Callable[[D, xr.Dataset], xr.Dataset] = lambda _, scores: scores
 
@@ -81,12 +82,20 @@ class Gated(Generic[D]):
     exploration: Callable[[D], Stage[D]]
     map: Callable[[D, MapFlags], Stage[D]]
     with_flags: Callable[[D, PatchFlags], D]  # the design, as these flags change it
+    circuit: Callable[[D, int | None], Stage[D]] | None = None  # which scores the edges, in so many steps
     without_tests: Callable[[D], D] = lambda design: design  # without what the study file says of its patches
     # The design, as a confirmation's request froze it. The function gives an attachment by its hash.
     as_requested: Callable[[D, dict[str, Any], Callable[[str], TextFile]], D] = lambda design, *_: design
     unplanned: Callable[[D], Iterable[Unplanned]] = lambda _: ()
     is_studentised: Callable[[D], bool] = lambda _: False  # or else its verdicts use a t interval
     reading_today: Callable[[D, xr.Dataset], list[Deviation]] = lambda *_: []  # of an older format's confirmation
+    # Further keys that a look at a side's families leaves, for studies that know a family by less than this one does.
+    further_keys: Callable[[D, str], dict[str, list[str]]] = lambda *_: {}
+
+    def as_seen(self, design: D, side: str) -> dict[str, list[str]]:
+        """One side's families, with every key by which a later study may know that they were scored."""
+        further = self.further_keys(design, side)
+        return {name: [*keys, *further.get(name, ())] for name, keys in self.families(design, side).items()}
 
 
 @dataclass(frozen=True)
@@ -149,7 +158,7 @@ class Kind(Generic[D]):
         """The name of every stage that a run of this kind can have."""
         names = [self.first.name, *self.later]
         if self.gated:
-            names += ["confirmation", "exploration", "map", *FITS]
+            names += ["confirmation", "exploration", "map", "circuit", *FITS]
         return names
 
     def settled(self, given: Mapping[str, Any]) -> dict[str, Any]:

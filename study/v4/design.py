@@ -56,6 +56,7 @@ class Design:
                 "This study's site stands in its study file. Leave out --site; to change it, amend the study."
             )
         refuse_for_pairs_only(edit=flags.edit not in (None, "swap"), dose=flags.doses, direction=flags.direction)
+        refuse_for_pairs_only(to=flags.to, circuit=flags.circuit)
         subspace = overridden(None, flags.subspace)
         if isinstance(subspace, Directions):
             raise Refusal("A file of directions is for a study of minimal pairs. Use --subspace mean.")

@@ -14,7 +14,7 @@ from huggingface_hub import HfApi
 from nnsight.intervention.backends.remote import RemoteBackend, RemoteError
 from nnsight.modeling import huggingface
 
-from .. import kernel
+from .. import graph_kernel, kernel
 from ..errors import EngineError
 from ..models.checkpoint import Checkpoint
 
@@ -60,7 +60,8 @@ class Remote:
         self.source = source
         self.waiting = waiting
         self.jobs = 0
-        nnsight.register(kernel)  # otherwise it travels by name, and the server lacks it
+        nnsight.register(kernel)
+        nnsight.register(graph_kernel)  # otherwise it travels by name, and the server lacks it
         nnsight.CONFIG.APP.REMOTE_LOGGING = False
         name = source.location if source.is_folder else _hub_spelling(source.location)
         huggingface._ID_CACHE[source.location] = name  # noqa: SLF001

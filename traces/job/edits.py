@@ -11,6 +11,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from .graph import Edges, Receiver
 from .prompts import Prompt, Span
 from .sites import Site
 
@@ -190,6 +191,18 @@ class NormMatched(Change):
 
 
 @dataclass(frozen=True, slots=True)
+class Rewire(Change):
+    """Run a circuit. An edge of weight 1 carries its sender's value on the donor, and one of weight 0 its value here.
+
+    It is no formula at one site. Its site is the embeddings of every token from the first that the donor differs in.
+    """
+
+    name = "rewire"
+    donor: Span
+    outside: Edges
+
+
+@dataclass(frozen=True, slots=True)
 class BasisInTraining:
     """A subspace that DAS is training. The kernel is given its current columns at each step, under this number."""
 
@@ -201,11 +214,13 @@ class Edit:
     """Make a change at a site.
 
     `within` a basis U, only the part of the change that lies in its subspace is made: t + U Uᵀ (new − t).
+    With receivers `to`, the change in what a head or an MLP sends reaches only those, and is not made at the site.
     """
 
     site: Site
     change: Change
     within: Basis | BasisInTraining | None = None
+    to: tuple[Receiver, ...] = ()
     sources: tuple[Span, ...] = field(init=False, repr=False, compare=False)  # the change's, found once
 
     def __post_init__(self) -> None:

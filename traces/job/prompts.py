@@ -44,6 +44,12 @@ class Prompt:
             self.tokens[: gap.start] + self.tokens[gap.stop :], self.positions[: gap.start] + self.positions[gap.stop :]
         )
 
+    def differing_from(self, other: Prompt) -> Span:
+        """Its tokens from the first in which it differs from another prompt of its length."""
+        pairs = zip(self.tokens, other.tokens, strict=True)
+        start = next(index for index, (ours, theirs) in enumerate(pairs) if ours != theirs)
+        return Span(self, tuple(range(start, len(self.tokens))))
+
     def at_position(self, position: int) -> Span:
         """The one token that has this position id."""
         return Span(self, (self.positions.index(position),))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from .edits import Edit
+from .edits import Edit, Rewire
+from .graph import Edges
 from .prompts import Prompt, Span
 from .reads import AnyOf, Candidate, Capture, Read
 from .sites import Site
@@ -23,6 +24,8 @@ class Query:
             places = [(each.site.point, each.site.head, index) for each in self.edits for index in each.site.at]
             if len(set(places)) < len(places):
                 raise ValueError("a query's edits must not overlap")
+            if len({edit.to for edit in self.edits}) > 1:
+                raise ValueError("a query's edits must have the same receivers")
 
     @property
     def candidates(self) -> list[Candidate]:
@@ -53,6 +56,11 @@ class Query:
         return any(edit.change.can_move(self.prompt) for edit in self.edits)
 
     @property
+    def is_on_graph(self) -> bool:
+        """Whether it runs a circuit or a path, and so needs each receiver to have an input of its own."""
+        return any(edit.to or isinstance(edit.change, Rewire) for edit in self.edits)
+
+    @property
     def unpatched(self) -> Query:
         return replace(self, edits=())
 
@@ -66,3 +74,8 @@ class Job:
     patches_per_row: int = 1  # how many patches of one prompt a tree makes side by side in one forward
     # For sites at many tokens. A patched pass then rounds unlike its baseline, so it suits no identity or Distribution.
     packed: bool = False
+
+
+def rewired(prompt: Prompt, donor: Span, reads: tuple[Read, ...], outside: Edges) -> Query:
+    """The query that runs a circuit. `donor` has every token from the first in which it differs from the prompt."""
+    return Query(prompt, reads, (Edit(Site(0, donor.at, "embedding"), Rewire(donor, outside)),))

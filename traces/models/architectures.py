@@ -27,24 +27,35 @@ class Architecture:
     after_head: str | None = None  # a setting by which the model scales or caps the head's output
     tuples: bool = False  # a block's output is the first of a tuple
     literal_if: str | None = None  # a setting that a tree cannot express
+    # For paths and circuits. `wiring.py` finds the rest.
+    norms_after: tuple[str, str] | None = None  # of the attention's output, and of the MLP's
+    mlp_entry: str | None = None  # the module that takes the MLP's input, if that is not `mlp`
+    mixes_heads: bool = False  # a norm of the queries or keys spans all the heads
+    no_graph: str = ""  # why it has none
 
+
+_AFTER = ("post_attention_layernorm", "post_feedforward_layernorm")
 
 ARCHITECTURES = {
     "apertus": Architecture("Apertus"),
     "cohere": Architecture("Cohere Command R", after_head="logit_scale"),
     "cohere2": Architecture("Cohere Command R7B, Command A", window="by type", after_head="logit_scale"),
-    "deepseek_v3": Architecture("DeepSeek-V3", qkv=()),
-    "exaone4": Architecture("EXAONE 4", window="by type"),
+    "deepseek_v3": Architecture("DeepSeek-V3", qkv=(), no_graph="its keys and values come from one shared input"),
+    "exaone4": Architecture("EXAONE 4", norms_after=_AFTER, window="by type"),
     "falcon": Architecture(
         "Falcon", "self_attention", "dense", ("query_key_value",), interleaved=True, tuples=True, literal_if="alibi"
     ),
     "gemma": Architecture("Gemma"),
-    "gemma2": Architecture("Gemma 2", window="by type", after_head="final_logit_softcapping"),
-    "gemma3_text": Architecture("Gemma 3", window="by type", after_head="final_logit_softcapping"),
+    "gemma2": Architecture("Gemma 2", norms_after=_AFTER, window="by type", after_head="final_logit_softcapping"),
+    "gemma3_text": Architecture("Gemma 3", norms_after=_AFTER, window="by type", after_head="final_logit_softcapping"),
     "gemma4_text": Architecture(
-        "Gemma 4", window="by type", no_mlp_if="enable_moe_block", after_head="final_logit_softcapping"
+        "Gemma 4",
+        no_graph="its blocks scale the residual stream, and add further inputs to it",
+        window="by type",
+        no_mlp_if="enable_moe_block",
+        after_head="final_logit_softcapping",
     ),
-    "glm4": Architecture("GLM-4"),
+    "glm4": Architecture("GLM-4", norms_after=("post_self_attn_layernorm", "post_mlp_layernorm")),
     "gpt2": Architecture("GPT-2", "attn", "c_proj", ("c_attn",)),
     "gpt_neo": Architecture(
         "GPT-Neo, TinyStories",
@@ -65,10 +76,10 @@ ARCHITECTURES = {
     "mistral": Architecture("Mistral", window="all"),
     "mixtral": Architecture("Mixtral", window="all"),
     "olmo": Architecture("OLMo"),
-    "olmo2": Architecture("OLMo 2"),
-    "olmo3": Architecture("OLMo 3", window="by type"),
-    "olmoe": Architecture("OLMoE"),
-    "opt": Architecture("OPT", projection="out_proj", mlp="fc2", plain_mlp=False),
+    "olmo2": Architecture("OLMo 2", norms_after=_AFTER, mixes_heads=True),
+    "olmo3": Architecture("OLMo 3", norms_after=_AFTER, mixes_heads=True, window="by type"),
+    "olmoe": Architecture("OLMoE", mixes_heads=True),
+    "opt": Architecture("OPT", projection="out_proj", mlp="fc2", mlp_entry="fc1", plain_mlp=False),
     "phi": Architecture("Phi-1, Phi-2", projection="dense"),
     "phi3": Architecture("Phi-3, Phi-4", qkv=("qkv_proj",), window="all"),
     "qwen2": Architecture("Qwen 2", window="by type"),

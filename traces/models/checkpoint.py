@@ -12,9 +12,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from transformers.utils import find_adapter_config_file
 
 from ..errors import EngineError
+from ..job.graph import Shape
 from ..job.sites import BY_HEAD, COMPONENTS, PROJECTED, Site
 from ..plans.limits import Limits
-from . import projections
+from . import projections, wiring
 from .architectures import Architecture, architecture_of, windows
 from .source import Source, adapter_refusal, quiet_hub
 from .weights import auto_class
@@ -39,6 +40,7 @@ class Checkpoint:
     parameters: int
     windows: dict[str, int | None]
     limits: Limits
+    why_no_graph: str  # empty if it can run paths and circuits
     layout: dict[str, Any]  # for the kernel: module paths, and which shortcuts hold
 
     def width(self, site: Site) -> int:
@@ -58,6 +60,16 @@ class Checkpoint:
         """Whether any attention can carry the state at a site to a later token."""
         is_before_attention = site.component in ("embedding", "k", "v")
         return site.layer < self.last_mixing_block + is_before_attention
+
+    @property
+    def graph(self) -> Shape:
+        """The shape of its graph. Refuses a model that has none."""
+        if self.why_no_graph:
+            raise EngineError(
+                f"{self.source.location} ({self.architecture}) has no paths or circuits, since {self.why_no_graph}. "
+                "Use an architecture that docs/circuits.md allows."
+            )
+        return Shape(self.blocks, self.heads, self.layout["wiring"]["is_parallel"])
 
     def memory(self, precision: str = "float32") -> float:
         """Bytes for the weights, and an allowance for activations and the runtime."""
@@ -136,6 +148,8 @@ def of_module(source: Source, module: Any, tokenizer: Any) -> Checkpoint:
         blocks = module.get_submodule(layout["blocks"])
         head_widths = _head_widths(blocks, row, layout["heads"])
         layout["projections"] = projections.find(blocks, row, layout["heads"], head_widths)
+        if not wiring.why_no_graph(row, text):
+            layout["wiring"] = wiring.find(blocks[0], row, text)
     has_second_table = getattr(text, "hidden_size_per_layer_input", 0)
     return Checkpoint(
         source=source,
@@ -155,6 +169,7 @@ def of_module(source: Source, module: Any, tokenizer: Any) -> Checkpoint:
         parameters=sum(parameter.numel() for parameter in module.parameters()),
         windows=windows(row, text),
         limits=Limits.of(text),
+        why_no_graph=wiring.why_no_graph(row, text),
         layout=layout,
     )
 

@@ -14,7 +14,7 @@ from ..job.edits import Basis, BasisInTraining, Edit, Formula, Operand, RandomDi
 from ..job.prompts import Span
 from ..job.scores import Score, Summary
 from ..job.sites import Site
-from .wire import Branching, FixedColumns, Forward, Point, Prefix, Reads, Result, Slot, Tap, Term, TrainedColumns, Write
+from .wire import FixedColumns, Forward, Point, Reads, Result, Slot, Tap, Term, TrainedColumns, Write
 
 Output = tuple[Any, ...]  # the keys that lead to one value in the kernel's results
 Width = Callable[[Site], int]  # gives the number of units in a site's state
@@ -22,12 +22,12 @@ Keep = Callable[[Site, Span], list[Slot]]  # has a span's unpatched states kept,
 
 
 class Step:
-    """Builds one forward. `how` is the part that only one engine reads.
+    """Builds one forward. `how` is the part that only one engine reads, such as a `Prefix` or a `Branching`.
 
     Each method asks the forward for something, and gives the place where the kernel will put it.
     """
 
-    def __init__(self, number: int, inputs: dict[str, torch.Tensor], how: Prefix | Branching | None) -> None:
+    def __init__(self, number: int, inputs: dict[str, torch.Tensor], how: Any) -> None:
         self.number = number
         self.how = how
         self.reads = Reads(nodes=[], targets=[], summaries=[], surveyed=False, normalised=False)

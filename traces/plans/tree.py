@@ -18,7 +18,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -277,33 +277,16 @@ class _Planner:
         """Ask for each of a query's reads: in its patched pass where that reaches, and elsewhere unpatched."""
         patched = self.patched.get(key)
         path = self.tree.path(query.prompt)
-        answer = Answer(norms=patched.norms if patched else [])
 
         def locate(node: int) -> tuple[Step, int]:
             if patched and node in patched.places:
                 return patched.step, patched.places[node]
             return self.unpatched[node]
 
-        def target(node: int, token: int, normalised: bool = True) -> Output:
-            step, at = locate(node)
-            return step.target(at, token, normalised)
-
-        def targets(candidate: Candidate) -> list[Output]:
-            return list(map(target, self.tree.predicting(query.prompt, candidate), candidate.tokens))
-
+        answer = scores_of(query, self.tree, locate)
+        answer.norms = patched.norms if patched else []
         for read in query.reads:
             match read:
-                case Candidate(name):
-                    answer.candidates[name] = targets(read)
-                case AnyOf(name, members):
-                    answer.sets[name] = [targets(Candidate(name, tokens)) for tokens in members]
-                case Probe(name, index, token):
-                    answer.probes[name] = target(path[index], token)
-                case Odds(name, token, rival):
-                    answer.odds[name] = (
-                        target(path[-1], token, normalised=False),
-                        target(path[-1], rival, normalised=False),
-                    )
                 case Distribution():
                     step, at = locate(path[-1])
                     answer.summary = step.summary(at, self.branches if patched else step)
@@ -315,6 +298,31 @@ class _Planner:
                     places = [self.unpatched[path[index]] for index in site.at]
                     answer.states[site] = [step.send(site, at) for step, at in places]
         return answer
+
+
+def scores_of(query: Query, tree: Tree, locate: Callable[[int], tuple[Step, int]]) -> Answer:
+    """Ask for a query's candidates, sets, probes and odds. `locate` gives the step, and its node, for a tree's node."""
+    path = tree.path(query.prompt)
+    answer = Answer()
+
+    def target(node: int, token: int, normalised: bool = True) -> Output:
+        step, at = locate(node)
+        return step.target(at, token, normalised)
+
+    def targets(candidate: Candidate) -> list[Output]:
+        return list(map(target, tree.predicting(query.prompt, candidate), candidate.tokens))
+
+    for read in query.reads:
+        match read:
+            case Candidate(name):
+                answer.candidates[name] = targets(read)
+            case AnyOf(name, members):
+                answer.sets[name] = [targets(Candidate(name, tokens)) for tokens in members]
+            case Probe(name, index, token):
+                answer.probes[name] = target(path[index], token)
+            case Odds(name, token, rival):
+                answer.odds[name] = target(path[-1], token, normalised=False), target(path[-1], rival, normalised=False)
+    return answer
 
 
 def _side_by_side(mask: np.ndarray, context_length: int, copies: int) -> np.ndarray:

@@ -150,3 +150,38 @@ class Projection(TypedDict):
     start: int
     stop: int
     heads: int
+
+
+class Wiring(TypedDict):
+    """How every block adds to the residual stream. Each text is a path within a block, or empty if there is none."""
+
+    attention_norm: str
+    mlp_norm: str  # in a parallel block it may be the attention's
+    mlp_entry: str  # the module that takes the MLP's input
+    after_attention: str  # a norm of the attention's output
+    after_mlp: str
+    multiplier: float  # of both outputs
+    is_parallel: bool
+    mixes_heads: bool  # a norm of the queries or keys spans all the heads
+    transposed: bool  # its weights are (input, output)
+
+
+class Rewiring(TypedDict):
+    """With a forward on the graph, which is one row: which nodes' receivers get what."""
+
+    branching: Branching
+    live: list[int]  # nodes at which a sender has another value: its donor's, or what a write makes of it
+    donors: list[int]  # for each of those, the node that has the donor's values, or else itself
+    outside: torch.Tensor | None  # (circuit, receiver, sender): how much of that other value each edge carries
+    circuit_of: list[int]  # for each of `live`, which are the row's last nodes
+    skips: bool  # it may leave alone the receivers that no such edge reaches
+
+
+class Attributing(TypedDict):
+    """With a forward whose gradients score the edges. Its `live` nodes are the first prompts'. It has no `outside`."""
+
+    rewiring: Rewiring
+    nodes: list[int]  # every node from the first difference on, at any point between two prompts
+    origins: list[int]  # for each of those, the index into `live` of the same token in its first prompt
+    toward_donor: list[float]  # and how far its input is moved toward the second prompt's
+    margin: list[tuple[float, list[list[int]]]]  # weighted sets, whose members are indices into the targets

@@ -52,7 +52,7 @@ def _scored_pairs(design: Design, name: str, dataset: xr.Dataset) -> list[Pair]:
 
 
 def _estimation_problems(design: Design, dataset: xr.Dataset) -> Iterator[str]:
-    if dataset.attrs["result"] != "pair_baseline" and outcomes.of(dataset) != design.outcome:
+    if dataset.attrs["result"] in ("pair_patching", "pair_map") and outcomes.of(dataset) != design.outcome:
         yield "its outcome is not the one that was frozen"
     if units_of(dataset).tolist() != [design.units[family] for family in dataset["family"].values]:
         yield "its families do not count as they do in the frozen study"
@@ -61,12 +61,16 @@ def _estimation_problems(design: Design, dataset: xr.Dataset) -> Iterator[str]:
 
 
 def _test_problems(design: Design, dataset: xr.Dataset) -> Iterator[str]:
-    by_test = several.split(dataset) if dataset.attrs["result"] == "pair_patching" else {}
-    if list(by_test) != [name for name, test in design.tests.items() if test.sites]:
+    by_test = several.split(dataset) if dataset.attrs["result"] != "pair_baseline" else {}
+    if list(by_test) != [name for name, test in design.tests.items() if test.is_named]:
         yield "its tests are not those that were frozen"
         return
     for name, result in by_test.items():
         test, whose = design.tests[name], f"the test {name}'s" if name else "its"
+        if any(result.attrs.get(key) != test.attrs.get(key) for key in ("to", "circuit", "circuit_file_sha256")):
+            yield f"{whose} receivers, or its circuit, are not those that were frozen"
+        if test.circuit:
+            continue
         if result["site"].values.tolist() != [str(site) for site in test.sites]:
             yield f"{whose} sites are not those that were frozen"
         has_same_file = result.attrs.get("directions_sha256") == test.attrs.get("directions_sha256")

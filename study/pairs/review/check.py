@@ -12,6 +12,7 @@ from patchstudy.study.inputs.split import SIDES
 from patchstudy.study.inputs.tokens import pieces
 
 from .. import prompts, stages
+from ..circuits.running import graph_of
 from ..design import Design, regions_of
 from ..prompts import Item
 from ..table.rows import ONE_ANSWER
@@ -60,9 +61,27 @@ def align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
         yield Notice(
             f"In {len(nested)} pairs one answer begins the other, and so always wins. The first is {nested[0]}."
         )
-    if any(test.sites for test in design.tests.values()) or stages.is_about_behaviour(design):
+    if any(test.is_named for test in design.tests.values()) or stages.is_about_behaviour(design):
         yield from _foreseen_refusal(design, checkpoint)
+    yield from _graph(items, checkpoint)
     yield f"All {len(items)} pairs align."
+
+
+def _graph(items: list[Item], checkpoint: Checkpoint) -> Iterator[Part]:
+    """What finding a circuit in this model would need, if it has a graph."""
+    from patchstudy.traces import memory
+
+    if checkpoint.why_no_graph:
+        return
+    try:
+        edges = graph_of(checkpoint).size
+    except Refusal as refusal:
+        yield str(refusal)
+        return
+    # A row holds at least three branches of one pair, however long that is.
+    tokens = max(memory.row_tokens(checkpoint, True), 3 * max(len(item.tokens["base"].prompt.tokens) for item in items))
+    needed = checkpoint.memory() + memory.graph_bytes(checkpoint, tokens, with_gradients=True)
+    yield f"The graph has {edges:,} edges. `circuit` would need up to about {needed / 1e9:.1f} GB, with the weights."
 
 
 def _foreseen_refusal(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from patchstudy.analysis.deviations import Deviation, note, other_study, warning
 from patchstudy.analysis.pairs.gate import GATE_FRACTION
@@ -15,6 +16,7 @@ from patchstudy.study.record.kind import Unplanned
 from ..design import BUILT_IN, Design
 from ..intervention import SWAP, Intervention
 from ..settings import Study
+from ..stages import is_about_behaviour
 from ..table.published import DERIVED
 
 
@@ -51,20 +53,31 @@ def copies(design: Design) -> Iterator[Deviation]:
     families = dict.fromkeys(pair.family for pair in design.pairs)
     merged = [f"{name} with {design.units[name]}" for name in families if design.units[name] != name]
     if merged:
-        yield note(f"Families that share a pair count as one: {listed(merged)}")
+        shared = "a pair" if len(design.gated_directions) > 1 else "a patched prompt"
+        yield note(f"Families that share {shared} count as one: {listed(merged)}")
 
 
 def unplanned(design: Design) -> Iterator[Unplanned]:
     """What a confirmation tests that the study file did not say."""
     if design.directions != design.gated_directions:
-        is_planned = any(test.sites for test in design.planned.values())
+        is_planned = any(test.is_named for test in design.planned.values())
         yield Unplanned("The direction was", "both directions" if is_planned else "")
-    if "" in design.planned and "" in design.tests:  # named tests are made only as they are planned
+    as_planned = replace(design, tests=design.planned)
+    if is_about_behaviour(as_planned) and not is_about_behaviour(design):
+        yield Unplanned("The patch was", "no patch")
+    elif "" in design.planned and "" in design.tests:  # named tests are made only as they are planned
         yield from _changes(design.planned[""], design.tests[""])
 
 
 def _changes(planned: Intervention, test: Intervention) -> Iterator[Unplanned]:
     """Where a test departs from the planned one. A study file that names sites also means its default edit there."""
+    if test.circuit or planned.circuit:
+        if test.circuit != planned.circuit:
+            subject = "The circuit was" if test.circuit else "The sites were"
+            yield Unplanned(subject, planned.attrs.get("circuit") or " + ".join(planned.written))
+        return
+    if test.to != planned.to:
+        yield Unplanned("The receivers were", " + ".join(planned.to) or ("no receivers" if planned.sites else ""))
     if test.sites != planned.sites:
         yield Unplanned("The sites were", " + ".join(planned.written))
     if (test.edit, test.doses) != (planned.edit, planned.doses):

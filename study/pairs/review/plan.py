@@ -8,13 +8,14 @@ import pandas as pd
 
 from patchstudy.analysis import stamps, subspaces
 from patchstudy.analysis.pairs import words
+from patchstudy.analysis.pairs.circuits.sections import GRAPH, NECESSITY, RANDOM
 from patchstudy.analysis.pairs.intervals import Rule
 from patchstudy.analysis.wording.parts import Heading, Part, Table
 from patchstudy.analysis.wording.phrases import SPACES, listed, with_spaces_shown, with_weights
 
 from ..datasets import shape_attrs
 from ..design import Design, regions_of
-from ..intervention import Intervention
+from ..intervention import Intervention, Largest
 from ..stages import is_about_behaviour
 from ..table.rows import ONE_ANSWER
 
@@ -44,6 +45,8 @@ def _materials(design: Design) -> Iterator[Part]:
         for condition, prompt in first.prompts.items():
             answer = str(first.answers.get(condition) or first.answers[ONE_ANSWER])
             rows.append((construction, condition, with_spaces_shown(prompt.text), with_spaces_shown(answer)))
+        if "source" not in first.prompts:
+            rows.append((construction, "rival answer", "", with_spaces_shown(str(first.answers["source"]))))
     columns = ["construction", "condition", "prompt", "answer"]
     yield Table("examples", f"The first pair of each construction. {SPACES}", pd.DataFrame(rows, columns=columns))
 
@@ -58,22 +61,33 @@ def _sites(design: Design) -> Iterator[Part]:
     if len(design.tests) > 1:
         yield "All the tests are frozen together, and scored in one look at the confirmation families."
     sites = [site for test in design.tests.values() for site in test.written]
-    yield f"{words.what_a_site_is(sites)} Patches go {words.directions(shape_attrs(design))}."
+    if any(not test.circuit for test in design.tests.values()):
+        yield words.what_a_site_is(sites)
+    yield f"Patches go {words.directions(shape_attrs(design))}."
 
 
 def _test(design: Design, name: str, test: Intervention) -> Iterator[Part]:
     """Where one test patches, with which edit, and on what that is fitted."""
+    subject = f"The test “{name}”" if name else "The confirmation"
+    if test.circuit:
+        which = test.attrs["circuit"]
+        if isinstance(test.circuit, Largest):
+            which += ", which are scored on the development families, and saved and hashed first"
+        yield f"{subject} runs {which}. {GRAPH} {NECESSITY}"
+        return
     if test.sites:
-        subject = f"The test “{name}”" if name else "The confirmation"
         together = ", together" if len(test.sites) > 1 else ""
         opening = f"{subject} patches {listed(test.written, len(test.written))}{together}."
     else:
-        within = "" if test.subspace else ", and any subspace of them,"
         opening = (
-            f"No site is named here. The sites{within} will be given to `confirm`, after any search of the development "
-            "families, and frozen before any other family is scored."
+            "No site is named here. The sites will be given to `confirm`, after any search of the development "
+            "families, and frozen before any other family is scored. What follows holds unless it is "
+            "also given a subspace, an edit, receivers, a circuit or a single direction that the study file leaves "
+            "open, which its result would disclose."
         )
     yield f"{opening} The edit is {stamps.edit_in_words(test.edit, test.doses)}: {words.EDITS[test.edit]}."
+    if test.to:
+        yield words.path(test.attrs["to"])
     if test.subspace:
         yield f"Only a subspace is patched. {subspaces.method(test.attrs)}"
     if test.needs_a_fit:
@@ -97,16 +111,19 @@ def _gate(design: Design) -> Iterator[Part]:
 def _controls(design: Design) -> Iterator[Part]:
     study = design.study
     yield Heading("Controls")
-    yield f"The identity patch must move no score by more than {study.tolerances.identity:g} nats."
+    if any(test.circuit or test.to for test in design.tests.values()):
+        yield "With no edges the model's graph must give the donor's scores, and with all, the recipient's."
+    if any(not test.circuit for test in design.tests.values()):
+        yield f"The identity patch must move no score by more than {study.tolerances.identity:g} nats."
     for name, test in design.tests.items():
-        subject = f"“{name}”" if name else "The patch"
-        yield f"{subject} also has {words.controls(test.attrs)}."
+        subject = f"“{name}”" if name else "The test"
+        yield f"{subject} also has {RANDOM if test.circuit else words.controls(test.attrs)}."
 
 
 def _analysis(design: Design) -> Iterator[Part]:
     yield Heading("Analysis")
     weights = design.weights().to_dataset(name="contrast_weight")
-    if not is_about_behaviour(design):
+    if not is_about_behaviour(design) and any(not test.circuit for test in design.tests.values()):
         yield (
             f"{words.effect(design.outcome, shape_attrs(design))} It is reported for each kind of patch, and for the "
             "cross patch less the random one."

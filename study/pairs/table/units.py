@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from patchstudy.analysis.runs.run import sha256
@@ -13,6 +13,7 @@ from patchstudy.study.inputs import format2
 from patchstudy.study.inputs.split import divide
 from patchstudy.study.inputs.text import opening_keys, words_of
 
+from .marks import Marked
 from .rows import Pair
 
 T = TypeVar("T")
@@ -20,7 +21,16 @@ T = TypeVar("T")
 
 def prompts_key(pair: Pair) -> str:
     """Hash a pair's two prompts, so that their order, letter case and spacing make no difference."""
-    return _digest(sorted(format2.prompt(prompt.text).casefold() for prompt in pair.prompts.values()))
+    return _key_of(pair.prompts.values())
+
+
+def prompt_key(pair: Pair, condition: str) -> str:
+    """Hash one of a pair's prompts. An ablation of it gives the same score whatever the other is."""
+    return _key_of([pair.prompts[condition]])
+
+
+def _key_of(prompts: Iterable[Marked]) -> str:
+    return _digest(sorted(format2.prompt(prompt.text).casefold() for prompt in prompts))
 
 
 def contrast_key(pair: Pair) -> str:
@@ -60,12 +70,15 @@ def _digest(content: object) -> str:
     return sha256(json.dumps(content).encode())[:16]
 
 
-def units_of(pairs: Sequence[Pair]) -> dict[str, str]:
-    """Each family's unit. Families that share a pair are one, which has the name of the first of them in the table."""
+def units_of(pairs: Sequence[Pair], only_recipient: str | None) -> dict[str, str]:
+    """Each family's unit, which has the name of the first of its families in the table.
+
+    Families that share a pair are one. If only one condition is patched, so are those that share its prompt.
+    """
     keys: dict[str, list[Hashable]] = {pair.family: [] for pair in pairs}
     for pair in pairs:
         if not pair.fault:
-            keys[pair.family].append(prompts_key(pair))
+            keys[pair.family].append(prompt_key(pair, only_recipient) if only_recipient else prompts_key(pair))
     return first_linked(keys)
 
 

@@ -144,7 +144,8 @@ def notebook_recorder(kind: Kind[D], design: D, model: Model, engine: Engine) ->
 def _recorder(look: ledger.Look, kind: Kind[D], design: D) -> ledger.Recorder:
     """Make a recorder of the design's families. A kind with no gate has none, so its sentences are noted at once."""
     if kind.gated:
-        return ledger.Recorder(look, _families_on(kind, design, ("train", *SIDES)))
+        by_side = (kind.gated.as_seen(design, side) for side in ("train", *SIDES))
+        return ledger.Recorder(look, {name: keys for families in by_side for name, keys in families.items()})
     sentences = kind.sentences(design)
     recorder = ledger.Recorder(look, sentences)
     recorder(sentences)

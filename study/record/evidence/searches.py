@@ -28,6 +28,10 @@ def of_run(folder: RunFolder) -> list[Deviation]:
 
 def _sites_of(result: xr.Dataset) -> str:
     """Say where a map or an exploration patched, as in "at subject@3"."""
+    if result.attrs["result"] == "circuit":
+        return f"in circuits of {result.sizes['size']} sizes"
+    if "circuit" in result.attrs:
+        return f"with {result.attrs['circuit']}"
     if "layer" in result.dims:
         return f"at {map_size(result)} sites, each {what_is_patched(result)}{stamps.by_edit(result.attrs)}"
     return f"at {stamps.site(result.attrs)}{stamps.how(result.attrs)}"

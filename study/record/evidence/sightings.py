@@ -29,8 +29,16 @@ _INCIDENTAL = (
     "subspace",
     "edit",
     "dose",
+    "to",
+    "circuit",
+    "steps",
+    "directions_file",
 )
-COMMANDS = {"exploration": "explore", "map": "map"}  # the stages that search the development families, by name
+COMMANDS = {
+    "exploration": "explore",
+    "map": "map",
+    "circuit": "circuit",
+}  # the stages that search the development families, by name
 
 Families = dict[str, list[str]]  # by name, with the keys by which each is known again
 
@@ -139,7 +147,7 @@ def sightings(kind: Kind[D], run: RunFolder, called: str | None = None) -> list[
     """
     assert kind.gated
     design = run.design(kind)
-    sides = {side: kind.gated.families(design, side) for side in ("train", *SIDES)}
+    sides = {side: kind.gated.as_seen(design, side) for side in ("train", *SIDES)}
     scored_on: dict[str, Families] = {model.name: {} for model in run.ladder}
     for attempt in run.events.attempts():
         scored_on[attempt.model] |= _scored_by(run, attempt, sides)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from patchstudy.analysis import ResultError, subspaces
-from patchstudy.analysis.cells import CHECKS
+from patchstudy.analysis.cells import CHECKS, GRAPH_CHECKS
 from patchstudy.analysis.results import result_type
 from patchstudy.analysis.runs.history import Published, Registered, Started
 from patchstudy.analysis.runs.run import PREREGISTRATION
@@ -19,6 +19,8 @@ from ..folder import source
 from ..folder.run_folder import RunFolder
 from ..kind import D, Kind
 from .requests import fits_named
+
+_CHOSEN_FIRST = (*FITS, "circuit")  # stages whose results a later stage may take
 
 
 def _checks(kind: Kind[D], folder: RunFolder) -> dict[str, Callable[[], list[str]]]:
@@ -33,8 +35,8 @@ def _checks(kind: Kind[D], folder: RunFolder) -> dict[str, Callable[[], list[str
         checks["the results' cells and settings are the frozen study's"] = partial(_design, kind, folder)
     if "confirmation" in folder.results:
         checks["any verdicts follow from the frozen hypotheses and the scores"] = partial(_verdicts, kind, folder)
-    if any(name.startswith(FITS) for name in folder.results):
-        claim = "each subspace or mean was hashed before it was used, and no family was both fitted and scored"
+    if any(name.startswith(_CHOSEN_FIRST) for name in folder.results):
+        claim = "each subspace, mean or circuit was hashed before it was used, and fitted on no family that it tests"
         checks[claim] = partial(_fits, kind, folder)
     if folder.events.of(Registered) or (folder.path / PREREGISTRATION).exists():
         checks[f"{PREREGISTRATION} came before any inference, and the results name it"] = partial(
@@ -75,7 +77,7 @@ def _result(folder: RunFolder, name: str) -> list[str]:
     except ResultError as error:
         problems = [str(error)]
     attrs = dataset.attrs
-    for check, key in CHECKS.items():
+    for check, key in (CHECKS | GRAPH_CHECKS).items():
         if key in attrs and attrs.get(f"{key}_float64", attrs[key]) > attrs[f"tolerance_{check}"]:
             problems.append(f"{key} is past its tolerance")
     # A fit of means reads only states.
@@ -109,7 +111,7 @@ def _fits(kind: Kind[D], folder: RunFolder) -> list[str]:
         stage = attempt.stage
         if attempt.published:
             hashes[stage] = attempt.published.sha256
-        if stage.startswith(FITS) and saved_families(attempt).intersection(held_back):
+        if stage.startswith(_CHOSEN_FIRST) and saved_families(attempt).intersection(held_back):
             problems.append(f"{stage} used a confirmation family")
         for key, (fit, sha256) in fits_named(attempt.started.request or {}).items():
             if hashes.get(fit) != sha256:
@@ -117,7 +119,8 @@ def _fits(kind: Kind[D], folder: RunFolder) -> list[str]:
             if attempt.published:
                 if folder[stage].attrs.get(f"{key}_sha256") != sha256:
                     problems.append(f"{stage}.nc does not name the {key.replace('_', ' ')} that was frozen for it")
-                problems += [f"{stage}.nc: {line}" for line in subspaces.leaks(folder[fit], folder[stage])]
+                if fit.startswith(FITS):
+                    problems += [f"{stage}.nc: {line}" for line in subspaces.leaks(folder[fit], folder[stage])]
     return problems
 
 

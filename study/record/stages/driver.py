@@ -34,6 +34,7 @@ from .stamp import stamp, with_history, with_provenance
 
 if TYPE_CHECKING:
     from patchstudy.traces.engine import Engine
+    from patchstudy.traces.models.checkpoint import Checkpoint
 
 
 def first_stage(run: Opened[D]) -> Run:
@@ -87,16 +88,17 @@ def _with_fits(run: Opened[D], stage: Stage[D], fitted: dict[str, Run]) -> Stage
     def measure(design: D, scorer: Scorer) -> xr.Dataset:
         return stage.measure(design, scorer, fits=fits).assign_attrs(named)
 
-    return replace(stage, measure=measure, request=(stage.request or {}) | named)
+    def check(design: D, checkpoint: Checkpoint) -> None:
+        stage.check(design, checkpoint)
+        stage.check_fits(design, checkpoint, fits)
+
+    return replace(stage, measure=measure, check=check, request=(stage.request or {}) | named)
 
 
 def _check(design: D, stage: Stage[D], model: Model, options: Options) -> None:
     """Refuse a stage that cannot run on this model or with these options. No weights are loaded."""
-    if stage.needs_gradients and options.remote:
-        raise Refusal(
-            "DAS cannot be trained on an NDIF server, whose sandbox passes no gradients, so no job was sent. "
-            "Use --subspace mean, or --local. A subspace from `confirm --local --fit-only` can be tested on the server."
-        )
+    if stage.without_gradients and options.remote:
+        raise Refusal(f"An NDIF server's sandbox passes no gradients, so no job was sent. {stage.without_gradients}")
     stage.check(design, model.checkpoint())
 
 

@@ -18,7 +18,11 @@ from ..kind import D, Stage
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
 
-_ONLY_FOR_SCORING = ("kinds", "edit", "dose", "window")  # keys of a request that do not change a fit
+_ONLY_FOR_SCORING = ("kinds", "edit", "dose", "window", "to")  # keys of a request that do not change a fit
+_DAS_ON_A_SERVER = (
+    "DAS cannot be trained there. Use --subspace mean, or --local. A subspace from `confirm --local --fit-only` can be "
+    "tested on the server."
+)
 
 
 def stage(
@@ -45,4 +49,6 @@ def stage(
         request.pop("subspace", None)
     request["folds"] = [fold.name for fold in folds]
     is_das = request.get("subspace", {}).get("method") == "das"
-    return Stage(name, measure, "exploratory", request=request, check=check, needs_gradients=is_das)
+    return Stage(
+        name, measure, "exploratory", request=request, check=check, without_gradients=_DAS_ON_A_SERVER if is_das else ""
+    )

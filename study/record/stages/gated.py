@@ -28,6 +28,13 @@ def _as_written(run: Opened[D]) -> D:
     return run.kind.design(run.files, run.registration)
 
 
+def _with_steps(run: Opened[D], model: Model, flags: PatchFlags) -> PatchFlags:
+    """The flags, with the steps of the latest `circuit` on this model, from whose scores a size is then taken."""
+    finished = [each for each in run.folder.events.attempts() if each.published and each.model == model.name]
+    requests = [each.started.request or {} for each in finished if each.stage.startswith("circuit")]
+    return replace(flags, steps=requests[-1]["steps"]) if requests else flags
+
+
 def confirm(run: Opened[D], flags: PatchFlags, fit_only: bool = False) -> Run:
     """Score the confirmation families on the model that passed the gate. With `fit_only`, only run its fits."""
     gated, model = _after_gate(run)
@@ -37,7 +44,7 @@ def confirm(run: Opened[D], flags: PatchFlags, fit_only: bool = False) -> Run:
             f"No model has passed the gate in {here} ({model.name} failed), so the confirmation families stay unseen. "
             f"Run `patchstudy explore --run {here}` (make explore), or gate another model."
         )
-    run = replace(run, design=gated.with_flags(run.design, flags))
+    run = replace(run, design=gated.with_flags(run.design, _with_steps(run, model, flags)))
     _require_as_registered(run, gated)
     stage = gated.confirmation(run.design)
     if not fit_only:
@@ -58,15 +65,21 @@ def _require_as_registered(run: Opened[D], gated: Gated[D]) -> None:
         amend = f'patchstudy amend {quoted(run.path)} my-study --reason "..."'
         raise Refusal(
             f"The preregistration names {', with '.join(planned)}, and `confirm` cannot override that. "
-            f"Leave out --site, --edit and the subspace's flags or, to test something else, run: {amend}"
+            f"Leave out --site, --edit, --circuit and the like or, to test something else, run: {amend}"
         )
 
 
 def explore(run: Opened[D], flags: PatchFlags) -> Run:
-    """Patch the development families at the flags' sites, or else at the confirmation's or the study file's."""
+    """Patch the development families at the flags' sites, or else with the confirmation's or the study file's."""
     gated, model = _after_gate(run)
-    flags = replace(flags, sites=flags.sites or run.folder.chosen.get("sites", []))
-    run = replace(run, design=gated.with_flags(_as_written(run), flags))
+    chosen = run.folder.chosen
+    if not flags.sites and flags.circuit is None and chosen.get("sites"):
+        flags = replace(flags, sites=chosen["sites"])
+        if not (flags.edit or flags.to):
+            flags = replace(flags, to=chosen.get("to", ()))
+        if not flags.edit:
+            flags = replace(flags, edit=chosen.get("edit", "swap"), doses=flags.doses or chosen.get("dose", ()))
+    run = replace(run, design=gated.with_flags(_as_written(run), _with_steps(run, model, flags)))
     return drive(run, gated.exploration(run.design), model)
 
 
@@ -78,3 +91,12 @@ def map_sites(run: Opened[D], flags: PatchFlags, asked: MapFlags) -> Run:
     gated, model = _after_gate(run)
     run = replace(run, design=gated.with_flags(gated.without_tests(_as_written(run)), flags))
     return drive(run, gated.map(run.design, asked), model)
+
+
+def find_circuit(run: Opened[D], flags: PatchFlags) -> Run:
+    """Score every edge on the development families, and measure the circuits of the largest."""
+    gated, model = _after_gate(run)
+    if not gated.circuit:
+        raise Refusal("`circuit` is for a study of minimal pairs. Gate one with --pairs or --study.")
+    run = replace(run, design=gated.with_flags(_as_written(run), flags))
+    return drive(run, gated.circuit(run.design, flags.steps), model)

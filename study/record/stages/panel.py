@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+import xarray as xr
+
 from patchstudy.analysis import Run, stamps
 from patchstudy.analysis.reports.comparison import compared
 from patchstudy.analysis.runs.history import Published
@@ -24,12 +26,14 @@ from ..kind import D, Kind
 from . import driver, gated, preregistration, start
 
 
-def register(kind: Kind[D], request: Request) -> list[Request]:
+def register(kind: Kind[D], request: Request, with_map: bool) -> list[Request]:
     """Register a run for each model, and give a request for each. All are checked before any is registered."""
     whole = start.look_up(kind, replace(request, run=None))
     given = request.models or whole.design.study.models
     if len(given) < 2:
         raise Refusal("A panel needs two models or more. Repeat --model, or list them in the study file.")
+    if with_map and kind.gated:  # which refuses a study that cannot take its map
+        kind.gated.map(kind.gated.without_tests(whole.design), MapFlags())
     panel = {model.name: model.source.revision for model in whole.ladder}
     drafts: list[Draft[D]] = []
     for number, model in enumerate(given, 1):
@@ -94,9 +98,9 @@ def _other_sites(runs: Sequence[RunFolder]) -> Iterator[str]:
     for run in runs:
         result = compared(run)
         if result is not None:
-            stamped.append((run.path, result.attrs))
+            stamped.append((run.path, result.attrs | {"how": _what_is_changed(result)}))
     for (one, first), (other, second) in itertools.combinations(stamped, 2):
-        first_within, second_within = _what_is_changed(first), _what_is_changed(second)
+        first_within, second_within = first["how"], second["how"]
         first_site, second_site = stamps.site(first), stamps.site(second)
         if first["revision"] == second["revision"]:
             is_alike = first_site == second_site
@@ -111,9 +115,13 @@ def _other_sites(runs: Sequence[RunFolder]) -> Iterator[str]:
             )
 
 
-def _what_is_changed(attrs: stamps.Attributes) -> str:
-    """A result's subspace, or else the whole state, with any edit other than a swap and any single direction."""
-    further = [str(attrs[key]) for key in ("edit", "only_direction") if key in attrs]
+def _what_is_changed(result: xr.Dataset) -> str:
+    """A result's subspace, or else the whole state, with all else that sets its patch apart from a plain swap."""
+    attrs = result.attrs
+    further = [f"{attrs[key]:.40}" for key in ("edit", "only_direction", "directions_sha256") if key in attrs]
+    further += [f"to {re.sub('[0-9]+', 'n', attrs['to'])}"] if "to" in attrs else []
+    further += ["a circuit"] if "circuit" in attrs else []
+    further += [f"dose {dose:g}" for dose in (result["dose"].values if "dose" in result.dims else ())]
     within = stamps.subspace(attrs) or "the whole state"
     return f"{within} ({', '.join(further)})" if further else within
 

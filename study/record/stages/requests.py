@@ -35,7 +35,7 @@ def require_as_chosen(folder: RunFolder, stage: Stage[Any]) -> None:
         return
     raise Refusal(
         f"The confirmation in {folder.path} is frozen {stamps.request_in_words(chosen)}, and that cannot be changed. "
-        "Leave out --site, --edit and the subspace's flags. `explore` tries others on the development families."
+        "Leave out --site, --edit, --circuit and the like. `explore` tries others on the development families."
     )
 
 

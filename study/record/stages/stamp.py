@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 
 from patchstudy.analysis import columns, deviations
-from patchstudy.analysis.cells import CHECKS, NOISE
+from patchstudy.analysis.cells import CHECKS, GRAPH_CHECKS, NOISE
 from patchstudy.analysis.deviations import Deviation
 from patchstudy.analysis.runs.history import Attempt, Disclosed, now
 from patchstudy.analysis.runs.registration import RESULT_FORMAT_VERSION
@@ -72,10 +72,12 @@ def with_provenance(
     numerics = scorer.engine.numerics
     checks = scorer.checks
     is_checked = "engines" in checks.largest or "states" in checks.largest  # so some query ran on the tree
+    names = CHECKS | {check: name for check, name in GRAPH_CHECKS.items() if check in checks.largest}
     rounded = [
-        f"Rounding alone takes {CHECKS[check]} to {checks.largest[check]:.2g} on {scorer.model.name}, past its "
+        f"Rounding alone takes {names[check]} to {checks.largest[check]:.2g} on {scorer.model.name}, past its "
         f"tolerance of {checks.tolerances[check]:g}: in float64 it is {error:.2g}"
         for check, error in checks.in_float64.items()
+        if check != "gradients"  # whose second test also takes a smaller step
     ]
     return dataset.assign_attrs(
         format_version=dataset.attrs.get("format_version", RESULT_FORMAT_VERSION),
@@ -96,8 +98,8 @@ def with_provenance(
         probe_future=numerics.future_effect,
         probe_inputs=numerics.input_effect,
         tolerance_probe=scorer.engine.probe_limit,
-        **{name: checks.largest.get(check, math.nan) for check, name in CHECKS.items()},
-        **{f"{CHECKS[check]}_float64": error for check, error in checks.in_float64.items()},
+        **{name: checks.largest.get(check, math.nan) for check, name in names.items()},
+        **{f"{names[check]}_float64": error for check, error in checks.in_float64.items()},
         **({"rounding": checks.rounding} if checks.rounding else {}),
         **({NOISE: checks.noise.effect} if checks.noise else {}),
         **{f"tolerance_{check}": limit for check, limit in checks.tolerances.items()},

@@ -89,7 +89,7 @@ def drawn(rng, checkpoint):
     """A table, sites, the options of `study.patch`, and any directions of the user's. All have a meaning together."""
     edit, outcome = rng.choice(["swap", "zero", "mean", "steer"]), rng.choice(list(ANSWERS))
     has_source = edit in ("swap", "steer") or outcome == "one" or rng.random() < 0.6
-    subspace = rng.choice([None, "file", *(["mean"] if has_source else [])])
+    subspace = rng.choice([None, "file", *(["mean"] if has_source and edit != "steer" else [])])
     layer = rng.randrange(checkpoint.blocks - 1) if rng.random() < 0.7 else 0
     place, region = rng.choice(places_in(checkpoint, layer)), rng.choice(REGIONS)
     if layer == 0 and place.component in ("embedding", "q", "k", "v"):  # only where the tokens differ is there a mean

@@ -145,7 +145,7 @@ def test_the_preregistration_and_the_audit_cover_every_test(tested):
     text = (tested / "preregistration.md").read_text()
     assert all(f"The test “{name}” patches" in text for name in ("early", "late", "needed", "dosed"))
     assert "less that in the test needed" in text and "will be above 0.8" in text
-    assert "ok     each subspace or mean was hashed" in ok("audit", tested)
+    assert "ok     each subspace, mean or circuit was hashed" in ok("audit", tested)
     found = analysis.open_run(tested).patching
     for name in found["test"].values:
         wrong = found.copy(deep=True)
@@ -261,6 +261,7 @@ ONE_ANSWER = [{"base": row["base"], "source": row["source"], "answer": "left"} f
         (None, "-30@1", {}, "has no token -30"),
         (None, "subject@1", {"dose": 2}, "--dose is for steering"),
         (None, "subject@1", {"edit": "steer", "dose": float("inf")}, "each a number"),
+        (None, "subject@1", {"edit": "steer", "subspace": "mean"}, "that subspace changes nothing"),
         (NO_SOURCE, "subject@1", {}, "a swap has no donor"),
         (NO_SOURCE, "subject@1", {"edit": "steer"}, "steering has no donor"),
         (NO_SOURCE, "subject@1", {"edit": "zero", "subspace": "mean"}, "no difference to fit"),
@@ -343,3 +344,31 @@ def test_a_table_with_no_source_confirms_its_behaviour_with_no_patch():
         found["margin"].mean().item()
     )
     assert "audit passed" in ok("audit", "run") and "“knows” is: supported" in Page("run").first
+
+
+def test_in_one_direction_a_family_is_known_by_its_recipient(model):
+    """An ablation reads no source, so another source, or none, makes no new test of it."""
+    study.confirm(study.dev_gate("first", model=model(), study=pairs_study()), site="end@1", edit="zero")
+    renamed = [row | {"family": f"{row['family']} again"} for row in NO_SOURCE]
+    shown = ok("check", "--study", pairs_study("other", pd.DataFrame(renamed).to_csv(index=False)), "--model", model())
+    assert "would be stamped exploratory" in shown
+
+    twins = [
+        row | {"family": f"copy {number}", "source": f"{row['source']} and"}
+        for number, row in enumerate(rows(MINIMAL_PAIRS))
+    ]
+    table = rows(MINIMAL_PAIRS)[:2] + twins[:2]
+    counts = [
+        study.patch(model(), table, "end@1", edit="zero", direction=way)["families"][0]
+        for way in ("both", "source_to_base")
+    ]
+    assert counts == [3, 1]
+
+
+def test_a_reversed_pair_is_turned_however_its_sets_are_ordered(model):
+    first, second = ({key: row[key] for key in ("base", "source")} for row in rows(MINIMAL_PAIRS)[::2][:2])
+    table = [
+        first | {"base_answers": "is|was", "source_answers": "are|by"},
+        second | {"base_answers": "by|are", "source_answers": "was|is"},
+    ]
+    assert study.patch(model(), table, "subject@1", edit="steer")["turned"].values.tolist() == [False, True]

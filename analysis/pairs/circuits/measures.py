@@ -1,0 +1,173 @@
+"""Faithfulness and necessity, from a circuit's margins. A margin, m, is that of the recipient's own answer."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ...cells import ROUNDING_MARGIN, beyond, complete, disagreements, labelled
+from .. import effects, families, outcomes
+from ..effects import OVERALL, ROLES, directions_of
+from ..intervals import Rule
+from .graph import Graph, largest
+
+PER_MILLE = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)  # of the edges: the sizes on the curve, as in MIB
+RANKINGS = ["absolute", "signed"]
+PARTS = ["full", "empty", "circuit", "complement"]
+RANDOM_CIRCUITS = 20
+MOST_DRAWN = 350  # edges
+_RATIOS = {  # each one's numerator, as one part's margin less another's
+    "faithfulness": ("circuit", "empty"),
+    "necessity": ("full", "complement"),
+}
+_RECOMPUTED = "the value recomputed from the raw scores"
+
+
+def sizes_of(graph: Graph) -> list[int]:
+    """The number of edges at each share, rounded down. In a small graph some are the same."""
+    return [graph.size * share // 1000 for share in PER_MILLE]
+
+
+def size_to_show(found: xr.Dataset) -> int:
+    """The largest size on a curve that can be drawn, or else the most edges that can."""
+    return max((int(size) for size in found["size"].values if 0 < size <= MOST_DRAWN), default=MOST_DRAWN)
+
+
+def ranked(scores: np.ndarray, ranking: str) -> np.ndarray:
+    return abs(scores) if ranking == "absolute" else scores
+
+
+def _by_pair(result: xr.Dataset, margins: xr.DataArray) -> xr.DataArray:
+    """The mean of these margins over each pair's recipients."""
+    recipients = [ROLES[direction][1] for direction in directions_of(result.attrs)]
+    return complete(margins.sel(condition=recipients)).mean("condition").transpose("pair", ...)
+
+
+def _by_family(result: xr.Dataset, by_pair: xr.DataArray, contrast: str) -> pd.DataFrame:
+    weights = result["contrast_weight"].sel(contrast=contrast).to_series()
+    table = pd.DataFrame(by_pair.values.reshape(by_pair.sizes["pair"], -1), families.pair_index(result))
+    return families.by_family(table, weights)
+
+
+def _ratio(result: xr.Dataset, gains: xr.DataArray, wholes: xr.DataArray, contrast: str) -> np.ndarray:
+    """The mean of `gains` over that of `wholes`, and its interval over families, as (3, *the other dimensions)."""
+    values = _by_family(result, gains, contrast).to_numpy().T
+    summary = families.no_summary(len(values))
+    if not (result["contrast_weight"].sel(contrast=contrast) < 0).any():  # a difference is no share of anything
+        divisors = _by_family(result, wholes, contrast)[0].to_numpy()
+        summary = families.share_recovered(values, divisors, Rule.of(result.attrs))
+    return summary.reshape(3, *gains.shape[1:])
+
+
+def _with_ends(name: str, summary: np.ndarray, dim: str, long_name: str) -> dict[str, xr.Variable]:
+    names = {
+        name: long_name,
+        f"{name}_low": f"lower 95% bound: {long_name}",
+        f"{name}_high": f"upper 95% bound: {long_name}",
+    }
+    return {
+        each: xr.Variable(dim, row, {"long_name": described, "units": "1"})
+        for (each, described), row in zip(names.items(), summary, strict=True)
+    }
+
+
+def curve(found: xr.Dataset) -> xr.Dataset:
+    """From the result of `circuit`: faithfulness by size, MIB's two areas, and how far the two halves agree."""
+    graph, sizes = Graph.of(found.attrs), found["size"].values.tolist()
+    gains = _by_pair(found, found["curve_margin"] - found["empty_margin"]).transpose("pair", "ranking", "size")
+    wholes = gains.sel(ranking=RANKINGS[0], size=graph.size)
+    absolute, signed = _ratio(found, gains.sel(ranking=RANKINGS), wholes, OVERALL).swapaxes(0, 1)
+    shares, at_shares = np.array(PER_MILLE) / 1000, [sizes.index(size) for size in sizes_of(graph)]
+
+    scores, halves = abs(found["edge_score"].values), abs(found["half_score"].transpose("half", "edge").values)
+    on_a_path = [graph.pruned(largest(scores, size)).sum() for size in sizes]
+    overlap = [(largest(halves[0], size) & largest(halves[1], size)).sum() / size if size else np.nan for size in sizes]
+    described = "(m(circuit) − m(empty)) / (m(full) − m(empty))"
+    return xr.Dataset(
+        {
+            **_with_ends("faithfulness", absolute, "size", f"{described}, for the edges of largest absolute score"),
+            **_with_ends("signed_faithfulness", signed, "size", f"{described}, for the edges of largest signed score"),
+            "cpr": labelled(xr.DataArray(np.trapezoid(signed[0, at_shares], shares)), "area under signed_faithfulness"),
+            "cmd": labelled(
+                xr.DataArray(np.trapezoid(abs(1 - absolute[0, at_shares]), shares)), "area under |1 − faithfulness|"
+            ),
+            "edges_on_a_path": labelled(xr.DataArray(on_a_path, dims="size"), "edges left by pruning"),
+            "overlap": labelled(xr.DataArray(overlap, dims="size"), "share of the edges that both halves choose"),
+        },
+        {"size": sizes},
+    )
+
+
+def family_values(tested: xr.Dataset, measure: str, contrast: str) -> tuple[pd.Series, pd.Series]:
+    """Each family's numerator of faithfulness or of necessity, and its denominator."""
+    gains, wholes = _differences(tested, measure)
+    return _by_family(tested, gains, contrast)[0], _by_family(tested, wholes, contrast)[0]
+
+
+def _differences(tested: xr.Dataset, measure: str) -> tuple[xr.DataArray, xr.DataArray]:
+    margins = _by_pair(tested, tested["circuit_margin"])
+    one, other = _RATIOS[measure]
+    return margins.sel(part=one) - margins.sel(part=other), margins.sel(part="full") - margins.sel(part="empty")
+
+
+def of_a_test(tested: xr.Dataset) -> xr.Dataset:
+    """A tested circuit's faithfulness and necessity by contrast, and each random circuit's faithfulness."""
+    contrasts = tested["contrast"].values.tolist()
+    variables: dict[str, xr.Variable] = {}
+    for measure, (one, other) in _RATIOS.items():
+        summary = np.stack([_ratio(tested, *_differences(tested, measure), each) for each in contrasts], axis=-1)
+        long_name = f"(m({one}) − m({other})) / (m(full) − m(empty))"
+        variables |= _with_ends(measure, summary, "contrast", long_name)
+    _, wholes = _differences(tested, "faithfulness")
+    gains = _by_pair(tested, tested["random_margin"] - tested["circuit_margin"].sel(part="empty", drop=True))
+    random = np.stack([_ratio(tested, gains, wholes, each)[0] for each in contrasts], axis=-1)
+    counts = [len(_by_family(tested, wholes, each)) for each in contrasts]
+    return xr.Dataset(variables, {"contrast": contrasts}).assign(
+        random_faithfulness=labelled(
+            xr.DataArray(random, dims=("random", "contrast")), "faithfulness of a random circuit"
+        ),
+        families=labelled(xr.DataArray(counts, dims="contrast"), "families that have the contrast"),
+    )
+
+
+def verify_curve(found: xr.Dataset) -> list[str]:
+    """Recompute the curve, and hold its two ends to the unpatched prompts."""
+    graph = Graph.of(found.attrs)
+    if found["edge"].values.tolist() != graph.edges:
+        return ["its edges are not those of its graph"]
+    full = found["curve_margin"].sel(size=graph.size, ranking=RANKINGS[0], drop=True)
+    return disagreements(found, curve(found), _RECOMPUTED) + _end_problems(found, full, found["empty_margin"])
+
+
+def verify_test(tested: xr.Dataset) -> list[str]:
+    """Recompute a tested circuit's measures, and hold its full and empty margins to the unpatched prompts."""
+    graph = Graph.of(tested.attrs)
+    inside = graph.chosen(tested["edge"].values)
+    is_on_a_path = pd.Series(graph.pruned(inside), graph.edges)[tested["edge"].values].to_numpy()
+    recomputed = of_a_test(tested).assign(
+        margin=effects.margin(tested), on_a_path=tested["on_a_path"].copy(data=is_on_a_path)
+    )
+    full, empty = (tested["circuit_margin"].sel(part=part, drop=True) for part in PARTS[:2])
+    return disagreements(tested, recomputed, _RECOMPUTED) + _end_problems(tested, full, empty)
+
+
+def signs(task: outcomes.Task) -> dict[str, float]:
+    """Each answer's sign in the base's margin. The source's margin has the opposite ones."""
+    return {"answer": -1.0} if task is outcomes.ONE_ANSWER else {"base": 1.0, "source": -1.0}
+
+
+def _end_problems(result: xr.Dataset, full: xr.DataArray, empty: xr.DataArray) -> list[str]:
+    """With all edges the model must give each recipient's own margin, and with none, what it gives on the donor."""
+    outcome = outcomes.of(result)
+    logp = effects.unpatched_logp(result, outcome)
+    of_base = sum(sign * logp.sel(candidate=name, drop=True) for name, sign in signs(outcome.task).items())
+    limit = ROUNDING_MARGIN * max(result.attrs["tolerance_graph"], result.attrs["graph_error"])
+    problems = []
+    for direction in directions_of(result.attrs):
+        donor, recipient = ROLES[direction]
+        unpatched = xr.DataArray(of_base if recipient == "base" else -of_base)
+        for margins, condition, what in ((full, recipient, "all edges"), (empty, donor, "no edges")):
+            error = margins.sel(condition=recipient, drop=True) - unpatched.sel(condition=condition, drop=True)
+            problems += beyond(error, limit, f"with {what}, the {recipient} does not give the {condition}'s scores")
+    return problems

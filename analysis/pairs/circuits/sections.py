@@ -1,0 +1,166 @@
+"""Edge scores, and a tested circuit, in words and tables. With `full` false, only what suits a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ... import stamps
+from ...wording.parts import Finding, Methods, Notice, Part, Plot, Table, frame, methods_opening, numerical_checks
+from ...wording.phrases import numbers
+from .. import words
+from ..effects import OVERALL
+from ..intervals import Rule
+from .graph import Graph
+from .measures import MOST_DRAWN, RANDOM_CIRCUITS, size_to_show
+
+_TOP_EDGES = 15
+_MOST_ROWS = 2_000  # in a folded table
+GRAPH = (
+    "The graph is that of MIB (Mueller et al. 2025). To run a circuit, each edge outside it carries its sender's value "
+    "on the pair's other prompt. With m the margin of the recipient's own answer, faithfulness is "
+    "(m(circuit) − m(empty)) / (m(full) − m(empty)), a ratio of means over families."
+)
+NECESSITY = "Necessity is (m(full) − m(complement)) over the same."
+RANDOM = f"{RANDOM_CIRCUITS} seeded random circuits of whole paths, each with as many edges as lie on the circuit's"
+_LIMITS = (
+    "Faithfulness shows that these edges suffice for the mean difference between the prompts of these pairs, with all "
+    "else taken from the other prompt. It does not show that the circuit is the only one or the smallest, that it "
+    "holds for single prompts, or what its parts compute. Whatever both prompts need alike is left out of it. A "
+    "circuit that omits edges which work against the answer can exceed 1."
+)
+
+
+def _ratio(cell: xr.Dataset, name: str, first: bool = False) -> str:
+    """A ratio with its interval, as in "0.77 (0.70 to 0.83)". The `first` also says what the interval is."""
+    mean, low, high = numbers(*(cell[name + end].item() for end in ("", "_low", "_high")))
+    if mean == "nan":
+        return "undefined, since the full model's mean margin is not above the empty one's"
+    return f"{mean} (no interval)" if low == "nan" else f"{mean} ({'95% interval ' if first else ''}{low} to {high})"
+
+
+def _method(attrs: stamps.Attributes) -> str:
+    steps = attrs["steps"]
+    return "EAP" if steps == 1 else f"EAP-IG over the inputs, in {steps} steps"
+
+
+def finding(found: xr.Dataset) -> Finding:
+    """The faithfulness of the circuit that is drawn, and how far two halves of the families agree on it."""
+    at = found.sel(size=size_to_show(found), method="nearest")
+    sentences = [
+        f"Of {found.sizes['edge']:,} edges, the {at['size'].item():,} of largest score by {_method(found.attrs)} had a "
+        f"faithfulness of {_ratio(at, 'faithfulness', first=True)}, on the families that chose them.",
+        f"Two halves of those families chose {at['overlap'].item():.0%} of the same edges.",
+    ]
+    warning = (
+        "Faithfulness on the families that chose a circuit overstates it. `confirm --circuit` tests one on others."
+    )
+    return Finding(sentences, _curve(found), [warning])
+
+
+def _curve(found: xr.Dataset) -> Plot:
+    return Plot("faithfulness_curve", "Faithfulness by the circuit's size, with 95% intervals over families.", found)
+
+
+def picture(result: xr.Dataset) -> Plot:
+    """The plot of a tested circuit, or of the one that stands for a result of `circuit`."""
+    size = size_to_show(result) if "size" in result.dims else result.sizes["edge"]
+    which = (
+        f"The {MOST_DRAWN} largest of the circuit's {size:,} edges"
+        if size > MOST_DRAWN
+        else f"The circuit of {size} edges"
+    )
+    caption = f"{which}, without any that lie on no whole path."
+    if result["edge_score"].notnull().any():
+        caption += " A line's colour and width show its estimated score, summed over any query, key and value."
+    return Plot("circuit_graph", caption, result)
+
+
+def _edges(result: xr.Dataset, most: int, name: str, folded: bool = False) -> Table:
+    """The edges of largest absolute score."""
+    rows = frame(result["edge_score"].rename("estimated score"), "edge")
+    rows = rows.sort_values("estimated score", key=abs, ascending=False, kind="stable").head(most)
+    return Table(name, f"The {len(rows):,} largest edges. A score is an estimate, not a measured effect", rows, folded)
+
+
+def scored(found: xr.Dataset, full: bool) -> Iterator[Part]:
+    """The result of `circuit`: the curve, the areas and the top edges and, in full, the pictures and the methods."""
+    yield f"{words.size(found)}, run {words.directions(found.attrs)}."
+    columns = {"edges_on_a_path": "on a path", "faithfulness": "faithfulness", "faithfulness_low": "low"}
+    columns |= {"faithfulness_high": "high", "signed_faithfulness": "by signed score", "overlap": "halves' overlap"}
+    caption = "Faithfulness of the edges of largest absolute score, with 95% intervals over families"
+    yield Table("curve", caption, words.table(found, columns, "size").rename(columns={"size": "edges"}))
+    cpr, cmd = numbers(found["cpr"].item(), found["cmd"].item())
+    yield (
+        f"MIB's areas are CPR {cpr} and CMD {cmd}. They put 85% of their weight on circuits of a fifth of the edges or "
+        "more, so read them with the curve."
+    )
+    yield _edges(found, _TOP_EDGES, "top-edges")
+    if full:
+        yield _curve(found)
+        yield picture(found)
+        yield _edges(found, _MOST_ROWS, "edges", folded=True)
+    yield numerical_checks(found)
+    if full:
+        yield Methods(
+            "Methods: finding the circuit",
+            f"On {words.size(found)} (development) we scored every edge by {_method(found.attrs)} (Hanna, Pezzelle and "
+            "Belinkov 2024): the sender's value less its value on the other prompt, times the gradient of the margin "
+            f"at the receiver, summed over tokens and averaged over prompts. {GRAPH} The analysis is exploratory.",
+            (methods_opening(found), words.SCORING),
+        )
+        yield Methods("Limits of a circuit", _LIMITS)
+
+
+def sentences(name: str, result: xr.Dataset) -> list[str]:
+    """A tested circuit's overall faithfulness and necessity, beside the random circuits. `name` is its test's."""
+    overall = result.sel(contrast=OVERALL)
+    circuit = result.attrs["circuit"]
+    subject = f"In “{name}”, {circuit}" if name else circuit[0].upper() + circuit[1:]
+    faithfulness = _ratio(overall, "faithfulness", first=True)
+    found = [f"{subject} had a faithfulness of {faithfulness}, over {overall['families'].item()} families."]
+    random = overall["random_faithfulness"].values
+    if np.isfinite(random).all():
+        low, high = numbers(random.min(), random.max())
+        found.append(
+            f"Its necessity was {_ratio(overall, 'necessity')}, and {len(random)} random circuits of as many edges had "
+            f"faithfulness from {low} to {high}."
+        )
+    return found
+
+
+def tested(result: xr.Dataset, full: bool) -> Iterator[Part]:
+    """A tested circuit: its measures by contrast and, in full, its pictures, its edges and the methods."""
+    attrs = result.attrs
+    on_a_path = int(result["on_a_path"].sum())
+    yield (
+        f"The circuit has {result.sizes['edge']:,} of the model's {Graph.of(attrs).size:,} edges, of which "
+        f"{on_a_path:,} lie on a path from the input to the logits. Each random circuit has {on_a_path:,}."
+    )
+    if attrs["split"] == "development" and "circuit_result" in attrs:
+        yield Notice("These are the families that chose the circuit, so they overstate its faithfulness.")
+    tables = []
+    for measure in ("faithfulness", "necessity"):
+        columns = {"families": "families", measure: "mean", f"{measure}_low": "low", f"{measure}_high": "high"}
+        tables.append(words.table(result, columns, "contrast").assign(measure=measure))
+    table = pd.concat(tables, ignore_index=True).dropna(subset="mean")
+    yield Table("circuit", "The circuit, with 95% intervals over families", table[["measure", *table.columns[:-1]]])
+    if not full:
+        return
+    yield Plot("circuit_measures", "The circuit, with 95% intervals. Small points are random circuits.", result)
+    yield picture(result)
+    yield _edges(result, _MOST_ROWS, "edges", folded=True)
+    saved = ""
+    if "circuit_result" in attrs:
+        saved = f" Its scores are in {attrs['circuit_result']}.nc, whose SHA256 was recorded before this scoring began."
+    yield Methods(
+        f"Methods: the {attrs['title'].lower()} of a circuit",
+        f"We ran {attrs['circuit']} on {words.size(result)} ({attrs['split']}), {words.directions(attrs)}.{saved} "
+        f"{GRAPH} {NECESSITY} The control was {RANDOM}. {Rule.of(attrs).in_words()} "
+        f"A ratio's is by the delta method. No pair was excluded. The analysis is {stamps.evidence(attrs)}.",
+        (methods_opening(result), words.SCORING),
+    )
+    yield Methods("Limits of a circuit", _LIMITS)

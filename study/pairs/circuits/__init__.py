@@ -1,0 +1,1 @@
+"""Finding a circuit on the development families, and testing one on others."""

@@ -1,0 +1,291 @@
+"""Forwards in which each receiver has an input of its own: paths, circuits and the gradients that score edges.
+
+Like `kernel.py`, this travels to servers as source. A forward is one row. A receiver reads the model's own residual
+stream, plus the changes that reach it from earlier senders. A change is a sender's other value less its own.
+
+A head's query, key and value are projected from its own three inputs, in one of two ways. With `layout["by_weights"]`
+each head takes its slice of the weights. Otherwise the whole projection is called for each head, which costs more, and
+needs no access to any weight. Heads that would share keys then attend in separate replicas of the row.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .kernel import HEADS, MLP, QUERIES, apply_tap, empty_memory, enter_tree, hidden_of, logits_at, read_scores, trace
+
+if TYPE_CHECKING:
+    from .plans.wire import Attributing, Forward, Memory, Projection, Result, Rewiring
+
+Pass = dict[str, Any]  # what one forward carries from block to block: see `_start`
+
+
+def run_graph(model: Any, layout: dict[str, Any], plans: list[list[tuple[Forward, Rewiring]]]) -> list[list[Result]]:
+    """Run plans of paths and circuits. Gives a result for each forward of each plan."""
+    return [[trace(model, _rewired, layout, forward, how, empty_memory()) for forward, how in plan] for plan in plans]
+
+
+def run_attribution(model: Any, layout: dict[str, Any], forward: Forward, how: Attributing) -> torch.Tensor:
+    """Each edge's score, as (receiver, sender): its sender's own value less the donor's, times the margin's gradient.
+
+    It is summed over the forward's tokens, points and pairs. Entries that are no edges are 0.
+    """
+    memory = empty_memory()
+    memory["gradients"] = True
+    found: Pass = {}
+    trace(model, _attributing, layout, forward, (how, found), memory)
+    changes = found["changes"]
+    scores = changes.new_zeros(sum(each.shape[1] for each, _ in found["inputs"]), changes.shape[1])
+    nodes, origins = (torch.tensor(how[name], device=changes.device) for name in ("nodes", "origins"))
+
+    def contract(gradient: torch.Tensor, start: int, senders: int) -> None:
+        by_token = changes.new_zeros(len(changes), *gradient.shape[1:])
+        by_token.index_add_(0, origins, gradient[nodes.to(gradient.device)].to(changes))
+        scores[start : start + gradient.shape[1], :senders] = -(by_token @ changes[:, :senders].mT).sum(dim=0)
+
+    # Each block's gradients are contracted as the backward pass reaches them, so that they need not all be held.
+    start = 0
+    for inputs, senders in found["inputs"]:
+        inputs.register_hook(lambda gradient, start=start, senders=senders: contract(gradient, start, senders))
+        start += inputs.shape[1]
+    found["margin"].backward()
+    return scores.cpu()
+
+
+def _rewired(model: Any, layout: dict, forward: Forward, how: Rewiring, memory: Memory, out: Result) -> None:
+    enter_tree(model.get(layout["decoder"]), layout, how["branching"], [])
+    _blocks(model, layout, _start(forward, how, memory, out))
+    read_scores(model, layout, forward, memory, out)
+
+
+def _attributing(model: Any, layout: dict, forward: Forward, both: Any, memory: Memory, out: Result) -> None:
+    """Run the points between each pair's prompts, and leave in `found` all that the backward pass needs."""
+    how, found = both
+    rewiring = how["rewiring"]
+    enter_tree(model.get(layout["decoder"]), layout, rewiring["branching"], [])
+
+    first = model.get(layout["blocks"])[0]
+    stream = first.input.clone()
+    donors = [rewiring["donors"][origin] for origin in how["origins"]]
+    toward_donor = stream.new_tensor(how["toward_donor"])[:, None]
+    stream[0, how["nodes"]] = torch.lerp(stream[0, how["nodes"]], stream[0, donors], toward_donor)
+    first.input = stream.requires_grad_()
+
+    found.update(_start(forward, rewiring, memory, out))
+    _blocks(model, layout, found)
+    reads = forward["reads"]
+    logp = logits_at(model, layout, reads["nodes"]).log_softmax(dim=-1)
+    targets = logp[[row for row, _ in reads["targets"]], [token for _, token in reads["targets"]]]
+    terms = [
+        weight * torch.stack([targets[each].sum() for each in members]).logsumexp(0)
+        for weight, members in how["margin"]
+    ]
+    found["margin"] = torch.stack(terms).sum()
+
+
+def _start(forward: Forward, how: Rewiring, memory: Memory, out: Result) -> Pass:
+    return {
+        "forward": forward,
+        "how": how,
+        "memory": memory,
+        "out": out,
+        "changes": None,  # (live node, sender, unit)
+        "senders": 0,  # how many have sent so far
+        "receivers": 0,  # how many have read so far
+        "inputs": [],  # with gradients: each group of receivers' inputs, and how many senders come before it
+    }
+
+
+def _blocks(model: Any, layout: dict, run: Pass) -> None:
+    """Take a forward through the blocks, and give the logits their input."""
+    blocks = model.get(layout["blocks"])
+    wiring, how = layout["wiring"], run["how"]
+    for layer, block in enumerate(blocks):
+        stream = block.input[0]
+        if layer == 0:
+            size = len(how["live"]), len(blocks) * (layout["heads"] + 1) + 1, stream.shape[-1]
+            run["changes"] = _wide(stream).new_empty(size)
+            _send(run, _differences(run, stream)[:, None])
+        senders_before = run["senders"]
+        added = _attention(block, layout, layer, stream, run)
+        if wiring["is_parallel"]:
+            _mlp(block, layout, layer, stream, run, senders_before)
+        else:
+            _mlp(block, layout, layer, stream + added, run, run["senders"])
+
+    output = blocks[-1].output
+    inputs = _receive(run, hidden_of(output)[0], 1, run["senders"])
+    if inputs is not None:
+        hidden = inputs.transpose(0, 1)
+        blocks[-1].output = (hidden, *output[1:]) if isinstance(output, tuple | list) else hidden
+
+
+def _wide(states: torch.Tensor) -> torch.Tensor:
+    """The states with no gradient, in float32 or wider."""
+    return states.detach().to(torch.promote_types(states.dtype, torch.float32))
+
+
+def _differences(run: Pass, values: torch.Tensor) -> torch.Tensor:
+    """At each live node, the donor's value less its own."""
+    values = _wide(values)
+    return values[run["how"]["donors"]] - values[run["how"]["live"]]
+
+
+def _send(run: Pass, changes: torch.Tensor | None, count: int = 1) -> None:
+    """Record the changes of the next senders, as (live node, sender, unit). None is `count` that no edge reads."""
+    count = count if changes is None else changes.shape[1]
+    run["changes"][:, run["senders"] : run["senders"] + count] = 0 if changes is None else changes
+    run["senders"] += count
+
+
+def _is_read(run: Pass, count: int) -> bool:
+    """Whether any edge may carry a change from one of the next senders."""
+    how = run["how"]
+    return not how["skips"] or bool(how["outside"][:, :, run["senders"] : run["senders"] + count].any())
+
+
+def _receive(run: Pass, stream: torch.Tensor, count: int, senders: int) -> torch.Tensor | None:
+    """The inputs of the next receivers, as (node, receiver, unit), or None if they may be left as they are."""
+    how, start = run["how"], run["receivers"]
+    run["receivers"] += count
+    inputs = stream[:, None].expand(-1, count, -1)
+    if how["outside"] is None:
+        run["inputs"].append((inputs, senders))
+        return inputs
+    outside = how["outside"][:, start : start + count, :senders]
+    if how["skips"] and not outside.any():
+        return None
+    changes = run["changes"][:, :senders]
+    inputs = inputs.to(changes, copy=True, memory_format=torch.contiguous_format)
+    inputs[len(stream) - len(changes) :].baddbmm_(outside.to(changes)[how["circuit_of"]], changes)
+    return inputs.to(stream)
+
+
+def _applied(block: Any, path: str, states: torch.Tensor) -> torch.Tensor:
+    """The states after a block's norm, if it has one there."""
+    return block.get(path)(states) if path else states
+
+
+def _attention(block: Any, layout: dict, layer: int, stream: torch.Tensor, run: Pass) -> torch.Tensor:
+    """Run a block's attention on its heads' own inputs, and send their changes. Gives what it adds to the stream."""
+    wiring, heads = layout["wiring"], layout["heads"]
+    attention, mixer = block.get(layout["attention"]), block.get(layout["components"][HEADS])
+    inputs = _receive(run, stream, 3 * heads, run["senders"])
+    if inputs is None:
+        mixed = mixer.input
+    else:
+        projections = [layout["projections"][layer, QUERIES + index] for index in range(3)]
+        normed = _applied(block, wiring["attention_norm"], inputs).unflatten(1, (3, heads))
+        replicas = heads // projections[1]["heads"] if layout["by_weights"] else heads
+        outputs = _projected(block, layout, projections, normed, replicas)
+        _replicate(attention, replicas)
+        for path, output in outputs.items():
+            block.get(path).skip(output)
+        by_head = mixer.input.unflatten(-1, (heads, -1))
+        mixed = by_head[[head % replicas for head in range(heads)], :, range(heads)].transpose(0, 1).flatten(1)[None]
+        mixer.input = mixed
+
+    written = apply_tap(mixed, heads, (layer, HEADS), run["forward"], run["memory"], run["out"])
+    total = hidden_of(attention.output)[0]
+    added = wiring["multiplier"] * _applied(block, wiring["after_attention"], total)
+    if not _is_read(run, heads):
+        _send(run, None, heads)
+        return added
+
+    live, donors = run["how"]["live"], run["how"]["donors"]
+    own, edited = (_wide(each[0]).unflatten(-1, (heads, -1)) for each in (mixed, written))
+    if not wiring["after_attention"]:  # then a head's value is linear in its output, and any bias cancels
+        changes = _head_values(
+            mixer, layout, (edited[donors] - own[live]) * wiring["multiplier"], total, has_bias=False
+        )
+    else:
+        gains = _gains(block.get(wiring["after_attention"]), total, added)[:, None]
+        theirs = gains[donors] * _head_values(mixer, layout, edited[donors], total, has_bias=True)
+        changes = theirs - gains[live] * _head_values(mixer, layout, own[live], total, has_bias=True)
+    _send(run, changes)
+    return added
+
+
+def _weight(linear: Any, layout: dict) -> torch.Tensor:
+    """A layer's weight, as (output, input)."""
+    return linear.weight.T if layout["wiring"]["transposed"] else linear.weight
+
+
+def _projected(
+    block: Any, layout: dict, projections: list[Projection], normed: torch.Tensor, replicas: int
+) -> dict[str, torch.Tensor]:
+    """Each projection's output by its path, as (replica, node, unit). `normed` is (node, q k or v, head, unit).
+
+    Head h has its own query, key and value in the replica h mod `replicas`.
+    """
+    parts: dict[str, list[torch.Tensor]] = {}
+    for projection, inputs in zip(projections, normed.unbind(1), strict=True):
+        module, groups = block.get(projection["module"]), projection["groups"]
+        ours = slice(projection["start"], projection["stop"])
+        if layout["by_weights"]:
+            weight = _weight(module, layout).unflatten(0, (groups, -1))[:, ours]
+            weight = weight.reshape(projection["heads"], -1, inputs.shape[-1])
+            # Query heads that share a slice of the weights go to different replicas.
+            by_slice = inputs.unflatten(1, (projection["heads"], -1)).permute(1, 2, 0, 3)
+            output = (by_slice.flatten(1, 2) @ weight.mT).unflatten(1, by_slice.shape[1:3]).permute(1, 2, 0, 3)
+            output = output.flatten(2).unflatten(-1, (groups, -1))
+            if module.bias is not None:
+                output = output + module.bias.unflatten(0, (groups, -1))[:, ours]
+        else:
+            output = module(inputs.transpose(0, 1).contiguous()).unflatten(-1, (groups, -1))[..., ours]
+        parts.setdefault(projection["module"], []).append(output.expand(replicas, -1, -1, -1))
+    return {path: torch.cat(each, dim=-1).flatten(-2) for path, each in parts.items()}
+
+
+def _replicate(attention: Any, replicas: int) -> None:
+    """Have the attention run so many replicas of the row. It takes their number from its input, and nothing else."""
+    if replicas == 1:
+        return
+    args, kwargs = attention.inputs
+    if args:
+        attention.inputs = ((args[0].expand(replicas, -1, -1), *args[1:]), kwargs)
+    else:
+        attention.inputs = (args, {**kwargs, "hidden_states": kwargs["hidden_states"].expand(replicas, -1, -1)})
+
+
+def _head_values(mixer: Any, layout: dict, outputs: torch.Tensor, like: torch.Tensor, has_bias: bool) -> torch.Tensor:
+    """Take each head's output, as (node, head, unit), to the model's width. With `has_bias`, they share it."""
+    nodes, heads, _ = outputs.shape
+    if layout["by_weights"]:
+        weight = _weight(mixer, layout).unflatten(1, (heads, -1)).permute(1, 2, 0).to(outputs)
+        values, bias = (outputs.transpose(0, 1) @ weight).transpose(0, 1), mixer.bias
+    else:
+        # A row for each head by itself, and a last one of zeros, which gives the bias.
+        alone = torch.eye(heads + 1, heads).to(outputs)[None, :, :, None] * outputs[:, None]
+        with_bias = _wide(mixer(alone.reshape(nodes, heads + 1, -1).to(like)))
+        bias = with_bias[:, -1:]
+        values = with_bias[:, :-1] - bias
+    return values + bias / heads if has_bias and bias is not None else values
+
+
+def _gains(norm: Any, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+    """What an RMS norm multiplied each unit of each node by: its weights, times the node's own scale."""
+    weights = _wide(norm(torch.ones_like(before[:1])))
+    weighted = weights * _wide(before)
+    squares = weighted.square().sum(dim=-1, keepdim=True).clamp_min(torch.finfo(weighted.dtype).tiny)
+    return weights * (weighted * _wide(after)).sum(dim=-1, keepdim=True) / squares
+
+
+def _mlp(block: Any, layout: dict, layer: int, stream: torch.Tensor, run: Pass, senders: int) -> None:
+    """Run a block's MLP on its own input, which so many senders feed, and send its change."""
+    wiring = layout["wiring"]
+    inputs = _receive(run, stream, 1, senders)
+    if inputs is not None:
+        entry = block.get(wiring["mlp_entry"])
+        normed = _applied(block, wiring["mlp_norm"], inputs)
+        entry.input = normed.reshape(entry.input.shape)
+    output = hidden_of(block.get(layout["mlp"]).output).reshape(1, *stream.shape)
+    written = apply_tap(output, 1, (layer, MLP), run["forward"], run["memory"], run["out"])
+    if not _is_read(run, 1):
+        _send(run, None)
+        return
+    live, donors = run["how"]["live"], run["how"]["donors"]
+    own, other = (_applied(block, wiring["after_mlp"], each.detach()) for each in (output[0, live], written[0, donors]))
+    _send(run, wiring["multiplier"] * (_wide(other) - _wide(own))[:, None])

@@ -1,0 +1,220 @@
+"""Plan the forwards that run paths and circuits, and those whose gradients score the edges.
+
+A forward is one row, and needs no other: first the unpatched tokens that it takes anything from, and then a branch for
+each query, from its first site on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ..job.attribution import Comparison
+from ..job.edits import Rewire
+from ..job.graph import Shape
+from ..job.prompts import Prompt, Span
+from ..job.queries import Job, Query
+from ..job.sites import Site
+from .packing import Windows, in_window
+from .plan import Answer, Plan, Step, Width, inputs
+from .prefixes import Tree
+from .tree import scores_of
+from .wire import Attributing, Branching, Rewiring, Slot
+
+Places = dict[int, int]  # some of a tree's nodes, each with its index in a row
+
+
+class _Row:
+    """Lays out a row: unpatched nodes of a tree, and then branches, each of which has its own copies of some nodes."""
+
+    def __init__(self, tree: Tree, unpatched: set[int], branches: Sequence[set[int]], windows: Windows) -> None:
+        ancestry = tree.ancestry()
+        tips = [*unpatched, *(tree.parents[min(branch)] for branch in branches)]
+        trunk = np.flatnonzero(ancestry[[tip for tip in tips if tip >= 0]].any(axis=0)).tolist()
+        parts = [trunk, *map(sorted, branches)]
+        nodes = np.array([node for part in parts for node in part])
+        part_of = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
+        self.trunk, *self.branches = (
+            dict(zip(part, np.flatnonzero(part_of == number).tolist(), strict=True))
+            for number, part in enumerate(parts)
+        )
+
+        # A node sees its ancestors in its own part and, of those that its part lacks, the trunk's.
+        has = np.zeros((len(parts), len(ancestry)), bool)
+        has[part_of, nodes] = True
+        stands_in = (part_of == 0) & ~has[part_of][:, nodes]
+        seen = ancestry[np.ix_(nodes, nodes)] & ((part_of == part_of[:, None]) | stands_in)
+        depth = ancestry.sum(axis=1)[nodes]
+        self.branching = Branching(
+            visible={
+                kind: torch.from_numpy(seen & in_window(kind, size, depth, depth))[None, None]
+                for kind, size in windows.items()
+            },
+            context=torch.zeros((1, 0), dtype=torch.long),
+            resumes=None,
+            origins=None,
+            holds=[],
+            extends=False,
+            stem=(),
+        )
+        tokens, positions = np.array([tree.tokens, tree.positions])[:, None, nodes]
+        self.inputs = inputs(tokens, positions, np.ones_like(tokens))
+
+
+def _twins(tree: Tree, query: Query, other: Prompt, start: int) -> dict[int, int]:
+    """For each of a query's nodes from token `start` on, the same token's node after another prompt of its length."""
+    twins = dict(zip(tree.path(query.prompt)[start:], tree.path(other)[start:], strict=True))
+    for candidate in query.candidates:
+        twins.update(zip(tree.predicting(query.prompt, candidate), tree.predicting(other, candidate), strict=True))
+    return twins
+
+
+def _first_site(query: Query) -> int:
+    return min(edit.site.at[0] for edit in query.edits)
+
+
+@dataclass(frozen=True)
+class Planner:
+    shape: Shape
+    width: Width
+    windows: Windows
+    tokens: int  # in a row, unless one query needs more
+
+    def plan(self, job: Job) -> Plan:
+        """Plan a job whose queries are all on the graph."""
+        steps: list[Step] = []
+        answers: dict[Query, Answer] = {}
+        for queries in self._rows_of(list(dict.fromkeys(job.queries))):
+            step, found = self._step(len(steps), queries)
+            steps.append(step)
+            answers.update(zip(queries, found, strict=True))
+        return Plan(steps, [answers[query] for query in job.queries])
+
+    def _rows_of(self, queries: list[Query]) -> Iterator[list[Query]]:
+        """Divide queries among rows, in order. A row also counts each prompt that its queries need."""
+        row: list[Query] = []
+        prompts: set[Prompt] = set()
+        branch_tokens = 0
+        for query in queries:
+            needed = {query.prompt, *(span.prompt for edit in query.edits for span in edit.sources)}
+            fed = sum(len(candidate.tokens) - 1 for candidate in query.candidates)
+            length = len(query.prompt.tokens) - _first_site(query) + fed
+            if row and branch_tokens + length + sum(len(each.tokens) + fed for each in prompts | needed) > self.tokens:
+                yield row
+                row, prompts, branch_tokens = [], set(), 0
+            row.append(query)
+            prompts |= needed
+            branch_tokens += length
+        yield row
+
+    def _step(self, number: int, queries: list[Query]) -> tuple[Step, list[Answer]]:
+        """One forward, and where each of its queries' answers will be."""
+        tree = Tree()
+        branches = [tree.nodes_needed(query, _first_site(query)) for query in queries]
+        donors = [self._donors(tree, query) for query in queries]
+        unpatched = {node for twins in donors for node in twins.values()}
+        unpatched |= {
+            node for query in queries for edit in query.edits for span in edit.sources for node in tree.nodes(span)
+        }
+        row = _Row(tree, unpatched, branches, self.windows)
+
+        outside: dict[object, int] = {}  # the number of each distinct set of edges
+        weights: list[np.ndarray] = []
+        live: list[int] = []
+        from_donor, circuit_of = [], []
+        for query, places, twins in zip(queries, row.branches, donors, strict=True):
+            key = tuple(
+                edit.change.outside if isinstance(edit.change, Rewire) else (edit.site.point, edit.site.head, edit.to)
+                for edit in query.edits
+            )
+            if key not in outside:
+                outside[key] = len(weights)
+                weights.append(self._outside(query))
+            live += places.values()
+            from_donor += [row.trunk[twins[node]] if twins else at for node, at in places.items()]
+            circuit_of += [outside[key]] * len(places)
+        how = Rewiring(
+            branching=row.branching,
+            live=live,
+            donors=from_donor,
+            outside=torch.from_numpy(np.stack(weights)),
+            circuit_of=circuit_of,
+            skips=not any(donors),  # a circuit computes every edge, so that the check with all of them tests something
+        )
+        step = Step(number, row.inputs, how)
+        return step, [
+            self._answer(query, tree, step, places, row.trunk)
+            for query, places in zip(queries, row.branches, strict=True)
+        ]
+
+    def _donors(self, tree: Tree, query: Query) -> dict[int, int]:
+        """For a circuit, the donor's node for each of the query's. A path has none."""
+        change = query.edits[0].change
+        return _twins(tree, query, change.donor.prompt, _first_site(query)) if isinstance(change, Rewire) else {}
+
+    def _outside(self, query: Query) -> np.ndarray:
+        """The weight with which each edge carries its sender's other value."""
+        weights = np.zeros(self.shape.size, np.float16)
+        for edit in query.edits:
+            if isinstance(edit.change, Rewire):
+                return edit.change.outside.weights
+            weights[[self.shape.receiver(receiver) for receiver in edit.to], self.shape.sender(edit.site)] = 1
+        return weights
+
+    def _answer(self, query: Query, tree: Tree, step: Step, places: Places, trunk: Places) -> Answer:
+        def keep(site: Site, span: Span) -> list[Slot]:
+            return [step.keep(site, trunk[node]) for node in tree.nodes(span)]
+
+        answer = scores_of(query, tree, lambda node: (step, places[node] if node in places else trunk[node]))
+        path = tree.path(query.prompt)
+        for edit in query.edits:
+            if edit.to:
+                answer.norms.append(step.write(edit, [places[path[index]] for index in edit.site.at], keep, self.width))
+        return answer
+
+
+def attributing(comparisons: Sequence[Comparison], windows: Windows) -> tuple[Step, Attributing]:
+    """One forward for these comparisons. Each has a branch at both its prompts, and at each of its points between."""
+    tree = Tree()
+    queries = [Query(each.first, each.reads) for each in comparisons]
+    twins = [_twins(tree, query, each.second, each.start) for query, each in zip(queries, comparisons, strict=True)]
+    weights = [{0.0: 0.0, 1.0: 0.0} | dict(each.points) for each in comparisons]  # by point
+    branches = [
+        set(nodes.values()) if point == 1 else set(nodes)
+        for nodes, by_point in zip(twins, weights, strict=True)
+        for point in by_point
+    ]
+    row = _Row(tree, set(), branches, windows)
+    rewiring = Rewiring(branching=row.branching, live=[], donors=[], outside=None, circuit_of=[], skips=False)
+    how = Attributing(rewiring=rewiring, nodes=[], origins=[], toward_donor=[], margin=[])
+    step = Step(0, row.inputs, how)
+
+    laid_out = iter(row.branches)
+    for comparison, query, nodes, by_point in zip(comparisons, queries, twins, weights, strict=True):
+        places = {point: next(laid_out) for point in by_point}
+        places[1.0] = {node: places[1.0][twin] for node, twin in nodes.items()}  # by the first prompt's nodes too
+        origins = range(len(rewiring["live"]), len(rewiring["live"]) + len(nodes))
+        rewiring["live"] += [places[0.0][node] for node in nodes]
+        rewiring["donors"] += [places[1.0][node] for node in nodes]
+        for point, weight in by_point.items():
+            how["nodes"] += [places[point][node] for node in nodes]
+            how["origins"] += origins
+            how["toward_donor"] += [point % 1] * len(nodes)  # the second prompt's branch has its own tokens
+            if weight:
+                how["margin"] += _margin(comparison, query, tree, step, places[point], weight)
+    return step, how
+
+
+def _margin(
+    comparison: Comparison, query: Query, tree: Tree, step: Step, places: Places, weight: float
+) -> list[tuple[float, list[list[int]]]]:
+    """The terms of the weighted margin at one point, as `Attributing.margin` has them."""
+    answer = scores_of(query, tree, lambda node: (step, places[node]))
+    members = {name: [outputs] for name, outputs in answer.candidates.items()} | answer.sets
+    return [
+        (sign * weight, [[index for *_, index in outputs] for outputs in members[read.name]])
+        for sign, read in comparison.margin
+    ]
