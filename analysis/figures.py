@@ -3,11 +3,17 @@
 `size` is a width in inches, or a width and a height. `ax` is a subplot to draw in, or one for each panel.
 """
 
+import xarray as xr
+from matplotlib.figure import Figure
+
 from .address.figures import depth_curves, transfer_maps
+from .cells import ResultError
 from .pairs.circuits.figures import circuit_graph, circuit_measures, faithfulness_curve
 from .pairs.figures import dose_curve, pair_margins, tests_forest, token_heatmap
+from .plots.canvas import Size, Where
 from .plots.forest import forest
 from .plots.subspaces import projections, training_curves, transfer_matrix
+from .results import result_type
 from .runs.figures import maps_by_depth, runs_forest
 from .surprisal.figures import (
     garden_path_cost,
@@ -29,6 +35,7 @@ __all__ = [
     "garden_path_cost",
     "gate_grid",
     "gate_margins",
+    "main_figure",
     "map_heatmaps",
     "maps_by_depth",
     "pair_margins",
@@ -44,3 +51,11 @@ __all__ = [
     "transfer_maps",
     "transfer_matrix",
 ]
+
+
+def main_figure(dataset: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
+    """The figure that heads the report of this result, whatever its type."""
+    plot = result_type(dataset).finding(dataset).plot
+    if plot is None:
+        raise ResultError(f"This {dataset.attrs['result']} result has no main figure.")
+    return globals()[plot.name](plot.dataset, ax=ax, size=size)

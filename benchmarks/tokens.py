@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
-import resource
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,7 @@ from patchstudy.traces import devices
 from patchstudy.traces.backends import local
 from patchstudy.traces.engine import Engine
 
-from .timing import TREE, Row, saving_scorer, show, thrice, timed
+from .timing import TREE, Row, peak, saving_scorer, show, thrice, timed
 
 GPT2, BLOCKS, SAMPLED = "openai-community/gpt2", 12, 8
 CHOICES = {"direction": "source_to_base"}
@@ -67,7 +66,7 @@ def _odds(answers: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
     return of_donor - of_recipient
 
 
-def _tenfold(table: TextFile) -> TextFile:
+def tenfold(table: TextFile) -> TextFile:
     """Each pair ten times, after another opening word each time, so that no two copies share any work."""
     pairs = pd.read_csv(table.path, dtype=str)
     copies = [pairs.assign(**{name: f"{day} " + pairs[name] for name in ("family", "base", "source")}) for day in DAYS]
@@ -84,12 +83,9 @@ def measure(options: argparse.Namespace, scratch: Path) -> None:
         scorer = saving_scorer(PAIRS, files, engine, options.batch_size, scratch, CHOICES)
         return maps.patch_map(PAIRS.parse(files, CHOICES).without_tests(), scorer, MapFlags(tokens=True))["log_odds"]
 
-    def peak() -> float:
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-
     row, log_odds = thrice(partial(tree, files), engine)
     before = peak()
-    seconds, larger = timed(partial(tree, files | {TABLE: _tenfold(files[TABLE])}))
+    seconds, larger = timed(partial(tree, files | {TABLE: tenfold(files[TABLE])}))
     memory = f", and the peak memory goes from {before:.2f} to {peak():.2f} GB" if options.tokens else ""
     rows = {TREE: row}
     if not options.tree_only and importlib.util.find_spec("transformer_lens"):

@@ -14,7 +14,19 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .kernel import HEADS, MLP, QUERIES, apply_tap, empty_memory, enter_tree, hidden_of, logits_at, read_scores, trace
+from .kernel import (
+    HEADS,
+    MLP,
+    QUERIES,
+    apply_tap,
+    empty_memory,
+    enter_tree,
+    hidden_of,
+    logits_at,
+    read_scores,
+    some_logits,
+    trace,
+)
 
 if TYPE_CHECKING:
     from .plans.wire import Attributing, Forward, Memory, Projection, Result, Rewiring
@@ -76,8 +88,11 @@ def _attributing(model: Any, layout: dict, forward: Forward, both: Any, memory: 
     found.update(_start(forward, rewiring, memory, out))
     _blocks(model, layout, found)
     reads = forward["reads"]
-    logp = logits_at(model, layout, reads["nodes"]).log_softmax(dim=-1)
-    targets = logp[[row for row, _ in reads["targets"]], [token for _, token in reads["targets"]]]
+    if layout["head_rows"] and not reads["normalised"]:
+        targets = some_logits(model, layout, reads)
+    else:
+        logp = logits_at(model, layout, reads["nodes"]).log_softmax(dim=-1)
+        targets = logp[[row for row, _ in reads["targets"]], [token for _, token in reads["targets"]]]
     terms = [
         weight * torch.stack([targets[each].sum() for each in members]).logsumexp(0)
         for weight, members in how["margin"]
@@ -118,8 +133,12 @@ def _blocks(model: Any, layout: dict, run: Pass) -> None:
     output = blocks[-1].output
     inputs = _receive(run, hidden_of(output)[0], 1, run["senders"])
     if inputs is not None:
-        hidden = inputs.transpose(0, 1)
-        blocks[-1].output = (hidden, *output[1:]) if isinstance(output, tuple | list) else hidden
+        blocks[-1].output = _with_hidden(output, inputs.transpose(0, 1))
+
+
+def _with_hidden(output: Any, hidden: torch.Tensor) -> Any:
+    """A module's output, with other states."""
+    return (hidden, *output[1:]) if isinstance(output, tuple | list) else hidden
 
 
 def _wide(states: torch.Tensor) -> torch.Tensor:
@@ -277,11 +296,17 @@ def _mlp(block: Any, layout: dict, layer: int, stream: torch.Tensor, run: Pass, 
     """Run a block's MLP on its own input, which so many senders feed, and send its change."""
     wiring = layout["wiring"]
     inputs = _receive(run, stream, 1, senders)
+    computed, taken_from = run["how"]["mlp_nodes"].get(layer, (slice(None), None))
     if inputs is not None:
         entry = block.get(wiring["mlp_entry"])
-        normed = _applied(block, wiring["mlp_norm"], inputs)
-        entry.input = normed.reshape(entry.input.shape)
-    output = hidden_of(block.get(layout["mlp"]).output).reshape(1, *stream.shape)
+        normed = _applied(block, wiring["mlp_norm"], inputs[computed])
+        entry.input = normed.reshape(*entry.input.shape[:-2], -1, stream.shape[-1])
+    mlp = block.get(layout["mlp"])
+    output = hidden_of(mlp.output)
+    if taken_from:
+        output = output[..., taken_from, :]
+        mlp.output = _with_hidden(mlp.output, output)
+    output = output.reshape(1, *stream.shape)
     written = apply_tap(output, 1, (layer, MLP), run["forward"], run["memory"], run["out"])
     if not _is_read(run, 1):
         _send(run, None)

@@ -324,7 +324,7 @@ def read_scores(model: Any, layout: dict, forward: Forward, memory: Memory, out:
     reads = forward["reads"]
     nodes = reads["nodes"]
     if layout["head_rows"] and not reads["normalised"]:
-        out["logp"] = _some_logits(model, layout, reads)
+        out["logp"] = some_logits(model, layout, reads).tolist()
         return
     if layout["head_rows"] and layout["head_is_last"] and reads["surveyed"] and not reads["summaries"]:
         _survey(_logits_in_slices(model, layout, nodes), layout, reads, out)
@@ -607,7 +607,7 @@ def logits_at(model: Any, layout: dict[str, Any], nodes: list[int] | None) -> to
     return logits[0]
 
 
-def _some_logits(model: Any, layout: dict[str, Any], reads: Reads) -> list[float]:
+def some_logits(model: Any, layout: dict[str, Any], reads: Reads) -> torch.Tensor:
     """The targets' logits, from only their rows of the head. The model still scales or caps them."""
     head = model.get(layout["head"])
     tokens = sorted({token for _, token in reads["targets"]})
@@ -616,7 +616,7 @@ def _some_logits(model: Any, layout: dict[str, Any], reads: Reads) -> list[float
     column_of = {token: column for column, token in enumerate(tokens)}
     rows = [row for row, _ in reads["targets"]]
     columns = [column_of[token] for _, token in reads["targets"]]
-    return model.output.logits[0][rows, columns].tolist()
+    return model.output.logits[0][rows, columns]
 
 
 def _rows_of(weight: torch.Tensor, bias: torch.Tensor | None, rows: Any, dtype: torch.dtype) -> tuple[Any, Any]:

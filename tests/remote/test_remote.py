@@ -13,11 +13,18 @@ import xarray as xr
 from huggingface_hub import constants, try_to_load_from_cache
 from server import CLOSED, HOST, Server
 
-from support import PAIRS, ROOT, events, install, load, outcomes, pairs_study, write
+from support import EQUAL_PAIRS, PAIRS, ROOT, events, install, load, outcomes, pairs_study, write
 
 SMALL = "HuggingFaceTB/SmolLM2-135M"
 GPT2 = "openai-community/gpt2"
 KEY = "a-secret-key"
+MECHANISMS = """
+gate.fraction = 0.1
+tests.span = { sites = ["subject.all@embedding", "end@2.1.k"], edit = "zero" }
+tests.steered = { sites = ["subject@1-2.mlp", "end@3.0.q"], edit = "steer", dose = [-1, 2] }
+tests.path = { sites = "subject@1.mlp", to = ["3.1.v", "logits"] }
+tests.circuit = { circuit = 400 }
+"""
 
 
 @pytest.fixture(scope="module")
@@ -129,6 +136,20 @@ def test_minimal_pairs_agree_with_a_local_run(server, client, model):
         assert_close("here", "there", name, variable)
     assert events("there", "ended")[-1]["remote_jobs"] and abs(load("there", "map")["log_odds"]).max() > 0.01
     ok(client("audit", "there"))
+
+
+def test_spans_edits_paths_and_a_circuit_agree_with_a_local_run(server, client, model):
+    server.ensure()
+    study = pairs_study(table=EQUAL_PAIRS)
+    write(f"{study}/study.toml", MECHANISMS)
+    for run, flag in (("here", "--local"), ("there", "--remote")):
+        ok(client("dev-gate", "--run", run, "--study", study, "--model", model(), flag))
+    assert "--local" in refused(client("circuit", "--run", "there"))
+    for run in ("here", "there"):
+        ok(client("circuit", "--run", run, "--local", "--then", "confirm", "--run", run))
+    for variable in ("patched_logp", "circuit_margin", "random_margin"):
+        assert_close("here", "there", "confirmation", variable)
+    assert events("there", "ended")[-1]["remote_jobs"]
 
 
 def test_a_mean_direction_and_a_frozen_das_subspace_work_there_and_training_is_refused(server, client, model):

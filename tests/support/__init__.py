@@ -51,7 +51,13 @@ boxer,short,The {subject:boxer} paid the {other:pupil},The {subject:farmer} paid
 boxer,long,The {subject:boxer} by the {other:dean} left,The {subject:boxers} by the {other:dean} left,was,were,l
 cousin,long,The {subject:cousin} of the {other:dean} left,The {subject:two cousins} of the {other:dean} left,was,were,k
 """
-
+# Each pair's prompts have as many tokens in the tiny models' tokenizer.
+EQUAL_PAIRS = """family,base,source,base_answer,source_answer
+guard,The {subject:old guard} paid the dean,The {subject:old baker} paid the dean,surgeon,dentist
+pilot,The {subject:bus pilot} paid the client,The {subject:bus boxer} paid the client,was,had been
+poet,The {subject:tall poet} served the owner,The {subject:tall dean} served the owner,is,are
+owner,The {subject:wet owner} phoned the poet,The {subject:wet pupil} phoned the poet,singer,dancer
+"""
 
 HYPOTHESES = """
 [hypotheses.moves]

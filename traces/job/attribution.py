@@ -22,6 +22,12 @@ class Comparison:
         return tuple(read for _, read in self.margin)
 
     @property
+    def is_odds(self) -> bool:
+        """Whether the margin is one token's logit less another's, which needs no other row of the output head."""
+        are_tokens = all(isinstance(read, Candidate) and len(read.tokens) == 1 for read in self.reads)
+        return are_tokens and sum(sign for sign, _ in self.margin) == 0
+
+    @property
     def start(self) -> int:
         """The first token in which the prompts differ. Nothing before it sends any difference."""
         return self.second.differing_from(self.first).at[0]

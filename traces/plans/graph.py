@@ -14,7 +14,7 @@ import torch
 
 from ..job.attribution import Comparison
 from ..job.edits import Rewire
-from ..job.graph import Shape
+from ..job.graph import Receiver, Shape
 from ..job.prompts import Prompt, Span
 from ..job.queries import Job, Query
 from ..job.sites import Site
@@ -143,12 +143,34 @@ class Planner:
             outside=torch.from_numpy(np.stack(weights)),
             circuit_of=circuit_of,
             skips=not any(donors),  # a circuit computes every edge, so that the check with all of them tests something
+            mlp_nodes={},
         )
         step = Step(number, row.inputs, how)
-        return step, [
+        answers = [
             self._answer(query, tree, step, places, row.trunk)
             for query, places in zip(queries, row.branches, strict=True)
         ]
+        if self.tokens and all(donors):
+            how["mlp_nodes"] = dict(self._mlp_nodes(how, step.forward["reads"]["nodes"]))
+        return step, answers
+
+    def _mlp_nodes(self, how: Rewiring, read: list[int]) -> Iterator[tuple[int, tuple[list[int], list[int]]]]:
+        """Where each block's MLP must run in a row of circuits. Elsewhere it takes its output on the donor.
+
+        With no edge in, that is its own output. With no edge out, or in the last block at a token that nothing
+        reads, its output is never used.
+        """
+        assert how["outside"] is not None
+        inside, live = how["outside"].numpy() != 1, np.array(how["live"])
+        for layer in range(self.shape.blocks):
+            receiver, sender = self.shape.receiver(Receiver("mlp", layer)), self.shape.sender(Site(layer, (0,), "mlp"))
+            feeding = sender - self.shape.heads * self.shape.is_parallel
+            is_joined = inside[:, receiver, :feeding].any(axis=1) & inside[:, receiver + 1 :, sender].any(axis=1)
+            is_needed = is_joined[how["circuit_of"]] & (np.isin(live, read) | (layer < self.shape.blocks - 1))
+            if not is_needed.all():
+                origins = np.concatenate([np.arange(live[0]), np.where(is_needed, live, how["donors"])])
+                computed, taken_from = np.unique(origins, return_inverse=True)
+                yield layer, (computed.tolist(), taken_from.tolist())
 
     def _donors(self, tree: Tree, query: Query) -> dict[int, int]:
         """For a circuit, the donor's node for each of the query's. A path has none."""
@@ -188,7 +210,9 @@ def attributing(comparisons: Sequence[Comparison], windows: Windows) -> tuple[St
         for point in by_point
     ]
     row = _Row(tree, set(), branches, windows)
-    rewiring = Rewiring(branching=row.branching, live=[], donors=[], outside=None, circuit_of=[], skips=False)
+    rewiring = Rewiring(
+        branching=row.branching, live=[], donors=[], outside=None, circuit_of=[], skips=False, mlp_nodes={}
+    )
     how = Attributing(rewiring=rewiring, nodes=[], origins=[], toward_donor=[], margin=[])
     step = Step(0, row.inputs, how)
 
@@ -205,6 +229,7 @@ def attributing(comparisons: Sequence[Comparison], windows: Windows) -> tuple[St
             how["toward_donor"] += [point % 1] * len(nodes)  # the second prompt's branch has its own tokens
             if weight:
                 how["margin"] += _margin(comparison, query, tree, step, places[point], weight)
+    step.forward["reads"]["normalised"] = not all(each.is_odds for each in comparisons)
     return step, how
 
 

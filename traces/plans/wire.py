@@ -175,6 +175,8 @@ class Rewiring(TypedDict):
     outside: torch.Tensor | None  # (circuit, receiver, sender): how much of that other value each edge carries
     circuit_of: list[int]  # for each of `live`, which are the row's last nodes
     skips: bool  # it may leave alone the receivers that no such edge reaches
+    # For a block whose MLP need not run at every node: those where it does, and which of them each node takes.
+    mlp_nodes: dict[int, tuple[list[int], list[int]]]
 
 
 class Attributing(TypedDict):

@@ -75,8 +75,8 @@ def test_a_map_agrees_with_hooks(model, component):
 def test_the_cross_check_stops_a_map_whose_two_rows_of_the_head_are_wrong(model, monkeypatch):
     short = "".join(line for line in MINIMAL_PAIRS.splitlines(keepends=True) if ",long," not in line)
     ok("dev-gate", "--pairs", write("pairs.csv", short), "--model", model())
-    some = kernel._some_logits
-    monkeypatch.setattr(kernel, "_some_logits", lambda *args: [1.01 * logit for logit in some(*args)])
+    some = kernel.some_logits
+    monkeypatch.setattr(kernel, "some_logits", lambda *args: 1.01 * some(*args))
     assert "engines differ" in refused("map", "--component", "head")
 
 
