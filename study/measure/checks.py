@@ -96,16 +96,18 @@ class Checks:
             at = tuple(range(max(0, prompt.last - 2), prompt.last + 1))
             others = tuple((token + 1) % self.engine.checkpoint.vocabulary for token in prompt.tokens[at[0] :])
             donor = Prompt(prompt.tokens[: at[0]] + others, prompt.positions)
-        size = self.engine.checkpoint.graph.size
-        circuits = [
-            rewired(prompt, Span(donor, at), query.reads, Edges.of(np.full(size, outside))) for outside in (1, 0)
-        ]
-        unpatched = [Query(donor, query.reads), Query(prompt, query.reads)]
+        # With no edges, each sender computes the donor's value, and would hide a wrong change. So the donor's scores
+        # must also come of leaving out only the input's edges, and only those to the logits.
+        none, every, from_input, to_logits = (np.zeros(self.engine.checkpoint.graph.size) for _ in range(4))
+        every[:] = from_input[:, 0] = to_logits[-1] = 1
+        outsides = [every, from_input, to_logits, none]
+        circuits = [rewired(prompt, Span(donor, at), query.reads, Edges.of(outside)) for outside in outsides]
+        unpatched = [Query(each, query.reads) for each in (donor, prompt)]
 
         def error(float64: bool) -> float:
             [on_graph] = self.engine.score([Job(tuple(circuits))], method, float64)
-            [literal] = self.engine.score([Job(tuple(unpatched))], "literal", float64)
-            return max(map(crosscheck.difference, on_graph, literal))
+            [[donors, own]] = self.engine.score([Job(tuple(unpatched))], "literal", float64)
+            return max(map(crosscheck.difference, on_graph, [donors, donors, donors, own]))
 
         self._add("graph", self.tolerances["engines"], self.exact_tolerances["engines"])
         self._hold("graph", error(float64=False), partial(error, float64=True))

@@ -116,21 +116,33 @@ def test_a_stopped_search_resumes_to_the_same_numbers(planted, monkeypatch):
     assert len(calls) == 1  # the check of the gradients
 
 
+def one_answer_study():
+    table = pd.DataFrame(rows(EQUAL_PAIRS))[["family", "base", "source"]].assign(answer="the")
+    pairs_study(table=table.to_csv(index=False))
+    write("study/study.toml", "[gate]\nfraction = 0.1")
+    return table
+
+
 @pytest.mark.parametrize(
-    ("owner", "name", "words"),
-    [(graph_kernel, "run_attribution", "gradient differs"), (graph_kernel, "_differences", "graph differs|gradient")],
+    ("name", "words"),
+    [("run_attribution", "gradient differs"), ("_differences", "graph differs"), ("_head_values", "graph differs")],
 )
-def test_a_planted_fault_trips_the_checks_of_a_search(planted, monkeypatch, owner, name, words):
-    right = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *arguments: 1.05 * right(*arguments))
-    with pytest.raises(study.Refusal, match=words):
-        study.find_circuit(planted / "gated")
+def test_a_fault_in_both_engines_trips_the_checks(model, monkeypatch, name, words):
+    one_answer_study()
+    run = study.dev_gate("run", model=model("gpt2"), study="study")
+    right = getattr(graph_kernel, name)
+    monkeypatch.setattr(graph_kernel, name, lambda *each, **named: 1.05 * right(*each, **named))
+    with pytest.raises(study.Refusal, match=f"{words}|gradient differs"):
+        study.find_circuit(run)
+    if name != "run_attribution":
+        with pytest.raises(study.Refusal, match=words):
+            study.patch(model("gpt2"), rows(EQUAL_PAIRS), "end@0.1", to="logits")
 
 
-def test_a_fault_in_both_engines_trips_the_check_of_a_confirmation(planted, monkeypatch):
-    right = graph_kernel._head_values
-    monkeypatch.setattr(graph_kernel, "_head_values", lambda *each, **named: 1.01 * right(*each, **named))
-    assert "graph differs from the model" in refused("confirm", "--run", planted / "found", "--circuit", 8)
+def test_a_size_is_taken_from_the_latest_search_and_another_search_makes_a_second_look(planted):
+    study.find_circuit(planted / "found", steps=1)
+    tested = study.confirm(planted / "found", circuit=8).patching
+    assert (tested.attrs["circuit_result"], tested.attrs["evidence"]) == ("circuit-2", "exploratory")
 
 
 @pytest.mark.slow
@@ -158,13 +170,14 @@ def test_circuits_are_some_of_several_registered_tests(planted):
         '[tests.found]\ncircuit = 8\n[tests.half]\ncircuit = "half.json"\n'
         '[tests.direct]\nsites = "end@1.0"\nto = "logits"\n'
         f'{FAITHFUL}test = "found"\n'
-        '[hypotheses.more]\ntest = "found"\nminus = "half"\nestimate = "faithfulness"\ncontrast = "overall"\nabove = 0.1'
+        '[hypotheses.more]\ntest = "found"\nminus = "half"\nestimate = "faithfulness"\n'
+        'contrast = "overall"\nabove = 0.1'
     )
     write(planted / "study/study.toml", tests)
     circuit_file((edge for edge in PLANTED if "h0" in edge or "h1" in edge), planted / "study/half.json")
     ok("register", "--run", "run", "--study", planted / "study", "--model", planted / "model")
     assert "runs the 8 edges of largest score" in Path("run/preregistration.md").read_text()
-    ok("dev-gate", "--run", "run", "--then", "circuit", "--run", "run")
+    ok("dev-gate", "--run", "run")
     together = study.confirm("run").patching
     assert together["verdict"].values.tolist() == ["supported"] * 2 and together.attrs["evidence"] == "confirmatory"
     alone = analysis.open_run(planted / "run").patching
@@ -178,7 +191,6 @@ def test_circuits_are_some_of_several_registered_tests(planted):
 @pytest.mark.parametrize(
     ("given", "words"),
     [
-        (lambda: 8, "patchstudy circuit"),
         (lambda: 110, "has 110 edges"),
         (lambda: circuit_file(PLANTED, n_layers=12), "is for another model: it has n_layers 12, not 2"),
         (lambda: circuit_file({*PLANTED, "m1->m0"}), "lacks, such as 'm1->m0'"),
@@ -188,9 +200,10 @@ def test_circuits_are_some_of_several_registered_tests(planted):
     ],
 )
 def test_a_circuit_that_cannot_run_is_refused_before_the_confirmation_starts(planted, given, words):
-    assert words in refused("confirm", "--run", planted / "gated", "--circuit", given())
-    assert not [event for event in events(planted / "gated", "saved") if event["stage"] != "development"]
-    assert study.confirm(planted / "gated", circuit=circuit_file(PLANTED)).patching.attrs["evidence"] == "confirmatory"
+    run = shutil.move(planted / "gated", "runs/gated")  # away from its neighbour's confirmation
+    assert words in refused("confirm", "--run", run, "--circuit", given())
+    assert [event["stage"] for event in events(run, "saved")] == ["development"]
+    assert study.confirm(run, circuit=circuit_file(PLANTED)).patching.attrs["evidence"] == "confirmatory"
 
 
 def test_unequal_prompts_and_too_large_a_graph_are_refused_before_any_score(model, monkeypatch):
@@ -218,9 +231,7 @@ def test_a_path_with_no_meaning_is_refused(model, site, to, words):
 
 @pytest.mark.parametrize("steps", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_search_with_one_answer_has_the_written_out_graphs_scores_and_margins(model, steps):
-    table = pd.DataFrame(rows(EQUAL_PAIRS))[["family", "base", "source"]].assign(answer="the")
-    pairs_study(table=table.to_csv(index=False))
-    write("study/study.toml", "[gate]\nfraction = 0.1")
+    table = one_answer_study()
     found = study.find_circuit(study.dev_gate("run", model=model("gpt2"), study="study"), steps=steps)["circuit"]
     plain = graph.Graph(reference.Hooked(model("gpt2")))
     encode = Experiment(plain.hooked, [], "swap").encode
