@@ -126,7 +126,7 @@ def sentences(name: str, result: xr.Dataset) -> list[str]:
     if np.isfinite(random).all():
         low, high = numbers(random.min(), random.max())
         found.append(
-            f"Its necessity was {_ratio(overall, 'necessity')}, and {len(random)} random circuits of as many edges had "
+            f"Its necessity was {_ratio(overall, 'necessity')}, and {len(random)} random circuits had "
             f"faithfulness from {low} to {high}."
         )
     return found
