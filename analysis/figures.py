@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from .address.figures import depth_curves, transfer_maps
 from .cells import ResultError
 from .pairs.circuits.figures import circuit_graph, circuit_measures, faithfulness_curve
-from .pairs.figures import dose_curve, pair_margins, tests_forest, token_heatmap
+from .pairs.figures import dose_curve, estimates_and_patches, pair_margins, tests_forest, token_heatmap
 from .plots.canvas import Size, Where
 from .plots.forest import forest
 from .plots.subspaces import projections, training_curves, transfer_matrix
@@ -30,6 +30,7 @@ __all__ = [
     "depth_curves",
     "dose_curve",
     "effects_by_cell",
+    "estimates_and_patches",
     "faithfulness_curve",
     "forest",
     "garden_path_cost",

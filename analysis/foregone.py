@@ -47,8 +47,8 @@ def of(patch_map: xr.Dataset) -> xr.DataArray:
 
 def open_cells(patch_map: xr.Dataset, values: xr.DataArray) -> xr.DataArray:
     """The values with NaN in each cell whose outcome is foregone, unless that would leave none."""
-    is_open = of(patch_map) == OPEN
-    return values.where(is_open) if is_open.any() else values
+    at_open_cells = values.where(of(patch_map) == OPEN)
+    return at_open_cells if at_open_cells.notnull().any() else values
 
 
 def count(candidates: xr.DataArray) -> str:
@@ -63,4 +63,6 @@ def legend(patch_map: xr.Dataset) -> Iterator[str]:
     """A line of explanation for each mark that the map has."""
     outcomes = {*of(patch_map).values.ravel()}
     edit = EDITS[patch_map.attrs.get("edit", "swap")]
-    return (f"{mark} {edit} {_MEANINGS[outcome]}" for outcome, mark in MARKS.items() if outcome in outcomes)
+    yield from (f"{mark} {edit} {_MEANINGS[outcome]}" for outcome, mark in MARKS.items() if outcome in outcomes)
+    if "screen" in patch_map.attrs:
+        yield "grey: not patched, since its estimate was small"

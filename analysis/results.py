@@ -103,7 +103,7 @@ RESULTS = {
     "pair_map": ResultType(
         _with_subspace(pair_map_sections.patch_map),
         pair_verify.patch_map,
-        (*_EFFECTS, "effect_mean"),
+        (*_EFFECTS, "effect_mean", "estimated_mean"),
         pair_findings.patch_map,
     ),
     "subspace": ResultType(subspaces.sections, subspaces.verify, ("loss",), subspaces.finding),

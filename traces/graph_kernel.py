@@ -22,9 +22,8 @@ from .kernel import (
     empty_memory,
     enter_tree,
     hidden_of,
-    logits_at,
     read_scores,
-    some_logits,
+    target_scores,
     trace,
 )
 
@@ -87,12 +86,7 @@ def _attributing(model: Any, layout: dict, forward: Forward, both: Any, memory: 
 
     found.update(_start(forward, rewiring, memory, out))
     _blocks(model, layout, found)
-    reads = forward["reads"]
-    if layout["head_rows"] and not reads["normalised"]:
-        targets = some_logits(model, layout, reads)
-    else:
-        logp = logits_at(model, layout, reads["nodes"]).log_softmax(dim=-1)
-        targets = logp[[row for row, _ in reads["targets"]], [token for _, token in reads["targets"]]]
+    targets = target_scores(model, layout, forward["reads"])
     terms = [
         weight * torch.stack([targets[each].sum() for each in members]).logsumexp(0)
         for weight, members in how["margin"]

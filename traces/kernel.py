@@ -75,6 +75,10 @@ def _toward(recipient: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     return other - recipient
 
 
+def _partway(recipient: torch.Tensor, change: torch.Tensor, share: float) -> torch.Tensor:
+    return recipient + share * (change - recipient)
+
+
 def _norm_matched(recipient: torch.Tensor, change: torch.Tensor, direction: torch.Tensor) -> torch.Tensor:
     size = (change - recipient).norm(dim=-1, keepdim=True)
     return recipient + size * direction / direction.norm(dim=-1, keepdim=True)
@@ -88,6 +92,7 @@ FORMULAS: dict[str, Callable[..., torch.Tensor]] = {
     "confined": _confined,
     "jitter": _jitter,
     "toward": _toward,
+    "partway": _partway,
     "norm_matched": _norm_matched,
 }
 
@@ -279,6 +284,7 @@ def empty_memory() -> Memory:
         "head_inputs": [],
         "forwards_left": 0,
         "target_logits": None,
+        "shares": None,
     }
 
 
@@ -418,16 +424,23 @@ def _trim(mlp: Any, nodes: list[int]) -> None:
     mlp.output = output.view(whole.shape)
 
 
-def _training(model: Any, layout: dict, forward: Forward, how: Branching | None, memory: Memory, out: Result) -> None:
-    """A forward of a training batch, which collects the output head's input at its targets.
-
-    The batch's last forward applies the head to all that were collected: one large product is faster than several.
-    """
+def through_blocks(
+    model: Any, layout: dict, forward: Forward, how: Branching | None, memory: Memory, out: Result
+) -> None:
+    """Take a forward with gradients through the blocks: as a tree, or else literally."""
     if how:
         memory["trim_from"] = 0 if _may_trim(model, layout, [forward]) else math.inf
         _tree_blocks(model, layout, forward, how, memory, out)
     else:
         _literal_blocks(model, layout, forward, memory, out)
+
+
+def _training(model: Any, layout: dict, forward: Forward, how: Branching | None, memory: Memory, out: Result) -> None:
+    """A forward of a training batch, which collects the output head's input at its targets.
+
+    The batch's last forward applies the head to all that were collected: one large product is faster than several.
+    """
+    through_blocks(model, layout, forward, how, memory, out)
     head = model.get(layout["head"])
     reads = forward["reads"]
     at_targets = head.input.flatten(0, 1)[[reads["nodes"][row] for row, _ in reads["targets"]]]
@@ -501,7 +514,12 @@ def apply_tap(
     if tap["send"]:
         out["states"][point] = states[tap["send"]].float().cpu()
     if tap["writes"]:
-        states, out["norms"][point] = _patch(states, tap["writes"], kept, memory["trained_bases"])
+        patched, out["norms"][point] = _patch(states, tap["writes"], kept, memory["trained_bases"])
+        if memory["shares"] is None:
+            return patched.view(hidden.shape)
+        share = states.new_zeros(*states.shape[:2], 1).requires_grad_()
+        memory["shares"][forward["number"], point] = share
+        states = states + share * (patched - states).detach()
     return states.view(hidden.shape)
 
 
@@ -617,6 +635,14 @@ def some_logits(model: Any, layout: dict[str, Any], reads: Reads) -> torch.Tenso
     rows = [row for row, _ in reads["targets"]]
     columns = [column_of[token] for _, token in reads["targets"]]
     return model.output.logits[0][rows, columns]
+
+
+def target_scores(model: Any, layout: dict[str, Any], reads: Reads) -> torch.Tensor:
+    """`Result.logp`, as a tensor that a gradient can be taken of."""
+    if layout["head_rows"] and not reads["normalised"]:
+        return some_logits(model, layout, reads)
+    logp = logits_at(model, layout, reads["nodes"]).log_softmax(dim=-1)
+    return logp[[row for row, _ in reads["targets"]], [token for _, token in reads["targets"]]]
 
 
 def _rows_of(weight: torch.Tensor, bias: torch.Tensor | None, rows: Any, dtype: torch.dtype) -> tuple[Any, Any]:

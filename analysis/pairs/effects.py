@@ -130,9 +130,25 @@ def _contrasts_by_region(patch_map: xr.Dataset, outcome: Outcome) -> xr.Dataset:
     for name in patch_map["region"].values:
         region = patch_map.sel(region=name, drop=True)
         is_marked = (region["site_position"] >= 0).all("condition").values
-        parts.append(_contrasts(region.isel(pair=is_marked), outcome, keep_families=False))
+        region = region.isel(pair=is_marked)
+        if "measured" in region:
+            parts.append(_where_measured(region, outcome))
+        else:
+            parts.append(_contrasts(region, outcome, keep_families=False))
     found = xr.concat(parts, patch_map["region"], data_vars="all")
     return found.transpose("region", ..., "estimate", "contrast")
+
+
+def _where_measured(region: xr.Dataset, outcome: Outcome) -> xr.Dataset:
+    """The contrasts at one region of a screened map, which are NaN at each site that was not patched."""
+    measured = region["measured"].reset_coords(drop=True)
+    # Resampling is slow, so only the blocks and heads that have a patch are computed, or else the first.
+    indices = zip(map(str, measured.dims), np.nonzero(measured.values), strict=True)
+    some = region.isel({dim: np.unique(at) if len(at) else [0] for dim, at in indices})
+    effects = [name for name in (outcome.name, *map(outcome.variable, ["control", *CONTROLS])) if name in some]
+    found = _contrasts(some.assign(some[effects].where(some["measured"], 0)), outcome, keep_families=False)
+    found = found.reindex(measured.coords)
+    return found.assign(found[[*EFFECT, *SHARE, *ACCURACY]].where(measured))
 
 
 def _contrasts(dataset: xr.Dataset, outcome: Outcome, keep_families: bool) -> xr.Dataset:

@@ -1,4 +1,4 @@
-"""Figures of minimal pairs: the gate's margins, the map by token, the dose curve, and several tests side by side."""
+"""Figures of minimal pairs: the gate's margins, maps by token and by screening, the dose curve, and several tests."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from ..cells import ResultError
 from ..plots.canvas import Canvas, Size, Where, allow_for_outliers, style
 from ..plots.fonts import labels, plain
 from ..plots.forest import forest
-from ..plots.heatmap import one_dose
+from ..plots.heatmap import NOT_PATCHED, one_dose
 from ..stats import hypotheses
 from ..wording.parts import what_is_patched
 from ..wording.phrases import effect_label, with_weights
-from . import outcomes, several, words
+from . import outcomes, screening, several, words
 from .effects import CONTROLS, EFFECT, OVERALL
 from .gate import gated_conditions
 
@@ -66,10 +66,12 @@ def token_heatmap(
     means = (one_dose(means) if "dose" in means.dims else means).transpose("layer", "region")
     layers, regions = means["layer"].values, means["region"].values.tolist()
     legend = list(foregone.legend(patch_map))
-    limit = float(abs(means).max()) or 1.0
+    limit = float(abs(means).fillna(0).max()) or 1.0
     canvas = Canvas(patch_map, ax, size, 1, (3, min(0.15 * len(layers), 3.2) + 1.9 + 0.13 * len(legend)))
     [axis] = canvas.axes
     image = axis.imshow(means, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest")
+    if "screen" in patch_map.attrs:
+        axis.set_facecolor(NOT_PATCHED)
 
     label_every = math.ceil(len(regions) * _LETTERS_PER_TOKEN / max(10, canvas.letters - 10))
     shown = range(len(regions) - 1, -1, -label_every)
@@ -100,6 +102,21 @@ def _token_label(text: str) -> str:
     )
     joined = "/".join(pieces)
     return plain(joined if len(joined) <= 18 else f"{joined[:17]}…", 80, 1)
+
+
+def estimates_and_patches(patch_map: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
+    """Each patched site's first-order estimate against its measured overall effect, from `map --screen`."""
+    if "screen" not in patch_map.attrs:
+        raise ResultError("This map has no estimates. Make one with --screen.")
+    cells = screening.side_by_side(patch_map)
+    canvas = Canvas(patch_map, ax, size, 1, (3, 2.8))
+    [axis] = canvas.axes
+    axis.axline((0, 0), slope=1, color="grey", linewidth=0.8)
+    axis.vlines(cells["estimated"], cells["effect_low"], cells["effect_high"], color=style(0)["color"], linewidth=0.8)
+    axis.scatter(cells["estimated"], cells["effect_mean"], s=12, **style(0))
+    units = outcomes.of(patch_map).units
+    axis.set(xlabel=f"estimated by a gradient ({units})", ylabel=f"measured by a patch ({units})")
+    return canvas.done()
 
 
 def dose_curve(patching: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:

@@ -9,7 +9,7 @@ from .. import foregone, stamps
 from ..stats import hypotheses
 from ..wording.parts import Finding, Plot, frame
 from ..wording.phrases import PEAK, amount, in_words, listed, numbers, peak, rounding_noise, site_name, too_narrow
-from . import families, outcomes, several, words
+from . import families, outcomes, screening, several, words
 from .circuits import sections as circuit_sections
 from .effects import CONTROLS, EFFECT, OVERALL
 from .hypotheses import baselines
@@ -210,12 +210,16 @@ def patch_map(dataset: xr.Dataset) -> Finding:
         site += f" (such as “{example.strip().replace('/ ', '/')}”)"
     if "to" in dataset.attrs:
         site += f", on its path to {dataset.attrs['to']},"
-    sentences = [
-        f"Of {foregone.count(candidates)}, {site} {words.changed(dataset)} most{at_dose}: "
-        f"by {amount(cross.sel(at), first=True)}.",
+    is_screened = "screen" in dataset.attrs
+    among = "those" if is_screened else foregone.count(candidates)
+    if is_screened and candidates.count() < cross["effect_mean"].count():
+        among += " whose outcome is not foregone"
+    sentences = [screening.sentence(dataset)] if is_screened else []
+    sentences += [
+        f"Of {among}, {site} {words.changed(dataset)} most{at_dose}: by {amount(cross.sel(at), first=True)}.",
     ]
     sentences += rounding_noise(dataset)
-    warnings = [PEAK]
+    warnings = [PEAK, screening.MISSES] if is_screened else [PEAK]
     if "whole" in dataset["estimate"]:
         sentences.append(_controls(dataset.sel(at).sel(contrast=OVERALL)))
         warnings += _past_the_whole(dataset.sel(at))

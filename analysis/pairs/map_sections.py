@@ -10,7 +10,7 @@ import xarray as xr
 from .. import foregone, stamps, subspaces
 from ..wording.parts import Notice, Part, Plot, Table, frame, map_methods, numerical_checks, what_is_patched
 from ..wording.phrases import PEAK, peak, rounding_noise, site_name, with_spaces_shown
-from . import outcomes, several, words
+from . import outcomes, screening, several, words
 from .effects import OVERALL
 from .findings import map_plot
 from .intervals import Rule
@@ -39,16 +39,20 @@ def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
             "top-sites" if number == 1 else f"top-sites-{number}", caption, _top_sites(each, columns, site_dims)
         )
     yield from rounding_noise(dataset)
+    if "screen" in attrs:
+        yield from screening.sections(dataset, full)
     if foregone.of(dataset).isin([*foregone.MARKS]).any():
         yield "Sites whose outcome is known beforehand are left out of that table, and are marked in the figure."
     yield f"{PEAK} To test a site, give it to `confirm --site`, which scores unseen families."
     if full:
         yield from _plots(dataset)
         shown = dataset
-        if "head" in site_dims or shown["effect_mean"].size > _MOST_ROWS:
+        if "head" in site_dims or shown["effect_mean"].count() > _MOST_ROWS:
             shown = shown.sel(contrast=[OVERALL])
         dims = [dim for dim in ("dose", "contrast", "estimate", *site_dims) if dim in dataset.dims]
-        yield Table("cells", f"The map's cells ({units})", words.table(shown, columns, *dims), folded=True)
+        cells = words.table(shown, columns, *dims)
+        cells = cells.dropna(subset="mean") if "screen" in attrs else cells
+        yield Table("cells", f"The map's cells ({units})", cells, folded=True)
         yield map_methods(dataset, Rule.of(attrs).in_words(), _how(dataset))
     yield numerical_checks(dataset)
 

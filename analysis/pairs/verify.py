@@ -6,7 +6,7 @@ import xarray as xr
 
 from ..cells import beyond, disagreements
 from ..patches import norm_problems, recipient
-from . import outcomes, several
+from . import outcomes, screening, several
 from .circuits import measures
 from .effects import contrasts, directions_of, from_scores, margin
 from .gate import gate
@@ -46,10 +46,12 @@ def _one_test(dataset: xr.Dataset) -> list[str]:
 def patch_map(dataset: xr.Dataset) -> list[str]:
     """Recompute the contrasts from each patch's effect, and check any identity patches."""
     problems = disagreements(dataset, contrasts(dataset), _RECOMPUTED)
+    if "screen" in dataset.attrs:
+        problems += screening.problems(dataset)
     if "identity" not in dataset["estimate"]:
         return problems
     controls = dataset[outcomes.of(dataset).variable("control")]
-    moved = controls.sel(kind="identity").fillna(0)  # NaN where a pair lacks the region
+    moved = controls.sel(kind="identity").fillna(0)  # NaN where nothing was patched
     return problems + _identity_problems(dataset, moved)
 
 

@@ -18,6 +18,7 @@ from .canvas import Canvas, Size, Where
 from .fonts import labels
 
 _MOST_ROW_LABELS = 12
+NOT_PATCHED = "0.8"  # the ground of a screened map
 
 
 def heatmaps(dataset: xr.Dataset, means: xr.DataArray, title: str, ax: Where, size: Size) -> Figure:
@@ -30,7 +31,7 @@ def heatmaps(dataset: xr.Dataset, means: xr.DataArray, title: str, ax: Where, si
     row_dim = "head" if "head" in means.dims else "region"
     panels = means.stack(panel=[dim for dim in ("contrast", "region") if dim != row_dim])
     legend = list(foregone.legend(dataset))
-    limit = float(abs(means).max()) or 1.0
+    limit = float(abs(means).fillna(0).max()) or 1.0
     panel_height = min(0.17 * means.sizes[row_dim], 2.4) + 0.85 + 0.13 * len(legend)
     patched = what_is_patched(dataset)
     x_label = f"block ({patched})" if "subspace" in dataset.attrs else f"block ({patched} patched)"
@@ -47,6 +48,8 @@ def heatmaps(dataset: xr.Dataset, means: xr.DataArray, title: str, ax: Where, si
             heading = with_weights(dataset, contrast)
             region_of_each_row = panel["region"].values
         image = _draw_cells(axis, panel, limit)
+        if "screen" in dataset.attrs:
+            axis.set_facecolor(NOT_PATCHED)
         _mark_foregone(axis, foregone.of(dataset).sel(region=region_of_each_row), is_dark=abs(panel) > limit / 2)
         axis.set_title(labels([heading], canvas.letters - 12)[0])
         axis.set_xlabel("\n".join([x_label, *legend]) if axis is canvas.axes[-1] else x_label)

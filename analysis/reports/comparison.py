@@ -282,9 +282,14 @@ def _maps(runs: dict[str, Run]) -> dict[str, xr.Dataset]:
 
 
 def _comparable_maps(run: Run) -> list[xr.Dataset]:
-    """A run's current maps, without those of heads or tokens, which models do not share, or by dose or construction."""
+    """A run's current maps, without those of heads or tokens, which models do not share, or by dose or construction.
+
+    A screened map has too few sites to make a curve.
+    """
     maps = [run[name] for name in run.results if name.startswith("map") and name not in run.superseded()]
-    maps = [each for each in maps if not {"head", "dose"} & set(each.dims) and "tokens" not in each.attrs]
+    maps = [
+        each for each in maps if not {"head", "dose"} & set(each.dims) and not {"tokens", "screen"} & set(each.attrs)
+    ]
     return [each for each in maps if each.attrs.get("fit_on", stamps.ALL) == stamps.ALL]
 
 

@@ -151,7 +151,7 @@ def numerical_checks(dataset: xr.Dataset, **more: tuple[float, float]) -> Table:
         "engines": "tree against literal engine (nats)",
         "states": "tree against literal states and norms (relative)",
         "graph": "no edges and all edges, against the unpatched prompts (nats)",
-        "gradients": "gradients against small patches of their edges (relative)",
+        "gradients": "gradients against small real patches (relative)",
     }
     checks = {}
     for check, key in (CHECKS | GRAPH_CHECKS).items():
@@ -211,9 +211,16 @@ def map_methods(patch_map: xr.Dataset, intervals: str, how: str = "in both direc
         where = f"each of these regions (its last token, unless it ends in .first or .all): {', '.join(regions)}"
     else:
         where = f"the last token of each of these regions: {', '.join(regions)}"
+    patched = f", each patched {how}"
+    if "screen" in patch_map.attrs:
+        patched = (
+            ". Each was estimated to first order, as the change in its state times the effect's gradient on the "
+            f"unpatched prompt. Only the {patch_map['measured'].sum().item()} with the largest mean estimates were "
+            f"patched, {how}"
+        )
     return Methods(
         "Methods: the map",
         f"In the development families we replaced {what_is_patched(patch_map)} at a time, in every block, at {where}. "
-        f"That made {map_size(patch_map)} sites, each patched {how}. {intervals} The analysis is exploratory.",
+        f"That made {map_size(patch_map)} sites{patched}. {intervals} The analysis is exploratory.",
         [methods_opening(patch_map)],
     )

@@ -80,6 +80,7 @@ def map_sites(
     region: option.Regions = None,
     tokens: option.Tokens = False,
     window: option.Blocks = 1,
+    screen: option.Screen = None,
     component: option.Component = "residual",
     controls: option.Controls = False,
     edit: option.Edit = None,
@@ -105,7 +106,8 @@ def map_sites(
     opened = lookup.reopen(arguments.request(run, model, study, options))
     within = arguments.subspace(subspace, rank, fit_on, seed)
     flags = arguments.patch_flags(None, edit, dose, within, direction, to, None)
-    return gated.map_sites(opened, flags, MapFlags(arguments.several(region), component, controls, tokens, window))
+    asked = MapFlags(arguments.several(region), component, controls, tokens, window, screen)
+    return gated.map_sites(opened, flags, asked)
 
 
 def find_circuit(

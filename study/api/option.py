@@ -90,6 +90,10 @@ Tokens = Annotated[bool, Option("For minimal pairs: map every token, counted fro
 Blocks = Annotated[
     int, Option("For minimal pairs: patch this many blocks together, from each one up.", min=1, max=1000)
 ]
+Screen = Annotated[
+    int | None,
+    Option("For minimal pairs: estimate every site from one gradient, and patch only this many, the largest.", min=1),
+]
 Edit = Annotated[
     Literal["swap", "zero", "mean", "steer"] | None,
     Option("For minimal pairs: write the donor's state, as by default, or 0, or the mean; or add the mean difference."),

@@ -42,12 +42,13 @@ class MapFlags:
     controls: bool = False
     tokens: bool = False  # every token, in place of regions
     window: int = 1  # blocks that are patched together
+    screen: int | None = None  # how many sites to patch, of those with the largest estimates
 
     @property
     def further(self) -> dict[str, int]:
-        """The last two, where they were given, for a request and for a result's attributes."""
-        found = {"tokens": 1} if self.tokens else {}
-        return found | ({"window": self.window} if self.window > 1 else {})
+        """The last three, where they were given, for a request and for a result's attributes."""
+        given = {"tokens": int(self.tokens), "window": self.window if self.window > 1 else 0, "screen": self.screen}
+        return {name: value for name, value in given.items() if value}
 
 
 def refuse_for_pairs_only(**given: object) -> None:

@@ -35,6 +35,11 @@ class Cells(Generic[T]):
     def values(self) -> list[T]:
         return [value for _, value in self]
 
+    @property
+    def axes(self) -> dict[str, list[Any]]:
+        """The labels along each dimension, in the order of their first use."""
+        return {dim: list({labels[dim]: None for labels, _ in self}) for dim in self._cells[0][0]}
+
     def map(self, function: Callable[[T], U]) -> Cells[U]:
         return Cells((labels, function(value)) for labels, value in self)
 
@@ -101,10 +106,14 @@ class Grid:
             index.append([places[labels[dim]] for labels, _ in cells])
         self.data[tuple(index)] = cells.values
 
-    def set(self, value: float, **labels: Iterable[Any]) -> None:
-        """Put one value in every cell that has these labels, whatever its others are."""
+    def set(self, value: float | np.ndarray, **labels: Iterable[Any]) -> None:
+        """Put a value in every cell that has these labels, whatever its others are. An array is broadcast."""
         index = [np.array([at[label] for label in labels.get(dim, at)], int) for dim, at in self.places.items()]
         self.data[np.ix_(*index)] = value
+
+    def keep_only(self, mask: xr.DataArray) -> None:
+        """Empty each cell where the mask, which has some of these dimensions, is false."""
+        self.data = self.array("").where(mask).values
 
     def array(self, long_name: str, units: str = "1") -> xr.DataArray:
         coords = {dim: [*places] for dim, places in self.places.items()}

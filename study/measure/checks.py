@@ -18,6 +18,7 @@ from patchstudy.traces.job.graph import Edges
 from patchstudy.traces.job.prompts import Prompt, Span
 from patchstudy.traces.job.queries import Job, Query, rewired
 from patchstudy.traces.job.scores import Score
+from patchstudy.traces.job.screening import Screen
 
 from ..errors import Refusal
 from .noise import Noise
@@ -32,9 +33,9 @@ _CAUSES = {
     "engines": "The tree and literal engines differ",
     "states": "The tree and literal engines differ in a state or a norm, relative to its size,",
     "graph": "With no edges, or with all, the model's graph differs from the model",
-    "gradients": "An edge's gradient differs from a small patch of it, relative to the largest,",
+    "gradients": "A gradient differs from a small real patch, relative to the largest,",
 }
-_EDGES, _STRONGEST_EDGES = 3, 20  # so many edges are drawn from so many, since a weak one's patch is mostly rounding
+_DRAWN, _STRONGEST = 3, 20  # so many estimates are drawn from so many, since a weak one's patch is mostly rounding
 _GRADIENT_TOLERANCE = 0.02
 _LEAST_SCORE = 0.01  # nats, that an error is taken relative to
 _BETWEEN_ENGINES = {"engines": crosscheck.Scale.NATS, "states": crosscheck.Scale.RELATIVE}
@@ -112,19 +113,31 @@ class Checks:
         self._add("graph", self.tolerances["engines"], self.exact_tolerances["engines"])
         self._hold("graph", error(float64=False), partial(error, float64=True))
 
-    def of_gradients(self, comparison: Comparison, method: str) -> None:
+    def of_edges(self, comparison: Comparison, method: str) -> None:
         """Hold a few seeded edges' gradients, on a comparison's first prompt, to small real patches of those edges."""
         from patchstudy.traces.gradients import attribution
 
         scores = attribution.edge_scores(self.engine, method, [replace(comparison, points=((0.0, 1.0),))])
-        strongest = np.argsort(-abs(scores), axis=None, kind="stable")[:_STRONGEST_EDGES]
-        strongest = strongest[abs(scores.flat[strongest]) >= abs(scores).max() / 10]
-        edges = random.Random(0).sample(strongest.tolist(), min(_EDGES, len(strongest)))
-        estimates = scores.flat[edges]
+        edges = _some_strong(scores)
+        self._of_gradients(
+            scores.flat[edges], partial(attribution.patched_scores, self.engine, method, comparison, edges)
+        )
+
+    def of_estimates(self, screens: Sequence[Screen], estimates: np.ndarray, method: str) -> None:
+        """Hold a few seeded estimates, of these screens' edits in order, to small real patches."""
+        from patchstudy.traces.gradients import screening
+
+        edits = [(screen, edit) for screen in screens for edit in screen.query.edits]
+        chosen = _some_strong(estimates)
+        self._of_gradients(
+            estimates[chosen], partial(screening.patched, self.engine, method, [edits[i] for i in chosen])
+        )
+
+    def _of_gradients(self, estimates: np.ndarray, patched: Callable[[float, bool], np.ndarray]) -> None:
+        """`patched(step, float64)` measures what the estimates stand for."""
 
         def error(step: float, float64: bool) -> float:
-            patched = attribution.patched_scores(self.engine, method, comparison, edges, step, float64)
-            return float(abs(patched - estimates).max() / max(abs(estimates).max(), _LEAST_SCORE))
+            return float(abs(patched(step, float64) - estimates).max() / max(abs(estimates).max(), _LEAST_SCORE))
 
         self._add("gradients", _GRADIENT_TOLERANCE, _GRADIENT_TOLERANCE)
         self._hold("gradients", error(2**-4, float64=False), partial(error, 2**-8, float64=True))
@@ -175,6 +188,13 @@ class Checks:
             f"{_CAUSES[check]} by {error:.2g}, past the tolerance of {tolerance:.2g}. "
             f"These scores cannot be trusted, so no result was written. {remedy}, and report this."
         )
+
+
+def _some_strong(estimates: np.ndarray) -> list[int]:
+    """The flat indices of a few seeded estimates, among the largest."""
+    strongest = np.argsort(-abs(estimates), axis=None, kind="stable")[:_STRONGEST]
+    strongest = strongest[abs(estimates.flat[strongest]) >= abs(estimates).max() / 10]
+    return random.Random(0).sample(strongest.tolist(), min(_DRAWN, len(strongest)))
 
 
 def _gap(check: str, answers: Answers, sample: Answers) -> float:

@@ -17,10 +17,11 @@ from patchstudy.traces.job.attribution import Comparison
 from patchstudy.traces.job.fits import Fit
 from patchstudy.traces.job.queries import Job, Query
 from patchstudy.traces.job.scores import Score
+from patchstudy.traces.job.screening import Screen
 
 from .. import progress
 from ..errors import AGAIN
-from .cells import Cells
+from .cells import Cells, T
 from .checks import Answers, Checks
 from .models import Model
 from .options import Options
@@ -226,18 +227,40 @@ class Scorer:
         """Each group's edge scores, as (receiver, sender), summed over its comparisons. Each is saved as it ends."""
         from patchstudy.traces.gradients import attribution
 
-        self.checks.of_gradients(groups[0].values[0], self.method)
+        self.checks.of_edges(groups[0].values[0], self.method)
         with progress.bar(title, len(groups)) as advance:
             for group in groups:
                 saved = self.store.recall(group.values, self.method)
                 if not saved:
                     self.store.between_batches()
-                    saved = {
-                        "scores": attribution.edge_scores(self.engine, self.method, group.values).astype("float32")
-                    }
+                    scores = attribution.edge_scores(self.engine, self.method, group.values)
+                    saved = {"scores": scores.astype("float32")}
                     self.store.keep(group.values, self.method, saved, families_in(group))
                 advance(1)
                 yield saved["scores"]
+
+    def screen(self, groups: Iterable[Cells[Screen]], count: int, title: str) -> Iterator[Cells[np.ndarray]]:
+        """For each of `count` groups, the estimates of each screen's edits. Each group is saved as it ends."""
+        from patchstudy.traces.gradients import screening
+
+        needs_a_check = True
+        with progress.bar(title, count) as advance:
+            for group in groups:
+                screens = group.values
+                if saved := self.store.recall(screens, self.method):
+                    found = saved["estimates"]
+                else:
+                    self.store.between_batches()
+                    found = np.concatenate(screening.estimates(self.engine, self.method, screens))
+                # Each group is checked before it is saved, until some estimate has been other than 0.
+                if needs_a_check:
+                    self.checks.of_estimates(screens, found, self.method)
+                    needs_a_check = not found.any()
+                if not saved:
+                    self.store.keep(screens, self.method, {"estimates": found}, families_in(group))
+                advance(1)
+                ends = np.cumsum([len(screen.query.edits) for screen in screens])
+                yield _relabelled(group, np.split(found, ends[:-1]))
 
     def _in_tree(self, answers: Answers) -> Answers:
         """Those of the tree engine's answers that came from a tree. The others are counted."""
@@ -283,5 +306,5 @@ def families_in(cells: Cells[Any]) -> set[str]:
     return {labels["family"] for labels, _ in cells if "family" in labels}
 
 
-def _relabelled(group: Cells[Query], scores: list[Score]) -> Cells[Score]:
+def _relabelled(group: Cells[Any], scores: list[T]) -> Cells[T]:
     return Cells((labels, score) for (labels, _), score in zip(group, scores, strict=True))

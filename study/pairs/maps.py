@@ -2,35 +2,32 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+import math
+from typing import TYPE_CHECKING
 
 import xarray as xr
 
 from patchstudy.analysis.pairs import effects
 from patchstudy.analysis.pairs.effects import CONTROLS, KINDS
-from patchstudy.traces.job.scores import Score
-from patchstudy.traces.job.sites import BY_HEAD, Site
 
 from ..inputs.flags import MapFlags
-from ..measure import sites
+from ..measure import forecast, sites
 from ..measure.cells import Cells
 from ..measure.controls import kinds_in_a_map
 from ..measure.fits.fitted import NO_FITS, Fits
 from ..measure.scorer import Scorer
-from . import fitting, foregone, prompts, queries
+from ..measure.sites import NamedSite
+from . import fitting, foregone, prompts, queries, screening, sweeps
 from .datasets import BASELINE, baseline_grid, framed, grid, patch_grid, site_tokens, with_effects
 from .design import Design, regions_of
-from .intervention import SWAP, Intervention
 from .measure import patches_of, with_fits
 from .prompts import Item
-from .queries import PATCHED_TOKENS, Patches, by_answer, in_jobs, reach_of, stem_of
+from .queries import Patches, by_answer
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
 
-_SITES_AT_ONCE = 400  # patches of one prompt in a job of a map by token
+_FORECAST_PAIRS = 3
 
 
 def kinds_of(design: Design, asked: MapFlags) -> list[str]:
@@ -77,27 +74,30 @@ def patch_map(design: Design, scorer: Scorer, asked: MapFlags, fits: Fits = NO_F
     control_names = [name for name in CONTROLS if test.subspace and (asked.controls or name != "placebo")]
     patches = patches_of(design, "", scorer, fits, kinds, control_names)
 
-    axes = _axes_of(places)
+    axes = places.axes
     change = patch_grid(design, test, items, kind=kinds, region=regions, **axes)
     controls = patch_grid(design, test, items, control=control_names, region=regions, **axes)
     margin = grid(items, condition=design.conditions)
     baseline = baseline_grid(design, items)
-    # From the receivers' blocks on, a site has no edge to them, and so no effect.
-    unread = [labels["layer"] for labels, each in windows if foregone.has_no_path(test, each, checkpoint)]
-    for item in items:
-        for each in (change, controls):
-            each.set(0.0, pair=[item.pair.number], region=filter(item.has_region, regions), layer=dict.fromkeys(unread))
-    read = Cells((labels, each) for labels, each in windows if labels["layer"] not in unread)
-    if asked.tokens and not patches.has_identity:
-        live = {item.pair.number: _live_tokens(test, item, regions) for item in items}
-        for item in items:
-            idle = [region for region in filter(item.has_region, regions) if region not in live[item.pair.number]]
-            for each in (change, controls):
-                each.set(0.0, pair=[item.pair.number], region=idle)
-        sweeps = _sweep_tokens(patches, scorer, items, live, read)
+    every_site = sweeps.at_regions(regions, windows)
+    screened: dict[str, xr.DataArray] = {}
+    if asked.screen:
+        screened = screening.screen(patches, scorer, items, regions, places, asked)
+        wanted = screening.measured(every_site, screened["measured"])
     else:
-        sweeps = itertools.chain.from_iterable(_sweep(patches, scorer, items, region, read) for region in regions)
-    for scores in sweeps:
+        wanted = every_site
+    # From the receivers' blocks on, a site has no edge to them, and so no effect.
+    unread = {labels["layer"] for labels, each in windows if foregone.has_no_path(test, each, checkpoint)}
+    read = Cells((labels, each) for labels, each in wanted if labels["layer"] not in unread)
+    if not asked.screen:
+        _forecast(patches, scorer, items, read, asked)
+    for item in items:
+        present = [*filter(item.has_region, regions)]
+        idle = set(present) - set(sweeps.computed_regions(patches, item, present, asked))
+        for each in (change, controls):
+            each.set(0.0, pair=[item.pair.number], region=present, layer=unread)
+            each.set(0.0, pair=[item.pair.number], region=idle)
+    for scores in sweeps.patch(patches, scorer, items, read, asked):
         if outcome.needs_only_odds:
             margin.fill(queries.margins(scores))
         else:
@@ -106,6 +106,9 @@ def patch_map(design: Design, scorer: Scorer, asked: MapFlags, fits: Fits = NO_F
         change.fill(changes.having("kind"))
         controls.fill(changes.having("control"))
 
+    if screened:
+        for each in (change, controls):
+            each.keep_only(screened["measured"])
     by_kind = change.array(outcome.long_name, outcome.units)
     variables = {
         outcome.name: by_kind.sel(kind="cross", drop=True),
@@ -113,6 +116,7 @@ def patch_map(design: Design, scorer: Scorer, asked: MapFlags, fits: Fits = NO_F
     }
     if len(kinds) > 1:
         variables[outcome.variable("control")] = by_kind.drop_sel(kind="cross")
+    variables |= screened
     variables["foregone"] = foregone.in_a_map(test, items, regions, windows, checkpoint)
     variables |= site_tokens(items, "region", {region: region for region in regions}, scorer)
     attrs = {"result": "pair_map", "title": "Map", "split": "development", "patched": asked.component}
@@ -124,58 +128,13 @@ def patch_map(design: Design, scorer: Scorer, asked: MapFlags, fits: Fits = NO_F
     return with_effects(design, dataset)
 
 
-def _axes_of(places: Cells[Site]) -> dict[str, list[Any]]:
-    """The labels along each dimension of these places: `layer`, and `head` if they are heads."""
-    axes: dict[str, list[Any]] = {}
-    for labels, _ in places:
-        for dim, label in labels.items():
-            if label not in axes.setdefault(dim, []):
-                axes[dim].append(label)
-    return axes
-
-
-def _live_tokens(test: Intervention, item: Item, tokens: Sequence[str]) -> list[str]:
-    """Those of these tokens at which the edit can change a pair's state. A swap cannot before the prompts differ."""
-    present = filter(item.has_region, tokens)
-    return [token for token in present if not (test.edit == SWAP and foregone.is_shared(item, token))]
-
-
-def _sweep_tokens(
-    patches: Patches, scorer: Scorer, items: list[Item], live: dict[int, list[str]], windows: Cells[list[Site]]
-) -> Iterator[Cells[Score]]:
-    """Patch each pair's `live` tokens in each window, and give each job's scores as it ends.
-
-    A job has many tokens of its pairs, so that their unpatched prompts are computed once for them all.
-    """
-    at_once = max(1, _SITES_AT_ONCE // (len(windows) * len(patches.variants)))
-    for start in range(0, max(map(len, live.values())), at_once):
-        tokens = {number: each[start : start + at_once] for number, each in live.items()}
-        present = [item for item in items if tokens[item.pair.number]]
-        stem = stem_of(present, list({token: None for each in tokens.values() for token in each}))
-        jobs = queries.in_packed_jobs(present, stem)
-        groups = (
-            Cells.join(patches.one_by_one(item, tokens[item.pair.number], windows) for item in job) for job in jobs
-        )
-        yield from scorer.stream(groups, len(jobs), "Pairs by token, in groups", stem, packed=True)
-
-
-def _sweep(
-    patches: Patches, scorer: Scorer, items: list[Item], region: str, windows: Cells[list[Site]]
-) -> Iterator[Cells[Score]]:
-    """Patch one region in each window, in the pairs that have it, and give each job's scores as it ends."""
-    items = [item for item in items if item.has_region(region)]
-    patches_per_row = 1
-    place = windows.values[0][0]
-    # A block's heads can share a row of a forward. An identity patch must not, or it rounds unlike its baseline.
-    if place.component in BY_HEAD and not patches.has_identity:
-        patches_per_row = _heads_per_row(items, [region], scorer.checkpoint.heads_at(place))
-    jobs = in_jobs(items, [region], patches_per_row)
-    groups = (Cells.join(patches.one_by_one(item, [region], windows) for item in job) for job in jobs)
-    return scorer.stream(groups, len(jobs), f"Pairs at {region}, in groups", stem_of(items, [region]), patches_per_row)
-
-
-def _heads_per_row(items: list[Item], regions: Sequence[str], heads: int) -> int:
-    """The largest divisor of `heads` at which every pair still fits in a job, or else 1."""
-    room = PATCHED_TOKENS // max(reach_of(item, regions) for item in items)
-    divisors = [count for count in range(1, min(heads, room) + 1) if heads % count == 0]
-    return max(divisors, default=1)
+def _forecast(
+    patches: Patches, scorer: Scorer, items: list[Item], every_site: Cells[list[NamedSite]], asked: MapFlags
+) -> None:
+    """Say how long the map will take, judged by a few pairs, and by one head of each block."""
+    some = items[:: math.ceil(len(items) / _FORECAST_PAIRS)]
+    first_heads = Cells((labels, each) for labels, each in every_site if not labels.get("head"))
+    sample = Cells.join(patches.one_by_one(item, sweeps.computed(patches, item, first_heads, asked)) for item in some)
+    times = len(items) / len(some) * len(every_site) / max(1, len(first_heads))
+    advice = f"--screen 16 would estimate all {len(every_site):,} sites from one gradient, and patch only 16."
+    forecast.announce(scorer, sample.values, times, "" if patches.test.to else advice)

@@ -6,9 +6,12 @@ Every query is labelled with its pair. An unpatched one also has its `condition`
 
 from __future__ import annotations
 
+import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 from patchstudy.analysis.pairs.effects import CONDITIONS, ROLES
 from patchstudy.analysis.pairs.outcomes import Outcome
@@ -16,7 +19,7 @@ from patchstudy.traces.job.edits import Change, Edit, Replace, Steer, Swap, Zero
 from patchstudy.traces.job.queries import Query
 from patchstudy.traces.job.reads import Odds, Probe, Read
 from patchstudy.traces.job.scores import Score
-from patchstudy.traces.job.sites import Site
+from patchstudy.traces.job.screening import Screen
 
 from ..measure import controls
 from ..measure.cells import Cells, Labels
@@ -78,15 +81,25 @@ class Patches:
         """Queries that patch all the test's sites at once."""
         return Cells(self._queries(item, [({}, self.test.sites)], only_odds=False))
 
-    def one_by_one(self, item: Item, regions: Sequence[str], windows: Cells[list[Site]]) -> Cells[Query]:
-        """Queries that patch each of these regions in each of these windows of places in the model, one at a time."""
-        groups = [
-            ({"region": region} | where, [NamedSite(region, place) for place in places])
-            for region in regions
-            for where, places in windows
-        ]
-        only_odds = item.has_one_token_answers and self.design.outcome.needs_only_odds
-        return Cells(self._queries(item, groups, only_odds))
+    def one_by_one(self, item: Item, sites: Cells[list[NamedSite]]) -> Cells[Query]:
+        """Queries that patch each of a map's sites by itself. A site has a place in each block of its window."""
+        return Cells(self._queries(item, list(sites), self._needs_only_odds(item)))
+
+    def screens(self, item: Item, sites: Sequence[NamedSite]) -> Cells[Screen]:
+        """In each direction and at each dose, a screen of the cross patch at these sites, which must not overlap."""
+        found = []
+        for direction, dose in itertools.product(self.design.directions, self.test.doses or [None]):
+            _, recipient = ROLES[direction]
+            labels = labels_of(item.pair) | {"direction": direction} | ({} if dose is None else {"dose": dose})
+            edits = tuple(self._edit(item, labels, site, seed=0) for site in sites)
+            query = Query(
+                item.tokens[recipient].prompt, answer_reads(item, recipient, self._needs_only_odds(item)), edits
+            )
+            found.append((labels, Screen(query, partial(_value, self.design.outcome, direction))))
+        return Cells(found)
+
+    def _needs_only_odds(self, item: Item) -> bool:
+        return item.has_one_token_answers and self.design.outcome.needs_only_odds
 
     def _queries(
         self, item: Item, groups: Sequence[tuple[Labels, list[NamedSite]]], only_odds: bool
@@ -157,14 +170,22 @@ class Patches:
         return tuple(Probe(f"arbitrary {name}", last, token) for name, token in answers.items())
 
 
-def answer_logp(score: Score, recipient: str) -> dict[str, float]:
+def answer_logp(score: Score, recipient: str) -> Mapping[str, float]:
     """Each answer's log probability. If only their odds were read, both are off by one constant."""
-    if _ANSWER_ODDS in score.probes:
-        return {recipient: score.probes[_ANSWER_ODDS], _OTHER[recipient]: 0.0}
-    return score.totals
+    return _by_answer(score.totals | score.probes, recipient)
 
 
-def _arbitrary_logp(score: Score, recipient: str) -> dict[str, float]:
+def _by_answer(reads: Mapping[str, Any], recipient: str) -> Mapping[str, Any]:
+    return {recipient: reads[_ANSWER_ODDS], _OTHER[recipient]: 0.0} if _ANSWER_ODDS in reads else reads
+
+
+def _value(outcome: Outcome, direction: str, reads: Mapping[str, Any]) -> Any:
+    """The outcome's value, from what `answer_reads` read."""
+    donor, recipient = ROLES[direction]
+    return outcome.value(_by_answer(reads, recipient), donor, recipient)
+
+
+def _arbitrary_logp(score: Score, recipient: str) -> Mapping[str, float]:
     """As `answer_logp`, for a subspace's two arbitrary answers."""
     if _ARBITRARY_ODDS in score.probes:
         return {recipient: score.probes[_ARBITRARY_ODDS], _OTHER[recipient]: 0.0}

@@ -136,6 +136,8 @@ def patch_map(design: Design, asked: MapFlags) -> Stage[Design]:
         raise Refusal("--tokens maps every token, in place of regions. Leave out --region.")
     if asked.window > 1 and test.fitted_subspace and test.fitted_subspace.method == "das":
         raise Refusal("A map trains DAS for one block at a time, so it has no --window. Use --subspace mean.")
+    if asked.screen and test.to:
+        raise Refusal("--screen does not estimate paths, as `circuit` does. Leave out --screen or --to.")
     meaning.require_of_table(design, test)
     named = maps.named_regions(design, asked)
     _require_regions(named, pairs)
@@ -158,6 +160,7 @@ def patch_map(design: Design, asked: MapFlags) -> Stage[Design]:
         "exploratory",
         request=request,
         check=check,
+        without_gradients="Leave out --screen, or screen on this machine with --local." if asked.screen else "",
         fits=_fits(design, "", "development", request, one_by_one),
         attachments=_attachments(design),
     )

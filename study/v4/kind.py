@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 def _map(design: Design, asked: MapFlags) -> Stage[Design]:
     """The stage for `map`, given its flags."""
-    refuse_for_pairs_only(tokens=asked.tokens, window=asked.window > 1)
+    refuse_for_pairs_only(tokens=asked.tokens, window=asked.window > 1, screen=asked.screen)
     study, controls, component = design.study, asked.controls, asked.component
     regions = list(dict.fromkeys(asked.regions)) or study.regions_after_gap
     kinds = kinds_in_a_map(KINDS, controls, bool(design.subspace))

@@ -21,7 +21,7 @@ from patchstudy.traces.job.reads import Probe
 from patchstudy.traces.job.scores import Score
 from patchstudy.traces.job.sites import Site
 
-from ..measure import controls, sites
+from ..measure import controls, forecast, sites
 from ..measure.cells import Cells, Labels
 from ..measure.fits.fitted import NO_FITS, Fits, Fitted
 from ..measure.fits.states import Oriented
@@ -113,6 +113,7 @@ def patch_map(
     groups = [
         queries(design, family, region, places, kinds, fitted=within) for region in regions for family in families
     ]
+    forecast.announce(scorer, Cells.join(groups[:: len(families)]).values, len(families))
     scores = scorer.score(groups, "Regions × families", _stem(items))
     dataset = _patch_dataset(design, items, scores, regions, scorer, within)
 

@@ -187,7 +187,7 @@ def test_an_answer_is_tokenized_alone_where_a_token_would_span_the_join(model):
     found = study.patch(model(), pd.DataFrame([pair]), "end@1", text="exact")
     expected = [[plain_logp(model(), pair[side], answer) for answer in ("e", "en")] for side in ("base", "source")]
     np.testing.assert_allclose(found["baseline_logp"][0], expected, atol=1e-4)
-    assert "the answer was tokenized alone" in found.attrs["deviations"]
+    assert "that answer was tokenized alone" in found.attrs["deviations"]
 
 
 def test_a_tokenizer_that_spaces_every_text_adds_no_space_to_an_answer(tmp_path):

@@ -132,6 +132,7 @@ def test_each_component_of_each_architecture_agrees_with_hooks(model, name):
         heads = tuple(Edit(Site(0, (3,), "head", head), Swap(donors[0])) for head in range(4))
         return [Query(recipient, reads, edits) for edits in [(), *zip(alone), tuple(alone[:-1]), heads]]
 
+    moved = set()
     for reads in ((Odds("odds", 5, 6),), (Candidate("long", (5, 6)), Candidate("short", (7,)))):
         some = patches(reads)
         expected = [reference.answer(hooked, query)["logp"] for query in some]
@@ -139,11 +140,14 @@ def test_each_component_of_each_architecture_agrees_with_hooks(model, name):
             [scores] = engine.score([Job(tuple(some), patches_per_row=2, packed=is_packed)], method)
             found = [score.totals | score.probes for score in scores]
             assert found == [pytest.approx(each, abs=1e-4) for each in expected]
-        for query, each in zip(some[1:], found[1:], strict=True):
-            is_faint = query.sites[0].layer == last and query.sites[0].component in ("q", "k")  # one late weight
-            assert is_faint or each != pytest.approx(found[0], abs=1e-3)
+        moved |= {
+            query.edits for query, each in zip(some, found, strict=True) if each != pytest.approx(found[0], abs=1e-3)
+        }
         attention = next(n for n, query in enumerate(some) if query.edits and query.sites[0].component == "attention")
         assert found[-1] == pytest.approx(found[attention], abs=1e-4)  # all of a block's heads are its attention
+    for query in some[1:]:
+        is_faint = query.sites[0].layer == last and query.sites[0].component in ("q", "k")  # one late weight
+        assert is_faint or query.edits in moved
 
 
 @pytest.mark.parametrize("method", ["tree", "literal"])

@@ -1,4 +1,4 @@
-"""Plan the forwards of DAS: one unpatched trunk for several steps, and patched passes that branch from it.
+"""Plan the forwards of DAS and of screening: one unpatched trunk, and patched passes that branch from it.
 
 A pass is one row with no padding. It holds every example that resumes after the same block, from its first site on.
 """
@@ -13,12 +13,12 @@ from ..job.sites import Site
 from ..plans.packing import Windows, packed
 from ..plans.plan import Answer, Plan, Step, Width
 from ..plans.prefixes import Tree
-from ..plans.tree import resumes_after
+from ..plans.tree import resumes_after, scores_of
 from ..plans.wire import Slot
 
 
 class Trunk:
-    """The unpatched forward over every prompt of some queries, each of which has edits and one candidate.
+    """The unpatched forward over every prompt of some queries, each of which has edits.
 
     `step` is that forward. `plan` gives the patched passes for any of those queries.
     """
@@ -30,7 +30,7 @@ class Trunk:
         sources: dict[tuple[Site, Span], None] = {}  # a set that keeps its order
         resumed_after = set()
         for query in queries:
-            self._branch(query)
+            self.branch(query)
             resumed_after.add(resumes_after(query))
             for edit in query.edits:
                 for span in edit.sources:
@@ -45,37 +45,34 @@ class Trunk:
 
     def plan(self, queries: Sequence[Query]) -> Plan:
         """Plan one pass for each block that some of these queries resume after."""
-        passes: dict[int, list[Query]] = {}
-        for query in queries:
-            passes.setdefault(resumes_after(query), []).append(query)
+        passes: dict[int, list[int]] = {}
+        for index, query in enumerate(queries):
+            passes.setdefault(resumes_after(query), []).append(index)
         steps: list[Step] = []
         answers = {}
         for resumes, together in passes.items():
-            branches = [self._branch(query) for query in together]
+            branches = [self.branch(queries[index]) for index in together]
             step = self._step(len(steps), branches, extends=False, holds=[], resumes=resumes)
             steps.append(step)
-            end = 0
-            for query, branch in zip(together, branches, strict=True):
-                end += len(branch)
-                answers[query] = self._answer(query, step, end)
-        return Plan(steps, [answers[query] for query in queries])
+            start = 0
+            for index, branch in zip(together, branches, strict=True):
+                places = {node: at for at, node in enumerate(branch, start)}
+                answers[index] = self._answer(queries[index], step, places)
+                start += len(branch)
+        return Plan(steps, [answers[index] for index in range(len(queries))])
 
-    def _answer(self, query: Query, step: Step, end: int) -> Answer:
-        """Make a query's edits, and score its candidate, in a pass where its branch stops before node `end`."""
-        [candidate] = query.candidates
-        last = end - len(candidate.tokens)  # the prompt's last token, among the pass's nodes
-        targets = [step.target(at, token) for at, token in enumerate(candidate.tokens, last)]
-        norms = []
+    def _answer(self, query: Query, step: Step, places: dict[int, int]) -> Answer:
+        """Make a query's edits, and its reads, in a pass. `places` has the pass's node for each of its branch's."""
+        answer = scores_of(query, self.tree, lambda node: (step, places[node]))
+        path = self.tree.path(query.prompt)
         for edit in query.edits:
-            nodes = [last - query.prompt.last + index for index in edit.site.at]
-            norms.append(step.write(edit, nodes, self._keep, self.width))
-        return Answer(candidates={candidate.name: targets}, norms=norms)
+            nodes = [places[path[index]] for index in edit.site.at]
+            answer.norms.append(step.write(edit, nodes, self._keep, self.width))
+        return answer
 
-    def _branch(self, query: Query) -> list[int]:
-        """A query's nodes, from its first site to the one that predicts its candidate's last token."""
-        whole = query.prompt.followed_by(query.candidates[0].tokens[:-1])
-        first_site = min(edit.site.at[0] for edit in query.edits)
-        return self.tree.path(whole)[first_site:]
+    def branch(self, query: Query) -> list[int]:
+        """A query's nodes, from its first site to those that predict its candidates' last tokens."""
+        return sorted(self.tree.nodes_needed(query, min(edit.site.at[0] for edit in query.edits)))
 
     def _keep(self, site: Site, span: Span) -> list[Slot]:
         return [self.step.keep(site, node) for node in self.tree.nodes(span)]

@@ -167,6 +167,15 @@ class Confined(Change):
 
 
 @dataclass(frozen=True, slots=True)
+class Partway(Change):
+    """A share of another change: t + share·(new − t). A small one tests a gradient."""
+
+    name = "partway"
+    change: Change
+    share: float
+
+
+@dataclass(frozen=True, slots=True)
 class Jitter(Change):
     """Each unit is moved by about as much as bfloat16 rounds it: t·(1 + d/512). All later rounding then falls anew."""
 

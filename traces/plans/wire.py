@@ -126,6 +126,8 @@ class Memory(TypedDict):
     head_inputs: list[torch.Tensor]  # of each forward so far, at its targets
     forwards_left: int
     target_logits: torch.Tensor | None  # of all those targets, once the last forward has run
+    # Screening's. If it is not None, each write is made only by a share of 0, whose gradient estimates its effect.
+    shares: dict[tuple[int, Point], torch.Tensor] | None  # by the forward's number and the point: (node, head, 1)
 
 
 class Result(TypedDict):

@@ -33,7 +33,8 @@ def _sites_of(result: xr.Dataset) -> str:
     if "circuit" in result.attrs:
         return f"with {result.attrs['circuit']}"
     if "layer" in result.dims:
-        return f"at {map_size(result)} sites, each {what_is_patched(result)}{stamps.by_edit(result.attrs)}"
+        screened = f"{result['measured'].sum().item()} of " if "screen" in result.attrs else ""
+        return f"at {screened}{map_size(result)} sites, each {what_is_patched(result)}{stamps.by_edit(result.attrs)}"
     return f"at {stamps.site(result.attrs)}{stamps.how(result.attrs)}"
 
 

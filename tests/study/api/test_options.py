@@ -16,7 +16,7 @@ from patchstudy.study.api import calls, option
 from patchstudy.study.cli import app, commands, flags
 from patchstudy.study.measure.options import Option, Options
 
-RENAMED = {"map": "map_sites", "address": "run_address", "surprisal": "run_surprisal"}
+RENAMED = {"map": "map_sites", "circuit": "find_circuit", "address": "run_address", "surprisal": "run_surprisal"}
 COMMANDS = typer.main.get_command(app).commands
 
 

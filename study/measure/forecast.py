@@ -1,0 +1,59 @@
+"""Say how long a map will take, before it starts."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+from patchstudy.traces.job.prompts import Prompt
+from patchstudy.traces.job.queries import Job, Query
+from patchstudy.traces.job.reads import Odds
+
+from .scorer import Scorer
+
+LONG = 60  # seconds
+_QUICK = 2e12  # operations, which no machine takes that long over, so nothing is timed
+_TIMED_TOKENS = 16  # in each of as many prompts
+
+
+def announce(scorer: Scorer, sample: Sequence[Query], times: float, advice: str = "") -> None:
+    """Note the expected time, if it is long, of a map that has so many `times` the patches of this sample.
+
+    A server's time is mostly its queue's, and is not forecast.
+    """
+    if scorer.options.remote or not any(query.edits for query in sample):
+        return
+    tokens = times * _patched_tokens(scorer, sample)
+    if 2 * tokens * scorer.checkpoint.parameters < _QUICK:
+        return
+    seconds = tokens * _seconds_per_token(scorer)
+    if seconds >= LONG:
+        about = "at least" if any(query.is_on_graph for query in sample) else "about"
+        scorer.note(f"The whole map should take {about} {_in_words(seconds)} here. {advice}".strip())
+
+
+def _patched_tokens(scorer: Scorer, queries: Sequence[Query]) -> float:
+    """The tokens of these queries' patched forwards. Each counts by the share of the blocks that it passes."""
+    tokens = 0.0
+    for step in scorer.engine.plan(Job(tuple(queries), packed=True), scorer.method).steps:
+        if any(tap["writes"] for tap in step.forward["taps"].values()):
+            resumes = step.how["resumes"] if scorer.method == "tree" else None
+            skipped = 0 if resumes is None else resumes + 1
+            tokens += step.forward["inputs"]["input_ids"].numel() * (1 - skipped / scorer.checkpoint.blocks)
+    return tokens
+
+
+def _seconds_per_token(scorer: Scorer) -> float:
+    """Timed on prompts of arbitrary tokens. The first of two runs warms the machine up."""
+    prompts = [Prompt.of((first,) * _TIMED_TOKENS) for first in range(1, _TIMED_TOKENS + 1)]
+    job = Job(tuple(Query(prompt, (Odds("", 1, 2),)) for prompt in prompts))
+    for _ in range(2):
+        started = time.perf_counter()
+        scorer.engine.score([job], scorer.method)
+    return (time.perf_counter() - started) / _TIMED_TOKENS**2
+
+
+def _in_words(seconds: float) -> str:
+    if seconds < 90:
+        return "a minute"
+    return f"{seconds / 60:.0f} minutes" if seconds < 5400 else f"{seconds / 3600:.1f} hours"

@@ -1,0 +1,130 @@
+"""Estimate what each of many edits would do by itself, from one gradient on the unpatched prompt.
+
+An estimate is (new − t) · the gradient of the effect at the site. The kernel makes every edit of a query by a share of
+0, so the forward is the unpatched one, and the gradient in an edit's share is that product.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import kernel
+from ..engine import Engine
+from ..errors import EngineError
+from ..job.edits import Edit, Partway
+from ..job.queries import Job
+from ..job.screening import Screen
+from ..plans.plan import Answer, Output, Plan
+from ..plans.tree import PACKED_TOKENS
+from ..plans.wire import Forward, Memory, Point, Result
+from .passes import Trunk
+
+
+def estimates(engine: Engine, method: str, screens: Sequence[Screen]) -> list[np.ndarray]:
+    """For each screen, the estimate of each of its query's edits."""
+    found = _on_a_tree(engine, screens) if method == "tree" else None
+    if found is None:
+        found = []
+        for screen in screens:
+            plan = engine.plan(Job((screen.query,)), "literal")
+            found += engine.call("literal", _run, _layout(engine, "literal"), plan, [screen], None)
+    if not all(np.isfinite(each).all() for each in found):
+        raise EngineError("A gradient is not a finite number, so nothing was saved. Check that the weights are intact.")
+    return found
+
+
+def patched(
+    engine: Engine, method: str, edits: Sequence[tuple[Screen, Edit]], step: float, float64: bool
+) -> np.ndarray:
+    """What the estimates of these edits stand for, by patches that go a `step` along each change and against it."""
+    queries = [
+        replace(screen.query, edits=(replace(edit, change=Partway(edit.change, share)),))
+        for screen, edit in edits
+        for share in (step, -step)
+    ]
+    [scores] = engine.score([Job(tuple(queries), packed=True)], method, float64)
+    differences = [
+        screen.value(along.totals | along.probes) - screen.value(against.totals | against.probes)
+        for (screen, _), along, against in zip(edits, scores[::2], scores[1::2], strict=True)
+    ]
+    return np.array(differences) / (2 * step)
+
+
+def _on_a_tree(engine: Engine, screens: Sequence[Screen]) -> list[np.ndarray] | None:
+    """The estimates, from passes that share one trunk, or None if those would pass the model's limits."""
+    checkpoint, layout = engine.checkpoint, _layout(engine, "tree")
+    if not all(checkpoint.limits.fits_a_tree(screen.query) for screen in screens):
+        return None
+    trunk = Trunk([screen.query for screen in screens], checkpoint.width, checkpoint.windows)
+    passes = [(some, trunk.plan([screen.query for screen in some])) for some in _passes(screens, trunk)]
+    if any(map(checkpoint.limits.is_too_wide, [trunk.step, *(step for _, plan in passes for step in plan.steps)])):
+        return None
+    memory = engine.call("tree", kernel.run_trunk, layout, trunk.step.forward, trunk.step.how)
+    return [each for some, plan in passes for each in engine.call("tree", _run, layout, plan, some, memory)]
+
+
+def _layout(engine: Engine, method: str) -> dict[str, Any]:
+    head_rows = method == "tree" and engine.backend.holds_weights
+    return engine.checkpoint.layout | {"dtype": engine.numerics.dtype, "head_rows": head_rows}
+
+
+def _passes(screens: Sequence[Screen], trunk: Trunk) -> Iterator[list[Screen]]:
+    """Split screens into passes of about `PACKED_TOKENS`, which bounds the memory of a backward pass."""
+    some: list[Screen] = []
+    tokens = 0
+    for screen in screens:
+        length = len(trunk.branch(screen.query))
+        if some and tokens + length > PACKED_TOKENS:
+            yield some
+            some, tokens = [], 0
+        some.append(screen)
+        tokens += length
+    yield some
+
+
+def _run(model: Any, layout: dict, plan: Plan, screens: Sequence[Screen], trunk: Memory | None) -> list[np.ndarray]:
+    """Run a plan forward and backward, and give its screens' estimates. Without a trunk it is one literal query's."""
+    memory = trunk.copy() if trunk else kernel.empty_memory()
+    memory["gradients"] = True
+    shares: dict[tuple[int, Point], torch.Tensor] = {}
+    memory["shares"] = shares
+    targets: list[torch.Tensor] = []
+    for step in plan.steps:
+        kernel.trace(model, _forward, layout, step.forward, (step.how if trunk else None, targets), memory)
+    with torch.enable_grad():
+        total = sum(screen.value(_reads(answer, targets)) for screen, answer in zip(screens, plan.answers, strict=True))
+    gradients = torch.autograd.grad(total, list(shares.values()), materialize_grads=True)
+
+    by_write: dict[Output, float] = defaultdict(float)
+    for (number, point), gradient in zip(shares, gradients, strict=True):
+        by_node = gradient[..., 0].tolist()
+        # A literal query makes the same writes in each candidate's forward, and its answer names only the last.
+        named = number if trunk else plan.steps[-1].number
+        for index, write in enumerate(plan.steps[number].forward["taps"][point]["writes"]):
+            by_write[named, "norms", point, index] += sum(by_node[node][write["head"]] for node in write["at"])
+    estimate_of = dict(by_write)
+    return [np.array([estimate_of[output] for output in answer.norms]) for answer in plan.answers]
+
+
+def _forward(model: Any, layout: dict, forward: Forward, both: Any, memory: Memory, out: Result) -> None:
+    how, targets = both
+    kernel.through_blocks(model, layout, forward, how, memory, out)
+    targets.append(kernel.target_scores(model, layout, forward["reads"]))
+
+
+def _reads(answer: Answer, targets: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+    """A query's candidates, sets and odds by name, from each forward's scores of its targets."""
+
+    def total(*outputs: Output) -> torch.Tensor:
+        return torch.stack([targets[number][index] for number, _, index in outputs]).sum()
+
+    found = {name: total(*outputs) for name, outputs in answer.candidates.items()}
+    for name, members in answer.sets.items():
+        found[name] = torch.stack([total(*member) for member in members]).logsumexp(0)
+    return found | {name: total(token) - total(rival) for name, (token, rival) in answer.odds.items()}
