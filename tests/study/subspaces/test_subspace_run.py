@@ -50,7 +50,7 @@ def test_the_subspace_is_hashed_before_any_score_and_cannot_change(gate, monkeyp
     assert found["kind"].values.tolist() == ["cross", "identity", "random"]
     assert {*fit["family"].values[fit["fitted"][0]]} == {*load(run, "development")["family"].values}
     assert all({"units", "long_name"} <= {*own.attrs} for each in (found, fit) for own in each.data_vars.values())
-    assert "no family was both fitted and scored" in ok("audit", run)
+    assert "fitted on no family that it tests" in ok("audit", run)
     assert "subspace" not in study.explore(run)["exploration"].attrs
 
 
