@@ -118,7 +118,8 @@ class Engine:
         checkpoint = self.checkpoint
         if method == "literal":
             return literal.plan(job, checkpoint.width)
-        return tree.plan(job, checkpoint.width, checkpoint.windows, cached=not self._is_spread_on_server)
+        pass_tokens = tree.PACKED_TOKENS_ON_A_GPU if "cuda" in self.numerics.device else tree.PACKED_TOKENS
+        return tree.plan(job, checkpoint.width, checkpoint.windows, not self._is_spread_on_server, pass_tokens)
 
     def jobs_that_fit(self, job: Job, room: int, most: int) -> int:
         """How many jobs like this one a tree can hold in `room` bytes: at least 1, and at most `most`."""
@@ -202,6 +203,7 @@ class Engine:
         call: tuple[Any, ...]
         if method == "tree":
             layout |= {"trim": layout["trim"] and not self._is_spread_on_server, "head_rows": backend.holds_weights}
+            layout["rounds_alike"] = any(query.must_round_alike for job, _ in planned for query in job.queries)
             stems = {} if float64 else backend.stems
             call = kernel.run_tree, layout, [plan.message() for plan in plans], stems
         else:

@@ -132,6 +132,8 @@ def run_tree(
             memory["trim_from"] = TRIM_FROM
         results.append([])
         for forward, how in plan:
+            if not layout["rounds_alike"]:  # or else all of the plan's forwards are trimmed, or none
+                memory["trim_from"] = 0 if _may_trim(model, layout, [forward]) else math.inf
             if how["stem"] in stems:
                 memory["past"] = stems[how["stem"]]
                 results[-1].append(_empty_result())
@@ -309,7 +311,8 @@ def _literal(model: Any, layout: dict, forward: Forward, prefix: Prefix | None, 
         over_prompt = logits[: prefix["length"]]
         if prefix["first"]:
             memory["prefix_logits"] = over_prompt.clone()
-        out["prefix_error"] = (over_prompt - memory["prefix_logits"]).abs().max().item()
+        else:
+            out["prefix_error"] = (over_prompt - memory["prefix_logits"]).abs_().max().item()
     if nodes := forward["reads"]["nodes"]:
         _read(logits[nodes].float(), layout, forward, memory["unpatched_logits"], out)
 

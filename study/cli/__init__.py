@@ -33,17 +33,23 @@ def main() -> None:
 
 def run(words: list[str]) -> None:
     """Run a command, or several joined by --then. It ends in SystemExit, as a typer application does."""
-    *earlier, last = chain.steps(words) or [[]]
-    if earlier:
-        _check_chain([*earlier, last])
+    steps = chain.steps(words) or [[]]
+    if len(steps) == 1:
+        app(steps[0], obj=chain.Chain())
+    _check_chain(steps)
+    from ..measure import loading
+
     shared = chain.Chain()
-    for arguments in earlier:
-        try:
-            app(arguments, obj=shared)
-        except SystemExit as end:
-            if end.code:
-                raise
-    app(last, obj=shared)
+    with loading.keeping():
+        for arguments in steps:
+            if arguments[0] in chain.NEED_NO_MODEL:
+                loading.release()
+            try:
+                app(arguments, obj=shared)
+            except SystemExit as end:
+                if end.code:
+                    raise
+    sys.exit(0)
 
 
 def _check_chain(steps: list[list[str]]) -> None:

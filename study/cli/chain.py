@@ -11,6 +11,7 @@ from typing import Any
 from ..errors import Refusal
 
 THEN = "--then"
+NEED_NO_MODEL = ("init", "amend", "report", "audit", "export", "compare", "power")
 _NEED_A_RUN = ("confirm", "explore", "map", "circuit", "report", "audit", "export", "amend")
 _START_A_RUN = ("register", "dev-gate", "address", "surprisal")
 _GO_ON_WITH_A_RUN = ("check", "register", "dev-gate")  # unless they are given what makes another

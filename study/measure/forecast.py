@@ -12,7 +12,7 @@ from patchstudy.traces.job.reads import Odds
 from .scorer import Scorer
 
 LONG = 60  # seconds
-_QUICK = 2e12  # operations, which no machine takes that long over, so nothing is timed
+_QUICK = 6e12  # operations, which a laptop takes less long over, so nothing is timed
 _TIMED_TOKENS = 16  # in each of as many prompts
 
 

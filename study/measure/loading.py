@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from patchstudy.traces.errors import EngineError
@@ -21,13 +23,55 @@ if TYPE_CHECKING:
 _NO_MPS = "Apple's MPS lacks the float64 that the scores and their checks need, so the CPU is used"
 
 
+@dataclass
+class _Kept:
+    """The weights that the latest stage loaded, and what it asked for."""
+
+    asked: object = None
+    backend: Local | None = None
+
+
+_KEPT: ContextVar[_Kept | None] = ContextVar("kept", default=None)
+
+
+@contextmanager
+def keeping() -> Iterator[None]:
+    """Within this block, a stage leaves its model loaded for the next, until one needs another."""
+    if _KEPT.get():
+        yield
+        return
+    token = _KEPT.set(_Kept())
+    try:
+        yield
+    finally:
+        release()
+        _KEPT.reset(token)
+
+
+def release() -> None:
+    """Free any model that is being kept."""
+    if (kept := _KEPT.get()) and kept.backend:
+        kept.backend.close()
+        kept.backend = None
+
+
+def _kept(model: Model, options: Options, precision: str) -> _Kept:
+    """Where this model is kept, or is to be. Any other is freed first, so that two are never in memory."""
+    kept = _KEPT.get() or _Kept()
+    asked = model.source, precision, options.remote, options.device, options.device_map, options.max_memory
+    if kept.asked != asked:
+        release()
+        kept.asked = asked
+    return kept
+
+
 def memory(model: Model, options: Options, precision: str) -> tuple[bool, str]:
     """Whether the model fits where it is to run, and a sentence that says so."""
     checkpoint = model.checkpoint()
     from patchstudy.traces import devices
 
     options.limits()  # which refuses placements that contradict one another
-    if LoadedModel.find(model, options, precision):
+    if _kept(model, options, precision).backend or LoadedModel.find(model, options, precision):
         return True, f"{model.name} is already loaded."
     need = f"{checkpoint.source.location} needs about {checkpoint.memory(precision) / 1e9:.1f} GB in {precision}"
     if options.remote or options.device_map:
@@ -57,7 +101,8 @@ def fetch(model: Model, options: Options, precision: str) -> None:
 def connect(model: Model, options: Options, precision: str, set_waiting: Callable[[bool], None]) -> Iterator[Engine]:
     """Give an engine for the model: on a copy that a notebook holds, on a server, or loaded here.
 
-    What this loads, it frees afterwards. `set_waiting` is told when a job enters or leaves a server's queue.
+    What this loads, it frees afterwards, unless within `keeping`. `set_waiting` is told when a job enters or leaves a
+    server's queue.
     """
     from patchstudy.traces.engine import Engine
 
@@ -66,9 +111,14 @@ def connect(model: Model, options: Options, precision: str, set_waiting: Callabl
             _require_unchanged(loaded)
             yield Engine(loaded.checkpoint, loaded.backend)
         return
-    backend: Backend = _remote(model, set_waiting) if options.remote else _local(model, options, precision)
-    with closing(backend):
-        yield Engine(model.checkpoint(), backend)
+    if options.remote:
+        with closing(_remote(model, set_waiting)) as backend:
+            yield Engine(model.checkpoint(), backend)
+        return
+    with keeping():
+        kept = _kept(model, options, precision)
+        kept.backend = kept.backend or _local(model, options, precision)
+        yield Engine(model.checkpoint(), kept.backend)
 
 
 def _remote(model: Model, set_waiting: Callable[[bool], None]) -> Backend:

@@ -16,7 +16,6 @@ from ..measure.cells import Cells
 from ..measure.controls import kinds_in_a_map
 from ..measure.fits.fitted import NO_FITS, Fits
 from ..measure.scorer import Scorer
-from ..measure.sites import NamedSite
 from . import fitting, foregone, prompts, queries, screening, sweeps
 from .datasets import BASELINE, baseline_grid, framed, grid, patch_grid, site_tokens, with_effects
 from .design import Design, regions_of
@@ -90,14 +89,14 @@ def patch_map(design: Design, scorer: Scorer, asked: MapFlags, fits: Fits = NO_F
     unread = {labels["layer"] for labels, each in windows if foregone.has_no_path(test, each, checkpoint)}
     read = Cells((labels, each) for labels, each in wanted if labels["layer"] not in unread)
     if not asked.screen:
-        _forecast(patches, scorer, items, read, asked)
+        _forecast(patches, scorer, items, read)
     for item in items:
         present = [*filter(item.has_region, regions)]
-        idle = set(present) - set(sweeps.computed_regions(patches, item, present, asked))
+        idle = set(present) - set(sweeps.computed_regions(patches, item, present))
         for each in (change, controls):
             each.set(0.0, pair=[item.pair.number], region=present, layer=unread)
             each.set(0.0, pair=[item.pair.number], region=idle)
-    for scores in sweeps.patch(patches, scorer, items, read, asked):
+    for scores in sweeps.patch(patches, scorer, items, read):
         if outcome.needs_only_odds:
             margin.fill(queries.margins(scores))
         else:
@@ -128,13 +127,11 @@ def patch_map(design: Design, scorer: Scorer, asked: MapFlags, fits: Fits = NO_F
     return with_effects(design, dataset)
 
 
-def _forecast(
-    patches: Patches, scorer: Scorer, items: list[Item], every_site: Cells[list[NamedSite]], asked: MapFlags
-) -> None:
+def _forecast(patches: Patches, scorer: Scorer, items: list[Item], every_site: sweeps.Sites) -> None:
     """Say how long the map will take, judged by a few pairs, and by one head of each block."""
     some = items[:: math.ceil(len(items) / _FORECAST_PAIRS)]
     first_heads = Cells((labels, each) for labels, each in every_site if not labels.get("head"))
-    sample = Cells.join(patches.one_by_one(item, sweeps.computed(patches, item, first_heads, asked)) for item in some)
+    sample = Cells.join(patches.one_by_one(item, sweeps.computed(patches, item, first_heads)) for item in some)
     times = len(items) / len(some) * len(every_site) / max(1, len(first_heads))
     advice = f"--screen 16 would estimate all {len(every_site):,} sites from one gradient, and patch only 16."
     forecast.announce(scorer, sample.values, times, "" if patches.test.to else advice)

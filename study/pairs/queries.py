@@ -235,7 +235,7 @@ def reach_of(item: Item, regions: Sequence[str]) -> int:
     return reach
 
 
-def in_jobs(items: list[Item], regions: Sequence[str], patches_per_row: int = 1) -> list[list[Item]]:
+def in_jobs(items: list[Item], regions: Sequence[str]) -> list[list[Item]]:
     """Group similar pairs into jobs, each within `PROMPT_TOKENS` and `PATCHED_TOKENS` unless one pair exceeds them.
 
     Pairs are sorted by whether their answers are single tokens and then by length, since a forward pads its rows to
@@ -246,7 +246,7 @@ def in_jobs(items: list[Item], regions: Sequence[str], patches_per_row: int = 1)
     prompt_tokens = patched_tokens = 0  # in the last job so far
     for item in sorted(items, key=lambda item: (item.has_one_token_answers, reach_of(item, regions))):
         length = sum(len(tokens.prompt.tokens) - stem for tokens in item.tokens.values())
-        reach = reach_of(item, regions) * patches_per_row
+        reach = reach_of(item, regions)
         if not jobs or prompt_tokens + length > PROMPT_TOKENS or patched_tokens + reach > PATCHED_TOKENS:
             jobs.append([])
             prompt_tokens = patched_tokens = 0

@@ -211,7 +211,11 @@ def test_the_kernel_runs_in_a_process_that_lacks_the_package(engine, model, tmp_
     edit = Edit(Site(1, (2,)), NormMatched(Swap(Span(Prompt.of((2, 9, 9)), (2,))), RandomDirection(4)))
     query = Query(Prompt.of((2, 5, 6, 7)), (Candidate("next", (8, 9)),), (edit,))
     plan = tree.plan(Job((query,), stem=1), engine.checkpoint.width, engine.checkpoint.windows)
-    arguments = ({**engine.checkpoint.layout, "dtype": "float32", "head_rows": True}, [plan.message()], {})
+    arguments = (
+        {**engine.checkpoint.layout, "dtype": "float32", "head_rows": True, "rounds_alike": False},
+        [plan.message()],
+        {},
+    )
     nnsight.register(kernel)
     (tmp_path / "job").write_bytes(serialization.dumps((kernel.run_tree, arguments)))
     program = f"""

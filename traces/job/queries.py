@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from .edits import Edit, Rewire
 from .graph import Edges
 from .prompts import Prompt, Span
-from .reads import AnyOf, Candidate, Capture, Read
+from .reads import AnyOf, Candidate, Capture, Distribution, Read
 from .sites import Site
 
 
@@ -51,6 +51,11 @@ class Query:
         return bool(self.edits) and all(unchanged)
 
     @property
+    def must_round_alike(self) -> bool:
+        """Whether its patched pass must round just as the unpatched one does, since their difference is tested."""
+        return self.is_identity or (bool(self.edits) and Distribution() in self.reads)
+
+    @property
     def can_move(self) -> bool:
         """Whether it has an edit that is meant to move its scores."""
         return any(edit.change.can_move(self.prompt) for edit in self.edits)
@@ -72,7 +77,7 @@ class Job:
     queries: tuple[Query, ...]
     stem: int = 0  # leading tokens that all prompts share and nothing reads: a tree computes them once
     patches_per_row: int = 1  # how many patches of one prompt a tree makes side by side in one forward
-    # For sites at many tokens. A patched pass then rounds unlike its baseline, so it suits no identity or Distribution.
+    # For a map's many sites. A patched pass then rounds unlike its baseline: see `Query.must_round_alike`.
     packed: bool = False
 
 

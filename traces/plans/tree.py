@@ -10,7 +10,7 @@ The branches run once unpatched, through every block. Each patched pass has exac
 rounding cancels; it skips the blocks up to its first site and patches every row at once. A row may
 hold several copies of its branch side by side, which share its ancestors and take a patch each.
 
-A `packed` job has sites at many tokens, whose rows would be mostly padding. Its trunk is all that is
+A `packed` job is a map's, whose rows would be mostly padding. Its trunk is all that is
 unpatched, and its patched passes resume from that, with their branches end to end in one row.
 """
 
@@ -36,11 +36,12 @@ from .wire import Branching, Slot
 
 Row = tuple[int, ...]  # the tree's nodes in ascending order, which puts ancestors first
 PACKED_TOKENS = 256  # in one pass of a packed job. More make larger products, but attention grows as their square.
+PACKED_TOKENS_ON_A_GPU = 2048  # where a small forward takes as long as a large one
 
 
-def plan(job: Job, width: Width, windows: Windows, cached: bool = True) -> Plan:
+def plan(job: Job, width: Width, windows: Windows, cached: bool = True, pass_tokens: int = PACKED_TOKENS) -> Plan:
     """Plan a job. Unless `cached`, no keys and values pass between forwards, and each row repeats its ancestors."""
-    return _Planner(job, width, windows, cached).plan()
+    return _Planner(job, width, windows, cached, pass_tokens).plan()
 
 
 def resumes_after(query: Query) -> int:
@@ -70,11 +71,12 @@ class _Patched:
 
 
 class _Planner:
-    def __init__(self, job: Job, width: Width, windows: Windows, cached: bool) -> None:
+    def __init__(self, job: Job, width: Width, windows: Windows, cached: bool, pass_tokens: int) -> None:
         self.job = job
         self.width = width
         self.windows = windows
         self.cached = cached
+        self.pass_tokens = pass_tokens
         self.tree = Tree()
         self.steps: list[Step] = []
         self.past: list[int] = []  # nodes whose keys and values the kernel holds, in its order
@@ -239,7 +241,7 @@ class _Planner:
         lengths: dict[int, int] = {}  # of the last of those so far
         for key, patch in patches.items():
             resumes, length = resumes_after(patch.query), len(row_of[key])
-            if resumes not in passes or lengths[resumes] + length > PACKED_TOKENS:
+            if resumes not in passes or lengths[resumes] + length > self.pass_tokens:
                 passes.setdefault(resumes, []).append([])
                 lengths[resumes] = 0
             passes[resumes][-1].append(key)

@@ -57,12 +57,13 @@ def first_stage(run: Opened[D]) -> Run:
 def drive(run: Opened[D], stage: Stage[D], model: Model) -> Run:
     """Run a stage on one model, after any fits, unless the run has its result."""
     folder = run.folder
-    if stage.fits:
-        stage = _with_fits(run, stage, fit(run, stage, model))
-    if not has_result(folder, stage, model):
-        with folder.locked():
-            if not has_result(folder, stage, model):  # another process may have got there first
-                _run(run, stage, model, result_name(folder, stage, model))
+    with loading.keeping():
+        if stage.fits:
+            stage = _with_fits(run, stage, fit(run, stage, model))
+        if not has_result(folder, stage, model):
+            with folder.locked():
+                if not has_result(folder, stage, model):  # another process may have got there first
+                    _run(run, stage, model, result_name(folder, stage, model))
     return Run(folder.path, current=result_name(folder, stage, model))
 
 
