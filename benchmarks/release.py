@@ -29,9 +29,10 @@ COMMANDS = [
     ("dev-gate", "v4", SMALL),
     ("explore", "v4", ""),
     ("map", "v4", ""),
+    ("agreement", "agreement", ""),
     ("address", "address", "HuggingFaceTB/SmolLM2-360M"),
 ]
-RESULTS = {"dev-gate": "development", "demo": "exploration", "explore": "exploration"}
+RESULTS = {"dev-gate": "development", "demo": "exploration", "explore": "exploration", "agreement": "confirmation"}
 
 
 def _install(commit: str, scratch: Path) -> tuple[Path, str]:
@@ -91,6 +92,6 @@ def measure(commit: str, scratch: Path) -> None:
         difference = _difference(runs, RESULTS.get(target, target))
         figures = f"{before:.1f} | {after:.1f} | {before / after:.2f} | {was:.2f} | {peak:.2f} | {difference:.1e}"
         print(f"| {target} | {figures} |", flush=True)
-    regions = xr.load_dataset(next((scratch / "now").rglob("map.nc")))["region"].values.tolist()
+    regions = xr.load_dataset(next((scratch / "now" / "v4").rglob("map.nc")))["region"].values.tolist()
     seconds, work, _ = _floor_of_the_map(regions)
     print(f"\nThe floor of that map, of {len(regions)} regions, is {seconds:.1f} s: {work}.\n")

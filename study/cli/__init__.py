@@ -26,7 +26,7 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     # Importing torch makes a million objects, which full collections would scan again and again, and once more at exit.
-    gc.set_threshold(*gc.get_threshold()[:2], 200)
+    gc.set_threshold(20_000, 10, 200)
     atexit.register(gc.freeze)
     run(sys.argv[1:])
 
