@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import weakref
 from pathlib import Path
 from random import Random
 
@@ -16,6 +17,7 @@ from patchstudy.analysis.stats import hypotheses
 from patchstudy.study import cli
 from patchstudy.study.api import lookup
 from patchstudy.study.record.folder import source
+from patchstudy.traces.backends.local import Local
 from support import (
     PAIRS,
     ROOT,
@@ -37,6 +39,20 @@ def chain(*words):
     with pytest.raises(SystemExit) as end:
         cli.run([*map(str, words)])
     return end.value.code
+
+
+def test_a_chain_loads_a_model_once_for_its_stages_and_never_holds_two(model, monkeypatch):
+    loaded, start = [], Local.__init__
+
+    def watch(self, module, checkpoint):
+        assert all(earlier() is None for earlier in loaded)
+        loaded.append(weakref.ref(module))
+        start(self, module, checkpoint)
+
+    monkeypatch.setattr(Local, "__init__", watch)
+    first, second = (["dev-gate", "--study", pairs_study(name), "--model", model(name)] for name in ("gpt2", "llama"))
+    assert not chain(*first, "--then", "explore", "--site", "end@1", "--edit", "mean", "--then", *second)
+    assert [each() for each in loaded] == [None, None]
 
 
 @pytest.fixture
