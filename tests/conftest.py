@@ -32,6 +32,12 @@ def _away_from_the_checkout(tmp_path_factory):
     os.environ["PATCHSTUDY_LEDGER"] = str(tmp_path_factory.mktemp("ledger"))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _own_ledger(tmp_path_factory):
+    """A module's shared runs must not be second looks at another module's."""
+    os.environ["PATCHSTUDY_LEDGER"] = str(tmp_path_factory.mktemp("ledger"))
+
+
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)

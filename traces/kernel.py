@@ -128,12 +128,12 @@ def run_tree(
     results: list[list[Result]] = []
     for plan in plans:
         memory = empty_memory()
-        if _may_trim(model, layout, [forward for forward, _ in plan]):
+        if _may_trim(model, layout, plan):
             memory["trim_from"] = TRIM_FROM
         results.append([])
         for forward, how in plan:
             if not layout["rounds_alike"]:  # or else all of the plan's forwards are trimmed, or none
-                memory["trim_from"] = 0 if _may_trim(model, layout, [forward]) else math.inf
+                memory["trim_from"] = 0 if _may_trim(model, layout, [(forward, how)]) else math.inf
             if how["stem"] in stems:
                 memory["past"] = stems[how["stem"]]
                 results[-1].append(_empty_result())
@@ -412,10 +412,10 @@ def _extend(past: KeysAndValues, cache: Any, length: int) -> KeysAndValues:
     return joined
 
 
-def _may_trim(model: Any, layout: dict[str, Any], forwards: list[Forward]) -> bool:
-    """Whether `_trim` is safe: the architecture allows it, and nothing is read or written in the last block."""
-    last = len(model.get(layout["blocks"])) - 1
-    return layout["trim"] and not any(layer == last for forward in forwards for layer, _ in forward["taps"])
+def _may_trim(model: Any, layout: dict[str, Any], forwards: list[tuple[Forward, Branching]]) -> bool:
+    """Whether `_trim` is safe: the architecture allows it, and nothing is read, written or held in the last block."""
+    visited = {layer for forward, how in forwards for layer in (*how["holds"], *(at for at, _ in forward["taps"]))}
+    return layout["trim"] and len(model.get(layout["blocks"])) - 1 not in visited
 
 
 def _trim(mlp: Any, nodes: list[int]) -> None:
@@ -432,7 +432,7 @@ def through_blocks(
 ) -> None:
     """Take a forward with gradients through the blocks: as a tree, or else literally."""
     if how:
-        memory["trim_from"] = 0 if _may_trim(model, layout, [forward]) else math.inf
+        memory["trim_from"] = 0 if _may_trim(model, layout, [(forward, how)]) else math.inf
         _tree_blocks(model, layout, forward, how, memory, out)
     else:
         _literal_blocks(model, layout, forward, memory, out)

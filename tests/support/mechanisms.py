@@ -10,6 +10,13 @@ import torch
 from support.reference import hook, normal
 
 OTHER = {"base": "source", "source": "base"}
+# Each pair's prompts have as many tokens as each other in the tiny models' tokenizer, and the pairs differ in length.
+SUBJECTS = [
+    ("old guard", "old baker"),
+    ("bus pilot", "bus boxer"),
+    ("tall poet", "tall dean"),
+    ("wet owner", "wet pupil"),
+]
 
 
 @dataclass(frozen=True)

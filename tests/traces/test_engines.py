@@ -89,7 +89,7 @@ def test_the_cross_check_stops_a_tree_that_ignores_the_sliding_window(model, mon
     from patchstudy.traces.plans import tree
 
     plan = tree.plan
-    monkeypatch.setattr(tree, "plan", lambda job, width, windows, cached: plan(job, width, dict.fromkeys(windows)))
+    monkeypatch.setattr(tree, "plan", lambda job, width, windows, *_: plan(job, width, dict.fromkeys(windows)))
     assert "engines differ" in refused("dev-gate", "--run", "run", "--model", model("gemma3_text"))
     assert "no development result" in refused("power", "run", "--accuracy", 0.9)
 

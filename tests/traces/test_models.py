@@ -161,7 +161,7 @@ def test_a_fault_no_larger_than_rounding_is_still_refused(coarse, monkeypatch):
 def test_a_fault_that_only_a_whole_batch_shows_is_not_taken_for_rounding(model, monkeypatch):
     plan = tree.plan
 
-    def faulty(job, width, windows, cached):
+    def faulty(job, width, windows, *_):
         return plan(job, width, dict.fromkeys(windows) if len(job.queries) > 3 else windows)
 
     monkeypatch.setattr(tree, "plan", faulty)

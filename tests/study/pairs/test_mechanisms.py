@@ -11,15 +11,8 @@ import torch
 from patchstudy import study
 from patchstudy.traces.models.architectures import ARCHITECTURES
 from support import ok, pairs_study, places_in, reference, tiny
-from support.mechanisms import Experiment, Site
+from support.mechanisms import SUBJECTS, Experiment, Site
 
-# Each pair's prompts have as many tokens as each other in the tiny models' tokenizer, and the pairs differ in length.
-SUBJECTS = [
-    ("old guard", "old baker"),
-    ("bus pilot", "bus boxer"),
-    ("tall poet", "tall dean"),
-    ("wet owner", "wet pupil"),
-]
 ANSWERS = {
     "two": {"base_answer": "surgeon", "source_answer": "night dentist"},
     "sets": {"base_answers": "surgeon|zoologist|was", "source_answers": "dentist|had been"},

@@ -146,7 +146,7 @@ def test_the_cross_check_is_set_from_the_noise_and_a_planted_fault_trips_it(mode
     with monkeypatch.context() as patch:
         patch.setattr(Engine, "score", nudged)
         assert "this is not rounding" in refused("dev-gate", "--run", "nudged", *flags)
-    monkeypatch.setattr(tree, "plan", lambda job, width, windows, cached: plan(job, width, dict.fromkeys(windows, 2)))
+    monkeypatch.setattr(tree, "plan", lambda job, width, windows, *_: plan(job, width, dict.fromkeys(windows, 2)))
     assert "engines differ" in refused("dev-gate", "--run", "masked", *flags)
 
 

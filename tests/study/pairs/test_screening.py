@@ -15,14 +15,8 @@ from patchstudy.study.measure import forecast
 from patchstudy.traces import kernel
 from patchstudy.traces.gradients import screening
 from support import Page, fail_on_call, invoke, ok, pairs_study, reference, refused, throw
-from support.mechanisms import Experiment, Site
+from support.mechanisms import SUBJECTS, Experiment, Site
 
-SUBJECTS = [
-    ("old guard", "old baker"),
-    ("bus pilot", "bus boxer"),
-    ("tall poet", "tall dean"),
-    ("wet owner", "wet pupil"),
-]
 ANSWERS = {
     "tokens": {"base_answer": "was", "source_answer": "the"},
     "sets": {"base_answers": "surgeon|zoologist|was", "source_answers": "dentist|had been"},
