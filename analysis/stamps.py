@@ -30,6 +30,11 @@ def site(attrs: Attributes) -> str:
     return f"{attrs['region']}@{attrs['layer']}" if "layer" in attrs else attrs.get("sites", "")
 
 
+def site_or_circuit(attrs: Attributes) -> str:
+    """A result's sites with any receivers, as in "end@9.9 to logits", or else its circuit."""
+    return attrs.get("circuit") or site(attrs) + (f" to {attrs['to']}" if attrs.get("to") else "")
+
+
 def subspace_in_words(settings: Mapping[str, Any]) -> str:
     """Describe a subspace by its `method`, `rank`, `fit_on` and any `seed`, as in "a DAS direction (seed 1)"."""
     if settings["method"] == "file":

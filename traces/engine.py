@@ -118,8 +118,12 @@ class Engine:
         checkpoint = self.checkpoint
         if method == "literal":
             return literal.plan(job, checkpoint.width)
-        pass_tokens = tree.PACKED_TOKENS_ON_A_GPU if "cuda" in self.numerics.device else tree.PACKED_TOKENS
-        return tree.plan(job, checkpoint.width, checkpoint.windows, not self._is_spread_on_server, pass_tokens)
+        return tree.plan(job, checkpoint.width, checkpoint.windows, not self._is_spread_on_server, self.pass_tokens)
+
+    @property
+    def pass_tokens(self) -> int:
+        """How many tokens go into one pass of a packed job."""
+        return tree.PACKED_TOKENS_ON_A_GPU if "cuda" in self.numerics.device else tree.PACKED_TOKENS
 
     def jobs_that_fit(self, job: Job, room: int, most: int) -> int:
         """How many jobs like this one a tree can hold in `room` bytes: at least 1, and at most `most`."""

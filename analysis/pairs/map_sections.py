@@ -41,7 +41,9 @@ def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     yield from rounding_noise(dataset)
     if "screen" in attrs:
         yield from screening.sections(dataset, full)
-    if foregone.of(dataset).isin([*foregone.MARKS]).any():
+    if not (dataset["effect_mean"].notnull() & (foregone.of(dataset) == foregone.OPEN)).any():
+        yield Notice("The outcome at each of these sites is known beforehand, so the table says nothing of the model.")
+    elif foregone.of(dataset).isin([*foregone.MARKS]).any():
         yield "Sites whose outcome is known beforehand are left out of that table, and are marked in the figure."
     yield f"{PEAK} To test a site, give it to `confirm --site`, which scores unseen families."
     if full:

@@ -11,6 +11,8 @@ import pandas as pd
 import xarray as xr
 
 from .. import stamps
+from ..pairs import several
+from ..pairs.circuits.sections import ratio_in_words
 from ..pairs.effects import OVERALL
 from ..runs.history import Observed, same_weights
 from ..runs.registration import FrozenModel
@@ -166,7 +168,7 @@ class Comparison:
         """Warn if the runs differ in their sites, their models' depths or their families."""
         results = [compared(run) for run in self.runs.values()]
         attributes = [result.attrs for result in results if result is not None]
-        sites = {stamps.site(attrs) for attrs in attributes}
+        sites = {stamps.site_or_circuit(attrs) for attrs in attributes}
         depths = {_blocks(run) for run in self.runs.values()} - {None}
         if len(sites) > 1:
             yield "The runs patch different blocks or heads: see the table."
@@ -199,7 +201,7 @@ class Comparison:
             yield warning if len(names) == len(self.runs) else f"{listed(names)}: {warning}"
 
     def table(self) -> Table:
-        """Tabulate each run's model, gate, site, stamp and verdicts."""
+        """Tabulate each run's model, gate, site, stamp, any circuit's faithfulness and verdicts."""
         rows = []
         for (name, run), (_, part) in zip(self.runs.items(), by_run(self.combined), strict=True):
             result = compared(run)
@@ -212,8 +214,11 @@ class Comparison:
             }
             if "development" in run.results:
                 row["gate"] = "passed" if _last_gate(run)["passed"].item() else "FAILED"
-                row["site"] = stamps.site(attrs)
+                row["site"] = stamps.site_or_circuit(attrs)
             row["stamp"] = stamps.evidence(attrs)
+            for test, circuit in ({} if result is None else several.circuits(result)).items():
+                heading = f"faithfulness of “{test}”" if test else "faithfulness"
+                row[heading] = ratio_in_words(circuit.sel(contrast=OVERALL), "faithfulness")
             if result is not None and "hypothesis" in result.dims:
                 for hypothesis, verdict in result["verdict"].to_series().items():
                     row[f"“{hypothesis}”"] = verdict

@@ -133,8 +133,12 @@ def patch_flags(
     direction: str | None,
     to: str | Sequence[str] | None,
     circuit: int | Place | None,
+    steps: int | None = None,
 ) -> PatchFlags:
-    return PatchFlags(several(sites), edit, several(doses), within, direction, several(to), _circuit(circuit))
+    size_or_file = _circuit(circuit)
+    if steps and not isinstance(size_or_file, int):
+        raise Refusal("--steps is for a circuit that is given by its size. Add --circuit N, or leave it out.")
+    return PatchFlags(several(sites), edit, several(doses), within, direction, several(to), size_or_file, steps)
 
 
 def _circuit(given: int | Place | None) -> int | TextFile | None:

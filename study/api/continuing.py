@@ -13,6 +13,7 @@ def confirm(
     *,
     site: option.Sites = None,
     circuit: option.Circuit = None,
+    steps: option.Steps = None,
     edit: option.Edit = None,
     dose: option.Dose = None,
     direction: option.Direction = None,
@@ -41,7 +42,7 @@ def confirm(
     files = arguments.gated_files(families, demonstrations, pairs)
     opened = lookup.reopen(arguments.request(run, model, study, options, files))
     within = arguments.subspace(subspace, rank, fit_on, seed)
-    flags = arguments.patch_flags(site, edit, dose, within, direction, to, circuit)
+    flags = arguments.patch_flags(site, edit, dose, within, direction, to, circuit, steps)
     return gated.confirm(opened, flags, fit_only)
 
 
@@ -50,6 +51,7 @@ def explore(
     *,
     site: option.Sites = None,
     circuit: option.Circuit = None,
+    steps: option.Steps = None,
     edit: option.Edit = None,
     dose: option.Dose = None,
     direction: option.Direction = None,
@@ -71,7 +73,7 @@ def explore(
 
     opened = lookup.reopen(arguments.request(run, model, study, options))
     within = arguments.subspace(subspace, rank, fit_on, seed)
-    return gated.explore(opened, arguments.patch_flags(site, edit, dose, within, direction, to, circuit))
+    return gated.explore(opened, arguments.patch_flags(site, edit, dose, within, direction, to, circuit, steps))
 
 
 def map_sites(

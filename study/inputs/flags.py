@@ -22,6 +22,7 @@ class PatchFlags:
     to: Sequence[str] = ()
     circuit: int | TextFile | None = None  # a size, or a file
     steps: int | None = None  # of the attribution that a size is taken from
+    searched: Sequence[int] = ()  # the steps of each `circuit` that the run has finished; not a flag
 
     @property
     def describe_a_patch(self) -> bool:

@@ -13,7 +13,7 @@ from .scorer import Scorer
 
 LONG = 60  # seconds
 _QUICK = 6e12  # operations, which a laptop takes less long over, so nothing is timed
-_TIMED_TOKENS = 16  # in each of as many prompts
+_PROMPT_TOKENS = 16  # in each timed prompt
 
 
 def announce(scorer: Scorer, sample: Sequence[Query], times: float, advice: str = "") -> None:
@@ -23,7 +23,7 @@ def announce(scorer: Scorer, sample: Sequence[Query], times: float, advice: str 
     """
     if scorer.options.remote or not any(query.edits for query in sample):
         return
-    tokens = times * _patched_tokens(scorer, sample)
+    tokens = times * (_patched_tokens(scorer, sample) + _head_in_tokens(scorer, sample))
     if 2 * tokens * scorer.checkpoint.parameters < _QUICK:
         return
     seconds = tokens * _seconds_per_token(scorer)
@@ -43,14 +43,23 @@ def _patched_tokens(scorer: Scorer, queries: Sequence[Query]) -> float:
     return tokens
 
 
+def _head_in_tokens(scorer: Scorer, queries: Sequence[Query]) -> float:
+    """The output head's work for these patches, as so many tokens through the blocks. Odds need next to none."""
+    checkpoint = scorer.checkpoint
+    head = checkpoint.vocabulary * checkpoint.hidden_size
+    readers = [query for query in queries if query.edits and not all(isinstance(read, Odds) for read in query.reads)]
+    return len(readers) * head / (checkpoint.parameters - head)
+
+
 def _seconds_per_token(scorer: Scorer) -> float:
-    """Timed on prompts of arbitrary tokens. The first of two runs warms the machine up."""
-    prompts = [Prompt.of((first,) * _TIMED_TOKENS) for first in range(1, _TIMED_TOKENS + 1)]
+    """Timed on as many arbitrary tokens as a pass has. The first of two runs warms the machine up."""
+    count = scorer.engine.pass_tokens // _PROMPT_TOKENS
+    prompts = [Prompt.of((first,) * _PROMPT_TOKENS) for first in range(1, count + 1)]
     job = Job(tuple(Query(prompt, (Odds("", 1, 2),)) for prompt in prompts))
     for _ in range(2):
         started = time.perf_counter()
         scorer.engine.score([job], scorer.method)
-    return (time.perf_counter() - started) / _TIMED_TOKENS**2
+    return (time.perf_counter() - started) / (count * _PROMPT_TOKENS)
 
 
 def _in_words(seconds: float) -> str:

@@ -15,6 +15,7 @@ from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.pairs import outcomes
 from patchstudy.analysis.pairs.effects import DIRECTIONS, OVERALL, ROLES
 from patchstudy.analysis.pairs.hypotheses import ESTIMATES
+from patchstudy.analysis.runs.registration import FLOAT32
 from patchstudy.analysis.stats.intervals import STUDENTISED
 
 from ..errors import Refusal, refuse_any
@@ -46,6 +47,7 @@ class Design:
     directions: list[str]  # in which it patches
     gated_directions: list[str]  # whose recipients the gate tests
     chat: bool
+    precision: str
     text_rule: Rule
     format_version: int  # of its run, which keeps the weights, the units and the intervals of that format
 
@@ -83,6 +85,7 @@ class Design:
             directions=directions,
             gated_directions=directions,
             chat=choices.get("chat", False),
+            precision=choices.get("precision", FLOAT32),
             text_rule=rule,
             format_version=files[TABLE].format_version,
         )

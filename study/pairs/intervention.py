@@ -120,13 +120,25 @@ class Intervention:
         return Intervention(written, edit, _doses(edit, flags.doses or self.doses), subspace, to)
 
     def _with_circuit(self, given: int | TextFile, flags: PatchFlags) -> Intervention:
-        """A circuit in this one's place. A size keeps the steps of one that was planned."""
+        """A circuit in this one's place."""
         if flags.describe_a_patch:
             raise Refusal("A circuit takes no --site, --edit, --subspace or --to. Give those to another test.")
         if isinstance(given, TextFile):
             return Intervention(circuit=CircuitFile.of(given))
-        steps = self.circuit.steps if isinstance(self.circuit, Largest) else flags.steps or STEPS
-        return Intervention(circuit=Largest(given, steps))
+        return Intervention(circuit=Largest(given, self._steps(flags)))
+
+    def _steps(self, flags: PatchFlags) -> int:
+        """The steps of the scores that a size is taken from: those given, or planned, or of the run's only search."""
+        if flags.steps:
+            return flags.steps
+        if isinstance(self.circuit, Largest):
+            return self.circuit.steps
+        if len(flags.searched) > 1:
+            raise Refusal(
+                f"This run has edges' scores in {' and in '.join(map(str, flags.searched))} steps. "
+                "Add --steps, to say which the circuit is taken from."
+            )
+        return flags.searched[0] if flags.searched else STEPS
 
     @property
     def is_named(self) -> bool:

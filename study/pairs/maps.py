@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import xarray as xr
 
+from patchstudy.analysis.runs.registration import FLOAT32
 from patchstudy.analysis.pairs import effects
 from patchstudy.analysis.pairs.effects import CONTROLS, KINDS
 
@@ -134,4 +135,5 @@ def _forecast(patches: Patches, scorer: Scorer, items: list[Item], every_site: s
     sample = Cells.join(patches.one_by_one(item, sweeps.computed(patches, item, first_heads)) for item in some)
     times = len(items) / len(some) * len(every_site) / max(1, len(first_heads))
     advice = f"--screen 16 would estimate all {len(every_site):,} sites from one gradient, and patch only 16."
-    forecast.announce(scorer, sample.values, times, "" if patches.test.to else advice)
+    can_screen = not patches.test.to and patches.design.precision == FLOAT32
+    forecast.announce(scorer, sample.values, times, advice if can_screen else "")

@@ -7,6 +7,7 @@ import xarray as xr
 
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.pairs import screening
+from patchstudy.analysis.runs.registration import FLOAT32
 from patchstudy.traces.job.screening import Screen
 from patchstudy.traces.job.sites import Site
 
@@ -23,12 +24,16 @@ from .queries import Patches, in_packed_jobs
 from .sweeps import Sites
 
 
+def require_float32(precision: str) -> None:
+    if precision != FLOAT32:
+        raise Refusal(f"Gradients cannot be checked in {precision}. Leave out --screen.")
+
+
 def screen(
     patches: Patches, scorer: Scorer, items: list[Item], regions: list[str], places: Cells[Site], asked: MapFlags
 ) -> dict[str, xr.DataArray]:
     """A screened map's further variables: each pair's estimates, their mean, and which sites are to be `measured`."""
-    if scorer.engine.numerics.dtype != "float32":
-        raise Refusal(f"Gradients cannot be checked in {scorer.engine.numerics.dtype}. Leave out --screen.")
+    require_float32(scorer.engine.numerics.dtype)
     design = patches.design
     estimates = _by_window(_estimates(patches, scorer, items, regions, places, asked), asked.window)
     units = np.array([design.units[item.pair.family] for item in items])
@@ -76,7 +81,7 @@ def _estimates(
 
 
 def _by_window(estimates: xr.DataArray, size: int) -> xr.DataArray:
-    """To first order, a window's effect is the sum of its blocks'."""
+    """A window's estimate is the sum of its blocks'."""
     windows = (estimates.sel(layer=slice(layer, layer + size - 1)) for layer in estimates["layer"].values)
     sums = [window.sum("layer", skipna=False) for window in windows]
     return xr.concat(sums, estimates["layer"]).transpose(*estimates.dims)

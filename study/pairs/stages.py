@@ -18,7 +18,7 @@ from ..measure.fits.fitted import Fits
 from ..measure.fits.fitting import Groups
 from ..record.kind import Stage
 from ..record.stages import fits
-from . import fitting, foregone, maps, meaning, measure, prompts
+from . import fitting, foregone, maps, meaning, measure, prompts, screening
 from .circuits import finding, testing
 from .design import Design, regions_of
 from .intervention import Largest
@@ -138,6 +138,13 @@ def patch_map(design: Design, asked: MapFlags) -> Stage[Design]:
         raise Refusal("A map trains DAS for one block at a time, so it has no --window. Use --subspace mean.")
     if asked.screen and test.to:
         raise Refusal("--screen does not estimate paths, as `circuit` does. Leave out --screen or --to.")
+    if asked.screen and asked.window > 1 and asked.component == "residual" and test.edit != "steer":
+        raise Refusal(
+            "In a window of the residual stream each block's patch overwrites the last, so their estimates cannot be "
+            "added. Leave out --screen or --window."
+        )
+    if asked.screen:
+        screening.require_float32(design.precision)
     meaning.require_of_table(design, test)
     named = maps.named_regions(design, asked)
     _require_regions(named, pairs)
@@ -169,6 +176,7 @@ def patch_map(design: Design, asked: MapFlags) -> Stage[Design]:
 def circuit(design: Design, steps: int | None) -> Stage[Design]:
     """Score every edge, by default in the steps of the study's first circuit."""
     meaning.require_a_source(design)
+    finding.require_float32(design.precision)
     planned = [test.circuit.steps for test in design.planned.values() if isinstance(test.circuit, Largest)]
     steps = steps or [*planned, STEPS][0]
     return Stage(

@@ -16,7 +16,7 @@ from ...plots.canvas import COLOURS, Canvas, Size, Where, dots, style
 from ...plots.fonts import labels
 from .. import several
 from .graph import INPUT, LOGITS, Graph, largest
-from .measures import MOST_DRAWN, size_to_show
+from .measures import MOST_DRAWN, has_scores, size_to_show
 
 _POSITIVE, _NEGATIVE, _UNSCORED = COLOURS[1], COLOURS[0], "0.45"
 _ROW = 0.24  # inches
@@ -34,8 +34,12 @@ def circuit_graph(result: xr.Dataset, edges: int | None = None, *, ax: Where = N
     """A circuit from the input, at the bottom, to the logits: a tested one, or so many `edges` of largest score."""
     result = _only_circuit(result)
     graph = Graph.of(result.attrs)
-    count = edges or (size_to_show(result) if "size" in result.dims else MOST_DRAWN)
-    links = _links(graph, result["edge_score"].to_series(), count)
+    scores = result["edge_score"].to_series()
+    if has_scores(result):
+        count = edges or min(size_to_show(result) if "size" in result.dims else len(scores), MOST_DRAWN)
+        links = _links(graph, scores, count)
+    else:
+        links = _links(graph, scores * np.nan, len(scores))
     nodes = sorted({INPUT, LOGITS, *itertools.chain(*links.index)}, key=graph.nodes.index)
     rows = {name: row for row, name in enumerate(dict.fromkeys(map(_layer_of, nodes)))}
     places = {node: (x, rows[_layer_of(node)]) for node, x in _across(nodes, links).items()}

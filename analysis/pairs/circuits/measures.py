@@ -30,8 +30,14 @@ def sizes_of(graph: Graph) -> list[int]:
 
 
 def size_to_show(found: xr.Dataset) -> int:
-    """The largest size on a curve that can be drawn, or else the most edges that can."""
-    return max((int(size) for size in found["size"].values if 0 < size <= MOST_DRAWN), default=MOST_DRAWN)
+    """The largest size on a curve that can be drawn whole, or else its smallest."""
+    sizes = [int(size) for size in found["size"].values if size > 0]
+    return max((size for size in sizes if size <= MOST_DRAWN), default=min(sizes))
+
+
+def has_scores(result: xr.Dataset) -> bool:
+    """Whether its edges can be ranked. A circuit's file may have no scores, or only zeros."""
+    return "size" in result.dims or bool(result["edge_score"].fillna(0).any())
 
 
 def ranked(scores: np.ndarray, ranking: str) -> np.ndarray:

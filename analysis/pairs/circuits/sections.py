@@ -15,7 +15,7 @@ from .. import words
 from ..effects import OVERALL
 from ..intervals import Rule
 from .graph import Graph
-from .measures import MOST_DRAWN, RANDOM_CIRCUITS, size_to_show
+from .measures import MOST_DRAWN, RANDOM_CIRCUITS, has_scores, size_to_show
 
 _TOP_EDGES = 15
 _MOST_ROWS = 2_000  # in a folded table
@@ -34,7 +34,7 @@ _LIMITS = (
 )
 
 
-def _ratio(cell: xr.Dataset, name: str, first: bool = False) -> str:
+def ratio_in_words(cell: xr.Dataset, name: str, first: bool = False) -> str:
     """A ratio with its interval, as in "0.77 (0.70 to 0.83)". The `first` also says what the interval is."""
     mean, low, high = numbers(*(cell[name + end].item() for end in ("", "_low", "_high")))
     if mean == "nan":
@@ -49,10 +49,10 @@ def _method(attrs: stamps.Attributes) -> str:
 
 def finding(found: xr.Dataset) -> Finding:
     """The faithfulness of the circuit that is drawn, and how far two halves of the families agree on it."""
-    at = found.sel(size=size_to_show(found), method="nearest")
+    at = found.sel(size=size_to_show(found))
     sentences = [
         f"Of {found.sizes['edge']:,} edges, the {at['size'].item():,} of largest score by {_method(found.attrs)} had a "
-        f"faithfulness of {_ratio(at, 'faithfulness', first=True)}, on the families that chose them.",
+        f"faithfulness of {ratio_in_words(at, 'faithfulness', first=True)}, on the families that chose them.",
         f"Two halves of those families chose {at['overlap'].item():.0%} of the same edges.",
     ]
     warning = (
@@ -65,16 +65,19 @@ def _curve(found: xr.Dataset) -> Plot:
     return Plot("faithfulness_curve", "Faithfulness by the circuit's size, with 95% intervals over families.", found)
 
 
+def can_be_drawn(tested: xr.Dataset) -> bool:
+    """Whether a circuit is small enough to draw whole, or has scores by which to choose among its edges."""
+    return has_scores(tested) or tested["on_a_path"].sum().item() <= MOST_DRAWN
+
+
 def picture(result: xr.Dataset) -> Plot:
     """The plot of a tested circuit, or of the one that stands for a result of `circuit`."""
     size = size_to_show(result) if "size" in result.dims else result.sizes["edge"]
-    which = (
-        f"The {MOST_DRAWN} largest of the circuit's {size:,} edges"
-        if size > MOST_DRAWN
-        else f"The circuit of {size} edges"
-    )
+    is_scored = has_scores(result)
+    is_cut = is_scored and size > MOST_DRAWN
+    which = f"The {MOST_DRAWN} largest of the circuit's {size:,} edges" if is_cut else f"The circuit of {size:,} edges"
     caption = f"{which}, without any that lie on no whole path."
-    if result["edge_score"].notnull().any():
+    if is_scored:
         caption += " A line's colour and width show its estimated score, summed over any query, key and value."
     return Plot("circuit_graph", caption, result)
 
@@ -120,13 +123,13 @@ def sentences(name: str, result: xr.Dataset) -> list[str]:
     overall = result.sel(contrast=OVERALL)
     circuit = result.attrs["circuit"]
     subject = f"In “{name}”, {circuit}" if name else circuit[0].upper() + circuit[1:]
-    faithfulness = _ratio(overall, "faithfulness", first=True)
+    faithfulness = ratio_in_words(overall, "faithfulness", first=True)
     found = [f"{subject} had a faithfulness of {faithfulness}, over {overall['families'].item()} families."]
     random = overall["random_faithfulness"].values
     if np.isfinite(random).all():
         low, high = numbers(random.min(), random.max())
         found.append(
-            f"Its necessity was {_ratio(overall, 'necessity')}, and {len(random)} random circuits had "
+            f"Its necessity was {ratio_in_words(overall, 'necessity')}, and {len(random)} random circuits had "
             f"faithfulness from {low} to {high}."
         )
     return found
@@ -151,7 +154,7 @@ def tested(result: xr.Dataset, full: bool) -> Iterator[Part]:
     if not full:
         return
     yield Plot("circuit_measures", "The circuit, with 95% intervals. Small points are random circuits.", result)
-    yield picture(result)
+    yield picture(result) if can_be_drawn(result) else "The circuit is too large to draw, and has no scores to choose by."
     yield _edges(result, _MOST_ROWS, "edges", folded=True)
     saved = ""
     if "circuit_result" in attrs:

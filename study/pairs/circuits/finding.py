@@ -12,6 +12,7 @@ from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.pairs.circuits import measures
 from patchstudy.analysis.pairs.circuits.graph import largest
 from patchstudy.analysis.pairs.circuits.measures import RANKINGS
+from patchstudy.analysis.runs.registration import FLOAT32
 from patchstudy.study.errors import Refusal
 from patchstudy.study.measure.cells import Cells
 from patchstudy.study.measure.controls import random_seed
@@ -31,6 +32,14 @@ _PAIRS_IN_A_GROUP = 6
 _MARGIN = "margin of the recipient's own answer"
 
 
+def require_float32(precision: str) -> None:
+    if precision != FLOAT32:
+        raise Refusal(
+            f"Edges' gradients cannot be checked in {precision}. Find the circuit in a float32 run, "
+            "and give this one its exported circuit.json."
+        )
+
+
 def check(design: Design, checkpoint: Checkpoint) -> None:
     """Refuse a model or pairs that cannot be scored, and families too few to be halved."""
     pairs = design.side("development")
@@ -41,11 +50,7 @@ def check(design: Design, checkpoint: Checkpoint) -> None:
 
 def measure(design: Design, scorer: Scorer, steps: int) -> xr.Dataset:
     """Each edge's score, and each pair's margins in the circuits of each size. `analysed` adds the curve."""
-    if scorer.engine.numerics.dtype != "float32":
-        raise Refusal(
-            f"Edges' gradients cannot be checked in {scorer.engine.numerics.dtype}. Find the circuit in a float32 run, "
-            "and give this one its exported circuit.json."
-        )
+    require_float32(scorer.engine.numerics.dtype)
     graph = graph_of(scorer.checkpoint)
     items = items_of(design, design.side("development"), scorer.checkpoint)
     halves = _halves(design, items)

@@ -28,11 +28,11 @@ def _as_written(run: Opened[D]) -> D:
     return run.kind.design(run.files, run.registration)
 
 
-def _with_steps(run: Opened[D], model: Model, flags: PatchFlags) -> PatchFlags:
-    """The flags, with the steps of the latest `circuit` on this model, from whose scores a size is then taken."""
+def _with_searches(run: Opened[D], model: Model, flags: PatchFlags) -> PatchFlags:
+    """The flags, with the steps of each finished `circuit` on this model, from whose scores a size can be taken."""
     finished = [each for each in run.folder.events.attempts() if each.published and each.model == model.name]
     requests = [each.started.request or {} for each in finished if each.stage.startswith("circuit")]
-    return replace(flags, steps=requests[-1]["steps"]) if requests else flags
+    return replace(flags, searched=sorted({request["steps"] for request in requests}))
 
 
 def confirm(run: Opened[D], flags: PatchFlags, fit_only: bool = False) -> Run:
@@ -44,7 +44,7 @@ def confirm(run: Opened[D], flags: PatchFlags, fit_only: bool = False) -> Run:
             f"No model has passed the gate in {here} ({model.name} failed), so the confirmation families stay unseen. "
             f"Run `patchstudy explore --run {here}` (make explore), or gate another model."
         )
-    run = replace(run, design=gated.with_flags(run.design, _with_steps(run, model, flags)))
+    run = replace(run, design=gated.with_flags(run.design, _with_searches(run, model, flags)))
     _require_as_registered(run, gated)
     stage = gated.confirmation(run.design)
     if not fit_only:
@@ -79,7 +79,7 @@ def explore(run: Opened[D], flags: PatchFlags) -> Run:
             flags = replace(flags, to=chosen.get("to", ()))
         if not flags.edit:
             flags = replace(flags, edit=chosen.get("edit", "swap"), doses=flags.doses or chosen.get("dose", ()))
-    run = replace(run, design=gated.with_flags(_as_written(run), _with_steps(run, model, flags)))
+    run = replace(run, design=gated.with_flags(_as_written(run), _with_searches(run, model, flags)))
     return drive(run, gated.exploration(run.design), model)
 
 

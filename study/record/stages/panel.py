@@ -103,6 +103,7 @@ def _other_sites(runs: Sequence[RunFolder]) -> Iterator[str]:
         first_within, second_within = first["how"], second["how"]
         first_site, second_site = stamps.site(first), stamps.site(second)
         if first["revision"] == second["revision"]:
+            first_site, second_site = _in_full(first), _in_full(second)
             is_alike = first_site == second_site
         else:
             is_alike = _without_numbers(first_site) == _without_numbers(second_site)
@@ -113,6 +114,12 @@ def _other_sites(runs: Sequence[RunFolder]) -> Iterator[str]:
                 f"{one} patches {first_site} in {first['model']}, "
                 f"and {other} patches {second_site} in {second['model']}"
             )
+
+
+def _in_full(attrs: stamps.Attributes) -> str:
+    """A result's sites with any receivers, or its circuit with the start of any file's hash."""
+    digest = f" ({attrs['circuit_file_sha256']:.8})" if "circuit_file_sha256" in attrs else ""
+    return stamps.site_or_circuit(attrs) + digest
 
 
 def _what_is_changed(result: xr.Dataset) -> str:

@@ -13,8 +13,10 @@ import xarray as xr
 from patchstudy import analysis, study
 from patchstudy.analysis import figures
 from patchstudy.analysis.pairs import several
-from patchstudy.analysis.pairs.circuits import measures, mib
+from patchstudy.analysis.pairs.circuits import figures as circuit_figures
+from patchstudy.analysis.pairs.circuits import measures, mib, sections
 from patchstudy.analysis.pairs.circuits.graph import Graph, largest
+from patchstudy.study.measure import loading
 from patchstudy.study.pairs.circuits import running
 from patchstudy.study.pairs.design import BUILT_IN
 from patchstudy.traces import graph_kernel
@@ -139,10 +141,22 @@ def test_a_fault_in_both_engines_trips_the_checks(model, monkeypatch, name, word
             study.patch(model("gpt2"), rows(EQUAL_PAIRS), "end@0.1", to="logits")
 
 
-def test_a_size_is_taken_from_the_latest_search_and_another_search_makes_a_second_look(planted):
+def test_of_two_searches_one_must_be_named_and_its_circuit_is_a_second_look(planted):
     study.find_circuit(planted / "found", steps=1)
-    tested = study.confirm(planted / "found", circuit=8).patching
+    assert "scores in 1 and in 5 steps. Add --steps" in refused("confirm", "--run", planted / "found", "--circuit", 8)
+    assert "given by its size" in refused("confirm", "--run", planted / "found", "--steps", 1)
+    tested = study.confirm(planted / "found", circuit=8, steps=1).patching
     assert (tested.attrs["circuit_result"], tested.attrs["evidence"]) == ("circuit-2", "exploratory")
+    assert "runs patch different things" in refused("compare", planted / "found", planted / "run")
+
+
+def test_gradients_in_bfloat16_are_refused_before_any_weights_load(planted, monkeypatch):
+    calls = fail_on_call(monkeypatch, loading, "connect", [], None)
+    write(planted / "study/study.toml", 'precision = "bfloat16"\ncircuit = 8')
+    flags = "--run", "run", "--study", planted / "study", "--model", planted / "model"
+    for command in ("register", "dev-gate"):
+        assert "cannot be checked in bfloat16" in refused(command, *flags)
+    assert not calls
 
 
 @pytest.mark.slow
@@ -162,6 +176,14 @@ def test_the_report_and_the_export_show_the_circuit_and_its_file_reads_back(plan
     drawn = figures.circuit_graph(tested).axes[0]
     assert {text.get_text() for text in drawn.texts} == {"input", "1.0", "1.1", "1.2", "1.3", "logits"}
     assert len(drawn.patches) == 8
+
+
+def test_a_circuit_with_no_scores_is_drawn_whole_or_not_at_all(planted, monkeypatch):
+    tested = study.confirm(planted / "gated", circuit=circuit_file(PLANTED)).patching
+    for module in (circuit_figures, sections):
+        monkeypatch.setattr(module, "MOST_DRAWN", 4)
+    assert len(figures.circuit_graph(tested).axes[0].patches) == 8
+    assert any("too large to draw" in part for part in sections.tested(tested, full=True) if isinstance(part, str))
 
 
 @pytest.mark.slow

@@ -161,6 +161,7 @@ def test_what_cannot_be_screened_is_refused_by_name(model):
     assert "does not estimate paths" in refused(
         "map", "--screen", 2, "--component", "head", "--to", "logits", "--run", "run"
     )
+    assert "cannot be added" in refused("map", "--screen", 2, "--window", 2, "--run", "run")
     assert "passes no gradients" in refused("map", "--screen", 2, "--remote", "--run", "run")
     with pytest.raises(study.Refusal, match="screen"):
         study.map_sites("run", screen=0)
