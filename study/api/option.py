@@ -117,7 +117,9 @@ Circuit = Annotated[
     int | Place | None,
     Option("Test a circuit: so many edges of largest score, or a file in MIB's JSON.", command_line_type=str),
 ]
-Steps = Annotated[int | None, Option("Steps of EAP-IG for the edges' scores, by default 5. With 1 it is EAP.", min=1, max=100)]
+Steps = Annotated[
+    int | None, Option("Steps of EAP-IG for the edges' scores, by default 5. With 1 it is EAP.", min=1, max=100)
+]
 
 # Subspaces
 

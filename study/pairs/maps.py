@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import xarray as xr
 
-from patchstudy.analysis.runs.registration import FLOAT32
 from patchstudy.analysis.pairs import effects
 from patchstudy.analysis.pairs.effects import CONTROLS, KINDS
+from patchstudy.analysis.runs.registration import FLOAT32
 
 from ..inputs.flags import MapFlags
 from ..measure import forecast, sites

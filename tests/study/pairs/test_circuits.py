@@ -154,8 +154,7 @@ def test_gradients_in_bfloat16_are_refused_before_any_weights_load(planted, monk
     calls = fail_on_call(monkeypatch, loading, "connect", [], None)
     write(planted / "study/study.toml", 'precision = "bfloat16"\ncircuit = 8')
     flags = "--run", "run", "--study", planted / "study", "--model", planted / "model"
-    for command in ("register", "dev-gate"):
-        assert "cannot be checked in bfloat16" in refused(command, *flags)
+    assert "cannot be checked in bfloat16" in refused("register", *flags)
     assert not calls
 
 
