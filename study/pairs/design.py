@@ -142,8 +142,9 @@ class Design:
         directions = _directions(flags.direction, self.conditions) if flags.direction else self.directions
         return replace(self, tests=tests, directions=directions)
 
-    def without_tests(self) -> Design:
-        return replace(self, tests={"": Intervention()})
+    def without_tests(self, keeps_subspace: bool = False) -> Design:
+        subspace = self.tests.get("", Intervention()).fitted_subspace if keeps_subspace else None
+        return replace(self, tests={"": Intervention(subspace=subspace)})
 
     @property
     def request(self) -> dict[str, Any]:

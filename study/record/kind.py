@@ -83,7 +83,8 @@ class Gated(Generic[D]):
     map: Callable[[D, MapFlags], Stage[D]]
     with_flags: Callable[[D, PatchFlags], D]  # the design, as these flags change it
     circuit: Callable[[D, int | None], Stage[D]] | None = None  # which scores the edges, in so many steps
-    without_tests: Callable[[D], D] = lambda design: design  # without what the study file says of its patches
+    # The design without what the study file says of its patches, except its subspace if that is to be kept.
+    without_tests: Callable[[D, bool], D] = lambda design, _: design
     # The design, as a confirmation's request froze it. The function gives an attachment by its hash.
     as_requested: Callable[[D, dict[str, Any], Callable[[str], TextFile]], D] = lambda design, *_: design
     unplanned: Callable[[D], Iterable[Unplanned]] = lambda _: ()

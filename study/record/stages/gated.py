@@ -87,9 +87,11 @@ def map_sites(run: Opened[D], flags: PatchFlags, asked: MapFlags) -> Run:
     """Patch the development families at each site in turn.
 
     A study file's edit and subspace are for its sites, so a map has only those that it is asked for.
+    A subspace that it is asked for has the study file's settings, such as its rank.
     """
     gated, model = _after_gate(run)
-    run = replace(run, design=gated.with_flags(gated.without_tests(_as_written(run)), flags))
+    untested = gated.without_tests(_as_written(run), "method" in flags.subspace)
+    run = replace(run, design=gated.with_flags(untested, flags))
     return drive(run, gated.map(run.design, asked), model)
 
 

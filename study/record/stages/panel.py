@@ -33,7 +33,7 @@ def register(kind: Kind[D], request: Request, with_map: bool) -> list[Request]:
     if len(given) < 2:
         raise Refusal("A panel needs two models or more. Repeat --model, or list them in the study file.")
     if with_map and kind.gated:  # which refuses a study that cannot take its map
-        kind.gated.map(kind.gated.without_tests(whole.design), MapFlags())
+        kind.gated.map(kind.gated.without_tests(whole.design, False), MapFlags())
     panel = {model.name: model.source.revision for model in whole.ladder}
     drafts: list[Draft[D]] = []
     for number, model in enumerate(given, 1):

@@ -83,7 +83,7 @@ def drawn(rng, checkpoint):
     edit, outcome = rng.choice(["swap", "zero", "mean", "steer"]), rng.choice(list(ANSWERS))
     has_source = edit in ("swap", "steer") or outcome == "one" or rng.random() < 0.6
     subspace = rng.choice([None, "file", *(["mean"] if has_source and edit != "steer" else [])])
-    layer = rng.randrange(checkpoint.blocks - 1) if rng.random() < 0.7 else 0
+    layer = rng.randrange(checkpoint.last_mixing_block) if rng.random() < 0.7 else 0
     place, region = rng.choice(places_in(checkpoint, layer)), rng.choice(REGIONS)
     if layer == 0 and place.component in ("embedding", "q", "k", "v"):  # only where the tokens differ is there a mean
         region = rng.choice(["subject", "subject.all", "prompt.all"])
