@@ -1,1 +1,1 @@
-"""Passes that need gradients: DAS."""
+"""Passes that need gradients: DAS, the scores of edges, and screening."""
