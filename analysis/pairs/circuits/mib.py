@@ -22,7 +22,7 @@ class Config(pydantic.BaseModel):
 
 
 class Edge(pydantic.BaseModel):
-    score: float | None = None
+    score: pydantic.FiniteFloat | None = None
     in_graph: bool
 
 

@@ -81,7 +81,7 @@ def _graph(items: list[Item], checkpoint: Checkpoint) -> Iterator[Part]:
     # A row holds at least three branches of one pair, however long that is.
     tokens = max(memory.row_tokens(checkpoint, True), 3 * max(len(item.tokens["base"].prompt.tokens) for item in items))
     needed = checkpoint.memory() + memory.graph_bytes(checkpoint, tokens, with_gradients=True)
-    yield f"The graph has {edges:,} edges. `circuit` would need up to about {needed / 1e9:.1f} GB, with the weights."
+    yield f"The graph has {edges:,} edges. The weights and `circuit`'s passes would need about {needed / 1e9:.1f} GB."
 
 
 def _foreseen_refusal(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:

@@ -117,8 +117,13 @@ def _listed(text: str, column: str) -> list[str]:
 
 def _ids(cell: Cell, column: str) -> tuple[int, ...]:
     """The token ids in a cell: one, or a list, or several between bars."""
-    numbers = re.split("[,|]", cell.text.strip().removeprefix("[").removesuffix("]"))
-    if not all(re.fullmatch("[0-9]{1,9}", number.strip()) for number in numbers):
+    text = cell.text.strip()
+    if re.fullmatch("[0-9]{1,3},[0-9]{3}", text):
+        either = f"write {text.replace(',', '')} or [{text}]"
+        raise Unusable(f"its {column} is {text!r}, which may be one token id or two: {either}")
+    members = re.split("[,|]", text.removeprefix("[").removesuffix("]"))
+    numbers = [member.strip().removesuffix(".0") for member in members]  # as pandas writes a column with a gap
+    if not all(re.fullmatch("[0-9]{1,9}", number) for number in numbers):
         raise Unusable(f"its {column} is {cell.text!r:.40}, which is not a token id or a list of them")
     if len(numbers) > MAX_MEMBERS:
         raise Unusable(f"its {column} is over the limit of {MAX_MEMBERS:,} answers")

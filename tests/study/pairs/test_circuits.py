@@ -209,6 +209,12 @@ def test_circuits_are_some_of_several_registered_tests(planted):
     assert len(list(Path("paper").glob("*circuit.json"))) == 3
 
 
+INFINITE = """{
+    "cfg": {"n_layers": 2, "n_heads": 4, "parallel_attn_mlp": false, "d_model": 32},
+    "edges": {"input->logits": {"score": Infinity, "in_graph": true}}
+}"""
+
+
 @pytest.mark.parametrize(
     ("given", "words"),
     [
@@ -217,6 +223,7 @@ def test_circuits_are_some_of_several_registered_tests(planted):
         (lambda: circuit_file({*PLANTED, "m1->m0"}), "lacks, such as 'm1->m0'"),
         (lambda: circuit_file({"input->m0"}), "No path leads from the input to the logits"),
         (lambda: write("circuit.json", '{"edges": {}}'), "not a circuit in MIB's JSON: ['cfg']"),
+        (lambda: write("circuit.json", INFINITE), "['score'] Input should be a finite number"),
         (lambda: "absent.json", "absent.json"),
     ],
 )

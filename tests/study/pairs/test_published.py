@@ -60,6 +60,21 @@ def test_a_bar_in_a_column_of_single_answers_is_text_and_so_is_a_number():
     assert [answer.members for answer in pair.answers.values()] == [(" a|b",), (" 318",)]
 
 
+@pytest.mark.parametrize(
+    ("cell", "ids"), [("14235", (14235,)), ("14235.0", (14235,)), ("[14,235]", (14, 235)), ("14|235", (14, 235))]
+)
+def test_each_way_to_write_token_ids_gives_them(cell, ids):
+    assert read(base_answer_idx=cell, source_answer_idx="7").answers["base"].ids == ids
+
+
+@pytest.mark.parametrize(
+    ("cell", "words"),
+    [("14,235", "write 14235 or [14,235]"), ("14.000", "not a token id"), ("14 235", "not a token id")],
+)
+def test_a_token_id_with_a_separator_of_thousands_is_a_fault(cell, words):
+    assert words in read(base_answer_idx=cell, source_answer_idx="7").fault
+
+
 def test_a_member_that_begins_another_is_refused(model):
     with pytest.raises(study.Refusal, match=r"row 2 .* ' was' begins ' was by'"):
         study.patch(model(), [PROMPTS | {"base_answers": "was|was by", "source_answers": "poet"}], "end@1")
