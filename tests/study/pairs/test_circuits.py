@@ -234,6 +234,13 @@ def test_a_circuit_that_cannot_run_is_refused_before_the_confirmation_starts(pla
     assert study.confirm(run, circuit=circuit_file(PLANTED)).patching.attrs["evidence"] == "confirmatory"
 
 
+def test_check_gives_the_size_of_the_graph_or_else_the_limit(planted, monkeypatch):
+    flags = ["--study", planted / "study", "--model", planted / "model"]
+    assert "The graph has 110 edges." in ok("check", *flags)
+    monkeypatch.setattr(running, "MAX_EDGES", 100)
+    assert "over the limit of 100" in ok("check", *flags)
+
+
 def test_unequal_prompts_and_too_large_a_graph_are_refused_before_any_score(model, monkeypatch):
     ok("dev-gate", "--run", "run", "--study", pairs_study(), "--model", model())
     calls = fail_on_call(monkeypatch, Engine, "call", [], None)
