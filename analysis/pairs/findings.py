@@ -77,9 +77,8 @@ def circuits(dataset: xr.Dataset) -> Finding:
     first = next(iter(several.circuits(dataset).values()))
     sentences = [*_of_circuits(dataset), *rounding_noise(dataset), *hypotheses.sentences(dataset)]
     warnings = _too_narrow(dataset, count)
-    return Finding(
-        sentences, circuit_sections.picture(first) if circuit_sections.can_be_drawn(first) else None, warnings
-    )
+    picture = circuit_sections.picture(first) if circuit_sections.can_be_drawn(first) else None
+    return Finding(sentences, picture, warnings)
 
 
 def _of_circuits(dataset: xr.Dataset) -> list[str]:

@@ -154,9 +154,10 @@ def tested(result: xr.Dataset, full: bool) -> Iterator[Part]:
     if not full:
         return
     yield Plot("circuit_measures", "The circuit, with 95% intervals. Small points are random circuits.", result)
-    yield (
-        picture(result) if can_be_drawn(result) else "The circuit is too large to draw, and has no scores to choose by."
-    )
+    if can_be_drawn(result):
+        yield picture(result)
+    else:
+        yield "The circuit is too large to draw, and has no scores to choose by."
     yield _edges(result, _MOST_ROWS, "edges", folded=True)
     saved = ""
     if "circuit_result" in attrs:

@@ -101,11 +101,11 @@ def _other_sites(runs: Sequence[RunFolder]) -> Iterator[str]:
             stamped.append((run.path, result.attrs | {"how": _what_is_changed(result)}))
     for (one, first), (other, second) in itertools.combinations(stamped, 2):
         first_within, second_within = first["how"], second["how"]
-        first_site, second_site = stamps.site(first), stamps.site(second)
         if first["revision"] == second["revision"]:
             first_site, second_site = _in_full(first), _in_full(second)
             is_alike = first_site == second_site
         else:
+            first_site, second_site = stamps.site(first), stamps.site(second)
             is_alike = _without_numbers(first_site) == _without_numbers(second_site)
         if first_within != second_within:
             yield f"{one} patches {first_within}, and {other} patches {second_within}"

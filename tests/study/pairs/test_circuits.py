@@ -209,10 +209,7 @@ def test_circuits_are_some_of_several_registered_tests(planted):
     assert len(list(Path("paper").glob("*circuit.json"))) == 3
 
 
-INFINITE = """{
-    "cfg": {"n_layers": 2, "n_heads": 4, "parallel_attn_mlp": false, "d_model": 32},
-    "edges": {"input->logits": {"score": Infinity, "in_graph": true}}
-}"""
+INFINITE = json.dumps({"cfg": CONFIG, "edges": {"input->logits": {"score": float("inf"), "in_graph": True}}})
 
 
 @pytest.mark.parametrize(
