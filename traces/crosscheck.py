@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -16,6 +16,7 @@ import numpy as np
 
 from .job.prompts import Prompt
 from .job.queries import Job, Query
+from .job.reads import AnyOf, Read
 from .job.scores import Score, Summary
 from .job.sites import Site
 
@@ -59,6 +60,39 @@ def sample(answers: dict[Query, Score], blocks: int, seed: int, least_move: floa
     return Job((*unpatched, chosen)), moves(chosen)
 
 
+def thinned(query: Query, score: Score | None = None) -> Query:
+    """The query with only two of each set's longer members, since the literal engine gives each a forward.
+
+    They are the likeliest by `score`, or else the first, and a seeded one. Members of one token cost nothing, and stay.
+    """
+
+    def thin(read: Read) -> Read:
+        if not isinstance(read, AnyOf) or len(read.longer) <= 2:
+            return read
+        longer = [candidate.tokens for candidate in read.longer]
+        logp = dict(zip(read.members, score.members[read.name], strict=True)) if score else {}
+        likeliest = max(longer, key=lambda member: logp.get(member, 0))
+        drawn = random.Random(repr(query.prompt)).choice([member for member in longer if member != likeliest])
+        return AnyOf(read.name, tuple(each for each in read.members if len(each) == 1 or each in (likeliest, drawn)))
+
+    return replace(query, reads=tuple(map(thin, query.reads)))
+
+
+def restricted(score: Score, query: Query, thin: Query) -> Score:
+    """What a query's score says of its `thinned` form.
+
+    A set's total loses the share of the members that were left out, and so keeps any error of its own.
+    """
+    candidates, members = dict(score.candidates), dict(score.members)
+    for whole, part in zip(query.reads, thin.reads, strict=True):
+        if isinstance(whole, AnyOf) and isinstance(part, AnyOf):
+            logp = dict(zip(whole.members, score.members[whole.name], strict=True))
+            members[whole.name] = [logp[member] for member in part.members]
+            log_share = np.logaddexp.reduce(members[whole.name]) - np.logaddexp.reduce(score.members[whole.name])
+            candidates[whole.name] = [score.totals[whole.name] + float(log_share)]
+    return replace(score, candidates=candidates, members=members)
+
+
 def difference(one: Score, other: Score) -> float:
     """The largest difference in the log-probabilities, entropies and KL that both scores have, in nats."""
     return largest_gap(Scale.NATS, one, other)
@@ -88,6 +122,11 @@ def _candidate_gaps(one: dict[str, list[float]], other: dict[str, list[float]]) 
     for name in one.keys() & other.keys():
         yield sum(one[name]) - sum(other[name])
         yield from (a - b for a, b in zip(one[name], other[name], strict=False))
+
+
+def _member_gaps(one: dict[str, list[float]], other: dict[str, list[float]]) -> Iterator[float]:
+    for name in one.keys() & other.keys():
+        yield from (a - b for a, b in zip(one[name], other[name], strict=True))
 
 
 def _probe_gaps(one: dict[str, float], other: dict[str, float]) -> Iterator[float]:
@@ -131,6 +170,7 @@ def _relative(a: Any, b: Any) -> float:
 # Every field must have a row, or no comparison runs.
 COMPARISONS: dict[str, dict[Scale, Callable[[Any, Any], Iterator[float]]]] = {
     "candidates": {Scale.NATS: _candidate_gaps},
+    "members": {Scale.NATS: _member_gaps},
     "probes": {Scale.NATS: _probe_gaps},
     "summary": {Scale.NATS: _distribution_gaps, Scale.RELATIVE: _logit_change_gaps},
     "states": {Scale.RELATIVE: _state_gaps},

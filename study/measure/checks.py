@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from patchstudy.traces.engine import Engine
 
 Answers = dict[Query, Score]
+Sample = dict[Query, Query]  # some of a batch's queries, each with the thinned form that is scored again
 _CAUSES = {
     "identity": "An identity patch moved a score",
     "causal_prefix": "The causal-prefix assertion failed: a candidate moved its prompt's logits",
@@ -35,9 +36,13 @@ _CAUSES = {
     "graph": "With no edges, or with all, the model's graph differs from the model",
     "gradients": "A gradient differs from a small real patch, relative to the largest,",
 }
+_UNTRUSTED = "These scores cannot be trusted, so no result was written."
+_USE_LITERAL = "Start a new run with --engine literal"
 _DRAWN, _STRONGEST = 3, 20  # so many estimates are drawn from so many, since a weak one's patch is mostly rounding
 _GRADIENT_TOLERANCE = 0.02
 _LEAST_SCORE = 0.01  # nats, that an error is taken relative to
+# Rounding has a heavy tail, so a few queries understate it. It is measured on up to so many more, so many at a time.
+_FOR_ROUNDING, _AT_A_TIME = 64, 8
 _BETWEEN_ENGINES = {"engines": crosscheck.Scale.NATS, "states": crosscheck.Scale.RELATIVE}
 
 
@@ -71,25 +76,31 @@ class Checks:
             worst = max(with_rivals, key=lambda query: answers[query].prefix_error)
 
             def in_float64() -> float:
-                return self._score_in_float64([worst], method)[worst].prefix_error
+                return self._score([worst], method, float64=True)[worst].prefix_error
 
             self._hold("causal_prefix", answers[worst].prefix_error, in_float64)
 
-    def across_engines(self, tree: Answers) -> bool:
-        """Hold the tree's answers to the literal engine's on a sample. Gives whether its patch moves its score."""
+    def across_engines(self, tree: Answers, batch_in_float64: Callable[[], Answers] | None = None) -> bool:
+        """Hold the tree's answers to the literal engine's on a sample. Gives whether its patch moves its score.
+
+        `batch_in_float64` scores the batch again just as it was scored. By default its queries make one job.
+        """
         least_move = max(crosscheck.MOVES, self.tolerances["engines"])
-        sample, moved = crosscheck.sample(tree, self.engine.checkpoint.blocks, seed=0, least_move=least_move)
-        [scores] = self.engine.score([sample], "literal")
-        literal = dict(zip(sample.queries, scores, strict=True))
+        job, moved = crosscheck.sample(tree, self.engine.checkpoint.blocks, seed=0, least_move=least_move)
+        sample = {query: crosscheck.thinned(query, tree[query]) for query in job.queries}
+        literal = self._score(list(sample.values()), "literal")
         self.in_one_engine(literal, "literal")
+        batch_in_float64 = batch_in_float64 or partial(self._score, list(tree), "tree", float64=True)
         for check, scale in _BETWEEN_ENGINES.items():
             # A check with nothing to compare must not be reported as passed.
-            if any(crosscheck.has_values(score, scale) for score in scores):
-                self._hold(check, _gap(check, tree, literal), partial(self._remeasure, check, tree, literal))
+            if any(crosscheck.has_values(score, scale) for score in literal.values()):
+                retest = partial(self._remeasure, check, tree, sample, literal, batch_in_float64)
+                self._hold(check, _gap(check, _of_sample(tree, sample), literal), retest)
         return moved
 
     def of_graph(self, query: Query, method: str) -> None:
         """Hold the graph, on one query's prompt, to the model: to a donor with no edges, and to itself with all."""
+        query = crosscheck.thinned(query)
         prompt, change = query.prompt, query.edits[0].change
         if isinstance(change, Rewire):
             donor, at = change.donor.prompt, change.donor.at
@@ -140,7 +151,10 @@ class Checks:
             return float(abs(patched(step, float64) - estimates).max() / max(abs(estimates).max(), _LEAST_SCORE))
 
         self._add("gradients", _GRADIENT_TOLERANCE, _GRADIENT_TOLERANCE)
-        self._hold("gradients", error(2**-4, float64=False), partial(error, 2**-8, float64=True))
+        found = error(2**-4, float64=False)
+        if found > _GRADIENT_TOLERANCE:  # the patch may be too large to be linear, and a smaller one needs float64
+            found = error(2**-8, float64=True)
+        self._hold("gradients", found)
 
     def _add(self, check: str, tolerance: float, exact_tolerance: float) -> None:
         """Give a tolerance to a check that only some stages make."""
@@ -148,23 +162,47 @@ class Checks:
         self.exact_tolerances = self.exact_tolerances | {check: exact_tolerance}
 
     def _identity_in_float64(self, query: Query, method: str) -> float:
-        return crosscheck.difference(*self._score_in_float64([query, query.unpatched], method).values())
+        return crosscheck.difference(*self._score([query, query.unpatched], method, float64=True).values())
 
-    def _remeasure(self, check: str, tree: Answers, literal: Answers) -> float:
+    def _remeasure(
+        self, check: str, tree: Answers, sample: Sample, literal: Answers, batch_in_float64: Callable[[], Answers]
+    ) -> float:
         """The engines' difference in float64, which a fault survives and rounding does not.
 
-        A fault might need the whole batch to show itself. So the batch must also lie no further from the
-        float64 scores than the literal engine's rounding can explain.
+        If the tree's own scores are off, a fault might need the whole batch to show itself, so all that is run again.
+        One might also lie in the shortcuts, which float64 does not take. So this refuses scores that are further off
+        than the literal engine's rounding can explain.
         """
-        exact = self._score_in_float64(list(literal), "literal")
+        exact = self._score(list(literal), "literal", float64=True)
         self.rounding = max(self.rounding, _gap("engines", literal, exact))
-        tree_error = _gap(check, tree, exact)
-        if tree_error > ROUNDING_MARGIN * _gap(check, literal, exact):
-            return max(tree_error, _gap(check, tree, literal))
-        return _gap(check, self._score_in_float64(list(literal), "tree"), exact)
+        tree_error = _gap(check, _of_sample(tree, sample), exact)
+        if tree_error <= self.tolerances[check]:
+            return _gap(check, self._score(list(literal), "tree", float64=True), exact)
+        remaining = _gap(check, _of_sample(batch_in_float64(), sample), exact)
+        if remaining <= self.exact_tolerances[check]:
+            others = [query for query in tree if query not in sample]
+            self._require_rounding(check, tree_error, _gap(check, literal, exact), others)
+        return remaining
 
-    def _score_in_float64(self, queries: Sequence[Query], method: str) -> Answers:
-        [scores] = self.engine.score([Job(tuple(queries))], method, float64=True)
+    def _require_rounding(self, check: str, tree_error: float, rounding: float, others: list[Query]) -> None:
+        """Refuse an error far past the literal engine's: its `rounding` on the sample, or that on some `others`."""
+        drawn = random.Random(0).sample(others, min(_FOR_ROUNDING, len(others)))
+        for start in range(0, len(drawn), _AT_A_TIME):
+            if tree_error <= ROUNDING_MARGIN * rounding:
+                return
+            queries = [crosscheck.thinned(query) for query in drawn[start : start + _AT_A_TIME]]
+            literal, exact = (self._score(queries, "literal", float64) for float64 in (False, True))
+            self.rounding = max(self.rounding, _gap("engines", literal, exact))
+            rounding = max(rounding, _gap(check, literal, exact))
+        if tree_error > ROUNDING_MARGIN * rounding:
+            raise Refusal(
+                f"The tree and literal engines differ. They agree in float64, but the tree's own scores lie "
+                f"{tree_error:.2g} from those, where the literal engine's lie at most {rounding:.2g}, on the sample "
+                f"and {len(drawn)} more queries. {_UNTRUSTED} {_USE_LITERAL}, and report this."
+            )
+
+    def _score(self, queries: Sequence[Query], method: str, float64: bool = False) -> Answers:
+        [scores] = self.engine.score([Job(tuple(queries))], method, float64)
         return dict(zip(queries, scores, strict=True))
 
     def _hold(self, check: str, error: float, in_float64: Callable[[], float] | None = None) -> None:
@@ -174,9 +212,7 @@ class Checks:
         self.largest[check] = max(error, earlier)
         if error <= max(tolerance, earlier):  # an earlier error as large has been shown to be rounding
             return
-        remedy = (
-            "Try another device" if check in ("identity", "causal_prefix") else "Start a new run with --engine literal"
-        )
+        remedy = "Try another device" if check in ("identity", "causal_prefix") else _USE_LITERAL
         if in_float64 and self.engine.backend.is_remote:
             remedy = f"A server cannot test in float64 whether that is only rounding, so run it locally. {remedy}"
         elif in_float64 and (self.noise or self.engine.numerics.dtype == "float32"):
@@ -186,7 +222,7 @@ class Checks:
             remedy = f"A test in float64 shows that this is not rounding. {remedy}"
         raise Refusal(
             f"{_CAUSES[check]} by {error:.2g}, past the tolerance of {tolerance:.2g}. "
-            f"These scores cannot be trusted, so no result was written. {remedy}, and report this."
+            f"{_UNTRUSTED} {remedy}, and report this."
         )
 
 
@@ -195,6 +231,11 @@ def _some_strong(estimates: np.ndarray) -> list[int]:
     strongest = np.argsort(-abs(estimates), axis=None, kind="stable")[:_STRONGEST]
     strongest = strongest[abs(estimates.flat[strongest]) >= abs(estimates).max() / 10]
     return random.Random(0).sample(strongest.tolist(), min(_DRAWN, len(strongest)))
+
+
+def _of_sample(answers: Answers, sample: Sample) -> Answers:
+    """What a batch's answers say of the sample's thinned queries."""
+    return {thin: crosscheck.restricted(answers[query], query, thin) for query, thin in sample.items()}
 
 
 def _gap(check: str, answers: Answers, sample: Answers) -> float:

@@ -48,7 +48,7 @@ def measure(engine: Engine, queries: Sequence[Query]) -> Noise:
 
     The literal engine does it, since a fault in the tree would otherwise widen the check that is to catch it.
     """
-    plain = [replace(query, reads=(*query.reads, Distribution())) for query in queries]
+    plain = [replace(query, reads=(*query.reads, Distribution())) for query in map(crosscheck.thinned, queries)]
     plain = list(itertools.islice(itertools.cycle(plain), max(SAMPLES, len(plain))))
     jittered = [_jittered(query, seed) for seed, query in enumerate(plain)]
     [scores] = engine.score([Job((*plain, *jittered))], "literal")
@@ -73,5 +73,5 @@ def _log_odds(score: Score) -> float:
 
 
 def _answers(score: Score) -> Score:
-    """A score with only its candidates."""
-    return Score(candidates=score.candidates)
+    """A score with only its candidates, and its sets' members."""
+    return Score(candidates=score.candidates, members=score.members)

@@ -174,7 +174,7 @@ class Scorer:
                 answers = dict(zip(Cells.join(batch).values, Cells.join(found).values, strict=True))
                 in_tree = self._in_tree(answers) if method == "tree" else {}
                 if needs_cross_check and in_tree:
-                    has_moved = self.checks.across_engines(in_tree)
+                    has_moved = self.checks.across_engines(in_tree, partial(self._in_float64, jobs))
                     needs_cross_check = not has_moved and any(query.can_move for query in answers)
                 on_graph = next((query for query in answers if query.is_on_graph), None)
                 if on_graph and "graph" not in self.checks.largest:
@@ -282,23 +282,28 @@ class Scorer:
         most = GPU_BATCH if "cuda" in self.engine.numerics.device else CPU_BATCH
         return self.engine.jobs_that_fit(first, self.batch_bytes, most)
 
-    def _run(self, jobs: list[Job], method: str) -> list[list[Score]]:
+    def _in_float64(self, jobs: list[Job]) -> Answers:
+        """Score a batch on the tree again, in float64."""
+        queries = [query for job in jobs for query in job.queries]
+        return dict(zip(queries, itertools.chain(*self._run(jobs, "tree", float64=True)), strict=True))
+
+    def _run(self, jobs: list[Job], method: str, float64: bool = False) -> list[list[Score]]:
         """Score a batch. If memory runs out, and a smaller batch would help, say which."""
         try:
-            return self._merged(jobs, method)
+            return self._merged(jobs, method, float64)
         except MemoryError as error:
             if len(jobs) == 1:
                 raise
             problem = f"Out of memory with a batch of {len(jobs)}. Add --batch-size {len(jobs) // 2}. {AGAIN}"
             raise EngineError(problem, "out of memory") from error
 
-    def _merged(self, jobs: list[Job], method: str) -> list[list[Score]]:
+    def _merged(self, jobs: list[Job], method: str, float64: bool) -> list[list[Score]]:
         """Score a batch: as one request to a server, or on this machine as one merged job, if its prompts are short."""
         longest = max(len(query.prompt.tokens) - job.stem for job in jobs for query in job.queries)
         if self.options.remote or longest > LONG_PROMPT:
-            return self.engine.score(jobs, method)
+            return self.engine.score(jobs, method, float64)
         merged = replace(jobs[0], queries=tuple(query for job in jobs for query in job.queries))
-        scores = iter(self.engine.score([merged], method)[0])
+        scores = iter(self.engine.score([merged], method, float64)[0])
         return [list(itertools.islice(scores, len(job.queries))) for job in jobs]
 
 

@@ -72,9 +72,11 @@ def attention(
     scaling, softcap = settings.get("scaling"), settings.get("softcap")
     rows, heads, length, width = query.shape
     grouped = (query * (scaling or width**-0.5)).reshape(rows, key.shape[1], -1, width)
-    scores = grouped @ key.transpose(2, 3)
     if softcap:
-        scores = torch.tanh(scores / softcap) * softcap
+        scores = torch.tanh(grouped @ key.transpose(2, 3) / softcap) * softcap
+    else:
+        # The softmax ignores what all keys share. In Pythia that takes scores to 1e5, where float32's step is 0.01.
+        scores = grouped @ (key - key[:, :, :1].detach()).transpose(2, 3)
     scores.view(rows, heads, length, -1).add_(attention_mask)
     mixed = torch.softmax(scores, -1, out=None if scores.requires_grad else scores) @ value
     return mixed.view(rows, heads, length, -1).transpose(1, 2).contiguous(), None

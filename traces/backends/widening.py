@@ -14,6 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ..devices import input_device
 
+_AT_ONCE = 2**23  # numbers of a weight that are widened at a time. An output head may have a hundred times as many.
+
 
 class _Widened(TorchFunctionMode):
     """Embeddings come out wide, whatever meets a wide tensor is widened, and the model's casts do not narrow."""
@@ -30,6 +32,11 @@ class _Widened(TorchFunctionMode):
             return value.to(self.wide)
         return self.wide if self._is_narrow(value) else value
 
+    def _linear(self, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        parts = weight.split(max(1, _AT_ONCE // weight.shape[1]))
+        product = torch.cat([self._widened(rows) @ self._widened(part).T for part in parts], dim=-1)
+        return product if bias is None else product + self._widened(bias)
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is torch.nn.functional.embedding:
@@ -38,6 +45,8 @@ class _Widened(TorchFunctionMode):
             return function(*args, **kwargs)
         if function is torch.Tensor.float:
             return args[0]
+        if function is torch.nn.functional.linear and args[1].numel() > _AT_ONCE:
+            return self._linear(*args, **kwargs)
         wide_args, wide_kwargs = tree_map(self._widened, (args, kwargs))
         name = getattr(function, "__name__", "")
         if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):

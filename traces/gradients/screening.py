@@ -17,7 +17,7 @@ import torch
 from .. import kernel
 from ..engine import Engine
 from ..errors import EngineError
-from ..job.edits import Edit, Partway
+from ..job.edits import Edit, Partway, Steer
 from ..job.queries import Job
 from ..job.screening import Screen
 from ..plans.plan import Answer, Output, Plan
@@ -42,18 +42,22 @@ def estimates(engine: Engine, method: str, screens: Sequence[Screen]) -> list[np
 def patched(
     engine: Engine, method: str, edits: Sequence[tuple[Screen, Edit]], step: float, float64: bool
 ) -> np.ndarray:
-    """What the estimates of these edits stand for, by patches that go a `step` along each change and against it."""
+    """What the estimates of these edits stand for, by patches that go a `step` along each change and against it.
+
+    In steering the step is of the direction itself, so that the patch stays small at any dose.
+    """
+    shares = [step / (abs(edit.change.dose) or 1) if isinstance(edit.change, Steer) else step for _, edit in edits]
     queries = [
-        replace(screen.query, edits=(replace(edit, change=Partway(edit.change, share)),))
-        for screen, edit in edits
-        for share in (step, -step)
+        replace(screen.query, edits=(replace(edit, change=Partway(edit.change, sign * share)),))
+        for (screen, edit), share in zip(edits, shares, strict=True)
+        for sign in (1, -1)
     ]
     [scores] = engine.score([Job(tuple(queries), packed=True)], method, float64)
     differences = [
         screen.value(along.totals | along.probes) - screen.value(against.totals | against.probes)
         for (screen, _), along, against in zip(edits, scores[::2], scores[1::2], strict=True)
     ]
-    return np.array(differences) / (2 * step)
+    return np.array(differences) / (2 * np.array(shares))
 
 
 def _on_a_tree(engine: Engine, screens: Sequence[Screen]) -> list[np.ndarray] | None:

@@ -27,6 +27,7 @@ class Score:
     """
 
     candidates: dict[str, list[float]] = field(default_factory=dict)
+    members: dict[str, list[float]] = field(default_factory=dict)  # of each set, whose total is among the candidates
     probes: dict[str, float] = field(default_factory=dict)  # and odds
     summary: Summary | None = None
     states: dict[Site, np.ndarray] = field(default_factory=dict)  # each (token, unit)

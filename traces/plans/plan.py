@@ -153,12 +153,13 @@ class Answer:
             return found
 
         candidates = {name: [*map(get, outputs)] for name, outputs in self.candidates.items()}
-        for name, members in self.sets.items():
-            candidates[name] = [float(np.logaddexp.reduce([sum(map(get, member)) for member in members]))]
+        members = {name: [sum(map(get, member)) for member in each] for name, each in self.sets.items()}
+        candidates |= {name: [float(np.logaddexp.reduce(logp))] for name, logp in members.items()}
         probes = {name: get(output) for name, output in self.probes.items()}
         odds = {name: get(token) - get(rival) for name, (token, rival) in self.odds.items()}
         return Score(
             candidates=candidates,
+            members=members,
             probes=probes | odds,
             summary=Summary(*get(self.summary)) if self.summary else None,
             states={site: np.stack([*map(get, outputs)]) for site, outputs in self.states.items()},

@@ -77,7 +77,6 @@ def with_provenance(
         f"Rounding alone takes {names[check]} to {checks.largest[check]:.2g} on {scorer.model.name}, past its "
         f"tolerance of {checks.tolerances[check]:g}: in float64 it is {error:.2g}"
         for check, error in checks.in_float64.items()
-        if check != "gradients"  # whose second test also takes a smaller step
     ]
     return dataset.assign_attrs(
         format_version=dataset.attrs.get("format_version", RESULT_FORMAT_VERSION),
