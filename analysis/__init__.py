@@ -7,7 +7,7 @@ from .cells import ResultError
 from .results import contrasts
 from .runs.reshape import combine, tidy
 from .runs.run import Run, open_run
-from .stats.intervals import bootstrap, supplementary
+from .stats.intervals import bootstrap, interval, supplementary
 from .surprisal.words import word_table
 from .v4.contrasts import accuracy, effects, flips
 from .v4.gate import diagnose, gate
@@ -23,6 +23,7 @@ __all__ = [
     "effects",
     "flips",
     "gate",
+    "interval",
     "open_run",
     "supplementary",
     "tidy",

@@ -24,6 +24,7 @@ from .pairs.circuits import measures as circuit_measures
 from .pairs.circuits import sections as circuit_sections
 from .pairs.effects import CONTROLS
 from .stats import hypotheses
+from .stats.intervals import Rule
 from .surprisal import findings as surprisal_findings
 from .surprisal import measures as surprisal_measures
 from .surprisal import sections as surprisal_sections
@@ -148,9 +149,7 @@ def describe(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     yield from hypotheses.table(dataset)
     yield from kind.sections(dataset, full)
     if full and "hypothesis" in dataset.dims:
-        rule = hypotheses.rule(
-            hypotheses.read(dataset), hypotheses.is_studentised(dataset.attrs), NOISE in dataset.attrs
-        )
+        rule = hypotheses.rule(hypotheses.read(dataset), Rule.of(dataset.attrs).is_studentised, NOISE in dataset.attrs)
         yield Methods("Methods: hypotheses", rule)
 
 

@@ -11,6 +11,8 @@ SHOWN = ("protocol", "model", "evidence", "deviations")  # beside every table an
 ALL = "overall"  # what a subspace is fitted on, if not one construction. None beside others may have this name.
 FITS = ("subspace", "means")  # the stages, and the types of result, that are fitted for another stage
 EDITS = {"swap": "a swap", "zero": "zero ablation", "mean": "mean ablation", "steer": "steering"}
+ABLATIONS = ("zero", "mean")
+OF_MARGIN, BY_TOKEN = "margin", "by token"  # an ablation's `share_of` and `span_mean`, which older runs lack
 
 Attributes = Mapping[Any, Any]
 

@@ -32,13 +32,22 @@ def method(attrs: Mapping[Any, Any]) -> str:
     """Say how the subspace was found and patched, for a paper's methods."""
     patch = f"The patch is own + U Uᵀ (new − own), where new is what the edit would write, and U is {subspace(attrs)}"
     if attrs["subspace"] == "file":
-        return f"{patch}, orthonormalised. That file's SHA256 is {attrs['directions_sha256']}."
+        text = f"{patch}, orthonormalised. That file's SHA256 is {attrs['directions_sha256']}."
+        return f"{text} {_what_steering_adds(attrs)}" if attrs.get("edit") == "steer" else text
     if attrs["subspace"] == "mean":
-        return f"{patch}: the unit vector along the mean difference between the two states of a pair, all turned alike."
+        return f"{patch}: the unit vector along the mean difference between the two states of a pair."
     return (
         f"{patch} (Geiger et al. 2024). U is trained through the frozen model by cross-entropy on the donor's answer, "
         f"with Adam at {attrs['das_learning_rate']:g} for {attrs['das_steps']} steps of {attrs['das_batch']}, 10% "
         f"warm-up and linear decay, seed {attrs['das_seed']}."
+    )
+
+
+def _what_steering_adds(attrs: Mapping[Any, Any]) -> str:
+    """For steering within a file's directions, which could be taken to add them."""
+    return (
+        f"Steering adds the dose times the pairs' mean difference, projected onto {subspace(attrs)}. "
+        "It does not add the file's vector, whose sign and length play no part."
     )
 
 
@@ -65,8 +74,8 @@ def leaks(fit: xr.Dataset, scored: xr.Dataset) -> list[str]:
 
 def with_fit(scored: xr.Dataset, fit: xr.Dataset) -> xr.Dataset:
     """Add a fit's basis or means, loss and families to the result that it scored, for a caller with no run folder."""
-    names = [name for name in ("basis", "loss", "mean_state", "mean_difference", "fitted") if name in fit]
-    renamed = fit[names].rename(fold="fit_fold", family="fit_family")
+    names = ["basis", "loss", "mean_state", "token_mean_state", "mean_difference", "fitted"]
+    renamed = fit[[name for name in names if name in fit]].rename(fold="fit_fold", family="fit_family")
     return scored.assign(renamed.data_vars)
 
 
@@ -115,9 +124,12 @@ def fitted_on(scored: xr.Dataset) -> str:
 
 
 def beside(scored: xr.Dataset, full: bool) -> Iterator[Part]:
-    """The sections that are added to a result, if its patches were confined to a subspace."""
+    """The sections that are added to a result, if its pairs were turned or its patches confined to a subspace."""
     attrs = scored.attrs
     within = subspace(attrs)
+    turned = scored["turned"].sum().item() if "turned" in scored else 0
+    if turned and (within or attrs.get("edit") == "steer"):
+        yield f"{turned} of these pairs stand the other way round, so their source counts as a base."
     if not within:
         return
     is_fitted = "fit_on" in attrs
@@ -129,9 +141,8 @@ def beside(scored: xr.Dataset, full: bool) -> Iterator[Part]:
         f"“cross” patches only {within}.{fitted} “random” is a random subspace of that rank, and “whole” the whole "
         f"state.{further}"
     )
-    turned = scored["turned"].sum().item() if "turned" in scored else 0
-    if turned:
-        yield f"{turned} of these pairs stand the other way round, so their source counts as a base."
+    if attrs.get("edit") == "steer" and not is_fitted:
+        yield Notice(_what_steering_adds(attrs))
     if "projection" in scored and not scored["projection"].any():
         yield Notice("The fitted prompts do not differ at this site, so there is no direction to patch.")
     if not full:

@@ -6,9 +6,8 @@ import numpy as np
 import xarray as xr
 
 from patchstudy.analysis import bootstrap
-from patchstudy.analysis.pairs.intervals import Rule
 from patchstudy.analysis.stats import hypotheses, power
-from patchstudy.analysis.stats.intervals import STUDENTISED, t_interval
+from patchstudy.analysis.stats.intervals import STUDENTISED, Rule, t_interval
 
 STUDIES, AT_ONCE = 10_000, 250
 SIZES, HYPOTHESES = (6, 12, 24, 48), 3

@@ -586,8 +586,8 @@ def _evaluate(terms: list[Any], writes: list[Write], recipient: torch.Tensor, ke
     if first["kind"] == "fixed":
         return first["columns"].to(recipient.device)
     if first["kind"] == "vector":
-        vectors = [term["vector"] for term, write in zip(terms, writes, strict=True) for _ in write["at"]]
-        return torch.stack(vectors).to(recipient.device)
+        vectors = [term["vector"].expand(len(write["at"]), -1) for term, write in zip(terms, writes, strict=True)]
+        return torch.cat(vectors).to(recipient.device)
     if first["kind"] == "states":
         with_all_heads = torch.stack([kept[slot] for term in terms for slot in term["slots"]])
         heads = [write["head"] for write in writes for _ in write["at"]]

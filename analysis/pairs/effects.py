@@ -10,8 +10,9 @@ import pandas as pd
 import xarray as xr
 
 from ..cells import ResultError, complete, labelled
+from ..stamps import OF_MARGIN
+from ..stats.intervals import Rule
 from . import families, outcomes
-from .intervals import Rule
 from .outcomes import ONE_ANSWER, Outcome
 
 CONDITIONS = ["base", "source"]
@@ -29,6 +30,9 @@ OVERALL = "overall"
 EFFECT = ("effect_mean", "effect_low", "effect_high")
 SHARE = ("share_recovered", "share_recovered_low", "share_recovered_high")
 ACCURACY = ("interchange_accuracy", "interchange_accuracy_low", "interchange_accuracy_high")
+_SHARE_NAME = "share of what the donor's whole prompt does or, where share_of is margin, of the unpatched margin"
+_COUNT = "families that have the contrast"
+_SITES_AT_ONCE = 500  # of a map, which bounds the memory of their resamples
 
 
 def conditions_of(attrs: Mapping[Any, Any]) -> list[str]:
@@ -96,13 +100,27 @@ def _unpatched_value(
     return _value(outcome, logp_by_direction)
 
 
-def whole_effect(dataset: xr.Dataset) -> xr.DataArray:
-    """For each pair, the effect of the donor's whole prompt, as a mean over directions. With no source it is 0."""
+def is_share_of_margin(attrs: Mapping[Any, Any]) -> bool:
+    """Whether a result's share is an ablation's, of the unpatched margin."""
+    return attrs.get("share_of") == OF_MARGIN
+
+
+def whole_effect(dataset: xr.Dataset, of_margin: bool) -> xr.DataArray:
+    """For each pair, the effect whose share is 1, as a mean over directions. It is 0 where a share has no meaning.
+
+    That is the effect of the donor's whole prompt or, `of_margin`, of leaving the model with no preference.
+    """
     outcome, directions = outcomes.of(dataset), directions_of(dataset.attrs)
     baseline_logp = unpatched_logp(dataset, outcome)
     unpatched = _unpatched_value(outcome, baseline_logp, directions)
+    if of_margin and outcome.tipping_point is not None:
+        return (outcome.tipping_point - unpatched).mean("direction")
     of_donor = _unpatched_value(outcome, baseline_logp, directions, of_donor=conditions_of(dataset.attrs) == CONDITIONS)
-    return (of_donor - unpatched).mean("direction")
+    of_whole_prompt = (of_donor - unpatched).mean("direction")
+    if not of_margin:
+        return of_whole_prompt
+    # The margin is between the two prompts. It is gone when they meet, having each gone half the way on average.
+    return of_whole_prompt / 2 if directions == DIRECTIONS else 0 * of_whole_prompt
 
 
 def contrasts(dataset: xr.Dataset) -> xr.Dataset:
@@ -125,30 +143,46 @@ def contrasts(dataset: xr.Dataset) -> xr.Dataset:
 
 
 def _contrasts_by_region(patch_map: xr.Dataset, outcome: Outcome) -> xr.Dataset:
-    """A map's contrasts. Each region's are over the pairs that mark it."""
-    parts = []
-    for name in patch_map["region"].values:
-        region = patch_map.sel(region=name, drop=True)
-        is_marked = (region["site_position"] >= 0).all("condition").values
-        region = region.isel(pair=is_marked)
-        if "measured" in region:
-            parts.append(_where_measured(region, outcome))
-        else:
-            parts.append(_contrasts(region, outcome, keep_families=False))
-    found = xr.concat(parts, patch_map["region"], data_vars="all")
-    return found.transpose("region", ..., "estimate", "contrast")
+    """A map's contrasts. Each region's are over the pairs that mark it, and are NaN at a site that was not patched."""
+    cells = patch_map[outcome.name].isel(pair=0, direction=0, drop=True).reset_coords(drop=True)
+    sites = cells.isel(dose=0, drop=True, missing_dims="ignore")
+    is_patched = (
+        patch_map["measured"].transpose(*sites.dims).values if "measured" in patch_map else np.full(sites.shape, True)
+    )
+    if not is_patched.any():
+        raise ResultError("None of these sites was patched, so they have no contrasts. Select some that were measured.")
+    indices = dict(zip(sites.dims, np.nonzero(is_patched), strict=True))  # of each patched site, along each dimension
+
+    # Regions that the same pairs mark are computed together, since a map of tokens may have hundreds.
+    is_marked = (patch_map["site_position"] >= 0).all("condition").transpose("region", "pair").values
+    groups, group_of_region = np.unique(is_marked, axis=0, return_inverse=True)
+    parts, counts = [], []
+    for number, pairs in enumerate(groups):
+        of_pairs = patch_map.isel(pair=pairs)
+        counts.append(_family_counts(of_pairs))
+        in_group = np.flatnonzero(group_of_region[indices["region"]] == number)
+        for start in range(0, len(in_group), _SITES_AT_ONCE):
+            some = in_group[start : start + _SITES_AT_ONCE]
+            at_sites = of_pairs.isel({dim: xr.DataArray(at[some], dims="cell") for dim, at in indices.items()})
+            found = _contrasts(at_sites, outcome, keep_families=False).drop_vars("families")
+            parts.append(found.assign_coords(cell=np.flatnonzero(is_patched)[some]))
+
+    cell_of_site = sites.copy(data=np.arange(sites.size).reshape(sites.shape))
+    found = xr.concat(parts, "cell").reindex(cell=range(sites.size)).sel(cell=cell_of_site).drop_vars("cell")
+    found["families"] = labelled(xr.DataArray(np.array(counts)[group_of_region], dims=("region", "contrast")), _COUNT)
+    return found.transpose("region", *(dim for dim in cells.dims if dim != "region"), "estimate", "contrast")
 
 
-def _where_measured(region: xr.Dataset, outcome: Outcome) -> xr.Dataset:
-    """The contrasts at one region of a screened map, which are NaN at each site that was not patched."""
-    measured = region["measured"].reset_coords(drop=True)
-    # Resampling is slow, so only the blocks and heads that have a patch are computed, or else the first.
-    indices = zip(map(str, measured.dims), np.nonzero(measured.values), strict=True)
-    some = region.isel({dim: np.unique(at) if len(at) else [0] for dim, at in indices})
-    effects = [name for name in (outcome.name, *map(outcome.variable, ["control", *CONTROLS])) if name in some]
-    found = _contrasts(some.assign(some[effects].where(some["measured"], 0)), outcome, keep_families=False)
-    found = found.reindex(measured.coords)
-    return found.assign(found[[*EFFECT, *SHARE, *ACCURACY]].where(measured))
+def _weights(dataset: xr.Dataset) -> list[pd.Series]:
+    """Each contrast's weights, by construction."""
+    rows = dataset["contrast_weight"].transpose("contrast", "stratum").values
+    return [pd.Series(weights, dataset["stratum"].values) for weights in rows]
+
+
+def _family_counts(dataset: xr.Dataset) -> list[int]:
+    """How many families have each contrast."""
+    pairs = pd.DataFrame(0.0, families.pair_index(dataset), [0])
+    return [len(families.by_family(pairs, weights)) for weights in _weights(dataset)]
 
 
 def _contrasts(dataset: xr.Dataset, outcome: Outcome, keep_families: bool) -> xr.Dataset:
@@ -161,10 +195,9 @@ def _contrasts(dataset: xr.Dataset, outcome: Outcome, keep_families: bool) -> xr
     rule = Rule.of(dataset.attrs)
 
     parts = []
-    for weights in dataset["contrast_weight"].transpose("contrast", "stratum").values:
-        by_construction = pd.Series(weights, dataset["stratum"].values)
-        by_family = {name: families.by_family(table, by_construction) for name, table in tables.items()}
-        variables = _measures(by_family, weights, cells, outcome, rule)
+    for weights in _weights(dataset):
+        by_family = {name: families.by_family(table, weights) for name, table in tables.items()}
+        variables = _measures(by_family, weights.to_numpy(), cells, outcome, rule)
         if keep_families:
             variables["family_effect"] = _family_effect(by_family["effect"].reindex(family_names), cells, outcome)
         parts.append(xr.Dataset(variables, cells.coords))
@@ -180,11 +213,11 @@ def _contrasts(dataset: xr.Dataset, outcome: Outcome, keep_families: bool) -> xr
 def _pair_values(dataset: xr.Dataset, outcome: Outcome) -> dict[str, xr.DataArray]:
     """What the measures are made of, for each pair, as a mean over its directions.
 
-    `effect` is each estimate's effect, and `whole` is the effect of the donor's whole prompt. `accuracy` is how often
+    `effect` is each estimate's effect, and `whole` is the effect whose share is 1. `accuracy` is how often
     the patched model prefers the donor's answer, if the outcome can tell.
     """
     change = _changes_by_kind(dataset, outcome)
-    values = {"effect": _estimates(change), "whole": whole_effect(dataset)}
+    values = {"effect": _estimates(change), "whole": whole_effect(dataset, is_share_of_margin(dataset.attrs))}
     if outcome.tipping_point is not None:
         unpatched = _unpatched_value(outcome, unpatched_logp(dataset, outcome), directions_of(dataset.attrs))
         prefers_donor = change > outcome.tipping_point - unpatched
@@ -253,9 +286,9 @@ def _measures(
             )
     effect = families.mean_effect(effects, rule)
     return {
-        "families": labelled(xr.DataArray(len(by_family["effect"])), "families that have the contrast"),
+        "families": labelled(xr.DataArray(len(by_family["effect"])), _COUNT),
         **_variables(EFFECT, effect, cells, f"{outcome.name}, mean over families", outcome.units),
-        **_variables(SHARE, share, cells, f"mean {outcome.name} over what the donor's whole prompt gives", "1"),
+        **_variables(SHARE, share, cells, _SHARE_NAME, "1"),
         **_variables(ACCURACY, accuracy, cells, "how often the patched model prefers the donor's answer", "1"),
     }
 

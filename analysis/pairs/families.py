@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from .intervals import Rule
+from ..stats.intervals import Rule
 
 
 def units_of(dataset: xr.Dataset) -> np.ndarray:
@@ -58,7 +58,7 @@ def mean_effect(effects: np.ndarray, rule: Rule) -> np.ndarray:
 def share_recovered(effects: np.ndarray, wholes: np.ndarray, rule: Rule) -> np.ndarray:
     """Summarise the mean of `effects`, which is (cell, family), over the mean of `wholes`.
 
-    `wholes` has each family's effect of the donor's whole prompt. There is no share unless their mean is positive.
+    `wholes` has each family's effect whose share is 1. There is no share unless their mean is positive.
     """
     cells, families = effects.shape
     summary = no_summary(cells)

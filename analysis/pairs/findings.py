@@ -7,13 +7,13 @@ import xarray as xr
 
 from .. import foregone, stamps
 from ..stats import hypotheses
+from ..stats.intervals import Rule
 from ..wording.parts import Finding, Plot, frame
-from ..wording.phrases import PEAK, amount, in_words, listed, numbers, peak, rounding_noise, site_name, too_narrow
-from . import families, outcomes, screening, several, words
+from ..wording.phrases import PEAK, amount, in_words, listed, numbers, peak, rounding_noise, site_name
+from . import ablations, families, outcomes, screening, several, words
 from .circuits import sections as circuit_sections
-from .effects import CONTROLS, EFFECT, OVERALL
+from .effects import CONTROLS, EFFECT, OVERALL, is_share_of_margin
 from .hypotheses import baselines
-from .intervals import Rule
 
 _MOST_DRAWN = 6
 
@@ -51,14 +51,14 @@ def baseline(dataset: xr.Dataset) -> Finding:
     sentence = f"The {outcomes.of(dataset).task.margin}, was {margin}, over {len(values)} families"
     sentence += " and both prompts of their pairs." if dataset.sizes["condition"] == dataset.sizes["candidate"] else "."
     sentences = [sentence, *rounding_noise(dataset), *hypotheses.sentences(dataset)]
-    return Finding(sentences, margins_plot(dataset), _too_narrow(dataset, len(values)))
+    return Finding(sentences, margins_plot(dataset), Rule.of(dataset.attrs).too_narrow(len(values)))
 
 
 def patching(dataset: xr.Dataset) -> Finding:
     """The overall effect of each test, its controls, and any verdicts."""
     by_test = several.patches(dataset)
     count = dataset["families"].sel(contrast=OVERALL).item()
-    warnings = _too_narrow(dataset, count)
+    warnings = Rule.of(dataset.attrs).too_narrow(count)
     for name, result in by_test.items():
         _, strongest = _at_largest_dose(result)
         warnings += [f"“{name}”: {warning}" if name else warning for warning in _past_the_whole(strongest)]
@@ -76,7 +76,7 @@ def circuits(dataset: xr.Dataset) -> Finding:
     count = dataset["families"].sel(contrast=OVERALL).item()
     first = next(iter(several.circuits(dataset).values()))
     sentences = [*_of_circuits(dataset), *rounding_noise(dataset), *hypotheses.sentences(dataset)]
-    warnings = _too_narrow(dataset, count)
+    warnings = Rule.of(dataset.attrs).too_narrow(count)
     picture = circuit_sections.picture(first) if circuit_sections.can_be_drawn(first) else None
     return Finding(sentences, picture, warnings)
 
@@ -95,16 +95,35 @@ def _at_largest_dose(result: xr.Dataset) -> tuple[str, xr.Dataset]:
 def _of_one_test(dataset: xr.Dataset, count: int) -> list[str]:
     at_dose, result = _at_largest_dose(dataset)
     overall = result.sel(contrast=OVERALL)
+    edit = words.edit_of(dataset.attrs)
     patched = in_words(*dataset.attrs["sites"].split(" + "))
     if subspace := stamps.subspace(dataset.attrs):
-        patched = f"{subspace}, in {patched},"
+        steered = f"{patched} by the mean difference, projected onto {subspace},"
+        patched = steered if edit == "steer" else f"{subspace}, in {patched},"
     if "to" in dataset.attrs:
         patched = f"{patched.removesuffix(',')}, on its path to {dataset.attrs['to']} alone,"
+    subject = f"{words.VERBS[edit]} {patched}{at_dose}"
+    if ablations.has_losses(result):
+        return [
+            f"{subject} cost the answer {ablations.cost(result)}, over {count} families.",
+            *ablations.that_removed(result),
+            f"Its random control cost the answer {ablations.cost(result, 'random', first=False)}.",
+        ]
     return [
-        f"{words.VERBS[words.edit_of(dataset.attrs)]} {patched}{at_dose} {words.changed(dataset)} by "
-        f"{amount(overall.sel(estimate='cross'), first=True)}, over {count} families.",
+        f"{subject} {words.changed(dataset)} by {amount(overall.sel(estimate='cross'), first=True)}, "
+        f"over {count} families.",
+        *ablations.that_removed(result),
+        *(_what_was_added(result) if edit == "steer" else []),
         _controls(overall),
     ]
+
+
+def _what_was_added(result: xr.Dataset) -> list[str]:
+    """For steering within a subspace, how long the projection was. It may be a small part of the mean difference."""
+    if "subspace" not in result.attrs:
+        return []
+    [norm] = numbers(result["patch_norm"].sel(kind="steer").mean().item())
+    return [f"What was added at a site had a mean L2 norm of {norm}."]
 
 
 def _plot_of_one_test(dataset: xr.Dataset) -> Plot:
@@ -121,27 +140,30 @@ def _plot_of_one_test(dataset: xr.Dataset) -> Plot:
 
 
 def _of_tests(dataset: xr.Dataset, by_test: dict[str, xr.Dataset], count: int) -> list[str]:
-    """The overall effects of the first few tests, and the largest of any test's random control."""
+    """The overall effects of the first few tests, what any ablations removed, and the largest random control."""
     clauses: list[str] = []
+    of_ablations: list[str] = []
     controls = []
     for name, result in by_test.items():
         at_dose, strongest = _at_largest_dose(result)
         overall = strongest.sel(contrast=OVERALL)
-        clauses.append(f"{amount(overall.sel(estimate='cross'), first=not clauses)} in “{name}”{at_dose}")
         controls.append(overall["effect_mean"].sel(estimate="random").item())
+        removed = ablations.removed(strongest)
+        if ablations.has_losses(result):
+            cost = ablations.cost(result, first=not of_ablations)
+            of_ablations.append(f"“{name}” cost the answer {cost}{f', and removed {removed}' if removed else ''}.")
+            continue
+        clauses.append(f"{amount(overall.sel(estimate='cross'), first=not clauses)} in “{name}”{at_dose}")
+        if removed:
+            of_ablations.append(f"“{name}” removed {removed}.")
+    if clauses:
+        opening = f"Over {count} families, the edits {words.changed(dataset)} by {listed(clauses, _MOST_DRAWN)}."
+    else:
+        opening = f"The ablations were made in {count} families."
+    if (more := len(of_ablations) - _MOST_DRAWN) > 0:
+        of_ablations[_MOST_DRAWN:] = [f"The tables have {more} more."]
     [largest] = numbers(max(controls, key=abs))
-    return [
-        f"Over {count} families, the edits {words.changed(dataset)} by {listed(clauses, _MOST_DRAWN)}.",
-        f"The largest effect of a random control was {largest}.",
-    ]
-
-
-def _too_narrow(dataset: xr.Dataset, count: int) -> list[str]:
-    """A warning, if there are so few families that the intervals cover less often than they claim."""
-    if not Rule.of(dataset.attrs).is_studentised:
-        return too_narrow(count)
-    warning = f"With {count} families, a 95% interval misses a skewed effect more often than one time in twenty."
-    return [warning] if 1 < count < 12 else []
+    return [opening, *of_ablations, f"The largest effect of a random control was {largest}."]
 
 
 def _controls(cell: xr.Dataset) -> str:
@@ -161,9 +183,13 @@ def _controls(cell: xr.Dataset) -> str:
             f"Selectivity over two arbitrary answers was {of('selectivity')}."
         )
     control = f"random patch of the same size gave {of('random')}."
-    other = "changing to the other prompt" if cell.attrs.get("edit") in ("zero", "mean") else "the donor's whole prompt"
+    other = "changing to the other prompt" if cell.attrs.get("edit") in stamps.ABLATIONS else "the donor's whole prompt"
     cross = cell.sel(estimate="cross")
-    if cross["share_recovered"] >= 0 and np.isfinite(cross["share_recovered_low"]):
+    if (
+        not is_share_of_margin(cell.attrs)
+        and cross["share_recovered"] >= 0
+        and np.isfinite(cross["share_recovered_low"])
+    ):
         return f"That is {cross['share_recovered'].item():.0%} of what {other} does, and a {control}"
     return f"A {control}"
 
@@ -216,10 +242,13 @@ def patch_map(dataset: xr.Dataset) -> Finding:
     if is_screened and candidates.count() < cross["effect_mean"].count():
         among += " whose outcome is not foregone"
     sentences = [screening.sentence(dataset)] if is_screened else []
-    sentences += [
-        f"Of {among}, {site} {words.changed(dataset)} most{at_dose}: by {amount(cross.sel(at), first=True)}.",
-    ]
-    sentences += rounding_noise(dataset)
+    if ablations.has_losses(dataset):
+        cost = ablations.cost(dataset.sel(at))
+        sentences.append(f"Of {among}, {site} had the largest effect: it cost the answer {cost}.")
+    else:
+        largest = amount(cross.sel(at), first=True)
+        sentences.append(f"Of {among}, {site} {words.changed(dataset)} most{at_dose}: by {largest}.")
+    sentences += [*ablations.that_removed(dataset.sel(at)), *rounding_noise(dataset)]
     warnings = [PEAK, screening.MISSES] if is_screened else [PEAK]
     if "whole" in dataset["estimate"]:
         sentences.append(_controls(dataset.sel(at).sel(contrast=OVERALL)))

@@ -7,9 +7,9 @@ import pandas as pd
 import xarray as xr
 
 from ..stats.hypotheses import OF_CIRCUITS, SHARES, Hypothesis, Sample
+from ..stats.intervals import Rule, pseudo_values
 from . import effects, families, several
 from .circuits import measures
-from .intervals import Rule, pseudo_values
 
 BASELINE = "baseline"
 ESTIMATES = ("cross", "cross_minus_random", "selectivity", *SHARES, BASELINE)  # that a hypothesis can be about
@@ -24,22 +24,26 @@ def sample(confirmation: xr.Dataset, hypothesis: Hypothesis) -> Sample:
         return Sample(baselines(test, contrast, hypothesis["condition"]).to_numpy())
     if several.is_a_circuit(test) != (hypothesis["estimate"] in OF_CIRCUITS):
         return Sample(np.empty(0), is_tested=False)
-    values = _effects(test, hypothesis)
-    terms = 1
-    if hypothesis["minus"]:
-        values = values - _effects(by_test[hypothesis["minus"]], hypothesis)
-        terms = 2
+    terms = [(1, test), (-1, by_test[hypothesis["minus"]])] if hypothesis["minus"] else [(1, test)]
+    values = [sign * _effects(result, hypothesis) for sign, result in terms]
     if hypothesis["estimate"] not in SHARES:
-        return Sample(values.to_numpy(), terms)
+        return Sample(sum(values[1:], values[0]).to_numpy(), len(terms))
+
+    # A swap's share and an ablation's have different divisors. Both come from the first test's unpatched scores.
+    wholes = [_wholes(test, result, hypothesis)[values[0].index].to_numpy() for _, result in terms]
+    if not all(len(each) and each.mean() > 0 for each in wholes):
+        return Sample(np.full(len(values[0]), np.nan), has_interval=False)
+    has_interval = len(values[0]) > 1 and all(map(Rule.of(test.attrs).is_positive, wholes))
+    shares = [pseudo_values(each.to_numpy(), whole) for each, whole in zip(values, wholes, strict=True)]
+    return Sample(np.sum(shares, axis=0), sum(1 / each.mean() for each in wholes), has_interval)
+
+
+def _wholes(unpatched: xr.Dataset, test: xr.Dataset, hypothesis: Hypothesis) -> pd.Series:
+    """Each family's divisor of the share that `test` has, from the scores in `unpatched`."""
     if hypothesis["estimate"] in OF_CIRCUITS:
-        _, by_family = measures.family_values(test, hypothesis["estimate"], contrast)
-    else:
-        by_family = _by_family(test, effects.whole_effect(test), contrast)
-    wholes = by_family[values.index].to_numpy()
-    if not (len(wholes) and wholes.mean() > 0):
-        return Sample(np.full(len(wholes), np.nan), has_interval=False)
-    has_interval = len(wholes) > 1 and Rule.of(test.attrs).is_positive(wholes)
-    return Sample(pseudo_values(values.to_numpy(), wholes), terms / wholes.mean(), has_interval)
+        return measures.family_values(unpatched, hypothesis["estimate"], hypothesis["contrast"])[1]
+    by_pair = effects.whole_effect(unpatched, effects.is_share_of_margin(test.attrs))
+    return _by_family(unpatched, by_pair, hypothesis["contrast"])
 
 
 def baselines(result: xr.Dataset, contrast: str, condition: str = "") -> pd.Series:

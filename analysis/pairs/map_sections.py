@@ -8,12 +8,12 @@ import pandas as pd
 import xarray as xr
 
 from .. import foregone, stamps, subspaces
+from ..stats.intervals import Rule
 from ..wording.parts import Notice, Part, Plot, Table, frame, map_methods, numerical_checks, what_is_patched
 from ..wording.phrases import PEAK, peak, rounding_noise, site_name, with_spaces_shown
 from . import outcomes, screening, several, words
-from .effects import OVERALL
+from .effects import OVERALL, is_share_of_margin
 from .findings import map_plot
-from .intervals import Rule
 from .words import EFFECT_HEADINGS
 
 _MOST_ROWS = 2_000  # in a folded table
@@ -31,7 +31,8 @@ def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     patch = f"Each patch {verb} {what_is_patched(dataset)}{new}, at {_where(dataset)}{to}."
     yield f"{words.size(dataset)}. {patch} {words.sign(dataset)}"
     yield from _partial_regions(dataset)
-    columns = EFFECT_HEADINGS | {"share_recovered": "share recovered", "interchange_accuracy": "interchange accuracy"}
+    share = "share removed" if is_share_of_margin(attrs) else "share recovered"
+    columns = EFFECT_HEADINGS | {"share_recovered": share, "interchange_accuracy": "interchange accuracy"}
     whose = "The" if "tokens" in attrs else "Each region's"
     for number, (at_dose, each) in enumerate(several.at_each_dose(dataset).items(), 1):
         caption = f"{whose} largest overall effects{at_dose} ({units}), with 95% intervals over families"
@@ -72,7 +73,7 @@ def _how(dataset: xr.Dataset) -> str:
     how = words.directions(attrs)
     if "edit" in attrs:
         doses = dataset["dose"].values.tolist() if "dose" in dataset.dims else []
-        how += f", by {stamps.edit_in_words(attrs['edit'], doses)}: {words.EDITS[attrs['edit']]}"
+        how += f", by {stamps.edit_in_words(attrs['edit'], doses)}: {words.edit(attrs)}"
     if attrs.get("edit") in ("mean", "steer"):
         how += f". The mean is over {subspaces.fitted_on(dataset)}"
     if "to" in attrs:

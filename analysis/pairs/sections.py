@@ -10,15 +10,14 @@ import pandas as pd
 import xarray as xr
 
 from .. import stamps, subspaces
-from ..stats.intervals import supplementary
+from ..stats.intervals import Rule, supplementary
 from ..wording.parts import Methods, Notice, Part, Plot, Table, frame, methods_opening, numerical_checks
 from ..wording.phrases import SPACES, rounding_noise, with_spaces_shown
-from . import families, hypotheses, outcomes, several, words
+from . import ablations, families, hypotheses, outcomes, several, words
 from .circuits import sections as circuit_sections
-from .effects import ACCURACY, SHARE
+from .effects import ACCURACY, SHARE, is_share_of_margin
 from .findings import margins_plot
 from .gate import gated_conditions
-from .intervals import Rule
 from .words import EFFECT_HEADINGS, SCORING
 
 _MOST_ROWS = 2_000  # in a folded table
@@ -107,9 +106,8 @@ def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     yield from _too_few(dataset)
     if full:
         yield from _plots(dataset, by_test)
-    shares = _of_all(by_test, _SHARE).query("estimate in ['cross', 'random']").dropna(subset="share")
-    if len(shares):
-        yield Table("recovered", "Share recovered: the effect over what the donor's whole prompt gives", shares)
+    yield from _losses(by_test)
+    yield from _shares(by_test)
     accuracies = _of_all(by_test, _ACCURACY).query("estimate != 'cross_minus_random'").dropna(subset="accuracy")
     if len(accuracies):
         caption = (
@@ -159,6 +157,28 @@ def _of_all(by_test: dict[str, xr.Dataset], columns: dict[str, str]) -> pd.DataF
     """A table of these variables, by test, dose, contrast and estimate."""
     tables = {name: words.table(each, columns, *_dims(each, "contrast", "estimate")) for name, each in by_test.items()}
     return _labelled(tables)
+
+
+def _losses(by_test: dict[str, xr.Dataset]) -> Iterator[Table]:
+    """Each prompt's loss, in any ablations of prompts that share one answer."""
+    tables = {
+        name: ablations.losses(each).reset_index() for name, each in by_test.items() if ablations.has_losses(each)
+    }
+    if tables:
+        caption = "Each prompt's loss: the fall in the answer's log probability (nats), with 95% intervals"
+        yield Table("losses", caption, _labelled(tables).rename(columns=EFFECT_HEADINGS))
+
+
+def _shares(by_test: dict[str, xr.Dataset]) -> Iterator[Table]:
+    """A table of the shares that patches recovered, and one of those that ablations removed."""
+    for name, of_margin, caption in (
+        ("recovered", False, "Share recovered: the effect over what the donor's whole prompt gives"),
+        ("removed", True, "Share removed: the loss of margin over the unpatched margin"),
+    ):
+        if tests := {test: each for test, each in by_test.items() if is_share_of_margin(each.attrs) == of_margin}:
+            shares = _of_all(tests, _SHARE).query("estimate in ['cross', 'random']").dropna(subset="share")
+            if len(shares):
+                yield Table(name, caption, shares)
 
 
 def _of_test(name: str, parts: Iterator[Part]) -> Iterator[Part]:
@@ -240,7 +260,9 @@ def _test_methods(name: str, result: xr.Dataset) -> str:
     edit = words.edit_of(attrs)
     doses = result["dose"].values.tolist() if "dose" in result.dims else []
     text = f"In the test “{name}”, the" if name else "The"
-    text += f" edit at {attrs['sites']} was {stamps.edit_in_words(edit, doses)}: {words.EDITS[edit]}."
+    text += f" edit at {attrs['sites']} was {stamps.edit_in_words(edit, doses)}: {words.edit(attrs)}."
+    if is_share_of_margin(attrs):
+        text += f" {ablations.SHARE_REMOVED}"
     if "to" in attrs:
         text += f" {words.path(attrs['to'])}"
     if edit in ("mean", "steer"):

@@ -25,6 +25,8 @@ _RAGGED = ("site", "dose", "estimate", "fitted_on", "edge")  # dimensions whose 
 _OF_ONE_TEST: tuple[str, ...] = (
     "sites",
     "edit",
+    "share_of",
+    "span_mean",
     "to",
     "circuit",
     "circuit_result",

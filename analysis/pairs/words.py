@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import pandas as pd
 import xarray as xr
 
-from ..stamps import Attributes
+from ..stamps import ABLATIONS, BY_TOKEN, Attributes
 from ..wording.parts import frame
 from ..wording.phrases import weights_in_words
 from . import outcomes
@@ -19,19 +19,28 @@ SCORING = (
     "An answer scores as the sum of its tokens' log probabilities, and a set of answers as the log of its members' "
     "total probability."
 )
-EDITS = {
+_EDITS = {
     "swap": "the recipient's state is replaced by the other prompt's unpatched state",
     "zero": "the recipient's state is set to zero",
     "mean": "the recipient's state is replaced by the mean over other families' prompts and the site's tokens",
     "steer": "the dose times the mean difference between the donor's and the recipient's states, over other families' "
     "pairs, is added to the recipient's state",
 }
+_BY_TOKEN = (
+    "the recipient's state is replaced by the mean over other families' prompts. A span's is taken token by token, "
+    "over those whose span is as long or, if there are none, over all tokens"
+)
 VERBS = {"swap": "Patching", "zero": "Zeroing", "mean": "Mean-ablating", "steer": "Steering"}
 EFFECT_HEADINGS = dict(zip(EFFECT, ("mean", "low", "high"), strict=True))
 
 
 def edit_of(attrs: Attributes) -> str:
     return str(attrs.get("edit", "swap"))
+
+
+def edit(attrs: Attributes) -> str:
+    """What the edit makes of a state."""
+    return _BY_TOKEN if attrs.get("span_mean") == BY_TOKEN else _EDITS[edit_of(attrs)]
 
 
 def directions(attrs: Attributes) -> str:
@@ -110,16 +119,22 @@ def sign(dataset: xr.Dataset) -> str:
     outcome = outcomes.of(dataset)
     if outcome.task is ONE_ANSWER:
         ways = {"source_to_base": "likelier after the base", "base_to_source": "less likely after the source"}
-        return (
-            f"A positive effect makes the answer {', or '.join(map(ways.__getitem__, directions_of(dataset.attrs)))}."
-        )
+        directions = directions_of(dataset.attrs)
+        sentence = f"A positive effect makes the answer {', or '.join(ways[each] for each in directions)}."
+        if _has_an_ablation(dataset) and len(directions) == 2:
+            sentence += " So an ablation's is half of what the pair's margin loses, and 0 if both prompts lose alike."
+        return sentence
     return f"A positive effect moves the {outcome.quantity} toward {_rival(dataset)}."
+
+
+def _has_an_ablation(dataset: xr.Dataset) -> bool:
+    edits = dataset["edit"].values.ravel() if "edit" in dataset.coords else [edit_of(dataset.attrs)]
+    return any(each in ABLATIONS for each in edits)
 
 
 def _rival(dataset: xr.Dataset) -> str:
     """The answer that is not the recipient's own. An ablation has no donor."""
-    edits = dataset["edit"].values.ravel() if "edit" in dataset.coords else [edit_of(dataset.attrs)]
-    return "the rival answer" if {"zero", "mean"} & set(edits) else "the donor's answer"
+    return "the rival answer" if _has_an_ablation(dataset) else "the donor's answer"
 
 
 def example_tokens(patch_map: xr.Dataset) -> dict[str, str]:

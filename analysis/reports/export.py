@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator, Sequence
+import itertools
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
 
 import pandas as pd
 import xarray as xr
@@ -59,6 +61,20 @@ def files(
     yield from _circuits(run)
     if summary.finding.plot:
         yield from figures("main", summary.finding.plot, figure_format, widths)
+
+
+def told_apart(named: Iterable[tuple[str, bytes]]) -> dict[str, bytes]:
+    """The files by name, with a number added to any name that a Mac or Windows would take for an earlier one."""
+    found = {}
+    taken = set()
+    for name, data in named:
+        stem, _, suffix = name.rpartition(".")
+        for free in itertools.chain([name], (f"{stem}-{number}.{suffix}" for number in itertools.count(2))):
+            if (key := unicodedata.normalize("NFD", free).casefold()) not in taken:
+                break
+        taken.add(key)
+        found[free] = data
+    return found
 
 
 def _circuits(run: Run) -> Iterator[tuple[str, bytes]]:

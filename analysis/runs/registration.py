@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from ..deviations import Deviation, read
 from .history import now
 
-FORMAT_VERSION = 3  # of a run folder
+FORMAT_VERSION = 4  # of a run folder
 RESULT_FORMAT_VERSION = 1  # of a result file
 FLOAT32 = "float32"  # the precision of any study that does not choose another
 

@@ -11,8 +11,8 @@ import xarray as xr
 
 from ..cells import NOISE, disagreements, labelled
 from ..wording.parts import Part, Table, frame
-from ..wording.phrases import listed, weights_in_words
-from .intervals import STUDENTISED, WIDER_END, studentised_interval, t_interval
+from ..wording.phrases import amount, listed, weights_in_words
+from .intervals import WIDER_END, Rule, studentised_interval, t_interval
 
 ALPHA = 0.05  # the chance of any wrong verdict in a study
 SUPPORTED, CONTRADICTED, EQUIVALENT, INCONCLUSIVE = "supported", "contradicted", "equivalent to zero", "inconclusive"
@@ -74,16 +74,12 @@ def level(count: int) -> float:
 def interval(values: np.ndarray, count: int, attrs: Mapping[Any, Any]) -> tuple[np.ndarray, np.ndarray]:
     """The corrected interval of the mean along the last axis, for one of `count` hypotheses.
 
-    `attrs` are the result's, and say which kind of interval it uses.
+    `attrs` are the result's, and say which kind of interval it uses. Some older runs have a t interval.
     """
-    if not is_studentised(attrs):
+    rule = Rule.of(attrs)
+    if not rule.is_studentised:
         return t_interval(values, level(count))
-    return studentised_interval(values, level(count), int(attrs["bootstrap_seed"]), int(attrs["bootstrap_replicates"]))
-
-
-def is_studentised(attrs: Mapping[Any, Any]) -> bool:
-    """Whether a result's intervals are studentised, as for minimal pairs. V4 and format 2 use t intervals."""
-    return attrs.get("interval") == STUDENTISED
+    return studentised_interval(values, level(count), rule.seed, rule.replicates)
 
 
 def verdict(low: float, high: float, direction: str, smallest: float, rounding: float = 0) -> str:
@@ -190,6 +186,15 @@ def problems(dataset: xr.Dataset, hypotheses: Mapping[str, Hypothesis], sampler:
     return disagreements(dataset, verdicts(dataset, sampler), "the value recomputed from the raw scores")
 
 
+def changed(stored: xr.Dataset, again: xr.Dataset) -> Iterator[str]:
+    """Say which of a confirmation's verdicts differ in another analysis of it, and what they are there."""
+    for name in read(stored):
+        new = again.sel(hypothesis=name)
+        if new["verdict"].item() != stored["verdict"].sel(hypothesis=name).item():
+            estimate = amount(new, "hypothesis")
+            yield f"the verdict on “{name}” is {new['verdict'].item()}: {estimate}"
+
+
 def rule(hypotheses: Mapping[str, Hypothesis], studentised: bool, noisy: bool = False) -> str:
     """State how these hypotheses are judged, for a preregistration and a paper. A `noisy` study is below float32."""
     count = len(hypotheses)
@@ -235,7 +240,7 @@ def table(dataset: xr.Dataset) -> Iterator[Part]:
     rows.insert(4, "of", [_about(hypothesis) or None for hypothesis in stated])
     if "stratum" in dataset.dims:  # V4's weights are too many for a cell, and have a table of their own
         rows.insert(3, "weights", [weights_in_words(dataset, contrast) or None for contrast in rows["contrast"]])
-    kind = "intervals" if is_studentised(dataset.attrs) else "t intervals"
+    kind = "intervals" if Rule.of(dataset.attrs).is_studentised else "t intervals"
     caption = f"Hypotheses, with {percent(len(rows))} {kind} over families ({_units(dataset)})"
     if NOISE in dataset.attrs:
         caption += ", widened by rounding's noise"

@@ -1,6 +1,13 @@
-"""Uncertainty over families, items or entities."""
+"""Intervals over families, items or entities. docs/statistics.md gives their coverage, and why they were chosen.
+
+A function on plain arrays takes the families along the last axis.
+"""
 
 from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -11,16 +18,126 @@ MOST_EXACT = 16  # families up to which every pattern of signs is enumerated
 _MOST_DRAWS = 2_000_000  # that are held in memory at once
 STUDENTISED = "the wider of t and the studentised bootstrap"  # a result's `interval`, if its intervals are so
 WIDER_END = "the wider of a t interval's and a studentised bootstrap's (the latter widened by √(n/(n − 1)))"
+Ends = tuple[np.ndarray, np.ndarray]  # the lower and the upper
+
+
+def interval(values: xr.DataArray, *, dim: str | None = None, seed: int = 0, replicates: int = 10_000) -> xr.Dataset:
+    """The `mean` over `dim`, with the 95% interval that reports give, from `low` to `high`. For V4's, see `bootstrap`.
+
+    By default `dim` is the array's dimension of families or of items. Each mean leaves out the families that are NaN
+    in it, as those that lack a contrast are. With fewer than two it has no interval.
+    """
+    dim = dim or next((name for name in ("family_name", "family", "item") if name in values.dims), "family")
+    if dim not in values.dims:
+        raise ResultError(f"The values have no {dim} dimension. Give dim= one of: {', '.join(map(str, values.dims))}.")
+    values = values.isel({dim: np.argsort(values[dim].values)}).transpose(..., dim).astype(float)
+    rows = values.values.reshape(-1, values.sizes[dim])
+    ends = np.full((2, len(rows)), np.nan)
+    patterns, pattern_of_row = np.unique(~np.isnan(rows), axis=0, return_inverse=True)
+    for number, is_present in enumerate(patterns):
+        if is_present.sum() > 1:
+            alike = pattern_of_row == number
+            ends[:, alike] = Rule(seed, replicates, is_studentised=True).of_mean(rows[alike][:, is_present])
+    mean = values.mean(dim)
+    return _like(mean, mean=mean.values, low=ends[0].reshape(mean.shape), high=ends[1].reshape(mean.shape))
 
 
 def bootstrap(values: xr.DataArray, *, dim: str = "family", seed: int = 0, replicates: int = 10_000) -> xr.Dataset:
-    """The `mean` over `dim`, with the protocol's 95% percentile interval from `low` to `high`.
+    """The `mean` over `dim`, with the 95% percentile interval that V4 prescribes, from `low` to `high`.
 
-    Labels are sorted first, and every estimate gets the draws of a fresh `default_rng(seed)`.
+    Labels are sorted first, and every estimate gets the draws of a fresh `default_rng(seed)`. With few families it is
+    too narrow, so other studies' reports give `interval`.
     """
-    values = _sample(values, dim)
-    low, high = percentiles(resampled_means(values.values, seed, replicates))
-    return _like(values.mean(dim), mean=values.mean(dim).values, low=low, high=high)
+    return Rule(seed, replicates, is_studentised=False).over(values, dim)
+
+
+def pseudo_values(values: np.ndarray, wholes: np.ndarray) -> np.ndarray:
+    """The delta method: numbers whose mean is the ratio of these two means, and whose standard error is the ratio's."""
+    ratio = values.mean(axis=-1, keepdims=True) / wholes.mean()
+    return ratio + (values - ratio * wholes) / wholes.mean()
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How a result's intervals are made."""
+
+    seed: int
+    replicates: int
+    is_studentised: bool  # or else they are percentile intervals, as in V4 itself and in some older runs
+
+    @classmethod
+    def of(cls, attrs: Mapping[Any, Any]) -> Rule:
+        """The rule that a result's attributes record."""
+        return cls(
+            seed=int(attrs.get("bootstrap_seed", 0)),
+            replicates=int(attrs.get("bootstrap_replicates", 10_000)),
+            is_studentised=attrs.get("interval") == STUDENTISED,
+        )
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """The inverse of `of`."""
+        attrs: dict[str, Any] = {"bootstrap_seed": self.seed, "bootstrap_replicates": self.replicates}
+        return attrs | ({"interval": STUDENTISED} if self.is_studentised else {})
+
+    def over(self, values: xr.DataArray, dim: str) -> xr.Dataset:
+        """The `mean` over `dim`, and its interval from `low` to `high`. Labels are sorted first."""
+        values = _sample(values, dim)
+        low, high = self.of_mean(values.values)
+        return _like(values.mean(dim), mean=values.mean(dim).values, low=low, high=high)
+
+    def of_mean(self, values: np.ndarray) -> Ends:
+        """The 95% interval of the values' mean."""
+        if self.is_studentised:
+            return studentised_interval(values, 0.95, self.seed, self.replicates)
+        low, high = percentiles(self._resampled(values))
+        return low, high
+
+    def of_ratio(self, values: np.ndarray, wholes: np.ndarray) -> Ends:
+        """The 95% interval of the values' mean over the wholes' mean. It is NaN if that divisor may be zero."""
+        if not self.is_positive(wholes):
+            return np.full(values.shape[:-1], np.nan), np.full(values.shape[:-1], np.nan)
+        if not self.is_studentised:
+            low, high = percentiles(self._resampled(values) / self._resampled(wholes))
+            return low, high
+        return self.of_mean(pseudo_values(values, wholes))
+
+    def is_positive(self, values: np.ndarray) -> bool:
+        """Whether the interval of these values' mean lies above zero."""
+        return bool(self.of_mean(values)[0] > 0)
+
+    def of_share(self, shares: np.ndarray) -> Ends:
+        """The 95% interval of the mean of shares, which lie between 0 and 1.
+
+        It is Wilson's, for as many independent trials as would vary as these do (Korn and Graubard 1998).
+        """
+        if not self.is_studentised:
+            return self.of_mean(shares)
+        families = shares.shape[-1]
+        share = shares.mean(axis=-1)
+        # A few families can look more alike than they are, so one more is added that varies as much as any can.
+        variance = (shares.var(axis=-1) * families + share * (1 - share)) / families**2
+        trials = np.divide(share * (1 - share), variance, out=np.full(share.shape, float(families)), where=variance > 0)
+        spread = t_critical(0.95, families) ** 2 / trials
+        half = np.sqrt(spread * share * (1 - share) + spread**2 / 4)
+        return (share + spread / 2 - half) / (1 + spread), (share + spread / 2 + half) / (1 + spread)
+
+    def too_narrow(self, count: int, units: str = "families") -> list[str]:
+        """A warning, if there are so few units that the intervals cover less often than they claim."""
+        if not 1 < count < 12:
+            return []
+        if self.is_studentised:
+            return [f"With {count} {units}, a 95% interval misses a skewed effect more often than one time in twenty."]
+        return [f"With {count} {units}, bootstrap intervals are too narrow. The supplementary table has t intervals."]
+
+    def in_words(self, units: str = "families") -> str:
+        resamples = f"{self.replicates:,} resamples of the {units}, seed {self.seed}"
+        if self.is_studentised:
+            return f"Each end of an effect's 95% interval is {WIDER_END}, from {resamples}."
+        return f"Intervals are 95% percentile intervals from {resamples}."
+
+    def _resampled(self, values: np.ndarray) -> np.ndarray:
+        return resampled_means(values, self.seed, self.replicates)
 
 
 def percentiles(replicates: np.ndarray) -> np.ndarray:

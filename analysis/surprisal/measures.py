@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import xarray as xr
 
 from ..cells import beyond, complete, disagreements, labelled
 from ..patches import DIRECTIONS, norm_problems, recipient
-from ..stats.intervals import bootstrap, percentiles, resampled_means
+from ..stats.intervals import Ends, Rule
 from . import layout, predictions
 from .layout import OFFSETS
 
@@ -52,11 +53,12 @@ def _regions(dataset: xr.Dataset) -> dict[str, xr.DataArray]:
     # With no BOS a first region has no value, nor has an empty one unless it is summed. Any other gap is an error.
     may_be_missing = dataset.attrs["bos"] == "none" or dataset.attrs.get("metric", "sum") != "sum"
     use = surprisal.notnull() | (not may_be_missing)
-    return _over_items("region", surprisal, use, ["condition", "region"], "surprisal of the region")
+    groups = ["condition", "region"]
+    return _over_items("region", surprisal, use, groups, "surprisal of the region", Rule.of(dataset.attrs))
 
 
-def _interval(values: Any) -> np.ndarray:
-    """The mean over the last axis and its 95% bootstrap interval, as (mean, low, high) along a new first axis.
+def _interval(values: Any, ends_of: Callable[[np.ndarray], Ends]) -> np.ndarray:
+    """The mean over the last axis and its 95% interval, as (mean, low, high) along a new first axis.
 
     A single value has no interval, and no values have no mean either. Those are NaN.
     """
@@ -64,7 +66,7 @@ def _interval(values: Any) -> np.ndarray:
     if values.shape[-1]:
         ends[0] = values.mean(axis=-1)
     if values.shape[-1] > 1:
-        ends[1:] = percentiles(resampled_means(values.astype(float), 0, 10_000))
+        ends[1:] = ends_of(values.astype(float))
     return ends
 
 
@@ -87,7 +89,7 @@ def _costs(dataset: xr.Dataset) -> xr.Dataset:
     ends = np.empty((len(costs), len(_ENDS), *counts.shape))  # (plain or corrected, end, construction, offset)
     for index, offset in np.ndindex(counts.shape):
         used = [pair for pair in pairs_of[constructions[index]] if comparable[pair, offset]]
-        ends[..., index, offset] = _interval(costs[:, used, offset]).T
+        ends[..., index, offset] = _interval(costs[:, used, offset], Rule.of(dataset.attrs).of_mean).T
         counts[index, offset] = len(used)
 
     dims = ("construction", "offset")
@@ -142,7 +144,7 @@ def first_word_differences(dataset: xr.Dataset) -> pd.DataFrame:
         differences = one["surprisal"].to_numpy() - other["surprisal"].to_numpy()
         usable = (one["word"].to_numpy() == other["word"].to_numpy()) & ~np.isnan(differences)
         if usable.any():
-            rows.append((region, usable.sum(), *_interval(differences[usable])))
+            rows.append((region, usable.sum(), *_interval(differences[usable], Rule.of(dataset.attrs).of_mean)))
     return pd.DataFrame(rows, columns=["region", "items", "mean", "low", "high"])
 
 
@@ -162,10 +164,11 @@ def _region_of_each_word(dataset: xr.Dataset) -> np.ndarray | None:
 def _predictions(dataset: xr.Dataset) -> xr.Dataset:
     """Whether each of a suite's predictions holds for each item, and the share of items where each, and all, hold."""
     holds = np.array([predictions.holds(formula, dataset["region_surprisal"]) for formula in dataset["formula"].values])
+    each, every = (_interval(values, Rule.of(dataset.attrs).of_share) for values in (holds, holds.all(axis=0)))
     found = {
         "prediction_holds": labelled(xr.DataArray(holds, dims=("prediction", "item")), "the prediction holds"),
-        **_with_ends("prediction", _interval(holds), "prediction", "share of items where it holds", "1"),
-        **_with_ends("accuracy", _interval(holds.all(axis=0)), (), "share of items where every prediction holds", "1"),
+        **_with_ends("prediction", each, "prediction", "share of items where it holds", "1"),
+        **_with_ends("accuracy", every, (), "share of items where every prediction holds", "1"),
     }
     return xr.Dataset(found, {"item": dataset["item"].values})
 
@@ -187,13 +190,14 @@ def _judgements(dataset: xr.Dataset) -> xr.Dataset:
 
     paradigms = dataset["judged_paradigm"].values
     by_paradigm = {name: right[comparable & (paradigms == name)] for name in pd.unique(paradigms)}
-    ends = np.transpose([_interval(pairs) for pairs in by_paradigm.values()])
+    of_share = Rule.of(dataset.attrs).of_share
+    ends = np.transpose([_interval(pairs, of_share) for pairs in by_paradigm.values()])
     counts = [len(pairs) for pairs in by_paradigm.values()]
     variables = {
         "judged_rightly": labelled(xr.DataArray(outcome, dims="judged"), "the good sentence is the likelier"),
         "paradigm_items": labelled(xr.DataArray(counts, dims="paradigm"), "minimal pairs"),
         **_with_ends("paradigm", ends, "paradigm", "share of pairs judged rightly", "1"),
-        **_with_ends("accuracy", _interval(right[comparable]), (), "share of pairs judged rightly", "1"),
+        **_with_ends("accuracy", _interval(right[comparable], of_share), (), "share of pairs judged rightly", "1"),
     }
     return xr.Dataset(variables, {"paradigm": list(by_paradigm)})
 
@@ -205,7 +209,7 @@ def patch_effects(dataset: xr.Dataset) -> xr.Dataset:
     kinds = saved.mean("direction", skipna=False).to_dataset("kind")
     effect = kinds.assign(cross_minus_random=kinds["cross"] - kinds["random"]).to_dataarray("estimate", "item_effect")
     name = "surprisal saved by the unambiguous sentence's state"
-    means = _over_items("effect", effect, dataset["present"], ["construction"], name)
+    means = _over_items("effect", effect, dataset["present"], ["construction"], name, Rule.of(dataset.attrs))
     return xr.Dataset({"item_effect": labelled(effect, name, "nats"), **means})
 
 
@@ -219,7 +223,7 @@ def before_the_last_block(patches: xr.Dataset) -> xr.Dataset:
 
 
 def _over_items(
-    name: str, values: xr.DataArray, use: xr.DataArray, groups: list[str], long_name: str
+    name: str, values: xr.DataArray, use: xr.DataArray, groups: list[str], long_name: str, rule: Rule
 ) -> dict[str, xr.DataArray]:
     """The variables `name`_mean, _low, _high and _items: the mean of `values` over items, its interval and its count.
 
@@ -230,7 +234,7 @@ def _over_items(
         cell = dict(zip(groups, index, strict=True))
         sample = values.isel(cell).isel(item=use.isel(cell).values)
         if sample.sizes["item"] > 1:
-            for end, estimate in bootstrap(sample, dim="item").items():
+            for end, estimate in rule.over(sample, "item").items():
                 ends[str(end)][cell] = estimate
         elif sample.sizes["item"] == 1:
             ends["mean"][cell] = complete(sample).mean("item")

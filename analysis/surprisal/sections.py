@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ..stats.intervals import Rule
 from ..wording.parts import Methods, Notice, Part, Plot, Table, frame, methods_opening, numerical_checks
 from ..wording.phrases import PEAK, listed
 from .layout import by_pair, critical_rows, each_model
 from .measures import before_the_last_block, first_word_differences
 from .words import of_pairs
 
-_INTERVALS = "Intervals are 95% percentile intervals from 10,000 resamples of the items, seed 0."
 _CORRECTION = (
     "Corrected values allow for where words end, after Pimentel and Meister (2024) and Oh and Schuler (2024): a word's "
     "probability is multiplied by that of a word boundary after it, and divided by that of one before it."
@@ -33,6 +33,14 @@ def _conventions(dataset: xr.Dataset) -> str:
         f"Surprisal is in nats (divide by ln 2 for bits), summed over a word's tokens and its punctuation. {opening}, "
         f"with {'a' if dataset.attrs['leading_space'] == 'yes' else 'no'} space before the first word."
     )
+
+
+def _intervals(dataset: xr.Dataset) -> str:
+    """Say how the intervals were made."""
+    rule = Rule.of(dataset.attrs)
+    if rule.is_studentised and "accuracy_mean" in dataset:
+        return f"{rule.in_words('items')} A share has Wilson's interval, with t in place of z."
+    return rule.in_words("items")
 
 
 def _table(dataset: xr.Dataset, name: str, *dims: str, with_corrected: bool = False) -> pd.DataFrame:
@@ -87,7 +95,7 @@ def words(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     yield numerical_checks(dataset)
     if full:
         corrected = [_CORRECTION] if dataset["corrected_surprisal"].notnull().any() else []
-        text = " ".join([_conventions(dataset), *corrected, *windows, _INTERVALS])
+        text = " ".join([_conventions(dataset), *corrected, *windows, _intervals(dataset)])
         yield Methods("Methods: surprisal", text, [methods_opening(dataset)])
 
 
@@ -208,6 +216,7 @@ def patches(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
             "We patched the output of each zero-based block at the last token of a word before the "
             "disambiguating one, in both directions between the unambiguous sentence and the same with its extra "
             "tokens removed and all other position ids preserved. Controls were the identity and one seeded random "
-            f"direction of the cross patch's L2 norm. Directions were averaged, gap-to-clean reversed. {_INTERVALS}",
+            f"direction of the cross patch's L2 norm. Directions were averaged, gap-to-clean reversed. "
+            f"{_intervals(dataset)}",
             [methods_opening(dataset)],
         )

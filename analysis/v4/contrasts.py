@@ -7,7 +7,7 @@ import xarray as xr
 
 from ..cells import ResultError, complete, labelled
 from ..patches import CONDITIONS, DIRECTIONS, recipient
-from ..stats.intervals import bootstrap
+from ..stats.intervals import Rule
 from .protocol import CANDIDATES, KINDS, REVERSALS, log_odds, sign_or_weights
 
 _ITEM = {"family": None, "construction": None, "question": None, "reversal": REVERSALS}
@@ -76,17 +76,16 @@ def contrasts(dataset: xr.Dataset) -> xr.Dataset:
         {
             "family_effect": labelled(values, "contrast within one family", "nats"),
             "effect_mean": labelled(interval["mean"], "contrast, mean over families", "nats"),
-            "effect_low": labelled(interval["low"], "lower end of the 95% bootstrap interval", "nats"),
-            "effect_high": labelled(interval["high"], "upper end of the 95% bootstrap interval", "nats"),
+            "effect_low": labelled(interval["low"], "lower end of the 95% interval", "nats"),
+            "effect_high": labelled(interval["high"], "upper end of the 95% interval", "nats"),
         }
     )
 
 
 def resample(values: xr.DataArray, dataset: xr.Dataset) -> xr.Dataset:
-    """The bootstrap, with the seed and replicates of the dataset's study."""
+    """The mean over families and its interval, by the rule of the dataset's study."""
     attrs = (dataset["answer_sign"].attrs if "answer_sign" in dataset.coords else {}) | dataset.attrs
-    seed, replicates = attrs.get("bootstrap_seed", 0), attrs.get("bootstrap_replicates", 10_000)
-    return bootstrap(values, seed=int(seed), replicates=int(replicates))
+    return Rule.of(attrs).over(values, "family")
 
 
 def ancillary(dataset: xr.Dataset) -> xr.Dataset:

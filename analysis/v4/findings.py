@@ -6,8 +6,9 @@ import xarray as xr
 
 from .. import foregone, stamps
 from ..stats import hypotheses
+from ..stats.intervals import Rule
 from ..wording.parts import Finding, Plot
-from ..wording.phrases import PEAK, amount, in_words, listed, numbers, peak, site_name, too_narrow
+from ..wording.phrases import PEAK, amount, in_words, listed, numbers, peak, site_name
 from .gate import STRATUM, gate
 
 _MOST_DRAWN = 6
@@ -35,44 +36,40 @@ def _gate_sentence(model: str, outcome: xr.Dataset, need: str) -> str:
 
 
 def patching(dataset: xr.Dataset) -> Finding:
-    """The finding at one site: the largest contrast, its controls, and then the verdicts or the other contrasts."""
-    attrs = dataset.attrs
-    means = dataset["effect_mean"].sel(estimate="cross")
-    name = peak(means)["contrast"]
-    largest = dataset.sel(contrast=name)
-    others = means.drop_sel(contrast=name)
+    """The finding at one site: the contrasts in the study's order, their controls, and any verdicts.
 
+    None is singled out, since the largest of several would often seem real where there is no effect.
+    """
+    attrs, count = dataset.attrs, dataset.sizes["family"]
+    cross = dataset.sel(estimate="cross")
+    amounts = [
+        f"{name}, {amount(cross.sel(contrast=name), first=number == 0)}"
+        for number, name in enumerate(dataset["contrast"].values[:_MOST_DRAWN])
+    ]
+    if (more := dataset.sizes["contrast"] - len(amounts)) > 0:
+        amounts.append(f"and {more} more")
     patched = stamps.subspace(attrs) or "the clean state"
-    which = "largest contrast" if others.size else "contrast"
     effect = (
-        f"With {patched} patched in at “{attrs['region']}” after block {attrs['layer']}, the "
-        f"{which}, {name}, was {amount(largest.sel(estimate='cross'), first=True)}, "
-        f"over {dataset.sizes['family']} families."
+        f"With {patched} patched in at “{attrs['region']}” after block {attrs['layer']}, over {count} families, the "
+        f"{'contrasts were' if len(amounts) > 1 else 'contrast was'}: {'; '.join(amounts)}."
     )
-    controls = (
-        f"There the lexical control gave {amount(largest.sel(estimate='lexical'))}, and the random one "
-        f"{amount(largest.sel(estimate='random'))}."
-    )
+    controls = f"The lexical control gave {_range(dataset, 'lexical')}, and the random one {_range(dataset, 'random')}."
     estimates = ["cross", "lexical", "random"]
     if "whole_logp" in dataset:
-        controls += f" The whole state gave {amount(largest.sel(estimate='whole'))}."
+        controls += f" The whole state gave {_range(dataset, 'whole')}."
         estimates.append("whole")
-    rest = hypotheses.sentences(dataset) or _other_contrasts(others)
 
     shown = dataset.sel(estimate=estimates, contrast=hypotheses.drawn(dataset, _MOST_DRAWN))
     caption = "The patch and its controls, with 95% intervals. Small points are families."
     plot = Plot("forest", caption + hypotheses.caption(dataset), shown)
-    return Finding([effect, controls, *rest], plot, too_narrow(dataset.sizes["family"]))
+    return Finding([effect, controls, *hypotheses.sentences(dataset)], plot, Rule.of(attrs).too_narrow(count))
 
 
-def _other_contrasts(means: xr.DataArray) -> list[str]:
-    """A sentence that gives the range of these contrasts' means, if there are any."""
-    if not means.size:
-        return []
+def _range(dataset: xr.Dataset, estimate: str) -> str:
+    """The range of one estimate's means over the contrasts, as in "from −0.01 to 0.02"."""
+    means = dataset["effect_mean"].sel(estimate=estimate)
     lowest, highest = numbers(means.min().item(), means.max().item())
-    if lowest == highest:
-        return [f"The rest gave {lowest}."]
-    return [f"The other contrasts ran from {lowest} to {highest}."]
+    return lowest if lowest == highest else f"from {lowest} to {highest}"
 
 
 def patch_map(dataset: xr.Dataset) -> Finding:

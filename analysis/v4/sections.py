@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from .. import foregone, stamps
-from ..stats.intervals import MOST_EXACT, supplementary
+from ..stats.intervals import MOST_EXACT, Rule, supplementary
 from ..wording.parts import (
     Heading,
     Methods,
@@ -114,7 +114,7 @@ def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         f"{dataset.attrs['interventions']} interventions. "
         "Positive first-versus-second effects mean that the clean state favours the first participant."
     )
-    yield Table("contrasts", "Contrasts in nats, with 95% family-bootstrap intervals", _intervals(dataset))
+    yield Table("contrasts", "Contrasts in nats, with 95% intervals over families", _intervals(dataset))
     yield _weights(dataset)
     yield from _overlaps(dataset)
     if not full:
@@ -143,11 +143,13 @@ def _flips(dataset: xr.Dataset) -> Table:
 def _supplementary(dataset: xr.Dataset) -> Iterator[Part]:
     """The section of small-sample statistics, which are outside the protocol."""
     yield Heading("Supplementary statistics")
-    yield (
-        "The bootstrap interval above is the protocol's, and is primary. With few families it is too narrow: "
-        "with six it covers about 86% of the time. These are outside the protocol. The sign-flip test is "
-        + ("exact." if dataset.sizes["family"] <= MOST_EXACT else "estimated from 9,999 seeded flips.")
-    )
+    if not Rule.of(dataset.attrs).is_studentised:
+        yield (
+            "The bootstrap interval above is the protocol's, and is primary. With few families it is too narrow: "
+            "with six it covers about 86% of the time. These are outside the protocol."
+        )
+    is_exact = dataset.sizes["family"] <= MOST_EXACT
+    yield f"The sign-flip test is {'exact' if is_exact else 'estimated from 9,999 seeded flips'}."
     table = frame(supplementary(dataset["family_effect"]), "contrast", "estimate")
     yield Table("supplementary", "95% t interval, sign-flip p and leave-one-family-out range (nats)", table)
 
@@ -204,9 +206,8 @@ def _patching_methods(dataset: xr.Dataset) -> Methods:
         "between the clean prompt and one with the marked tokens removed and all other position ids preserved. "
         f"Controls were the identity, a lexical replacement and {controls}. "
         "Effects on the first-versus-second log odds were averaged over directions (gap-to-clean reversed) and "
-        "participant reversals within each family. Intervals are "
-        f"95% percentile intervals from {attrs['bootstrap_replicates']:,} family resamples, seed "
-        f"{attrs['bootstrap_seed']}. No family was excluded. The analysis is {stamps.evidence(attrs)}.",
+        f"participant reversals within each family. {Rule.of(attrs).in_words()} No family was excluded. "
+        f"The analysis is {stamps.evidence(attrs)}.",
         (methods_opening(dataset), _SCORING),
     )
 
@@ -236,7 +237,7 @@ def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         yield Plot("map_heatmaps", "The cross patch's effect at each region's last token, block by block.", dataset)
         every = _intervals(dataset, "contrast", "estimate", *site)
         yield Table("cells", "Every cell of the map (nats)", every, folded=True)
-        yield map_methods(dataset, "Intervals are 95% percentile intervals over families.")
+        yield map_methods(dataset, Rule.of(dataset.attrs).in_words())
     yield numerical_checks(dataset)
 
 

@@ -77,12 +77,6 @@ def peak(means: xr.DataArray) -> dict[Any, Any]:
     return {dim: means[dim].values.tolist()[index] for dim, index in zip(means.dims, at, strict=True)}
 
 
-def too_narrow(families: int) -> list[str]:
-    """A warning, if there are so few families that bootstrap intervals are too narrow."""
-    warning = f"With {families} families, bootstrap intervals are too narrow. The supplementary table has t intervals."
-    return [warning] if 1 < families < 12 else []
-
-
 def rounding_noise(dataset: xr.Dataset) -> list[str]:
     """A sentence on how far rounding moves an effect, in a study that is frozen below float32."""
     if NOISE not in dataset.attrs:

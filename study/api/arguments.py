@@ -145,6 +145,11 @@ def _circuit(given: int | Place | None) -> int | TextFile | None:
     """Read `circuit=` as a number of edges, or else as a file, which is read now."""
     if isinstance(given, str) and re.fullmatch(r"-?[0-9]{1,9}", given.strip()):
         given = int(given)
+    if isinstance(given, str) and re.fullmatch(r"[0-9.,e_ ]+[%k]?", given.strip()) and not path(given).exists():
+        raise Refusal(
+            f"--circuit is {given!r:.40}. Give a whole number of edges, such as 324, or a .json file. "
+            "`patchstudy check` says how many edges the model has."
+        )
     if isinstance(given, int) and given < 1:
         raise Refusal("--circuit needs at least 1 edge.")
     return given if given is None or isinstance(given, int) else TextFile.read(path(given), MAX_LARGE_BYTES)

@@ -45,7 +45,7 @@ def public(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(typed)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         try:
-            return checked(*args, **kwargs)
+            return checked(*map(_plain, args), **{name: _plain(value) for name, value in kwargs.items()})
         except pydantic.ValidationError as error:
             if error.title not in (function.__qualname__, Options.__name__):
                 raise
@@ -59,6 +59,11 @@ def public(function: Callable[..., Any]) -> Callable[..., Any]:
     wrapper.__doc__ = _documentation(function, annotations)
     wrapper.__module__ = "patchstudy.study"  # where pickle looks for it
     return wrapper
+
+
+def _plain(argument: Any) -> Any:
+    """An array, a Series or a tensor as a list, and one of their numbers as Python's own. Anything else as it is."""
+    return argument.tolist() if hasattr(type(argument), "tolist") else argument
 
 
 def _with_types(function: Callable[..., Any], types: dict[str, Any]) -> Callable[..., Any]:

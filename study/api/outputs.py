@@ -59,13 +59,13 @@ def export(
     bits: bool,
 ) -> list[Path]:
     """Write a run's tables, figures and text in `out`, and give their paths. Refuses a run that was altered."""
-    from patchstudy.analysis.reports.export import files
+    from patchstudy.analysis.reports.export import files, told_apart
 
     if altered := run.altered():
         raise Refusal(f"{', '.join(altered)} changed after the run wrote it. See `patchstudy audit {run.path}`.")
     if not run.results:
         raise Refusal(f"{run.path} has no result yet. Run the same command again to continue it.")
-    exported = dict(files(run, figure_format, widths, damage, outdated, bits))
+    exported = told_apart(files(run, figure_format, widths, damage, outdated, bits))
     _put_aside_if_older(run, out, default_place=run.path / "export")
     return owned.write(out, exported)
 

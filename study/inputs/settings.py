@@ -82,6 +82,10 @@ class Settings(Section):
         not_given = {key for key in ("question", "precision", "subspace") if not getattr(self, key, "")}
         return _flatten(self.model_dump(exclude=not_given))
 
+    def resolved(self) -> dict[str, Any]:
+        """As `flat`, with one spelling for each value that has several, so that two files can be compared."""
+        return self.flat()
+
     @property
     def stated(self) -> dict[str, dict[str, Any]]:
         """Its hypotheses."""

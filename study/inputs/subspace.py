@@ -82,7 +82,11 @@ class Directions:
         if rows.ndim != 2 or not rows.size or rows.dtype.kind not in "fiu" or not np.isfinite(rows).all():
             raise Refusal(f"{file.path} must hold finite numbers, with one direction in each row.")
         if len(rows) > rows.shape[1]:
-            raise Refusal(f"{file.path} has {len(rows)} rows of {rows.shape[1]} units. Give each direction a row.")
+            raise Refusal(
+                f"{file.path} has {len(rows):,} rows of {rows.shape[1]:,} units, and a subspace has no more directions "
+                "than units. If it is a dictionary, save only the rows of the features to patch together. If its "
+                "directions are its columns, transpose it."
+            )
         lengths = np.linalg.norm(rows.astype(float), axis=1, keepdims=True)
         columns, upper = np.linalg.qr((rows / np.where(lengths, lengths, 1)).T)
         if (spanned := np.flatnonzero(abs(upper.diagonal()) < 1e-5)).size:

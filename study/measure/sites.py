@@ -40,6 +40,11 @@ class NamedSite:
         return written([self])
 
     @property
+    def is_a_span(self) -> bool:
+        """Whether it has every token of its region."""
+        return self.region.endswith(".all")
+
+    @property
     def order(self) -> tuple[object, ...]:
         """Sorts sites as a forward reaches them."""
         return self.place.point, self.place.head, self.region

@@ -132,7 +132,7 @@ def with_units(design: Design, dataset: xr.Dataset) -> xr.Dataset:
     units = [design.units[family] for family in families]
     if units != families:
         dataset = dataset.assign_coords(family_unit=("pair", units))
-    return dataset.assign_attrs(design.interval_attrs)
+    return dataset.assign_attrs(design.interval_rule.attrs)
 
 
 def with_weights(design: Design, dataset: xr.Dataset) -> xr.Dataset:

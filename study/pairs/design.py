@@ -16,7 +16,7 @@ from patchstudy.analysis.pairs import outcomes
 from patchstudy.analysis.pairs.effects import DIRECTIONS, OVERALL, ROLES
 from patchstudy.analysis.pairs.hypotheses import ESTIMATES
 from patchstudy.analysis.runs.registration import FLOAT32
-from patchstudy.analysis.stats.intervals import STUDENTISED
+from patchstudy.analysis.stats import intervals
 
 from ..errors import Refusal, refuse_any
 from ..inputs.files import TextFile
@@ -24,7 +24,9 @@ from ..inputs.flags import PatchFlags
 from ..inputs.text import Rule
 from .intervention import Intervention
 from .settings import Study
+from .table.converted import Converted
 from .table.marks import END
+from .table.published import DERIVED
 from .table.rows import Pair, read_pairs
 from .table.units import contrast_key, prompt_key, prompts_key, sides_of, units_of
 
@@ -49,7 +51,8 @@ class Design:
     chat: bool
     precision: str
     text_rule: Rule
-    format_version: int  # of its run, which keeps the weights, the units and the intervals of that format
+    presumes_gpt2: bool  # as in `Converted`. That is checked before a run is frozen, so a frozen table never does.
+    format_version: int  # of its run, which keeps the rules of that format
 
     @classmethod
     def parse(cls, files: dict[str, TextFile], choices: dict[str, Any]) -> Design:
@@ -72,6 +75,7 @@ class Design:
             name: Intervention.planned(keys, files).with_flags(PatchFlags(), kept)
             for name, keys in study.patches.items()
         }
+        tests = _of_format(tests, files[TABLE].format_version)
         directions = _directions(choices.get("direction") or study.direction, read.conditions)
         design = cls(
             study=study,
@@ -87,6 +91,7 @@ class Design:
             chat=choices.get("chat", False),
             precision=choices.get("precision", FLOAT32),
             text_rule=rule,
+            presumes_gpt2=isinstance(file := files[TABLE], Converted) and file.presumes_gpt2,
             format_version=files[TABLE].format_version,
         )
         problems = study.hypothesis_problems(design.weights()["contrast"].values.tolist(), ESTIMATES)
@@ -140,11 +145,11 @@ class Design:
         if flags.describe_a_test:
             tests = {"": tests.get("", Intervention()).with_flags(flags, self.constructions)}
         directions = _directions(flags.direction, self.conditions) if flags.direction else self.directions
-        return replace(self, tests=tests, directions=directions)
+        return replace(self, tests=_of_format(tests, self.format_version), directions=directions)
 
     def without_tests(self, keeps_subspace: bool = False) -> Design:
         subspace = self.tests.get("", Intervention()).fitted_subspace if keeps_subspace else None
-        return replace(self, tests={"": Intervention(subspace=subspace)})
+        return replace(self, tests={"": Intervention(subspace=subspace, format_version=self.format_version)})
 
     @property
     def request(self) -> dict[str, Any]:
@@ -161,7 +166,8 @@ class Design:
         """The design with the patches of a `request`. `attachment` gives a file by its hash."""
         by_name = request.get("tests", {"": request})
         tests = {name: Intervention.requested(each, attachment) for name, each in by_name.items()}
-        return replace(self, tests=tests, directions=_directions(request.get("direction"), self.conditions))
+        directions = _directions(request.get("direction"), self.conditions)
+        return replace(self, tests=_of_format(tests, self.format_version), directions=directions)
 
     @property
     def recipients(self) -> list[str]:
@@ -216,6 +222,11 @@ class Design:
         return None
 
     @property
+    def derivation(self) -> str:
+        """Which rows were made one family, if the table's file had no families."""
+        return next((pair.others[DERIVED] for pair in self.pairs if DERIVED in pair.others), "")
+
+    @property
     def constructions(self) -> list[str]:
         return list(dict.fromkeys(pair.construction for pair in self.pairs))
 
@@ -251,13 +262,13 @@ class Design:
         return sum(self.needed_by(contrast) <= constructions for constructions in held.values())
 
     @property
-    def interval_attrs(self) -> dict[str, Any]:
-        """A result's attributes that say how its intervals are made."""
+    def interval_rule(self) -> intervals.Rule:
         seeds = self.study.seeds
-        attrs: dict[str, Any] = {"bootstrap_seed": seeds.bootstrap, "bootstrap_replicates": seeds.replicates}
-        if self.format_version >= 3:
-            attrs["interval"] = STUDENTISED
-        return attrs
+        return intervals.Rule(seeds.bootstrap, seeds.replicates, is_studentised=self.format_version >= 3)
+
+
+def _of_format(tests: dict[str, Intervention], format_version: int) -> dict[str, Intervention]:
+    return {name: replace(test, format_version=format_version) for name, test in tests.items()}
 
 
 def _directions(asked: str | None, conditions: Sequence[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""What a test's subspace and means are fitted on: its folds, its pairs turned alike, and two arbitrary answers."""
+"""What a test's subspace and means are fitted on: its folds, its pairs, and two arbitrary answers."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from patchstudy.analysis.pairs.effects import CONDITIONS
 from patchstudy.traces.job.prompts import Span
 
 from ..errors import Refusal
@@ -15,7 +14,7 @@ from ..measure.fits.fitting import Fitting, Groups
 from ..measure.fits.folds import Fold, apart, two_folds
 from ..measure.fits.means import Averaging
 from ..measure.fits.states import Oriented
-from . import prompts
+from . import orientation, prompts
 from .design import Design
 from .intervention import Intervention
 from .prompts import Item
@@ -73,11 +72,11 @@ def subspace(
 
 
 def means(
-    design: Design, test: Intervention, checkpoint: Checkpoint, folds: Sequence[Fold], groups: Groups
+    design: Design, test: Intervention, checkpoint: Checkpoint, folds: Sequence[Fold], groups: Groups, by_token: bool
 ) -> tuple[Averaging, list[Oriented]]:
     """As `subspace`, for the means."""
     sites = [site for group in groups for site in group]
-    return Averaging(folds, sites), _fitting_pairs(design, test, checkpoint, folds, groups)
+    return Averaging(folds, sites, by_token), _fitting_pairs(design, test, checkpoint, folds, groups)
 
 
 def _fitting_pairs(
@@ -89,48 +88,7 @@ def _fitting_pairs(
     items = prompts.build(design, pairs, checkpoint, test)
     is_das = test.fitted_subspace and test.fitted_subspace.method == "das"  # which swaps, whatever the test's edit is
     prompts.require_regions(items, regions, "swap" if is_das else test.edit, checkpoint)
-    return pairs_to_fit(items, reversed_pair_numbers(design), regions)
-
-
-def reversed_pair_numbers(design: Design) -> set[int]:
-    """The numbers of the pairs that stand the other way round, so that their source is like the others' base.
-
-    A pair with a `base_type` is turned unless that is the first of its construction's types to appear in the table.
-    Any other is turned if it has an earlier pair's answers, swapped.
-    """
-    if design.conditions != CONDITIONS:
-        return set()
-    first_types = _first_base_types(design.pairs)
-    found = set()
-    seen: set[tuple[object, ...]] = set()  # earlier pairs' answers, the right way round
-    for pair in design.pairs:
-        answers = tuple(frozenset(answer.members + answer.ids) for answer in pair.answers.values())
-        swapped = answers[::-1]
-        base_type = _base_type(pair)
-        is_turned = base_type != first_types[pair.construction] if base_type else swapped != answers and swapped in seen
-        if is_turned:
-            found.add(pair.number)
-        seen.add(swapped if is_turned else answers)
-    return found
-
-
-def _base_type(pair: Pair) -> str:
-    return pair.others.get("base_type", "").casefold()
-
-
-def _first_base_types(pairs: Sequence[Pair]) -> dict[str, str]:
-    """For each construction, the one of its base types that the table has first. Refuses more than two, or gaps."""
-    table_order = list(dict.fromkeys(_base_type(pair) for pair in pairs))
-    by_construction: dict[str, set[str]] = {}
-    for pair in pairs:
-        by_construction.setdefault(pair.construction, set()).add(_base_type(pair))
-    for construction, types in by_construction.items():
-        if len(types) > 2 or (len(types) > 1 and "" in types):
-            raise Refusal(
-                f"In {construction}, base_type is one of {', '.join(map(repr, sorted(types)[:5]))}. A direction leads "
-                "from one type to another, so give each pair one of two."
-            )
-    return {construction: min(types, key=table_order.index) for construction, types in by_construction.items()}
+    return pairs_to_fit(items, orientation.turned(design), regions)
 
 
 def pairs_to_fit(items: Sequence[Item], turned: set[int], regions: Sequence[str]) -> list[Oriented]:

@@ -70,8 +70,9 @@ def why_idle(test: Intervention, items: Sequence[Item], site: NamedSite, checkpo
             reasons = alike
     elif test.edit == "mean":
         prompts = [tokens for item in items for tokens in item.tokens.values()]
-        positions = {position for tokens in prompts for position in tokens.at(site.region)}
-        if len(prompts) > 1 and len(positions) == 1 and max(positions) < _shared(prompts):
+        span, *other_spans = {tokens.at(site.region) for tokens in prompts}
+        is_its_own_mean = not other_spans and (len(span) == 1 or test.takes_means_by_token)
+        if len(prompts) > 1 and is_its_own_mean and span[-1] < _shared(prompts):
             reasons = [_SAME_IN_ALL] * len(items)
     fed = [each for each in test.receivers if checkpoint.graph.feeds(site.place, each)]
     if test.to and not fed:

@@ -10,8 +10,9 @@ from typing import Any
 
 from patchstudy.analysis import ResultError
 from patchstudy.analysis.pairs.circuits import mib
+from patchstudy.analysis.runs.registration import FORMAT_VERSION
 from patchstudy.analysis.runs.run import sha256
-from patchstudy.analysis.stamps import circuit_in_words
+from patchstudy.analysis.stamps import ABLATIONS, BY_TOKEN, OF_MARGIN, circuit_in_words
 from patchstudy.traces.job.graph import Receiver
 
 from ..errors import Refusal
@@ -52,6 +53,8 @@ class CircuitFile:
         name = name or file.path.name
         try:
             content = mib.Circuit.read(file.data, name)
+            if file.format_version >= 4:
+                mib.require_whole_edges(file.data, name)
         except ResultError as error:
             raise Refusal(str(error)) from None
         if not any(edge.in_graph for edge in content.edges.values()):
@@ -71,6 +74,7 @@ class Intervention:
     subspace: Subspace | Directions | None = None
     to: tuple[str, ...] = ()  # the receivers that alone get the change, if it is a path
     circuit: Largest | CircuitFile | None = None  # in place of all the above
+    format_version: int = field(default=FORMAT_VERSION, compare=False)  # of its run, whose rules it keeps
 
     @classmethod
     def planned(cls, keys: Patch, files: Mapping[str, TextFile]) -> Intervention:
@@ -115,7 +119,8 @@ class Intervention:
         subspace = overridden(self.subspace, flags.subspace)
         if isinstance(subspace, Subspace):
             subspace = subspace.with_fit_on_resolved(constructions)
-        written = tidied(flags.sites) or self.written
+        are_other_sites = flags.sites and in_order(flags.sites) != self.sites  # and not these, in another spelling
+        written = tidied(flags.sites) if are_other_sites else self.written
         to = tuple(receivers(flags.to)) or self.to
         return Intervention(written, edit, _doses(edit, flags.doses or self.doses), subspace, to)
 
@@ -170,6 +175,21 @@ class Intervention:
         return self.edit in ("mean", "steer")
 
     @property
+    def uses_mean_difference(self) -> bool:
+        """Whether it steers, or is confined to the mean direction."""
+        return self.edit == "steer" or (self.fitted_subspace is not None and self.fitted_subspace.method == "mean")
+
+    @property
+    def takes_means_by_token(self) -> bool:
+        """Whether a span is ablated to a mean at each of its tokens. Older runs pool its tokens."""
+        return self.edit == "mean" and self.format_version >= 4
+
+    @property
+    def is_share_of_margin(self) -> bool:
+        """Whether its share is of the unpatched margin, and not of what the donor's whole prompt does."""
+        return self.edit in ABLATIONS and self.format_version >= 4
+
+    @property
     def needs_a_fit(self) -> bool:
         return self.needs_means or self.fitted_subspace is not None
 
@@ -198,6 +218,10 @@ class Intervention:
     def attrs(self) -> dict[str, Any]:
         """The attributes by which its result names all but its sites."""
         found: dict[str, Any] = {} if self.edit == SWAP else {"edit": self.edit}
+        if self.is_share_of_margin:
+            found["share_of"] = OF_MARGIN
+        if self.takes_means_by_token:
+            found["span_mean"] = BY_TOKEN
         if self.to:
             found["to"] = " + ".join(self.to)
         if self.circuit:

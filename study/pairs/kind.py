@@ -143,8 +143,7 @@ PAIRS = Kind(
         as_requested=Design.as_requested,
         unplanned=deviations.unplanned,
         further_keys=Design.prompts_of,
-        is_studentised=lambda design: "interval" in design.interval_attrs,
-        reading_today=today.changes_under_current_rules,
+        is_studentised=lambda design: design.interval_rule.is_studentised,
     ),
     sentences=lambda design: sentence_keys(design.side("confirmation")),
     marker="sites",
@@ -152,5 +151,6 @@ PAIRS = Kind(
     is_protocol=False,
     deviations=deviations.of,
     audit=audit.against_design,
+    reading_today=today.changes,
     laptop="  --model openai-community/gpt2\n  --model HuggingFaceTB/SmolLM2-135M",
 )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import xarray as xr
 
+from patchstudy.analysis import deviations
 from patchstudy.analysis.pairs import effects
 from patchstudy.analysis.pairs.effects import CONTROLS, KINDS
 from patchstudy.analysis.runs.registration import FLOAT32
@@ -20,7 +21,7 @@ from ..measure.scorer import Scorer
 from . import fitting, foregone, prompts, queries, screening, sweeps
 from .datasets import BASELINE, baseline_grid, framed, grid, patch_grid, site_tokens, with_effects
 from .design import Design, regions_of
-from .measure import patches_of, with_fits
+from .measure import caveats, patches_of, with_fits
 from .prompts import Item
 from .queries import Patches, by_answer
 
@@ -121,6 +122,8 @@ def patch_map(design: Design, scorer: Scorer, asked: MapFlags, fits: Fits = NO_F
     variables |= site_tokens(items, "region", {region: region for region in regions}, scorer)
     attrs = {"result": "pair_map", "title": "Map", "split": "development", "patched": asked.component}
     dataset = xr.Dataset(variables, attrs=attrs | test.attrs | asked.further)
+    one_at_each_region = [sites.NamedSite(region, places.values[0]) for region in regions]
+    dataset.attrs |= deviations.as_attrs(caveats(patches, items, one_at_each_region))
     dataset = framed(design, items, with_fits(dataset, items, patches, controls), scorer)
     if not outcome.needs_only_odds:  # the margins are then too little to give the share recovered
         dataset["baseline_logp"] = baseline.array(BASELINE, "nats")

@@ -13,6 +13,7 @@ from patchstudy.analysis.stats.hypotheses import OF_CIRCUITS, SHARES
 from ..errors import Refusal, refuse_any
 from ..inputs.subspace import Directions
 from ..measure.sites import NamedSite
+from . import orientation
 from .design import Design
 from .intervention import SWAP, Intervention
 from .settings import Hypothesis
@@ -39,11 +40,22 @@ def require_of_table(design: Design, test: Intervention) -> None:
         raise Refusal(
             "Steering already moves along the mean difference, so that subspace changes nothing. Leave it out."
         )
+    require_one_way_round(design, test)
     if subspace and subspace.method == "das":
         has_sets = any(len(each.members + each.ids) > 1 for pair in design.pairs for each in pair.answers.values())
         if has_sets or design.candidates != CONDITIONS:
             has = "sets of answers" if has_sets else "one answer for both prompts"
             raise Refusal(f"DAS teaches the donor's own answer, and this table has {has}. Use --subspace mean.")
+
+
+def require_one_way_round(design: Design, test: Intervention) -> None:
+    """Refuse steering, or a mean direction, in pairs that may cancel each other."""
+    if test.uses_mean_difference and design.format_version >= 4 and (doubt := orientation.doubt(design)):
+        raise Refusal(
+            f"Steering and a mean subspace take the mean of source less base, and these pairs may cancel: {doubt}. "
+            "Add a column base_type that says what each base is, such as singular or plural. If all stand the same "
+            "way round, give all the same one."
+        )
 
 
 def require_a_source(design: Design) -> None:
@@ -107,8 +119,11 @@ def _problems(design: Design, hypothesis: Hypothesis) -> Iterator[str]:
     if hypothesis.estimate == "selectivity" and not all(test.subspace for test in tests):
         yield "is about selectivity, which needs a subspace"
     if hypothesis.estimate in SHARES:
-        if design.conditions != CONDITIONS:
+        are_of_margin = [test.is_share_of_margin for test in tests]
+        if design.conditions != CONDITIONS and not all(are_of_margin):
             yield "is about a share, which needs a source"
+        if design.candidates != CONDITIONS and len(design.directions) == 1 and any(are_of_margin):
+            yield "is about an ablation's share of the pair's margin, which needs both prompts ablated"
         if (design.weights().sel(contrast=hypothesis.contrast) < 0).any():
             yield "is about a share, and its contrast is a difference between constructions"
     steering = [test for test in tests if test.doses]

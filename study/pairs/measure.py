@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import xarray as xr
 
 from patchstudy.analysis import deviations
 from patchstudy.analysis.cells import labelled
+from patchstudy.analysis.deviations import Deviation, warning
 from patchstudy.analysis.pairs import effects, several
 from patchstudy.analysis.pairs.circuits import measures
 from patchstudy.analysis.pairs.effects import CONDITIONS, CONTROLS, KINDS
 from patchstudy.analysis.pairs.gate import gate as apply_gate
 from patchstudy.analysis.subspaces import FOLD, PROJECTION
+from patchstudy.analysis.wording.phrases import listed
 from patchstudy.traces.job.queries import Query
 
 from ..inputs.subspace import Directions
@@ -24,7 +26,8 @@ from ..measure.fits.fitted import NO_FITS, Fits, Fitted, Given, Subspaces
 from ..measure.fits.fitting import spelled
 from ..measure.fits.means import Means
 from ..measure.scorer import Scorer
-from . import fitting, foregone, prompts, queries
+from ..measure.sites import NamedSite
+from . import fitting, foregone, orientation, prompts, queries
 from .circuits import testing
 from .datasets import BASELINE, baseline_grid, framed, grid, patch_grid, site_tokens, with_effects, with_weights
 from .design import Design
@@ -146,7 +149,8 @@ def _one_test(design: Design, name: str, scorer: Scorer, split: str, fits: Fits)
         attrs={"sites": " + ".join(test.written)} | test.attrs,
     )
     dataset = dataset.assign_coords(kind=effects.kinds_of(dataset.attrs))
-    dataset.attrs |= deviations.as_attrs(foregone.warnings(name, test, items, scorer.checkpoint))
+    warnings = [*foregone.warnings(name, test, items, scorer.checkpoint), *caveats(patches, items, test.sites)]
+    dataset.attrs |= deviations.as_attrs(warnings)
     dataset = with_fits(dataset, items, patches, controls)
     if fitted:
         projection = grid(items, condition=CONDITIONS, site=names)
@@ -180,8 +184,38 @@ def patches_of(
     if test.doses:
         variants = [variant | {"dose": dose} for dose in test.doses for variant in variants]
     means = Means(fits[fitting.key("means", name)]) if test.needs_means else None
-    turned = fitting.reversed_pair_numbers(design) if subspaces or test.doses else set()
+    turned = orientation.turned(design) if subspaces or test.doses else set()
     return Patches(design, test, variants, subspaces, means, turned)
+
+
+def caveats(patches: Patches, items: list[Item], sites: Sequence[NamedSite]) -> Iterator[Deviation]:
+    """Warn of what a test does at these sites that a reader might not expect."""
+    design, test = patches.design, patches.test
+    for site in {site.region: site for site in sites if site.is_a_span}.values():
+        having = [item for item in items if item.has_region(site.region)]
+        recipients = [(item.pair, item.tokens[condition]) for item in having for condition in design.recipients]
+        if patches.means and test.takes_means_by_token:
+            pooled = [
+                pair.name
+                for pair, tokens in recipients
+                if not patches.means.has_tokens(pair.family, site, len(tokens.at(site.region)))
+            ]
+            if pooled:
+                yield warning(
+                    f"in {len(pooled)} of {len(recipients)} prompts, no fitting prompt has as many tokens in "
+                    f"{site.region}, so the mean over all its tokens stands at each: {listed([*dict.fromkeys(pooled)])}"
+                )
+        to_the_end = [tokens for _, tokens in recipients if tokens.at(site.region)[-1] == tokens.prompt.last]
+        if long := sum(any(len(member) > 1 for member in tokens.every_member) for tokens in to_the_end):
+            yield warning(
+                f"the edit of {site.region} ends with the prompt. After {long} of {len(recipients)} prompts an answer "
+                "has several tokens, and their own states are not edited"
+            )
+    if patches.subspaces and not test.uses_mean_difference and (doubt := orientation.doubt(design)):
+        yield warning(
+            "selectivity may be too high, since the arbitrary answers need every pair the same way round, and "
+            f"{doubt}. A column base_type would settle that"
+        )
 
 
 def with_fits(dataset: xr.Dataset, items: list[Item], patches: Patches, controls: Grid) -> xr.Dataset:

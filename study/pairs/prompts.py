@@ -107,6 +107,8 @@ def build(
     design: Design, pairs: Sequence[Pair], checkpoint: Checkpoint, test: Intervention | None = None
 ) -> list[Item]:
     """Tokenize these pairs. If any cannot be used, or cannot take this test, refuse and name them all."""
+    if design.presumes_gpt2:
+        token_ids.require_gpt2s(design.table, checkpoint)
     bos = checkpoint.tokenizer.bos_token_id
     encoder = Encoder(checkpoint, () if bos is None else (bos,), design.chat)
     marks_prompt = any(PROMPT in pair.regions for pair in design.table)

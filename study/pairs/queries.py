@@ -148,7 +148,7 @@ class Patches:
             case "zero":
                 return Zero()
             case "mean" if self.means:
-                return Replace(self.means.state(family, site))
+                return Replace(self.means.state(family, site, len(item.tokens[recipient].at(site.region))))
             case "steer" if self.means:
                 toward_donor = 1 if recipient == self._oriented(item)[0] else -1
                 return Steer(self.means.difference(family, site), toward_donor * patch["dose"])

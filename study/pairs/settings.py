@@ -140,6 +140,17 @@ class Study(Patch, Confirmable):
         """Its tests by name or, if it has none, its own keys under an empty name."""
         return self.tests or {"": self}
 
+    def resolved(self) -> dict[str, Any]:
+        settings = self.flat()
+        for name, keys in self.patches.items():
+            prefix = f"tests.{name}." if name else ""
+            settings[f"{prefix}sites"] = [str(site) for site in in_order(keys.sites)]
+            if keys.to:
+                settings[f"{prefix}to"] = list(receivers(keys.to))
+            if keys.dose:
+                settings[f"{prefix}dose"] = sorted(set(keys.dose))
+        return settings
+
     def problems(self) -> list[str]:
         """What is wrong with the contrasts, the tests and the hypotheses, whatever the table holds."""
         problems = [

@@ -36,14 +36,25 @@ def is_about_behaviour(design: Design) -> bool:
     return estimates == {BASELINE} and not any(test.is_named for test in design.tests.values())
 
 
+def require_two_families(design: Design) -> None:
+    """Refuse a design that holds back too few families for an interval."""
+    pairs = design.side("confirmation")
+    if design.count(pairs) > 1:
+        return
+    need = "A confirmation needs two confirmation families or more, for its interval."
+    if design.derivation:
+        raise Refusal(
+            f"{need} The file has no families, so they were derived: {design.derivation} are one family. That leaves "
+            f"{design.count(design.pairs)} among its {len(design.pairs)} pairs. To group them yourself, add a `family` "
+            "column or, in JSON, a `family` key."
+        )
+    shared = " Families that share a pair count as one." if len(design.families(pairs)) > 1 else ""
+    raise Refusal(f"{need}{shared} Add families.")
+
+
 def confirmation(design: Design) -> Stage[Design]:
     """Make the design's tests in the confirmation families."""
-    pairs = design.side("confirmation")
-    if design.count(pairs) < 2:
-        shared = " Families that share a pair count as one." if len(design.families(pairs)) > 1 else ""
-        raise Refusal(
-            f"A confirmation needs two confirmation families or more, for its interval.{shared} Add families."
-        )
+    require_two_families(design)
     if design.tests.keys() != design.planned.keys():
         raise Refusal(
             f"The study file has the tests {', '.join(design.planned)}, which `confirm` makes as they stand. "
@@ -204,8 +215,13 @@ def _fits(
             "subspace", asked, folds, lambda design, model: fitting.subspace(design, test, model, folds, groups(model))
         )
     if test.needs_means:
+        regions = test.regions or asked["regions"]
+        by_token = test.takes_means_by_token and any(region.endswith(".all") for region in regions)
         found[fitting.key("means", name)] = fits.stage(
-            "means", asked, folds, lambda design, model: fitting.means(design, test, model, folds, groups(model))
+            "means",
+            asked | {"by_token": True} if by_token else asked,
+            folds,
+            lambda design, model: fitting.means(design, test, model, folds, groups(model), by_token),
         )
     return found
 

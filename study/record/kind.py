@@ -82,14 +82,13 @@ class Gated(Generic[D]):
     exploration: Callable[[D], Stage[D]]
     map: Callable[[D, MapFlags], Stage[D]]
     with_flags: Callable[[D, PatchFlags], D]  # the design, as these flags change it
+    is_studentised: Callable[[D], bool]  # or else its verdicts use a t interval
     circuit: Callable[[D, int | None], Stage[D]] | None = None  # which scores the edges, in so many steps
     # The design without what the study file says of its patches, except its subspace if that is to be kept.
     without_tests: Callable[[D, bool], D] = lambda design, _: design
     # The design, as a confirmation's request froze it. The function gives an attachment by its hash.
     as_requested: Callable[[D, dict[str, Any], Callable[[str], TextFile]], D] = lambda design, *_: design
     unplanned: Callable[[D], Iterable[Unplanned]] = lambda _: ()
-    is_studentised: Callable[[D], bool] = lambda _: False  # or else its verdicts use a t interval
-    reading_today: Callable[[D, xr.Dataset], list[Deviation]] = lambda *_: []  # of an older format's confirmation
     # Further keys that a look at a side's families leaves, for studies that know a family by less than this one does.
     further_keys: Callable[[D, str], dict[str, list[str]]] = lambda *_: {}
 
@@ -127,6 +126,8 @@ class Kind(Generic[D]):
     is_protocol: bool = True  # so that other settings, materials and models are deviations
     deviations: Callable[[D], list[Deviation]] = lambda _: []  # any others
     audit: Callable[[D, str, xr.Dataset], list[str]] | None = None  # holds a named result to the frozen design
+    # How today's rules would change a result of an older format.
+    reading_today: Callable[[D, xr.Dataset], Iterable[Deviation]] = lambda *_: ()
     laptop: str = ""  # commands that work without the protocol's own models
 
     def gather(self, study: Path | None = None, given: Mapping[str, Path] | None = None) -> dict[str, TextFile]:

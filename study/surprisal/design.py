@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from patchstudy.analysis.stats.intervals import Rule
+
 from ..errors import Refusal
 from ..inputs.files import TextFile
 from ..inputs.settings import Settings
@@ -22,6 +24,7 @@ class Design:
     study: Settings
     items: Items
     choices: dict[str, Any]
+    interval_rule: Rule
 
     @classmethod
     def parse(cls, files: dict[str, TextFile], choices: dict[str, Any]) -> Design:
@@ -41,7 +44,8 @@ class Design:
             name = f"Suite “{found.suite.name}”"
         else:
             name = "Word by word"
-        return cls(study.model_copy(update={"name": name}), found, choices)
+        rule = Rule(seed=0, replicates=10_000, is_studentised=settings.format_version >= 4)
+        return cls(study.model_copy(update={"name": name}), found, choices, rule)
 
     @property
     def materials(self) -> dict[str, Any]:

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import xarray as xr
+
+from patchstudy.analysis.deviations import Deviation, warning
+from patchstudy.analysis.surprisal import findings, layout, measures
 from patchstudy.analysis.wording.parts import Part
 
 from ..errors import Refusal
@@ -49,6 +54,22 @@ def _align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
     yield f"All {len(prompts.build(design, checkpoint))} texts align."
 
 
+def _reading_today(design: Design, stored: xr.Dataset) -> Iterator[Deviation]:
+    """Warn that an older run's intervals are too narrow, and give its first finding with today's."""
+    if not any(str(name).endswith("_low") for name in stored.data_vars):
+        return
+    today = stored.assign_attrs(replace(design.interval_rule, is_studentised=True).attrs)
+    if stored.attrs["result"] == "surprisal_patches":
+        finding = findings.patches(today.assign(measures.patch_effects(today)))
+    else:
+        _, scores = next(layout.each_model(today))
+        finding = findings.words(scores.assign(measures.summarise(scores)))
+    yield warning(
+        "this run keeps the percentile intervals that it was frozen with, which are too narrow with few items. "
+        f"By today's rules: {finding.sentences[0].removesuffix('.')}"
+    )
+
+
 SURPRISAL = Kind(
     name="surprisal",
     shipped=Path(__file__).parent,
@@ -63,6 +84,7 @@ SURPRISAL = Kind(
     later=("patches",),
     takes_several_models=True,
     deviations=lambda design: design.items.notes,
+    reading_today=_reading_today,
     is_protocol=False,
 )
 

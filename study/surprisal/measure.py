@@ -6,6 +6,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -115,13 +116,14 @@ def _judged(design: Design, readings: list[Reading], scored: Callable[[int], _Sc
     return found.assign(layout.variables(judged_surprisal=totals))
 
 
-def conventions(design: Design, scorer: Scorer) -> dict[str, str]:
-    """A result's attributes that say how its texts were opened."""
+def conventions(design: Design, scorer: Scorer) -> dict[str, Any]:
+    """A result's attributes that say how its texts were opened, and how its intervals are made."""
     tokenizer, lead = scorer.checkpoint.tokenizer, prompts.leading_tokens(design, scorer.checkpoint)
     found = {
         "units": "nats",
         "bos": tokenizer.convert_ids_to_tokens(lead[0]) if lead else "none",
         "leading_space": "yes" if design.choices["leading_space"] else "no",
+        **design.interval_rule.attrs,
     }
     if lead and tokenizer.bos_token_id is None:
         text = f"{scorer.model.name} has no BOS, so its end-of-text token {found['bos']} leads each text"

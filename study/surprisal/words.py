@@ -13,7 +13,7 @@ from patchstudy.analysis.deviations import note, warning
 
 from ..errors import Refusal
 from ..inputs.text import Rule
-from . import suites
+from . import copies, suites
 from .rows import Rows
 from .text import Items, Text, of_words
 
@@ -32,7 +32,7 @@ def group_columns(rows: Rows, word: str, sentences: Sequence[str]) -> list[str]:
     return [name for name in rows.columns_present(*items, *sentences, *CONDITIONS) if name != word]
 
 
-def read(rows: Rows, word: str, groups: list[str]) -> Items:
+def read(rows: Rows, word: str, groups: list[str], format_version: int) -> Items:
     order = rows.columns_present(*ORDERS)[:1]
     filled = rows.complete_rows([word, *order, *groups[:1]])
     if rows.rule is not Rule.FORMAT_2:
@@ -52,6 +52,8 @@ def read(rows: Rows, word: str, groups: list[str]) -> Items:
         elif any(later > earlier + 1 and earlier + 1 in filled for earlier, later in itertools.pairwise(numbers)):
             remedy = "add a column named position, or a --group-column"
             rows.refuse([f"the words of {name} do not stand together: {remedy}"])
+        if not order and format_version >= 4:
+            _require_one_copy(rows, name, word, [filled[number] for number in numbers])
         sentence = of_words([_word(rows, number, word) for number in numbers], rows.rule)
         by_word = [rows.result_columns(number) for number in numbers]
         texts.append(Text(name, sentence, {}, {column: [row[column] for row in by_word] for column in by_word[0]}))
@@ -59,6 +61,15 @@ def read(rows: Rows, word: str, groups: list[str]) -> Items:
     if rows.rule is Rule.FORMAT_2 or not rows.columns_present(*_REGIONS):
         return found
     return _with_regions(rows, found, [dict(zip(groups, key, strict=True)) for key in passages])
+
+
+def _require_one_copy(rows: Rows, name: str, word: str, by_word: list[dict[str, str]]) -> None:
+    """Readers' copies would be joined as one text, in which every later copy is easy to predict."""
+    columns = {column: [row[column] for row in by_word] for column in rows.header if column != word}
+    if sign := copies.sign_of_copies([row[word] for row in by_word], columns):
+        problem = f"{name} seems to hold several readers' copies, since {sign}"
+        remedy = "Add the readers' column with --group-column or, if it is one text, number its words as position"
+        rows.refuse([f"{problem}. {remedy}"])
 
 
 def _require_one_spelling(rows: Rows, column: str, labels: dict[int, str]) -> None:

@@ -6,6 +6,8 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+from patchstudy.analysis.stats.intervals import Rule
+
 from ..errors import Refusal, refuse_any
 from ..inputs.files import TextFile
 from ..inputs.flags import PatchFlags, refuse_for_pairs_only
@@ -26,6 +28,7 @@ class Design:
     demonstrations: str
     sides: dict[str, str]  # by event
     chat: bool
+    format_version: int  # of its run, which keeps the intervals of that format
     subspace: Subspace | None = None  # for `explore` and `map`
 
     @classmethod
@@ -36,7 +39,9 @@ class Design:
         sides = divide(families, study.seeds.split, {})
         demonstrations = _demonstrations(files["demonstrations.txt"])
         in_split_order = [families[event] for event in sides]
-        return cls(study, in_split_order, demonstrations, sides, choices.get("chat", False))
+        return cls(
+            study, in_split_order, demonstrations, sides, choices.get("chat", False), files["study.toml"].format_version
+        )
 
     def keep_sides(self, kept: dict[str, str]) -> Design:
         """Split the families again, keeping the sides that an amended study's ancestors gave them."""
@@ -75,6 +80,12 @@ class Design:
     @property
     def development(self) -> list[Family]:
         return self.side("development")
+
+    @property
+    def interval_rule(self) -> Rule:
+        """V4's own interval is prescribed. A study with a name of its own gets that of minimal pairs."""
+        seeds = self.study.seeds
+        return Rule(seeds.bootstrap, seeds.replicates, self.format_version >= 4 and not self.study.is_called_v4)
 
     @property
     def materials(self) -> dict[str, Any]:

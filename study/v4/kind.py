@@ -12,9 +12,14 @@ import xarray as xr
 
 from patchstudy.analysis.cells import disagreements
 from patchstudy.analysis.deviations import Deviation, note, warning
+from patchstudy.analysis.runs.registration import FORMAT_VERSION
+from patchstudy.analysis.stats import hypotheses
+from patchstudy.analysis.stats.intervals import Rule
+from patchstudy.analysis.v4.contrasts import contrasts
 from patchstudy.analysis.v4.gate import bias_warnings, one_sided_warnings
 from patchstudy.analysis.v4.protocol import KINDS
 from patchstudy.analysis.wording.parts import Heading, Notice, Part
+from patchstudy.analysis.wording.phrases import amount, listed
 
 from ..errors import Refusal
 from ..inputs.flags import MapFlags, refuse_for_pairs_only
@@ -165,9 +170,26 @@ def _audit(design: Design, name: str, dataset: xr.Dataset) -> list[str]:
     frozen = xr.Dataset({"answer_sign": design.study.answer_sign()})
     if name != "development":
         frozen["contrast_weight"] = design.study.weights()
+        if Rule.of(dataset.attrs) != design.interval_rule:
+            problems.append("its intervals are not of the kind that was frozen")
     if dataset["answer_sign"].attrs["gate_fraction"] != design.study.gate.fraction:
         problems.append("the gate's fraction is not the frozen study's")
     return problems + disagreements(dataset, frozen, "the frozen study")
+
+
+def _reading_today(design: Design, stored: xr.Dataset) -> Iterator[Deviation]:
+    """For an older run of a study with a name of its own: today's wider intervals, and any verdict that they change."""
+    rule = replace(design, format_version=FORMAT_VERSION).interval_rule
+    if rule == design.interval_rule or stored.attrs["result"] != "patching":
+        return
+    today = stored.assign_attrs(rule.attrs)
+    cross = contrasts(today).sel(estimate="cross")
+    amounts = [f"{name} {amount(cross.sel(contrast=name))}" for name in cross["contrast"].values]
+    opening = "this run keeps the intervals that it was frozen with, which are too narrow. By today's rules"
+    yield warning(f"{opening} the {stored.attrs['title'].lower()} has {listed(amounts, 6)}")
+    if "hypothesis" in stored.dims:
+        for change in hypotheses.changed(stored, hypotheses.verdicts(today)):
+            yield warning(f"{opening} {change}")
 
 
 _EXPLORE = note("`explore` patches the development families, which the protocol does not allow")
@@ -189,12 +211,14 @@ V4 = Kind(
         exploration=_exploration,
         map=_map,
         with_flags=Design.with_flags,
+        is_studentised=lambda design: design.interval_rule.is_studentised,
     ),
     optional=("chat",),
     marker="constructions",
     show=_show,
     deviations=_deviations,
     audit=_audit,
+    reading_today=_reading_today,
     laptop="  make rehearse  (patchstudy dev-gate --model rehearsal)\n"
     "  make demo      (patchstudy dev-gate --model HuggingFaceTB/SmolLM2-135M)",
 )

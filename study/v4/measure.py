@@ -243,11 +243,10 @@ def _patch_dataset(
         dataset["ancillary_counterfactual"] = labelled(
             marks, "1 where the sentence does not go on as that contrast supposes"
         )
-    bootstrap = {"bootstrap_seed": study.seeds.bootstrap, "bootstrap_replicates": study.seeds.replicates}
     # A coordinate's attributes stay with any subset of the variables.
     is_v4 = are_v4s(contrast_weight=study.weights(), component_weight=study.component_weights())
-    dataset["answer_sign"].attrs |= {"weights": "V4" if is_v4 else "the study's own", **bootstrap}
-    return dataset.assign_attrs(bootstrap)
+    dataset["answer_sign"].attrs |= {"weights": "V4" if is_v4 else "the study's own", **design.interval_rule.attrs}
+    return dataset.assign_attrs(design.interval_rule.attrs)
 
 
 def _readings(design: Design, stage: str, scores: Cells[Score]) -> xr.Dataset:

@@ -42,6 +42,5 @@ def plan(design: Design, blocks: Mapping[str, int]) -> Iterator[Part]:
     yield (
         "The effect is the change in the first-versus-second log odds, with gap-to-clean reversed, averaged over "
         "directions and orders within each family. Each contrast is reported for every kind of patch, and for the "
-        f"cross patch less each control, with a 95% percentile interval from {study.seeds.replicates:,} resamples of "
-        f"the families, seed {study.seeds.bootstrap}."
+        f"cross patch less each control. {design.interval_rule.in_words()}"
     )

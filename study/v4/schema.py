@@ -153,8 +153,13 @@ class Study(Confirmable):
             *self._verdict_problems(),
         ]
 
+    @property
+    def is_called_v4(self) -> bool:
+        """Whether it bears the protocol's name, and so has the protocol's interval, and no verdicts."""
+        return re.sub(r"\W", "", self.name.casefold()) == "v4"
+
     def _verdict_problems(self) -> list[str]:
-        if self.hypotheses and re.sub(r"\W", "", self.name.casefold()) == "v4":
+        if self.hypotheses and self.is_called_v4:
             return ["V4 forbids binary claims, and gets no verdicts: delete the hypotheses, or give your study a name"]
         return self.hypothesis_problems(self.contrasts, ["cross", "cross_minus_lexical", "cross_minus_random"])
 

@@ -60,7 +60,7 @@ class RandomDirection:
 
 @dataclass(frozen=True, slots=True)
 class Vector:
-    """Fixed float32 values, the same at each token of the site. Two are equal if their contents are."""
+    """Fixed float32 values: one row for all the site's tokens, or a row for each. Equal if their contents are."""
 
     values: np.ndarray = field(repr=False, compare=False)
     digest: str

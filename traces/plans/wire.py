@@ -23,7 +23,7 @@ class StatesTerm(TypedDict):
 
 
 class VectorTerm(TypedDict):
-    """One vector, for all the tokens of a write."""
+    """One vector for all the tokens of a write, or else one for each, as (token, unit)."""
 
     kind: Literal["vector"]
     vector: torch.Tensor

@@ -7,9 +7,9 @@ import pandas as pd
 import xarray as xr
 
 from ...cells import ROUNDING_MARGIN, beyond, complete, disagreements, labelled
+from ...stats.intervals import Rule
 from .. import effects, families, outcomes
 from ..effects import OVERALL, ROLES, directions_of
-from ..intervals import Rule
 from .graph import Graph, largest
 
 PER_MILLE = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)  # of the edges: the sizes on the curve, as in MIB

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pydantic
@@ -51,6 +53,24 @@ class Circuit(pydantic.BaseModel):
         absent = Edge(in_graph=False)
         edges = [self.edges.get(edge, absent) for edge in graph.edges]
         return np.array([edge.in_graph for edge in edges]), np.array([edge.score for edge in edges], float)
+
+
+def require_whole_edges(data: bytes, name: str) -> None:
+    """Refuse a valid file that says more than which edges are in: one that masks neurons, or lists a name twice."""
+
+    def once_each(entries: list[tuple[str, Any]]) -> dict[str, Any]:
+        if repeated := [key for key, count in Counter(key for key, _ in entries).items() if count > 1]:
+            raise ResultError(f"{name} lists {repeated[0]!r:.60} twice, and the two may disagree. Keep one.")
+        return dict(entries)
+
+    nodes = json.loads(data, object_pairs_hook=once_each).get("nodes")
+    for node, entry in nodes.items() if isinstance(nodes, dict) else ():
+        mask = entry.get("neurons") if isinstance(entry, dict) else None
+        if isinstance(mask, list) and not all(mask):
+            raise ResultError(
+                f"{name} keeps only some `neurons` of its node {node!r:.40}, and a circuit here is of whole edges. "
+                "To run its edges with every neuron, delete each node's `neurons`."
+            )
 
 
 def _config(graph: Graph, width: int) -> Config:

@@ -9,11 +9,11 @@ import pandas as pd
 import xarray as xr
 
 from ... import stamps
+from ...stats.intervals import Rule
 from ...wording.parts import Finding, Methods, Notice, Part, Plot, Table, frame, methods_opening, numerical_checks
 from ...wording.phrases import numbers
 from .. import words
 from ..effects import OVERALL
-from ..intervals import Rule
 from .graph import Graph
 from .measures import MOST_DRAWN, RANDOM_CIRCUITS, has_scores, size_to_show
 

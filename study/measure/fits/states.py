@@ -39,6 +39,19 @@ def states(
 
     Where a site has several tokens, it is their mean.
     """
+    for pair, by_site in token_states(scorer, pairs, sites, title):
+        yield pair, {site: over_tokens(by_prompt) for site, by_prompt in by_site.items()}
+
+
+def over_tokens(by_prompt: list[np.ndarray]) -> np.ndarray:
+    """Each prompt's mean state over the site's tokens, as (prompt, unit)."""
+    return np.stack([by_token.mean(axis=0) for by_token in by_prompt])
+
+
+def token_states(
+    scorer: Scorer, pairs: Sequence[Oriented], sites: Sequence[NamedSite], title: str
+) -> Iterator[tuple[Oriented, dict[NamedSite, list[np.ndarray]]]]:
+    """As `states`, with an array of (token, unit) for each prompt."""
     regions = {site.region for site in sites}
     pairs = [pair for pair in pairs if regions & pair.spans.keys()]
     spans: list[Span] = []
@@ -69,5 +82,5 @@ def states(
             for side in range(len(pair.conditions)):
                 score = next(in_order)
                 for site, captured in in_prompt(pair, side).items():
-                    found.setdefault(site, []).append(score.states[captured].mean(axis=0))
-            yield pair, {site: np.stack(by_prompt) for site, by_prompt in found.items()}
+                    found.setdefault(site, []).append(score.states[captured])
+            yield pair, found

@@ -11,10 +11,10 @@ from patchstudy.analysis import stamps
 from patchstudy.analysis.cells import disagreements
 from patchstudy.analysis.pairs import outcomes, several
 from patchstudy.analysis.pairs.families import units_of
+from patchstudy.analysis.stats.intervals import Rule
 
 from .. import datasets
 from ..design import Design, regions_of
-from ..intervention import SWAP
 from ..table.rows import Pair
 
 
@@ -56,7 +56,7 @@ def _estimation_problems(design: Design, dataset: xr.Dataset) -> Iterator[str]:
         yield "its outcome is not the one that was frozen"
     if units_of(dataset).tolist() != [design.units[family] for family in dataset["family"].values]:
         yield "its families do not count as they do in the frozen study"
-    if dataset.attrs.get("interval") != design.interval_attrs.get("interval"):
+    if Rule.of(dataset.attrs) != design.interval_rule:
         yield "its intervals are not of the kind that was frozen"
 
 
@@ -77,5 +77,6 @@ def _test_problems(design: Design, dataset: xr.Dataset) -> Iterator[str]:
         if stamps.subspace(result.attrs) != stamps.subspace(test.attrs) or not has_same_file:
             yield f"{whose} subspace is not the one that was frozen"
         doses = tuple(result["dose"].values.tolist()) if "dose" in result.dims else ()
-        if result.attrs.get("edit", SWAP) != test.edit or doses != test.doses:
+        has_same_edit = all(result.attrs.get(key) == test.attrs.get(key) for key in ("edit", "share_of", "span_mean"))
+        if not has_same_edit or doses != test.doses:
             yield f"{whose} edit is not the one that was frozen"

@@ -11,7 +11,7 @@ from patchstudy.study.errors import Refusal
 from patchstudy.study.inputs.split import SIDES
 from patchstudy.study.inputs.tokens import pieces
 
-from .. import prompts, stages
+from .. import meaning, prompts, stages
 from ..circuits.running import graph_of
 from ..design import Design, regions_of
 from ..prompts import Item
@@ -44,8 +44,12 @@ def show(design: Design) -> Iterator[Part]:
 def align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
     """Tokenize every pair, refusing those that cannot be used. Show each construction's first, and any warnings."""
     items = prompts.build(design, design.pairs, checkpoint)
+    if design.derivation and design.format_version >= 4:  # a user who wrote so few families knows it
+        stages.require_two_families(design)
     if not design.side("development"):
         raise Refusal("No family is on the development side, so there is nothing to gate. Add families.")
+    for test in design.planned.values():
+        meaning.require_one_way_round(design, test)
     yield f"| separates tokens, and {{name:token}} is a region's site. {SPACES}\n"
     first_by_construction: dict[str, Item] = {}
     for item in items:

@@ -17,7 +17,6 @@ from ..design import BUILT_IN, Design
 from ..intervention import SWAP, Intervention
 from ..settings import Study
 from ..stages import is_about_behaviour
-from ..table.published import DERIVED
 
 
 def of(design: Design) -> list[Deviation]:
@@ -31,7 +30,7 @@ def choices(design: Design) -> Iterator[Deviation]:
         yield note("Each prompt is inside the tokenizer's chat template")
     if folder := BUILT_IN.get(study.name.casefold()):
         built_in = Study.parse(TextFile.read(folder / "study.toml"))
-        changes = differences(built_in.flat(), study.model_copy(update={"precision": None}).flat())
+        changes = differences(built_in.resolved(), study.model_copy(update={"precision": None}).resolved())
         if design.shipped != study.name.casefold():
             changes = [*changes, "other pairs"]
         if changes:
@@ -40,8 +39,8 @@ def choices(design: Design) -> Iterator[Deviation]:
         yield note("The table has no source: each row is one prompt, with its answer and a rival")
     elif len(design.gated_directions) == 1:
         yield note(f"The study is gated, and patched, in one direction: {design.gated_directions[0]}")
-    if rule := next((pair.others[DERIVED] for pair in design.pairs if DERIVED in pair.others), ""):
-        yield note(f"The file has no families, so they were derived: {rule} are one family")
+    if design.derivation:
+        yield note(f"The file has no families, so they were derived: {design.derivation} are one family")
     if study.gate.fraction != GATE_FRACTION:
         yield note(f"The gate asks for {study.gate.fraction:.1%} of the prompts, not the usual {GATE_FRACTION:.0%}")
     if len(design.pairs) < len(design.table):

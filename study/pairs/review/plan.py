@@ -7,9 +7,8 @@ from collections.abc import Iterator, Mapping
 import pandas as pd
 
 from patchstudy.analysis import stamps, subspaces
-from patchstudy.analysis.pairs import words
+from patchstudy.analysis.pairs import ablations, words
 from patchstudy.analysis.pairs.circuits.sections import GRAPH, NECESSITY, RANDOM
-from patchstudy.analysis.pairs.intervals import Rule
 from patchstudy.analysis.wording.parts import Heading, Part, Table
 from patchstudy.analysis.wording.phrases import SPACES, listed, with_spaces_shown, with_weights
 
@@ -85,7 +84,9 @@ def _test(design: Design, name: str, test: Intervention) -> Iterator[Part]:
             "also given a subspace, an edit, receivers, a circuit or a single direction that the study file leaves "
             "open, which its result would disclose."
         )
-    yield f"{opening} The edit is {stamps.edit_in_words(test.edit, test.doses)}: {words.EDITS[test.edit]}."
+    yield f"{opening} The edit is {stamps.edit_in_words(test.edit, test.doses)}: {words.edit(test.attrs)}."
+    if test.is_share_of_margin:
+        yield ablations.SHARE_REMOVED
     if test.to:
         yield words.path(test.attrs["to"])
     if test.subspace:
@@ -131,6 +132,6 @@ def _analysis(design: Design) -> Iterator[Part]:
     if any(hypothesis.estimate == "baseline" for hypothesis in design.study.hypotheses.values()):
         yield f"The baseline is the {design.outcome.task.margin}."
     yield (
-        f"{Rule.of(design.interval_attrs).in_words()} The contrasts are "
+        f"{design.interval_rule.in_words()} The contrasts are "
         f"{'; '.join(with_weights(weights, name) for name in weights['contrast'].values)}."
     )

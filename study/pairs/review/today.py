@@ -1,24 +1,56 @@
-"""How today's weights, units and intervals read a confirmation that keeps those of format 2."""
+"""How today's rules read a result that keeps those of an older format."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import xarray as xr
 
 from patchstudy.analysis.deviations import Deviation, note, warning
+from patchstudy.analysis.pairs import ablations, effects, several
 from patchstudy.analysis.pairs.effects import OVERALL
 from patchstudy.analysis.pairs.hypotheses import sample
 from patchstudy.analysis.runs.registration import FORMAT_VERSION
+from patchstudy.analysis.stamps import ABLATIONS, OF_MARGIN
 from patchstudy.analysis.stats import hypotheses
-from patchstudy.analysis.wording.phrases import amount
+from patchstudy.analysis.wording.phrases import amount, listed
 
+from .. import orientation
 from ..datasets import with_effects
 from ..design import Design
+from ..table import token_ids
 
 
-def changes_under_current_rules(design: Design, stored: xr.Dataset) -> list[Deviation]:
-    """Analyse a stored confirmation again by today's rules, and say what would change.
+def changes(design: Design, stored: xr.Dataset) -> Iterator[Deviation]:
+    """Say what would change in one of an older run's results."""
+    if stored.attrs["result"] == "pair_development":
+        yield from _token_ids(design, stored)
+    if stored.attrs["result"] not in ("pair_patching", "pair_map"):
+        return
+    if design.format_version < 3 and stored.attrs["split"] == "confirmation":
+        yield from _weights_and_intervals(design, stored)
+    yield from _shares(stored)
+    for name, result in several.patches(stored).items():
+        yield from _means(design, _called(name, result), result)
+
+
+def _token_ids(design: Design, gate: xr.Dataset) -> Iterator[Deviation]:
+    """Warn if a published table's ids may have been taken for GPT-2's with nothing to show that."""
+    if design.pairs[0].others.get("idx_tokenizer") != "gpt2":
+        return
+    words = dict.fromkeys(word for answer in gate["answer"].values.ravel() for word in answer.split("|"))
+    if not token_ids.are_plainly_answers(words):
+        answers = listed([repr(word) for word in words])
+        yield warning(f"the table's ids were read as GPT-2's, so check that its answers are {answers}")
+
+
+def _called(test: str, result: xr.Dataset) -> str:
+    return f"“{test}”" if test else f"the {result.attrs['title'].lower()}"
+
+
+def _weights_and_intervals(design: Design, stored: xr.Dataset) -> Iterator[Deviation]:
+    """Analyse a confirmation of format 2 again.
 
     A contrast's size or a verdict gets a warning. The overall effect's interval alone gets a note.
     """
@@ -28,18 +60,51 @@ def changes_under_current_rules(design: Design, stored: xr.Dataset) -> list[Devi
     today = with_effects(replace(design, format_version=FORMAT_VERSION), scores)
     today = hypotheses.with_verdicts(today, design.study.stated, sample)
     opening = "this run keeps the weights and the test that it was frozen with. By today's rules"
-    lines = []
     for contrast in stored["contrast"].values:
         old = stored.sel(contrast=contrast, estimate="cross")
         new = today.sel(contrast=contrast, estimate="cross")
         said = f"{opening} the contrast {contrast} is {amount(new, first=True)}, over {new['families'].item()} families"
         if abs(new["effect_mean"] - old["effect_mean"]) > 1e-9:
-            lines.append(warning(said))
+            yield warning(said)
         elif contrast == OVERALL and amount(new) != amount(old):
-            lines.append(note(said[0].upper() + said[1:]))
-    for name in design.study.hypotheses:
-        new = today.sel(hypothesis=name)
-        verdict = new["verdict"].item()
-        if verdict != stored["verdict"].sel(hypothesis=name).item():
-            lines.append(warning(f"{opening} the verdict on “{name}” is {verdict}: {amount(new, 'hypothesis')}"))
-    return lines
+            yield note(said[0].upper() + said[1:])
+    for change in hypotheses.changed(stored, today):
+        yield warning(f"{opening} {change}")
+
+
+def _shares(stored: xr.Dataset) -> Iterator[Deviation]:
+    """Warn of each ablation, whose share is of a swap's effect, and of any verdict that today's share would change."""
+    by_test = several.split(stored)
+    ablated = [name for name, result in by_test.items() if result.attrs.get("edit") in ABLATIONS]
+    opening = "this run takes an ablation's share of what changing to the other prompt does. By today's rules"
+    for name in ablated:
+        result = by_test[name] = by_test[name].assign_attrs(share_of=OF_MARGIN)
+        if stored.attrs["result"] == "pair_map":
+            yield warning(f"{opening} it is of the unpatched margin, which about doubles the map's shares")
+        elif removed := ablations.removed(result.assign(effects.contrasts(result))):
+            yield warning(f"{opening} {_called(name, result)} removed {removed}")
+    if ablated and "hypothesis" in stored.dims:
+        today = hypotheses.with_verdicts(several.joined(by_test), hypotheses.read(stored), sample)
+        for change in hypotheses.changed(stored, today):
+            yield warning(f"{opening} {change}")
+
+
+def _means(design: Design, subject: str, result: xr.Dataset) -> Iterator[Deviation]:
+    """Warn of a test whose means a new run would take otherwise. Those cannot be told from its scores."""
+    attrs = result.attrs
+    sites = result["region" if attrs["result"] == "pair_map" else "site"].values
+    if attrs.get("edit") == "mean" and any(".all" in site for site in sites):
+        yield warning(
+            f"{subject} has one mean for all of a span's tokens, which also erases how they differ. "
+            "A new run takes the mean token by token, and may give a far smaller effect"
+        )
+    if attrs.get("edit") == "steer" or attrs.get("subspace") == "mean":
+        today = replace(design, format_version=FORMAT_VERSION)
+        doubt = orientation.doubt(today)
+        if not doubt and orientation.turned(today) != orientation.turned(design):
+            doubt = "a construction whose bases are all of the second base_type was not turned"
+        if doubt:
+            yield warning(
+                f"the pairs' differences may cancel in {subject}, since {doubt}. "
+                "Start a new run, in which a column base_type says what each base is"
+            )

@@ -35,6 +35,9 @@ _LIST = re.compile(
 # One with a comma between each two texts. Python would silently join NumPy's ['a' 'b'] into one.
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _PYTHON_LIST = re.compile(rf"[\[(]\s*{_QUOTED}(?:\s*,\s*{_QUOTED})*\s*,?\s*[\])]")
+# What may part the members of a set, where a column does not expect it.
+_IN_ONE_ANSWER = re.compile(r"(?<=[^|])\|(?=[^|])|(?<=[^\W\d]) ?/ ?(?=[^\W\d])")
+_IN_A_SET = re.compile(r"(?<=\S) ?[,;/\n]\s*(?=\S)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,13 +85,31 @@ def read_answers(
     return answers
 
 
+def require_one_reading(cell: Cell, column: str) -> None:
+    """Raise Unusable if a cell would be read as one answer, and may be meant as a set: `is|was` under `answer`."""
+    text = cell.text.strip()
+    is_of_sets = column.endswith("answers")
+    if column.endswith("_idx") or _is_a_list(text, column) or (is_of_sets and "|" in text):
+        return
+    members = [member.strip() for member in (_IN_A_SET if is_of_sets else _IN_ONE_ANSWER).split(text)]
+    if len(members) > 1:
+        as_a_set, as_one = (json.dumps(each, ensure_ascii=False) for each in (members, [text]))
+        raise Unusable(
+            f"its {column} is {text!r:.60}, which may be a set of {len(members)} answers or one answer: "
+            f"write {as_a_set:.80} for the set, or {as_one:.80} for the one"
+        )
+
+
+def _is_a_list(text: str, column: str) -> bool:
+    return bool(_LIST.fullmatch(text)) or (column.endswith("answers") and text.startswith("[") and text.endswith("]"))
+
+
 def _members(cell: Cell, column: str, rule: Rule) -> list[Cell]:
     """The answers in a cell: those of a list, those between bars in a column of sets, or else the cell itself."""
     text = cell.text.strip()
-    is_of_sets = column.endswith("answers")
-    if _LIST.fullmatch(text) or (is_of_sets and text.startswith("[") and text.endswith("]")):
+    if _is_a_list(text, column):
         members = _listed(text, column)
-    elif is_of_sets:
+    elif column.endswith("answers"):
         members = cell.text.split("|")
         if rule is not Rule.EXACT:  # as in "birds | animals"
             members = [member.strip() for member in members]

@@ -19,9 +19,10 @@ class Converted(TextFile):
     """Its text is exactly what its authors' code gives a model."""
 
     direction: str = ""  # the only one that has a meaning, if its source has no answer of its own
+    presumes_gpt2: bool = False  # its `idx_tokenizer` is ours, since the file did not say whose ids it has
 
     @classmethod
-    def of(cls, path: Path, rows: Sequence[Row], direction: str = "") -> Converted:
+    def of(cls, path: Path, rows: Sequence[Row], direction: str = "", presumes_gpt2: bool = False) -> Converted:
         table = io.StringIO()
         columns = list(dict.fromkeys(name for row in rows for name in row))
         writer = csv.DictWriter(table, columns, lineterminator="\n")
@@ -30,7 +31,7 @@ class Converted(TextFile):
         data = table.getvalue().encode()
         if len(data) > MAX_LARGE_BYTES:
             raise Refusal(f"{path} is over the limit of {MAX_LARGE_BYTES // 10**6} MB as a table. Keep fewer pairs.")
-        return cls(path, data, direction=direction)
+        return cls(path, data, direction=direction, presumes_gpt2=presumes_gpt2)
 
 
 def unmarked(text: str) -> str:

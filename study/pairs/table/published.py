@@ -26,20 +26,20 @@ def converted(file: TextFile) -> TextFile:
     """A file as a table of ours, if it is in a published layout. Any other is given back."""
     if file.text.lstrip().startswith(("{", "[{")) or file.path.suffix.lower() in (".json", ".jsonl"):
         rows, direction = _from_json(file)
-    elif not has_header(file, *LAYOUTS) and has_header(file, _EAP):
-        rows, direction = _eap(file)
-    else:
-        return file
-    return Converted.of(file.path, _with_families(rows), direction)
+        return Converted.of(file.path, _with_families(rows), direction)
+    if not has_header(file, *LAYOUTS) and has_header(file, _EAP):
+        return _eap(file)
+    return file
 
 
-def _eap(file: TextFile) -> tuple[list[Row], str]:
+def _eap(file: TextFile) -> Converted:
     """EAP-IG's CSV (Hanna, Pezzelle and Belinkov 2024), whose answers are token ids."""
     sheet = read_sheet(file, _EAP, most=MAX_PAIRS, prose=True, verbatim=True)
     refuse_any(f"{file.path} cannot be used:", [*doubled(sheet.header, _EAP), *sheet.problems])
     right, wrong = _id_columns(file, sheet.header)
     # IOI's `corrupted` has a third name, so neither answer is its own. That is why its file has `corrupted_hard`.
     is_ioi = "corrupted_hard" in sheet.header
+    is_bare = not is_ioi and right.removesuffix("_idx") not in sheet.header  # no text can show whose ids they are
     rows = []
     for cells in sheet.rows.values():
         record = {name: cell for name, cell in zip(sheet.header, cells, strict=True) if name}
@@ -48,10 +48,11 @@ def _eap(file: TextFile) -> tuple[list[Row], str]:
             row[f"{condition}_answer_idx"] = record.pop(column)
             if column.removesuffix("_idx") in record:
                 row[f"{condition}_answer_text"] = record.pop(column.removesuffix("_idx"))
-        if not is_ioi and "base_answer_text" not in row:  # nothing in the row can show whose ids they are
+        if is_bare:
             row["idx_tokenizer"] = "gpt2"
         rows.append(row | _labels(record))
-    return rows, _ONE_WAY if is_ioi else ""
+    presumes_gpt2 = is_bare and "idx_tokenizer" not in sheet.header
+    return Converted.of(file.path, _with_families(rows), _ONE_WAY if is_ioi else "", presumes_gpt2)
 
 
 def _id_columns(file: TextFile, header: list[str]) -> tuple[str, str]:
@@ -62,7 +63,8 @@ def _id_columns(file: TextFile, header: list[str]) -> tuple[str, str]:
             return name, rival
     raise Refusal(
         f"{file.path} has EAP-IG's columns clean and corrupted, but not two of token ids. It needs correct_idx and "
-        "incorrect_idx, or a pair such as country_idx and corrupted_country_idx."
+        "incorrect_idx, or a pair such as country_idx and corrupted_country_idx. If its answers lie in a metric's "
+        "code, add them as base_answers and source_answers, and name its prompts base and source."
     )
 
 

@@ -15,7 +15,7 @@ from patchstudy.study.inputs.files import TextFile, readable
 from patchstudy.study.inputs.tables import Sheet, doubled, read_sheet
 from patchstudy.study.inputs.text import Cell, Rule, Unclear, as_it_looks
 
-from .answers import Answer, read_answers
+from .answers import Answer, read_answers, require_one_reading
 from .marks import Marked, Unusable, unmark, with_changed
 
 COLUMNS = ("family", "base", "source", "base_answer", "source_answer")
@@ -85,7 +85,7 @@ def read_pairs(file: TextFile, rule: Rule = Rule.DEFAULT) -> Table:
     pairs = []
     for number, row in enumerate(sheet.rows):
         cells = {name: sheet.cell(row, index) for index, name in columns.items()}
-        pairs.append(_pair(number, row, cells, sheet.columns, rule))
+        pairs.append(_pair(number, row, cells, sheet.columns, rule, file.format_version))
     refuse_any(heading, _between_rows([pair for pair in pairs if not pair.fault]))
     return Table(tuple(pairs), [name for name in CONDITIONS if name in sheet.columns], list(answer_columns))
 
@@ -116,7 +116,9 @@ def _columns(sheet: Sheet) -> dict[int, str]:
     return columns
 
 
-def _pair(number: int, row: int, cells: dict[str, Cell], layout: Sequence[str], rule: Rule) -> Pair:
+def _pair(
+    number: int, row: int, cells: dict[str, Cell], layout: Sequence[str], rule: Rule, format_version: int
+) -> Pair:
     """Read one row. If it cannot be used, the pair has only its names and its fault."""
     labels = {name: readable(cell.text) for name, cell in cells.items()}
     family = labels["family"]
@@ -132,6 +134,9 @@ def _pair(number: int, row: int, cells: dict[str, Cell], layout: Sequence[str], 
         if split not in _SPLITS:
             raise Unusable(f"its split is {split!r:.40}: write train, development or confirmation")
         prompts = _prompts(cells, rule)
+        if format_version >= 4:
+            for column in _answer_columns(layout).values():
+                require_one_reading(cells[column], column)
         answers = read_answers(cells, _answer_columns(layout), prompts, rule)
     except Unusable as fault:
         return Pair(number, row, family, construction, fault=str(fault))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
+from patchstudy.analysis.wording.phrases import listed
+from patchstudy.study.errors import Refusal
 from patchstudy.study.inputs.tokens import Misaligned
 
 from .rows import Pair
@@ -15,6 +17,33 @@ if TYPE_CHECKING:
 
 _OF_GPT2 = {318: "Ġis", 389: "Ġare", 50255: "Ġgazed"}
 _REMEDY = "Use the model that they were made for, or write the answers as text, in columns without _idx"
+# Another tokenizer's ids would hardly ever spell only such words, or so many whole words and no fragment.
+_FORMS = {
+    *("he", "she", "it", "they", "him", "her", "them", "his", "its", "their", "himself", "herself", "themselves"),
+    *("is", "are", "was", "were", "has", "have", "does", "do"),
+}
+_MANY_WORDS = 16
+
+
+def are_plainly_answers(words: Collection[str]) -> bool:
+    """Whether some ids, which a tokenizer spells as these words, can hardly be another tokenizer's."""
+    are_words = all(re.fullmatch(r" \w+", word) for word in words)
+    return are_words and (len(words) >= _MANY_WORDS or {word.strip() for word in words} <= _FORMS)
+
+
+def require_gpt2s(pairs: Sequence[Pair], checkpoint: Checkpoint) -> None:
+    """Refuse a published table that does not say whose ids it has, unless it and the model are plainly GPT-2's."""
+    tokenizer = checkpoint.tokenizer
+    ids = dict.fromkeys(token for pair in pairs for answer in pair.answers.values() for token in answer.ids)
+    words = {token: tokenizer.decode([token]) if token < len(tokenizer) else "" for token in ids}
+    if ids and not (_is_gpt2s(tokenizer) and are_plainly_answers(words.values())):
+        model = checkpoint.source.location
+        spelled = listed([f"{token} is {word!r}" for token, word in words.items()], 6)
+        raise Refusal(
+            f"The table does not say whose token ids its answers are. For {model}, {spelled}. If those are the "
+            f"answers, add a column idx_tokenizer that holds {model} in each row. If not, use the model that the ids "
+            "were made for."
+        )
 
 
 def require_theirs(pair: Pair, in_prompts: Collection[int], checkpoint: Checkpoint) -> None:

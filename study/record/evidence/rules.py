@@ -184,6 +184,9 @@ def _with_history(folder: RunFolder, findings: list[Deviation]) -> list[Deviatio
 
 def forecast(run: Draft[D], model: Model) -> str:
     """One sentence: the stamp that a confirmation on this model would get, and why."""
+    assert run.kind.gated
+    if run.kind.gated.families_with(run.design, stamps.ALL) < 2:
+        return "This study cannot be confirmed, since it holds back fewer than two families. It can be explored."
     subject = "After a passed gate, a confirmation"
     if not isinstance(run, Opened):
         return _sentence(subject, weigh(run, model).findings, model)

@@ -22,7 +22,7 @@ from .source import digest
 
 def between(old: Design, new: Design) -> tuple[list[str], list[str]]:
     """The settings that differ, and the names of the materials that do."""
-    settings = differences(old.study.flat(), new.study.flat())
+    settings = differences(old.study.resolved(), new.study.resolved())
     return settings, [name for name, content in old.materials.items() if new.materials.get(name) != content]
 
 

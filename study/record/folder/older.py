@@ -1,4 +1,4 @@
-"""What to tell the reader of a run that keeps the rules of format 1 or 2, where today's would read it otherwise."""
+"""What to tell the reader of a run that keeps the rules of an older format, where today's would read it otherwise."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from pathlib import Path
 
 from patchstudy.analysis import ResultError
 from patchstudy.analysis.deviations import Deviation, warning
+from patchstudy.analysis.runs.history import Started
 from patchstudy.analysis.runs.registration import FORMAT_VERSION
 from patchstudy.study.errors import Refusal
 from patchstudy.study.inputs.files import TextFile
@@ -19,12 +20,14 @@ from .run_folder import RunFolder
 
 def text_warnings(kind: Kind[D], folder: RunFolder) -> list[Deviation]:
     """Warn of each material from which a new run would read other text than this one does."""
-    if folder.registration.format_version >= 3:
+    if folder.registration.format_version == FORMAT_VERSION:
         return []
     files = _as_read_today(kind, folder)
     frozen = kind.design(folder.frozen, folder.registration)
     try:
-        _, changed = changes.between(frozen, kind.design(files, folder.registration))
+        today = kind.design(files, folder.registration)
+        _, changed = changes.between(frozen, today)
+        _read_attachments(kind, today, folder)
     except Refusal:
         changed = ["materials"]
     return [
@@ -37,21 +40,36 @@ def text_warnings(kind: Kind[D], folder: RunFolder) -> list[Deviation]:
 
 
 def _as_read_today(kind: Kind[D], folder: RunFolder) -> dict[str, TextFile]:
-    """The frozen files under today's rules. A workbook was frozen as CSV, so it is read again if it can be found."""
+    """The frozen files under today's rules. A workbook that format 2 froze as CSV is read again, if it can be found."""
     files = {name: replace(file, format_version=FORMAT_VERSION) for name, file in folder.frozen.items()}
-    for name, hint in folder.registration.origins.items():
+    for name, hint in folder.registration.origins.items() if folder.registration.format_version < 3 else ():
         if hint.lower().endswith(".xlsx") and (workbook := paths.locate(hint, folder.path, Path.is_file)):
             with suppress(Refusal):
                 files[name] = kind.file(name, workbook)
     return files
 
 
+def _read_attachments(kind: Kind[D], design: D, folder: RunFolder) -> None:
+    """Read by today's rules the files that its tests were given, such as circuits. Raises Refusal as they do."""
+
+    def attachment(sha256: str) -> TextFile:
+        return replace(folder.attachment(sha256), format_version=FORMAT_VERSION)
+
+    for event in folder.events.of(Started):
+        if kind.gated and event.request and event.stage.startswith(("confirmation", "exploration")):
+            kind.gated.as_requested(design, event.request, attachment)
+
+
+def of_result(kind: Kind[D], folder: RunFolder, name: str) -> list[Deviation]:
+    """Say how today's rules would change one result."""
+    if folder.registration.format_version == FORMAT_VERSION:
+        return []
+    return list(kind.reading_today(folder.design(kind), folder[name]))
+
+
 def for_a_report(kind: Kind[D], folder: RunFolder) -> list[Deviation]:
-    """What a report adds for an older run: any warnings about its text, and today's reading of its confirmation."""
+    """What a report adds for an older run: any warnings about its text, and today's reading of its results."""
     try:
-        lines = text_warnings(kind, folder)
-        if folder.registration.format_version < 3 and kind.gated and "confirmation" in folder.results:
-            lines += kind.gated.reading_today(folder.design(kind), folder["confirmation"])
+        return text_warnings(kind, folder) + [line for name in folder.results for line in of_result(kind, folder, name)]
     except (Refusal, ResultError):  # it is damaged, which the report says
         return []
-    return lines

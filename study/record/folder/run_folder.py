@@ -145,7 +145,7 @@ class RunFolder(Run):
         data = storage.as_hashed(path, expected)
         if data is None:
             raise Refusal(f"{path} is missing or has changed since it was frozen. Restore it from a copy.")
-        return TextFile(path, data)
+        return TextFile(path, data, self.registration.format_version)
 
     @property
     def chosen(self) -> dict[str, Any]:

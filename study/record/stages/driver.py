@@ -63,7 +63,10 @@ def drive(run: Opened[D], stage: Stage[D], model: Model) -> Run:
         if not has_result(folder, stage, model):
             with folder.locked():
                 if not has_result(folder, stage, model):  # another process may have got there first
-                    _run(run, stage, model, result_name(folder, stage, model))
+                    name = result_name(folder, stage, model)
+                    _run(run, stage, model, name)
+                    for change in older.of_result(run.kind, folder, name):
+                        progress.note(f"{change.text}.")
     return Run(folder.path, current=result_name(folder, stage, model))
 
 

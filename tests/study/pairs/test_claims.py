@@ -12,12 +12,11 @@ from scipy import stats
 
 from patchstudy import analysis, study
 from patchstudy.analysis.pairs import findings
-from patchstudy.analysis.pairs.intervals import Rule
 from patchstudy.analysis.reports import export
 from patchstudy.analysis.reports.answer import answer
 from patchstudy.analysis.reports.drawing import draw
 from patchstudy.analysis.stats import hypotheses, power
-from patchstudy.analysis.stats.intervals import STUDENTISED, studentised_interval
+from patchstudy.analysis.stats.intervals import STUDENTISED, Rule, studentised_interval
 from patchstudy.analysis.wording.phrases import amount
 from patchstudy.study.pairs.kind import PAIRS, table_of
 from support import Page, events, load, ok, reference, refused, set_site, small_study, stored_runs, tiny, write

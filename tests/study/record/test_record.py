@@ -277,5 +277,5 @@ def test_two_revisions_of_one_model_make_a_ladder(model, tmp_path, monkeypatch):
 
 
 def test_a_later_format_is_refused_by_name(passed):
-    edit(passed / "record.json", '"format_version": 3', '"format_version": 4')
+    edit(passed / "record.json", '"format_version": 4', '"format_version": 5')
     assert "Upgrade" in refused("report", passed)

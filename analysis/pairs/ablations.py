@@ -1,0 +1,62 @@
+"""What an ablation removed, in words: its share of the margin and, with one answer, what each prompt lost."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ..stamps import ABLATIONS
+from ..stats.intervals import Rule
+from ..wording.phrases import amount, listed
+from . import families, outcomes
+from .effects import EFFECT, OVERALL, ROLES, SHARE, directions_of, is_share_of_margin
+
+SHARE_REMOVED = "An ablation's share is the mean loss of margin over the mean unpatched margin, so a knock-out is 1."
+
+
+def has_losses(result: xr.Dataset) -> bool:
+    """Whether it ablates prompts that share one answer. Its effect then hides any loss that they have in common."""
+    return result.attrs.get("edit") in ABLATIONS and outcomes.of(result).task is outcomes.ONE_ANSWER
+
+
+def losses(result: xr.Dataset, kind: str = "") -> pd.DataFrame:
+    """How far the answer's log probability fell after each prompt, at one site, with its interval over families.
+
+    `kind` names a control. By default it is the ablation itself.
+    """
+    changes = result[outcomes.of(result).name]
+    if "kind" in changes.dims:
+        changes = changes.sel(kind=kind or result.attrs["edit"])
+    rows = {}
+    for direction in directions_of(result.attrs):
+        _, recipient = ROLES[direction]
+        # An effect is toward the donor: a rise after the base, and a fall after the source.
+        loss = changes.sel(direction=direction).values * (-1 if recipient == "base" else 1)
+        by_family = pd.Series(loss).groupby(families.units_of(result)).mean().dropna()
+        rows[recipient] = families.mean_effect(by_family.to_numpy()[None], Rule.of(result.attrs))[:, 0]
+    return pd.DataFrame.from_dict(rows, "index", columns=list(EFFECT)).rename_axis("prompt")
+
+
+def cost(result: xr.Dataset, kind: str = "", first: bool = True) -> str:
+    """The `losses`, as in "4.5 nats (95% interval 4.1 to 4.9) after the base and 6.4 (6.0 to 6.9) after the source"."""
+    by_prompt = losses(result, kind).to_xarray()
+    phrases: list[str] = []
+    for prompt in by_prompt["prompt"].values:
+        phrases.append(f"{amount(by_prompt.sel(prompt=prompt), first=first and not phrases)} after the {prompt}")
+    return listed(phrases)
+
+
+def removed(result: xr.Dataset) -> str:
+    """The overall share at one site, as in "98% (93% to 104%) of the unpatched margin". Empty if it has none."""
+    cross = result.sel(contrast=OVERALL, estimate="cross")
+    share, low, high = (cross[name].item() for name in SHARE)
+    if not is_share_of_margin(result.attrs) or np.isnan(low):
+        return ""
+    margin = "the pair's margin" if has_losses(result) else "the unpatched margin"
+    return f"{share:z.0%} ({low:z.0%} to {high:z.0%}) of {margin}".replace("-", "−")
+
+
+def that_removed(result: xr.Dataset) -> list[str]:
+    """A sentence that gives the share that was `removed`, if there is one."""
+    return [f"That removed {share}."] if (share := removed(result)) else []
