@@ -43,16 +43,14 @@ def patching(dataset: xr.Dataset) -> Finding:
     attrs, count = dataset.attrs, dataset.sizes["family"]
     cross = dataset.sel(estimate="cross")
     amounts = [
-        f"{name}, {amount(cross.sel(contrast=name), first=number == 0)}"
+        f"{name} was {amount(cross.sel(contrast=name), first=number == 0)}"
         for number, name in enumerate(dataset["contrast"].values[:_MOST_DRAWN])
     ]
     if (more := dataset.sizes["contrast"] - len(amounts)) > 0:
-        amounts.append(f"and {more} more")
+        amounts.append(f"the table has {more} more")
     patched = stamps.subspace(attrs) or "the clean state"
-    effect = (
-        f"With {patched} patched in at “{attrs['region']}” after block {attrs['layer']}, over {count} families, the "
-        f"{'contrasts were' if len(amounts) > 1 else 'contrast was'}: {'; '.join(amounts)}."
-    )
+    where = f"at “{attrs['region']}” after block {attrs['layer']}"
+    effect = f"With {patched} patched in {where}, over {count} families, {'; '.join(amounts)}."
     controls = f"The lexical control gave {_range(dataset, 'lexical')}, and the random one {_range(dataset, 'random')}."
     estimates = ["cross", "lexical", "random"]
     if "whole_logp" in dataset:

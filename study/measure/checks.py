@@ -202,7 +202,7 @@ class Checks:
             )
 
     def _score(self, queries: Sequence[Query], method: str, float64: bool = False) -> Answers:
-        [scores] = self.engine.score([Job(tuple(queries))], method, float64)
+        [scores] = self.engine.score([Job(tuple(queries))], method, float64=float64)
         return dict(zip(queries, scores, strict=True))
 
     def _hold(self, check: str, error: float, in_float64: Callable[[], float] | None = None) -> None:

@@ -301,9 +301,9 @@ class Scorer:
         """Score a batch: as one request to a server, or on this machine as one merged job, if its prompts are short."""
         longest = max(len(query.prompt.tokens) - job.stem for job in jobs for query in job.queries)
         if self.options.remote or longest > LONG_PROMPT:
-            return self.engine.score(jobs, method, float64)
+            return self.engine.score(jobs, method, float64=float64)
         merged = replace(jobs[0], queries=tuple(query for job in jobs for query in job.queries))
-        scores = iter(self.engine.score([merged], method, float64)[0])
+        scores = iter(self.engine.score([merged], method, float64=float64)[0])
         return [list(itertools.islice(scores, len(job.queries))) for job in jobs]
 
 

@@ -97,8 +97,11 @@ class Experiment:
         answers = {side: row.get(f"{side}_answer") or row[f"{side}_answers"] for side in OTHER}
         return self.logp(text, answers[OTHER[recipient]], visit) - self.logp(text, answers[recipient], visit)
 
-    def mean(self, rows, number):
-        return torch.cat([self.states(row[side])[number] for row in rows for side in OTHER if side in row]).mean(0)
+    def mean(self, rows, number, length):
+        """Token by token over the spans that are as long, or else over all tokens."""
+        spans = [self.states(row[side])[number] for row in rows for side in OTHER if side in row]
+        as_long = [span for span in spans if len(span) == length]
+        return torch.stack(as_long).mean(0) if as_long else torch.cat(spans).mean(0)
 
     def difference(self, rows, number):
         gaps = [self.states(row["source"])[number].mean(0) - self.states(row["base"])[number].mean(0) for row in rows]
@@ -118,7 +121,7 @@ class Experiment:
                 case "zero":
                     return 0 * own
                 case "mean":
-                    return self.mean(fitting, number).expand_as(own)
+                    return self.mean(fitting, number, len(own)).expand_as(own)
             return own + dose * self.difference(fitting, number) * (1 if recipient == "base" else -1)
 
         def visit(number, own):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from patchstudy import analysis
+from patchstudy.analysis.reports import export
 from patchstudy.analysis.wording.markup import markdown
 from patchstudy.analysis.wording.parts import Bullets, Heading, Notice, Table, Verbatim
 from support import FAMILIES, ROOT, Page, edit, load, ok, refused, small_study, write
@@ -29,7 +30,7 @@ def test_a_confirmed_runs_report_is_whole_and_self_contained(confirmed):
     assert "significan" not in page.text and "`" not in page.text
     assert not re.search(r"(?i)confirmatory(?! \(a rehearsal\))", page.text)
     own = load(confirmed, "confirmation").sel(estimate="cross", contrast="first_mention")
-    finding = "first_mention, was {:.2f} nats (95% interval {:.2f} to {:.2f})"
+    finding = "first_mention was {:.2f} nats (95% interval {:.2f} to {:.2f})"
     assert finding.format(*(own[f"effect_{end}"].item() for end in ("mean", "low", "high"))) in page.first
     assert "garden-path comma" in page.first and "were frozen" in page.first and "too narrow" in page.first
     assert page.tags.index("img") < page.tags.index("details") < page.tags.index("table")
@@ -137,3 +138,10 @@ def test_any_text_survives_markdown(text):
         [("text", " ".join(text.split()))]
     ] * 8
     assert tokens[-1].content == f"{text}\n"
+
+
+def test_exported_names_differ_by_more_than_letter_case():
+    names = ["forest-a.pdf", "forest-A.pdf", "forest-A-2.pdf", "forest-a.csv"]
+    found = export.told_apart((name, name.encode()) for name in names)
+    assert list(found) == ["forest-a.pdf", "forest-A-2.pdf", "forest-A-2-2.pdf", "forest-a.csv"]
+    assert [data.decode() for data in found.values()] == names

@@ -48,17 +48,17 @@ def first_effect(dataset):
 def test_v4(confirmed):
     ok("export", confirmed, "--out", "out")
     found, gate = load(confirmed, "confirmation"), load(confirmed, "development").isel(model=0)
-    layer, own = found.attrs["layer"], found.sel(contrast="first_mention")
-    others = found["effect_mean"].sel(estimate="cross")[1:]
+    layer, cross = found.attrs["layer"], found.sel(estimate="cross")
+    contrasts = [*first_effect(cross.isel(contrast=0)), *effect(cross.isel(contrast=slice(1, None)), "contrast")]
     odds, patched = (found[f"{name}_logp"].diff("candidate").squeeze("candidate") for name in ("baseline", "patched"))
     before = odds.sel(condition=["gap", "clean"]).rename(condition="direction").drop_vars("direction")
     flips = (np.sign(patched) != np.sign(before)).sum(["family", "construction", "question", "reversal"])
     right, mass = -odds * found["answer_sign"] > 0, np.exp(gate["baseline_logp"]).sum("candidate")
-    controls = [*effect(own.sel(estimate="lexical")), *effect(own.sel(estimate="random"))]
+    controls = [end(found["effect_mean"].sel(estimate=name)) for name in ("lexical", "random") for end in (min, max)]
     counts = [number for count in gate["families_correct"].values.ravel() for number in (count, 6)]
     expected = [
         ("V on M, at first@", [layer]),
-        ("With the clean", [layer, *first_effect(own.sel(estimate="cross")), 6, *controls, others.min(), others.max()]),
+        ("With the clean", [layer, 6, *contrasts, *controls]),
         ("> With 6 families", [found.sizes["family"]]),
         ("## Confirmation", [layer]),
         ("6 families", [6, odds.size, patched.size]),

@@ -46,7 +46,7 @@ def test_directions_given_to_confirm_are_kept_with_the_run(model):
         (np.ones((2, 32)), "lies in the span"),
         (np.zeros(32), "is zero"),
         (np.full(32, np.nan), "finite numbers"),
-        (np.eye(32)[:, :2], "Give each direction a row"),
+        (np.eye(32)[:, :2], "If it is a dictionary, save only the rows.*transpose it"),
         (np.ones(31), "have 31 units, and the state at subject@1 has 32"),
         (np.array([print], object), "cannot be read as an array"),
     ],
@@ -162,3 +162,12 @@ def test_a_reversed_pair_is_turned_however_its_sets_are_ordered(model):
         second | {"base_answers": "by|are", "source_answers": "was|is"},
     ]
     assert study.patch(model(), table, "subject@1", edit="steer")["turned"].values.tolist() == [False, True]
+
+
+def test_another_spelling_of_the_same_sites_is_no_change(model):
+    file = Path(pairs_study(), "study.toml")
+    edit(file, "sites = []", 'sites = ["subject@1-2"]')
+    run = study.confirm(study.dev_gate("run", model=model(), study="study"))
+    edit(file, '["subject@1-2"]', '["Subject@2", "subject @ 1"]')
+    assert study.confirm(run, site=["subject@2", "subject@1"]).results == ["development", "confirmation"]
+    assert "cannot be changed" in refused("confirm", "--run", "run", "--site", "subject@2")

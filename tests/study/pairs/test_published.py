@@ -1,6 +1,7 @@
 """Sets of answers, token ids, and tables in other people's layouts."""
 
 import json
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -12,7 +13,7 @@ from patchstudy import study
 from patchstudy.study.inputs.files import TextFile
 from patchstudy.study.pairs.design import TABLE
 from patchstudy.study.pairs.kind import PAIRS, table_of
-from patchstudy.study.pairs.table import published
+from patchstudy.study.pairs.table import published, token_ids
 from patchstudy.study.pairs.table.rows import read_pairs
 from support import ok, outside, refused, tiny, write
 
@@ -55,9 +56,23 @@ def test_a_set_that_is_unclear_is_a_fault(cell, words):
     assert words in read(base_answers=cell, source_answer="are").fault
 
 
-def test_a_bar_in_a_column_of_single_answers_is_text_and_so_is_a_number():
-    pair = read(base_answer="a|b", source_answer="318", source_answer_idx="7")
-    assert [answer.members for answer in pair.answers.values()] == [(" a|b",), (" 318",)]
+@pytest.mark.parametrize(
+    ("column", "cell"),
+    [
+        *(("base_answer", cell) for cell in ("is|was", "is | was", "is/was")),
+        *(("base_answers", cell) for cell in ("is,was", "is, was", "is; was", "is/was", "is\nwas")),
+    ],
+)
+def test_what_may_be_a_set_or_one_answer_is_refused_with_both_readings(column, cell):
+    fault = read(**{column: cell, "source_answer": "are"}).fault
+    as_a_set, as_one = re.search("write (.*) for the set, or (.*) for the one", fault).groups()
+    assert read(**{column: as_a_set, "source_answer": "are"}).answers["base"].members == (" is", " was")
+    assert read(**{column: as_one, "source_answer": "are"}).answers["base"].members == (f" {cell}",)
+
+
+@pytest.mark.parametrize("cell", ["318", "1/2", "Paris, France", "had been"])
+def test_what_is_plainly_one_answer_stays_one(cell):
+    assert read(base_answer=cell, source_answer="are", source_answer_idx="7").answers["base"].members == (f" {cell}",)
 
 
 @pytest.mark.parametrize(
@@ -206,3 +221,50 @@ def test_the_cases_of_sets_ids_and_layouts_give_their_right_values():
     assert logp == pytest.approx(
         [*json.loads((cases / "one_answer/right.json").read_text())["right"].values()], abs=2e-4
     )
+
+
+def bare_ids(right, wrong, **columns):
+    """EAP-IG's layout, with nothing beside its ids."""
+    kin = [("aunt", "uncle"), ("sister", "brother"), ("niece", "nephew"), ("mother", "father")]
+    table = pd.DataFrame([(f"My {one} sat since", f"My {other} sat since") for one, other in kin])
+    table = table.set_axis(["clean", "corrupted"], axis=1).assign(correct_idx=right, incorrect_idx=wrong, **columns)
+    return write("pairs.csv", table.to_csv(index=False))
+
+
+@pytest.mark.slow
+def test_ids_are_taken_for_gpt2s_only_if_they_plainly_are():
+    pythia, of_gpt2, of_pythia = "EleutherAI/pythia-70m", (673, 339), (703, 344)
+    assert "→  ·she" in ok("check", "--model", GPT2, "--pairs", bare_ids(*of_gpt2))
+    for model, words in ((GPT2, "703 is ' how' and 344 is 'ce'"), (pythia, "703 is ' she' and 344 is ' he'")):
+        message = refused("check", "--model", model, "--pairs", bare_ids(*of_pythia))
+        assert words in message and "idx_tokenizer" in message
+    assert "4 pairs align" in ok("check", "--model", pythia, "--pairs", bare_ids(*of_pythia, idx_tokenizer=pythia))
+
+
+@pytest.mark.parametrize(
+    ("words", "are_plain"),
+    [
+        ([" she", " he"], True),
+        ([" how", " some"], False),
+        ([f" w{n}" for n in range(16)], True),
+        ([f" w{n}" for n in range(30)] + ["ce"], False),
+    ],
+)
+def test_ids_are_plain_if_they_are_pronouns_or_auxiliaries_or_many_whole_words(words, are_plain):
+    assert token_ids.are_plainly_answers(words) == are_plain
+
+
+@pytest.mark.parametrize(
+    "sources", [["poet"] * 3 + ["dean"] * 3, ["baker", "pilot", "boxer", "owner", "pupil", "poet"]]
+)
+def test_too_few_derived_families_are_refused_with_how_they_were_derived(model, sources):
+    """Rows are linked by a source that they share, or by each being the next one's base."""
+    records = [
+        {"clean": f"The {base} paid", "corrupt": f"The {source} paid", "answers": [" is"], "wrong_answers": [" are"]}
+        for base, source in zip(["guard", "baker", "pilot", "boxer", "owner", "pupil"], sources, strict=True)
+    ]
+    for command in ("check", "dev-gate"):
+        message = refused(command, "--model", model(), "--pairs", write("pairs.json", lines(*records)))
+        assert "rows that share a prompt" in message and "`family`" in message
+    grouped = lines(*(record | {"family": record["clean"]} for record in records))
+    assert "stamped confirmatory" in ok("check", "--model", model(), "--pairs", write("pairs.json", grouped))

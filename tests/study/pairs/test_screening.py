@@ -187,3 +187,12 @@ def test_screening_gpt2s_heads_finds_the_largest_of_the_exact_map():
     effects = exact["effect_mean"].sel(estimate="cross", contrast="overall").to_series()
     assert found["measured"].to_series()[effects.abs().nlargest(8).index].sum() >= 7
     xr.testing.assert_allclose(found["log_odds"], exact["log_odds"].where(found["measured"]), atol=1e-3)
+
+
+def test_the_check_of_a_gradient_is_as_close_at_any_dose(model):
+    run = study.dev_gate("run", model=model(), study=pairs_study())
+    errors = []
+    for dose in (1, 1000):
+        run = study.map_sites(run, region="subject", edit="steer", dose=dose, screen=1)
+        errors.append(run[run.current].attrs["gradient_error"])
+    assert errors[0] < 0.02 and errors[1] == pytest.approx(errors[0], abs=2e-3)

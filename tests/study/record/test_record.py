@@ -32,6 +32,8 @@ from support import (
     write,
 )
 
+RULES_OF_3 = ["ablation", "named", "judged", "readers", "misread", "masked"]
+
 
 @pytest.mark.parametrize(
     ("name", "old", "new", "words"),
@@ -217,6 +219,7 @@ def test_a_gated_or_mistyped_model_gets_one_message(tmp_path, flags, words):
         (3, "confirmed"),
         (3, "bfloat16"),
         (3, "surprisal"),
+        *(pytest.param("3-rules", f"confirmed/{name}", marks=pytest.mark.slow) for name in RULES_OF_3),
     ],
 )
 def test_a_stored_run_opens_whole(version, name):

@@ -102,6 +102,7 @@ def test_mean_directions_and_their_patches_agree_with_hooks(model, engine):
     """Each family is scored with the other half's direction. One pair stands the other way round."""
     hooked, table = reference.Hooked(model()), [*ROWS[:8], ROWS[1] | {"family": "turned", "base": ROWS[3]["base"]}]
     table[-1] |= {"base_answer": "are", "source_answer": "is"}
+    table = [row | {"base_type": "plural" if row["family"] == "turned" else "singular"} for row in table]
     found, signs = study.patch(model(), table, NAMES, subspace="mean", engine=engine), [*[1] * 8, -1]
     zero = [torch.zeros(8 if site[2] == "head" else 32, 1) for site in SITES]
     states = [reference.pair_cell(hooked, row, SITES, zero)["states"] for row in table]

@@ -62,9 +62,9 @@ def test_a_failed_gate_has_96_baselines_and_a_next_step_and_blocks_confirmation(
 def test_no_confirmation_family_reaches_the_model_before_confirm(monkeypatch, confirmed):
     texts, score = [], Engine.score
 
-    def spy(self, jobs, method):
+    def spy(self, jobs, method, **options):
         texts.extend(self.checkpoint.tokenizer.decode(query.prompt.tokens) for job in jobs for query in job.queries)
-        return score(self, jobs, method)
+        return score(self, jobs, method, **options)
 
     monkeypatch.setattr(Engine, "score", spy)
     ok("dev-gate", "--model", "rehearsal")
