@@ -10,6 +10,7 @@ import numpy as np
 
 from patchstudy.analysis import ResultError, Run
 from patchstudy.analysis.stats import power
+from patchstudy.analysis.stats.intervals import Rule
 
 from ..errors import Refusal
 
@@ -33,7 +34,7 @@ def families_needed(
     else:
         pilots = {"pilot": np.array(values)}
 
-    studentised = not run or run.registration.kind == "pairs"
+    studentised = not run or run.registration.kind == "pairs" or Rule.of(run.patching.attrs).is_studentised
     interval = "the 95% interval of minimal pairs" if studentised else "a 95% t interval"
     yield f"Confirmation families for {level:.0%} power with {interval} (your table needs twice as many):"
     for name, pilot in pilots.items():
