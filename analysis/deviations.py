@@ -28,6 +28,7 @@ class Code(StrEnum):
     OTHER_MATERIALS = auto()
     OTHER_SITE = auto()  # than the study file names; or another subspace
     SCORED_ELSEWHERE = auto()  # in a way that spoils nothing. Its text ends with a colon and a list of families.
+    FAILED_GATE = auto()  # of an earlier run, on some of these families and on this model
     SECOND_LOOK = auto()
     REDUCED_PRECISION = auto()
 
@@ -35,6 +36,7 @@ class Code(StrEnum):
 _SEVERITIES = {
     Code.WARNING: Severity.WARNING,
     Code.OTHER_SITE: Severity.WARNING,
+    Code.FAILED_GATE: Severity.WARNING,
     Code.SECOND_LOOK: Severity.SPOILS,
     Code.REDUCED_PRECISION: Severity.SPOILS,
 }

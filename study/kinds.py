@@ -13,11 +13,11 @@ from .inputs.files import TextFile
 from .inputs.settings import read_toml
 from .pairs.design import BUILT_IN, TABLE
 from .pairs.kind import PAIRS
-from .record.kind import Kind, study_file
+from .record.kind import STUDY_KINDS, Kind, study_file
 from .surprisal.kind import SURPRISAL
 from .v4.kind import V4
 
-STUDY_KINDS: dict[str, Kind[Any]] = {kind.name: kind for kind in (V4, PAIRS, ADDRESS, SURPRISAL)}
+STUDY_KINDS.update({kind.name: kind for kind in (V4, PAIRS, ADDRESS, SURPRISAL)})
 
 
 def kind_of(run: Run) -> Kind[Any]:

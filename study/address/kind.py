@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from patchstudy.analysis.deviations import note
 from patchstudy.analysis.wording.parts import Part
 
+from ..inputs import keys
 from ..inputs.tokens import Encoder
 from ..record.kind import Kind, Stage
 from . import measure, prompts
@@ -36,6 +37,11 @@ def _deviations(design: Design) -> list[str]:
     return ["A third relation, continent, and one example before every prompt"] if design.continent else []
 
 
+def _prompts(design: Design) -> dict[str, list[str]]:
+    """Every prompt, with its keys. Any of them may be patched."""
+    return {each.text: keys.of_prompt(each.text) for each in prompts.worded(design)}
+
+
 ADDRESS = Kind(
     name="address",
     shipped=Path(__file__).parent,
@@ -44,6 +50,8 @@ ADDRESS = Kind(
     align=_align,
     first=Stage("address", measure.address, "exploratory"),
     choices={"continent": False, "entity_splice": False},
+    prompts=_prompts,
+    recipients=lambda design, *_: _prompts(design),
     marker="relations",
     deviations=lambda design: [*map(note, _deviations(design))],
     laptop="  make address MODEL=HuggingFaceTB/SmolLM2-360M  (patchstudy address --model ...)",

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from patchstudy.traces.job.prompts import Prompt, Span
 
@@ -18,6 +18,17 @@ from .design import Continent, Design
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
+
+
+class Worded(NamedTuple):
+    """One binding in one wording, as text."""
+
+    entity: str
+    relation: str
+    wording: str
+    text: str
+    answer: str
+    entity_start: int  # the character
 
 
 @dataclass(frozen=True)
@@ -44,22 +55,27 @@ class Fact:
         return Span(self.prompt, (self.prompt.last,))
 
 
-def build(design: Design, checkpoint: Checkpoint) -> Cells[Fact]:
-    """Tokenize a prompt for each entity, relation and wording. Refuses with every problem at once."""
-    encoder = Encoder(checkpoint)
+def worded(design: Design) -> Iterator[Worded]:
+    """Write out a prompt for each entity, relation and wording."""
     relations = design.study.relations
     example = None  # a solved fact to put before every prompt
     if design.continent:
         continent = _continent(design)
         relations = relations | {"continent": continent.phrase}
         example = continent.example
+    for row, (relation, phrase), wording in itertools.product(design.facts, relations.items(), design.wordings):
+        lead = f"{_fill(wording, example['entity'], phrase)} {example[relation]}.\n" if example else ""
+        text = lead + _fill(wording, row["entity"], phrase)
+        entity_start = len(lead + _fill(wording.partition("{entity}")[0], "", phrase))
+        yield Worded(row["entity"], relation, wording, text, row[relation], entity_start)
+
+
+def build(design: Design, checkpoint: Checkpoint) -> Cells[Fact]:
+    """Tokenize each of the `worded` prompts. Refuses with every problem at once."""
+    encoder = Encoder(checkpoint)
     facts = []
     problems = []
-    for row, (relation, phrase), wording in itertools.product(design.facts, relations.items(), design.wordings):
-        entity, answer = row["entity"], row[relation]
-        lead = f"{_fill(wording, example['entity'], phrase)} {example[relation]}.\n" if example else ""
-        text = lead + _fill(wording, entity, phrase)
-        entity_start = len(lead + _fill(wording.partition("{entity}")[0], "", phrase))
+    for entity, relation, wording, text, answer, entity_start in worded(design):
         try:
             encoded = encoder.encode(text)
             answer_tokens = encoder.continuation(encoded, f" {answer}")

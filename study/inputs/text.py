@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import itertools
 import re
 import unicodedata
 from collections.abc import Mapping
@@ -20,7 +18,6 @@ END_MARKER = re.compile(r"(?:<eos>|</s>|<\|endoftext\|>)\Z", re.IGNORECASE)
 
 # A run of letters and digits, or any other single character. In Thai, Lao, kana and Han each character stands alone.
 _WORD = re.compile(r"[^\W\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]+|\S")
-_MOST_KEYS = 60
 
 
 class Rule(StrEnum):
@@ -72,16 +69,6 @@ def as_it_looks(text: str) -> str:
     text = re.sub("[\xa0\u2007\u202f]", " ", text)  # no-break spaces
     text = re.sub("\r\n?", "\n", text)
     return unicodedata.normalize("NFC", text)
-
-
-def opening_keys(text: str) -> list[str]:
-    """Hash the text's first word, its first two, and so on, whatever its spacing and letter case."""
-    digest = hashlib.sha256()
-    keys = []
-    for word in itertools.islice(_WORD.finditer(text.casefold()), _MOST_KEYS):
-        digest.update(f"{word[0]} ".encode())
-        keys.append(digest.hexdigest()[:16])
-    return keys
 
 
 def words_of(text: str) -> list[re.Match[str]]:

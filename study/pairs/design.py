@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -13,12 +13,13 @@ import xarray as xr
 
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.pairs import outcomes
-from patchstudy.analysis.pairs.effects import DIRECTIONS, OVERALL, ROLES
+from patchstudy.analysis.pairs.effects import CONDITIONS, DIRECTIONS, OVERALL, ROLES
 from patchstudy.analysis.pairs.hypotheses import ESTIMATES
 from patchstudy.analysis.runs.registration import FLOAT32
 from patchstudy.analysis.stats import intervals
 
 from ..errors import Refusal, refuse_any
+from ..inputs import keys
 from ..inputs.files import TextFile
 from ..inputs.flags import PatchFlags
 from ..inputs.text import Rule
@@ -72,8 +73,8 @@ class Design:
         pairs = [pair for pair in table if pair.construction.casefold() in chosen]
         kept = list(dict.fromkeys(pair.construction for pair in pairs))
         tests = {
-            name: Intervention.planned(keys, files).with_flags(PatchFlags(), kept)
-            for name, keys in study.patches.items()
+            name: Intervention.planned(settings, files).with_flags(PatchFlags(), kept)
+            for name, settings in study.patches.items()
         }
         tests = _of_format(tests, files[TABLE].format_version)
         directions = _directions(choices.get("direction") or study.direction, read.conditions)
@@ -180,25 +181,29 @@ class Design:
 
     @cached_property
     def _keys(self) -> dict[str, list[str]]:
-        keys: dict[str, list[str]] = {pair.family: [] for pair in self.table}
+        found: dict[str, list[str]] = {pair.family: [] for pair in self.table}
         for pair in self.table:
-            if not pair.fault:
-                keys[pair.family] += [prompts_key(pair), contrast_key(pair)]
-                if self._only_recipient:
-                    keys[pair.family].append(prompt_key(pair, self._only_recipient))
-        return keys
+            if pair.fault:
+                continue
+            found[pair.family].append(prompts_key(pair))
+            if not keys.is_numbered(pair.family):
+                found[pair.family].append(contrast_key(pair))
+            if self._only_recipient:
+                found[pair.family].append(prompt_key(pair, self._only_recipient))
+        return found
 
     @property
     def _only_recipient(self) -> str | None:
         """The one condition that is patched, if the study was frozen with one direction."""
         return ROLES[self.gated_directions[0]][1] if len(self.gated_directions) == 1 else None
 
-    def prompts_of(self, side: str) -> dict[str, list[str]]:
-        """One side's families, each with a key for every prompt, by which a study of one direction knows it."""
-        keys: dict[str, list[str]] = {}
-        for pair in self.side(side):
-            keys.setdefault(pair.family, []).extend(prompt_key(pair, condition) for condition in pair.prompts)
-        return keys
+    def prompt_keys(self, conditions: Collection[str] = CONDITIONS) -> dict[str, list[str]]:
+        """Each family, with the keys of its prompts in these conditions."""
+        found: dict[str, list[str]] = {}
+        for pair in self.pairs:
+            for condition in filter(conditions.__contains__, pair.prompts):
+                found.setdefault(pair.family, []).extend(keys.of_prompt(pair.prompts[condition].text))
+        return found
 
     def side(self, name: str) -> list[Pair]:
         """The pairs on one side of the split: train, development or confirmation."""

@@ -10,12 +10,14 @@ from typing import Any
 
 import pandas as pd
 
+from patchstudy.analysis.pairs.effects import CONDITIONS, ROLES
 from patchstudy.analysis.wording.phrases import listed
 
 from ..errors import Refusal
+from ..inputs import keys
 from ..inputs.files import MAX_LARGE_BYTES, TextFile
 from ..inputs.tables import column_name
-from ..record.kind import STUDY_FILE, Gated, Kind, Stage
+from ..record.kind import STUDY_FILE, Gated, Kind, Row, Stage
 from . import measure, stages
 from .design import SHIPPED, TABLE, Design
 from .intervention import Largest
@@ -24,7 +26,7 @@ from .review.plan import plan
 from .settings import Study
 from .table import causalgym, published
 from .table.converted import Converted
-from .table.units import sentence_keys
+from .table.units import prompts_key, sentence_keys
 
 
 def _read(path: Path) -> TextFile:
@@ -34,7 +36,7 @@ def _read(path: Path) -> TextFile:
 
 def _named_files(study: TextFile) -> list[str]:
     """The files of directions, and of circuits, that a study file names."""
-    return [name for keys in Study.parse(study).patches.values() for name in keys.files]
+    return [name for test in Study.parse(study).patches.values() for name in test.files]
 
 
 def _implied(files: dict[str, TextFile]) -> dict[str, Any]:
@@ -115,6 +117,22 @@ def _what_is_patched(design: Design, _blocks: int | None) -> list[object]:
     return patched
 
 
+def _recipients(design: Design, stage: str, request: dict[str, Any]) -> dict[str, list[str]]:
+    """The prompts that a stage patches, by family."""
+    is_about_behaviour = stage == "confirmation" and not any(map(request.get, ("sites", "tests", "circuit")))
+    if stage in ("development", "means") or is_about_behaviour:
+        return {}
+    return design.prompt_keys([ROLES[request["direction"]][1]] if "direction" in request else CONDITIONS)
+
+
+def _rows(design: Design) -> dict[str, Row]:
+    """The table's rows, each under a key of its prompts and answers."""
+    return {
+        keys.digest([prompts_key(pair), sorted(map(str, pair.answers.values()))]): Row(pair.family, pair.row)
+        for pair in design.pairs
+    }
+
+
 PAIRS = Kind(
     name="pairs",
     shipped=SHIPPED,
@@ -142,9 +160,11 @@ PAIRS = Kind(
         without_tests=Design.without_tests,
         as_requested=Design.as_requested,
         unplanned=deviations.unplanned,
-        further_keys=Design.prompts_of,
+        rows=_rows,
         is_studentised=lambda design: design.interval_rule.is_studentised,
     ),
+    prompts=Design.prompt_keys,
+    recipients=_recipients,
     sentences=lambda design: sentence_keys(design.side("confirmation")),
     marker="sites",
     show=check.show,

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 STUDY_FILE = "study.toml"
 LINEAGE = "lineage.json"
 
+Families = dict[str, list[str]]  # by name, with the keys by which each is known again
+
 
 class Design(Protocol):
     """A study with its materials: everything that is frozen but the model."""
@@ -68,11 +70,19 @@ class Unplanned:
 
 
 @dataclass(frozen=True)
+class Row:
+    """A row of a study's materials, as a message names it."""
+
+    family: str
+    number: int | None = None  # in a spreadsheet, where a family may have several
+
+
+@dataclass(frozen=True)
 class Gated(Generic[D]):
     """What a kind adds if its first stage is a gate, whose result has `passed` along `model`."""
 
     # The families of one side of the split, by name. Two are the same if any of their keys is.
-    families: Callable[[D, str], dict[str, list[str]]]
+    families: Callable[[D, str], Families]
     site: Callable[[D, int | None], Any]  # as JSON, for a model of so many blocks if that is known
     families_with: Callable[[D, str], int]  # how many confirmation families have this contrast
     plan: Callable[[D, Mapping[str, int]], Iterable[Part]]  # in words, given each model's number of blocks
@@ -82,6 +92,7 @@ class Gated(Generic[D]):
     exploration: Callable[[D], Stage[D]]
     map: Callable[[D, MapFlags], Stage[D]]
     with_flags: Callable[[D, PatchFlags], D]  # the design, as these flags change it
+    rows: Callable[[D], dict[str, Row]]  # of its materials, each under a key of its content
     is_studentised: Callable[[D], bool]  # or else its verdicts use a t interval
     circuit: Callable[[D, int | None], Stage[D]] | None = None  # which scores the edges, in so many steps
     # The design without what the study file says of its patches, except its subspace if that is to be kept.
@@ -89,13 +100,6 @@ class Gated(Generic[D]):
     # The design, as a confirmation's request froze it. The function gives an attachment by its hash.
     as_requested: Callable[[D, dict[str, Any], Callable[[str], TextFile]], D] = lambda design, *_: design
     unplanned: Callable[[D], Iterable[Unplanned]] = lambda _: ()
-    # Further keys that a look at a side's families leaves, for studies that know a family by less than this one does.
-    further_keys: Callable[[D, str], dict[str, list[str]]] = lambda *_: {}
-
-    def as_seen(self, design: D, side: str) -> dict[str, list[str]]:
-        """One side's families, with every key by which a later study may know that they were scored."""
-        further = self.further_keys(design, side)
-        return {name: [*keys, *further.get(name, ())] for name, keys in self.families(design, side).items()}
 
 
 @dataclass(frozen=True)
@@ -116,9 +120,12 @@ class Kind(Generic[D]):
     # Unpatched queries on which rounding's noise is measured, if the kind can be frozen below float32.
     noise_sample: Callable[[D, Checkpoint], Sequence[Query]] | None = None
     gated: Gated[D] | None = None
-    # Keys by which the same words are known in another kind of study.
-    # A kind with a gate gives only the keys of its confirmation families.
-    sentences: Callable[[D], dict[str, list[str]]] = lambda _: {}
+    # The next three give keys, by family or by text, by which any other study knows what this one has scored.
+    prompts: Callable[[D], Families] = lambda _: {}
+    # Of those prompts, the ones that a stage patches, given its name and its request.
+    recipients: Callable[[D, str, dict[str, Any]], Families] = lambda *_: {}
+    # Whole sentences: those that it scores or, if it has a gate, those that would give its confirmation's margins away.
+    sentences: Callable[[D], Families] = lambda _: {}
     later: tuple[str, ...] = ()  # the names of any other stages
     marker: str | None = None  # a setting that only its study files have, if users can write them
     show: Callable[[D], Iterable[Part]] = lambda _: ()  # the materials, for `check`
@@ -179,6 +186,10 @@ class Kind(Generic[D]):
 
     def built_in(self) -> D:
         return self.parse(self.gather(), dict(self.choices))
+
+
+# Every kind, by the name that a run's record gives it. `study/kinds.py` fills this in.
+STUDY_KINDS: dict[str, Kind[Any]] = {}
 
 
 def study_file(study: Path) -> Path:

@@ -15,8 +15,9 @@ from patchstudy.analysis.surprisal import findings, layout, measures
 from patchstudy.analysis.wording.parts import Part
 
 from ..errors import Refusal
+from ..inputs import keys
 from ..inputs.files import MAX_LARGE_BYTES, TextFile
-from ..inputs.text import Cell, Rule, opening_keys
+from ..inputs.text import Cell, Rule
 from ..record.kind import STUDY_FILE, Kind, Stage
 from . import items, measure, prompts
 from . import patches as patching
@@ -54,6 +55,14 @@ def _align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
     yield f"All {len(prompts.build(design, checkpoint))} texts align."
 
 
+def _recipients(design: Design, stage: str, _request: dict[str, Any]) -> dict[str, list[str]]:
+    """The prompts that `patches` patches: each sentence of a pair, up to its disambiguator."""
+    if stage != "patches":
+        return {}
+    sentences = [design.items.texts[number].sentence for pair in design.items.pairs for number in pair.texts]
+    return {each.text: keys.of_prompt(each.text[: each.critical[0]]) for each in sentences}
+
+
 def _reading_today(design: Design, stored: xr.Dataset) -> Iterator[Deviation]:
     """Warn that an older run's intervals are too narrow, and give its first finding with today's."""
     if not any(str(name).endswith("_low") for name in stored.data_vars):
@@ -80,7 +89,8 @@ SURPRISAL = Kind(
     choices={"bos": True, "leading_space": False, "ambiguous": None, "unambiguous": None, "critical_region": None},
     optional=("lines", *items.COLUMN_FLAGS, "window", "stride", "text"),
     read=lambda path: TextFile.read(path, MAX_LARGE_BYTES),
-    sentences=lambda design: {text.sentence.text: opening_keys(text.sentence.text) for text in design.items.texts},
+    recipients=_recipients,
+    sentences=lambda design: {text.sentence.text: keys.of_openings(text.sentence.text) for text in design.items.texts},
     later=("patches",),
     takes_several_models=True,
     deviations=lambda design: design.items.notes,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,11 +18,12 @@ from patchstudy.analysis.stats import hypotheses
 from patchstudy.analysis.stats.intervals import Rule
 from patchstudy.analysis.v4.contrasts import contrasts
 from patchstudy.analysis.v4.gate import bias_warnings, one_sided_warnings
-from patchstudy.analysis.v4.protocol import KINDS
+from patchstudy.analysis.v4.protocol import KINDS, REVERSALS
 from patchstudy.analysis.wording.parts import Heading, Notice, Part
 from patchstudy.analysis.wording.phrases import amount, listed
 
 from ..errors import Refusal
+from ..inputs import keys
 from ..inputs.flags import MapFlags, refuse_for_pairs_only
 from ..inputs.tokens import Encoder
 from ..measure import sites
@@ -31,7 +33,7 @@ from ..measure.fits import folds
 from ..measure.fits.fitting import Fitting, Groups
 from ..measure.fits.states import Oriented
 from ..record.folder.source import digest
-from ..record.kind import Gated, Kind, Stage
+from ..record.kind import Gated, Kind, Row, Stage
 from ..record.stages import fits
 from . import measure, prompts
 from .design import Design, Family
@@ -141,12 +143,23 @@ def _families(design: Design, split: str) -> dict[str, list[str]]:
     """
     fields = design.study.fields
 
-    def keys(family: Family) -> list[str]:
+    def keys_of(family: Family) -> list[str]:
         people = sorted(family[column].casefold() for column in ("participant_a", "participant_b"))
         words = sorted(family[column].casefold() for column in fields)
         return [digest(content)[:16] for content in ([family["event"].casefold(), people], words)]
 
-    return {family["event"]: keys(family) for family in design.side(split)}
+    return {family["event"]: keys_of(family) for family in design.side(split)}
+
+
+def _prompts(design: Design) -> dict[str, list[str]]:
+    """Each family, with the keys of its prompts, clean and gapped."""
+    study = design.study
+    found: dict[str, list[str]] = {}
+    cells = itertools.product(design.families, study.constructions, study.questions, REVERSALS)
+    for family, construction, question, reversal in cells:
+        wording = prompts.word(design, family, construction, question, reversal)
+        found.setdefault(family["event"], []).extend(map(keys.of_prompts, (wording.text, wording.gapped)))
+    return found
 
 
 def _site(design: Design, blocks: int | None) -> list[object]:
@@ -211,8 +224,11 @@ V4 = Kind(
         exploration=_exploration,
         map=_map,
         with_flags=Design.with_flags,
+        rows=lambda design: {keys.digest(family): Row(family["event"]) for family in design.families},
         is_studentised=lambda design: design.interval_rule.is_studentised,
     ),
+    prompts=_prompts,
+    recipients=lambda design, stage, _: {} if stage in ("development", "subspace") else _prompts(design),
     optional=("chat",),
     marker="constructions",
     show=_show,

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import itertools
-import json
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import TypeVar
 
-from patchstudy.analysis.runs.run import sha256
-from patchstudy.study.inputs import format2
+from patchstudy.study.inputs import keys
 from patchstudy.study.inputs.split import divide
-from patchstudy.study.inputs.text import opening_keys, words_of
+from patchstudy.study.inputs.text import words_of
 
-from .marks import Marked
 from .rows import Pair
 
 T = TypeVar("T")
@@ -21,16 +18,12 @@ T = TypeVar("T")
 
 def prompts_key(pair: Pair) -> str:
     """Hash a pair's two prompts, so that their order, letter case and spacing make no difference."""
-    return _key_of(pair.prompts.values())
+    return keys.of_prompts(*(prompt.text for prompt in pair.prompts.values()))
 
 
 def prompt_key(pair: Pair, condition: str) -> str:
     """Hash one of a pair's prompts. An ablation of it gives the same score whatever the other is."""
-    return _key_of([pair.prompts[condition]])
-
-
-def _key_of(prompts: Iterable[Marked]) -> str:
-    return _digest(sorted(format2.prompt(prompt.text).casefold() for prompt in prompts))
+    return keys.of_prompts(pair.prompts[condition].text)
 
 
 def contrast_key(pair: Pair) -> str:
@@ -40,7 +33,7 @@ def contrast_key(pair: Pair) -> str:
     """
     words = differing_words(pair.prompts["base"].text, pair.prompts["source"].text if "source" in pair.prompts else "")
     answers = [str(answer).strip().casefold() for answer in pair.answers.values()]
-    return _digest([pair.family.casefold(), sorted(zip(itertools.cycle(answers), words))])
+    return keys.digest([pair.family.casefold(), sorted(zip(itertools.cycle(answers), words))])
 
 
 def differing_words(base: str, source: str) -> tuple[list[str], list[str]]:
@@ -57,17 +50,16 @@ def _lower_case_words(text: str) -> list[str]:
 
 
 def sentence_keys(pairs: Sequence[Pair]) -> dict[str, list[str]]:
-    """Hash each prompt with each answer, by family, as the opening of a text that `surprisal` may have scored."""
-    keys: dict[str, list[str]] = {}
+    """Hash each prompt with each answer, by family, as the opening of a text that `surprisal` may have scored.
+
+    An answer that is a token id may be any word, so there the prompt stands alone.
+    """
+    found: dict[str, list[str]] = {}
     for pair in pairs:
         members = [member for answer in pair.answers.values() for member in answer.members]
-        for prompt, answer in itertools.product(pair.prompts.values(), members):
-            keys.setdefault(pair.family, []).extend(opening_keys(prompt.text + answer)[-1:])
-    return keys
-
-
-def _digest(content: object) -> str:
-    return sha256(json.dumps(content).encode())[:16]
+        for prompt, answer in itertools.product(pair.prompts.values(), members or [""]):
+            found.setdefault(pair.family, []).extend(keys.as_an_opening(prompt.text + answer))
+    return found
 
 
 def units_of(pairs: Sequence[Pair], only_recipient: str | None) -> dict[str, str]:
@@ -75,16 +67,16 @@ def units_of(pairs: Sequence[Pair], only_recipient: str | None) -> dict[str, str
 
     Families that share a pair are one. If only one condition is patched, so are those that share its prompt.
     """
-    keys: dict[str, list[Hashable]] = {pair.family: [] for pair in pairs}
+    links: dict[str, list[Hashable]] = {pair.family: [] for pair in pairs}
     for pair in pairs:
         if not pair.fault:
-            keys[pair.family].append(prompt_key(pair, only_recipient) if only_recipient else prompts_key(pair))
-    return first_linked(keys)
+            links[pair.family].append(prompt_key(pair, only_recipient) if only_recipient else prompts_key(pair))
+    return first_linked(links)
 
 
-def first_linked(keys: Mapping[T, Sequence[Hashable]]) -> dict[T, T]:
+def first_linked(links: Mapping[T, Sequence[Hashable]]) -> dict[T, T]:
     """For each member, the first of those to which shared keys link it, directly or through others."""
-    order = {member: index for index, member in enumerate(keys)}
+    order = {member: index for index, member in enumerate(links)}
     earlier = {member: member for member in order}  # leads, step by step, to the first of its group
 
     def first_of(member: T) -> T:
@@ -94,7 +86,7 @@ def first_linked(keys: Mapping[T, Sequence[Hashable]]) -> dict[T, T]:
         return member
 
     owners: dict[Hashable, T] = {}  # the first member that has each key
-    for member, its_keys in keys.items():
+    for member, its_keys in links.items():
         for key in its_keys:
             owner = owners.setdefault(key, member)
             first, later = sorted((first_of(owner), first_of(member)), key=order.__getitem__)

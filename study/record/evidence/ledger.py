@@ -5,23 +5,27 @@ It is one SQLite file in the user's state folder. It holds hashes, run ids and d
 
 from __future__ import annotations
 
-import json
 import os
 import sqlite3
+import stat
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import closing, contextmanager
-from dataclasses import astuple, dataclass, field
+from contextlib import closing, contextmanager, suppress
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 
 import platformdirs
 
 from patchstudy.analysis.deviations import Deviation, note
 from patchstudy.analysis.runs.history import now
+from patchstudy.study import progress
 
 UNREADABLE = "The ledger of earlier looks could not be read, so only this run's lineage and neighbours were searched"
 UNWRITABLE = "The ledger of looks could not be written, so a later run elsewhere will not learn of this one"
+UNPATCHED = "unpatched"  # the stage of the row that has what a look scored and did not patch
 _FILE = "ledger.sqlite"
 _WAIT_SECONDS = 20  # for another process to finish writing
+# Every statement here runs on SQLite 3.8.2, with no extension: clusters keep old versions.
+_KEYS_AT_ONCE = 900  # an old SQLite takes 999 parameters
 _TABLES = """
 CREATE TABLE IF NOT EXISTS looks (
     id INTEGER PRIMARY KEY, run TEXT, stage TEXT, study TEXT, revision TEXT, weights TEXT, rehearsal INTEGER, day TEXT,
@@ -56,24 +60,41 @@ def location() -> Path:
     return path / _FILE if path.is_dir() else path
 
 
+def _create(file: Path) -> None:
+    """Make an empty ledger, if there is none. SQLite would make one that only this user can write, whatever the umask.
+
+    In a folder that a group shares, the group may write it.
+    """
+    file.parent.mkdir(parents=True, exist_ok=True)
+    if file.exists():
+        return
+    file.touch()
+    folder_mode = file.parent.stat().st_mode
+    is_open_to_all = folder_mode & stat.S_ISVTX and folder_mode & stat.S_IWOTH  # as /tmp is, which is no group's
+    if folder_mode & stat.S_IWGRP and not is_open_to_all:
+        with suppress(OSError):  # a file system with no modes, or another process's file
+            file.chmod(file.stat().st_mode | stat.S_IRGRP | stat.S_IWGRP)
+
+
 @contextmanager
 def _opened() -> Iterator[sqlite3.Connection]:
     """Open the ledger for one transaction, and create it if it is missing. Raises Unavailable."""
     try:
-        location().parent.mkdir(parents=True, exist_ok=True)
+        _create(location())
         with closing(sqlite3.connect(location(), timeout=_WAIT_SECONDS)) as ledger, ledger:
             ledger.executescript(_TABLES)
             yield ledger
     except (sqlite3.Error, OSError) as error:
-        raise Unavailable from error
+        raise Unavailable(f"{location()}: {error}") from error
 
 
 def record(look: Look, keys: Collection[str]) -> None:
     """Note that the look has scored the families with these keys. Raises Unavailable."""
     with _opened() as ledger:
-        # The update changes nothing. It makes SQLite return the id of a look that is there already.
+        ledger.execute("INSERT OR IGNORE INTO looks VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", astuple(look))
         [number] = ledger.execute(
-            "INSERT INTO looks VALUES (NULL, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET day = day RETURNING id",
+            "SELECT id FROM looks "
+            "WHERE run = ? AND stage = ? AND study = ? AND revision = ? AND weights = ? AND rehearsal = ? AND day = ?",
             astuple(look),
         ).fetchone()
         ledger.executemany("INSERT OR IGNORE INTO families VALUES (?, ?)", ((key, number) for key in keys))
@@ -81,33 +102,50 @@ def record(look: Look, keys: Collection[str]) -> None:
 
 def looks_at(keys: Collection[str]) -> dict[Look, set[str]]:
     """Find each look that has scored any of these keys, oldest first, with the keys it scored. Raises Unavailable."""
+    wanted = sorted(keys)
+    rows = []
     with _opened() as ledger:
-        rows = ledger.execute(
-            "SELECT run, stage, study, revision, weights, rehearsal, day, group_concat(key) "
-            "FROM families JOIN looks ON look = id WHERE key IN (SELECT value FROM json_each(?)) GROUP BY id",
-            [json.dumps(list(keys))],
-        ).fetchall()
-    return {Look(*fields): set(joined_keys.split(",")) for *fields, joined_keys in rows}
+        for start in range(0, len(wanted), _KEYS_AT_ONCE):
+            some = wanted[start : start + _KEYS_AT_ONCE]
+            rows += ledger.execute(
+                "SELECT id, run, stage, study, revision, weights, rehearsal, day, group_concat(key) "
+                f"FROM families JOIN looks ON look = id WHERE key IN ({', '.join('?' * len(some))}) GROUP BY id",
+                some,
+            ).fetchall()
+    found: dict[Look, set[str]] = {}
+    for _, *fields, joined_keys in sorted(rows):
+        found.setdefault(Look(*fields), set()).update(joined_keys.split(","))
+    return found
+
+
+def stages_of(run: str) -> set[str]:
+    """The stages of this run that the ledger has a look for. Raises Unavailable."""
+    with _opened() as ledger:
+        return {stage for [stage] in ledger.execute("SELECT stage FROM looks WHERE run = ?", [run])}
 
 
 class Recorder:
     """Writes one look's families as they are scored."""
 
-    def __init__(self, look: Look, families: Mapping[str, Collection[str]]) -> None:
-        """`families` has the keys of each that may be scored, by its name."""
-        self.look = look
-        self.waiting = dict(families)  # those that have not been written yet
+    def __init__(
+        self, look: Look, families: Mapping[str, Collection[str]], unpatched: Mapping[str, Collection[str]]
+    ) -> None:
+        """By each family's name, `families` has its own keys and its recipients', and `unpatched` has any others."""
+        # Those that have not been written yet.
+        self.waiting = {look: dict(families), replace(look, stage=UNPATCHED): dict(unpatched)}
         self.has_failed = False
 
     def __call__(self, names: Collection[str]) -> None:
-        """Write these families to the ledger, each only once. A failure is kept for `disclosures`."""
-        keys = [key for name in names for key in self.waiting.pop(name, ())]
-        if not keys or self.has_failed:
-            return
-        try:
-            record(self.look, keys)
-        except Unavailable:
-            self.has_failed = True
+        """Write these families to the ledger, each only once. A failure is said at once, and kept for `disclosures`."""
+        for look, families in self.waiting.items():
+            keys = [key for name in names for key in families.pop(name, ())]
+            if not keys or self.has_failed:
+                continue
+            try:
+                record(look, keys)
+            except Unavailable as cause:
+                self.has_failed = True
+                progress.note(f"Warning: {UNWRITABLE} ({cause}). Make it writable, or set PATCHSTUDY_LEDGER.")
 
     @property
     def disclosures(self) -> list[Deviation]:

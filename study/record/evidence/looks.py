@@ -2,26 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from pathlib import Path
 
-from patchstudy.study.inputs.split import SIDES
+from patchstudy.analysis import ResultError
+from patchstudy.analysis.stamps import FITS
+from patchstudy.study.errors import Refusal
 from patchstudy.study.measure.models import Model
 
 from ..folder.opened import Draft, Opened
-from ..folder.run_folder import RunFolder
-from ..kind import D, Kind, Stage
+from ..kind import STUDY_KINDS, D, Families, Kind
 from . import ledger
 from .lineage import Lineage
 from .relatives import Around, look_around
-from .sightings import COMMANDS, Families, Sighting, keys_of, observed, search_command, sightings, study_key
+from .sightings import (
+    COMMANDS,
+    Sighting,
+    all_keys,
+    having,
+    keys_of,
+    observed,
+    search_command,
+    sightings,
+    stage_of,
+    study_key,
+    together,
+)
 
-if TYPE_CHECKING:
-    from patchstudy.traces.engine import Engine
-
-_EARLIER = "earlier"  # the stage of a look that the ledger learnt of afterwards, from a run's history
+# Beside a run's own stages, and `ledger.UNPATCHED`, the ledger has these.
+EARLIER = "earlier"  # a look that it learnt of afterwards, from a run's history
+EARLIER_UNPATCHED = "earlier, unpatched"  # all of that look but its recipients and its development families
+FAILED_GATE = "failed gate"
+# Under any other stage, a prompt's key says that it was patched. Format 3 also put the donors' there.
+WITHOUT_PATCHES = ("development", "means", ledger.UNPATCHED, EARLIER_UNPATCHED, FAILED_GATE)
+_OF_DEVELOPMENT = ("development", *COMMANDS, *FITS)
 
 
 @dataclass(frozen=True)
@@ -33,14 +49,34 @@ class Seen:
     has_ledger: bool  # it could be read
 
 
+def known_by(kind: Kind[D], design: D) -> Families:
+    """Each family of a gated design, with every key that may show an earlier look at it."""
+    return together(all_keys(kind, design), kind.sentences(design))
+
+
 def seen_of(run: Draft[D]) -> Seen:
     """Gather every earlier look: by the runs at hand, by the ancestors that lineages remember, and in the ledger."""
     around = look_around(run.kind, run.path, run.registration.ancestors)
-    known = [*around.sightings, *_remembered(run, around)]
+    known = [*around.sightings, *of_other_kinds(around), *_remembered(run, around)]
     try:
-        return Seen([*known, *_in_the_ledger(run, known)], around, has_ledger=True)
+        return Seen([*known, *_in_the_ledger(run, around, known)], around, has_ledger=True)
     except ledger.Unavailable:
         return Seen(known, around, has_ledger=False)
+
+
+def of_other_kinds(around: Around) -> list[Sighting]:
+    """What the neighbours of other kinds have scored. A corpus is slow to read, so any in the ledger is left to it."""
+    found = []
+    for name, run in around.of_other_kinds.items():
+        stages = {stage_of(attempt) for attempt in run.events.attempts() if attempt.saved or attempt.published}
+        with suppress(ledger.Unavailable):
+            stages -= ledger.stages_of(run.id)
+        if stages and run.registration.kind in STUDY_KINDS:
+            try:
+                found += sightings(STUDY_KINDS[run.registration.kind], run, name)
+            except (ResultError, Refusal, KeyError):
+                around.damaged.append(name)
+    return found
 
 
 def _remembered(run: Draft[D], around: Around) -> Iterator[Sighting]:
@@ -53,34 +89,60 @@ def _remembered(run: Draft[D], around: Around) -> Iterator[Sighting]:
                 yield sighting.model_copy(update={"name": name})
 
 
-def _families_on(kind: Kind[D], design: D, sides: Sequence[str]) -> Families:
-    """The families on any of these sides of the split."""
-    assert kind.gated
-    families: Families = {}
-    for side in sides:
-        families |= kind.gated.families(design, side)
-    return families
-
-
-def _in_the_ledger(run: Draft[D], known: list[Sighting]) -> Iterator[Sighting]:
+def _in_the_ledger(run: Draft[D], around: Around, known: list[Sighting]) -> Iterator[Sighting]:
     """The looks that neither this run's own history nor a run that is still at hand tells of."""
-    families = _families_on(run.kind, run.design, SIDES)
-    models = {model.source.revision: model.name for model in run.ladder}
-    for look, scored in ledger.looks_at(keys_of(families)).items():
-        if _is_by(run, look, scored) or any(_tells_of(sighting, look, scored) for sighting in known):
-            continue
-        short_revision = look.revision.rpartition(":")[2][:8]  # without a prefix such as sha256: or memory:
+    families = known_by(run.kind, run.design)
+    prompts, sentences = run.kind.prompts(run.design), run.kind.sentences(run.design)
+    by_look: dict[ledger.Look, dict[str, set[str]]] = {}  # the keys that each of its stages scored
+    for row, scored in ledger.looks_at(keys_of(families)).items():
+        if not (_is_by(run, row, scored) or any(_tells_of(sighting, row, scored) for sighting in known)):
+            by_look.setdefault(replace(row, stage=""), {})[row.stage] = scored
+
+    for look, by_stage in by_look.items():
+        scored = set().union(*by_stage.values())
+        patched = set().union(*(keys for stage, keys in by_stage.items() if stage not in WITHOUT_PATCHES))
+        # In format 3, `surprisal` noted only the sentences that it patched, and not their prompts.
+        patched.update(keys_of({name: prompts[name] for name in having(sentences, by_stage.get("patches", set()))}))
+        in_development = set().union(*(keys for stage, keys in by_stage.items() if stage in _OF_DEVELOPMENT))
         yield Sighting(
             run=look.run,
-            name=f"{look.run[:8]} of {look.day}, which is not at hand" if look.run else f"`study.patch` on {look.day}",
+            name=_name(look, around, is_of_sentences=scored <= keys_of(sentences)),
             study=look.study,
-            model=models.get(look.revision, f"the model of revision {short_revision}"),
+            model=_model_name(look.revision, run, around),
             revision=look.revision,
             weights=look.weights or None,
             rehearsal=look.rehearsal,
-            families={name: keys for name, keys in families.items() if scored.intersection(keys)},
-            patched=[COMMANDS[look.stage]] if look.stage in COMMANDS else [],
+            families={name: sorted(scored.intersection(families[name])) for name in having(families, scored)},
+            patched=[COMMANDS[stage] for stage in by_stage if stage in COMMANDS],
+            recipients=sorted(patched & keys_of(prompts)),
+            in_development=having(families, in_development),
+            failed_gate=FAILED_GATE in by_stage,
         )
+
+
+def _name(look: ledger.Look, around: Around, is_of_sentences: bool) -> str:
+    """What a sentence calls the run, or the function, that took a look."""
+    if not look.run:
+        return f"`study.{'word_surprisal' if is_of_sentences else 'patch'}` on {look.day}"
+    at_hand = (name for name, run in around.of_other_kinds.items() if run.id == look.run)
+    return next(at_hand, f"{look.run[:8]} of {look.day} (not at hand)")
+
+
+def _model_name(revision: str, run: Draft[D], around: Around) -> str:
+    """The name of the model of a revision, which the ledger does not keep: from a run at hand, or the Hub's cache."""
+    from huggingface_hub import constants
+
+    others = [*around.runs, *around.of_other_kinds.values()]
+    for registration in (run.registration, *(other.registration for other in others)):
+        for model in registration.models:
+            if model.revision == revision:
+                return model.name
+    short_revision = revision.rpartition(":")[2][:8]  # without a prefix such as sha256: or memory:
+    for snapshot in Path(constants.HF_HUB_CACHE).glob("models--*/snapshots/*"):
+        if snapshot.name == revision:
+            return snapshot.parents[1].name.removeprefix("models--").replace("--", "/")
+    where = "in a folder or in memory" if ":" in revision else "from the Hub"
+    return f"a model {where} that is not at hand (revision {short_revision})"
 
 
 def _is_by(run: Draft[D], look: ledger.Look, scored: set[str]) -> bool:
@@ -88,13 +150,14 @@ def _is_by(run: Draft[D], look: ledger.Look, scored: set[str]) -> bool:
 
     The id is not enough: a copy of the run has it too, and may have gone on to search, or to confirm at another site.
     """
+    assert run.kind.gated
     if not isinstance(run, Opened) or look.run != run.folder.id:
         return False
     if look.stage in COMMANDS:
         return any(search_command(attempt) == COMMANDS[look.stage] for attempt in run.folder.events.attempts())
-    held_back = keys_of(_families_on(run.kind, run.design, ["confirmation"]))
-    if look.stage == "confirmation" or (look.stage == _EARLIER and scored & held_back):
-        return any(look.study == _study_of(run, model) for model in run.ladder)
+    held_back = keys_of(run.kind.gated.families(run.design, "confirmation"))
+    if look.stage == "confirmation" or (look.stage in (EARLIER, EARLIER_UNPATCHED) and scored & held_back):
+        return any(look.study == study_of(run, model) for model in run.ladder)
     return True
 
 
@@ -104,105 +167,12 @@ def _tells_of(sighting: Sighting, look: ledger.Look, keys: set[str]) -> bool:
         return False
     if look.stage in COMMANDS and COMMANDS[look.stage] not in sighting.patched:
         return False
+    if look.stage == FAILED_GATE and not sighting.failed_gate:
+        return False
     return keys <= sighting.keys and (look.stage != "confirmation" or look.study == sighting.study)
 
 
-def _study_of(run: Opened[D], model: Model) -> str:
+def study_of(run: Opened[D], model: Model) -> str:
     """The run's `study_key` on this model."""
     gate = observed(run.folder, model.name)
     return study_key(run.kind, run.design, run.registration, gate.blocks if gate else None)
-
-
-def recorder(run: Opened[D], stage: Stage[D], model: Model) -> ledger.Recorder:
-    """Make the recorder of a stage's look. Call it once the stage's numerics are in the history."""
-    gate = observed(run.folder, model.name)
-    look = ledger.Look(
-        run=run.folder.id,
-        stage=stage.name,
-        study=_study_of(run, model) if gate else "",
-        revision=model.source.revision,
-        weights=gate.weights if gate and gate.weights else "",
-        rehearsal=model.is_rehearsal,
-    )
-    return _recorder(look, run.kind, run.design)
-
-
-def notebook_recorder(kind: Kind[D], design: D, model: Model, engine: Engine) -> ledger.Recorder:
-    """Make the recorder of a measurement that has no run, such as `study.patch`."""
-    weights = engine.backend.fingerprint() if kind.gated else None
-    look = ledger.Look(
-        run="",
-        stage="patch",
-        study="",
-        revision=model.source.revision,
-        weights=weights or "",
-        rehearsal=model.is_rehearsal,
-    )
-    return _recorder(look, kind, design)
-
-
-def _recorder(look: ledger.Look, kind: Kind[D], design: D) -> ledger.Recorder:
-    """Make a recorder of the design's families. A kind with no gate has none, so its sentences are noted at once."""
-    if kind.gated:
-        by_side = (kind.gated.as_seen(design, side) for side in ("train", *SIDES))
-        return ledger.Recorder(look, {name: keys for families in by_side for name, keys in families.items()})
-    sentences = kind.sentences(design)
-    recorder = ledger.Recorder(look, sentences)
-    recorder(sentences)
-    return recorder
-
-
-def read_as_sentences(run: Draft[D], model: Model) -> list[str]:
-    """The confirmation families that `surprisal` has scored on this model, as the openings of its texts."""
-    families = run.kind.sentences(run.design)
-    try:
-        looks = ledger.looks_at(keys_of(families))
-    except ledger.Unavailable:  # which `seen_of` reports
-        return []
-    seen: set[str] = set()
-    for look, keys in looks.items():
-        if look.revision == model.source.revision:
-            seen |= keys
-    return [name for name, keys in families.items() if not seen.isdisjoint(keys)]
-
-
-def catch_up(run: Opened[D]) -> None:
-    """Add to the ledger what it lacks of the looks by this run, its neighbours and its relatives.
-
-    A look that was taken on another machine, before the ledger, or while that could not be written, must still count
-    once its run is deleted.
-    """
-    around = look_around(run.kind, run.path, run.registration.ancestors)
-    days = {folder.id: _last_day(folder) for folder in (*around.runs, run.folder)}
-    with suppress(ledger.Unavailable):  # which the stage's own look discloses
-        for sighting in (*around.sightings, *sightings(run.kind, run.folder)):
-            _remember(sighting, days[sighting.run])
-
-
-def _remember(sighting: Sighting, day: str) -> None:
-    """Add to the ledger what it lacks of one sighting. Raises Unavailable."""
-    look = ledger.Look(
-        run=sighting.run,
-        stage=_EARLIER,
-        study=sighting.study,
-        revision=sighting.revision,
-        weights=sighting.weights or "",
-        rehearsal=sighting.rehearsal,
-        day=day,
-    )
-    missing = sighting.keys
-    recorded_stages = set()
-    for recorded, keys in ledger.looks_at(sighting.keys).items():
-        if (recorded.run, recorded.revision) == (sighting.run, sighting.revision):
-            missing -= keys
-            recorded_stages.add(recorded.stage)
-    if missing:
-        ledger.record(look, missing)
-    for stage, command in COMMANDS.items():
-        if command in sighting.patched and stage not in recorded_stages:
-            ledger.record(replace(look, stage=stage), sighting.keys)
-
-
-def _last_day(run: RunFolder) -> str:
-    """The date of a run's latest event."""
-    return [*run.events][-1].time[:10]

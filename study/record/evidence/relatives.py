@@ -20,10 +20,11 @@ CHILDREN = "amendments"  # in a run folder: a hint of where each run that amends
 
 @dataclass
 class Around:
-    """The other runs of one kind that a run can find."""
+    """The other runs that a run can find."""
 
-    runs: list[RunFolder] = field(default_factory=list)
-    sightings: list[Sighting] = field(default_factory=list)
+    runs: list[RunFolder] = field(default_factory=list)  # of its own kind
+    of_other_kinds: dict[str, RunFolder] = field(default_factory=dict)  # by their names in sentences
+    sightings: list[Sighting] = field(default_factory=list)  # of the former
     damaged: list[str] = field(default_factory=list)  # their names
     lost_amendments: bool = False  # the run has been amended by one that cannot be found
 
@@ -50,6 +51,7 @@ def look_around(kind: Kind[D], path: Path, ancestors: dict[str, str]) -> Around:
         try:
             run = RunFolder(other)
             if run.registration.kind != kind.name:
+                around.of_other_kinds[called] = run
                 continue
             around.sightings += sightings(kind, run, called)
             around.runs.append(run)

@@ -7,17 +7,19 @@ from dataclasses import dataclass
 
 from patchstudy.analysis import deviations, stamps
 from patchstudy.analysis.deviations import Code, Deviation, Severity, note
+from patchstudy.analysis.pairs.hypotheses import BASELINE
 from patchstudy.analysis.runs.history import Judged, Published, same_weights
 from patchstudy.analysis.wording.phrases import listed
+from patchstudy.study.inputs.keys import is_numbered
 from patchstudy.study.measure.models import LoadedModel, Model
 
 from ..folder.opened import Draft, Opened
 from ..folder.run_folder import RunFolder
-from ..kind import D, Stage
+from ..kind import D, Families, Stage
 from . import ledger, looks, searches
-from .sightings import Families, Sighting, keys_of, observed, saved_families, study_key
+from .sightings import Sighting, having, keys_of, observed, saved_families, study_key, together
 
-_MOST_NAMED = 12
+_MOST_NAMED, _MOST_ROWS = 12, 100  # families, and rows' numbers
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Verdict:
 
     findings: list[Deviation]
     has_searched: bool  # another run or a notebook has patched the development families
+    moved: list[str]  # confirmation families that are spoiled because another run had them in development
 
 
 @dataclass(frozen=True)
@@ -34,13 +37,36 @@ class _Test:
 
     families: Families
     development: Families
+    prompts: Families  # of the families on both sides
+    sentences: Families  # of the confirmation families
+    has_baseline: bool  # a hypothesis is about the unpatched scores
     ancestors: set[str]  # their ids
+    model: str
     revision: str
     weights: str | None  # their checksum, if it is known
     study_keys: set[str]  # with the site as it is written, and as it resolves in this model
 
     def has_model_of(self, sighting: Sighting) -> bool:
         return sighting.revision == self.revision or same_weights(self.weights, sighting.weights)
+
+    def prompts_in(self, families: Families) -> Families:
+        return {name: self.prompts.get(name, []) for name in families}
+
+    def seen_in(self, sighting: Sighting) -> list[str]:
+        """The confirmation families of which a look has shown what the confirmation would.
+
+        It has if it scored the same family, or patched any of its prompts in whatever table. If a hypothesis is about
+        the unpatched scores, any score of its prompts or sentences shows that.
+        """
+        is_ancestor = sighting.run in self.ancestors
+        shown = sighting.keys if self.has_baseline else {*sighting.recipients}
+        if is_ancestor:  # a lineage may search a prompt that development shares, as a run itself may
+            shown -= keys_of(self.prompts_in(self.development))
+        found = {
+            *_shared(self.families, sighting.families, by_name=is_ancestor),
+            *having(together(self.prompts_in(self.families), self.sentences), shown),
+        }
+        return [name for name in self.families if name in found]
 
 
 def weigh(run: Draft[D], model: Model, judged: Collection[str] = ()) -> Verdict:
@@ -52,26 +78,35 @@ def weigh(run: Draft[D], model: Model, judged: Collection[str] = ()) -> Verdict:
     test = _Test(
         families={name: keys for name, keys in held_back.items() if name not in judged},
         development=run.kind.gated.families(run.design, "development"),
+        prompts=run.kind.prompts(run.design),
+        sentences=run.kind.sentences(run.design),
+        has_baseline=any(each["estimate"] == BASELINE for each in run.design.study.stated.values()),
         ancestors=set(run.registration.ancestors.values()),
+        model=model.name,
         revision=model.source.revision,
         weights=weights,
         study_keys={study_key(run.kind, run.design, run.registration, count) for count in (blocks, None)},
     )
     findings = []
     has_searched = False
+    moved: list[str] = []
     if names := _shared(test.families, test.development):
-        text = f"Confirmation families that the gate scores under another name: {names}"
+        text = f"Confirmation families that the gate scores under another name: {_named(names)}"
         findings.append(Deviation(Code.SECOND_LOOK, text))
     for sighting in seen.sightings:
-        if model.is_rehearsal or not sighting.rehearsal:  # a dry run uses up nothing for a real model
-            searched = [*_searches(test, sighting)]
-            has_searched = has_searched or bool(searched)
-            findings += [*searched, *_scores(test, sighting)]
-    if read := looks.read_as_sentences(run, model):
-        named = listed(read, _MOST_NAMED)
-        findings.append(note(f"`surprisal` has scored these families' sentences on this model: {named}"))
+        if sighting.rehearsal and not model.is_rehearsal:  # a dry run uses up nothing for a real model
+            continue
+        searched = [*_searches(test, sighting)]
+        has_searched = has_searched or bool(searched)
+        scored = [*_scores(test, sighting, len(held_back)), *_sentences(test, sighting)]
+        findings += [*searched, *scored]
+        if deviations.spoil(scored):
+            moved += _shared(test.families, {name: sighting.families[name] for name in sighting.in_development})
+        is_of_these = _shared(held_back | test.development, sighting.families)
+        if sighting.failed_gate and is_of_these and test.has_model_of(sighting):
+            findings.append(_failed_gate(run, sighting, seen))
     findings += map(note, _unknown(seen, test.ancestors))
-    return Verdict(_in_order(findings), has_searched)
+    return Verdict(_in_order(findings), has_searched, [*dict.fromkeys(moved)])
 
 
 def _searches(test: _Test, sighting: Sighting) -> Iterator[Deviation]:
@@ -80,30 +115,66 @@ def _searches(test: _Test, sighting: Sighting) -> Iterator[Deviation]:
         for command in sighting.patched:
             yield note(f"An ancestor's `{command}` patched its development families")
         return
-    has_patched = sighting.patched or not sighting.run  # a notebook's look has no run, and always patches
-    if has_patched and test.has_model_of(sighting) and _shared(test.development, sighting.families):
+    has_searched = sighting.patched or not sighting.run  # a notebook's look has no run, and always patches
+    has_searched_them = has_searched and _shared(test.development, sighting.families)
+    has_patched_them = having(test.prompts_in(test.development), {*sighting.recipients})
+    if test.has_model_of(sighting) and (has_searched_them or has_patched_them):
         commands = f", with {listed([f'`{command}`' for command in sighting.patched])}" if sighting.patched else ""
         yield note(f"The development families were patched before by {sighting.subject}{commands}")
 
 
-def _scores(test: _Test, sighting: Sighting) -> Iterator[Deviation]:
-    """Judge an earlier look that scored any of the confirmation families."""
-    is_ancestor = sighting.run in test.ancestors
-    subject = sighting.subject
-    names = _shared(test.families, sighting.families, by_name=is_ancestor)
-    if not names:
+def _scores(test: _Test, sighting: Sighting, count: int) -> Iterator[Deviation]:
+    """Judge an earlier look at any of the confirmation families, of which there are `count`."""
+    seen = test.seen_in(sighting)
+    if not seen:
         return
+    subject, names = sighting.subject, _named(seen)
     seen_before = f"Confirmation families already seen by an earlier study: {names}"
-    scored = f"{subject[0].upper()}{subject[1:]} scored these families"
-    if is_ancestor:
+    scored = f"{subject[0].upper()}{subject[1:]} scored {len(seen)} of the {count} confirmation families"
+    if sighting.run in test.ancestors:
         yield Deviation(Code.SECOND_LOOK, f"{seen_before} (its ancestor, {subject})")
     elif not test.has_model_of(sighting):
         doubt = "" if test.weights and sighting.weights else ", whose weights could not be compared with this model's"
         yield Deviation(Code.SCORED_ELSEWHERE, f"{scored} on {sighting.model}{doubt}: {names}")
     elif sighting.study in test.study_keys:
-        yield Deviation(Code.SCORED_ELSEWHERE, f"{scored} for the same study and site: {names}")
+        yield Deviation(Code.SCORED_ELSEWHERE, f"{scored} on {test.model}, for the same study and site: {names}")
     else:
-        yield Deviation(Code.SECOND_LOOK, f"{seen_before} ({subject}, on this model, with another study or site)")
+        yield Deviation(Code.SECOND_LOOK, f"{seen_before} ({subject}, on this model, {_how(test, sighting)})")
+
+
+def _how(test: _Test, sighting: Sighting) -> str:
+    """How a look by another study came to spoil the confirmation."""
+    if _shared(test.families, sighting.families):
+        return "with another study or site"
+    if having(test.prompts_in(test.families), {*sighting.recipients}):
+        return "which patched the same prompts"
+    return "whose unpatched scores give away a `baseline` hypothesis"
+
+
+def _sentences(test: _Test, sighting: Sighting) -> Iterator[Deviation]:
+    """Disclose unpatched scores from `surprisal`, where they spoil nothing."""
+    read = having(test.sentences, sighting.keys)
+    if read and test.has_model_of(sighting) and not test.seen_in(sighting):
+        yield note(f"`surprisal` has scored these families' sentences on this model: {_named(read)}")
+
+
+def _failed_gate(run: Draft[D], sighting: Sighting, seen: looks.Seen) -> Deviation:
+    """Warn that this model failed an earlier gate on some of these families, and say which rows have gone since."""
+    assert run.kind.gated
+    failed = f"Warning: this model failed an earlier gate on these materials, in {sighting.subject}"
+    earlier = next((other for other in seen.around.runs if other.id == sighting.run), None)
+    if earlier is None:
+        return Deviation(Code.FAILED_GATE, f"{failed}. Without that run, nothing shows which rows have gone since")
+    then, now = run.kind.gated.rows(earlier.design(run.kind)), run.kind.gated.rows(run.design)
+    gone = [row for key, row in then.items() if key not in now]
+    if not gone:
+        return Deviation(Code.FAILED_GATE, f"{failed}. All its rows are still here")
+    which = _named([*dict.fromkeys(row.family for row in gone)])
+    if numbers := [str(row.number) for row in gone if row.number]:
+        which += f" (row{'s' if len(numbers) > 1 else ''} {listed(numbers, _MOST_ROWS)})"
+    return Deviation(
+        Code.FAILED_GATE, f"{failed}. Of its {len(then)} rows, {len(gone)} went or changed since: in {which}"
+    )
 
 
 def _unknown(seen: looks.Seen, ancestors: set[str]) -> Iterator[str]:
@@ -130,13 +201,16 @@ def _identity(run: Draft[D], model: Model, seen: list[Sighting]) -> tuple[str | 
     return next(checksums, None), blocks
 
 
-def _shared(families: Families, seen: Families, by_name: bool = False) -> str:
-    """List those of the families that are among the ones seen: by their keys or, if asked, by their names too."""
+def _shared(families: Families, seen: Families, by_name: bool = False) -> list[str]:
+    """Those of the families that are among the ones seen: by their keys or, if asked, by a name that is no number."""
     seen_keys = keys_of(seen)
-    seen_names = {name.casefold() for name in seen} if by_name else set()
-    shared = [name for name, keys in families.items() if name.casefold() in seen_names or seen_keys.intersection(keys)]
-    more = f" and {len(shared) - _MOST_NAMED} more" if len(shared) > _MOST_NAMED else ""
-    return ", ".join(shared[:_MOST_NAMED]) + more
+    seen_names = {name.casefold() for name in seen if by_name and not is_numbered(name)}
+    return [name for name, keys in families.items() if name.casefold() in seen_names or seen_keys.intersection(keys)]
+
+
+def _named(families: list[str]) -> str:
+    more = f" and {len(families) - _MOST_NAMED} more" if len(families) > _MOST_NAMED else ""
+    return ", ".join(families[:_MOST_NAMED]) + more
 
 
 def _in_order(findings: list[Deviation]) -> list[Deviation]:
@@ -183,13 +257,14 @@ def _with_history(folder: RunFolder, findings: list[Deviation]) -> list[Deviatio
 
 
 def forecast(run: Draft[D], model: Model) -> str:
-    """One sentence: the stamp that a confirmation on this model would get, and why."""
+    """Say which stamp a confirmation on this model would get, and why."""
     assert run.kind.gated
     if run.kind.gated.families_with(run.design, stamps.ALL) < 2:
         return "This study cannot be confirmed, since it holds back fewer than two families. It can be explored."
     subject = "After a passed gate, a confirmation"
     if not isinstance(run, Opened):
-        return _sentence(subject, weigh(run, model).findings, model)
+        verdict = weigh(run, model)
+        return _sentence(subject, verdict.findings, model) + _remedy(verdict)
     folder = run.folder
     gates = {event.model: event.passed for event in folder.events.of(Published, "development")}
     if gates.get(model.name) and folder.events.finished("confirmation"):
@@ -197,11 +272,23 @@ def forecast(run: Draft[D], model: Model) -> str:
         return f"The confirmation on {model.name} has run, and is stamped {stamp}."
     if model.name in gates:
         subject = "A confirmation" if gates[model.name] else "Had the gate passed, a confirmation"
-    findings = _with_history(folder, weigh(run, model, already_judged(folder)).findings)
+    verdict = weigh(run, model, already_judged(folder))
+    findings = _with_history(folder, verdict.findings)
     scored = [attempt for attempt in folder.events.attempts() if attempt.saved and attempt.model == model.name]
     if any(attempt.observed and attempt.observed.reduced for attempt in scored):
         findings.append(Deviation(Code.REDUCED_PRECISION, "It has run below the protocol's precision"))
-    return _sentence(subject, findings, model)
+    return _sentence(subject, findings, model) + _remedy(verdict)
+
+
+def _remedy(verdict: Verdict) -> str:
+    """What to do about any families that have crossed the split, as adding or deleting others can make them do."""
+    if not verdict.moved:
+        return ""
+    return (
+        f" These were development families there, and have crossed the split: {_named(verdict.moved)}. To keep them on "
+        "their side, make your changes in a copy from `patchstudy amend RUN FOLDER --reason ...`, or mark them as "
+        "development in a table's `split` column."
+    )
 
 
 def _sentence(subject: str, findings: list[Deviation], model: Model) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from patchstudy.analysis.runs.history import Attempt, Observed
+from patchstudy.analysis.runs.history import Attempt, Observed, Published
 from patchstudy.analysis.runs.registration import Registration
 from patchstudy.analysis.stamps import FITS
 from patchstudy.study.inputs.settings import Settings
@@ -14,7 +14,7 @@ from patchstudy.study.inputs.split import SIDES
 
 from ..folder.run_folder import RunFolder
 from ..folder.source import digest
-from ..kind import D, Kind
+from ..kind import D, Families, Kind
 
 # Settings in which two runs of the same study may differ. `study_key` adds the patches as they resolve.
 _INCIDENTAL = (
@@ -40,8 +40,6 @@ COMMANDS = {
     "circuit": "circuit",
 }  # the stages that search the development families, by name
 
-Families = dict[str, list[str]]  # by name, with the keys by which each is known again
-
 
 class Sighting(BaseModel):
     """Some families that one run has scored on one model."""
@@ -55,6 +53,9 @@ class Sighting(BaseModel):
     rehearsal: bool
     families: Families
     patched: list[str] = []  # the commands that patched its development families
+    recipients: list[str] = []  # the keys of the prompts that it patched
+    in_development: list[str] = []  # the names of those families that were its development families
+    failed_gate: bool = False
 
     @property
     def keys(self) -> set[str]:
@@ -69,6 +70,27 @@ class Sighting(BaseModel):
 def keys_of(families: Families) -> set[str]:
     """The keys of all these families together."""
     return {key for keys in families.values() for key in keys}
+
+
+def having(families: Families, keys: set[str]) -> list[str]:
+    """The names of the families that have any of these keys."""
+    return [name for name, own in families.items() if not keys.isdisjoint(own)]
+
+
+def together(*several: Families) -> Families:
+    """Each family of any of these, with all its keys."""
+    found: Families = {}
+    for families in several:
+        for name, keys in families.items():
+            found[name] = [*found.get(name, ()), *keys]
+    return found
+
+
+def all_keys(kind: Kind[D], design: D) -> Families:
+    """Every family of a design, or else every text, with all the keys by which another study may know it was scored."""
+    if kind.gated:
+        return together(*(kind.gated.families(design, side) for side in ("train", *SIDES)), kind.prompts(design))
+    return together(kind.prompts(design), kind.sentences(design))
 
 
 def what_is_tested(study: Settings) -> dict[str, Any]:
@@ -93,16 +115,22 @@ def study_key(kind: Kind[D], design: D, registration: Registration, blocks: int 
 
 
 def observed(run: RunFolder, model: str) -> Observed | None:
-    """What the run's latest gate on this model observed of it, such as its weights and its number of blocks."""
-    for attempt in reversed(run.events.attempts()):
-        if attempt.stage == "development" and attempt.model == model and attempt.observed:
+    """What the run's first stage last observed of this model, such as its weights and its number of blocks."""
+    attempts = run.events.attempts()
+    for attempt in reversed(attempts):
+        if attempt.stage == attempts[0].stage and attempt.model == model and attempt.observed:
             return attempt.observed
     return None
 
 
+def stage_of(attempt: Attempt) -> str:
+    """The stage that an attempt is at, such as `map` for map-2."""
+    return attempt.stage.split("-")[0]
+
+
 def search_command(attempt: Attempt) -> str | None:
     """The command of an attempt at a map or an exploration, such as `map` for map-2. None for any other stage."""
-    return COMMANDS.get(attempt.stage.split("-")[0])
+    return COMMANDS.get(stage_of(attempt))
 
 
 def search_commands_used(run: RunFolder, model: str) -> list[str]:
@@ -129,15 +157,15 @@ def _has_scored_all(run: RunFolder, attempt: Attempt) -> bool:
     return bool(attempt.published) or has_unnamed_parts or has_unrecorded_result
 
 
-def _scored_by(run: RunFolder, attempt: Attempt, sides: dict[str, Families]) -> Families:
-    """The families that one attempt scored, given those on each side of the split."""
-    families = sides["confirmation" if attempt.stage == "confirmation" else "development"]
+def _scored_by(run: RunFolder, attempt: Attempt, sides: dict[str, list[str]]) -> list[str]:
+    """The names of the families that one attempt scored, given those on each side of the split."""
+    names = sides["confirmation" if attempt.stage == "confirmation" else "development"]
     if attempt.stage.startswith(FITS):  # a fit's saved parts name every family that it has used
-        families = families | sides["train"]
+        names = names + sides["train"]
     elif _has_scored_all(run, attempt):
-        return families
+        return names
     saved = saved_families(attempt)
-    return {name: keys for name, keys in families.items() if name in saved}
+    return [name for name in names if name in saved]
 
 
 def sightings(kind: Kind[D], run: RunFolder, called: str | None = None) -> list[Sighting]:
@@ -145,22 +173,30 @@ def sightings(kind: Kind[D], run: RunFolder, called: str | None = None) -> list[
 
     `called` is the run's name in sentences, if that is not its folder's.
     """
-    assert kind.gated
     design = run.design(kind)
-    sides = {side: kind.gated.as_seen(design, side) for side in ("train", *SIDES)}
-    scored_on: dict[str, Families] = {model.name: {} for model in run.ladder}
-    for attempt in run.events.attempts():
-        scored_on[attempt.model] |= _scored_by(run, attempt, sides)
-    if "confirmation" in run.unrecorded(kind):  # its history was cut short, so any of its models may have run
-        for families in scored_on.values():
-            families.update(sides["confirmation"])
-
+    keys = all_keys(kind, design)
+    sides = {side: [*kind.gated.families(design, side)] for side in ("train", *SIDES)} if kind.gated else {}
     found = []
     for model in run.ladder:
-        if not scored_on[model.name]:
+        looks = []  # the stage, the request and the families of each
+        for attempt in run.events.attempts():
+            if attempt.model == model.name:
+                every_text = [*keys] if attempt.saved or attempt.published else []
+                names = _scored_by(run, attempt, sides) if kind.gated else every_text
+                looks.append((stage_of(attempt), attempt.started.request or {}, names))
+        if "confirmation" in run.unrecorded(kind):  # its history was cut short, so any of its models may have run
+            looks.append(("confirmation", {"sites": "unknown"}, sides["confirmation"]))
+        scored = dict.fromkeys(name for _, _, names in looks for name in names)
+        if not scored:
             continue
+
+        recipients: Families = {}
+        for stage, request, names in looks:
+            patched = kind.recipients(design, stage, request) if names else {}
+            recipients = together(recipients, {name: patched[name] for name in names if name in patched})
         gate = observed(run, model.name)
-        study = study_key(kind, design, run.registration, gate.blocks if gate else None)
+        study = study_key(kind, design, run.registration, gate.blocks if gate else None) if kind.gated else kind.name
+        gates = run.events.of(Published, "development")
         found.append(
             Sighting(
                 run=run.id,
@@ -170,8 +206,11 @@ def sightings(kind: Kind[D], run: RunFolder, called: str | None = None) -> list[
                 revision=model.source.revision,
                 weights=gate.weights if gate else None,
                 rehearsal=model.is_rehearsal,
-                families=scored_on[model.name],
+                families={name: sorted({*keys[name], *recipients.get(name, ())}) for name in scored},
                 patched=search_commands_used(run, model.name),
+                recipients=sorted(keys_of(recipients)),
+                in_development=[name for name in sides.get("development", ()) if name in scored],
+                failed_gate=any(event.model == model.name and event.passed is False for event in gates),
             )
         )
     return found

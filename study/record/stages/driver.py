@@ -21,7 +21,7 @@ from patchstudy.study.measure.models import Model
 from patchstudy.study.measure.options import Options
 from patchstudy.study.measure.scorer import Scorer, Unsaved, memory_for_a_batch, method_for
 
-from ..evidence import ledger, looks, rules
+from ..evidence import ledger, recording, rules
 from ..evidence.relatives import tell_ancestors
 from ..folder import older, parts
 from ..folder.attempt import attempt
@@ -47,6 +47,8 @@ def first_stage(run: Opened[D]) -> Run:
         if run.kind.gated and not has_result(run.folder, stage, model):
             progress.note(rules.forecast(run, model))
         drive(run, stage, model)
+        if run.kind.gated and not run.folder.events.of(Published, stage.name)[-1].passed:
+            recording.note_failed_gate(run)
         if run.folder.events.finished(stage.name):
             break
         if run.kind.gated:
@@ -148,7 +150,7 @@ def _share_looks(run: Opened[D], stage: Stage[D]) -> None:
     """Let the run's ancestors find it, and let the ledger learn what it and its neighbours have scored."""
     tell_ancestors(run.folder)
     if stage.evidence in ("gate", "confirmatory"):
-        looks.catch_up(run)
+        recording.catch_up(run)
 
 
 @contextmanager
@@ -166,7 +168,7 @@ def _scoring(run: Opened[D], stage: Stage[D], model: Model, name: str) -> Iterat
             tolerances = numerics.tolerances(engine, run.options, precision, study.tolerances)
             observed = _observe(run, model, name, engine)
             run.folder.append(observed)
-            look = looks.recorder(run, stage, model)
+            look = recording.recorder(run, stage, model)
             store = parts.Parts(run.folder, name, engine, clock.stop_if_late, look)
             scorer = Scorer(model, engine, run.options, tolerances, store, observed.batch_bytes)
             _allow_for_noise(run.kind, run.design, scorer, precision)
@@ -246,7 +248,7 @@ def unrecorded(
         _check(design, each, model, options)
     loading.fetch(model, options, precision)
     with loading.connect(model, options, precision, set_waiting=lambda _: None) as engine:
-        look = looks.notebook_recorder(kind, design, model, engine)
+        look = recording.notebook_recorder(kind, design, stage, model, engine)
         tolerances = numerics.tolerances(engine, options, precision, design.study.tolerances)
         scorer = Scorer(model, engine, options, tolerances, Unsaved(look))
         _allow_for_noise(kind, design, scorer, precision)

@@ -20,10 +20,10 @@ from patchstudy.study.errors import Refusal
 from patchstudy.study.inputs.split import SIDES
 
 from ..evidence import looks, rules
-from ..evidence.sightings import Families
+from ..evidence.sightings import having
 from ..folder import storage
 from ..folder.opened import Draft, Opened
-from ..kind import D, Stage
+from ..kind import D, Families, Stage
 from . import start
 
 
@@ -137,7 +137,8 @@ def _seen(run: Opened[D]) -> Iterator[Part]:
     """What others have already scored of this run's families, and the stamp that a confirmation would get."""
     assert run.kind.gated
     yield Heading("Data collected so far")
-    sides = {side: run.kind.gated.families(run.design, side) for side in SIDES}
+    keys = looks.known_by(run.kind, run.design)
+    sides = {side: {name: keys[name] for name in run.kind.gated.families(run.design, side)} for side in SIDES}
     lines = []
     for sighting in looks.seen_of(run).sightings:
         if scored := _counted(sides, sighting.keys):
@@ -159,7 +160,7 @@ def _counted(sides: dict[str, Families], seen_keys: set[str]) -> list[str]:
     """Say how many families of each side have any of these keys, as in "3 of the development families"."""
     phrases = []
     for side, families in sides.items():
-        count = sum(not seen_keys.isdisjoint(keys) for keys in families.values())
+        count = len(having(families, seen_keys))
         if count:
             phrases.append(f"{count} of the {side} families")
     return phrases

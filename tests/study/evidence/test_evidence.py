@@ -80,14 +80,15 @@ def test_the_same_study_again_and_another_model_are_disclosed(parent, twins):
     )
     gate("again")
     evidence, deviations = confirm("again")
-    assert evidence == "confirmatory" and "The run parent scored these families for the same study" in deviations
+    assert evidence == "confirmatory"
+    assert "The run parent scored 2 of the 2 confirmation families on rehearsal, for the same study" in deviations
     amend(parent, "real", 1)
     gate("real", twins[0])
     evidence, deviations = confirm("real")
     assert evidence == "confirmatory" and "these families" not in deviations  # rehearsals do not count
     gate(small_study("other"), twins[1])
     evidence, deviations = confirm("other")
-    assert evidence == "confirmatory" and f"The run real scored these families on {twins[0]}" in deviations
+    assert evidence == "confirmatory" and f"real scored 2 of the 2 confirmation families on {twins[0]}" in deviations
 
 
 def test_a_model_is_the_same_by_its_weights(twins):

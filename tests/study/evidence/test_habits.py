@@ -143,4 +143,4 @@ def test_a_model_in_memory_is_named_by_its_hash(gate, model):
     loaded = study.load_model(AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder))
     run = gate("runs/a")
     study.patch(loaded, "study/pairs.csv", "subject@1")
-    assert re.search(r"on the model of revision [0-9a-f]{8}: poet", confirm(run)[1])
+    assert re.search(r"in memory that is not at hand \(revision [0-9a-f]{8}\): poet", confirm(run)[1])

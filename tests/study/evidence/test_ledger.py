@@ -57,11 +57,11 @@ def test_a_look_counts_after_its_run_is_deleted_and_the_same_study_may_be_repeat
     assert confirm("first")[0] == "confirmatory"
     shutil.rmtree("first")
     evidence, deviations = confirm("again")
-    assert evidence == "confirmatory" and "scored these families for the same study and site" in deviations
+    assert evidence == "confirmatory" and "llama, for the same study and site: poet, dean" in deviations
     evidence, deviations = confirm("other-model", "subject@2", architecture="gpt2")
-    assert evidence == "confirmatory" and "scored these families on the model of revision" in deviations
+    assert evidence == "confirmatory" and "scored 2 of the 2 confirmation families on a model in a" in deviations
     evidence, deviations = confirm("other-site", "subject@2")
-    assert evidence == "exploratory" and "which is not at hand, on this model, with another study" in deviations
+    assert evidence == "exploratory" and "(not at hand), on this model, with another study" in deviations
     assert not any(word in ledger.location().read_bytes() for word in (b"guard", b"poet", b"door", b"llama", b"first"))
 
 
