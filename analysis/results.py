@@ -61,7 +61,7 @@ _PATCHED = ("baseline_logp", "patched_logp", "family_effect", "projection")
 _GATED = ("baseline_logp", "margin")
 _EFFECTS = tuple(outcome.name for outcome in outcomes.OUTCOMES)
 _OF_SUBSPACES = tuple(f"{patch}_{name}" for name in _EFFECTS for patch in (*CONTROLS, "transfer"))
-_OF_CIRCUITS = ("circuit_margin", "random_margin", "random_faithfulness")
+_OF_CIRCUITS = ("circuit_margin", "control_margin", "random_margin", "random_faithfulness")
 RESULTS = {
     "development": ResultType(
         v4_sections.development, v4_verify.development, _GATED, v4_findings.development, is_gate=True

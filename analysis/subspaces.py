@@ -11,6 +11,7 @@ import xarray as xr
 from .cells import beyond
 from .stamps import subspace
 from .wording.parts import Finding, Methods, Notice, Part, Plot, Table, frame, methods_opening, numerical_checks
+from .wording.phrases import of_unknown_origin
 
 ANSWERS = ["own", "arbitrary"]
 FOLD = "the fold of the fit that scored it"
@@ -32,7 +33,7 @@ def method(attrs: Mapping[Any, Any]) -> str:
     """Say how the subspace was found and patched, for a paper's methods."""
     patch = f"The patch is own + U Uᵀ (new − own), where new is what the edit would write, and U is {subspace(attrs)}"
     if attrs["subspace"] == "file":
-        text = f"{patch}, orthonormalised. That file's SHA256 is {attrs['directions_sha256']}."
+        text = f"{patch}, orthonormalised. That file's SHA256 is {attrs['directions_sha256']}. {_its_origin(attrs)}"
         return f"{text} {_what_steering_adds(attrs)}" if attrs.get("edit") == "steer" else text
     if attrs["subspace"] == "mean":
         return f"{patch}: the unit vector along the mean difference between the two states of a pair."
@@ -41,6 +42,10 @@ def method(attrs: Mapping[Any, Any]) -> str:
         f"with Adam at {attrs['das_learning_rate']:g} for {attrs['das_steps']} steps of {attrs['das_batch']}, 10% "
         f"warm-up and linear decay, seed {attrs['das_seed']}."
     )
+
+
+def _its_origin(attrs: Mapping[Any, Any]) -> str:
+    return of_unknown_origin(attrs["directions_file"])
 
 
 def _what_steering_adds(attrs: Mapping[Any, Any]) -> str:
@@ -141,6 +146,8 @@ def beside(scored: xr.Dataset, full: bool) -> Iterator[Part]:
         f"“cross” patches only {within}.{fitted} “random” is a random subspace of that rank, and “whole” the whole "
         f"state.{further}"
     )
+    if not is_fitted:
+        yield Notice(_its_origin(attrs))
     if attrs.get("edit") == "steer" and not is_fitted:
         yield Notice(_what_steering_adds(attrs))
     if "projection" in scored and not scored["projection"].any():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import xarray as xr
 
-from .. import foregone, stamps
+from .. import behaviour, foregone, stamps
 from ..stats import hypotheses
 from ..stats.intervals import Rule
 from ..wording.parts import Finding, Plot, frame
@@ -13,6 +13,7 @@ from ..wording.phrases import PEAK, amount, in_words, listed, numbers, peak, rou
 from . import ablations, families, outcomes, screening, several, words
 from .circuits import sections as circuit_sections
 from .effects import CONTROLS, EFFECT, OVERALL, is_share_of_margin
+from .gate import gated_conditions
 from .hypotheses import baselines
 
 _MOST_DRAWN = 6
@@ -50,7 +51,7 @@ def baseline(dataset: xr.Dataset) -> Finding:
     margin = amount(xr.Dataset(dict(zip(EFFECT, summary, strict=True))), first=True)
     sentence = f"The {outcomes.of(dataset).task.margin}, was {margin}, over {len(values)} families"
     sentence += " and both prompts of their pairs." if dataset.sizes["condition"] == dataset.sizes["candidate"] else "."
-    sentences = [sentence, *rounding_noise(dataset), *hypotheses.sentences(dataset)]
+    sentences = [sentence, *_closing(dataset)]
     return Finding(sentences, margins_plot(dataset), Rule.of(dataset.attrs).too_narrow(len(values)))
 
 
@@ -68,17 +69,26 @@ def patching(dataset: xr.Dataset) -> Finding:
         plot = Plot("tests_forest", caption + hypotheses.caption(dataset), dataset)
     else:
         sentences, plot = _of_one_test(dataset, count), _plot_of_one_test(dataset)
-    return Finding([*sentences, *rounding_noise(dataset), *hypotheses.sentences(dataset)], plot, warnings)
+    return Finding([*sentences, *_closing(dataset)], plot, warnings)
 
 
 def circuits(dataset: xr.Dataset) -> Finding:
     """The faithfulness and the necessity of each tested circuit, and any verdicts."""
     count = dataset["families"].sel(contrast=OVERALL).item()
     first = next(iter(several.circuits(dataset).values()))
-    sentences = [*_of_circuits(dataset), *rounding_noise(dataset), *hypotheses.sentences(dataset)]
+    sentences = [*_of_circuits(dataset), *_closing(dataset)]
     warnings = Rule.of(dataset.attrs).too_narrow(count)
     picture = circuit_sections.picture(first) if circuit_sections.can_be_drawn(first) else None
     return Finding(sentences, picture, warnings)
+
+
+def _closing(dataset: xr.Dataset) -> list[str]:
+    """What ends a finding: any rounding's noise, any verdicts, and the model's accuracy if that is in doubt."""
+    first = next(iter(several.split(dataset).values()))
+    margins = first["margin"].sel(condition=gated_conditions(first))
+    unit = words.gated(outcomes.of(dataset), dataset.attrs)
+    accuracy = behaviour.sentences(dataset.attrs, margins, unit, dataset.attrs["gate_fraction"])
+    return [*rounding_noise(dataset), *hypotheses.sentences(dataset), *accuracy]
 
 
 def _of_circuits(dataset: xr.Dataset) -> list[str]:

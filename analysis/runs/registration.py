@@ -62,6 +62,10 @@ class Registration(BaseModel):
         return str(self.choices.get("precision", FLOAT32))
 
     @property
+    def hypothesis_count(self) -> int:
+        return sum(key.startswith("hypotheses.") and key.endswith(".direction") for key in self.study)
+
+    @property
     def ancestors(self) -> dict[str, str]:
         """Where each run that this one amends lay, and its id."""
         return self.lineage.runs if self.lineage else {}

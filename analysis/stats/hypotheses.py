@@ -43,6 +43,7 @@ _FOUND = {
     "hypothesis_high": ("upper end of the corrected interval", "nats"),
     "verdict": ("what that interval says of the hypothesis", "1"),
 }
+_REASON = "verdict_reason"  # a further one, if any verdict has a reason
 
 Hypothesis = Mapping[str, Any]  # by the keys of a study file
 
@@ -55,6 +56,8 @@ class Sample:
     rounding: float = 1  # how far rounding can move a value, as a multiple of how far it moves one pair's effect
     has_interval: bool = True  # a ratio has none if its divisor may be zero
     is_tested: bool = True  # one about a patch is not, if a circuit was confirmed in that patch's place
+    control: Sample | None = None  # which must not earn the same verdict
+    control_reason: str = ""  # why the verdict is inconclusive if it does
 
 
 Sampler = Callable[[xr.Dataset, Hypothesis], Sample]
@@ -127,6 +130,9 @@ def verdicts(dataset: xr.Dataset, sampler: Sampler = family_effects) -> xr.Datas
     for name, (long_name, units) in _FOUND.items():
         units = _units(dataset) if units == "nats" else units
         variables[name] = labelled(xr.DataArray([row[name] for row in rows], coords), long_name, units)
+    if any(row["reason"] for row in rows):
+        reasons = xr.DataArray(np.array([row["reason"] for row in rows], object), coords)
+        variables[_REASON] = labelled(reasons, "why a control makes the verdict inconclusive, if one does")
     return xr.Dataset(variables)
 
 
@@ -135,7 +141,7 @@ def _units(dataset: xr.Dataset) -> str:
 
 
 def _tested(dataset: xr.Dataset, hypothesis: Hypothesis, sample: Sample) -> dict[str, Any]:
-    """Test one hypothesis on its sample. Returns a value for each variable in `_FOUND`."""
+    """Test one hypothesis on its sample. Returns a value for each variable in `_FOUND`, and any `reason`."""
     values = sample.values
     low = high = np.nan
     if len(values) > 1 and sample.has_interval:
@@ -148,12 +154,20 @@ def _tested(dataset: xr.Dataset, hypothesis: Hypothesis, sample: Sample) -> dict
     found = verdict(low - above, high - above, hypothesis["direction"], hypothesis["smallest_effect"], rounding)
     if not sample.is_tested:
         found = NOT_TESTED
+    # That an estimate is small is no less of a finding for its control's being small.
+    is_found_small = not hypothesis["minus"] and (high < above or (found == EQUIVALENT and not above))
+    found = found.replace("zero", f"{above:g}") if above else found
+    reason = ""
+    is_in_doubt = found != INCONCLUSIVE and not is_found_small
+    if sample.control and is_in_doubt and _tested(dataset, hypothesis, sample.control)["verdict"] == found:
+        found, reason = INCONCLUSIVE, sample.control_reason
     return {
         "hypothesis_families": len(values),
         "hypothesis_mean": values.mean() if len(values) else np.nan,
         "hypothesis_low": low,
         "hypothesis_high": high,
-        "verdict": found.replace("zero", f"{above:g}") if above else found,
+        "verdict": found,
+        "reason": reason,
     }
 
 
@@ -280,17 +294,24 @@ def caption(dataset: xr.Dataset) -> str:
 
 
 def sentences(dataset: xr.Dataset) -> list[str]:
-    """A sentence that gives the verdicts, or counts them if there are many. Empty without hypotheses."""
+    """Give the verdicts, and any reasons for them. Empty without hypotheses."""
     if "hypothesis" not in dataset.dims:
         return []
+    reasons = dataset[_REASON].to_series().items() if _REASON in dataset.data_vars else ()
+    explained = [f"“{name}” is inconclusive because {reason}." for name, reason in reasons if reason]
+    return [_in_a_sentence(dataset), *explained]
+
+
+def _in_a_sentence(dataset: xr.Dataset) -> str:
+    """The verdicts or, if there are many, how many there are of each."""
     found = dataset["verdict"].to_series()
     if len(found) > 3:
         counts = []
         for word, count in found.value_counts().items():
             named = f" (“{found[found == word].index[0]}”)" if count == 1 else ""
             counts.append(f"{count} {word}{named}")
-        return [f"Of {len(found)} hypotheses: {listed(counts)}."]
+        return f"Of {len(found)} hypotheses: {listed(counts)}."
     if len(found) == 1:
-        return [f"The verdict on the hypothesis “{found.index[0]}” is: {found.iloc[0]}."]
+        return f"The verdict on the hypothesis “{found.index[0]}” is: {found.iloc[0]}."
     named = "; ".join(f"“{name}”, {word}" for name, word in found.items())
-    return [f"The verdicts on the hypotheses are: {named}."]
+    return f"The verdicts on the hypotheses are: {named}."

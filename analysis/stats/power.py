@@ -55,16 +55,18 @@ def detectable(families: int, level: float = 0.95, studentised: bool = False) ->
     return optimize.brentq(lambda effect: chance(effect, families, level, studentised) - 0.8, 0, enough)
 
 
-def families_needed(spread: float, effect: float, power: float = 0.8, studentised: bool = False) -> int:
-    """The fewest confirmation families for which a 95% interval excludes zero with this probability."""
+def families_needed(
+    spread: float, effect: float, power: float = 0.8, studentised: bool = False, level: float = 0.95
+) -> int:
+    """The fewest confirmation families for which an interval at this level excludes zero with this probability."""
     if not (np.isfinite([spread, effect]).all() and spread > 0 and effect != 0 and 0 < power < 1):
         raise ResultError("Power needs pilot values that vary, an effect other than 0 and a power between 0 and 1.")
     standardised = abs(effect) / spread
     for counts in (np.arange(2, 1_000), np.arange(1_000, MOST_FAMILIES + 1)):  # the quick search first
-        is_enough = _t_power(standardised, counts, 0.95) >= power
+        is_enough = _t_power(standardised, counts, level) >= power
         if is_enough.any():
             families = int(counts[np.argmax(is_enough)])  # for a t interval. A studentised one may need more.
-            while chance(standardised, families, 0.95, studentised) < power:
+            while chance(standardised, families, level, studentised) < power:
                 families += 1
             return families
     raise ResultError(f"An effect of {effect:g} would need more than {MOST_FAMILIES:,} families.")

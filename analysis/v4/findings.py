@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import xarray as xr
 
-from .. import foregone, stamps
+from .. import behaviour, foregone, stamps
 from ..stats import hypotheses
 from ..stats.intervals import Rule
 from ..wording.parts import Finding, Plot
 from ..wording.phrases import PEAK, amount, in_words, listed, numbers, peak, site_name
 from .gate import STRATUM, gate
+from .protocol import log_odds
 
 _MOST_DRAWN = 6
 
@@ -60,7 +61,9 @@ def patching(dataset: xr.Dataset) -> Finding:
     shown = dataset.sel(estimate=estimates, contrast=hypotheses.drawn(dataset, _MOST_DRAWN))
     caption = "The patch and its controls, with 95% intervals. Small points are families."
     plot = Plot("forest", caption + hypotheses.caption(dataset), shown)
-    return Finding([effect, controls, *hypotheses.sentences(dataset)], plot, Rule.of(attrs).too_narrow(count))
+    margins = log_odds(dataset["baseline_logp"].sel(condition="clean")) * dataset["answer_sign"]
+    sentences = [effect, controls, *hypotheses.sentences(dataset), *behaviour.sentences(attrs, margins, "prompts")]
+    return Finding(sentences, plot, Rule.of(attrs).too_narrow(count))
 
 
 def _range(dataset: xr.Dataset, estimate: str) -> str:

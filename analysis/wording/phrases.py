@@ -128,3 +128,8 @@ def effect_label(dataset: xr.Dataset) -> str:
     """What an axis calls a result's effects, as in "effect on log odds (nats)"."""
     units = dataset["effect_mean"].attrs.get("units", "nats")
     return f"effect on {dataset.attrs.get('quantity') or 'log odds'} ({units})"
+
+
+def of_unknown_origin(what: str) -> str:
+    """The caveat on edges or directions that came in a file."""
+    return f"We cannot know on which prompts {what} was fitted. If these were among them, the result is overstated."

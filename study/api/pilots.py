@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from patchstudy.analysis import ResultError, Run
-from patchstudy.analysis.stats import power
+from patchstudy.analysis.stats import hypotheses, power
 from patchstudy.analysis.stats.intervals import Rule
 
 from ..errors import Refusal
@@ -21,9 +21,18 @@ _V4_FRACTION = 0.75
 
 
 def families_needed(
-    run: Run | None, given: Any, contrast: str | None, estimate: str, effect: float | None, level: float
+    run: Run | None,
+    given: Any,
+    contrast: str | None,
+    estimate: str,
+    effect: float | None,
+    chance: float,
+    count: int | None,
 ) -> Iterator[str]:
-    """Say how many families detect the effect with power `level`, from a pilot run or the family values `given`."""
+    """Say how many families detect the effect with this `chance`, from a pilot run or the family values `given`.
+
+    The interval is corrected for `count` hypotheses or, by default, for as many as the pilot's study has.
+    """
     values = _numbers(given)
     if bool(run) == bool(values):
         raise Refusal("Give one pilot: a run with patching results, or --values. For the gate alone, give --accuracy.")
@@ -35,8 +44,11 @@ def families_needed(
         pilots = {"pilot": np.array(values)}
 
     studentised = not run or run.registration.kind == "pairs" or Rule.of(run.patching.attrs).is_studentised
-    interval = "the 95% interval of minimal pairs" if studentised else "a 95% t interval"
-    yield f"Confirmation families for {level:.0%} power with {interval} (your table needs twice as many):"
+    in_the_pilot = run.registration.hypothesis_count if run else 0
+    count = count or in_the_pilot or 1
+    percent = hypotheses.percent(count)
+    interval = f"the {percent} interval of minimal pairs" if studentised else f"a {percent} t interval"
+    yield f"Confirmation families for {chance:.0%} power with {interval} (your table needs twice as many):"
     for name, pilot in pilots.items():
         if len(pilot) < 2:
             yield f"  {name}: fewer than two of the pilot's families have this contrast"
@@ -44,12 +56,17 @@ def families_needed(
         size = pilot.mean() if effect is None else effect
         spread = pilot.std(ddof=1)
         try:
-            needed = power.families_needed(spread, size, level, studentised)
+            needed = power.families_needed(spread, size, chance, studentised, hypotheses.level(count))
             yield f"  {name}: {needed} for {size:.3g} nats, at the pilot's SD of {spread:.3g}"
         except ResultError as error:
             if len(pilots) == 1:
                 raise
             yield f"  {name}: {error}"
+    if count == 1:
+        yield "That is for one hypothesis. Several need more families: give their number with --hypotheses."
+    else:
+        whose = "the pilot's " if count == in_the_pilot else ""
+        yield f"The interval is corrected for {whose}{count} hypotheses. Each has that power by itself."
     if effect is None:
         yield "A small pilot's SD is uncertain, and its mean tends to overstate the effect: set --effect."
     else:

@@ -88,6 +88,7 @@ def power(
     contrast: option.Contrast = None,
     estimate: option.Estimate = "cross",
     power: option.Power = 0.8,
+    hypotheses: option.Hypotheses = None,
     accuracy: option.Accuracy = None,
     families: option.GateFamilies = None,
 ) -> "Findings":
@@ -104,5 +105,5 @@ def power(
     if accuracy is not None:
         lines.append(pilots.gate_chance(pilot, accuracy, families))
     if accuracy is None or values is not None or effect is not None:
-        lines += pilots.families_needed(pilot, values, contrast, estimate, effect, power)
+        lines += pilots.families_needed(pilot, values, contrast, estimate, effect, power, hypotheses)
     return calls.Findings(lines)

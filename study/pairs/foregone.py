@@ -1,7 +1,7 @@
 """Sites at which an edit's result is known before any model runs.
 
 A site is idle if the edit there cannot move the answer. Where a swap replaces all that the answer is read from, it
-gives the donor's answer.
+gives the donor's answer, and an ablation there gives both prompts the same one.
 """
 
 from __future__ import annotations
@@ -16,12 +16,14 @@ from patchstudy.analysis import foregone
 from patchstudy.analysis.deviations import Deviation, warning
 from patchstudy.analysis.pairs.effects import OVERALL
 from patchstudy.analysis.pairs.hypotheses import BASELINE
-from patchstudy.analysis.stamps import EDITS
+from patchstudy.analysis.stamps import ABLATIONS, EDITS
+from patchstudy.analysis.stats.hypotheses import OF_CIRCUITS
 from patchstudy.traces.job.sites import PROJECTED, Site
 
 from ..errors import Refusal
 from ..measure.cells import Cells
 from ..measure.sites import NamedSite, parse
+from . import levelling
 from .design import Design
 from .intervention import SWAP, Intervention
 from .prompts import Item, Tokens
@@ -35,6 +37,7 @@ _SAME_IN_ALL = "every prompt has the same state there"
 _TOO_LATE = "no later block carries it to the last token"
 _NO_EDGE = "it comes before none of the receivers"
 _NO_DOSE = "its only dose is 0"
+_REMEDY = "No confirmation family was scored. Choose another site: `patchstudy map` marks those whose outcome is known."
 
 
 def _shared(prompts: Sequence[Tokens]) -> int:
@@ -99,25 +102,12 @@ def _idle_pairs(
     return [all(reasons) for reasons in zip(*by_site, strict=True)]
 
 
-def _gives_the_donors(test: Intervention, items: Sequence[Item], site: NamedSite, checkpoint: Checkpoint) -> bool:
-    """Whether, in every pair, the edit at this site replaces all that the next token is read from."""
-    if test.edit != SWAP or test.subspace or test.to or site.place.component not in ("residual", "embedding"):
-        return False
-    is_output = site.place.component == "residual" and site.place.layer == checkpoint.blocks - 1
-
-    def replaces_all(item: Item) -> bool:
-        base, source = item.tokens.values()
-        at = base.at(site.region)
-        if is_output:
-            return all(tokens.at(site.region)[-1] == tokens.prompt.last for tokens in (base, source))
-        if at != source.at(site.region) or base.prompt.last != source.prompt.last:
-            return False
-        differing = [index for index, token in enumerate(base.prompt.tokens) if token != source.prompt.tokens[index]]
-        if site.place.component == "embedding":
-            return at[0] <= differing[0] and differing[-1] <= at[-1]
-        return site.region.endswith(".all") and at[0] <= differing[0] and at[-1] == base.prompt.last
-
-    return all(map(replaces_all, items))
+def _levelled_pairs(
+    test: Intervention, items: Sequence[Item], sites: Sequence[NamedSite], checkpoint: Checkpoint
+) -> Iterator[bool]:
+    """For each pair, whether the edits at these sites leave nothing of how its prompts differ."""
+    replaces_the_state = test.edit in (SWAP, *ABLATIONS) and not (test.subspace or test.to)
+    return (replaces_the_state and levelling.leaves_no_difference(item, sites, checkpoint) for item in items)
 
 
 def in_a_map(
@@ -135,48 +125,66 @@ def in_a_map(
         sites = [NamedSite(region, place) for place in by_layer[layer]]
         if all(_idle_pairs(test, having[region], sites, checkpoint)):
             return foregone.IDLE
-        is_donors = any(_gives_the_donors(test, having[region], site, checkpoint) for site in sites)
+        is_donors = test.edit == SWAP and all(_levelled_pairs(test, having[region], sites, checkpoint))
         return foregone.DONORS_ANSWER if is_donors else foregone.OPEN
 
     return foregone.variable(regions, list(by_layer), at)
 
 
 def require_a_test(design: Design, name: str, items: Sequence[Item], checkpoint: Checkpoint) -> None:
-    """Refuse a confirmation if a site is idle in every pair, or the sites are in all that a hypothesis is about.
+    """Refuse a confirmation whose result is foregone: in every pair, or in all that a hypothesis is about.
 
-    A range of blocks is idle only if all of it is.
+    Each site must be able to move the answer. A range of blocks is idle only if all of it is.
     """
     test = design.tests[name]
     edit = EDITS[test.edit]
-    remedy = "No confirmation family was scored. Choose another site: `patchstudy map` marks the idle ones."
     for written in test.written:
         sites = parse(written)
         if all(_idle_pairs(test, items, sites, checkpoint)):
             reason = why_idle(test, items, sites[0], checkpoint)[0]
-            raise Refusal(f"{written} is idle: {edit} there cannot move the answer, since {reason}. {remedy}")
+            raise Refusal(f"{written} is idle: {edit} there cannot move the answer, since {reason}. {_REMEDY}")
     is_idle = _idle_pairs(test, items, test.sites, checkpoint)
-    live = {item.pair.construction for item, idle in zip(items, is_idle, strict=True) if not idle}
-    idle = {item.pair.construction for item in items} - live
+    for title, needed in _hypotheses_within(design, name, items, is_idle):
+        raise Refusal(
+            f"The hypothesis {title} cannot be tested, since the sites are idle in {needed}: "
+            f"{edit} there cannot move the answer. {_REMEDY}"
+        )
+    if design.format_version < 4:  # those runs were frozen with only a warning, and may have begun their confirmation
+        return
+    is_levelled = _levelled_pairs(test, items, test.sites, checkpoint)
+    is_known = [idle or levelled for idle, levelled in zip(is_idle, is_levelled, strict=True)]
+    if test.edit == SWAP and all(is_known):
+        raise Refusal(f"This test cannot fail: {_what_levelling_does(test)}. {_REMEDY}")
+    for title, needed in _hypotheses_within(design, name, items, is_known):
+        raise Refusal(f"The hypothesis {title} cannot fail: in {needed}, {_what_levelling_does(test)}. {_REMEDY}")
+
+
+def _hypotheses_within(
+    design: Design, name: str, items: Sequence[Item], is_known: Sequence[bool]
+) -> Iterator[tuple[str, str]]:
+    """Each hypothesis of this test that is only about pairs whose result is known, with their constructions."""
+    still_open = {item.pair.construction for item, known in zip(items, is_known, strict=True) if not known}
+    every = {item.pair.construction for item in items}
     for title, hypothesis in design.study.hypotheses.items():
-        needed = design.needed_by(hypothesis.contrast)
-        is_of_this_test = hypothesis.estimate != BASELINE and (
+        needed = every if hypothesis.contrast == OVERALL else design.needed_by(hypothesis.contrast)
+        is_of_this_test = hypothesis.estimate not in (BASELINE, *OF_CIRCUITS) and (
             len(design.tests) == 1 or name in (hypothesis.test, hypothesis.minus)
         )
-        if is_of_this_test and hypothesis.contrast != OVERALL and needed <= idle:
-            raise Refusal(
-                f"The hypothesis {title} cannot be tested, since the sites are idle in {', '.join(sorted(needed))}: "
-                f"{edit} there cannot move the answer. {remedy}"
-            )
+        if is_of_this_test and needed <= every - still_open:
+            yield title, ", ".join(sorted(needed))
+
+
+def _what_levelling_does(test: Intervention) -> str:
+    where = f"{EDITS[test.edit]} at {' + '.join(test.written)}"
+    result = "simply gives the donor's answer" if test.edit == SWAP else "leaves all prompts with the same answer"
+    return f"{where} {result}, whatever the model does, so it says nothing of where that is held"
 
 
 def warnings(name: str, test: Intervention, items: Sequence[Item], checkpoint: Checkpoint) -> Iterator[Deviation]:
-    """Warn of pairs in which a test's sites are idle, and of a site that simply gives the donor's answer."""
-    idle = sum(_idle_pairs(test, items, test.sites, checkpoint))
-    if idle:
+    """Warn of pairs in which a test's sites are idle, or leave no difference between the prompts."""
+    if idle := sum(_idle_pairs(test, items, test.sites, checkpoint)):
         sites = f"the sites of “{name}”" if name else "the sites"
         yield warning(f"in {idle} of {len(items)} pairs {sites} are idle, so {EDITS[test.edit]} cannot move the answer")
-    for written in test.written:
-        if any(_gives_the_donors(test, items, site, checkpoint) for site in parse(written)):
-            yield warning(
-                f"a swap at {written} simply gives the donor's answer, so it says nothing of where that is held"
-            )
+    if levelled := sum(_levelled_pairs(test, items, test.sites, checkpoint)):
+        which = "" if levelled == len(items) else f"in {levelled} of {len(items)} pairs "
+        yield warning(which + _what_levelling_does(test))

@@ -111,6 +111,8 @@ def at_sites(
         for name, test in design.tests.items():
             if test.circuit:
                 testing.check(design, test, pairs, checkpoint)
+                if evidence == "confirmatory":
+                    testing.require_a_test(test, checkpoint)
                 continue
             meaning.require_of_model(test, test.sites, checkpoint)
             items = prompts.build(design, pairs, checkpoint, test)

@@ -76,13 +76,16 @@ def _confirmation(design: Design) -> Stage[Design]:
 
 
 def _require_a_test(design: Design, checkpoint: Checkpoint) -> None:
-    """Refuse a site at which a swap cannot move the answer."""
+    """Refuse a site at which a swap cannot move the answer, or simply gives the donor's."""
     site = measure.site_in(design, checkpoint)
+    remedy = "No confirmation family was scored. Amend the study, with an earlier block."
     if site.place.layer >= checkpoint.last_mixing_block and site.region != "end":
         raise Refusal(
             f"{site} is idle: a swap there cannot move the answer, since no later block carries it to the last token. "
-            "No confirmation family was scored. Amend the study, with an earlier block."
+            f"{remedy}"
         )
+    if site.place.layer == checkpoint.blocks - 1 and design.format_version >= 4:
+        raise Refusal(f"This test cannot fail: a swap at {site} simply gives the donor's answer. {remedy}")
 
 
 def _exploration(design: Design) -> Stage[Design]:

@@ -16,7 +16,7 @@ from ...plots.canvas import COLOURS, Canvas, Size, Where, dots, style
 from ...plots.fonts import labels
 from .. import several
 from .graph import INPUT, LOGITS, Graph, largest
-from .measures import MOST_DRAWN, has_scores, size_to_show
+from .measures import MOST_DRAWN, RATIO_NAMES, has_scores, ratios_of, size_to_show
 
 _POSITIVE, _NEGATIVE, _UNSCORED = COLOURS[1], COLOURS[0], "0.45"
 _ROW = 0.24  # inches
@@ -144,21 +144,21 @@ def faithfulness_curve(found: xr.Dataset, *, ax: Where = None, size: Size = None
 
 
 def circuit_measures(result: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
-    """A tested circuit's faithfulness and necessity by contrast, with 95% intervals, beside the random circuits."""
+    """A tested circuit's faithfulness and necessity by contrast, with 95% intervals, beside their controls."""
     result = _only_circuit(result)
     contrasts = result["contrast"].values[result["faithfulness"].notnull().values].tolist()
     result = result.sel(contrast=contrasts[:1] if result.sizes["stratum"] == 1 else contrasts)
     rows = np.arange(result.sizes["contrast"])
-    canvas = Canvas(result, ax, size, 1, (3, 0.55 * len(rows) + 0.7))
+    canvas = Canvas(result, ax, size, 1, (3, 0.65 * len(rows) + 0.8))
     [axis] = canvas.axes
     for level in (0, 1):
         axis.axvline(level, color="grey", linewidth=0.8)
-    for index, name in enumerate(("faithfulness", "necessity")):
-        look, heights = style(index), rows + 0.25 * (index - 1)
+    for index, name in enumerate(ratios_of(result)):
+        look, heights = style(index), rows + 0.2 * (index - 1.5)
         axis.hlines(heights, result[f"{name}_low"], result[f"{name}_high"], color=look["color"], linewidth=1.6)
-        axis.plot(result[name], heights, linestyle="none", markersize=4, label=name, **look)
+        axis.plot(result[name], heights, linestyle="none", markersize=4, label=RATIO_NAMES[name], **look)
     random = result["random_faithfulness"].transpose("contrast", "random")
-    dots(axis, random.values.ravel(), np.repeat(rows + 0.25, random.sizes["random"]), "black")
+    dots(axis, random.values.ravel(), np.repeat(rows + 0.3, random.sizes["random"]), "black")
     axis.plot([], [], ".", color="black", alpha=0.5, label="random circuits' faithfulness")
     axis.set_yticks(rows, labels(result["contrast"].values, max(13, canvas.letters // 4)))
     axis.set(xlabel="share of the full model's margin over the empty one's", ylim=(len(rows) - 0.5, -0.5))

@@ -15,6 +15,7 @@ import numpy as np
 
 INPUT, LOGITS = "input", "logits"
 MAX_EDGES = 2_000_000
+AFTER_NORMS = "graph_after_norms"  # an attribute, where blocks normalise what their heads and MLPs send
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,11 @@ class Graph:
         """For each edge, the number of the node that it leaves, and of the one that it enters."""
         receivers, senders = np.nonzero(self._is_edge)
         return senders, np.array([node for _, node, _ in self._receivers()])[receivers]
+
+    @property
+    def leaves_the_input(self) -> np.ndarray:
+        """The set of the input's edges."""
+        return self.ends[0] == 0
 
     def of_edges(self, matrix: np.ndarray) -> np.ndarray:
         return matrix[self._is_edge]

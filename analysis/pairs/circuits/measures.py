@@ -17,9 +17,12 @@ RANKINGS = ["absolute", "signed"]
 PARTS = ["full", "empty", "circuit", "complement"]
 RANDOM_CIRCUITS = 20
 MOST_DRAWN = 350  # edges
+CONTROL = "necessity_control"
+RATIO_NAMES = {"faithfulness": "faithfulness", "necessity": "necessity", CONTROL: "necessity's control"}
 _RATIOS = {  # each one's numerator, as one part's margin less another's
     "faithfulness": ("circuit", "empty"),
     "necessity": ("full", "complement"),
+    CONTROL: ("full", "control"),
 }
 _RECOMPUTED = "the value recomputed from the raw scores"
 
@@ -106,22 +109,47 @@ def curve(found: xr.Dataset) -> xr.Dataset:
 
 
 def family_values(tested: xr.Dataset, measure: str, contrast: str) -> tuple[pd.Series, pd.Series]:
-    """Each family's numerator of faithfulness or of necessity, and its denominator."""
+    """Each family's numerator of one of a tested circuit's ratios, and its denominator."""
     gains, wholes = _differences(tested, measure)
     return _by_family(tested, gains, contrast)[0], _by_family(tested, wholes, contrast)[0]
 
 
+def ratios_of(tested: xr.Dataset) -> list[str]:
+    """The ratios that a tested circuit has. In format 3 its necessity has no control."""
+    return [name for name in _RATIOS if name != CONTROL or "control_margin" in tested]
+
+
 def _differences(tested: xr.Dataset, measure: str) -> tuple[xr.DataArray, xr.DataArray]:
-    margins = _by_pair(tested, tested["circuit_margin"])
+    def margin(part: str) -> xr.DataArray:
+        found = tested["control_margin"] if part == "control" else tested["circuit_margin"].sel(part=part, drop=True)
+        return _by_pair(tested, found)
+
     one, other = _RATIOS[measure]
-    return margins.sel(part=one) - margins.sel(part=other), margins.sel(part="full") - margins.sel(part="empty")
+    return margin(one) - margin(other), margin("full") - margin("empty")
+
+
+def accuracy(result: xr.Dataset, margins: xr.DataArray) -> xr.DataArray:
+    """The share of prompts that these margins get right, counted as the gate counts them.
+
+    With one answer it is the share of pairs, which is NaN unless both prompts were run.
+    """
+    if outcomes.of(result).task is outcomes.ONE_ANSWER:
+        margins = margins.sum("condition", skipna=False)
+    return (margins > 0).where(margins.notnull()).mean([dim for dim in ("pair", "condition") if dim in margins.dims])
+
+
+def leaves_no_path(tested: xr.Dataset) -> bool:
+    """Whether every path from the input to the logits has an edge of the circuit, so that its necessity must be 1."""
+    graph = Graph.of(tested.attrs)
+    return not graph.pruned(~graph.chosen(tested["edge"].values)).any()
 
 
 def of_a_test(tested: xr.Dataset) -> xr.Dataset:
-    """A tested circuit's faithfulness and necessity by contrast, and each random circuit's faithfulness."""
+    """A tested circuit's ratios by contrast, and each random circuit's faithfulness."""
     contrasts = tested["contrast"].values.tolist()
     variables: dict[str, xr.Variable] = {}
-    for measure, (one, other) in _RATIOS.items():
+    for measure in ratios_of(tested):
+        one, other = _RATIOS[measure]
         summary = np.stack([_ratio(tested, *_differences(tested, measure), each) for each in contrasts], axis=-1)
         long_name = f"(m({one}) − m({other})) / (m(full) − m(empty))"
         variables |= _with_ends(measure, summary, "contrast", long_name)

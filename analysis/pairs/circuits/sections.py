@@ -11,26 +11,45 @@ import xarray as xr
 from ... import stamps
 from ...stats.intervals import Rule
 from ...wording.parts import Finding, Methods, Notice, Part, Plot, Table, frame, methods_opening, numerical_checks
-from ...wording.phrases import numbers
-from .. import words
+from ...wording.phrases import numbers, of_unknown_origin
+from .. import outcomes, words
 from ..effects import OVERALL
-from .graph import Graph
-from .measures import MOST_DRAWN, RANDOM_CIRCUITS, has_scores, size_to_show
+from .graph import AFTER_NORMS, Graph
+from .measures import (
+    CONTROL,
+    MOST_DRAWN,
+    RANDOM_CIRCUITS,
+    RANKINGS,
+    RATIO_NAMES,
+    accuracy,
+    has_scores,
+    ratios_of,
+    size_to_show,
+)
 
 _TOP_EDGES = 15
 _MOST_ROWS = 2_000  # in a folded table
+_OVERSHOOTS, _NEGLIGIBLE = 1.05, 0.05  # of faithfulness
 GRAPH = (
-    "The graph is that of MIB (Mueller et al. 2025). To run a circuit, each edge outside it carries its sender's value "
-    "on the pair's other prompt. With m the margin of the recipient's own answer, faithfulness is "
+    "The graph has the nodes and edges of MIB (Mueller et al. 2025). To run a circuit, each edge outside it carries "
+    "its sender's value on the pair's other prompt. With m the margin of the recipient's own answer, faithfulness is "
     "(m(circuit) − m(empty)) / (m(full) − m(empty)), a ratio of means over families."
+)
+NOT_MIBS = (
+    "For a model that normalises its attention's output, as Gemma does, the graph is not MIB's, and their figures "
+    "cannot be compared: a head's value is its share after that norm, and MIB takes it before."
 )
 NECESSITY = "Necessity is (m(full) − m(complement)) over the same."
 RANDOM = f"{RANDOM_CIRCUITS} seeded random circuits of whole paths, each with as many edges as lie on the circuit's"
+OF_THE_INPUT = (
+    "Necessity's control is the necessity of just the circuit's edges from the input. Where that would be found "
+    "necessary too, a hypothesis of necessity is inconclusive."
+)
 _LIMITS = (
-    "Faithfulness shows that these edges suffice for the mean difference between the prompts of these pairs, with all "
-    "else taken from the other prompt. It does not show that the circuit is the only one or the smallest, that it "
-    "holds for single prompts, or what its parts compute. Whatever both prompts need alike is left out of it. A "
-    "circuit that omits edges which work against the answer can exceed 1."
+    "Faithfulness is the share of the mean difference between the prompts of these pairs that the edges give back, "
+    "with all else taken from the other prompt. A high one does not show that the circuit is the only one or the "
+    "smallest, that it holds for single prompts, or what its parts compute. Whatever both prompts need alike is left "
+    "out of it. A circuit that omits edges which work against the answer can exceed 1."
 )
 
 
@@ -50,15 +69,41 @@ def _method(attrs: stamps.Attributes) -> str:
 def finding(found: xr.Dataset) -> Finding:
     """The faithfulness of the circuit that is drawn, and how far two halves of the families agree on it."""
     at = found.sel(size=size_to_show(found))
+    full = found["curve_margin"].sel(ranking=RANKINGS[0], size=found.sizes["edge"])
     sentences = [
         f"Of {found.sizes['edge']:,} edges, the {at['size'].item():,} of largest score by {_method(found.attrs)} had a "
         f"faithfulness of {ratio_in_words(at, 'faithfulness', first=True)}, on the families that chose them.",
+        _what_it_gives_back(at, at["curve_margin"].sel(ranking=RANKINGS[0]), full),
         f"Two halves of those families chose {at['overlap'].item():.0%} of the same edges.",
     ]
     warning = (
         "Faithfulness on the families that chose a circuit overstates it. `confirm --circuit` tests one on others."
     )
-    return Finding(sentences, _curve(found), [warning])
+    return Finding([*filter(None, sentences)], _curve(found), [warning])
+
+
+def _what_it_gives_back(cell: xr.Dataset, with_the_circuit: xr.DataArray, with_all: xr.DataArray) -> str:
+    """Word a circuit's faithfulness by its value, and give its accuracy beside the model's, from these margins."""
+    faithfulness = cell["faithfulness"].item()
+    clauses = []
+    if faithfulness > _OVERSHOOTS:
+        clauses.append(
+            f"overshoots the model by {faithfulness - 1:.0%}, so it omits edges that work against the answer"
+        )
+    elif faithfulness >= _NEGLIGIBLE:
+        clauses.append(f"gives back {faithfulness:.0%} of the mean difference between the prompts")
+    elif np.isfinite(faithfulness):
+        clauses.append("gives back next to none of the mean difference between the prompts")
+    own, models = (accuracy(cell, margins).item() for margins in (with_the_circuit, with_all))
+    if np.isfinite(own):
+        clauses.append(
+            f"is right on {own:.0%} of the {outcomes.of(cell).task.unit}, where the model is on {models:.0%}"
+        )
+    return f"The circuit {'. It '.join(clauses)}." if clauses else ""
+
+
+def _graph(attrs: stamps.Attributes) -> str:
+    return f"{GRAPH} {NOT_MIBS}" if AFTER_NORMS in attrs else GRAPH
 
 
 def _curve(found: xr.Dataset) -> Plot:
@@ -94,8 +139,13 @@ def scored(found: xr.Dataset, full: bool) -> Iterator[Part]:
     yield f"{words.size(found)}, run {words.directions(found.attrs)}."
     columns = {"edges_on_a_path": "on a path", "faithfulness": "faithfulness", "faithfulness_low": "low"}
     columns |= {"faithfulness_high": "high", "signed_faithfulness": "by signed score", "overlap": "halves' overlap"}
+    found = found.assign(accuracy=accuracy(found, found["curve_margin"].sel(ranking=RANKINGS[0], drop=True)))
+    if found["accuracy"].notnull().all():
+        columns["accuracy"] = "accuracy"
     caption = "Faithfulness of the edges of largest absolute score, with 95% intervals over families"
     yield Table("curve", caption, words.table(found, columns, "size").rename(columns={"size": "edges"}))
+    if AFTER_NORMS in found.attrs:
+        yield Notice(NOT_MIBS)
     cpr, cmd = numbers(found["cpr"].item(), found["cmd"].item())
     yield (
         f"MIB's areas are CPR {cpr} and CMD {cmd}. They put 85% of their weight on circuits of a fifth of the edges or "
@@ -112,27 +162,33 @@ def scored(found: xr.Dataset, full: bool) -> Iterator[Part]:
             "Methods: finding the circuit",
             f"On {words.size(found)} (development) we scored every edge by {_method(found.attrs)} (Hanna, Pezzelle and "
             "Belinkov 2024): the sender's value less its value on the other prompt, times the gradient of the margin "
-            f"at the receiver, summed over tokens and averaged over prompts. {GRAPH} The analysis is exploratory.",
+            f"at the receiver, summed over tokens and averaged over prompts. {_graph(found.attrs)} "
+            "The analysis is exploratory.",
             (methods_opening(found), words.SCORING),
         )
         yield Methods("Limits of a circuit", _LIMITS)
 
 
 def sentences(name: str, result: xr.Dataset) -> list[str]:
-    """A tested circuit's overall faithfulness and necessity, beside the random circuits. `name` is its test's."""
+    """A tested circuit's overall faithfulness and necessity, beside their controls. `name` is its test's."""
     overall = result.sel(contrast=OVERALL)
     circuit = result.attrs["circuit"]
     subject = f"In “{name}”, {circuit}" if name else circuit[0].upper() + circuit[1:]
     faithfulness = ratio_in_words(overall, "faithfulness", first=True)
     found = [f"{subject} had a faithfulness of {faithfulness}, over {overall['families'].item()} families."]
+    margins = result["circuit_margin"]
+    found.append(_what_it_gives_back(overall, margins.sel(part="circuit"), margins.sel(part="full")))
     random = overall["random_faithfulness"].values
     if np.isfinite(random).all():
         low, high = numbers(random.min(), random.max())
-        found.append(
-            f"Its necessity was {ratio_in_words(overall, 'necessity')}, and {len(random)} random circuits had "
-            f"faithfulness from {low} to {high}."
+        found.append(f"{len(random)} random circuits had faithfulness from {low} to {high}.")
+        control = (
+            f", and that of its edges from the input alone {ratio_in_words(overall, CONTROL)}"
+            if CONTROL in result
+            else ""
         )
-    return found
+        found.append(f"Its necessity was {ratio_in_words(overall, 'necessity')}{control}.")
+    return [*filter(None, found)]
 
 
 def tested(result: xr.Dataset, full: bool) -> Iterator[Part]:
@@ -145,10 +201,14 @@ def tested(result: xr.Dataset, full: bool) -> Iterator[Part]:
     )
     if attrs["split"] == "development" and "circuit_result" in attrs:
         yield Notice("These are the families that chose the circuit, so they overstate its faithfulness.")
+    unknown = [of_unknown_origin(attrs["circuit"])] if "circuit_file_sha256" in attrs else []
+    yield from map(Notice, unknown)
+    if AFTER_NORMS in attrs:
+        yield Notice(NOT_MIBS)
     tables = []
-    for measure in ("faithfulness", "necessity"):
+    for measure in ratios_of(result):
         columns = {"families": "families", measure: "mean", f"{measure}_low": "low", f"{measure}_high": "high"}
-        tables.append(words.table(result, columns, "contrast").assign(measure=measure))
+        tables.append(words.table(result, columns, "contrast").assign(measure=RATIO_NAMES[measure]))
     table = pd.concat(tables, ignore_index=True).dropna(subset="mean")
     yield Table("circuit", "The circuit, with 95% intervals over families", table[["measure", *table.columns[:-1]]])
     if not full:
@@ -162,11 +222,17 @@ def tested(result: xr.Dataset, full: bool) -> Iterator[Part]:
     saved = ""
     if "circuit_result" in attrs:
         saved = f" Its scores are in {attrs['circuit_result']}.nc, whose SHA256 was recorded before this scoring began."
+    method = [
+        f"We ran {attrs['circuit']} on {words.size(result)} ({attrs['split']}), {words.directions(attrs)}.{saved}",
+        *unknown,
+        f"{_graph(attrs)} {NECESSITY} The control of faithfulness was {RANDOM}.",
+        *([OF_THE_INPUT] if CONTROL in result else []),
+        f"{Rule.of(attrs).in_words()} A ratio's is by the delta method. No pair was excluded.",
+        f"The analysis is {stamps.evidence(attrs)}.",
+    ]
     yield Methods(
         f"Methods: the {attrs['title'].lower()} of a circuit",
-        f"We ran {attrs['circuit']} on {words.size(result)} ({attrs['split']}), {words.directions(attrs)}.{saved} "
-        f"{GRAPH} {NECESSITY} The control was {RANDOM}. {Rule.of(attrs).in_words()} "
-        f"A ratio's is by the delta method. No pair was excluded. The analysis is {stamps.evidence(attrs)}.",
+        " ".join(method),
         (methods_opening(result), words.SCORING),
     )
     yield Methods("Limits of a circuit", _LIMITS)

@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from patchstudy.analysis.pairs import effects
-from patchstudy.analysis.pairs.circuits.graph import MAX_EDGES, Graph
+from patchstudy.analysis.pairs.circuits.graph import AFTER_NORMS, MAX_EDGES, Graph
 from patchstudy.analysis.pairs.circuits.measures import signs
 from patchstudy.analysis.pairs.effects import ROLES
 from patchstudy.study.errors import Refusal
@@ -99,6 +99,8 @@ def margins(
         found.fill(Cells(cells))
 
     attrs = graph.attrs | {"graph_width": scorer.checkpoint.hidden_size}
+    if scorer.checkpoint.layout["wiring"]["after_attention"]:
+        attrs[AFTER_NORMS] = 1
     dataset = with_weights(design, framed(design, items, xr.Dataset(attrs=attrs), scorer))
     if only_odds:
         dataset["margin"] = unpatched.array(outcome.task.margin, "nats")

@@ -1,4 +1,4 @@
-"""Test one circuit: run it, its complement and random circuits of its size."""
+"""Test one circuit: run it, its complement and its controls."""
 
 from __future__ import annotations
 
@@ -56,26 +56,36 @@ def _edges(test: Intervention, checkpoint: Checkpoint, found: xr.Dataset | None)
     return inside, scores
 
 
+def require_a_test(test: Intervention, checkpoint: Checkpoint) -> None:
+    """Refuse to confirm a file's circuit that is the whole graph."""
+    if isinstance(test.circuit, CircuitFile) and _edges(test, checkpoint, None)[0].all():
+        raise Refusal(
+            f"This test cannot fail: {test.attrs['circuit']} has every edge of the model. "
+            "No confirmation family was scored. Choose a smaller circuit."
+        )
+
+
 def require_a_path(test: Intervention, checkpoint: Checkpoint, found: xr.Dataset) -> None:
     """Refuse a size whose edges, now that they are known, make no whole path."""
     _edges(test, checkpoint, found)
 
 
 def measure(design: Design, name: str, scorer: Scorer, pairs: Sequence[Pair], found: xr.Dataset | None) -> xr.Dataset:
-    """Each pair's margins with all edges, none, the test's circuit, its complement and each random circuit."""
+    """Each pair's margins with all edges, none, the test's circuit, its complement and its controls."""
     test, graph = design.tests[name], graph_of(scorer.checkpoint)
     inside, scores = _edges(test, scorer.checkpoint, found)
     on_a_path = graph.pruned(inside)
     seeds = (random_seed(design.study.seeds.random, "circuit", number) for number in range(RANDOM_CIRCUITS))
     random = [graph.random_circuit(int(on_a_path.sum()), seed) for seed in seeds]
     parts = {"full": inside | True, "empty": inside & False, "circuit": inside, "complement": ~inside}
+    without_input = ~(inside & graph.leaves_the_input)
 
     items = items_of(design, pairs, scorer.checkpoint)
     title = f"Circuits of {name}, in groups" if name else "Circuits, in groups"
     dataset, found_margins = margins(
-        design, scorer, items, [*(parts[part] for part in PARTS), *random], title, only_odds=False
+        design, scorer, items, [*(parts[part] for part in PARTS), *random, without_input], title, only_odds=False
     )
-    of_parts, of_random = np.split(found_margins, [len(PARTS)], axis=-1)
+    of_parts, of_random = np.split(found_margins[..., :-1], [len(PARTS)], axis=-1)
     coords = {"part": PARTS, "random": range(RANDOM_CIRCUITS), "edge": np.array(graph.edges, object)[inside]}
     named = {} if found is None else {key: found.attrs[key] for key in ("circuit_result", "circuit_sha256")}
     return (
@@ -83,6 +93,11 @@ def measure(design: Design, name: str, scorer: Scorer, pairs: Sequence[Pair], fo
         .assign(
             circuit_margin=labelled(xr.DataArray(of_parts, dims=("pair", "condition", "part")), _MARGIN, "nats"),
             random_margin=labelled(xr.DataArray(of_random, dims=("pair", "condition", "random")), _MARGIN, "nats"),
+            control_margin=labelled(
+                xr.DataArray(found_margins[..., -1], dims=("pair", "condition")),
+                f"{_MARGIN}, without just the circuit's edges from the input",
+                "nats",
+            ),
             edge_score=labelled(xr.DataArray(scores[inside], dims="edge"), "the score that it came with, or NaN"),
             on_a_path=labelled(xr.DataArray(on_a_path[inside].astype(np.int8), dims="edge"), "1 if pruning leaves it"),
         )

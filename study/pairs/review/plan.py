@@ -8,9 +8,9 @@ import pandas as pd
 
 from patchstudy.analysis import stamps, subspaces
 from patchstudy.analysis.pairs import ablations, words
-from patchstudy.analysis.pairs.circuits.sections import GRAPH, NECESSITY, RANDOM
+from patchstudy.analysis.pairs.circuits.sections import GRAPH, NECESSITY, NOT_MIBS, OF_THE_INPUT, RANDOM
 from patchstudy.analysis.wording.parts import Heading, Part, Table
-from patchstudy.analysis.wording.phrases import SPACES, listed, with_spaces_shown, with_weights
+from patchstudy.analysis.wording.phrases import SPACES, listed, of_unknown_origin, with_spaces_shown, with_weights
 
 from ..datasets import shape_attrs
 from ..design import Design, regions_of
@@ -72,7 +72,8 @@ def _test(design: Design, name: str, test: Intervention) -> Iterator[Part]:
         which = test.attrs["circuit"]
         if isinstance(test.circuit, Largest):
             which += ", which are scored on the development families, and saved and hashed first"
-        yield f"{subject} runs {which}. {GRAPH} {NECESSITY}"
+        origin = "" if isinstance(test.circuit, Largest) else f" {of_unknown_origin(which)}"
+        yield f"{subject} runs {which}.{origin} {GRAPH} {NOT_MIBS} {NECESSITY}"
         return
     if test.sites:
         together = ", together" if len(test.sites) > 1 else ""
@@ -118,7 +119,8 @@ def _controls(design: Design) -> Iterator[Part]:
         yield f"The identity patch must move no score by more than {study.tolerances.identity:g} nats."
     for name, test in design.tests.items():
         subject = f"“{name}”" if name else "The test"
-        yield f"{subject} also has {RANDOM if test.circuit else words.controls(test.attrs)}."
+        controls = f"{RANDOM}. {OF_THE_INPUT}" if test.circuit else f"{words.controls(test.attrs)}."
+        yield f"{subject} also has {controls}"
 
 
 def _analysis(design: Design) -> Iterator[Part]:

@@ -9,6 +9,7 @@ import xarray as xr
 
 from patchstudy.analysis.deviations import Deviation, note, warning
 from patchstudy.analysis.pairs import ablations, effects, several
+from patchstudy.analysis.pairs.circuits.measures import CONTROL
 from patchstudy.analysis.pairs.effects import OVERALL
 from patchstudy.analysis.pairs.hypotheses import sample
 from patchstudy.analysis.runs.registration import FORMAT_VERSION
@@ -26,6 +27,7 @@ def changes(design: Design, stored: xr.Dataset) -> Iterator[Deviation]:
     """Say what would change in one of an older run's results."""
     if stored.attrs["result"] == "pair_development":
         yield from _token_ids(design, stored)
+    yield from _necessity(stored)
     if stored.attrs["result"] not in ("pair_patching", "pair_map"):
         return
     if design.format_version < 3 and stored.attrs["split"] == "confirmation":
@@ -47,6 +49,18 @@ def _token_ids(design: Design, gate: xr.Dataset) -> Iterator[Deviation]:
 
 def _called(test: str, result: xr.Dataset) -> str:
     return f"“{test}”" if test else f"the {result.attrs['title'].lower()}"
+
+
+def _necessity(stored: xr.Dataset) -> Iterator[Deviation]:
+    """Say of each circuit whose necessity has no control that it shows little. A verdict on that gets a warning."""
+    has_a_verdict = any(each["estimate"] == "necessity" for each in hypotheses.read(stored).values())
+    for name, result in several.circuits(stored).items():
+        if CONTROL not in result:
+            said = (
+                f"the necessity of {_called(name, result)} has no control. Any circuit that cuts off the input has one "
+                "near 1, so a new run may find it inconclusive"
+            )
+            yield warning(said) if has_a_verdict else note(said[0].upper() + said[1:])
 
 
 def _weights_and_intervals(design: Design, stored: xr.Dataset) -> Iterator[Deviation]:

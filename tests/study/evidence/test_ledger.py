@@ -116,6 +116,34 @@ def test_a_ledger_that_cannot_be_used_is_disclosed_and_stops_nothing(confirm, mo
     assert Path("notes.txt").read_text() == "not a ledger, " * 100
 
 
+def test_a_notebook_says_when_its_look_cannot_be_recorded(model, monkeypatch, capsys):
+    monkeypatch.setenv("PATCHSTUDY_LEDGER", str(write("notes.txt", "not a ledger, " * 100)))
+    result = study.patch(model(), table(), "subject@1")
+    assert capsys.readouterr().err.count(ledger.UNWRITABLE) == 1 and ledger.UNWRITABLE in result.attrs["deviations"]
+
+
+@pytest.mark.parametrize(
+    ("umask", "of_folder", "of_ledger"),
+    [(0o002, 0o755, 0o664), (0o022, 0o2775, 0o664), (0o022, 0o755, 0o644), (0o022, 0o1777, 0o644)],
+)
+def test_a_lab_can_write_the_ledger_that_it_shares(monkeypatch, umask, of_folder, of_ledger):
+    Path("lab").mkdir()
+    Path("lab").chmod(of_folder)
+    monkeypatch.setenv("PATCHSTUDY_LEDGER", "lab")
+    before = os.umask(umask)
+    try:
+        ledger.record(ledger.Look("run", "map", "study", "revision", "", False), ["key"])
+    finally:
+        os.umask(before)
+    assert ledger.location().stat().st_mode & 0o777 == of_ledger
+
+
+def test_a_search_may_have_more_keys_than_sqlite_takes_at_once():
+    keys = {f"{number:016x}" for number in range(40_000)}
+    ledger.record(look := ledger.Look("run", "map", "study", "revision", "", False), keys)
+    assert ledger.looks_at(keys) == {look: keys}
+
+
 def record_many(number):
     for index in range(25):
         ledger.record(

@@ -218,6 +218,7 @@ INFINITE = json.dumps({"cfg": CONFIG, "edges": {"input->logits": {"score": float
         (lambda: 110, "has 110 edges"),
         (lambda: circuit_file(PLANTED, n_layers=12), "is for another model: it has n_layers 12, not 2"),
         (lambda: circuit_file({*PLANTED, "m1->m0"}), "lacks, such as 'm1->m0'"),
+        (lambda: circuit_file(Graph(2, 4, is_parallel=False).edges), "cannot fail"),
         (lambda: circuit_file({"input->m0"}), "No path leads from the input to the logits"),
         (lambda: write("circuit.json", '{"edges": {}}'), "not a circuit in MIB's JSON: ['cfg']"),
         (lambda: write("circuit.json", INFINITE), "['score'] Input should be a finite number"),

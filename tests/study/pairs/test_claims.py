@@ -1,5 +1,6 @@
 """A verdict, an interval and a methods section claim only what was shown."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -224,3 +225,22 @@ def test_a_run_of_format_2_keeps_its_weights_and_its_test_and_gets_todays_readin
         assert "audit passed" in ok("audit", f"{place}/weights")
     said = Page("confirmed/weights").first
     assert f"By today's rules the contrast difference is {amount(whole, first=True)}" in said
+
+
+@pytest.mark.parametrize("count", [1, 3, 10])
+def test_the_size_that_power_gives_reaches_its_power_with_the_studys_correction(count):
+    said = str(study.power(values=[-1, 0, 1], effect=0.9, hypotheses=count))
+    families = int(re.search(r"pilot: (\d+) for", said)[1])
+    values = np.random.default_rng(count).normal(0.9, 1, (2_000, families))
+    low, _ = hypotheses.interval(values, count, ATTRS)
+    assert 0.78 < np.mean(low > 0) < 0.86 and hypotheses.percent(count) in said
+
+
+def test_power_takes_its_correction_from_the_pilots_study(paired):
+    said = ok("power", paired, "--effect", 1)
+    assert "97.5% interval" in said and "the pilot's 2 hypotheses" in said
+    assert (
+        said
+        == ok("power", paired, "--effect", 1, "--hypotheses", 2)
+        != ok("power", paired, "--effect", 1, "--hypotheses", 1)
+    )
