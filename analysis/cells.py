@@ -79,6 +79,8 @@ def disagreements(dataset: xr.Dataset, recomputed: xr.Dataset, source: str) -> l
         if name not in dataset:
             problems.append(f"{name} is missing")
             continue
+        if dataset[name].equals(expected):  # as nearly all are, and this is far quicker to tell
+            continue
         stored, expected = xr.align(dataset[name], expected, join="outer")
         if expected.dtype.kind in "biuf":  # booleans, integers and floats
             agree = abs(stored.astype(float) - expected.astype(float)) <= 1e-9

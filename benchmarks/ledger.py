@@ -9,7 +9,7 @@ from contextlib import closing
 
 from patchstudy.study.record.evidence import ledger
 
-LOOKS, KEYS = 100_000, 48  # each look has so many keys, and shares them with nine others
+LOOKS, KEYS = 100_000, 96  # a look at 24 pairs has so many keys. Here it shares them with nine others.
 
 
 def keys_of(number: int) -> list[str]:

@@ -23,20 +23,24 @@ def leaves_no_difference(item: Item, sites: Sequence[NamedSite], checkpoint: Che
     # In some models a block also reads the tokens themselves, or an earlier block's keys.
     reads_only_the_stream = checkpoint.embedding_width and checkpoint.last_mixing_block == checkpoint.blocks - 1
     last, *others = (tokens.prompt.last for tokens in prompts)
-    if others != [last] or not reads_only_the_stream or _is_decided_later(item):
+    if others != [last] or not reads_only_the_stream:
         return False
-    return last not in _still_differing(item, sites, checkpoint)
+    deciding = {last, last + 1} if _is_decided_later(item) else {last}
+    return deciding.isdisjoint(_still_differing(item, sites, checkpoint))
 
 
 def _is_decided_later(item: Item) -> bool:
-    """Whether both answers can begin with the same token. Those after it read states that were not edited."""
+    """Whether both answers can begin with the same token, so that a later one tells them apart."""
     tokens = item.tokens["base"]
     firsts = [{member[0] for member in tokens.members(candidate.name)} for candidate in tokens.candidates]
     return len(firsts) == 2 and not firsts[0].isdisjoint(firsts[1])
 
 
 def _still_differing(item: Item, sites: Sequence[NamedSite], checkpoint: Checkpoint) -> set[int]:
-    """Follow the difference between two prompts of one length through the model. Gives its positions at the end."""
+    """Follow the difference between two prompts of one length through the model, and give its positions at the end.
+
+    The position after the prompts' last stands for an answer's tokens.
+    """
     base, source = (tokens.prompt.tokens for tokens in item.tokens.values())
     edited = _edited(item, sites, checkpoint)
     stream = {position for position, token in enumerate(base) if token != source[position]} - edited[0, "embedding"]
@@ -44,7 +48,7 @@ def _still_differing(item: Item, sites: Sequence[NamedSite], checkpoint: Checkpo
     layers = {0, *(site.place.layer + step for site in sites for step in (0, 1))} - {checkpoint.blocks}
     for layer in sorted(layers):
         in_keys_or_values = stream - (edited[layer, "k"] & edited[layer, "v"])
-        reading_those = set(range(min(in_keys_or_values, default=len(base)), len(base)))
+        reading_those = set(range(min(in_keys_or_values), len(base) + 1)) if in_keys_or_values else set()
         heads = reading_those | (stream - edited[layer, "q"])
         attention = heads - edited[layer, "head"] - edited[layer, "attention"]
         stream = (stream | attention) - edited[layer, "residual"]  # an MLP carries nothing to another position

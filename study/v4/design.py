@@ -31,6 +31,9 @@ class Design:
     format_version: int  # of its run, which keeps the intervals of that format
     subspace: Subspace | None = None  # for `explore` and `map`
 
+    def __hash__(self) -> int:
+        return hash((self.demonstrations, *self.sides))
+
     @classmethod
     def parse(cls, files: dict[str, TextFile], choices: dict[str, Any]) -> Design:
         """Read the study file, the families and the demonstrations, and split the families."""

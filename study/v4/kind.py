@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -154,6 +154,7 @@ def _families(design: Design, split: str) -> dict[str, list[str]]:
     return {family["event"]: keys_of(family) for family in design.side(split)}
 
 
+@lru_cache(maxsize=8)  # the rules of evidence ask for them many times
 def _prompts(design: Design) -> dict[str, list[str]]:
     """Each family, with the keys of its prompts, clean and gapped."""
     study = design.study

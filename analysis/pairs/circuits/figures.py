@@ -154,11 +154,11 @@ def circuit_measures(result: xr.Dataset, *, ax: Where = None, size: Size = None)
     for level in (0, 1):
         axis.axvline(level, color="grey", linewidth=0.8)
     for index, name in enumerate(ratios_of(result)):
-        look, heights = style(index), rows + 0.2 * (index - 1.5)
+        look, heights = style(index), rows + 0.16 * (index - 1.5)
         axis.hlines(heights, result[f"{name}_low"], result[f"{name}_high"], color=look["color"], linewidth=1.6)
         axis.plot(result[name], heights, linestyle="none", markersize=4, label=RATIO_NAMES[name], **look)
     random = result["random_faithfulness"].transpose("contrast", "random")
-    dots(axis, random.values.ravel(), np.repeat(rows + 0.3, random.sizes["random"]), "black")
+    dots(axis, random.values.ravel(), np.repeat(rows + 0.24, random.sizes["random"]), "black")
     axis.plot([], [], ".", color="black", alpha=0.5, label="random circuits' faithfulness")
     axis.set_yticks(rows, labels(result["contrast"].values, max(13, canvas.letters // 4)))
     axis.set(xlabel="share of the full model's margin over the empty one's", ylim=(len(rows) - 0.5, -0.5))
