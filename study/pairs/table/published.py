@@ -51,6 +51,11 @@ def _eap(file: TextFile) -> Converted:
         if is_bare:
             row["idx_tokenizer"] = "gpt2"
         rows.append(row | _labels(record))
+    if rows and all(row["base"].startswith(" ") != row["source"].startswith(" ") for row in rows):
+        raise Refusal(
+            f"{file.path}: in every row just one of clean and corrupted begins with a space, which would reach the "
+            "model. Delete any spaces after the separators."
+        )
     presumes_gpt2 = is_bare and "idx_tokenizer" not in sheet.header
     return Converted.of(file.path, _with_families(rows), _ONE_WAY if is_ioi else "", presumes_gpt2)
 

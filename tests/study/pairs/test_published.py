@@ -231,6 +231,11 @@ def bare_ids(right, wrong, **columns):
     return write("pairs.csv", table.to_csv(index=False))
 
 
+def test_spaces_after_an_eap_tables_separators_do_not_reach_the_model():
+    write("eap.csv", "clean, corrupted, correct_idx, incorrect_idx\nThe nurse said, The boxer said, 673, 339\n")
+    assert "spaces after the separators" in refused("check", "--pairs", "eap.csv")
+
+
 @pytest.mark.slow
 def test_ids_are_taken_for_gpt2s_only_if_they_plainly_are():
     pythia, of_gpt2, of_pythia = "EleutherAI/pythia-70m", (673, 339), (703, 344)
