@@ -10,16 +10,20 @@ import xarray as xr
 from .cells import labelled
 from .stamps import EDITS
 
-OPEN, IDLE, DONORS_ANSWER = "open", "idle", "donor's answer"
-MARKS = {IDLE: "×", DONORS_ANSWER: "="}
-_MEANINGS = {IDLE: "cannot move the answer", DONORS_ANSWER: "simply gives the donor's answer"}
+OPEN, IDLE, DONORS_ANSWER, ERASED = "open", "idle", "donor's answer", "erased"
+MARKS = {IDLE: "×", DONORS_ANSWER: "=", ERASED: "="}
+MEANINGS = {
+    IDLE: "cannot move the answer",
+    DONORS_ANSWER: "simply gives the donor's answer",
+    ERASED: "erases every difference between the prompts",
+}
 
 
 def variable(regions: Sequence[str], layers: Sequence[int], outcome: Callable[[str, int], str]) -> xr.DataArray:
-    """Build a map's variable `foregone`, where `outcome(region, layer)` is OPEN, IDLE or DONORS_ANSWER."""
+    """Build a map's variable `foregone`, where `outcome(region, layer)` is OPEN, or a key of MARKS."""
     outcomes = np.array([[outcome(region, layer) for layer in layers] for region in regions], object)
     cells = xr.DataArray(outcomes, {"region": [*regions], "layer": [*layers]})
-    return labelled(cells, "idle, or the donor's answer, where that is known beforehand; otherwise open")
+    return labelled(cells, "idle, the donor's answer or erased, where that is known beforehand; otherwise open")
 
 
 def at_the_last_block(region: str, is_whole_output: bool) -> str:
@@ -63,6 +67,6 @@ def legend(patch_map: xr.Dataset) -> Iterator[str]:
     """A line of explanation for each mark that the map has."""
     outcomes = {*of(patch_map).values.ravel()}
     edit = EDITS[patch_map.attrs.get("edit", "swap")]
-    yield from (f"{mark} {edit} {_MEANINGS[outcome]}" for outcome, mark in MARKS.items() if outcome in outcomes)
+    yield from (f"{mark} {edit} {MEANINGS[outcome]}" for outcome, mark in MARKS.items() if outcome in outcomes)
     if "screen" in patch_map.attrs:
         yield "grey: not patched, since its estimate was small"

@@ -66,7 +66,8 @@ def families_needed(
         is_enough = _t_power(standardised, counts, level) >= power
         if is_enough.any():
             families = int(counts[np.argmax(is_enough)])  # for a t interval. A studentised one may need more.
-            while chance(standardised, families, level, studentised) < power:
+            # Among very few families, one more can lower the power.
+            while min(chance(standardised, size, level, studentised) for size in (families, families + 1)) < power:
                 families += 1
             return families
     raise ResultError(f"An effect of {effect:g} would need more than {MOST_FAMILIES:,} families.")

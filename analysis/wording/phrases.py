@@ -127,7 +127,10 @@ def _region_in_words(region: str) -> str:
 def effect_label(dataset: xr.Dataset) -> str:
     """What an axis calls a result's effects, as in "effect on log odds (nats)"."""
     units = dataset["effect_mean"].attrs.get("units", "nats")
-    return f"effect on {dataset.attrs.get('quantity') or 'log odds'} ({units})"
+    quantity = dataset.attrs.get("quantity") or "log odds"
+    if quantity == "log probability":  # which rises after one prompt and falls after the other
+        return f"shift toward the other prompt's log p ({units})"
+    return f"effect on {quantity} ({units})"
 
 
 def of_unknown_origin(what: str) -> str:

@@ -66,7 +66,7 @@ def families_needed(
         yield "That is for one hypothesis. Several need more families: give their number with --hypotheses."
     else:
         whose = "the pilot's " if count == in_the_pilot else ""
-        yield f"The interval is corrected for {whose}{count} hypotheses. Each has that power by itself."
+        yield f"The interval is corrected for {whose}{count} hypotheses."
     if effect is None:
         yield "A small pilot's SD is uncertain, and its mean tends to overstate the effect: set --effect."
     else:
@@ -87,7 +87,7 @@ def _numbers(given: Any) -> list[float]:
 def _family_effects(run: Run, contrast: str | None, estimate: str) -> dict[str, np.ndarray]:
     """Give the effects in the families that have this contrast, or each contrast, under a label to print."""
     if "family_effect" not in run.patching:
-        raise Refusal("This run patched nothing, so it has no effects. Give its families' values with --values.")
+        raise Refusal("This run has no patch at a site, so it has no effects. Give its families' values with --values.")
     effects = run.patching["family_effect"]
     for dim, label in (("contrast", contrast), ("estimate", estimate)):
         if label and label not in effects[dim]:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+from collections import Counter
+from collections.abc import Iterable
 
 from . import format2
 from .text import MARKER, words_of
 
 _MOST_WORDS = 2_500  # of a text, whose openings get keys. Few prompts within a cell's limit have more.
 _WORDS_IN_FORMAT_3 = 60  # whose ledgers knew a longer text by just so many
-_NUMBERED = re.compile(r"[^\W\d]|[^\W\d]*[\W_]*\d+(?:[\W_]+\d+)*[\W_]*[^\W\d]?")
+_NUMBERED = re.compile(r"[^\W\d]|(?P<stem>[^\W\d]*?)[\W_]*\d+(?:[\W_]+\d+)*[\W_]*[^\W\d]?")
 
 
 def digest(content: object) -> str:
@@ -50,6 +52,12 @@ def as_an_opening(text: str) -> list[str]:
     return [*dict.fromkeys([*of_openings(text)[-1:], in_format_3])]
 
 
-def is_numbered(family: str) -> bool:
-    """Whether a family's name only counts it, as 3, item_03, 12b and c do. Other tables will have that name too."""
-    return bool(_NUMBERED.fullmatch(family))
+def numbered(families: Iterable[str]) -> set[str]:
+    """Those of a table's families whose names only count them, and so may be another table's too.
+
+    3, 12b and c are such names. So is item_3 beside item_4, but not author_3 beside pilot_4.
+    """
+    matches = {name: _NUMBERED.fullmatch(name.casefold()) for name in families}
+    stems = {name: match["stem"] or "" for name, match in matches.items() if match}
+    counts = Counter(stems.values())
+    return {name for name, stem in stems.items() if len(stem) < 2 or counts[stem] > 1}

@@ -182,11 +182,12 @@ class Design:
     @cached_property
     def _keys(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {pair.family: [] for pair in self.table}
+        numbered = keys.numbered(found)
         for pair in self.table:
             if pair.fault:
                 continue
             found[pair.family].append(prompts_key(pair))
-            if not keys.is_numbered(pair.family):
+            if pair.family not in numbered:
                 found[pair.family].append(contrast_key(pair))
             if self._only_recipient:
                 found[pair.family].append(prompt_key(pair, self._only_recipient))

@@ -1,7 +1,7 @@
 """Sites at which an edit's result is known before any model runs.
 
 A site is idle if the edit there cannot move the answer. Where a swap replaces all that the answer is read from, it
-gives the donor's answer, and an ablation there gives both prompts the same one.
+gives the donor's answer, and an ablation there erases the prompts' difference.
 """
 
 from __future__ import annotations
@@ -103,14 +103,18 @@ def _idle_pairs(
 
 
 def _levelled_pairs(
-    test: Intervention, items: Sequence[Item], sites: Sequence[NamedSite], checkpoint: Checkpoint
+    design: Design, test: Intervention, items: Sequence[Item], sites: Sequence[NamedSite], checkpoint: Checkpoint
 ) -> Iterator[bool]:
     """For each pair, whether the edits at these sites leave nothing of how its prompts differ."""
     replaces_the_state = test.edit in (SWAP, *ABLATIONS) and not (test.subspace or test.to)
-    return (replaces_the_state and levelling.leaves_no_difference(item, sites, checkpoint) for item in items)
+    # Ablations make two prompts alike, which fixes only the sum of their losses.
+    is_of_the_pair = test.edit == SWAP or len(design.directions) == 2
+    is_levelled = levelling.leaves_no_difference if is_of_the_pair else levelling.replaces_the_output
+    return (replaces_the_state and is_levelled(item, sites, checkpoint) for item in items)
 
 
 def in_a_map(
+    design: Design,
     test: Intervention,
     items: Sequence[Item],
     regions: Sequence[str],
@@ -125,14 +129,15 @@ def in_a_map(
         sites = [NamedSite(region, place) for place in by_layer[layer]]
         if all(_idle_pairs(test, having[region], sites, checkpoint)):
             return foregone.IDLE
-        is_donors = test.edit == SWAP and all(_levelled_pairs(test, having[region], sites, checkpoint))
-        return foregone.DONORS_ANSWER if is_donors else foregone.OPEN
+        if all(_levelled_pairs(design, test, having[region], sites, checkpoint)):
+            return foregone.DONORS_ANSWER if test.edit == SWAP else foregone.ERASED
+        return foregone.OPEN
 
     return foregone.variable(regions, list(by_layer), at)
 
 
 def require_a_test(design: Design, name: str, items: Sequence[Item], checkpoint: Checkpoint) -> None:
-    """Refuse a confirmation whose result is foregone: in every pair, or in all that a hypothesis is about.
+    """Refuse a confirmation whose result is foregone: in every pair, or in those that decide a hypothesis.
 
     Each site must be able to move the answer. A range of blocks is idle only if all of it is.
     """
@@ -144,47 +149,51 @@ def require_a_test(design: Design, name: str, items: Sequence[Item], checkpoint:
             reason = why_idle(test, items, sites[0], checkpoint)[0]
             raise Refusal(f"{written} is idle: {edit} there cannot move the answer, since {reason}. {_REMEDY}")
     is_idle = _idle_pairs(test, items, test.sites, checkpoint)
-    for title, needed in _hypotheses_within(design, name, items, is_idle):
-        raise Refusal(
-            f"The hypothesis {title} cannot be tested, since the sites are idle in {needed}: "
-            f"{edit} there cannot move the answer. {_REMEDY}"
-        )
+    about = _pairs_of_hypotheses(design, name, items)
+    for title, indices in about.items():
+        if all(is_idle[index] for index in indices):
+            needed = ", ".join(sorted({items[index].pair.construction for index in indices}))
+            raise Refusal(
+                f"The hypothesis {title} cannot be tested, since the sites are idle in {needed}: "
+                f"{edit} there cannot move the answer. {_REMEDY}"
+            )
     if design.format_version < 4:  # those runs were frozen with only a warning, and may have begun their confirmation
         return
-    is_levelled = _levelled_pairs(test, items, test.sites, checkpoint)
-    is_known = [idle or levelled for idle, levelled in zip(is_idle, is_levelled, strict=True)]
-    if test.edit == SWAP and all(is_known):
+    is_levelled = list(_levelled_pairs(design, test, items, test.sites, checkpoint))
+    if test.edit == SWAP and all(idle or levelled for idle, levelled in zip(is_idle, is_levelled, strict=True)):
         raise Refusal(f"This test cannot fail: {_what_levelling_does(test)}. {_REMEDY}")
-    for title, needed in _hypotheses_within(design, name, items, is_known):
-        raise Refusal(f"The hypothesis {title} cannot fail: in {needed}, {_what_levelling_does(test)}. {_REMEDY}")
+    for title, indices in about.items():
+        levelled = sum(is_levelled[index] for index in indices)
+        if 2 * levelled > len(indices) and not design.study.hypotheses[title].minus:  # another test leaves that open
+            raise Refusal(
+                f"The hypothesis {title} is no test: in {levelled} of its {len(indices)} pairs, "
+                f"{_what_levelling_does(test)}. {_REMEDY}"
+            )
 
 
-def _hypotheses_within(
-    design: Design, name: str, items: Sequence[Item], is_known: Sequence[bool]
-) -> Iterator[tuple[str, str]]:
-    """Each hypothesis of this test that is only about pairs whose result is known, with their constructions."""
-    still_open = {item.pair.construction for item, known in zip(items, is_known, strict=True) if not known}
-    every = {item.pair.construction for item in items}
+def _pairs_of_hypotheses(design: Design, name: str, items: Sequence[Item]) -> dict[str, list[int]]:
+    """For each hypothesis about this test's edit, the indices of the items that it is judged on, if there are any."""
+    found = {}
     for title, hypothesis in design.study.hypotheses.items():
-        needed = every if hypothesis.contrast == OVERALL else design.needed_by(hypothesis.contrast)
-        is_of_this_test = hypothesis.estimate not in (BASELINE, *OF_CIRCUITS) and (
-            len(design.tests) == 1 or name in (hypothesis.test, hypothesis.minus)
-        )
-        if is_of_this_test and needed <= every - still_open:
-            yield title, ", ".join(sorted(needed))
+        is_of_this_test = len(design.tests) == 1 or name in (hypothesis.test, hypothesis.minus)
+        if is_of_this_test and hypothesis.estimate not in (BASELINE, *OF_CIRCUITS):
+            needed = design.constructions if hypothesis.contrast == OVERALL else design.needed_by(hypothesis.contrast)
+            found[title] = [index for index, item in enumerate(items) if item.pair.construction in needed]
+    return {title: indices for title, indices in found.items() if indices}
 
 
 def _what_levelling_does(test: Intervention) -> str:
     where = f"{EDITS[test.edit]} at {' + '.join(test.written)}"
-    result = "simply gives the donor's answer" if test.edit == SWAP else "leaves all prompts with the same answer"
+    result = foregone.MEANINGS[foregone.DONORS_ANSWER if test.edit == SWAP else foregone.ERASED]
     return f"{where} {result}, whatever the model does, so it says nothing of where that is held"
 
 
-def warnings(name: str, test: Intervention, items: Sequence[Item], checkpoint: Checkpoint) -> Iterator[Deviation]:
+def warnings(design: Design, name: str, items: Sequence[Item], checkpoint: Checkpoint) -> Iterator[Deviation]:
     """Warn of pairs in which a test's sites are idle, or leave no difference between the prompts."""
+    test = design.tests[name]
     if idle := sum(_idle_pairs(test, items, test.sites, checkpoint)):
         sites = f"the sites of “{name}”" if name else "the sites"
         yield warning(f"in {idle} of {len(items)} pairs {sites} are idle, so {EDITS[test.edit]} cannot move the answer")
-    if levelled := sum(_levelled_pairs(test, items, test.sites, checkpoint)):
+    if levelled := sum(_levelled_pairs(design, test, items, test.sites, checkpoint)):
         which = "" if levelled == len(items) else f"in {levelled} of {len(items)} pairs "
         yield warning(which + _what_levelling_does(test))

@@ -13,16 +13,21 @@ if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
 
 
+def replaces_the_output(item: Item, sites: Sequence[NamedSite], checkpoint: Checkpoint) -> bool:
+    """Whether the sites include the last block's output at the last token, from which the answer is read."""
+    outputs = [
+        site for site in sites if (site.place.layer, site.place.component) == (checkpoint.blocks - 1, "residual")
+    ]
+    return any(all(each.at(site.region)[-1] == each.prompt.last for each in item.tokens.values()) for site in outputs)
+
+
 def leaves_no_difference(item: Item, sites: Sequence[NamedSite], checkpoint: Checkpoint) -> bool:
     """Whether both prompts must give the same next token, once they have the same states at these sites."""
-    prompts = item.tokens.values()
-    for site in sites:
-        is_output = site.place.component == "residual" and site.place.layer == checkpoint.blocks - 1
-        if is_output and all(tokens.at(site.region)[-1] == tokens.prompt.last for tokens in prompts):
-            return True
+    if replaces_the_output(item, sites, checkpoint):
+        return True
     # In some models a block also reads the tokens themselves, or an earlier block's keys.
     reads_only_the_stream = checkpoint.embedding_width and checkpoint.last_mixing_block == checkpoint.blocks - 1
-    last, *others = (tokens.prompt.last for tokens in prompts)
+    last, *others = (tokens.prompt.last for tokens in item.tokens.values())
     if others != [last] or not reads_only_the_stream:
         return False
     deciding = {last, last + 1} if _is_decided_later(item) else {last}

@@ -118,7 +118,7 @@ def patch_map(design: Design, scorer: Scorer, asked: MapFlags, fits: Fits = NO_F
     if len(kinds) > 1:
         variables[outcome.variable("control")] = by_kind.drop_sel(kind="cross")
     variables |= screened
-    variables["foregone"] = foregone.in_a_map(test, items, regions, windows, checkpoint)
+    variables["foregone"] = foregone.in_a_map(design, test, items, regions, windows, checkpoint)
     variables |= site_tokens(items, "region", {region: region for region in regions}, scorer)
     attrs = {"result": "pair_map", "title": "Map", "split": "development", "patched": asked.component}
     dataset = xr.Dataset(variables, attrs=attrs | test.attrs | asked.further)

@@ -53,8 +53,8 @@ def require_one_way_round(design: Design, test: Intervention) -> None:
     if test.uses_mean_difference and design.format_version >= 4 and (doubt := orientation.doubt(design)):
         raise Refusal(
             f"Steering and a mean subspace take the mean of source less base, and these pairs may cancel: {doubt}. "
-            "Add a column base_type that says what each base is, such as singular or plural. If all stand the same "
-            "way round, give all the same one."
+            "Add a column base_type that says what each base is, such as singular or plural, with the same two names "
+            "in every construction. If all stand the same way round, give all the same one."
         )
 
 

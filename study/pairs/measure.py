@@ -149,7 +149,7 @@ def _one_test(design: Design, name: str, scorer: Scorer, split: str, fits: Fits)
         attrs={"sites": " + ".join(test.written)} | test.attrs,
     )
     dataset = dataset.assign_coords(kind=effects.kinds_of(dataset.attrs))
-    warnings = [*foregone.warnings(name, test, items, scorer.checkpoint), *caveats(patches, items, test.sites)]
+    warnings = [*foregone.warnings(design, name, items, scorer.checkpoint), *caveats(patches, items, test.sites)]
     dataset.attrs |= deviations.as_attrs(warnings)
     dataset = with_fits(dataset, items, patches, controls)
     if fitted:
@@ -211,6 +211,12 @@ def caveats(patches: Patches, items: list[Item], sites: Sequence[NamedSite]) -> 
                 f"the edit of {site.region} ends with the prompt. After {long} of {len(recipients)} prompts an answer "
                 "has several tokens, and their own states are not edited"
             )
+    answers = {str(pair.answers["base"]) for pair in design.pairs if "source" not in pair.prompts}
+    if test.edit == "mean" and len(answers) == 1:
+        yield warning(
+            "every prompt has the same answer, so their mean keeps whatever leads to it, and may remove nothing. "
+            "Add prompts that have the rival answer, as rows or as a column source"
+        )
     if patches.subspaces and not test.uses_mean_difference and (doubt := orientation.doubt(design)):
         yield warning(
             "selectivity may be too high, since the arbitrary answers need every pair the same way round, and "

@@ -49,24 +49,38 @@ def doubt(design: Design) -> str:
     counterbalanced, and nothing ties some of its pairs to the rest.
     """
     pairs = {pair.number: pair for pair in design.pairs if not pair.fault}
-    if design.conditions != CONDITIONS or all(map(_base_type, pairs.values())):
+    if design.conditions != CONDITIONS:
         return ""
+    scales = _scales(design)
+    scale_of = {number: scales[pair.construction] if _base_type(pair) else None for number, pair in pairs.items()}
     are_turned = turned(design)
     contrasts = {number: _contrasts(pair, number in are_turned) for number, pair in pairs.items()}
-    first_with: dict[Contrast, Pair] = {}
+    firsts: dict[Contrast, dict[str | None, Pair]] = {}  # the first pair that has each contrast, on each scale
     for number, pair in pairs.items():
         for where, one, other in contrasts[number]:
-            opposite = first_with.get((where, other, one))
-            if opposite and not (_base_type(pair) and _base_type(opposite)):
-                return f"the {where} of {opposite.name} and of {pair.name} differ in opposite ways"
-            first_with.setdefault((where, one, other), pair)
-    first, *unrelated = dict.fromkeys(first_linked(contrasts).values())
+            for scale, opposite in firsts.get((where, other, one), {}).items():
+                if scale is None or scale != scale_of[number]:
+                    return f"the {where} of {opposite.name} and of {pair.name} differ in opposite ways"
+            firsts.setdefault((where, one, other), {}).setdefault(scale_of[number], pair)
+    links = {number: [*contrasts[number], *filter(None, [scale_of[number]])] for number in pairs}
+    first, *unrelated = dict.fromkeys(first_linked(links).values()) or [0]
     if are_turned and unrelated:
         return (
             "some pairs have base and source exchanged, and nothing shows whether "
             f"{pairs[unrelated[0]].name} stands as {pairs[first].name} does"
         )
     return ""
+
+
+def _scales(design: Design) -> dict[str, str]:
+    """For each construction, the first of those whose base types can be compared with its own.
+
+    All can if the table has just two types. Otherwise nothing says that one's `sg` is another's `singular`.
+    """
+    by_construction = {name: sorted(types - {""}) for name, types in _types_by_construction(design.pairs).items()}
+    if len({*map(_base_type, design.pairs)} - {""}) <= 2:
+        return dict.fromkeys(by_construction, design.pairs[0].construction)
+    return first_linked(by_construction)
 
 
 def _contrasts(pair: Pair, is_turned: bool) -> list[Contrast]:

@@ -13,7 +13,8 @@ import xarray as xr
 from huggingface_hub import constants, try_to_load_from_cache
 from server import CLOSED, HOST, Server
 
-from support import EQUAL_PAIRS, PAIRS, ROOT, events, install, load, outcomes, pairs_study, write
+from patchstudy.study.cli.chain import steps
+from support import EQUAL_PAIRS, PAIRS, ROOT, events, install, invoke, load, outcomes, pairs_study, write
 
 SMALL = "HuggingFaceTB/SmolLM2-135M"
 GPT2 = "openai-community/gpt2"
@@ -63,6 +64,12 @@ def ok(process):
     return said
 
 
+def here(*words):
+    """Run commands in this process, which saves starting another."""
+    for step in steps(words):
+        assert invoke(*step).exit_code == 0
+
+
 def refused(process):
     said = process.communicate()[1]
     assert process.returncode == 1 and "Traceback" not in said and KEY not in said, said
@@ -82,17 +89,16 @@ def test_a_server_that_is_down(server, client):
 def test_gate_and_explore_agree_with_a_local_run(server, client):
     server.ensure()
     for run, flag in (("here", "--local"), ("there", "--remote")):
-        ok(client("dev-gate", "--run", run, "--model", SMALL, flag))
-        ok(client("explore", "--run", run))
+        ok(client("dev-gate", "--run", run, "--model", SMALL, flag, "--then", "explore"))
     assert_close("here", "there", "development", "baseline_logp")
     assert_close("here", "there", "exploration", "patched_logp")
-    here, there = (events(run, "ended")[-1] for run in ("here", "there"))
-    print(f"patching: {here['seconds']} s locally, {there['seconds']} s in {there['remote_jobs']} remote jobs")
-    assert there["remote_jobs"] <= 8
+    local, remote = (events(run, "ended")[-1] for run in ("here", "there"))
+    print(f"patching: {local['seconds']} s locally, {remote['seconds']} s in {remote['remote_jobs']} remote jobs")
+    assert remote["remote_jobs"] <= 8
     assert events("there", "observed")[-1]["commit"] == load("there", "exploration").attrs["revision"]
     stored = b"".join(path.read_bytes() for path in Path("there").rglob("*.*"))
     assert KEY.encode() not in stored and b"127.0.0.1" not in stored
-    ok(client("audit", "there"))
+    here("audit", "there")
 
 
 def test_a_pinned_commit_finds_the_unpinned_deployment_and_the_queue_is_shown(server, client):
@@ -128,26 +134,25 @@ def test_address_agrees_with_a_local_run(server, client, geographer, addressed):
 def test_minimal_pairs_agree_with_a_local_run(server, client, model):
     server.ensure()
     study, sites = pairs_study(), ["--site=subject@1", "--site=other@2.attention", "--site=end@3.mlp", "--site=end@4.1"]
-    for run, flag in (("here", "--local"), ("there", "--remote")):
-        ok(client("dev-gate", "--run", run, "--study", study, "--model", model(), flag))
-        ok(client("map", "--run", run, "--component", "head", "--region", "subject"))
-        ok(client("confirm", "--run", run, *sites))
+    gate = "dev-gate", "--study", study, "--model", model()
+    later = "--then", "map", "--component", "head", "--region", "subject", "--then", "confirm", *sites
+    here(*gate, "--run", "here", *later)
+    ok(client(*gate, "--run", "there", "--remote", *later))
     for name, variable in (("development", "baseline_logp"), ("map", "log_odds"), ("confirmation", "patched_logp")):
         assert_close("here", "there", name, variable)
     assert events("there", "ended")[-1]["remote_jobs"] and abs(load("there", "map")["log_odds"]).max() > 0.01
-    ok(client("audit", "there"))
+    here("audit", "there")
 
 
 def test_spans_edits_paths_and_a_circuit_agree_with_a_local_run(server, client, model):
     server.ensure()
     study = pairs_study(table=EQUAL_PAIRS)
     write(f"{study}/study.toml", MECHANISMS)
-    for run, flag in (("here", "--local"), ("there", "--remote")):
-        ok(client("dev-gate", "--run", run, "--study", study, "--model", model(), flag))
-    assert "--local" in refused(client("circuit", "--run", "there"))
-    for run in ("here", "there"):
-        ok(client("circuit", "--run", run, "--local", "--then", "confirm", "--run", run))
-    for variable in ("patched_logp", "circuit_margin", "random_margin"):
+    gate = "dev-gate", "--study", study, "--model", model()
+    here(*gate, "--run", "here", "--then", "circuit", "--then", "confirm")
+    assert "--local" in refused(client(*gate, "--run", "there", "--remote", "--then", "circuit"))
+    ok(client("circuit", "--run", "there", "--local", "--then", "confirm", "--run", "there"))
+    for variable in ("patched_logp", "circuit_margin", "control_margin", "random_margin"):
         assert_close("here", "there", "confirmation", variable)
     assert events("there", "ended")[-1]["remote_jobs"]
 
@@ -155,19 +160,19 @@ def test_spans_edits_paths_and_a_circuit_agree_with_a_local_run(server, client, 
 def test_a_mean_direction_and_a_frozen_das_subspace_work_there_and_training_is_refused(server, client, model):
     server.ensure()
     study, das = pairs_study(), ["--site=subject@1", "--site=end@4.1", "--subspace=das", "--rank=2"]
-    for run, flag in (("here", "--local"), ("there", "--remote")):
-        ok(client("dev-gate", "--run", run, "--study", study, "--model", model(), flag))
-        ok(client("explore", "--run", run, "--site=subject@1", "--subspace=mean"))
+    gate = "dev-gate", "--study", study, "--model", model()
+    explore = "--then", "explore", "--site=subject@1", "--subspace=mean"
+    here(*gate, "--run", "here", *explore, "--then", "confirm", *das)
+    ok(client(*gate, "--run", "there", "--remote", *explore))
     started = events("there", "started")
     assert "no job was sent" in refused(client("confirm", "--run", "there", *das))
     assert events("there", "started") == started
     ok(client("confirm", "--run", "there", *das, "--fit-only", "--local"))
-    for run in ("here", "there"):
-        ok(client("confirm", "--run", run, *das))
+    ok(client("confirm", "--run", "there", *das))
     for name, variable in (("subspace", "basis"), ("exploration", "patched_logp"), ("confirmation", "patched_logp")):
         assert_close("here", "there", name, variable)
     assert events("there", "ended")[-1]["remote_jobs"]
-    ok(client("audit", "there"))
+    here("audit", "there")
 
 
 def test_confirmation_survives_the_servers_death(server, client, confirmed):
@@ -186,7 +191,7 @@ def test_confirmation_survives_the_servers_death(server, client, confirmed):
     assert events("run", "ended")[-1]["remote_jobs"] < events("unbroken", "ended")[-1]["remote_jobs"]
     xr.testing.assert_equal(load("run", "confirmation"), load("unbroken", "confirmation"))
     assert_close("run", confirmed, "confirmation", "patched_logp")
-    ok(client("audit", "run"))
+    here("audit", "run")
 
 
 def test_bfloat16_is_refused_before_any_score_unless_allowed(server, client):
@@ -203,19 +208,17 @@ def test_bfloat16_is_refused_before_any_score_unless_allowed(server, client):
 
 def test_agreement_frozen_in_bfloat16_confirms_on_a_bfloat16_deployment(server, client):
     server.ensure(NDIF_DEFAULT_DTYPE="bfloat16")
-    ok(client("init", "study", "--study", "agreement"))
+    here("init", "study", "--study", "agreement")
     header, *lines = Path("study/pairs.csv").read_text().splitlines(keepends=True)
     write("study/pairs.csv", header + "".join(lines[:48]))  # a CPU is slow in bfloat16
     flags = "--study", "study", "--model", GPT2, "--precision", "bfloat16"
-    ok(client("register", "--run", "run", *flags, "--remote"))
-    ok(client("dev-gate", "--run", "run"))
-    ok(client("confirm", "--run", "run"))
+    ok(client("register", "--run", "run", *flags, "--remote", "--then", "dev-gate", "--then", "confirm"))
     result = load("run", "confirmation")
     attrs = result.attrs
     assert (attrs["evidence"], attrs["precision"]) == ("confirmatory", "bfloat16")
     assert "output head ran in bfloat16 too" in attrs["deviations"] and "kernels not observable" in attrs["numerics"]
     assert result["effect_low"].sel(contrast="overall", estimate="cross") > attrs["rounding_noise"] > 0
-    ok(client("audit", "run"))
+    here("audit", "run")
 
 
 @pytest.mark.parametrize(

@@ -182,12 +182,10 @@ def sentences(name: str, result: xr.Dataset) -> list[str]:
     if np.isfinite(random).all():
         low, high = numbers(random.min(), random.max())
         found.append(f"{len(random)} random circuits had faithfulness from {low} to {high}.")
-        control = (
-            f", and that of its edges from the input alone {ratio_in_words(overall, CONTROL)}"
-            if CONTROL in result
-            else ""
-        )
-        found.append(f"Its necessity was {ratio_in_words(overall, 'necessity')}{control}.")
+        necessity = f"Its necessity was {ratio_in_words(overall, 'necessity')}"
+        if CONTROL in result:
+            necessity += f", and that of its edges from the input alone {ratio_in_words(overall, CONTROL)}"
+        found.append(f"{necessity}.")
     return [*filter(None, found)]
 
 

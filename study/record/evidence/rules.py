@@ -10,7 +10,7 @@ from patchstudy.analysis.deviations import Code, Deviation, Severity, note
 from patchstudy.analysis.pairs.hypotheses import BASELINE
 from patchstudy.analysis.runs.history import Judged, Published, same_weights
 from patchstudy.analysis.wording.phrases import listed
-from patchstudy.study.inputs.keys import is_numbered
+from patchstudy.study.inputs.keys import numbered
 from patchstudy.study.measure.models import LoadedModel, Model
 
 from ..folder.opened import Draft, Opened
@@ -28,6 +28,7 @@ class Verdict:
 
     findings: list[Deviation]
     has_searched: bool  # another run or a notebook has patched the development families
+    is_provisional: bool  # some look was on a model that may yet prove to be this one
     moved: list[str]  # confirmation families that are spoiled because another run had them in development
 
 
@@ -98,7 +99,7 @@ def weigh(run: Draft[D], model: Model, judged: Collection[str] = ()) -> Verdict:
             continue
         searched = [*_searches(test, sighting)]
         has_searched = has_searched or bool(searched)
-        scored = [*_scores(test, sighting, len(held_back)), *_sentences(test, sighting)]
+        scored = [*_scores(test, sighting, len(held_back)), *_sentences(test, sighting), *_namesakes(test, sighting)]
         findings += [*searched, *scored]
         if deviations.spoil(scored):
             moved += _shared(test.families, {name: sighting.families[name] for name in sighting.in_development})
@@ -106,7 +107,10 @@ def weigh(run: Draft[D], model: Model, judged: Collection[str] = ()) -> Verdict:
         if sighting.failed_gate and is_of_these and test.has_model_of(sighting):
             findings.append(_failed_gate(run, sighting, seen))
     findings += map(note, _unknown(seen, test.ancestors))
-    return Verdict(_in_order(findings), has_searched, [*dict.fromkeys(moved)])
+    is_provisional = not test.weights and any(
+        each.weights and not test.has_model_of(each) and test.seen_in(each) for each in seen.sightings
+    )
+    return Verdict(_in_order(findings), has_searched, is_provisional, [*dict.fromkeys(moved)])
 
 
 def _searches(test: _Test, sighting: Sighting) -> Iterator[Deviation]:
@@ -158,6 +162,14 @@ def _sentences(test: _Test, sighting: Sighting) -> Iterator[Deviation]:
         yield note(f"`surprisal` has scored these families' sentences on this model: {_named(read)}")
 
 
+def _namesakes(test: _Test, sighting: Sighting) -> Iterator[Deviation]:
+    """Disclose that an ancestor scored other prompts under the same numbers. They may be new, or only reworded."""
+    seen = test.seen_in(sighting)
+    alike = [name for name in test.families if name in sighting.families and name not in seen]
+    if alike and sighting.run in test.ancestors:
+        yield note(f"An ancestor scored other prompts under the same numbers, and these count as new: {_named(alike)}")
+
+
 def _failed_gate(run: Draft[D], sighting: Sighting, seen: looks.Seen) -> Deviation:
     """Warn that this model failed an earlier gate on some of these families, and say which rows have gone since."""
     assert run.kind.gated
@@ -204,7 +216,7 @@ def _identity(run: Draft[D], model: Model, seen: list[Sighting]) -> tuple[str | 
 def _shared(families: Families, seen: Families, by_name: bool = False) -> list[str]:
     """Those of the families that are among the ones seen: by their keys or, if asked, by a name that is no number."""
     seen_keys = keys_of(seen)
-    seen_names = {name.casefold() for name in seen if by_name and not is_numbered(name)}
+    seen_names = {name.casefold() for name in seen.keys() - numbered({*families, *seen})} if by_name else set()
     return [name for name, keys in families.items() if name.casefold() in seen_names or seen_keys.intersection(keys)]
 
 
@@ -264,7 +276,7 @@ def forecast(run: Draft[D], model: Model) -> str:
     subject = "After a passed gate, a confirmation"
     if not isinstance(run, Opened):
         verdict = weigh(run, model)
-        return _sentence(subject, verdict.findings, model) + _remedy(verdict)
+        return _sentence(subject, verdict.findings, model) + _doubt(verdict) + _remedy(verdict)
     folder = run.folder
     gates = {event.model: event.passed for event in folder.events.of(Published, "development")}
     if gates.get(model.name) and folder.events.finished("confirmation"):
@@ -277,7 +289,14 @@ def forecast(run: Draft[D], model: Model) -> str:
     scored = [attempt for attempt in folder.events.attempts() if attempt.saved and attempt.model == model.name]
     if any(attempt.observed and attempt.observed.reduced for attempt in scored):
         findings.append(Deviation(Code.REDUCED_PRECISION, "It has run below the protocol's precision"))
-    return _sentence(subject, findings, model) + _remedy(verdict)
+    return _sentence(subject, findings, model) + _doubt(verdict) + _remedy(verdict)
+
+
+def _doubt(verdict: Verdict) -> str:
+    """Say so if the stamp may change once the model is loaded."""
+    if not verdict.is_provisional or deviations.spoil(verdict.findings):
+        return ""
+    return " If this model proves to be a copy of that one, the stamp may be exploratory: its gate will say."
 
 
 def _remedy(verdict: Verdict) -> str:

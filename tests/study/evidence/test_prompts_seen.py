@@ -69,7 +69,8 @@ def test_surprisal_gives_away_a_baseline_hypothesis_and_no_other(model, is_a_cop
     write("sentences.txt", "The poet by the door is asleep.\nThe poets by the door are asleep.\n")
     ok("surprisal", "--items", "sentences.txt", "--model", scored_on, "--run", "elsewhere/read")
     run = study.register("runs/a", study=folder("behaviour", table(), BASELINE), model=model())
-    assert "No look" not in (run.path / "preregistration.md").read_text()
+    plan = (run.path / "preregistration.md").read_text()
+    assert "No look" not in plan and ("the stamp may be exploratory" in plan) == is_a_copy
     attrs = study.confirm(study.dev_gate(run)).patching.attrs
     assert attrs["evidence"] == "exploratory" and "poet (the run" in attrs["deviations"]
     assert "give away a `baseline` hypothesis" in attrs["deviations"]
@@ -108,6 +109,19 @@ def test_new_sentences_under_the_same_numbers_are_unseen(model, names):
     confirmed("first", table().assign(family=names), model())
     fresh = table().assign(family=names).replace("door", "old window", regex=True)
     assert "stamped confirmatory" in forecast("fresh", fresh, model(), 'sites = ["subject@2"]')
+
+
+def test_a_name_that_only_ends_in_a_number_is_still_a_name(model):
+    named = table().assign(family=[f"{noun}_{number}" for number, noun in enumerate(NOUNS[:4])])
+    confirmed("first", named, model())
+    assert "stamped exploratory" in forecast("reworded", named.replace("door", "window", regex=True), model())
+
+
+def test_an_amendment_discloses_namesakes(model):
+    study.amend(confirmed("first", table().assign(family=list("1234")), model()), "next", "new sentences")
+    table().assign(family=list("1234")).replace("door", "window", regex=True).to_csv("next/pairs.csv", index=False)
+    said = str(study.check(study="next", model=model()))
+    assert "stamped confirmatory" in said and "same numbers, and these count as new: 3, 4" in said
 
 
 def test_a_family_that_crosses_the_split_is_named_with_the_remedy(model):

@@ -137,3 +137,10 @@ def test_wang_et_als_26_heads_keep_most_of_the_margin():
     sites = [f"prompt.all@{head}" for head in heads if head not in kept.split()]
     found = study.patch("openai-community/gpt2", template, sites, edit="mean", direction="source_to_base")
     assert len(sites) == 118 and 1 - found["share_recovered"].sel(OVERALL).item() > 0.8
+
+
+def test_a_mean_of_prompts_that_all_have_one_answer_gets_a_warning(model):
+    rows = [{"base": f"The {{subject:{noun}}} by it", "base_answer": "is", "source_answer": "are"} for noun in "abcd"]
+    assert "may remove nothing" in study.patch(model(), rows, "subject@1", edit="mean").attrs["deviations"]
+    rows[0] |= {"base_answer": "are", "source_answer": "is"}
+    assert "may remove nothing" not in study.patch(model(), rows, "subject@1", edit="mean").attrs["deviations"]

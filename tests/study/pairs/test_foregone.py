@@ -76,13 +76,28 @@ def test_answers_that_part_only_at_a_later_token_are_not_foregone(model):
 
 def test_a_hypothesis_about_only_the_foregone_pairs_is_refused(model):
     run = gated(model(), table("", " paid the"), SHARE.format("c0"))
-    assert "The hypothesis h cannot fail: in c0" in refused("confirm", "--run", run, "--site", "end@3")
+    assert "The hypothesis h is no test: in 3 of its 3 pairs" in refused("confirm", "--run", run, "--site", "end@3")
     assert "in 3 of 6 pairs a swap at end@3" in study.explore(run, site="end@3")["exploration"].attrs["deviations"]
 
 
-def test_so_is_one_about_an_ablation_that_leaves_no_difference(model):
+def test_so_is_one_about_mostly_foregone_pairs(model):
+    run = gated(
+        model(), table("", "", " paid the").assign(base_answer=["was", "a", "was"] * 6), SHARE.format("overall")
+    )
+    assert "in 6 of its 9 pairs" in refused("confirm", "--run", run, "--site", "end@3")
+
+
+def test_so_is_one_about_an_ablation_that_erases_the_difference_which_a_map_marks(model):
     run = gated(model(), table(" paid the"), SHARE.format("overall"))
-    assert "leaves all prompts with the same" in refused("confirm", "--run", run, "--site", "end@7", "--edit", "zero")
+    for site in ("end@7", "subject@embedding"):
+        assert "erases every difference" in refused("confirm", "--run", run, "--site", site, "--edit", "zero")
+    found = study.map_sites(run, region="end", edit="zero")["map"]
+    assert found["foregone"].values.tolist() == [["open"] * 7 + ["erased"]]
+
+
+def test_an_ablation_of_one_prompt_leaves_its_share_open(model):
+    result = study.patch(model(), table(" paid the"), "subject@embedding", edit="zero", direction="source_to_base")
+    assert "erases" not in result.attrs["deviations"]
 
 
 def test_v4s_last_token_at_the_last_block_is_refused():

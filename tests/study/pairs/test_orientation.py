@@ -71,6 +71,18 @@ def test_the_built_in_tables_stand_one_way_round(name):
     assert not orientation.doubt(design) and not orientation.turned(design)
 
 
+@pytest.mark.parametrize(("order", "is_doubted"), [(1, False), (-1, True)])
+def test_constructions_that_name_their_types_differently_are_doubted_if_they_would_cancel(order, is_doubted):
+    def both_ways(construction, nouns, singular, plural):
+        one, other = pair(nouns[0], VERBS[0]), exchanged(pair(nouns[1], VERBS[0]))
+        return [
+            row | {"construction": construction, "base_type": name} for row, name in ((one, singular), (other, plural))
+        ]
+
+    table = [*both_ways("a", NOUNS[:2], "sg", "pl"), *both_ways("b", NOUNS[2:], "singular", "plural")[::order]]
+    assert bool(orientation.doubt(design_of(table))) == is_doubted
+
+
 def test_a_construction_whose_bases_are_all_of_the_second_type_is_turned():
     near = pair("author", VERBS[0]) | {"construction": "near", "base_type": "singular"}
     far = exchanged(pair("pilot", VERBS[1])) | {"construction": "far", "base_type": "plural"}
