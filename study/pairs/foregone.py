@@ -162,6 +162,11 @@ def require_a_test(design: Design, name: str, items: Sequence[Item], checkpoint:
     is_levelled = list(_levelled_pairs(design, test, items, test.sites, checkpoint))
     if test.edit == SWAP and all(idle or levelled for idle, levelled in zip(is_idle, is_levelled, strict=True)):
         raise Refusal(f"This test cannot fail: {_what_levelling_does(test)}. {_REMEDY}")
+    if test.edit != SWAP:  # a knock-out of the words that differ is a usual control, and only gets its warning
+        is_levelled = [
+            levelled and levelling.replaces_the_output(item, test.sites, checkpoint)
+            for levelled, item in zip(is_levelled, items, strict=True)
+        ]
     for title, indices in about.items():
         levelled = sum(is_levelled[index] for index in indices)
         if 2 * levelled > len(indices) and not design.study.hypotheses[title].minus:  # another test leaves that open

@@ -89,8 +89,11 @@ def test_so_is_one_about_mostly_foregone_pairs(model):
 
 def test_so_is_one_about_an_ablation_that_erases_the_difference_which_a_map_marks(model):
     run = gated(model(), table(" paid the"), SHARE.format("overall"))
-    for site in ("end@7", "subject@embedding"):
-        assert "erases every difference" in refused("confirm", "--run", run, "--site", site, "--edit", "zero")
+    assert "erases every difference" in refused("confirm", "--run", run, "--site", "end@7", "--edit", "zero")
+    assert (
+        "erases every difference"
+        in study.confirm(run, site="subject@embedding", edit="zero").patching.attrs["deviations"]
+    )
     found = study.map_sites(run, region="end", edit="zero")["map"]
     assert found["foregone"].values.tolist() == [["open"] * 7 + ["erased"]]
 

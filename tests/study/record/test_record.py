@@ -220,6 +220,8 @@ def test_a_gated_or_mistyped_model_gets_one_message(tmp_path, flags, words):
         (3, "bfloat16"),
         (3, "surprisal"),
         *(pytest.param("3-rules", f"confirmed/{name}", marks=pytest.mark.slow) for name in RULES_OF_3),
+        (4, "confirmed/circuit"),
+        *(pytest.param(4, f"confirmed/{name}", marks=pytest.mark.slow) for name in ("ablation", "named", "judged")),
     ],
 )
 def test_a_stored_run_opens_whole(version, name):
