@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Hashable
 from typing import Any
 
@@ -51,7 +52,8 @@ def _eap(file: TextFile) -> Converted:
         if is_bare:
             row["idx_tokenizer"] = "gpt2"
         rows.append(row | _labels(record))
-    if rows and all(row["base"].startswith(" ") != row["source"].startswith(" ") for row in rows):
+    is_spaced = re.search(r"[,;] +corrupted\b", file.verbatim)  # as the header shows
+    if is_spaced and rows and all(row["base"].startswith(" ") != row["source"].startswith(" ") for row in rows):
         raise Refusal(
             f"{file.path}: in every row just one of clean and corrupted begins with a space, which would reach the "
             "model. Delete any spaces after the separators."
