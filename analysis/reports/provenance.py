@@ -52,7 +52,7 @@ def design(frozen: Registration) -> Iterator[Part]:
         yield Table("components", "Components weight the effect over questions", _weights(settings, "components"))
     if _within(settings, "contrasts"):
         caption = "Contrasts weight the constructions, and are scaled so that the weights' absolute values sum to 1"
-        if frozen.kind == "pairs" and frozen.format_version >= 3:
+        if frozen.kind == "pairs" and frozen.rules.keeps_weights:
             caption = "A contrast is the sum of its constructions' effects, each times its weight"
         yield Table("weights", caption, _weights(settings, "contrasts"))
 

@@ -7,10 +7,9 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from ..deviations import Deviation, read
+from ..formats import FORMAT_VERSION, Rules
 from .history import now
 
-FORMAT_VERSION = 4  # of a run folder
-RESULT_FORMAT_VERSION = 1  # of a result file
 FLOAT32 = "float32"  # the precision of any study that does not choose another
 
 
@@ -55,6 +54,11 @@ class Registration(BaseModel):
     settings: dict[str, Any]  # where and how the models run
     files: dict[str, str]  # the hash of each frozen file
     source: str  # the hash of patchstudy's source
+
+    @property
+    def rules(self) -> Rules:
+        """Those of the format in which it was frozen."""
+        return Rules.of(self.format_version)
 
     @property
     def precision(self) -> str:

@@ -13,11 +13,12 @@ import xarray as xr
 from .. import deviations
 from ..address.verdicts import with_t1_relabelled
 from ..cells import ResultError
+from ..formats import FORMAT_VERSION
 from ..stamps import evidence
 from ..surprisal import upgrade
 from . import links
 from .history import Ended, Frozen, History, Published, Registered, Started
-from .registration import FORMAT_VERSION, Registration
+from .registration import Registration
 
 RECORD, HISTORY, PREREGISTRATION = "record.json", "history.jsonl", "preregistration.md"
 _UPGRADES = {"address": with_t1_relabelled, "surprisal": upgrade.whole}  # by the type of result

@@ -75,7 +75,7 @@ def _put_aside_if_older(run: Run, place: Path, default_place: Path) -> None:
 
     Formats 1 and 2 kept no hashes of those, so nobody can tell whether they were edited.
     """
-    if run.registration.format_version >= 3 or place.resolve() != default_place.resolve() or not place.exists():
+    if run.registration.rules.hashes_outputs or place.resolve() != default_place.resolve() or not place.exists():
         return
     aside = place.with_stem(f"{place.stem}-earlier")
     if not owned.is_tracked(place if place.is_dir() else place.parent) and not storage.is_taken(aside):

@@ -7,7 +7,7 @@ import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
-from patchstudy.analysis.runs.registration import FORMAT_VERSION
+from patchstudy.analysis.formats import TODAY, Rules
 
 from ..errors import Refusal
 from . import workbook
@@ -24,7 +24,7 @@ class TextFile:
 
     path: Path
     data: bytes
-    format_version: int = FORMAT_VERSION  # of the run that froze it, by whose rules it is read
+    rules: Rules = TODAY  # by which it is read: those of the run that froze it
     faults: tuple[tuple[workbook.Place, str], ...] = ()  # a workbook's cells that cannot serve as text
 
     @classmethod

@@ -66,4 +66,4 @@ def workbook(path: Path) -> TextFile:
 
     sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=str, na_filter=False)
     [sheet] = (sheet for sheet in sheets.values() if not sheet.empty)
-    return TextFile(path, sheet.to_csv(index=False, header=False, lineterminator="\n").encode(), format_version=2)
+    return TextFile(path, sheet.to_csv(index=False, header=False, lineterminator="\n").encode())

@@ -6,6 +6,8 @@ import csv
 import io
 import re
 
+from patchstudy.analysis.formats import Rules
+
 from ..errors import Refusal
 from .files import TextFile
 
@@ -22,12 +24,12 @@ _CELL = re.compile(
 _PADDED_QUOTE = re.compile('"[ \xa0]+(?![ \xa0"])')  # a quote and all the spaces after it, unless a quote follows
 
 
-def are_text(table: str, format_version: int) -> bool:
+def are_text(table: str, rules: Rules) -> bool:
     """Whether a tab-separated table's quotation marks belong to its text. `table` starts at the header.
 
     They do, unless they stand as a program would put them round cells.
     """
-    if format_version >= 3 and _has_cells_of_several_lines(table):
+    if rules.parses_tables_strictly and _has_cells_of_several_lines(table):
         return False
     cells = _CELL.findall(table)
     quoted = [cell for cell, _ in cells if cell]

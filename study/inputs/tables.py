@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from patchstudy.analysis.formats import Rules
+
 from ..errors import Refusal, refuse_any
 from . import quotes
 from .files import TextFile, visible
@@ -66,12 +68,12 @@ def read_sheet(
     header = [column_name(title) for title in found.titles]
     numbered = enumerate(_every_row(file, found, prose, verbatim), 1)
     # Older runs were frozen with the header's row as one like any other, passed over only if it repeats the header.
-    skipped = found.rows_above + 1 if file.format_version >= 3 else found.rows_above
+    skipped = found.rows_above + 1 if file.rules.parses_tables_strictly else found.rows_above
     rows = {}
     quoted: set[Place] = set()
     problems = []
     for number, (row, written) in itertools.islice(numbered, skipped, None):
-        if not visible("".join(row)) or _repeats_the_header(row, header, file.format_version):
+        if not visible("".join(row)) or _repeats_the_header(row, header, file.rules):
             continue
         if visible("".join(row[len(header) :])):
             problems.append(f"row {number} has more cells than the header: quote any text with a separator in it")
@@ -97,20 +99,20 @@ def has_header(file: TextFile, *layouts: Sequence[str]) -> bool:
 def _every_row(file: TextFile, header: _Header, prose: bool, verbatim: bool) -> Iterator[tuple[list[str], str]]:
     """Split the whole file into rows. Each comes with its source, which is empty where quotes enclose no cells."""
     text = file.text
-    first_line = header.lines_above if file.format_version >= 3 else header.rows_above  # as older runs were frozen
+    first_line = header.lines_above if file.rules.parses_tables_strictly else header.rows_above
     table = text.split("\n", first_line)[-1]
     lines = io.StringIO(file.verbatim if verbatim else text, newline="").readlines()
-    if prose and header.separator == "\t" and quotes.are_text(table, file.format_version):
+    if prose and header.separator == "\t" and quotes.are_text(table, file.rules):
         blanks_for_titles = [""] * header.rows_above
         return ((line.rstrip("\r\n").split("\t"), "") for line in blanks_for_titles + lines[first_line:])
-    if file.format_version >= 3:  # older runs were frozen with what the lenient parser made of such cells
+    if file.rules.parses_tables_strictly:  # older runs were frozen with what the lenient parser made of such cells
         quotes.refuse_stray(file, table, header.separator, header.rows_above)
     return _parse(file, lines, header.separator)
 
 
-def _repeats_the_header(row: list[str], header: list[str], format_version: int) -> bool:
+def _repeats_the_header(row: list[str], header: list[str], rules: Rules) -> bool:
     """Whether a row is the header again. In a table of one column, a row that has the header's word is text."""
-    if format_version >= 3 and sum(map(bool, header)) == 1:
+    if rules.parses_tables_strictly and sum(map(bool, header)) == 1:
         return False
     return column_name(row[0]) == header[0] and [*map(column_name, row)] == header
 
@@ -156,7 +158,7 @@ def _parse(file: TextFile, lines: list[str], separator: str) -> Iterator[tuple[l
     try:
         for row in skipping:
             row_lines = lines[first_line : skipping.line_num]
-            if file.format_version >= 3:  # older runs were frozen with one reader, which may fall out of step
+            if file.rules.parses_tables_strictly:  # older runs were frozen with one reader, which may fall out of step
                 keeping = csv.reader(row_lines, delimiter=separator)
             with_spaces = next(keeping, [])
             is_same = [cell.strip() for cell in with_spaces] == [cell.strip() for cell in row]

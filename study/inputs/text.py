@@ -31,7 +31,7 @@ class Rule(StrEnum):
     @classmethod
     def of(cls, file: TextFile, choices: Mapping[str, Any]) -> Rule:
         """Give the rule for a file: the user's choice, unless an older run froze the file."""
-        return cls.FORMAT_2 if file.format_version < 3 else cls(choices.get("text", cls.DEFAULT))
+        return cls(choices.get("text", cls.DEFAULT)) if file.rules.has_text_rule else cls.FORMAT_2
 
 
 class Unclear(Exception):

@@ -12,6 +12,7 @@ import numpy as np
 import xarray as xr
 
 from patchstudy.analysis.cells import labelled
+from patchstudy.analysis.formats import Rules
 from patchstudy.analysis.pairs import outcomes
 from patchstudy.analysis.pairs.effects import CONDITIONS, DIRECTIONS, OVERALL, ROLES
 from patchstudy.analysis.pairs.hypotheses import ESTIMATES
@@ -53,7 +54,7 @@ class Design:
     precision: str
     text_rule: Rule
     presumes_gpt2: bool  # as in `Converted`. That is checked before a run is frozen, so a frozen table never does.
-    format_version: int  # of its run, which keeps the rules of that format
+    rules: Rules  # of its run's format
 
     @classmethod
     def parse(cls, files: dict[str, TextFile], choices: dict[str, Any]) -> Design:
@@ -76,7 +77,7 @@ class Design:
             name: Intervention.planned(settings, files).with_flags(PatchFlags(), kept)
             for name, settings in study.patches.items()
         }
-        tests = _of_format(tests, files[TABLE].format_version)
+        tests = _under(tests, files[TABLE].rules)
         directions = _directions(choices.get("direction") or study.direction, read.conditions)
         design = cls(
             study=study,
@@ -93,7 +94,7 @@ class Design:
             precision=choices.get("precision", FLOAT32),
             text_rule=rule,
             presumes_gpt2=isinstance(file := files[TABLE], Converted) and file.presumes_gpt2,
-            format_version=files[TABLE].format_version,
+            rules=files[TABLE].rules,
         )
         problems = study.hypothesis_problems(design.weights()["contrast"].values.tolist(), ESTIMATES)
         refuse_any(f"{files['study.toml'].path} cannot be used with these pairs:", problems)
@@ -117,7 +118,7 @@ class Design:
         Families that share a pair are one unit. A training family is always a unit by itself.
         """
         alone = {pair.family: pair.family for pair in self.table}
-        if self.format_version < 3:
+        if not self.rules.joins_families:
             return alone
         training = {pair.family for pair in self.table if pair.split == "train"}
         return alone | units_of([pair for pair in self.table if pair.family not in training], self._only_recipient)
@@ -146,11 +147,11 @@ class Design:
         if flags.describe_a_test:
             tests = {"": tests.get("", Intervention()).with_flags(flags, self.constructions)}
         directions = _directions(flags.direction, self.conditions) if flags.direction else self.directions
-        return replace(self, tests=_of_format(tests, self.format_version), directions=directions)
+        return replace(self, tests=_under(tests, self.rules), directions=directions)
 
     def without_tests(self, keeps_subspace: bool = False) -> Design:
         subspace = self.tests.get("", Intervention()).fitted_subspace if keeps_subspace else None
-        return replace(self, tests={"": Intervention(subspace=subspace, format_version=self.format_version)})
+        return replace(self, tests={"": Intervention(subspace=subspace, rules=self.rules)})
 
     @property
     def request(self) -> dict[str, Any]:
@@ -168,7 +169,7 @@ class Design:
         by_name = request.get("tests", {"": request})
         tests = {name: Intervention.requested(each, attachment) for name, each in by_name.items()}
         directions = _directions(request.get("direction"), self.conditions)
-        return replace(self, tests=_of_format(tests, self.format_version), directions=directions)
+        return replace(self, tests=_under(tests, self.rules), directions=directions)
 
     @property
     def recipients(self) -> list[str]:
@@ -249,7 +250,7 @@ class Design:
             if any(weight and name not in strata for name, weight in weights.items()):
                 continue
             row = np.array([weights.get(stratum, 0) for stratum in strata], float)
-            if self.format_version < 3:  # those runs scale the weights' sizes to sum to 1
+            if not self.rules.keeps_weights:  # those runs scale the weights' sizes to sum to 1
                 row = row / abs(row).sum()
             rows[contrast] = row
         array = xr.DataArray(list(rows.values()), {"contrast": list(rows), "stratum": strata})
@@ -270,11 +271,11 @@ class Design:
     @property
     def interval_rule(self) -> intervals.Rule:
         seeds = self.study.seeds
-        return intervals.Rule(seeds.bootstrap, seeds.replicates, is_studentised=self.format_version >= 3)
+        return intervals.Rule(seeds.bootstrap, seeds.replicates, is_studentised=self.rules.studentises_pairs)
 
 
-def _of_format(tests: dict[str, Intervention], format_version: int) -> dict[str, Intervention]:
-    return {name: replace(test, format_version=format_version) for name, test in tests.items()}
+def _under(tests: dict[str, Intervention], rules: Rules) -> dict[str, Intervention]:
+    return {name: replace(test, rules=rules) for name, test in tests.items()}
 
 
 def _directions(asked: str | None, conditions: Sequence[str]) -> list[str]:

@@ -157,7 +157,7 @@ def require_a_test(design: Design, name: str, items: Sequence[Item], checkpoint:
                 f"The hypothesis {title} cannot be tested, since the sites are idle in {needed}: "
                 f"{edit} there cannot move the answer. {_REMEDY}"
             )
-    if design.format_version < 4:  # those runs were frozen with only a warning, and may have begun their confirmation
+    if not design.rules.refuses_foregone_tests:  # such a run had only a warning, and may have begun its confirmation
         return
     is_levelled = list(_levelled_pairs(design, test, items, test.sites, checkpoint))
     if test.edit == SWAP and all(idle or levelled for idle, levelled in zip(is_idle, is_levelled, strict=True)):

@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import Any
 
 from patchstudy.analysis import ResultError
+from patchstudy.analysis.formats import TODAY, Rules
 from patchstudy.analysis.pairs.circuits import mib
-from patchstudy.analysis.runs.registration import FORMAT_VERSION
 from patchstudy.analysis.runs.run import sha256
 from patchstudy.analysis.stamps import ABLATIONS, BY_TOKEN, OF_MARGIN, circuit_in_words
 from patchstudy.traces.job.graph import Receiver
@@ -53,7 +53,7 @@ class CircuitFile:
         name = name or file.path.name
         try:
             content = mib.Circuit.read(file.data, name)
-            if file.format_version >= 4:
+            if file.rules.refuses_unclear_inputs:
                 mib.require_whole_edges(file.data, name)
         except ResultError as error:
             raise Refusal(str(error)) from None
@@ -74,7 +74,7 @@ class Intervention:
     subspace: Subspace | Directions | None = None
     to: tuple[str, ...] = ()  # the receivers that alone get the change, if it is a path
     circuit: Largest | CircuitFile | None = None  # in place of all the above
-    format_version: int = field(default=FORMAT_VERSION, compare=False)  # of its run, whose rules it keeps
+    rules: Rules = field(default=TODAY, compare=False)  # of its run's format
 
     @classmethod
     def planned(cls, keys: Patch, files: Mapping[str, TextFile]) -> Intervention:
@@ -182,12 +182,12 @@ class Intervention:
     @property
     def takes_means_by_token(self) -> bool:
         """Whether a span is ablated to a mean at each of its tokens. Older runs pool its tokens."""
-        return self.edit == "mean" and self.format_version >= 4
+        return self.edit == "mean" and self.rules.takes_means_by_token
 
     @property
     def is_share_of_margin(self) -> bool:
         """Whether its share is of the unpatched margin, and not of what the donor's whole prompt does."""
-        return self.edit in ABLATIONS and self.format_version >= 4
+        return self.edit in ABLATIONS and self.rules.shares_of_margin
 
     @property
     def needs_a_fit(self) -> bool:

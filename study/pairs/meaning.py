@@ -50,7 +50,7 @@ def require_of_table(design: Design, test: Intervention) -> None:
 
 def require_one_way_round(design: Design, test: Intervention) -> None:
     """Refuse steering, or a mean direction, in pairs that may cancel each other."""
-    if test.uses_mean_difference and design.format_version >= 4 and (doubt := orientation.doubt(design)):
+    if test.uses_mean_difference and design.rules.orients_pairs and (doubt := orientation.doubt(design)):
         raise Refusal(
             f"Steering and a mean subspace take the mean of source less base, and these pairs may cancel: {doubt}. "
             "Add a column base_type that says what each base is, such as singular or plural, with the same two names "

@@ -119,7 +119,7 @@ def _first_base_types(design: Design) -> dict[str, str]:
     table_order = list(dict.fromkeys(_base_type(pair) for pair in design.pairs))
     by_construction = _types_by_construction(design.pairs)
     named = [name for name in table_order if name]
-    if len(named) == 2 and design.format_version >= 4:
+    if len(named) == 2 and design.rules.orients_pairs:
         return dict.fromkeys(by_construction, named[0])
     return {construction: min(types, key=table_order.index) for construction, types in by_construction.items()}
 

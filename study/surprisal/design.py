@@ -44,7 +44,7 @@ class Design:
             name = f"Suite “{found.suite.name}”"
         else:
             name = "Word by word"
-        rule = Rule(seed=0, replicates=10_000, is_studentised=settings.format_version >= 4)
+        rule = Rule(seed=0, replicates=10_000, is_studentised=settings.rules.studentises_intervals)
         return cls(study.model_copy(update={"name": name}), found, choices, rule)
 
     @property

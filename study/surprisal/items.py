@@ -174,4 +174,4 @@ def _words(file: TextFile, rows: Rows, word: str, groups: list[str]) -> Items:
     groups = groups or words.group_columns(rows, word, _SENTENCES)
     if not groups and {*rows.header} - {word, *rows.columns_present(*words.ORDERS)[:1], ""}:
         raise _unclear(file, "No column of it says which text each word is in")
-    return words.read(rows, word, groups, file.format_version)
+    return words.read(rows, word, groups, file.rules)

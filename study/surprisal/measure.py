@@ -12,6 +12,7 @@ import numpy as np
 import xarray as xr
 
 from patchstudy.analysis import deviations
+from patchstudy.analysis.formats import SURPRISAL_FORMAT_VERSION
 from patchstudy.analysis.surprisal import layout, measures
 from patchstudy.traces.job.prompts import Prompt
 from patchstudy.traces.job.queries import Query
@@ -81,7 +82,12 @@ def words(design: Design, scorer: Scorer) -> xr.Dataset:
         found = found.assign(_suite(items, items.suite, readings, scored))
     if items.judged:
         found = found.assign(_judged(design, readings, scored))
-    found.attrs = {"result": "surprisal", "title": "Surprisal", "format_version": 2, **conventions(design, scorer)}
+    found.attrs = {
+        "result": "surprisal",
+        "title": "Surprisal",
+        "format_version": SURPRISAL_FORMAT_VERSION,
+        **conventions(design, scorer),
+    }
     if items.suite:
         found.attrs["metric"] = items.suite.metric
     found = layout.with_grid(found.assign(measures.summarise(found)))

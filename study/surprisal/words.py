@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from patchstudy.analysis.deviations import note, warning
+from patchstudy.analysis.formats import Rules
 
 from ..errors import Refusal
 from ..inputs.text import Rule
@@ -32,7 +33,7 @@ def group_columns(rows: Rows, word: str, sentences: Sequence[str]) -> list[str]:
     return [name for name in rows.columns_present(*items, *sentences, *CONDITIONS) if name != word]
 
 
-def read(rows: Rows, word: str, groups: list[str], format_version: int) -> Items:
+def read(rows: Rows, word: str, groups: list[str], rules: Rules) -> Items:
     order = rows.columns_present(*ORDERS)[:1]
     filled = rows.complete_rows([word, *order, *groups[:1]])
     if rows.rule is not Rule.FORMAT_2:
@@ -52,7 +53,7 @@ def read(rows: Rows, word: str, groups: list[str], format_version: int) -> Items
         elif any(later > earlier + 1 and earlier + 1 in filled for earlier, later in itertools.pairwise(numbers)):
             remedy = "add a column named position, or a --group-column"
             rows.refuse([f"the words of {name} do not stand together: {remedy}"])
-        if not order and format_version >= 4:
+        if not order and rules.refuses_unclear_inputs:
             _require_one_copy(rows, name, word, [filled[number] for number in numbers])
         sentence = of_words([_word(rows, number, word) for number in numbers], rows.rule)
         by_word = [rows.result_columns(number) for number in numbers]

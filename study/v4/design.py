@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+from patchstudy.analysis.formats import Rules
 from patchstudy.analysis.stats.intervals import Rule
 
 from ..errors import Refusal, refuse_any
@@ -28,7 +29,7 @@ class Design:
     demonstrations: str
     sides: dict[str, str]  # by event
     chat: bool
-    format_version: int  # of its run, which keeps the intervals of that format
+    rules: Rules  # of its run's format
     subspace: Subspace | None = None  # for `explore` and `map`
 
     def __hash__(self) -> int:
@@ -42,9 +43,7 @@ class Design:
         sides = divide(families, study.seeds.split, {})
         demonstrations = _demonstrations(files["demonstrations.txt"])
         in_split_order = [families[event] for event in sides]
-        return cls(
-            study, in_split_order, demonstrations, sides, choices.get("chat", False), files["study.toml"].format_version
-        )
+        return cls(study, in_split_order, demonstrations, sides, choices.get("chat", False), files["study.toml"].rules)
 
     def keep_sides(self, kept: dict[str, str]) -> Design:
         """Split the families again, keeping the sides that an amended study's ancestors gave them."""
@@ -88,7 +87,7 @@ class Design:
     def interval_rule(self) -> Rule:
         """V4's own interval is prescribed. A study with a name of its own gets that of minimal pairs."""
         seeds = self.study.seeds
-        return Rule(seeds.bootstrap, seeds.replicates, self.format_version >= 4 and not self.study.is_called_v4)
+        return Rule(seeds.bootstrap, seeds.replicates, self.rules.studentises_intervals and not self.study.is_called_v4)
 
     @property
     def materials(self) -> dict[str, Any]:

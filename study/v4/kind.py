@@ -13,7 +13,7 @@ import xarray as xr
 
 from patchstudy.analysis.cells import disagreements
 from patchstudy.analysis.deviations import Deviation, note, warning
-from patchstudy.analysis.runs.registration import FORMAT_VERSION
+from patchstudy.analysis.formats import TODAY
 from patchstudy.analysis.stats import hypotheses
 from patchstudy.analysis.stats.intervals import Rule
 from patchstudy.analysis.v4.contrasts import contrasts
@@ -84,7 +84,7 @@ def _require_a_test(design: Design, checkpoint: Checkpoint) -> None:
             f"{site} is idle: a swap there cannot move the answer, since no later block carries it to the last token. "
             f"{remedy}"
         )
-    if site.place.layer == checkpoint.blocks - 1 and design.format_version >= 4:
+    if site.place.layer == checkpoint.blocks - 1 and design.rules.refuses_foregone_tests:
         raise Refusal(f"This test cannot fail: a swap at {site} simply gives the donor's answer. {remedy}")
 
 
@@ -196,7 +196,7 @@ def _audit(design: Design, name: str, dataset: xr.Dataset) -> list[str]:
 
 def _reading_today(design: Design, stored: xr.Dataset) -> Iterator[Deviation]:
     """For an older run of a study with a name of its own: today's wider intervals, and any verdict that they change."""
-    rule = replace(design, format_version=FORMAT_VERSION).interval_rule
+    rule = replace(design, rules=TODAY).interval_rule
     if rule == design.interval_rule or stored.attrs["result"] != "patching":
         return
     today = stored.assign_attrs(rule.attrs)

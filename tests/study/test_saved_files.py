@@ -9,6 +9,7 @@ import openpyxl
 import pytest
 
 from patchstudy import study
+from patchstudy.analysis.formats import Rules
 from patchstudy.study.inputs.files import TextFile
 from patchstudy.study.inputs.text import Rule
 from patchstudy.study.pairs.kind import PAIRS
@@ -70,7 +71,7 @@ def test_a_title_may_have_several_lines(delimiter):
 
 
 def sentences_of(content, format_version=3, **choices):
-    file = TextFile(Path("a.csv"), content.encode(), format_version)
+    file = TextFile(Path("a.csv"), content.encode(), Rules.of(format_version))
     return [text.sentence.text for text in items.read(file, choices).texts]
 
 

@@ -44,7 +44,7 @@ def show(design: Design) -> Iterator[Part]:
 def align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
     """Tokenize every pair, refusing those that cannot be used. Show each construction's first, and any warnings."""
     items = prompts.build(design, design.pairs, checkpoint)
-    if design.derivation and design.format_version >= 4:  # a user who wrote so few families knows it
+    if design.derivation and design.rules.needs_two_families:  # a user who wrote so few families knows it
         stages.require_two_families(design)
     if not design.side("development"):
         raise Refusal("No family is on the development side, so there is nothing to gate. Add families.")

@@ -8,11 +8,11 @@ from dataclasses import replace
 import xarray as xr
 
 from patchstudy.analysis.deviations import Deviation, note, warning
+from patchstudy.analysis.formats import TODAY
 from patchstudy.analysis.pairs import ablations, effects, several
 from patchstudy.analysis.pairs.circuits.measures import CONTROL
 from patchstudy.analysis.pairs.effects import OVERALL
 from patchstudy.analysis.pairs.hypotheses import sample
-from patchstudy.analysis.runs.registration import FORMAT_VERSION
 from patchstudy.analysis.stamps import ABLATIONS, OF_MARGIN
 from patchstudy.analysis.stats import hypotheses
 from patchstudy.analysis.wording.phrases import amount, listed
@@ -30,7 +30,7 @@ def changes(design: Design, stored: xr.Dataset) -> Iterator[Deviation]:
     yield from _necessity(stored)
     if stored.attrs["result"] not in ("pair_patching", "pair_map"):
         return
-    if design.format_version < 3 and stored.attrs["split"] == "confirmation":
+    if not design.rules.studentises_pairs and stored.attrs["split"] == "confirmation":
         yield from _weights_and_intervals(design, stored)
     yield from _shares(stored)
     for name, result in several.patches(stored).items():
@@ -71,7 +71,7 @@ def _weights_and_intervals(design: Design, stored: xr.Dataset) -> Iterator[Devia
     if "dose" in stored.dims:  # its hypotheses predate doses, and name none
         stored = stored.isel(dose=0, drop=True)
     scores = stored.drop_dims(["estimate", "contrast", "hypothesis", "family_name"], errors="ignore")
-    today = with_effects(replace(design, format_version=FORMAT_VERSION), scores)
+    today = with_effects(replace(design, rules=TODAY), scores)
     today = hypotheses.with_verdicts(today, design.study.stated, sample)
     opening = "this run keeps the weights and the test that it was frozen with. By today's rules"
     for contrast in stored["contrast"].values:
@@ -113,7 +113,7 @@ def _means(design: Design, subject: str, result: xr.Dataset) -> Iterator[Deviati
             "A new run takes the mean token by token, and may give a far smaller effect"
         )
     if attrs.get("edit") == "steer" or attrs.get("subspace") == "mean":
-        today = replace(design, format_version=FORMAT_VERSION)
+        today = replace(design, rules=TODAY)
         doubt = orientation.doubt(today)
         if not doubt and orientation.turned(today) != orientation.turned(design):
             doubt = "a construction whose bases are all of the second base_type was not turned"

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from patchstudy.analysis.formats import Rules
 from patchstudy.analysis.pairs.effects import CONDITIONS, OVERALL
 from patchstudy.study.errors import refuse_any
 from patchstudy.study.inputs.files import TextFile, readable
@@ -85,7 +86,7 @@ def read_pairs(file: TextFile, rule: Rule = Rule.DEFAULT) -> Table:
     pairs = []
     for number, row in enumerate(sheet.rows):
         cells = {name: sheet.cell(row, index) for index, name in columns.items()}
-        pairs.append(_pair(number, row, cells, sheet.columns, rule, file.format_version))
+        pairs.append(_pair(number, row, cells, sheet.columns, rule, file.rules))
     refuse_any(heading, _between_rows([pair for pair in pairs if not pair.fault]))
     return Table(tuple(pairs), [name for name in CONDITIONS if name in sheet.columns], list(answer_columns))
 
@@ -116,9 +117,7 @@ def _columns(sheet: Sheet) -> dict[int, str]:
     return columns
 
 
-def _pair(
-    number: int, row: int, cells: dict[str, Cell], layout: Sequence[str], rule: Rule, format_version: int
-) -> Pair:
+def _pair(number: int, row: int, cells: dict[str, Cell], layout: Sequence[str], rule: Rule, rules: Rules) -> Pair:
     """Read one row. If it cannot be used, the pair has only its names and its fault."""
     labels = {name: readable(cell.text) for name, cell in cells.items()}
     family = labels["family"]
@@ -134,7 +133,7 @@ def _pair(
         if split not in _SPLITS:
             raise Unusable(f"its split is {split!r:.40}: write train, development or confirmation")
         prompts = _prompts(cells, rule)
-        if format_version >= 4:
+        if rules.refuses_unclear_inputs:
             for column in _answer_columns(layout).values():
                 require_one_reading(cells[column], column)
         answers = read_answers(cells, _answer_columns(layout), prompts, rule)

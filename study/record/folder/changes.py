@@ -45,9 +45,9 @@ def in_files(kind: Kind[D], folder: RunFolder, study: Path | None, given: dict[s
 def _read_alike(kind: Kind[D], name: str, path: Path, frozen: TextFile) -> TextFile:
     """Read the user's file by the rules that read its frozen copy."""
     file = kind.file(name, path)
-    if frozen.format_version < 3 and path.suffix.lower() == ".xlsx":
-        return format2.workbook(path)
-    return replace(file, format_version=frozen.format_version)
+    if not frozen.rules.has_text_rule and path.suffix.lower() == ".xlsx":
+        file = format2.workbook(path)
+    return replace(file, rules=frozen.rules)
 
 
 def _current_files(kind: Kind[D], folder: RunFolder, study: Path | None, given: dict[str, Path]) -> dict[str, Path]:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from patchstudy.analysis import ResultError
 from patchstudy.analysis.deviations import Deviation, warning
+from patchstudy.analysis.formats import TODAY
 from patchstudy.analysis.runs.history import Started
-from patchstudy.analysis.runs.registration import FORMAT_VERSION
 from patchstudy.study.errors import Refusal
 from patchstudy.study.inputs.files import TextFile
 
@@ -20,7 +20,7 @@ from .run_folder import RunFolder
 
 def text_warnings(kind: Kind[D], folder: RunFolder) -> list[Deviation]:
     """Warn of each material from which a new run would read other text than this one does."""
-    if folder.registration.format_version == FORMAT_VERSION:
+    if folder.registration.rules == TODAY:
         return []
     files = _as_read_today(kind, folder)
     frozen = kind.design(folder.frozen, folder.registration)
@@ -41,8 +41,8 @@ def text_warnings(kind: Kind[D], folder: RunFolder) -> list[Deviation]:
 
 def _as_read_today(kind: Kind[D], folder: RunFolder) -> dict[str, TextFile]:
     """The frozen files under today's rules. A workbook that format 2 froze as CSV is read again, if it can be found."""
-    files = {name: replace(file, format_version=FORMAT_VERSION) for name, file in folder.frozen.items()}
-    for name, hint in folder.registration.origins.items() if folder.registration.format_version < 3 else ():
+    files = {name: replace(file, rules=TODAY) for name, file in folder.frozen.items()}
+    for name, hint in folder.registration.origins.items() if not folder.registration.rules.has_text_rule else ():
         if hint.lower().endswith(".xlsx") and (workbook := paths.locate(hint, folder.path, Path.is_file)):
             with suppress(Refusal):
                 files[name] = kind.file(name, workbook)
@@ -53,7 +53,7 @@ def _read_attachments(kind: Kind[D], design: D, folder: RunFolder) -> None:
     """Read by today's rules the files that its tests were given, such as circuits. Raises Refusal as they do."""
 
     def attachment(sha256: str) -> TextFile:
-        return replace(folder.attachment(sha256), format_version=FORMAT_VERSION)
+        return replace(folder.attachment(sha256), rules=TODAY)
 
     for event in folder.events.of(Started):
         if kind.gated and event.request and event.stage.startswith(("confirmation", "exploration")):
@@ -62,7 +62,7 @@ def _read_attachments(kind: Kind[D], design: D, folder: RunFolder) -> None:
 
 def of_result(kind: Kind[D], folder: RunFolder, name: str) -> list[Deviation]:
     """Say how today's rules would change one result."""
-    if folder.registration.format_version == FORMAT_VERSION:
+    if folder.registration.rules == TODAY:
         return []
     return list(kind.reading_today(folder.design(kind), folder[name]))
 

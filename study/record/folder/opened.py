@@ -73,7 +73,7 @@ class Opened(Draft[D]):
         [frozen] = (each for each in self.registration.models if each.name == model.name)
         if frozen.chat_template and frozen.chat_template != changes.chat_template(model):
             raise Refusal(f"{model.name}: its chat template has changed since {self.path} was frozen. Restore it.")
-        is_older_chat = frozen.chat_template and self.registration.format_version < 3
+        is_older_chat = frozen.chat_template and not self.registration.rules.closes_reasoning
         if is_older_chat and chat_frame(model.checkpoint()).closes_reasoning:
             raise Refusal(
                 f"{self.path} was frozen with prompts that end inside {model.name}'s reasoning, where an answer means "

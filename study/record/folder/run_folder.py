@@ -124,7 +124,7 @@ class RunFolder(Run):
         for name, expected in self.registration.files.items():
             path = self.path / "frozen" / name
             data = storage.as_hashed(path, expected) or TextFile.read(path, MAX_LARGE_BYTES).data
-            found[name] = TextFile(path, data, self.registration.format_version)
+            found[name] = TextFile(path, data, self.registration.rules)
         return found
 
     def design(self, kind: Kind[D]) -> D:
@@ -145,7 +145,7 @@ class RunFolder(Run):
         data = storage.as_hashed(path, expected)
         if data is None:
             raise Refusal(f"{path} is missing or has changed since it was frozen. Restore it from a copy.")
-        return TextFile(path, data, self.registration.format_version)
+        return TextFile(path, data, self.registration.rules)
 
     @property
     def chosen(self) -> dict[str, Any]:

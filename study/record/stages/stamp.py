@@ -13,8 +13,8 @@ import xarray as xr
 from patchstudy.analysis import columns, deviations
 from patchstudy.analysis.cells import CHECKS, GRAPH_CHECKS, NOISE
 from patchstudy.analysis.deviations import Deviation
+from patchstudy.analysis.formats import RESULT_FORMAT_VERSION
 from patchstudy.analysis.runs.history import Attempt, Disclosed, now
-from patchstudy.analysis.runs.registration import RESULT_FORMAT_VERSION
 from patchstudy.study.measure.numerics import in_words
 from patchstudy.study.measure.scorer import Scorer
 
