@@ -3,29 +3,40 @@
 The names in `__all__`, and those of `patchstudy.analysis.figures`, are the public API.
 """
 
-from .cells import ResultError
-from .results import contrasts
-from .runs.reshape import combine, tidy
-from .runs.run import Run, open_run
-from .stats.intervals import bootstrap, interval, supplementary
-from .surprisal.words import word_table
-from .v4.contrasts import accuracy, effects, flips
-from .v4.gate import diagnose, gate
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "ResultError",
-    "Run",
-    "accuracy",
-    "bootstrap",
-    "combine",
-    "contrasts",
-    "diagnose",
-    "effects",
-    "flips",
-    "gate",
-    "interval",
-    "open_run",
-    "supplementary",
-    "tidy",
-    "word_table",
-]
+if TYPE_CHECKING:
+    from .cells import ResultError as ResultError
+    from .runs.run import Run as Run
+    from .surprisal.words import word_table as word_table
+
+_MODULES = {
+    "ResultError": "cells",
+    "Run": "runs.run",
+    "accuracy": "v4.contrasts",
+    "bootstrap": "stats.intervals",
+    "combine": "runs.reshape",
+    "contrasts": "results",
+    "diagnose": "v4.gate",
+    "effects": "v4.contrasts",
+    "flips": "v4.contrasts",
+    "gate": "v4.gate",
+    "interval": "stats.intervals",
+    "open_run": "runs.run",
+    "supplementary": "stats.intervals",
+    "tidy": "runs.reshape",
+    "word_table": "surprisal.words",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    """Load a public name on first use, since `patchstudy --help` imports this package and must not wait for xarray."""
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -31,6 +31,11 @@ class ResultError(ValueError):
     """Results are missing, damaged or unfit for what was asked."""
 
 
+def is_noisy(result: xr.Dataset) -> bool:
+    """Whether a result is of a study that is frozen below float32, and so has `NOISE`."""
+    return NOISE in result.attrs
+
+
 def labelled(values: xr.DataArray, long_name: str, units: str = "1") -> xr.DataArray:
     """The same values, with this `long_name` and these `units` as their only attributes."""
     return values.drop_attrs(deep=False).assign_attrs(long_name=long_name, units=units)

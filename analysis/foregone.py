@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from .cells import labelled
-from .stamps import EDITS
+from .stored import patch_of, sweep_of
 
 OPEN, IDLE, DONORS_ANSWER, ERASED = "open", "idle", "donor's answer", "erased"
 MARKS = {IDLE: "×", DONORS_ANSWER: "=", ERASED: "="}
@@ -41,7 +41,7 @@ def of(patch_map: xr.Dataset) -> xr.DataArray:
     if "foregone" in patch_map.data_vars:
         return patch_map["foregone"].reset_coords(drop=True)
     layers = patch_map["layer"].values.tolist()
-    is_whole_output = patch_map.attrs.get("patched", "residual") == "residual" and "subspace" not in patch_map.attrs
+    is_whole_output = sweep_of(patch_map).component == "residual" and not patch_of(patch_map).subspace
 
     def outcome(region: str, layer: int) -> str:
         return DONORS_ANSWER if is_whole_output and region == "end" and layer == layers[-1] else OPEN
@@ -66,7 +66,7 @@ def count(candidates: xr.DataArray) -> str:
 def legend(patch_map: xr.Dataset) -> Iterator[str]:
     """A line of explanation for each mark that the map has."""
     outcomes = {*of(patch_map).values.ravel()}
-    edit = EDITS[patch_map.attrs.get("edit", "swap")]
+    edit = patch_of(patch_map).edit.noun
     yield from (f"{mark} {edit} {MEANINGS[outcome]}" for outcome, mark in MARKS.items() if outcome in outcomes)
-    if "screen" in patch_map.attrs:
+    if sweep_of(patch_map).screen:
         yield "grey: not patched, since its estimate was small"

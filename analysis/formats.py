@@ -31,7 +31,7 @@ class Rules:
     studentises_intervals: bool = _since(4)  # so do surprisal, and a variant of V4 with a name of its own
     refuses_foregone_tests: bool = _since(4)  # a test that cannot fail is refused, not merely warned of
     refuses_unclear_inputs: bool = _since(4)  # an answer with two readings, doubled words, part of an edge
-    needs_two_families: bool = _since(4)  # on each side, if the table was derived from a published one
+    refuses_unconfirmable: bool = _since(4)  # a study that `confirm` would refuse as it stands is not frozen
     orients_pairs: bool = _since(4)  # a mean difference turns all pairs one way, or refuses them
     takes_means_by_token: bool = _since(4)  # a span is ablated to a mean at each token, not to one mean for them all
     shares_of_margin: bool = _since(4)  # an ablation's share is of the unpatched margin, not of the donor's effect

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import xarray as xr
 
 from .cells import beyond, complete
+from .stored import patch_of
 
 CONDITIONS = ["clean", "gap"]
 DIRECTIONS = ["clean_to_gap", "gap_to_clean"]
@@ -19,12 +19,12 @@ def recipient(baseline: xr.DataArray, directions: Sequence[str] = tuple(DIRECTIO
     return baseline.sel(condition=conditions).drop_vars("condition")
 
 
-def norm_problems(norm: xr.DataArray, attrs: Mapping[Any, Any]) -> list[str]:
+def norm_problems(norm: xr.DataArray, result: xr.Dataset) -> list[str]:
     """Name any patch of the wrong size: the identity must have norm 0, and a control the norm of the cross patch."""
-    tolerance = attrs["tolerance_norm"]
-    if "subspace" in attrs:  # a subspace's controls are matched in rank, so their norms differ
+    patch, tolerance = patch_of(result), result.attrs["tolerance_norm"]
+    if patch.subspace:  # a subspace's controls are matched in rank, so their norms differ
         return beyond(complete(norm).sel(kind="identity"), tolerance, "patch_norm is not 0 for identity")
-    cross = complete(norm).sel(kind=attrs.get("edit", "cross"), drop=True)
+    cross = complete(norm).sel(kind=patch.edit.kind, drop=True)
     expected = cross * (norm["kind"] != "identity")  # 0 for the identity
     error = norm - expected
     return beyond(error, tolerance * (1 + cross), "patch_norm is not matched to the cross patch's (0 for identity)")

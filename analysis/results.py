@@ -13,7 +13,7 @@ from . import columns, means, subspaces
 from .address import findings as address_findings
 from .address import sections as address_sections
 from .address import summary as address_summary
-from .cells import NOISE, ResultError
+from .cells import ResultError, is_noisy
 from .pairs import findings as pair_findings
 from .pairs import hypotheses as pair_hypotheses
 from .pairs import map_sections as pair_map_sections
@@ -148,8 +148,8 @@ def describe(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     yield from kind.finding(dataset).sentences
     yield from hypotheses.table(dataset)
     yield from kind.sections(dataset, full)
-    if full and "hypothesis" in dataset.dims:
-        rule = hypotheses.rule(hypotheses.read(dataset), Rule.of(dataset.attrs).is_studentised, NOISE in dataset.attrs)
+    if full and (stated := hypotheses.read(dataset)):
+        rule = hypotheses.rule(stated, Rule.of(dataset.attrs).is_studentised, is_noisy(dataset))
         yield Methods("Methods: hypotheses", rule)
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 import xarray as xr
 
 from .cells import beyond
-from .stamps import subspace
+from .spec.edits import STEER
+from .spec.files import Directions
+from .spec.tests import Patch
+from .stored import patch_of
 from .wording.parts import Finding, Methods, Notice, Part, Plot, Table, frame, methods_opening, numerical_checks
 from .wording.phrases import of_unknown_origin
 
@@ -29,31 +31,32 @@ _LIMITS = (
 _MOST_ROWS = 2_000
 
 
-def method(attrs: Mapping[Any, Any]) -> str:
-    """Say how the subspace was found and patched, for a paper's methods."""
-    patch = f"The patch is own + U Uᵀ (new − own), where new is what the edit would write, and U is {subspace(attrs)}"
-    if attrs["subspace"] == "file":
-        text = f"{patch}, orthonormalised. That file's SHA256 is {attrs['directions_sha256']}. {_its_origin(attrs)}"
-        return f"{text} {_what_steering_adds(attrs)}" if attrs.get("edit") == "steer" else text
-    if attrs["subspace"] == "mean":
-        return f"{patch}: the unit vector along the mean difference between the two states of a pair."
+def method(patch: Patch) -> str:
+    """Say how a patch's subspace was found and patched, for a paper's methods."""
+    subspace = patch.subspace
+    assert subspace
+    opening = f"The patch is own + U Uᵀ (new − own), where new is what the edit would write, and U is {subspace}"
+    if isinstance(subspace, Directions):
+        return " ".join([f"{opening}, orthonormalised. That file's SHA256 is {subspace.sha256}.", *_caveats(patch)])
+    if subspace.method == "mean":
+        return f"{opening}: the unit vector along the mean difference between the two states of a pair."
     return (
-        f"{patch} (Geiger et al. 2024). U is trained through the frozen model by cross-entropy on the donor's answer, "
-        f"with Adam at {attrs['das_learning_rate']:g} for {attrs['das_steps']} steps of {attrs['das_batch']}, 10% "
-        f"warm-up and linear decay, seed {attrs['das_seed']}."
+        f"{opening} (Geiger et al. 2024). U is trained through the frozen model by cross-entropy on the donor's "
+        f"answer, with Adam at {subspace.learning_rate:g} for {subspace.steps} steps of {subspace.batch}, 10% "
+        f"warm-up and linear decay, seed {subspace.seed}."
     )
 
 
-def _its_origin(attrs: Mapping[Any, Any]) -> str:
-    return of_unknown_origin(attrs["directions_file"])
-
-
-def _what_steering_adds(attrs: Mapping[Any, Any]) -> str:
-    """For steering within a file's directions, which could be taken to add them."""
-    return (
-        f"Steering adds the dose times the pairs' mean difference, projected onto {subspace(attrs)}. "
-        "It does not add the file's vector, whose sign and length play no part."
-    )
+def _caveats(patch: Patch) -> Iterator[str]:
+    """What a reader must know of any directions from a file. Steering within them could be taken to add them."""
+    if not isinstance(patch.subspace, Directions):
+        return
+    yield of_unknown_origin(patch.subspace.name)
+    if patch.edit == STEER:
+        yield (
+            f"Steering adds the dose times the pairs' mean difference, projected onto {patch.subspace}. "
+            "It does not add the file's vector, whose sign and length play no part."
+        )
 
 
 def verify(fit: xr.Dataset) -> list[str]:
@@ -118,7 +121,7 @@ def sections(fit: xr.Dataset, full: bool) -> Iterator[Part]:
     yield numerical_checks(fit)
     if full:
         yield Methods(
-            "Methods: the subspace", f"{method(fit.attrs)} {finding(fit).sentences[0]}", [methods_opening(fit)]
+            "Methods: the subspace", f"{method(patch_of(fit))} {finding(fit).sentences[0]}", [methods_opening(fit)]
         )
 
 
@@ -130,15 +133,14 @@ def fitted_on(scored: xr.Dataset) -> str:
 
 def beside(scored: xr.Dataset, full: bool) -> Iterator[Part]:
     """The sections that are added to a result, if its pairs were turned or its patches confined to a subspace."""
-    attrs = scored.attrs
-    within = subspace(attrs)
+    attrs, patch = scored.attrs, patch_of(scored)
+    within = patch.subspace
     turned = scored["turned"].sum().item() if "turned" in scored else 0
-    if turned and (within or attrs.get("edit") == "steer"):
+    if turned and (within or patch.edit == STEER):
         yield f"{turned} of these pairs stand the other way round, so their source counts as a base."
     if not within:
         return
-    is_fitted = "fit_on" in attrs
-    fitted = f" Each family was scored with a fit on {fitted_on(scored)}." if is_fitted else ""
+    fitted = f" Each family was scored with a fit on {fitted_on(scored)}." if patch.fitted_subspace else ""
     further = f" “arbitrary” has the answers {attrs['arbitrary_answers']}." if "arbitrary_answers" in attrs else ""
     if "placebo" in scored["estimate"]:
         further += " “placebo” is a random change as large as the subspace's."
@@ -146,17 +148,14 @@ def beside(scored: xr.Dataset, full: bool) -> Iterator[Part]:
         f"“cross” patches only {within}.{fitted} “random” is a random subspace of that rank, and “whole” the whole "
         f"state.{further}"
     )
-    if not is_fitted:
-        yield Notice(_its_origin(attrs))
-    if attrs.get("edit") == "steer" and not is_fitted:
-        yield Notice(_what_steering_adds(attrs))
+    yield from map(Notice, _caveats(patch))
     if "projection" in scored and not scored["projection"].any():
         yield Notice("The fitted prompts do not differ at this site, so there is no direction to patch.")
     if not full:
         return
     if "projection" in scored:
         yield Plot("projections", "Each scored prompt's unpatched state, along the subspace's first axis.", scored)
-    saved = "" if is_fitted else f" {method(attrs)}"
+    saved = "" if patch.fitted_subspace else f" {method(patch)}"
     if "subspace_result" in attrs:
         saved = (
             f" It is in {attrs['subspace_result']}.nc, whose SHA256, {attrs['subspace_sha256']}, was recorded before "

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 import transformers
 
-from patchstudy.study.inputs.flags import MapFlags, PatchFlags
+from patchstudy.analysis.spec.sites import Sweep
 from patchstudy.study.measure.models import Model
 from patchstudy.study.pairs import prompts
 from patchstudy.study.pairs.design import BUILT_IN, TABLE, Design, regions_of
@@ -106,12 +106,12 @@ def _one_site(peer: Any, module: Any, train: list[Any], scored: list[Any], regio
 def measure(options: argparse.Namespace, scratch: Path) -> None:
     """On `--pairs`, or else on the built-in `agreement`, which has no training split and so is cross-fitted."""
     files = PAIRS.gather(given={TABLE: options.pairs}) if options.pairs else PAIRS.gather(BUILT_IN["agreement"])
-    design: Design = PAIRS.parse(files, {}).without_tests().with_flags(PatchFlags(subspace={"method": "das"}))
+    design: Design = PAIRS.parse(files, {}).without_tests().with_flags({"subspace": "das"})
     device, checkpoint = devices.choose_device(options.device), Model.named(PYTHIA).checkpoint()
     backend = local.Local.load(checkpoint, device)
     regions = [name for name in regions_of(design.pairs) if not options.pairs or name not in ("span0", "end")]
     assert PAIRS.gated
-    engine, stage = Engine(checkpoint, backend), PAIRS.gated.map(design, MapFlags(regions))
+    engine, stage = Engine(checkpoint, backend), PAIRS.gated.map(design, Sweep(regions))
 
     def tree() -> Any:
         scorer = saving_scorer(PAIRS, files, engine, options.batch_size, scratch)

@@ -16,7 +16,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from patchstudy.study.inputs.flags import MapFlags
+from patchstudy.analysis.spec.sites import Sweep
 from patchstudy.study.measure.models import Model
 from patchstudy.study.pairs import maps, prompts
 from patchstudy.study.pairs.design import BUILT_IN
@@ -114,7 +114,7 @@ def measure(options: argparse.Namespace, scratch: Path) -> None:
 
     def tree() -> Any:
         scorer = saving_scorer(PAIRS, files, engine, options.batch_size, scratch)
-        return maps.patch_map(design.without_tests(), scorer, MapFlags(["end"], "head"))["log_odds"]
+        return maps.patch_map(design.without_tests(), scorer, Sweep(["end"], "head"))["log_odds"]
 
     row, log_odds = thrice(tree, engine)
     rows = {TREE: row}

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import xarray as xr
 
-from patchstudy.study.inputs.flags import MapFlags
+from patchstudy.analysis.spec.sites import Sweep
 from patchstudy.study.measure import sites
 from patchstudy.study.measure.cells import Cells
 from patchstudy.study.measure.models import Model
@@ -35,20 +35,20 @@ def _overall(patch_map: xr.Dataset) -> xr.DataArray:
     return patch_map["effect_mean"].sel(estimate="cross", contrast="overall", drop=True)
 
 
-def _sample_of_the_exact_map(design: Design, scorer: Scorer, asked: MapFlags) -> Row:
+def _sample_of_the_exact_map(design: Design, scorer: Scorer, asked: Sweep) -> Row:
     checkpoint = scorer.checkpoint
     items = prompts.build(design, design.side("development"), checkpoint)
     places = sites.sweep(asked.component, checkpoint)
     some_places = Cells((labels, place) for labels, place in places if labels["head"] % 3 == 0)
     some_items = items[:: len(items) // 2]
     wanted = sweeps.at_regions(maps.regions_in(design, asked, checkpoint), sites.windows(some_places, 1))
-    patches = Patches(design, design.only_test, [{"kind": "cross"}])
+    patches = Patches(design, design.only_patch, [{"kind": "cross"}])
     seconds, _ = timed(lambda: list(sweeps.patch(patches, scorer, some_items, wanted)))
     times = len(items) / len(some_items) * len(places) / len(some_places)
     return Row(seconds * times, f"{len(some_items)} of {len(items)} pairs, {len(some_places)} of {len(places)} heads")
 
 
-def _measure(name: str, asked: MapFlags, options: argparse.Namespace, scratch: Path) -> None:
+def _measure(name: str, asked: Sweep, options: argparse.Namespace, scratch: Path) -> None:
     files, checkpoint = PAIRS.gather(BUILT_IN["ioi"]), Model.named(name).checkpoint()
     design = PAIRS.parse(files, {}).without_tests()
     backend = local.Local.load(checkpoint, devices.choose_device(options.device))
@@ -75,5 +75,5 @@ def _measure(name: str, asked: MapFlags, options: argparse.Namespace, scratch: P
 
 
 def measure(options: argparse.Namespace, scratch: Path) -> None:
-    _measure(GPT2, MapFlags(["end"], "head"), options, scratch)
-    _measure(LARGER, MapFlags(component="head", tokens=True), options, scratch)
+    _measure(GPT2, Sweep(["end"], "head"), options, scratch)
+    _measure(LARGER, Sweep(component="head", tokens=True), options, scratch)

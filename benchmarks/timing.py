@@ -19,6 +19,7 @@ from patchstudy.study.measure import numerics
 from patchstudy.study.measure.models import Model
 from patchstudy.study.measure.options import Options
 from patchstudy.study.measure.scorer import Scorer
+from patchstudy.study.record.folder.opened import Request
 from patchstudy.study.record.folder.parts import Parts
 from patchstudy.study.record.folder.run_folder import freeze
 from patchstudy.study.record.kind import Kind
@@ -74,7 +75,9 @@ def saving_scorer(
         Options(batch_size=batch_size, allow_reduced_precision=True),
     )
     design, path = kind.parse(files, choices or {}), Path(tempfile.mkdtemp(dir=scratch))
-    folder = freeze(path, files, register(kind, files, choices or {}, design, [model], options, path, {}))
+    folder = freeze(
+        path, files, register(kind, files, choices or {}, design, [model], Request(run=path, options=options))
+    )
     parts = Parts(folder, "exploration", engine, lambda: None, lambda _: None)
     tolerances = numerics.tolerances(engine, options, "float32", design.study.tolerances)
     return Scorer(model, engine, options, tolerances, parts)

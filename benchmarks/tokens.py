@@ -15,8 +15,8 @@ from typing import Any
 import pandas as pd
 import torch
 
+from patchstudy.analysis.spec.sites import Sweep
 from patchstudy.study.inputs.files import TextFile
-from patchstudy.study.inputs.flags import MapFlags
 from patchstudy.study.measure.models import Model
 from patchstudy.study.pairs import maps, prompts
 from patchstudy.study.pairs.design import BUILT_IN, TABLE
@@ -81,7 +81,7 @@ def measure(options: argparse.Namespace, scratch: Path) -> None:
 
     def tree(files: dict[str, TextFile]) -> Any:
         scorer = saving_scorer(PAIRS, files, engine, options.batch_size, scratch, CHOICES)
-        return maps.patch_map(PAIRS.parse(files, CHOICES).without_tests(), scorer, MapFlags(tokens=True))["log_odds"]
+        return maps.patch_map(PAIRS.parse(files, CHOICES).without_tests(), scorer, Sweep(tokens=True))["log_odds"]
 
     row, log_odds = thrice(partial(tree, files), engine)
     before = peak()

@@ -1,30 +1,14 @@
-"""How the product says no."""
+"""The ways in which a command stops early."""
 
 from __future__ import annotations
 
 import errno
-from collections.abc import Sequence
-from typing import Any
+
+from patchstudy.analysis.errors import Refusal, refuse_any
+
+__all__ = ["AGAIN", "Refusal", "TimeLimit", "is_disk_full", "refuse_any"]
 
 AGAIN = "Finished work is saved, and the same command continues."
-
-
-class Refusal(Exception):
-    """patchstudy will not go on. The message names the cause and the remedy."""
-
-    def __init__(self, message: str, shown: Sequence[Any] = ()) -> None:
-        super().__init__(message)
-        self.shown = shown  # what a check had found by then
-
-
-def refuse_any(heading: str, problems: Sequence[str], shown: Sequence[Any] = (), most: int = 40) -> None:
-    """Refuse if there are any problems, and list them together, so that one round of edits is enough."""
-    if problems:
-        unique = list(dict.fromkeys(problems))
-        lines = [heading, *(f"  - {problem}" for problem in unique[:most])]
-        if len(unique) > most:
-            lines.append(f"  ... and {len(unique) - most} more")
-        raise Refusal("\n".join(lines), shown)
 
 
 class TimeLimit(BaseException):

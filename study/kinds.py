@@ -11,7 +11,7 @@ from .address.kind import ADDRESS
 from .errors import Refusal
 from .inputs.files import TextFile
 from .inputs.settings import read_toml
-from .pairs.design import BUILT_IN, TABLE
+from .pairs.design import TABLE
 from .pairs.kind import PAIRS
 from .record.kind import STUDY_KINDS, Kind, study_file
 from .surprisal.kind import SURPRISAL
@@ -38,10 +38,3 @@ def kind_for(study: Path | None, default: Kind[Any]) -> Kind[Any]:
         if kind.marker in settings:
             return kind
     return PAIRS if (file.parent / TABLE).exists() else default
-
-
-def located(study: Path | None) -> Path | None:
-    """The path that `--study` means. A built-in study's name gives its folder, unless a user's study has that name."""
-    if not study or study_file(study).is_file():
-        return study
-    return BUILT_IN.get(str(study).casefold(), study)

@@ -6,18 +6,18 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ..stamps import ABLATIONS
 from ..stats.intervals import Rule
+from ..stored import is_share_of_margin, patch_of
 from ..wording.phrases import amount, listed
 from . import families, outcomes
-from .effects import EFFECT, OVERALL, ROLES, SHARE, directions_of, is_share_of_margin
+from .effects import EFFECT, OVERALL, ROLES, SHARE, directions_of
 
 SHARE_REMOVED = "An ablation's share is the mean loss of margin over the mean unpatched margin, so a knock-out is 1."
 
 
 def has_losses(result: xr.Dataset) -> bool:
     """Whether it ablates prompts that share one answer. Its effect then hides any loss that they have in common."""
-    return result.attrs.get("edit") in ABLATIONS and outcomes.of(result).task is outcomes.ONE_ANSWER
+    return patch_of(result).edit.is_ablation and outcomes.of(result).task is outcomes.ONE_ANSWER
 
 
 def losses(result: xr.Dataset, kind: str = "") -> pd.DataFrame:
@@ -26,8 +26,8 @@ def losses(result: xr.Dataset, kind: str = "") -> pd.DataFrame:
     `kind` names a control. By default it is the ablation itself.
     """
     changes = result[outcomes.of(result).name]
-    if "kind" in changes.dims:
-        changes = changes.sel(kind=kind or result.attrs["edit"])
+    if (patch := patch_of(result)).is_named:  # a map has its controls in another variable
+        changes = changes.sel(kind=kind or patch.edit.kind)
     rows = {}
     for direction in directions_of(result.attrs):
         _, recipient = ROLES[direction]
@@ -51,7 +51,7 @@ def removed(result: xr.Dataset) -> str:
     """The overall share at one site, as in "98% (93% to 104%) of the unpatched margin". Empty if it has none."""
     cross = result.sel(contrast=OVERALL, estimate="cross")
     share, low, high = (cross[name].item() for name in SHARE)
-    if not is_share_of_margin(result.attrs) or np.isnan(low):
+    if not is_share_of_margin(result) or np.isnan(low):
         return ""
     margin = "the pair's margin" if has_losses(result) else "the unpatched margin"
     return f"{share:z.0%} ({low:z.0%} to {high:z.0%}) of {margin}".replace("-", "−")

@@ -10,8 +10,9 @@ import pandas as pd
 import xarray as xr
 
 from ..cells import ResultError, complete, labelled
-from ..stamps import OF_MARGIN
+from ..spec.tests import Patch
 from ..stats.intervals import Rule
+from ..stored import is_share_of_margin, patch_of
 from . import families, outcomes
 from .outcomes import ONE_ANSWER, Outcome
 
@@ -45,9 +46,9 @@ def directions_of(attrs: Mapping[Any, Any]) -> list[str]:
     return [attrs["only_direction"]] if "only_direction" in attrs else DIRECTIONS
 
 
-def kinds_of(attrs: Mapping[Any, Any]) -> list[str]:
+def kinds_of(patch: Patch) -> list[str]:
     """The labels of `kind` at named sites. Any edit but a swap gives its name to the first."""
-    return [attrs.get("edit", KINDS[0]), *KINDS[1:]]
+    return [patch.edit.kind, *KINDS[1:]]
 
 
 def margin(scores: xr.Dataset) -> xr.DataArray:
@@ -70,7 +71,7 @@ def margin(scores: xr.Dataset) -> xr.DataArray:
 def from_scores(patching: xr.Dataset, outcome: Outcome) -> xr.Dataset:
     """`margin`, and the outcome's variable with each patch's effect, from `baseline_logp` and `patched_logp`."""
     margins, directions = margin(patching), directions_of(patching.attrs)
-    patched_logp = complete(patching["patched_logp"], direction=directions, kind=kinds_of(patching.attrs))
+    patched_logp = complete(patching["patched_logp"], direction=directions, kind=kinds_of(patch_of(patching)))
     complete(patched_logp, pair=None, candidate=outcome.task.candidates)
     patched = _value(outcome, {name: patched_logp.sel(direction=name, drop=True) for name in directions})
     unpatched = _unpatched_value(outcome, patching["baseline_logp"], directions)
@@ -98,11 +99,6 @@ def _unpatched_value(
         donor, recipient = ROLES[direction]
         logp_by_direction[direction] = baseline_logp.sel(condition=donor if of_donor else recipient, drop=True)
     return _value(outcome, logp_by_direction)
-
-
-def is_share_of_margin(attrs: Mapping[Any, Any]) -> bool:
-    """Whether a result's share is an ablation's, of the unpatched margin."""
-    return attrs.get("share_of") == OF_MARGIN
 
 
 def whole_effect(dataset: xr.Dataset, of_margin: bool) -> xr.DataArray:
@@ -217,7 +213,7 @@ def _pair_values(dataset: xr.Dataset, outcome: Outcome) -> dict[str, xr.DataArra
     the patched model prefers the donor's answer, if the outcome can tell.
     """
     change = _changes_by_kind(dataset, outcome)
-    values = {"effect": _estimates(change), "whole": whole_effect(dataset, is_share_of_margin(dataset.attrs))}
+    values = {"effect": _estimates(change), "whole": whole_effect(dataset, is_share_of_margin(dataset))}
     if outcome.tipping_point is not None:
         unpatched = _unpatched_value(outcome, unpatched_logp(dataset, outcome), directions_of(dataset.attrs))
         prefers_donor = change > outcome.tipping_point - unpatched
@@ -233,7 +229,7 @@ def _changes_by_kind(dataset: xr.Dataset, outcome: Outcome) -> xr.DataArray:
         if outcome.variable("control") in dataset:
             change = xr.concat([change, dataset[outcome.variable("control")].reset_coords(drop=True)], "kind")
     else:  # the estimate is `cross`, whatever the edit
-        edit = kinds_of(dataset.attrs)[0]
+        edit = patch_of(dataset).edit.kind
         change = change.assign_coords(kind=["cross" if kind == edit else kind for kind in change["kind"].values])
     for name in CONTROLS:
         if outcome.variable(name) in dataset:

@@ -15,7 +15,9 @@ from ..plots.canvas import Canvas, Size, Where, allow_for_outliers, style
 from ..plots.fonts import labels, plain
 from ..plots.forest import forest
 from ..plots.heatmap import NOT_PATCHED, one_dose
+from ..spec.edits import SWAP
 from ..stats import hypotheses
+from ..stored import patch_of, sweep_of
 from ..wording.parts import what_is_patched
 from ..wording.phrases import effect_label, with_weights
 from . import outcomes, screening, several, words
@@ -32,7 +34,7 @@ def pair_margins(development: xr.Dataset, *, ax: Where = None, size: Size = None
     strata = development["stratum"].values.tolist()
     margins = development["margin"]
     if "model" not in margins.dims:
-        margins = margins.expand_dims(model=[development.attrs.get("model", "")])
+        margins = margins.expand_dims(model=[development.attrs["model"]])
     conditions = gated_conditions(development)
     is_of_pairs = outcomes.of(development).task is outcomes.ONE_ANSWER
     x_label = (
@@ -63,14 +65,14 @@ def token_heatmap(
     means = patch_map["effect_mean"].sel(estimate=estimate, contrast=contrast, drop=True)
     if "head" in means.dims:
         raise ResultError("token_heatmap draws blocks. Select one head, or use map_heatmaps.")
-    means = (one_dose(means) if "dose" in means.dims else means).transpose("layer", "region")
+    means = one_dose(means).transpose("layer", "region")
     layers, regions = means["layer"].values, means["region"].values.tolist()
     legend = list(foregone.legend(patch_map))
     limit = float(abs(means).fillna(0).max()) or 1.0
     canvas = Canvas(patch_map, ax, size, 1, (3, min(0.15 * len(layers), 3.2) + 1.9 + 0.13 * len(legend)))
     [axis] = canvas.axes
     image = axis.imshow(means, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest")
-    if "screen" in patch_map.attrs:
+    if sweep_of(patch_map).screen:
         axis.set_facecolor(NOT_PATCHED)
 
     label_every = math.ceil(len(regions) * _LETTERS_PER_TOKEN / max(10, canvas.letters - 10))
@@ -106,7 +108,7 @@ def _token_label(text: str) -> str:
 
 def estimates_and_patches(patch_map: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
     """Each patched site's first-order estimate against its measured overall effect, from `map --screen`."""
-    if "screen" not in patch_map.attrs:
+    if not sweep_of(patch_map).screen:
         raise ResultError("This map has no estimates. Make one with --screen.")
     cells = screening.side_by_side(patch_map)
     canvas = Canvas(patch_map, ax, size, 1, (3, 2.8))
@@ -124,7 +126,7 @@ def dose_curve(patching: xr.Dataset, *, ax: Where = None, size: Size = None) -> 
     panels = [
         (", ".join(filter(None, [name, with_weights(result, contrast)])), result.sel(contrast=contrast))
         for name, result in several.patches(patching).items()
-        if "dose" in result.dims
+        if several.doses_of(result)
         for contrast in _distinct_contrasts(result)
     ][:_MOST_PANELS]
     if not panels:
@@ -163,20 +165,21 @@ def tests_forest(patching: xr.Dataset, contrast: str = OVERALL, *, ax: Where = N
     for name, result in by_test.items():
         drawn = [estimate for estimate in _DRAWN if estimate in result["estimate"]]
         effects = result[[*EFFECT, "family_effect"]].sel(contrast=contrast, estimate=drawn, drop=True)
-        where = " to ".join(filter(None, [result.attrs["sites"], result.attrs.get("to")]))
-        for dose in effects["dose"].values if "dose" in effects.dims else [math.nan]:
-            edit = stamps.EDITS[result.attrs["edit"]] if "edit" in result.attrs else ""
-            label = ", ".join(filter(None, [name, where, edit if math.isnan(dose) else f"dose {dose:g}"]))
+        patch = patch_of(result)
+        edit = "" if patch.edit == SWAP else patch.edit.noun
+        for dose in several.doses_of(result) or [math.nan]:
+            how = edit if math.isnan(dose) else f"dose {dose:g}"
+            label = ", ".join(filter(None, [name, stamps.site_or_circuit(result), how]))
             rows[label] = effects if math.isnan(dose) else effects.sel(dose=dose, drop=True)
             for title, each in stated.items():
-                is_here = (each["test"] or next(iter(by_test))) == name and each["contrast"] == contrast
-                if is_here and (math.isnan(dose) or math.isnan(each["dose"]) or each["dose"] == dose):
+                is_here = (each.test or next(iter(by_test))) == name and each.contrast == contrast
+                if is_here and (math.isnan(dose) or each.dose in (None, dose)):
                     row_of[title] = label
     estimates = [name for name in _DRAWN if any(name in row["estimate"] for row in rows.values())]
     stacked = xr.concat([row.reindex(estimate=estimates) for row in rows.values()], "contrast", data_vars="all")
     stacked = stacked.assign_coords(contrast=list(rows))
     if stated:
-        stacked = stacked.assign({name: each for name, each in patching.data_vars.items() if "hypothesis" in each.dims})
+        stacked = stacked.assign(hypotheses.variables(patching))
         stacked["hypothesis_contrast"] = "hypothesis", list(row_of.values())
     stacked.attrs = patching.attrs
     return forest(stacked, ax=ax, size=size)

@@ -5,14 +5,16 @@ from __future__ import annotations
 import numpy as np
 import xarray as xr
 
-from .. import behaviour, foregone, stamps
+from .. import behaviour, foregone
+from ..spec.edits import STEER, SWAP
 from ..stats import hypotheses
 from ..stats.intervals import Rule
+from ..stored import is_share_of_margin, patch_of, sweep_of
 from ..wording.parts import Finding, Plot, frame
-from ..wording.phrases import PEAK, amount, in_words, listed, numbers, peak, rounding_noise, site_name
+from ..wording.phrases import PEAK, amount, in_words, listed, numbers, peak, rounding_noise, site_name, units_of
 from . import ablations, families, outcomes, screening, several, words
 from .circuits import sections as circuit_sections
-from .effects import CONTROLS, EFFECT, OVERALL, is_share_of_margin
+from .effects import CONTROLS, EFFECT, OVERALL
 from .gate import gated_conditions
 from .hypotheses import baselines
 
@@ -63,7 +65,7 @@ def patching(dataset: xr.Dataset) -> Finding:
     for name, result in by_test.items():
         _, strongest = _at_largest_dose(result)
         warnings += [f"“{name}”: {warning}" if name else warning for warning in _past_the_whole(strongest)]
-    if "test" in dataset.dims:
+    if "" not in by_test:
         sentences = [*_of_tests(dataset, by_test, count), *_of_circuits(dataset)]
         caption = "Each test and its controls, with 95% intervals. Small points are families."
         plot = Plot("tests_forest", caption + hypotheses.caption(dataset), dataset)
@@ -105,14 +107,14 @@ def _at_largest_dose(result: xr.Dataset) -> tuple[str, xr.Dataset]:
 def _of_one_test(dataset: xr.Dataset, count: int) -> list[str]:
     at_dose, result = _at_largest_dose(dataset)
     overall = result.sel(contrast=OVERALL)
-    edit = words.edit_of(dataset.attrs)
-    patched = in_words(*dataset.attrs["sites"].split(" + "))
-    if subspace := stamps.subspace(dataset.attrs):
-        steered = f"{patched} by the mean difference, projected onto {subspace},"
-        patched = steered if edit == "steer" else f"{subspace}, in {patched},"
-    if "to" in dataset.attrs:
-        patched = f"{patched.removesuffix(',')}, on its path to {dataset.attrs['to']} alone,"
-    subject = f"{words.VERBS[edit]} {patched}{at_dose}"
+    patch = patch_of(dataset)
+    patched = in_words(*patch.sites)
+    if patch.subspace:
+        steered = f"{patched} by the mean difference, projected onto {patch.subspace},"
+        patched = steered if patch.edit == STEER else f"{patch.subspace}, in {patched},"
+    if patch.to:
+        patched = f"{patched.removesuffix(',')}, on its path to {patch.path} alone,"
+    subject = f"{patch.edit.verb} {patched}{at_dose}"
     if ablations.has_losses(result):
         return [
             f"{subject} cost the answer {ablations.cost(result)}, over {count} families.",
@@ -123,15 +125,13 @@ def _of_one_test(dataset: xr.Dataset, count: int) -> list[str]:
         f"{subject} {words.changed(dataset)} by {amount(overall.sel(estimate='cross'), first=True)}, "
         f"over {count} families.",
         *ablations.that_removed(result),
-        *(_what_was_added(result) if edit == "steer" else []),
+        *(_what_was_added(result) if patch.edit == STEER and patch.subspace else []),
         _controls(overall),
     ]
 
 
 def _what_was_added(result: xr.Dataset) -> list[str]:
     """For steering within a subspace, how long the projection was. It may be a small part of the mean difference."""
-    if "subspace" not in result.attrs:
-        return []
     [norm] = numbers(result["patch_norm"].sel(kind="steer").mean().item())
     return [f"What was added at a site had a mean L2 norm of {norm}."]
 
@@ -193,13 +193,9 @@ def _controls(cell: xr.Dataset) -> str:
             f"Selectivity over two arbitrary answers was {of('selectivity')}."
         )
     control = f"random patch of the same size gave {of('random')}."
-    other = "changing to the other prompt" if cell.attrs.get("edit") in stamps.ABLATIONS else "the donor's whole prompt"
+    other = "changing to the other prompt" if patch_of(cell).edit.is_ablation else "the donor's whole prompt"
     cross = cell.sel(estimate="cross")
-    if (
-        not is_share_of_margin(cell.attrs)
-        and cross["share_recovered"] >= 0
-        and np.isfinite(cross["share_recovered_low"])
-    ):
+    if not is_share_of_margin(cell) and cross["share_recovered"] >= 0 and np.isfinite(cross["share_recovered_low"]):
         return f"That is {cross['share_recovered'].item():.0%} of what {other} does, and a {control}"
     return f"A {control}"
 
@@ -218,7 +214,7 @@ def _past_the_whole(site: xr.Dataset) -> list[str]:
         if cross["effect_low"] > 0 and _is_larger(cross, whole):
             where = "overall" if name == OVERALL else f"in “{name}”"
             sizes = " against ".join(numbers(cross["effect_mean"].item(), whole["effect_mean"].item()))
-            found.append(f"{where} ({sizes} nats)")
+            found.append(f"{where} ({sizes} {units_of(cross)})")
     warning = f"The subspace moves the answer more than the whole state does {listed(found, 8)}"
     return [f"{warning}, so it may use a pathway that is idle."] if found else []
 
@@ -239,19 +235,19 @@ def _is_larger(one: xr.Dataset, other: xr.Dataset) -> bool:
 def patch_map(dataset: xr.Dataset) -> Finding:
     """The site with the largest overall effect, among those whose result was not known beforehand."""
     at_dose, dataset = _at_largest_dose(dataset)
+    patch, sweep = patch_of(dataset), sweep_of(dataset)
     cross = dataset[list(EFFECT)].sel(estimate="cross", contrast=OVERALL, drop=True)
     candidates = foregone.open_cells(dataset, cross["effect_mean"])
     at = peak(candidates)
-    site = in_words(site_name(dataset, *(at[dim] for dim in ("region", "layer", "head") if dim in at)))
-    if "tokens" in dataset.attrs and (example := words.example_tokens(dataset)[at["region"]]) != "…":
+    site = in_words(site_name(dataset, *(at[dim] for dim in sweep.dims if dim in at)))
+    if sweep.tokens and (example := words.example_tokens(dataset)[at["region"]]) != "…":
         site += f" (such as “{example.strip().replace('/ ', '/')}”)"
-    if "to" in dataset.attrs:
-        site += f", on its path to {dataset.attrs['to']},"
-    is_screened = "screen" in dataset.attrs
-    among = "those" if is_screened else foregone.count(candidates)
-    if is_screened and candidates.count() < cross["effect_mean"].count():
+    if patch.to:
+        site += f", on its path to {patch.path},"
+    among = "those" if sweep.screen else foregone.count(candidates)
+    if sweep.screen and candidates.count() < cross["effect_mean"].count():
         among += " whose outcome is not foregone"
-    sentences = [screening.sentence(dataset)] if is_screened else []
+    sentences = [screening.sentence(dataset)] if sweep.screen else []
     if ablations.has_losses(dataset):
         cost = ablations.cost(dataset.sel(at))
         sentences.append(f"Of {among}, {site} had the largest effect: it cost the answer {cost}.")
@@ -259,7 +255,7 @@ def patch_map(dataset: xr.Dataset) -> Finding:
         largest = amount(cross.sel(at), first=True)
         sentences.append(f"Of {among}, {site} {words.changed(dataset)} most{at_dose}: by {largest}.")
     sentences += [*ablations.that_removed(dataset.sel(at)), *rounding_noise(dataset)]
-    warnings = [PEAK, screening.MISSES] if is_screened else [PEAK]
+    warnings = [PEAK, screening.MISSES] if sweep.screen else [PEAK]
     if "whole" in dataset["estimate"]:
         sentences.append(_controls(dataset.sel(at).sel(contrast=OVERALL)))
         warnings += _past_the_whole(dataset.sel(at))
@@ -269,8 +265,9 @@ def patch_map(dataset: xr.Dataset) -> Finding:
 
 def map_plot(dataset: xr.Dataset, at_dose: str, of: str = "") -> Plot:
     """The heat map of a map at one dose."""
-    edit = stamps.EDITS[dataset.attrs["edit"]] if "edit" in dataset.attrs else "the cross patch"
-    if "tokens" in dataset.attrs and "head" not in dataset.dims:
+    patch, sweep = patch_of(dataset), sweep_of(dataset)
+    edit = "the cross patch" if patch.edit == SWAP else patch.edit.noun
+    if sweep.tokens and not sweep.has_heads:
         caption = f"The effect of {edit}{at_dose} by block and token, under the tokens of one pair."
         return Plot("token_heatmap", caption, dataset, of)
     return Plot("map_heatmaps", f"The effect of {edit}{at_dose}, block by block.", dataset, of)

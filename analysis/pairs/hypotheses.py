@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ..stats.hypotheses import OF_CIRCUITS, SHARES, Hypothesis, Sample
+from ..spec.hypothesis import BASELINE, OF_CIRCUITS, SHARES, Hypothesis
+from ..stats.hypotheses import Sample
 from ..stats.intervals import Rule, pseudo_values
+from ..stored import circuit_of, is_share_of_margin, patch_of
 from . import effects, families, several
 from .circuits import measures
 
-BASELINE = "baseline"
 ESTIMATES = ("cross", "cross_minus_random", "selectivity", *SHARES, BASELINE)  # that a hypothesis can be about
 _OF_CIRCUITS = (*OF_CIRCUITS, measures.CONTROL)
 _ONLY_THE_INPUT = "cutting just the circuit's edges from the input would pass too"
@@ -23,25 +24,25 @@ _NO_PATH = "every path from the input to the logits goes through the circuit, so
 def sample(confirmation: xr.Dataset, hypothesis: Hypothesis) -> Sample:
     """A value for each family that has the hypothesis's contrast. One of necessity comes with its control."""
     by_test = several.split(confirmation)
-    test = by_test[hypothesis["test"] or next(iter(by_test))]
+    test = by_test[hypothesis.test or next(iter(by_test))]
     found = _sample(test, by_test, hypothesis)
-    if hypothesis["estimate"] != "necessity" or measures.CONTROL not in measures.ratios_of(test):
+    if hypothesis.estimate != "necessity" or measures.CONTROL not in measures.ratios_of(test):
         return found
-    if all(map(measures.leaves_no_path, [test, by_test[hypothesis["minus"]]] if hypothesis["minus"] else [test])):
+    if all(map(measures.leaves_no_path, [test, by_test[hypothesis.minus]] if hypothesis.minus else [test])):
         return replace(found, control=found, control_reason=_NO_PATH)
-    control = _sample(test, by_test, {**hypothesis, "estimate": measures.CONTROL})
+    control = _sample(test, by_test, hypothesis.replace(estimate=measures.CONTROL))
     return replace(found, control=control, control_reason=_ONLY_THE_INPUT)
 
 
 def _sample(test: xr.Dataset, by_test: dict[str, xr.Dataset], hypothesis: Hypothesis) -> Sample:
-    contrast = hypothesis["contrast"]
-    if hypothesis["estimate"] == BASELINE:
-        return Sample(baselines(test, contrast, hypothesis["condition"]).to_numpy())
-    if several.is_a_circuit(test) != (hypothesis["estimate"] in _OF_CIRCUITS):
+    contrast = hypothesis.contrast
+    if hypothesis.estimate == BASELINE:
+        return Sample(baselines(test, contrast, hypothesis.condition).to_numpy())
+    if bool(circuit_of(test)) != (hypothesis.estimate in _OF_CIRCUITS):
         return Sample(np.empty(0), is_tested=False)
-    terms = [(1, test), (-1, by_test[hypothesis["minus"]])] if hypothesis["minus"] else [(1, test)]
+    terms = [(1, test), (-1, by_test[hypothesis.minus])] if hypothesis.minus else [(1, test)]
     values = [sign * _effects(result, hypothesis) for sign, result in terms]
-    if hypothesis["estimate"] not in (*SHARES, measures.CONTROL):
+    if hypothesis.estimate not in (*SHARES, measures.CONTROL):
         return Sample(sum(values[1:], values[0]).to_numpy(), len(terms))
 
     # A swap's share and an ablation's have different divisors. Both come from the first test's unpatched scores.
@@ -55,10 +56,10 @@ def _sample(test: xr.Dataset, by_test: dict[str, xr.Dataset], hypothesis: Hypoth
 
 def _wholes(unpatched: xr.Dataset, test: xr.Dataset, hypothesis: Hypothesis) -> pd.Series:
     """Each family's divisor of the share that `test` has, from the scores in `unpatched`."""
-    if hypothesis["estimate"] in _OF_CIRCUITS:
-        return measures.family_values(unpatched, hypothesis["estimate"], hypothesis["contrast"])[1]
-    by_pair = effects.whole_effect(unpatched, effects.is_share_of_margin(test.attrs))
-    return _by_family(unpatched, by_pair, hypothesis["contrast"])
+    if hypothesis.estimate in _OF_CIRCUITS:
+        return measures.family_values(unpatched, hypothesis.estimate, hypothesis.contrast)[1]
+    by_pair = effects.whole_effect(unpatched, is_share_of_margin(test))
+    return _by_family(unpatched, by_pair, hypothesis.contrast)
 
 
 def baselines(result: xr.Dataset, contrast: str, condition: str = "") -> pd.Series:
@@ -75,10 +76,10 @@ def _by_family(result: xr.Dataset, by_pair: xr.DataArray, contrast: str) -> pd.S
 
 def _effects(result: xr.Dataset, hypothesis: Hypothesis) -> pd.Series:
     """Each family's effect in one test, at the hypothesis's dose if the test has any."""
-    if hypothesis["estimate"] in _OF_CIRCUITS:
-        return measures.family_values(result, hypothesis["estimate"], hypothesis["contrast"])[0]
-    estimate = "cross" if hypothesis["estimate"] in SHARES else hypothesis["estimate"]
-    values = result["family_effect"].sel(contrast=hypothesis["contrast"], estimate=estimate)
-    if "dose" in values.dims:
-        values = values.isel(dose=0) if np.isnan(hypothesis["dose"]) else values.sel(dose=hypothesis["dose"])
+    if hypothesis.estimate in _OF_CIRCUITS:
+        return measures.family_values(result, hypothesis.estimate, hypothesis.contrast)[0]
+    estimate = "cross" if hypothesis.estimate in SHARES else hypothesis.estimate
+    values = result["family_effect"].sel(contrast=hypothesis.contrast, estimate=estimate)
+    if patch_of(result).dose:
+        values = values.isel(dose=0) if hypothesis.dose is None else values.sel(dose=hypothesis.dose)
     return values.to_series().dropna()

@@ -7,12 +7,14 @@ from collections.abc import Iterator
 import pandas as pd
 import xarray as xr
 
-from .. import foregone, stamps, subspaces
+from .. import foregone, subspaces
+from ..spec.edits import SWAP
 from ..stats.intervals import Rule
+from ..stored import has_means_by_token, is_share_of_margin, patch_of, sweep_of
 from ..wording.parts import Notice, Part, Plot, Table, frame, map_methods, numerical_checks, what_is_patched
 from ..wording.phrases import PEAK, peak, rounding_noise, site_name, with_spaces_shown
 from . import outcomes, screening, several, words
-from .effects import OVERALL, is_share_of_margin
+from .effects import OVERALL
 from .findings import map_plot
 from .words import EFFECT_HEADINGS
 
@@ -22,25 +24,19 @@ _MOST_TOKEN_SITES = 12
 
 def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     """A map: its strongest sites and, in full, its heatmaps, its cells and the methods."""
-    attrs, units = dataset.attrs, outcomes.of(dataset).units
-    site_dims = [dim for dim in ("region", "layer", "head") if dim in dataset.dims]
-    edit = words.edit_of(attrs)
-    verb = "steered" if edit == "steer" else "replaced"
-    new = {"zero": " with zero", "mean": " with the mean"}.get(edit, "")
-    to = f", on its path to {attrs['to']} alone" if "to" in attrs else ""
-    patch = f"Each patch {verb} {what_is_patched(dataset)}{new}, at {_where(dataset)}{to}."
-    yield f"{words.size(dataset)}. {patch} {words.sign(dataset)}"
+    patch, sweep, units = patch_of(dataset), sweep_of(dataset), outcomes.of(dataset).units
+    to = f", on its path to {patch.path} alone" if patch.to else ""
+    each_patch = f"Each patch {patch.edit.in_a_map.format(what_is_patched(dataset))}, at {_where(dataset)}{to}."
+    yield f"{words.size(dataset)}. {each_patch} {words.sign(dataset)}"
     yield from _partial_regions(dataset)
-    share = "share removed" if is_share_of_margin(attrs) else "share recovered"
+    share = "share removed" if is_share_of_margin(dataset) else "share recovered"
     columns = EFFECT_HEADINGS | {"share_recovered": share, "interchange_accuracy": "interchange accuracy"}
-    whose = "The" if "tokens" in attrs else "Each region's"
+    whose = "The" if sweep.tokens else "Each region's"
     for number, (at_dose, each) in enumerate(several.at_each_dose(dataset).items(), 1):
         caption = f"{whose} largest overall effects{at_dose} ({units}), with 95% intervals over families"
-        yield Table(
-            "top-sites" if number == 1 else f"top-sites-{number}", caption, _top_sites(each, columns, site_dims)
-        )
+        yield Table("top-sites" if number == 1 else f"top-sites-{number}", caption, _top_sites(each, columns))
     yield from rounding_noise(dataset)
-    if "screen" in attrs:
+    if sweep.screen:
         yield from screening.sections(dataset, full)
     if not (dataset["effect_mean"].notnull() & (foregone.of(dataset) == foregone.OPEN)).any():
         yield Notice("The outcome at each of these sites is known beforehand, so the table says nothing of the model.")
@@ -50,18 +46,17 @@ def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     if full:
         yield from _plots(dataset)
         shown = dataset
-        if "head" in site_dims or shown["effect_mean"].count() > _MOST_ROWS:
+        if sweep.has_heads or shown["effect_mean"].count() > _MOST_ROWS:
             shown = shown.sel(contrast=[OVERALL])
-        dims = [dim for dim in ("dose", "contrast", "estimate", *site_dims) if dim in dataset.dims]
-        cells = words.table(shown, columns, *dims)
-        cells = cells.dropna(subset="mean") if "screen" in attrs else cells
+        cells = words.table(shown, columns, *several.dims_of(dataset, "contrast", "estimate", *sweep.dims))
+        cells = cells.dropna(subset="mean") if sweep.screen else cells
         yield Table("cells", f"The map's cells ({units})", cells, folded=True)
-        yield map_methods(dataset, Rule.of(attrs).in_words(), _how(dataset))
+        yield map_methods(dataset, Rule.of(dataset.attrs).in_words(), _how(dataset))
     yield numerical_checks(dataset)
 
 
 def _where(dataset: xr.Dataset) -> str:
-    if "tokens" in dataset.attrs:
+    if sweep_of(dataset).tokens:
         return "one token, counted from the prompt's end"
     has_spans = any("." in region for region in dataset["region"].values)
     return "a region's tokens" if has_spans else "a region's last token"
@@ -69,15 +64,14 @@ def _where(dataset: xr.Dataset) -> str:
 
 def _how(dataset: xr.Dataset) -> str:
     """How each site was patched, for the methods."""
-    attrs = dataset.attrs
-    how = words.directions(attrs)
-    if "edit" in attrs:
-        doses = dataset["dose"].values.tolist() if "dose" in dataset.dims else []
-        how += f", by {stamps.edit_in_words(attrs['edit'], doses)}: {words.edit(attrs)}"
-    if attrs.get("edit") in ("mean", "steer"):
+    patch = patch_of(dataset)
+    how = words.directions(dataset.attrs)
+    if patch.edit != SWAP:
+        how += f", by {words.edit(patch, has_means_by_token(dataset))}"
+    if patch.edit.needs_means:
         how += f". The mean is over {subspaces.fitted_on(dataset)}"
-    if "to" in attrs:
-        how += f". {words.path(attrs['to']).removesuffix('.')}"
+    if patch.to:
+        how += f". {words.path(patch.path).removesuffix('.')}"
     return how
 
 
@@ -85,11 +79,12 @@ def _partial_regions(dataset: xr.Dataset) -> Iterator[Part]:
     """A notice of each region that only some pairs have or, among tokens, of the first such."""
     counts = (dataset["site_position"] >= 0).all("condition").sum("pair").to_series()
     counts = counts[counts < dataset.sizes["pair"]]
-    if "tokens" not in dataset.attrs:
+    if not sweep_of(dataset).tokens:
         yield from (Notice(f"Only {count} of these pairs have the region {name}.") for name, count in counts.items())
-    elif len(counts):
+        return
+    if len(counts):
         yield f"The prompts differ in length, so token {counts.index[-1]} and those before it are over fewer pairs."
-    if "tokens" in dataset.attrs and (dataset["site_position"].sel(region="-1").diff("condition") != 0).any():
+    if (dataset["site_position"].sel(region="-1").diff("condition") != 0).any():
         yield Notice(
             "In some pairs the two prompts differ in length, so the same token from the end may be another word."
         )
@@ -97,34 +92,36 @@ def _partial_regions(dataset: xr.Dataset) -> Iterator[Part]:
 
 def _plots(dataset: xr.Dataset) -> Iterator[Plot]:
     """The heat maps at each dose. Of heads by token, only the token with the largest effect is drawn."""
+    sweep = sweep_of(dataset)
     for number, (at_dose, each) in enumerate(several.at_each_dose(dataset).items(), 1):
-        if "head" in each.dims:
+        if sweep.has_heads:
             each = each.sel(contrast=[OVERALL])
-            if "tokens" in each.attrs:
+            if sweep.tokens:
                 means = foregone.open_cells(each, each["effect_mean"].sel(estimate="cross"))
                 each = each.sel(region=[peak(means)["region"]])
         yield map_plot(each, at_dose, of=str(number) if number > 1 else "")
 
 
-def _top_sites(dataset: xr.Dataset, columns: dict[str, str], site_dims: list[str]) -> pd.DataFrame:
+def _top_sites(dataset: xr.Dataset, columns: dict[str, str]) -> pd.DataFrame:
     """Each region's sites with the largest overall effects, leaving out those whose result is known beforehand."""
+    sweep = sweep_of(dataset)
     cross = dataset.sel(contrast=OVERALL, estimate="cross", drop=True)
-    cells = words.table(cross, columns, *site_dims)
-    cells["site"] = [site_name(dataset, *place) for place in cells[site_dims].itertuples(index=False)]
-    is_open = frame(foregone.open_cells(dataset, cross["effect_mean"]), *site_dims)["effect_mean"].notna()
+    cells = words.table(cross, columns, *sweep.dims)
+    cells["site"] = [site_name(dataset, *place) for place in cells[sweep.dims].itertuples(index=False)]
+    is_open = frame(foregone.open_cells(dataset, cross["effect_mean"]), *sweep.dims)["effect_mean"].notna()
     ranked = cells[is_open].sort_values("mean", key=abs, ascending=False, kind="stable")
     named = ["site"]
-    if "tokens" in dataset.attrs:
+    if sweep.tokens:
         top = ranked.head(_MOST_TOKEN_SITES)
         tokens = words.example_tokens(dataset)
         top = top.assign(example=[with_spaces_shown(tokens[region]) for region in top["region"]])
         named.append("example")
     else:
-        top = ranked.groupby("region").head(12 if "head" in site_dims else 3)
+        top = ranked.groupby("region").head(12 if sweep.has_heads else 3)
         region_order = list(dataset["region"].values)
         top = top.sort_values("region", key=lambda regions: regions.map(region_order.index), kind="stable")
-    if "subspace" not in dataset.attrs:
+    if not patch_of(dataset).subspace:
         return top[[*named, *columns.values()]].dropna(axis="columns", how="all")
     controls = dataset["effect_mean"].sel(contrast=OVERALL, estimate=["random", "whole", "selectivity"])
-    beside = frame(controls.to_dataset("estimate"), *site_dims).drop(columns=site_dims)
+    beside = frame(controls.to_dataset("estimate"), *sweep.dims).drop(columns=sweep.dims)
     return top[[*named, *EFFECT_HEADINGS.values()]].join(beside)

@@ -10,12 +10,14 @@ import pandas as pd
 import xarray as xr
 
 from .. import stamps, subspaces
+from ..spec.edits import SWAP
 from ..stats.intervals import Rule, supplementary
+from ..stored import has_means_by_token, is_share_of_margin, patch_of
 from ..wording.parts import Methods, Notice, Part, Plot, Table, frame, methods_opening, numerical_checks
 from ..wording.phrases import SPACES, rounding_noise, with_spaces_shown
 from . import ablations, families, hypotheses, outcomes, several, words
 from .circuits import sections as circuit_sections
-from .effects import ACCURACY, SHARE, is_share_of_margin
+from .effects import ACCURACY, SHARE
 from .findings import margins_plot
 from .gate import gated_conditions
 from .words import EFFECT_HEADINGS, SCORING
@@ -96,10 +98,10 @@ def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     """A result at named sites: a table for each measure and, in full, figures, supplements and the methods."""
     by_test = several.patches(dataset)
     yield f"{words.size(dataset)}, patched {words.directions(dataset.attrs)}. {words.sign(dataset)}"
-    if "edit" in dataset.attrs:
-        yield f"“cross” is the {stamps.EDITS[dataset.attrs['edit']]} itself."
-    elif "test" in dataset.dims:
+    if "" not in by_test:
         yield "“cross” is each test's own edit."
+    elif (edit := patch_of(dataset).edit) != SWAP:
+        yield f"“cross” is the {edit.noun} itself."
     effects = _of_all(by_test, {"families": "families"} | EFFECT_HEADINGS)
     yield Table("contrasts", f"Effects in {outcomes.of(dataset).units}, with 95% intervals over families", effects)
     yield from rounding_noise(dataset)
@@ -149,13 +151,12 @@ def _labelled(by_test: dict[str, pd.DataFrame]) -> pd.DataFrame:
     return table[[*first, *table.columns.drop(first)]]
 
 
-def _dims(result: xr.Dataset, *dims: str) -> list[str]:
-    return ["dose", *dims] if "dose" in result.dims else list(dims)
-
-
 def _of_all(by_test: dict[str, xr.Dataset], columns: dict[str, str]) -> pd.DataFrame:
     """A table of these variables, by test, dose, contrast and estimate."""
-    tables = {name: words.table(each, columns, *_dims(each, "contrast", "estimate")) for name, each in by_test.items()}
+    tables = {
+        name: words.table(each, columns, *several.dims_of(each, "contrast", "estimate"))
+        for name, each in by_test.items()
+    }
     return _labelled(tables)
 
 
@@ -175,7 +176,7 @@ def _shares(by_test: dict[str, xr.Dataset]) -> Iterator[Table]:
         ("recovered", False, "Share recovered: the effect over what the donor's whole prompt gives"),
         ("removed", True, "Share removed: the loss of margin over the unpatched margin"),
     ):
-        if tests := {test: each for test, each in by_test.items() if is_share_of_margin(each.attrs) == of_margin}:
+        if tests := {test: each for test, each in by_test.items() if is_share_of_margin(each) == of_margin}:
             shares = _of_all(tests, _SHARE).query("estimate in ['cross', 'random']").dropna(subset="share")
             if len(shares):
                 yield Table(name, caption, shares)
@@ -199,7 +200,7 @@ def _of_test(name: str, parts: Iterator[Part]) -> Iterator[Part]:
 
 def _plots(dataset: xr.Dataset, by_test: dict[str, xr.Dataset]) -> Iterator[Part]:
     """Every contrast of each test: as a forest plot, or as curves over its doses."""
-    if "test" in dataset.dims:
+    if "" not in by_test:
         yield Plot("tests_forest", "Each test's overall effect, with its controls. Small points are families.", dataset)
     for name, result in by_test.items():
         if result.sizes.get("dose", 1) > 1:
@@ -215,7 +216,7 @@ def _plots(dataset: xr.Dataset, by_test: dict[str, xr.Dataset]) -> Iterator[Part
 def _transfer(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     """How a subspace that was fitted on one construction does in each."""
     ends = {f"transfer_{end}": end for end in ("mean", "low", "high")}
-    table = words.table(dataset, ends, *_dims(dataset, "fitted_on", "stratum"))
+    table = words.table(dataset, ends, *several.dims_of(dataset, "fitted_on", "stratum"))
     table = table.rename(columns={"fitted_on": "fitted on", "stratum": "scored on"})
     caption = f"Transfer between constructions ({outcomes.of(dataset).units}), with 95% intervals over families"
     yield Table("transfer", caption, table)
@@ -230,7 +231,8 @@ def _patching_methods(dataset: xr.Dataset, by_test: dict[str, xr.Dataset]) -> It
     attrs = dataset.attrs
     tests = " ".join(_test_methods(name, result) for name, result in by_test.items())
     together = " All the tests were frozen together." if len(by_test) > 1 else ""
-    sites = [result.attrs["sites"] for result in by_test.values()]
+    patches = [patch_of(result) for result in by_test.values()]
+    sites = [site for patch in patches for site in patch.sites]
     caveats = " ".join([*rounding_noise(dataset), "No pair was excluded."])
     yield Methods(
         f"Methods: the {attrs['title'].lower()}",
@@ -244,7 +246,7 @@ def _patching_methods(dataset: xr.Dataset, by_test: dict[str, xr.Dataset]) -> It
         "to vary. Each family's random direction is fixed, so intervals leave out uncertainty over seeds. Every "
         "contrast is reported, and its 95% interval has no adjustment for multiplicity."
     )
-    if any("edit" in result.attrs for result in by_test.values()):
+    if any(patch.edit != SWAP for patch in patches):
         limits += (
             " An ablated or steered state may be one that the model never meets, so an effect need not show what the "
             "site normally does. Intervals hold any fitted mean fixed."
@@ -256,21 +258,18 @@ def _patching_methods(dataset: xr.Dataset, by_test: dict[str, xr.Dataset]) -> It
 
 def _test_methods(name: str, result: xr.Dataset) -> str:
     """One test's sites, edit and controls."""
-    attrs = result.attrs
-    edit = words.edit_of(attrs)
-    doses = result["dose"].values.tolist() if "dose" in result.dims else []
+    patch = patch_of(result)
     text = f"In the test “{name}”, the" if name else "The"
-    text += f" edit at {attrs['sites']} was {stamps.edit_in_words(edit, doses)}: {words.edit(attrs)}."
-    if is_share_of_margin(attrs):
+    text += f" edit at {patch.where} was {words.edit(patch, has_means_by_token(result))}."
+    if is_share_of_margin(result):
         text += f" {ablations.SHARE_REMOVED}"
-    if "to" in attrs:
-        text += f" {words.path(attrs['to'])}"
-    if edit in ("mean", "steer"):
+    if patch.to:
+        text += f" {words.path(patch.path)}"
+    if patch.edit.needs_means:
         text += f" The mean is over {subspaces.fitted_on(result)}."
-    if "means_result" in attrs:
-        text += f" It is in {attrs['means_result']}.nc, whose SHA256 was recorded before this scoring began."
-    has_placebo = "subspace" not in attrs or "placebo" in result["estimate"]
-    return f"{text} Controls were the identity, and {words.controls(attrs, has_placebo)}."
+    if means := result.attrs.get("means_result"):  # which `study.patch` does not save
+        text += f" It is in {means}.nc, whose SHA256 was recorded before this scoring began."
+    return f"{text} Controls were the identity, and {words.controls(patch, 'placebo' in result['estimate'])}."
 
 
 def _examples(dataset: xr.Dataset) -> Table:
@@ -307,7 +306,7 @@ def _supplement(dataset: xr.Dataset, by_test: dict[str, xr.Dataset]) -> Iterator
     for name, result in by_test.items():
         by_family = (result["family_effect"].sel(contrast=[each]).dropna("family_name") for each in contrasts)
         found = xr.concat([supplementary(values, dim="family_name") for values in by_family], "contrast")
-        tables[name] = words.with_weights(result, frame(found, *_dims(result, "contrast", "estimate")))
+        tables[name] = words.with_weights(result, frame(found, *several.dims_of(result, "contrast", "estimate")))
     yield "A plain t interval, a sign-flip test and the mean without each family follow, as supplements."
     caption = f"95% t interval, sign-flip p and leave-one-family-out range ({outcomes.of(dataset).units})"
     yield Table("supplementary", caption, _labelled(tables), folded=True)

@@ -13,27 +13,21 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from .. import deviations, means, stamps, subspaces
+from .. import deviations, means, subspaces
 from ..cells import ResultError
+from ..spec.tests import Patch
+from ..stored import LAYOUT, SPEC, circuit_of, layout_of, patch_of, test_of
 from . import effects
 from .effects import KINDS, kinds_of
 
-_LAYOUT = "test_layout"
 _SHARED = ("prompt", "answer", "answer_idx", "contrast_weight", "families", "fold", "turned")  # alike in every test
 _RAGGED = ("site", "dose", "estimate", "fitted_on", "edge")  # dimensions whose labels differ between tests
-# The attributes that are one test's own.
-_OF_ONE_TEST: tuple[str, ...] = (
-    "sites",
-    "edit",
-    "share_of",
-    "span_mean",
-    "to",
-    "circuit",
-    "circuit_result",
-    "circuit_sha256",
-    "circuit_file_sha256",
+_OF_ONE_TEST = (  # attributes
+    *(SPEC, "sites", "edit", "share_of", "span_mean", "to"),
+    *("circuit", "circuit_result", "circuit_sha256", "circuit_file_sha256"),
+    *subspaces.DESCRIBED,
+    *means.DESCRIBED,
 )
-_OF_ONE_TEST += (*subspaces.DESCRIBED, *means.DESCRIBED)
 _BLANKS = {"f": np.nan, "i": -1}  # by kind of dtype. Any other is text.
 WHOLE_DOSE = 1.0
 
@@ -44,12 +38,11 @@ def joined(by_test: Mapping[str, xr.Dataset]) -> xr.Dataset:
         return by_test[""]
     results = [result.assign_coords(kind=KINDS) if "kind" in result.dims else result for result in by_test.values()]
     labels: dict[str, list[Any]] = {}
-    for dim in _RAGGED:
-        if having := [result[dim].values.tolist() for result in results if dim in result.dims]:
-            labels[dim] = list(dict.fromkeys(label for each in having for label in each))
+    for result in results:
+        for dim, own in _ragged_labels(result).items():
+            labels[dim] = list(dict.fromkeys([*labels.get(dim, ()), *own]))
     if "dose" in labels:
-        is_whole = {WHOLE_DOSE for result in results if "dose" not in result.dims}
-        labels["dose"] = sorted({*labels["dose"], *is_whole})
+        labels["dose"] = sorted({dose for result in results for dose in doses_of(result) or [WHOLE_DOSE]})
 
     variables = {}
     for name in dict.fromkeys(name for result in results for name in result.data_vars):
@@ -59,24 +52,26 @@ def joined(by_test: Mapping[str, xr.Dataset]) -> xr.Dataset:
         )
     coords = {
         "test": list(by_test),
-        "edit": (
-            "test",
-            ["circuit" if is_a_circuit(result) else result.attrs.get("edit", "swap") for result in results],
-        ),
-        "test_sites": ("test", [result.attrs.get("sites", "") for result in results]),
+        "edit": ("test", ["circuit" if circuit_of(result) else str(patch_of(result).edit) for result in results]),
+        "test_sites": ("test", [patch_of(result).where for result in results]),
     }
     return xr.Dataset(variables, attrs=_joint_attrs(by_test)).assign_coords(coords)
+
+
+def _ragged_labels(data: xr.Dataset | xr.DataArray) -> dict[str, list[Any]]:
+    """Its labels along those of its dimensions in which tests differ."""
+    return {dim: data[dim].values.tolist() for dim in _RAGGED if dim in data.dims}
 
 
 def _stacked(arrays: list[xr.DataArray | None], labels: dict[str, list[Any]]) -> xr.DataArray:
     """One variable of each test, or None where it has none, along `test` and on all the tests' labels."""
     widest = max((each for each in arrays if each is not None), key=lambda each: each.ndim)
     blank = _BLANKS.get(widest.dtype.kind, "")
-    wanted = {dim: labels[dim] for dim in labels if dim in widest.dims}
+    wanted = {dim: labels[dim] for dim in _ragged_labels(widest)}
     filled = []
     for each in arrays:
         each = xr.full_like(widest, blank) if each is None else each
-        if "dose" in widest.dims and "dose" not in each.dims:
+        if "dose" in wanted and not doses_of(each):
             each = each.expand_dims(dose=[WHOLE_DOSE]).transpose(*widest.dims)
         filled.append(each.reindex(wanted, fill_value=blank))
     return xr.concat(filled, "test", coords="minimal", compat="override", join="exact").drop_encoding()
@@ -85,64 +80,60 @@ def _stacked(arrays: list[xr.DataArray | None], labels: dict[str, list[Any]]) ->
 def _joint_attrs(by_test: Mapping[str, xr.Dataset]) -> dict[Any, Any]:
     layout = {
         name: {
-            "attrs": {key: result.attrs[key] for key in _OF_ONE_TEST if key in result.attrs},
-            "labels": {dim: result[dim].values.tolist() for dim in _RAGGED if dim in result.dims},
+            "attrs": {key: value for key, value in result.attrs.items() if key in _OF_ONE_TEST},
+            "labels": _ragged_labels(result),
             "variables": list(result.data_vars),
         }
         for name, result in by_test.items()
     }
     every = [result.attrs for result in by_test.values()]
-    what = [attrs.get("circuit") or attrs["sites"] + stamps.how(attrs) for attrs in every]
-    sites = [f"{words} ({name})" for name, words in zip(by_test, what, strict=True)]
+    sites = []
+    for name, result in by_test.items():
+        test = test_of(result)
+        sites.append(f"{test.where}{test.how} ({name})" if isinstance(test, Patch) else f"{test} ({name})")
     return {
         **{key: value for attrs in every for key, value in attrs.items() if key not in _OF_ONE_TEST},
-        "result": "pair_circuit" if all(map(is_a_circuit, by_test.values())) else "pair_patching",
+        "result": "pair_circuit" if all(map(circuit_of, by_test.values())) else "pair_patching",
         **deviations.as_attrs(deviation for attrs in every for deviation in deviations.of(attrs)),
         "sites": "; ".join(sites),
-        _LAYOUT: json.dumps(layout, default=np.generic.item, ensure_ascii=False),
+        LAYOUT: json.dumps(layout, default=np.generic.item, ensure_ascii=False),
     }
 
 
 def split(dataset: xr.Dataset) -> dict[str, xr.Dataset]:
     """The inverse of `joined`. Any hypotheses are left out, since they may be about two tests."""
-    if _LAYOUT not in dataset.attrs:
+    layout = layout_of(dataset)
+    if not layout:
         return {"": dataset}
     if "test" not in dataset.coords:
         raise ResultError("This result has lost the labels of its tests. Select a test without drop=True.")
-    layout = json.loads(dataset.attrs[_LAYOUT])
-    shared = {key: value for key, value in dataset.attrs.items() if key not in (_LAYOUT, "sites")}
+    shared = {key: value for key, value in dataset.attrs.items() if key not in (LAYOUT, "sites")}
     by_test = {}
     for name in np.atleast_1d(dataset["test"].values).tolist():
         own = layout[name]
-        result = dataset.sel(test=name) if "test" in dataset.dims else dataset
+        result = dataset.sel(test=name) if dataset["test"].ndim else dataset
         result = result[[each for each in own["variables"] if each in result]].drop_vars(["test", "edit", "test_sites"])
-        if "dose" in result.dims and "dose" not in own["labels"]:
+        if doses_of(result) and "dose" not in own["labels"]:
             result = result.sel(dose=WHOLE_DOSE, drop=True)
-        result = result.sel(
-            {dim: _among(result, dim, labels) for dim, labels in own["labels"].items() if dim in result.dims}
-        )
+        # A user's selection may have kept only some of a test's labels.
+        kept = _ragged_labels(result)
+        result = result.sel({dim: [each for each in own["labels"][dim] if each in result.indexes[dim]] for dim in kept})
         result.attrs = shared | own["attrs"]
-        by_test[name] = result.assign_coords(kind=kinds_of(result.attrs)) if "kind" in result.dims else result
+        if circuit_of(result):
+            by_test[name] = result.assign_attrs(result="pair_circuit")
+        else:
+            by_test[name] = result.assign_coords(kind=kinds_of(patch_of(result))) if "kind" in result.dims else result
     return by_test
-
-
-def is_a_circuit(result: xr.Dataset) -> bool:
-    return "circuit" in result.attrs
 
 
 def patches(dataset: xr.Dataset) -> dict[str, xr.Dataset]:
     """Those of a result's tests that patch sites."""
-    return {name: result for name, result in split(dataset).items() if not is_a_circuit(result)}
+    return {name: result for name, result in split(dataset).items() if not circuit_of(result)}
 
 
 def circuits(dataset: xr.Dataset) -> dict[str, xr.Dataset]:
     """Those of a result's tests that run a circuit."""
-    return {name: result for name, result in split(dataset).items() if is_a_circuit(result)}
-
-
-def _among(result: xr.Dataset, dim: str, labels: list[Any]) -> list[Any]:
-    """Those of a test's labels that a selection from its result has kept."""
-    return [label for label in labels if label in result.indexes[dim]]
+    return {name: result for name, result in split(dataset).items() if circuit_of(result)}
 
 
 def each_test(dataset: xr.Dataset, function: Callable[[xr.Dataset], xr.Dataset]) -> xr.Dataset:
@@ -156,14 +147,22 @@ def contrasts(dataset: xr.Dataset) -> xr.Dataset:
     if not by_test:
         raise ResultError("This result is of a circuit, so it has faithfulness and necessity, and no effects.")
     found = {name: effects.contrasts(result) for name, result in by_test.items()}
-    if "test" not in dataset.dims:
+    if "" in by_test or not dataset["test"].ndim:
         return next(iter(found.values()))
     together = joined({name: each.assign_attrs(by_test[name].attrs) for name, each in found.items()})
     return together.drop_attrs(deep=False)
 
 
+def doses_of(data: xr.Dataset | xr.DataArray) -> list[float]:
+    """The doses along which it lies. A user's selection may have left fewer than its test has, or none."""
+    return data["dose"].values.tolist() if "dose" in data.dims else []
+
+
+def dims_of(result: xr.Dataset, *dims: str) -> list[str]:
+    """These dimensions, after `dose` if the result has that."""
+    return ["dose", *dims] if doses_of(result) else list(dims)
+
+
 def at_each_dose(result: xr.Dataset) -> dict[str, xr.Dataset]:
     """One test's result at each of its doses, under words such as " at the dose 2". With no doses those are empty."""
-    if "dose" not in result.dims:
-        return {"": result}
-    return {f" at the dose {dose:g}": result.sel(dose=dose, drop=True) for dose in result["dose"].values}
+    return {f" at the dose {dose:g}": result.sel(dose=dose, drop=True) for dose in doses_of(result)} or {"": result}

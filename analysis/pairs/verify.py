@@ -6,6 +6,7 @@ import xarray as xr
 
 from ..cells import beyond, disagreements
 from ..patches import norm_problems, recipient
+from ..stored import circuit_of, sweep_of
 from . import outcomes, screening, several
 from .circuits import measures
 from .effects import contrasts, directions_of, from_scores, margin
@@ -32,7 +33,7 @@ def patching(dataset: xr.Dataset) -> list[str]:
 
 def _one_test(dataset: xr.Dataset) -> list[str]:
     """Recompute the effects and their contrasts, and check the identity patch and the size of the random one."""
-    if several.is_a_circuit(dataset):
+    if circuit_of(dataset):
         return measures.verify_test(dataset)
     recomputed = from_scores(dataset, outcomes.of(dataset)).assign(contrasts(dataset))
     problems = disagreements(dataset, recomputed, _RECOMPUTED)
@@ -40,13 +41,13 @@ def _one_test(dataset: xr.Dataset) -> list[str]:
     moved = dataset["patched_logp"].sel(kind="identity") - unpatched
     # At a later site the recipient's state, and so the norm, depends on the kind of patch made before it.
     norm = dataset["patch_norm"].isel(site=0)
-    return problems + _identity_problems(dataset, moved) + norm_problems(norm, dataset.attrs)
+    return problems + _identity_problems(dataset, moved) + norm_problems(norm, dataset)
 
 
 def patch_map(dataset: xr.Dataset) -> list[str]:
     """Recompute the contrasts from each patch's effect, and check any identity patches."""
     problems = disagreements(dataset, contrasts(dataset), _RECOMPUTED)
-    if "screen" in dataset.attrs:
+    if sweep_of(dataset).screen:
         problems += screening.problems(dataset)
     if "identity" not in dataset["estimate"]:
         return problems

@@ -7,11 +7,14 @@ from collections.abc import Sequence
 import pandas as pd
 import xarray as xr
 
-from ..stamps import ABLATIONS, BY_TOKEN, Attributes
+from ..spec.edits import MEAN
+from ..spec.tests import Patch
+from ..stamps import Attributes
+from ..stored import tests_of
 from ..wording.parts import frame
 from ..wording.phrases import weights_in_words
 from . import outcomes
-from .effects import EFFECT, ROLES, directions_of
+from .effects import CONDITIONS, DIRECTIONS, EFFECT, ROLES, conditions_of, directions_of
 from .families import units_of
 from .outcomes import ONE_ANSWER, Outcome
 
@@ -19,44 +22,31 @@ SCORING = (
     "An answer scores as the sum of its tokens' log probabilities, and a set of answers as the log of its members' "
     "total probability."
 )
-_EDITS = {
-    "swap": "the recipient's state is replaced by the other prompt's unpatched state",
-    "zero": "the recipient's state is set to zero",
-    "mean": "the recipient's state is replaced by the mean over other families' prompts and the site's tokens",
-    "steer": "the dose times the mean difference between the donor's and the recipient's states, over other families' "
-    "pairs, is added to the recipient's state",
-}
-_BY_TOKEN = (
-    "the recipient's state is replaced by the mean over other families' prompts. A span's is taken token by token, "
-    "over those whose span is as long or, if there are none, over all tokens"
-)
-VERBS = {"swap": "Patching", "zero": "Zeroing", "mean": "Mean-ablating", "steer": "Steering"}
+# A mean ablation, in a run from before a span's mean was taken token by token.
+_POOLED_MEAN = "the recipient's state is replaced by the mean over other families' prompts and the site's tokens"
 EFFECT_HEADINGS = dict(zip(EFFECT, ("mean", "low", "high"), strict=True))
 
 
-def edit_of(attrs: Attributes) -> str:
-    return str(attrs.get("edit", "swap"))
-
-
-def edit(attrs: Attributes) -> str:
-    """What the edit makes of a state."""
-    return _BY_TOKEN if attrs.get("span_mean") == BY_TOKEN else _EDITS[edit_of(attrs)]
+def edit(patch: Patch, has_means_by_token: bool) -> str:
+    """A patch's edit with any doses, and what that makes of a state."""
+    is_pooled = patch.edit == MEAN and not has_means_by_token
+    return f"{patch.edit.at(patch.dose)}: {_POOLED_MEAN if is_pooled else patch.edit.meaning}"
 
 
 def directions(attrs: Attributes) -> str:
     """Which way the patches go, to follow "patched"."""
-    if "only_condition" in attrs:
+    if conditions_of(attrs) != CONDITIONS:
         return "in each row's one prompt"
-    if "only_direction" in attrs:
-        return f"only in the {ROLES[attrs['only_direction']][1]} prompts"
-    return "in both directions"
+    first, *others = directions_of(attrs)
+    return "in both directions" if others else f"only in the {ROLES[first][1]} prompts"
 
 
 def gated(outcome: Outcome, attrs: Attributes) -> str:
     """What the gate counts, such as "prompts"."""
-    if outcome.task is ONE_ANSWER or "only_direction" not in attrs or "only_condition" in attrs:
+    first, *others = directions_of(attrs)
+    if outcome.task is ONE_ANSWER or others or conditions_of(attrs) != CONDITIONS:
         return outcome.task.unit
-    return f"{ROLES[attrs['only_direction']][1]} prompts"
+    return f"{ROLES[first][1]} prompts"
 
 
 def what_a_site_is(sites: Sequence[str]) -> str:
@@ -88,9 +78,9 @@ def path(receivers: str) -> str:
     )
 
 
-def controls(attrs: Attributes, has_placebo: bool = True) -> str:
+def controls(patch: Patch, has_placebo: bool = True) -> str:
     """A test's controls other than the identity. A stored subspace may have no placebo."""
-    if "subspace" not in attrs:
+    if not patch.subspace:
         return "a seeded random direction, matched at each token to the L2 norm of the edit's change"
     placebo = "a random change as large as the subspace's (the placebo), " if has_placebo else ""
     return (
@@ -101,9 +91,9 @@ def controls(attrs: Attributes, has_placebo: bool = True) -> str:
 
 def effect(outcome: Outcome, attrs: Attributes) -> str:
     """The sentence that defines an effect."""
-    over = "pairs" if "only_direction" in attrs else "pairs and both directions"
-    formula = outcome.formula.replace("donor's", "rival") if "only_condition" in attrs else outcome.formula
-    return f"The effect is the change in {formula}, averaged over a family's {over}."
+    over = "pairs and both directions" if directions_of(attrs) == DIRECTIONS else "pairs"
+    formula = outcome.formula if conditions_of(attrs) == CONDITIONS else outcome.formula.replace("donor's", "rival")
+    return f"The effect is the change in {formula} ({outcome.units}), averaged over a family's {over}."
 
 
 def changed(dataset: xr.Dataset) -> str:
@@ -128,8 +118,7 @@ def sign(dataset: xr.Dataset) -> str:
 
 
 def _has_an_ablation(dataset: xr.Dataset) -> bool:
-    edits = dataset["edit"].values.ravel() if "edit" in dataset.coords else [edit_of(dataset.attrs)]
-    return any(each in ABLATIONS for each in edits)
+    return any(isinstance(test, Patch) and test.edit.is_ablation for test in tests_of(dataset).values())
 
 
 def _rival(dataset: xr.Dataset) -> str:

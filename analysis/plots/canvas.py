@@ -16,6 +16,8 @@ from matplotlib.ticker import MaxNLocator
 
 from .. import deviations, stamps
 from ..cells import ResultError
+from ..spec.edits import SWAP
+from ..stored import patch_of
 from ..wording.markup import without_ticks
 from ..wording.parts import TWO_COLUMNS
 from . import fonts
@@ -78,7 +80,7 @@ class Canvas:
             self.axes = given if len(given) == count else _divided(given, count, rows, self.columns)
             return
 
-        footer = _footer(dataset.attrs, int(self.width * PER_INCH))
+        footer = _footer(dataset, int(self.width * PER_INCH))
         height = inches[1] if len(inches) > 1 else panel_height * rows + 0.45 + 0.14 * len(footer.splitlines())
         self.figure = PaperFigure(figsize=(self.width, height), layout="constrained")
         self.figure.supxlabel(footer, x=0.01, ha="left", color="#555555")
@@ -139,8 +141,9 @@ def _divided(given: list[Axes], count: int, rows: int, columns: int) -> list[Axe
     return [given[0], *(given[0].figure.add_subplot(grid[index]) for index in range(1, count))]
 
 
-def _footer(attrs: stamps.Attributes, letters: int) -> str:
+def _footer(dataset: xr.Dataset, letters: int) -> str:
     """The stamp below a figure, wrapped at `letters`: evidence, protocol, model and subspace, then any deviations."""
+    attrs, patch = dataset.attrs, patch_of(dataset)
     names = []
     # Runs that differ in their deviations have no stamp in common, since one may be a rehearsal.
     if "evidence" in attrs and ("deviations" in attrs or attrs["evidence"] != "confirmatory"):
@@ -149,12 +152,9 @@ def _footer(attrs: stamps.Attributes, letters: int) -> str:
         if key in attrs:
             name = str(attrs[key])
             names.append(name if len(name) <= 50 else f"…{name[-49:]}")
-    if names and attrs.get("edit") in stamps.EDITS:
-        names.append(stamps.EDITS[attrs["edit"]])
-    if names and attrs.get("to"):
-        names.append(f"to {attrs['to']}")
-    if subspace := stamps.subspace(attrs):
-        names.append(subspace)
+    if names:
+        how = [patch.edit != SWAP and patch.edit.noun, patch.to and f"to {patch.path}", patch.subspace]
+        names += [str(each) for each in how if each]
     lines = [plain(" · ".join(names), letters)]
 
     warnings_first = sorted(deviations.of(attrs), key=lambda deviation: deviation.is_warning, reverse=True)

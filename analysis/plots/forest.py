@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from ..cells import ResultError
+from ..spec.hypothesis import BASELINE, SHARES, Hypothesis
 from ..stats import hypotheses
 from ..wording.phrases import effect_label, weights_in_words
 from .canvas import Canvas, Size, Where, allow_for_outliers, dots, style
@@ -69,15 +70,15 @@ def _hypotheses_of(patching: xr.Dataset, contrast: str) -> list[str]:
     return [
         name
         for name, hypothesis in hypotheses.read(patching).items()
-        if hypothesis["contrast"] == contrast and hypothesis["estimate"] not in (*hypotheses.SHARES, "baseline")
+        if hypothesis.contrast == contrast and hypothesis.estimate not in (*SHARES, BASELINE)
     ]
 
 
 def _contrast_labels(patching: xr.Dataset, contrasts: list[str], width: int) -> list[str]:
-    """Each contrast's name and, among minimal pairs, its weights. V4's are too many, and have a separate table."""
+    """Each contrast's name, above any weights."""
     found = []
     for contrast, name in zip(contrasts, labels(contrasts, width), strict=True):
-        weights = weights_in_words(patching, contrast) if "stratum" in patching.dims else ""
+        weights = weights_in_words(patching, contrast)
         # No-break spaces, so that a line breaks only between two terms.
         terms = weights.replace(" ", "\xa0").split(",\xa0")
         weights = plain(" ".join(terms), max(width, min(max(map(len, terms)), _LONGEST_TERM)), 4)
@@ -99,10 +100,10 @@ def _draw_hypothesis(axis: Axes, patching: xr.Dataset, name: str, line: float, l
     """Draw a hypothesis's interval at `line`, over its range of negligible effects, with its verdict above."""
     found = patching.sel(hypothesis=name)
     stated = hypotheses.read(patching)[name]
-    smallest = stated["smallest_effect"]
-    if np.isfinite(smallest):
+    smallest = stated.smallest_effect
+    if smallest:
         # It takes no part in the axis's limits, since it may be far wider than any effect.
-        corner = stated["above"] - smallest, line - 0.4
+        corner = stated.above - smallest, line - 0.4
         axis.add_artist(Rectangle(corner, 2 * smallest, 0.8, color="#F0E442", alpha=0.5, linewidth=0))
     legend = f"verdict's {hypotheses.percent(patching.sizes['hypothesis'])} interval"
     is_first = legend not in axis.get_legend_handles_labels()[1]
@@ -116,13 +117,13 @@ def _draw_hypothesis(axis: Axes, patching: xr.Dataset, name: str, line: float, l
     axis.text(0.01, line - 0.45, label, transform=axis.get_yaxis_transform(), va="bottom", bbox=ground, linespacing=1)
 
 
-def _details(hypothesis: hypotheses.Hypothesis) -> str:
+def _details(hypothesis: Hypothesis) -> str:
     """What a hypothesis is about, if that is not just the cross patch against zero."""
-    details = [] if hypothesis["estimate"] == "cross" else [_in_words(hypothesis["estimate"])]
-    if hypothesis["minus"]:
-        details.append(f"less {hypothesis['minus']}")
-    if hypothesis["above"]:
-        details.append(f"against {hypothesis['above']:g}")
+    details = [] if hypothesis.estimate == "cross" else [_in_words(hypothesis.estimate)]
+    if hypothesis.minus:
+        details.append(f"less {hypothesis.minus}")
+    if hypothesis.above:
+        details.append(f"against {hypothesis.above:g}")
     return f"({', '.join(details)})" if details else ""
 
 

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 from .. import foregone
 from ..cells import ResultError
+from ..stored import patch_of, sweep_of
 from ..wording.parts import what_is_patched
 from ..wording.phrases import with_weights
 from .canvas import Canvas, Size, Where
@@ -26,15 +27,14 @@ def heatmaps(dataset: xr.Dataset, means: xr.DataArray, title: str, ax: Where, si
 
     There is a panel of regions for each contrast or, for heads, a panel of heads for each contrast and region.
     """
-    if "dose" in means.dims:
-        means = one_dose(means)
+    means = one_dose(means)
     row_dim = "head" if "head" in means.dims else "region"
     panels = means.stack(panel=[dim for dim in ("contrast", "region") if dim != row_dim])
     legend = list(foregone.legend(dataset))
     limit = float(abs(means).fillna(0).max()) or 1.0
     panel_height = min(0.17 * means.sizes[row_dim], 2.4) + 0.85 + 0.13 * len(legend)
     patched = what_is_patched(dataset)
-    x_label = f"block ({patched})" if "subspace" in dataset.attrs else f"block ({patched} patched)"
+    x_label = f"block ({patched})" if patch_of(dataset).subspace else f"block ({patched} patched)"
 
     canvas = Canvas(dataset, ax, size, panels.sizes["panel"], (3, panel_height))
     for index, axis in enumerate(canvas.axes):
@@ -48,7 +48,7 @@ def heatmaps(dataset: xr.Dataset, means: xr.DataArray, title: str, ax: Where, si
             heading = with_weights(dataset, contrast)
             region_of_each_row = panel["region"].values
         image = _draw_cells(axis, panel, limit)
-        if "screen" in dataset.attrs:
+        if sweep_of(dataset).screen:
             axis.set_facecolor(NOT_PATCHED)
         _mark_foregone(axis, foregone.of(dataset).sel(region=region_of_each_row), is_dark=abs(panel) > limit / 2)
         axis.set_title(labels([heading], canvas.letters - 12)[0])
@@ -59,10 +59,10 @@ def heatmaps(dataset: xr.Dataset, means: xr.DataArray, title: str, ax: Where, si
 
 
 def one_dose(means: xr.DataArray) -> xr.DataArray:
-    """A map's effects at its only dose."""
-    if means.sizes["dose"] > 1:
+    """A map's effects at its only dose, if it has any."""
+    if means.sizes.get("dose", 1) > 1:
         raise ResultError("A heat map shows one dose. Select it, as in patch_map.sel(dose=1).")
-    return means.isel(dose=0, drop=True)
+    return means.isel(dose=0, drop=True, missing_dims="ignore")
 
 
 def _draw_cells(axis: Axes, means: xr.DataArray, limit: float) -> Any:

@@ -12,6 +12,7 @@ from ..deviations import Deviation, Severity
 from ..results import result_type
 from ..runs.registration import Registration
 from ..runs.run import Run
+from ..stored import circuit_of, patch_of, test_of, tests_of
 from ..wording.parts import Finding, Notice
 
 _PROTOCOLS = {
@@ -82,7 +83,7 @@ def answer(run: Run, damage: Sequence[str] = (), outdated: Sequence[Deviation] =
         disclosed = [*frozen.disclosed, *outdated]
     else:
         dataset = run[name]
-        subject = _subject(frozen.protocol, dataset.attrs)
+        subject = _subject(frozen.protocol, dataset)
         stamp, why = _stamp(run, name)
         finding = result_type(dataset).finding(dataset)
         warnings += [*_gate_warnings(run, name), *_notices(dataset), *finding.warnings]
@@ -115,12 +116,12 @@ def answer(run: Run, damage: Sequence[str] = (), outdated: Sequence[Deviation] =
     return Answer(asked, subject, stamp, why, finding, warnings, disclosures, _next_steps(run))
 
 
-def _subject(protocol: str, attrs: stamps.Attributes) -> str:
+def _subject(protocol: str, result: xr.Dataset) -> str:
     """Name a result's study and model, and any site, edit and subspace."""
-    subject = f"{protocol} on {attrs['model']}"
-    if site := stamps.site(attrs):
+    subject = f"{protocol} on {result.attrs['model']}"
+    if site := stamps.site(result.attrs):
         subject += f", at {site}"
-    return subject + stamps.how(attrs)
+    return subject + test_of(result).how
 
 
 def _deviations_and_reruns(attrs: stamps.Attributes) -> list[Deviation]:
@@ -150,7 +151,7 @@ def _stamp(run: Run, name: str) -> tuple[str, str]:
     if attrs["evidence"] == "confirmatory":
         why = f"The study and its {_what_was_tested(run[name])} were frozen, and the gate had passed, "
         why += "before this run scored its confirmation families."
-        if "subspace" in attrs and "fit_on" in attrs:
+        if patch_of(run[name]).fitted_subspace:
             why += " So was the subspace, which was fitted on other families."
         elif "fold" in run[name].data_vars:
             why += " So was all that was fitted, on other families."
@@ -168,9 +169,9 @@ def _stamp(run: Run, name: str) -> tuple[str, str]:
 
 
 def _what_was_tested(confirmation: xr.Dataset) -> str:
-    if "test" in confirmation.dims:
+    if "" not in tests_of(confirmation):
         return "tests"
-    if "circuit" in confirmation.attrs:
+    if circuit_of(confirmation):
         return "circuit"
     return "site" if stamps.site(confirmation.attrs) else "hypotheses"
 

@@ -13,11 +13,14 @@ import xarray as xr
 from .. import stamps
 from ..pairs import several
 from ..pairs.circuits.sections import ratio_in_words
-from ..pairs.effects import OVERALL
+from ..pairs.effects import OVERALL, directions_of
 from ..runs.history import Observed, same_weights
 from ..runs.registration import FrozenModel
 from ..runs.reshape import EFFECT, along_runs, by_run, estimates, names_of
 from ..runs.run import Run
+from ..spec.edits import SWAP
+from ..stats import hypotheses
+from ..stored import patch_of, sweep_of
 from ..surprisal.layout import without_grid
 from ..wording.parts import Finding, Heading, Notice, Part, Plot, Table
 from ..wording.phrases import PEAK, amount, listed
@@ -166,9 +169,8 @@ class Comparison:
 
     def _differences(self) -> Iterator[str]:
         """Warn if the runs differ in their sites, their models' depths or their families."""
-        results = [compared(run) for run in self.runs.values()]
-        attributes = [result.attrs for result in results if result is not None]
-        sites = {stamps.site_or_circuit(attrs) for attrs in attributes}
+        results = [result for result in map(compared, self.runs.values()) if result is not None]
+        sites = set(map(stamps.site_or_circuit, results))
         depths = {_blocks(run) for run in self.runs.values()} - {None}
         if len(sites) > 1:
             yield "The runs patch different blocks or heads: see the table."
@@ -176,7 +178,7 @@ class Comparison:
             yield "The models differ in their number of blocks, so the same block is at different relative depths."
         if len({run.registration.precision for run in self.runs.values()}) > 1:
             yield "The runs are frozen in different precisions, so rounding alone makes them differ a little."
-        if len({attrs.get("split") for attrs in attributes}) > 1:
+        if len({result.attrs["title"] == "Confirmation" for result in results}) > 1:
             yield "Some runs are on the confirmation families, and others on the development ones."
 
     def _missing_models(self) -> Iterator[str]:
@@ -214,12 +216,12 @@ class Comparison:
             }
             if "development" in run.results:
                 row["gate"] = "passed" if _last_gate(run)["passed"].item() else "FAILED"
-                row["site"] = stamps.site_or_circuit(attrs)
+                row["site"] = "" if result is None else stamps.site_or_circuit(result)
             row["stamp"] = stamps.evidence(attrs)
             for test, circuit in ({} if result is None else several.circuits(result)).items():
                 heading = f"faithfulness of “{test}”" if test else "faithfulness"
                 row[heading] = ratio_in_words(circuit.sel(contrast=OVERALL), "faithfulness")
-            if result is not None and "hypothesis" in result.dims:
+            if result is not None and hypotheses.variables(result):
                 for hypothesis, verdict in result["verdict"].to_series().items():
                     row[f"“{hypothesis}”"] = verdict
             rows.append(row)
@@ -292,21 +294,23 @@ def _comparable_maps(run: Run) -> list[xr.Dataset]:
     A screened map has too few sites to make a curve.
     """
     maps = [run[name] for name in run.results if name.startswith("map") and name not in run.superseded()]
-    maps = [
-        each for each in maps if not {"head", "dose"} & set(each.dims) and not {"tokens", "screen"} & set(each.attrs)
-    ]
-    return [each for each in maps if each.attrs.get("fit_on", stamps.ALL) == stamps.ALL]
+    return list(filter(_is_comparable, maps))
+
+
+def _is_comparable(patch_map: xr.Dataset) -> bool:
+    patch, sweep = patch_of(patch_map), sweep_of(patch_map)
+    is_of_one_construction = patch.fitted_subspace and patch.fitted_subspace.fit_on not in ("", OVERALL)
+    return not (sweep.has_heads or sweep.tokens or sweep.screen or patch.dose or is_of_one_construction)
 
 
 def _component(patch_map: xr.Dataset) -> str:
     """Name what a map patched, with all that sets it apart, as in "mlp" or "residual-das-1"."""
-    attrs = patch_map.attrs
-    words = [attrs.get("patched", "residual"), attrs.get("subspace"), attrs.get("rank"), attrs.get("edit")]
-    words += [
-        attrs.get("only_direction"),
-        attrs.get("to", "").replace(" + ", "-"),
-        "window" in attrs and f"window-{attrs['window']}",
-    ]
+    patch, sweep, directions = patch_of(patch_map), sweep_of(patch_map), directions_of(patch_map.attrs)
+    words: list[object] = [sweep.component]
+    if patch.subspace:
+        words += [patch.subspace.request["method"], patch.subspace.rank]
+    words += [patch.edit != SWAP and patch.edit]
+    words += [len(directions) == 1 and directions[0], *patch.to, sweep.window > 1 and f"window-{sweep.window}"]
     return "-".join(str(word) for word in words if word)
 
 

@@ -62,7 +62,7 @@ def page(first: Answer, unfolded: Sequence[Part], chapters: Sequence[Sequence[Pa
 
 def _without_footer(plot: Plot) -> Plot:
     """The plot without the attributes that its footer shows, since the first screen has the stamp already."""
-    attrs = {key: value for key, value in plot.dataset.attrs.items() if key not in (*stamps.SHOWN, "subspace")}
+    attrs = {key: value for key, value in plot.dataset.attrs.items() if key not in stamps.SHOWN}
     return replace(plot, dataset=plot.dataset.drop_attrs(deep=False).assign_attrs(attrs))
 
 

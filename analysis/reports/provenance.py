@@ -11,7 +11,7 @@ from .. import deviations
 from ..runs.history import Disclosed
 from ..runs.registration import Registration
 from ..runs.run import PREREGISTRATION, Run
-from ..stats.hypotheses import SHARES, predicted
+from ..spec.hypothesis import Hypothesis
 from ..wording.parts import Bullets, Heading, Part, Table
 
 
@@ -60,33 +60,11 @@ def design(frozen: Registration) -> Iterator[Part]:
 def hypotheses(frozen: Registration) -> Iterator[Part]:
     """List the frozen hypotheses in words, if there are any."""
     stated = _within(frozen.study, "hypotheses")
-    lines = []
-    for name in _names_with(stated, "direction"):
-        hypothesis = _within(stated, name)
-        sentences = [f"{name}:"]
-        if hypothesis["statement"]:
-            sentences.append(hypothesis["statement"])
-        sentences.append(_prediction(hypothesis))
-        if hypothesis["smallest_effect"]:
-            units = "" if hypothesis["estimate"] in SHARES else " nats"
-            sentences.append(f"The smallest effect of interest is {hypothesis['smallest_effect']:g}{units}.")
-        lines.append(" ".join(sentences))
+    lines = [
+        f"{name}: {Hypothesis.model_construct(**_within(stated, name))}" for name in _names_with(stated, "direction")
+    ]
     if lines:
         yield Bullets("The hypotheses, as they were frozen:", lines)
-
-
-def _prediction(hypothesis: dict[str, Any]) -> str:
-    """What a hypothesis predicts, from its keys in the study file."""
-    subject = f"The {hypothesis['estimate']} estimate of the contrast {hypothesis['contrast']}"
-    if hypothesis.get("condition", "both") != "both":
-        subject += f" after the {hypothesis['condition']}"
-    if hypothesis.get("test"):
-        subject += f" in the test {hypothesis['test']}"
-    if hypothesis.get("dose") is not None:
-        subject += f" at the dose {hypothesis['dose']:g}"
-    if hypothesis.get("minus"):
-        subject += f", less that in the test {hypothesis['minus']},"
-    return f"{subject} will be {predicted(hypothesis)}."
 
 
 def study(frozen: Registration) -> list[Part]:

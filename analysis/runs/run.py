@@ -14,7 +14,11 @@ from .. import deviations
 from ..address.verdicts import with_t1_relabelled
 from ..cells import ResultError
 from ..formats import FORMAT_VERSION
-from ..stamps import evidence
+from ..pairs import several
+from ..spec.values import html_table
+from ..stamps import FITS, evidence
+from ..stats import hypotheses
+from ..subspaces import with_fit
 from ..surprisal import upgrade
 from . import links
 from .history import Ended, Frozen, History, Published, Registered, Started
@@ -108,14 +112,43 @@ class Run:
         """The confirmation result if there is one, and otherwise the exploratory one, on the last model gated."""
         if "confirmation" in self.results:
             return self["confirmation"]
-        explored = [name for name in self.results if name.split("-")[0] == "exploration"]
-        explored.sort(key=lambda name: name == self._current)  # the one that was asked for, if there are several
-        if explored and set(explored) <= set(self.superseded()):
+        return self._newest("exploration", "explore")
+
+    @property
+    def map(self) -> xr.Dataset:
+        """The newest map."""
+        return self._newest("map", "map")
+
+    @property
+    def circuit(self) -> xr.Dataset:
+        """The newest result of `circuit`: each edge's score, and the faithfulness curve."""
+        return self._newest("circuit", "circuit")
+
+    def _newest(self, stage: str, command: str) -> xr.Dataset:
+        """A stage's newest result or, if the call that returned this Run was for an earlier one, that."""
+        names = [name for name in self.results if name.split("-")[0] == stage]
+        names.sort(key=lambda name: name == self._current)
+        if names and set(names) <= set(self.superseded()):
             raise ResultError(
-                f"The exploration in {self.path} is of {self[explored[-1]].attrs['model']}, and the ladder has moved "
-                f'on. Run `explore` again, or ask for run["{explored[-1]}"].'
+                f"The {stage} in {self.path} is of {self[names[-1]].attrs['model']}, and the ladder has moved on. "
+                f'Run `{command}` again, or ask for run["{names[-1]}"].'
             )
-        return self[explored[-1] if explored else "exploration"]
+        return self[names[-1] if names else stage]
+
+    @property
+    def tests(self) -> dict[str, xr.Dataset]:
+        """Each test of `patching` as a Dataset of its own, with its fits. A lone test may have the empty name."""
+        by_name = several.split(self.patching.drop_dims("hypothesis", errors="ignore"))
+        for name, result in by_name.items():
+            for fit in (result.attrs.get(f"{stage}_result") for stage in FITS):
+                by_name[name] = with_fit(by_name[name], self[fit]) if fit else by_name[name]
+        return by_name
+
+    @property
+    def verdicts(self) -> pd.DataFrame:
+        """A row for each hypothesis: its mean, the interval that judged it, its verdict, and the stamp."""
+        confirmation = self["confirmation"]
+        return hypotheses.as_frame(confirmation).assign(evidence=evidence(confirmation.attrs))
 
     def superseded(self) -> list[str]:
         """Results on a model that the ladder has since left behind."""
@@ -183,11 +216,7 @@ class Run:
         return "\n".join(f"{key}: {value}" for key, value in self._summary().items())
 
     def _repr_html_(self) -> str:
-        from markupsafe import Markup
-
-        row = Markup('<tr><th>{}</th><td style="text-align:left">{}</td></tr>')
-        rows = "".join(row.format(key, value) for key, value in self._summary().items())
-        return f'<table class="tex2jax_ignore">{rows}</table>'
+        return html_table(self._summary())
 
 
 def open_run(path: str | Path = "runs/latest") -> Run:

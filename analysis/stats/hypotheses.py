@@ -7,23 +7,25 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
-from ..cells import NOISE, disagreements, labelled
+from ..cells import NOISE, disagreements, is_noisy, labelled
+from ..spec.hypothesis import BASELINE, SHARES, Hypothesis
 from ..wording.parts import Part, Table, frame
-from ..wording.phrases import amount, listed, weights_in_words
+from ..wording.phrases import amount, listed, units_of, weights_in_words
 from .intervals import WIDER_END, Rule, studentised_interval, t_interval
 
 ALPHA = 0.05  # the chance of any wrong verdict in a study
 SUPPORTED, CONTRADICTED, EQUIVALENT, INCONCLUSIVE = "supported", "contradicted", "equivalent to zero", "inconclusive"
 NOT_TESTED = "not tested"
-# Each key of a hypothesis in a study file, with the name, long name and units of its variable in a result.
+# Each key of a hypothesis in a study file, with the name and the long name of its variable in a result.
 _STATED = {
-    "statement": ("hypothesis_statement", "the hypothesis in words", "1"),
-    "contrast": ("hypothesis_contrast", "the contrast that it is about", "1"),
-    "estimate": ("hypothesis_estimate", "the estimate that it is about", "1"),
-    "direction": ("predicted_direction", "the predicted sign", "1"),
-    "smallest_effect": ("smallest_effect", "the smallest effect of interest, or NaN", "nats"),
+    "statement": ("hypothesis_statement", "the hypothesis in words"),
+    "contrast": ("hypothesis_contrast", "the contrast that it is about"),
+    "estimate": ("hypothesis_estimate", "the estimate that it is about"),
+    "direction": ("predicted_direction", "the predicted sign"),
+    "smallest_effect": ("smallest_effect", "the smallest effect of interest, or NaN"),
 }
 # The further keys of minimal pairs, each also with its value if it is not given. A result has them all, or none.
 _FURTHER = {
@@ -33,8 +35,6 @@ _FURTHER = {
     "condition": ("hypothesis_condition", "the prompt whose baseline it is about", ""),
     "above": ("hypothesis_above", "the value that it is tested against", 0.0),
 }
-OF_CIRCUITS = ("faithfulness", "necessity")
-SHARES = ("share_recovered", *OF_CIRCUITS)  # the estimates that are not in nats
 # The variables that `verdicts` gives, each with its long name and its units.
 _FOUND = {
     "hypothesis_families": ("families that have the contrast", "1"),
@@ -44,8 +44,6 @@ _FOUND = {
     "verdict": ("what that interval says of the hypothesis", "1"),
 }
 _REASON = "verdict_reason"  # a further one, if any verdict has a reason
-
-Hypothesis = Mapping[str, Any]  # by the keys of a study file
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ Sampler = Callable[[xr.Dataset, Hypothesis], Sample]
 
 def family_effects(dataset: xr.Dataset, hypothesis: Hypothesis) -> Sample:
     """The sample for a hypothesis about one of a result's estimates."""
-    values = dataset["family_effect"].sel(contrast=hypothesis["contrast"], estimate=hypothesis["estimate"]).values
+    values = dataset["family_effect"].sel(contrast=hypothesis.contrast, estimate=hypothesis.estimate).values
     return Sample(values[~np.isnan(values)])  # a family that lacks one of its constructions has NaN
 
 
@@ -99,45 +97,54 @@ def verdict(low: float, high: float, direction: str, smallest: float, rounding: 
 
 
 def stated(hypotheses: Mapping[str, Hypothesis]) -> xr.Dataset:
-    """A study file's hypotheses as variables along `hypothesis`."""
+    """A study's hypotheses as variables along `hypothesis`."""
     found = xr.Dataset()
-    for key, (name, long_name, units) in _STATED.items():
-        dtype = float if units == "nats" else object
-        values = np.array([hypothesis[key] for hypothesis in hypotheses.values()], dtype)
-        found[name] = labelled(xr.DataArray(values, {"hypothesis": [*hypotheses]}), long_name, units)
-    if any(_FURTHER.keys() & hypothesis.keys() for hypothesis in hypotheses.values()):
+    for key, (name, long_name) in _STATED.items():
+        dtype = float if key == "smallest_effect" else object
+        values = np.array([getattr(hypothesis, key) for hypothesis in hypotheses.values()], dtype)
+        found[name] = labelled(xr.DataArray(values, {"hypothesis": [*hypotheses]}), long_name)
+    if any(_FURTHER.keys() & hypothesis.given for hypothesis in hypotheses.values()):
         for key, (name, long_name, blank) in _FURTHER.items():
-            values = np.array([each.get(key, blank) for each in hypotheses.values()], object if blank == "" else float)
+            given = [hypothesis.given.get(key, blank) for hypothesis in hypotheses.values()]
+            values = np.array(given, object if blank == "" else float)
             found[name] = labelled(xr.DataArray(values, {"hypothesis": [*hypotheses]}), long_name)
     return found
 
 
+def variables(dataset: xr.Dataset) -> dict[Any, xr.DataArray]:
+    """Those of a result's variables that are about its hypotheses. Only a confirmation has any."""
+    return {name: values for name, values in dataset.data_vars.items() if "hypothesis" in values.dims}
+
+
 def read(dataset: xr.Dataset) -> dict[str, Hypothesis]:
-    """The inverse of `stated`, with a blank for each key that was not given."""
-    found: dict[str, Hypothesis] = {}
-    for index, title in enumerate(dataset["hypothesis"].values.tolist() if "hypothesis" in dataset.dims else []):
-        blanks = {key: blank for key, (_, _, blank) in _FURTHER.items()}
-        stored = {key: name for key, (name, _, _) in (_STATED | _FURTHER).items() if name in dataset.data_vars}
-        found[title] = blanks | {key: dataset[name].values[index] for key, name in stored.items()}
-    return found
+    """The inverse of `stated`."""
+    stored = variables(dataset)
+    keys_by_title: dict[str, dict[str, Any]] = {}
+    for key, (name, *_) in (_STATED | _FURTHER).items():
+        for title, value in stored[name].to_series().dropna().items() if name in stored else ():
+            keys_by_title.setdefault(title, {}).update({} if value == "" else {key: value})
+    return {title: Hypothesis(**keys) for title, keys in keys_by_title.items()}
 
 
 def verdicts(dataset: xr.Dataset, sampler: Sampler = family_effects) -> xr.Dataset:
     """Compute the mean, interval and verdict of each hypothesis that a confirmation states."""
     rows = [_tested(dataset, each, sampler(dataset, each)) for each in read(dataset).values()]
     coords = {"hypothesis": dataset["hypothesis"].values}
-    variables = {}
+    judged = {}
     for name, (long_name, units) in _FOUND.items():
         units = _units(dataset) if units == "nats" else units
-        variables[name] = labelled(xr.DataArray([row[name] for row in rows], coords), long_name, units)
+        judged[name] = labelled(xr.DataArray([row[name] for row in rows], coords), long_name, units)
     if any(row["reason"] for row in rows):
         reasons = xr.DataArray(np.array([row["reason"] for row in rows], object), coords)
-        variables[_REASON] = labelled(reasons, "why a control makes the verdict inconclusive, if one does")
-    return xr.Dataset(variables)
+        judged[_REASON] = labelled(reasons, "why a control makes the verdict inconclusive, if one does")
+    return xr.Dataset(judged)
 
 
 def _units(dataset: xr.Dataset) -> str:
-    return "nats, but a share has no units" if dataset["hypothesis_estimate"].isin(SHARES).any() else "nats"
+    units, estimates = units_of(dataset), dataset["hypothesis_estimate"]
+    if units != "nats" and (estimates == BASELINE).any():
+        units += ", or nats for a baseline"
+    return f"{units}, but a share has no units" if estimates.isin(SHARES).any() else units
 
 
 def _tested(dataset: xr.Dataset, hypothesis: Hypothesis, sample: Sample) -> dict[str, Any]:
@@ -147,15 +154,15 @@ def _tested(dataset: xr.Dataset, hypothesis: Hypothesis, sample: Sample) -> dict
     if len(values) > 1 and sample.has_interval:
         low, high = map(float, interval(values, dataset.sizes["hypothesis"], dataset.attrs))
     rounding = sample.rounding * dataset.attrs["tolerance_identity"]
-    if NOISE in dataset.attrs:
-        allowance = sample.rounding * _noise_in(dataset, hypothesis["contrast"])
+    if is_noisy(dataset):
+        allowance = sample.rounding * _noise_in(dataset, hypothesis.contrast)
         low, high, rounding = low - allowance, high + allowance, 0
-    above = hypothesis["above"]
-    found = verdict(low - above, high - above, hypothesis["direction"], hypothesis["smallest_effect"], rounding)
+    above = hypothesis.above
+    found = verdict(low - above, high - above, hypothesis.direction, hypothesis.smallest_effect or np.nan, rounding)
     if not sample.is_tested:
         found = NOT_TESTED
     # That an estimate is small is no less of a finding for its control's being small.
-    is_found_small = not hypothesis["minus"] and (high < above or (found == EQUIVALENT and not above))
+    is_found_small = not hypothesis.minus and (high < above or (found == EQUIVALENT and not above))
     found = found.replace("zero", f"{above:g}") if above else found
     reason = ""
     is_in_doubt = found != INCONCLUSIVE and not is_found_small
@@ -188,13 +195,14 @@ def with_verdicts(
     if not hypotheses:
         return dataset
     dataset = dataset.assign(stated(hypotheses))
+    dataset["smallest_effect"].attrs["units"] = units_of(dataset)
     return dataset.assign(verdicts(dataset, sampler))
 
 
 def problems(dataset: xr.Dataset, hypotheses: Mapping[str, Hypothesis], sampler: Sampler = family_effects) -> list[str]:
     """Name where a confirmation departs from the frozen hypotheses or, if nowhere, its verdicts from its scores."""
     if not hypotheses:
-        return ["it has hypotheses that were not frozen"] if "hypothesis" in dataset.dims else []
+        return ["it has hypotheses that were not frozen"] if variables(dataset) else []
     if changed := disagreements(dataset, stated(hypotheses), "the frozen study"):
         return changed
     return disagreements(dataset, verdicts(dataset, sampler), "the value recomputed from the raw scores")
@@ -213,11 +221,11 @@ def rule(hypotheses: Mapping[str, Hypothesis], studentised: bool, noisy: bool = 
     """State how these hypotheses are judged, for a preregistration and a paper. A `noisy` study is below float32."""
     count = len(hypotheses)
     further = ""
-    if any(each.get("minus") for each in hypotheses.values()):
+    if any(each.minus for each in hypotheses.values()):
         further += " A difference between two tests is taken within each family."
-    if any(each["estimate"] in SHARES for each in hypotheses.values()):
+    if any(each.estimate in SHARES for each in hypotheses.values()):
         further += " A share is a ratio of means, whose interval is by the delta method."
-    if any(each.get("above") for each in hypotheses.values()):
+    if any(each.above for each in hypotheses.values()):
         further += " Where a hypothesis names a value, that takes the place of zero."
     corrected = f", which is Bonferroni's correction for {count} hypotheses" if count > 1 else ""
     ends = f" Each of its ends is {WIDER_END}." if studentised else ""
@@ -241,51 +249,53 @@ def percent(count: int) -> str:
     return f"{100 * level(count):.4g}%"
 
 
+def as_frame(confirmation: xr.Dataset) -> pd.DataFrame:
+    """A row for each hypothesis, under its name. It has a `reason` if a control made any verdict inconclusive."""
+    stored = variables(confirmation)
+    columns = {name: f"hypothesis_{name}" for name in ("statement", "mean", "low", "high")} | {"verdict": "verdict"}
+    if _REASON in stored:
+        columns["reason"] = _REASON
+    rows = pd.DataFrame({column: stored[name].to_series() if stored else [] for column, name in columns.items()})
+    return rows.rename_axis("hypothesis")
+
+
 def table(dataset: xr.Dataset) -> Iterator[Part]:
     """Tabulate the hypotheses with their verdicts and intervals, if there are any."""
-    if "hypothesis" not in dataset.dims:
+    if not variables(dataset):
         return
     names = ["verdict", "hypothesis_contrast", "hypothesis_estimate", "predicted_direction", "smallest_effect"]
     names += ["hypothesis_families", "hypothesis_mean", "hypothesis_low", "hypothesis_high"]
     rows = frame(dataset[names], "hypothesis").rename(columns={"predicted_direction": "predicted"})
     rows = rows.rename(columns=lambda name: name.removeprefix("hypothesis_"))
     stated = read(dataset).values()
-    rows["predicted"] = [predicted(hypothesis) for hypothesis in stated]
+    rows["predicted"] = [hypothesis.predicted for hypothesis in stated]
     rows.insert(4, "of", [_about(hypothesis) or None for hypothesis in stated])
-    if "stratum" in dataset.dims:  # V4's weights are too many for a cell, and have a table of their own
-        rows.insert(3, "weights", [weights_in_words(dataset, contrast) or None for contrast in rows["contrast"]])
+    rows.insert(3, "weights", [weights_in_words(dataset, contrast) or None for contrast in rows["contrast"]])
     kind = "intervals" if Rule.of(dataset.attrs).is_studentised else "t intervals"
     caption = f"Hypotheses, with {percent(len(rows))} {kind} over families ({_units(dataset)})"
-    if NOISE in dataset.attrs:
+    if is_noisy(dataset):
         caption += ", widened by rounding's noise"
     yield Table("hypotheses", caption, rows.dropna(axis="columns", how="all"))
 
 
-def predicted(hypothesis: Hypothesis) -> str:
-    """Where a hypothesis puts its estimate: "positive", "negative", or as in "above 0.8"."""
-    if not hypothesis.get("above"):
-        return str(hypothesis["direction"])
-    return f"{'above' if hypothesis['direction'] == 'positive' else 'below'} {hypothesis['above']:g}"
-
-
 def _about(hypothesis: Hypothesis) -> str:
     """Any tests, dose and prompt that a hypothesis names, as in "early − late, dose 2"."""
-    tests = " − ".join(filter(None, [hypothesis["test"], hypothesis["minus"]]))
-    dose = "" if np.isnan(hypothesis["dose"]) else f"dose {hypothesis['dose']:g}"
-    return ", ".join(filter(None, [tests, dose, hypothesis["condition"]]))
+    tests = " − ".join(filter(None, [hypothesis.test, hypothesis.minus]))
+    dose = "" if hypothesis.dose is None else f"dose {hypothesis.dose:g}"
+    return ", ".join(filter(None, [tests, dose, hypothesis.given.get("condition")]))
 
 
 def drawn(dataset: xr.Dataset, most: int) -> list[str]:
     """A main figure's contrasts: the first `most` or, if that would leave some out, the first and each tested one."""
     contrasts = dataset["contrast"].values.tolist()
-    if "hypothesis" not in dataset.dims or len(contrasts) <= most:
+    if not variables(dataset) or len(contrasts) <= most:
         return contrasts[:most]
     return [name for name in contrasts if name == contrasts[0] or name in dataset["hypothesis_contrast"].values]
 
 
 def caption(dataset: xr.Dataset) -> str:
     """What a forest plot's caption adds, if there are hypotheses."""
-    if "hypothesis" not in dataset.dims:
+    if not variables(dataset):
         return ""
     return (
         f" Each hypothesis has the {percent(dataset.sizes['hypothesis'])} interval that its verdict used, "
@@ -295,7 +305,7 @@ def caption(dataset: xr.Dataset) -> str:
 
 def sentences(dataset: xr.Dataset) -> list[str]:
     """Give the verdicts, and any reasons for them. Empty without hypotheses."""
-    if "hypothesis" not in dataset.dims:
+    if not variables(dataset):
         return []
     reasons = dataset[_REASON].to_series().items() if _REASON in dataset.data_vars else ()
     explained = [f"“{name}” is inconclusive because {reason}." for name, reason in reasons if reason]

@@ -276,4 +276,4 @@ def verify_patches(dataset: xr.Dataset) -> list[str]:
     error = dataset["patched_surprisal"].sel(kind="identity") - recipient(dataset["baseline_surprisal"])
     tolerance = dataset.attrs["tolerance_identity"]
     problems += beyond(error.where(dataset["present"], 0), tolerance, "the identity patch moves the surprisal")
-    return problems + norm_problems(dataset["patch_norm"].where(dataset["present"], 0), dataset.attrs)
+    return problems + norm_problems(dataset["patch_norm"].where(dataset["present"], 0), dataset)

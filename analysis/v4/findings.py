@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import xarray as xr
 
-from .. import behaviour, foregone, stamps
+from .. import behaviour, foregone
 from ..stats import hypotheses
 from ..stats.intervals import Rule
+from ..stored import patch_of
 from ..wording.parts import Finding, Plot
 from ..wording.phrases import PEAK, amount, in_words, listed, numbers, peak, site_name
 from .gate import STRATUM, gate
@@ -49,7 +50,7 @@ def patching(dataset: xr.Dataset) -> Finding:
     ]
     if (more := dataset.sizes["contrast"] - len(amounts)) > 0:
         amounts.append(f"the table has {more} more")
-    patched = stamps.subspace(attrs) or "the clean state"
+    patched = patch_of(dataset).subspace or "the clean state"
     where = f"at “{attrs['region']}” after block {attrs['layer']}"
     effect = f"With {patched} patched in {where}, over {count} families, {'; '.join(amounts)}."
     controls = f"The lexical control gave {_range(dataset, 'lexical')}, and the random one {_range(dataset, 'random')}."

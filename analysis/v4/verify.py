@@ -21,7 +21,7 @@ def patching(dataset: xr.Dataset) -> list[str]:
     tolerance = dataset.attrs["tolerance_identity"]
     for name, error in identity_errors(dataset).items():
         problems += beyond(error, tolerance, f"the identity patch moves {name} by more than {tolerance:g}")
-    return problems + norm_problems(dataset["patch_norm"], dataset.attrs)
+    return problems + norm_problems(dataset["patch_norm"], dataset)
 
 
 def identity_errors(dataset: xr.Dataset) -> dict[str, xr.DataArray]:

@@ -14,6 +14,7 @@ import xarray as xr
 from .. import deviations, stamps
 from ..cells import CHECKS, GRAPH_CHECKS
 from ..deviations import Code
+from ..stored import patch_of, sweep_of, test_of
 
 ONE_COLUMN, TWO_COLUMNS = 3.25, 6.75  # a figure's width in a paper, in inches
 
@@ -124,7 +125,7 @@ def stamp(dataset: xr.Dataset) -> list[Part]:
         heading += f", block {attrs['layer']}"
     elif "sites" in attrs:
         heading += f", at {attrs['sites']}"
-    parts: list[Part] = [Heading(heading + stamps.how(attrs))]
+    parts: list[Part] = [Heading(heading + test_of(dataset).how)]
     if attrs["evidence"] == "exploratory":
         rehearsal = " (a rehearsal)" if stamps.is_rehearsal(attrs) else ""
         parts.append(Notice(f"EXPLORATORY{rehearsal}: not a confirmatory result."))
@@ -186,15 +187,15 @@ def shipped_materials(dataset: xr.Dataset, *names: str) -> list[str]:
 
 def what_is_patched(patch_map: xr.Dataset) -> str:
     """Say what each of a map's patches replaces, as in "one MLP's output"."""
-    part = patch_map.attrs.get("patched", "residual")
+    sweep = sweep_of(patch_map)
+    part, window = sweep.component, sweep.window
     of_a_head = {"head": "output", "q": "query", "k": "key", "v": "value"}
     module = {"attention": "attention", "mlp": "MLP"}.get(part, "block")
-    window = patch_map.attrs.get("window", 1)
     if part in of_a_head:
         output = f"one head's {of_a_head[part]}" + (f" in {window} blocks" if window > 1 else "")
     else:
         output = f"{window} {module}s' outputs" if window > 1 else f"one {module}'s output"
-    return f"a subspace of {output}" if stamps.subspace(patch_map.attrs) else output
+    return f"a subspace of {output}" if patch_of(patch_map).subspace else output
 
 
 def map_size(patch_map: xr.Dataset) -> int:
@@ -205,14 +206,15 @@ def map_size(patch_map: xr.Dataset) -> int:
 def map_methods(patch_map: xr.Dataset, intervals: str, how: str = "in both directions") -> Methods:
     """A map's methods paragraph. `intervals` is the sentence on its intervals, and `how` follows "patched"."""
     regions = patch_map["region"].values.tolist()
-    if "tokens" in patch_map.attrs:
+    sweep = sweep_of(patch_map)
+    if sweep.tokens:
         where = "each token, counted from the prompt's end"
     elif any("." in region for region in regions):
         where = f"each of these regions (its last token, unless it ends in .first or .all): {', '.join(regions)}"
     else:
         where = f"the last token of each of these regions: {', '.join(regions)}"
     patched = f", each patched {how}"
-    if "screen" in patch_map.attrs:
+    if sweep.screen:
         patched = (
             ". Each was estimated to first order, as the change in its state times the effect's gradient on the "
             f"unpatched prompt. Only the {patch_map['measured'].sum().item()} with the largest mean estimates were "

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ..cells import NOISE
+from ..cells import NOISE, is_noisy
+from ..stored import sweep_of
 
 PEAK = "A peak picked from many cells overstates its effect, and its interval makes no allowance for the search."
 SPACES = "· is a space, ↵ a line break and ⇥ a tab."
@@ -47,17 +48,26 @@ def amount(cell: xr.Dataset, name: str = "effect", first: bool = False) -> str:
     The `first` amount in a finding also gives the units, and says what the interval is.
     """
     mean, low, high = numbers(*(cell[f"{name}_{end}"].item() for end in ("mean", "low", "high")))
+    units = units_of(cell, name)
     if low == "nan":
-        return f"{mean} nats (no interval)" if first else f"{mean} (no interval)"
-    return f"{mean} nats (95% interval {low} to {high})" if first else f"{mean} ({low} to {high})"
+        return f"{mean} {units} (no interval)" if first else f"{mean} (no interval)"
+    return f"{mean} {units} (95% interval {low} to {high})" if first else f"{mean} ({low} to {high})"
+
+
+def units_of(result: xr.Dataset, name: str = "effect") -> str:
+    """The units of a result's `name`_mean, which are its outcome's. Without any, they are nats."""
+    return str(result[f"{name}_mean"].attrs.get("units", "nats")) if f"{name}_mean" in result else "nats"
 
 
 def weights_in_words(dataset: xr.Dataset, contrast: str) -> str:
-    """Write a contrast's weights, as in “+1 a, −1 b”. Empty if it is one construction, or all alike."""
-    if "contrast_weight" not in dataset.variables:
+    """Write a contrast's weights, as in “+1 a, −1 b”. Empty if it is one construction, or all alike.
+
+    V4's are too many, and have a table of their own.
+    """
+    if not {"contrast_weight", "stratum"} <= dataset.variables.keys():
         return ""
     weights = dataset["contrast_weight"].sel(contrast=contrast).to_series().dropna()
-    terms = {"/".join(np.atleast_1d(name)): weight for name, weight in weights.items() if weight}
+    terms = {name: weight for name, weight in weights.items() if weight}
     if terms == {contrast: 1}:
         return ""
     positive = [f"+{weight:.4g} {name}" for name, weight in terms.items() if weight > 0]
@@ -66,8 +76,8 @@ def weights_in_words(dataset: xr.Dataset, contrast: str) -> str:
 
 
 def with_weights(dataset: xr.Dataset, contrast: str) -> str:
-    """A contrast's name and, among minimal pairs, its weights. V4's are too many, and have a separate table."""
-    weights = weights_in_words(dataset, contrast) if "stratum" in dataset.dims else ""
+    """A contrast's name, and any `weights_in_words`."""
+    weights = weights_in_words(dataset, contrast)
     return f"{contrast} ({weights})" if weights else contrast
 
 
@@ -79,7 +89,7 @@ def peak(means: xr.DataArray) -> dict[Any, Any]:
 
 def rounding_noise(dataset: xr.Dataset) -> list[str]:
     """A sentence on how far rounding moves an effect, in a study that is frozen below float32."""
-    if NOISE not in dataset.attrs:
+    if not is_noisy(dataset):
         return []
     [noise] = numbers(dataset.attrs[NOISE])
     return [f"In {dataset.attrs['precision']}, rounding alone moves one pair's effect by about {noise} nats."]
@@ -88,10 +98,11 @@ def rounding_noise(dataset: xr.Dataset) -> list[str]:
 def site_name(patch_map: xr.Dataset, region: str, *place: int) -> str:
     """Name a map's site as `--site` takes it, such as "end@4.mlp". `place` is its layer, and any head."""
     layer, *head = place
-    last = min(layer + patch_map.attrs.get("window", 1) - 1, patch_map["layer"].values.max())
+    sweep = sweep_of(patch_map)
+    last = min(layer + sweep.window - 1, patch_map["layer"].values.max())
     parts = [f"{layer}-{last}" if last > layer else layer, *head]
-    if (component := patch_map.attrs.get("patched", "residual")) not in ("residual", "head"):
-        parts.append(component)
+    if sweep.component not in ("residual", "head"):
+        parts.append(sweep.component)
     return f"{region}@{'.'.join(map(str, parts))}"
 
 
@@ -126,7 +137,7 @@ def _region_in_words(region: str) -> str:
 
 def effect_label(dataset: xr.Dataset) -> str:
     """What an axis calls a result's effects, as in "effect on log odds (nats)"."""
-    units = dataset["effect_mean"].attrs.get("units", "nats")
+    units = units_of(dataset)
     quantity = dataset.attrs.get("quantity") or "log odds"
     if quantity == "log probability":  # which rises after one prompt and falls after the other
         return f"shift toward the other prompt's log p ({units})"

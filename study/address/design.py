@@ -7,9 +7,11 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from patchstudy.analysis.spec.values import Section
+
 from ..errors import Refusal, refuse_any
 from ..inputs.files import TextFile
-from ..inputs.settings import FIELD, Section, Settings
+from ..inputs.settings import FIELD, Settings
 from ..inputs.tables import MAX_CELL, column_name, read_table, repeats
 
 MIN_ENTITIES = 8

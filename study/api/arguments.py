@@ -7,16 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from patchstudy.analysis import Run
+from patchstudy.analysis.spec.tests import Circuit, Patch
+from patchstudy.analysis.spec.values import several
 
 from ..errors import Refusal
-from ..inputs.files import MAX_LARGE_BYTES, TextFile
-from ..inputs.flags import PatchFlags
-from ..inputs.subspace import ARRAYS, METHODS, Directions, Flags
-from ..kinds import located
+from ..inputs.files import TextFile
+from ..inputs.flags import Flags
 from ..measure import loading
 from ..measure.models import LoadedModel
 from ..measure.options import Options
-from ..pairs.design import TABLE
+from ..pairs.design import TABLE, located
+from ..pairs.kind import table_of
+from ..pairs.study import Study
 from ..record.folder.opened import Request
 from .option import Place
 
@@ -24,19 +26,24 @@ from .option import Place
 def request(
     run: Run | Place | None,
     model: Any,
-    study: Place | None,
+    study: Place | Study | None,
     options: dict[str, Any],
-    files: Mapping[str, Place | None] | None = None,
+    files: Mapping[str, Place | TextFile | None] | None = None,
     choices: Mapping[str, Any] | None = None,
 ) -> Request:
     """Gather all that a call asks for. `files` replace a study's materials by name, and `choices` are frozen too."""
     models = _models(model)
     checked_options = stage_options(options)
+    given = {name: each if isinstance(each, TextFile) else path(each) for name, each in _given(files or {}).items()}
+    if isinstance(study, Study):
+        if given:
+            raise Refusal("A Study has its own pairs. Leave out pairs= and the like, or use its replace(pairs=…).")
+        given = dict(study.as_files())
     return Request(
         run=None if run is None else path(run),
         models=models,
-        study=None if study is None else located(path(study)),
-        files={name: path(place) for name, place in _given(files or {}).items()},
+        study=None if study is None or isinstance(study, Study) else located(path(study)),
+        files=given,
         choices=_given(choices or {}),
         options=checked_options,
     )
@@ -49,13 +56,6 @@ def _given(values: Mapping[str, Any]) -> dict[str, Any]:
 def path(place: Run | Place) -> Path:
     """Give a run's folder, or a path with its `~` expanded."""
     return place.path if isinstance(place, Run) else Path(place).expanduser()
-
-
-def several(given: Any) -> list[Any]:
-    """Make a list of a repeatable option, which takes one value or several."""
-    if given is None:
-        return []
-    return list(given) if isinstance(given, list | tuple | range) else [given]
 
 
 def is_module_and_tokenizer(given: Any) -> bool:
@@ -83,8 +83,10 @@ def stage_options(given: dict[str, Any]) -> Options:
     return Options.checked(given | {"max_memory": several(given.get("max_memory")) or None})
 
 
-def gated_files(families: Place | None, demonstrations: Place | None, pairs: Place | None) -> dict[str, Place | None]:
+def gated_files(families: Place | None, demonstrations: Place | None, pairs: Any) -> dict[str, Any]:
     """Name the user's files after the materials of V4, or of minimal pairs, that they replace."""
+    if not isinstance(pairs, str | os.PathLike | None):
+        pairs = table_of(pairs)
     return {"families.csv": families, "demonstrations.txt": demonstrations, TABLE: pairs}
 
 
@@ -111,45 +113,24 @@ def gated_choices(
     }
 
 
-def subspace(method: Place | None, rank: int | None, fit_on: str | None, seed: int | None) -> Flags:
-    """Gather the options of a subspace that were given. A file of directions is read now."""
-    return _given({"method": None if method is None else _method(method), "rank": rank, "fit_on": fit_on, "seed": seed})
-
-
-def _method(given: Place) -> str | Directions:
-    name = os.fspath(given).strip().lower()
-    if name in METHODS:
-        return name
-    if not name.endswith(ARRAYS):
-        raise Refusal(f"--subspace is {given!r:.80}. Give mean, das or none, or a .npy or .safetensors file.")
-    return Directions.of(TextFile.read(path(given), MAX_LARGE_BYTES))
-
-
-def patch_flags(
-    sites: str | Sequence[str] | None,
-    edit: str | None,
-    doses: float | Sequence[float] | None,
-    within: Flags,
-    direction: str | None,
-    to: str | Sequence[str] | None,
-    circuit: int | Place | None,
-    steps: int | None = None,
-) -> PatchFlags:
-    size_or_file = _circuit(circuit)
-    if steps and not isinstance(size_or_file, int):
+def test_flags(sites: Any = None, circuit: int | Place | None = None, **others: Any) -> Flags:
+    """Gather those of a test's options that were given. `sites` may be a whole test."""
+    flags = {"test" if isinstance(sites, Patch | Circuit) else "sites": sites, "circuit": _circuit(circuit), **others}
+    flags = {key: value for key, value in flags.items() if value is not None and value not in ([], ())}
+    if "sites" in flags:
+        flags["sites"] = several(sites)
+    if "steps" in flags and not isinstance(flags.get("circuit"), int):
         raise Refusal("--steps is for a circuit that is given by its size. Add --circuit N, or leave it out.")
-    return PatchFlags(several(sites), edit, several(doses), within, direction, several(to), size_or_file, steps)
+    return flags
 
 
-def _circuit(given: int | Place | None) -> int | TextFile | None:
-    """Read `circuit=` as a number of edges, or else as a file, which is read now."""
+def _circuit(given: int | Place | None) -> int | Place | None:
+    """Read `circuit=` as a number of edges, if it is typed as one."""
     if isinstance(given, str) and re.fullmatch(r"-?[0-9]{1,9}", given.strip()):
-        given = int(given)
+        return int(given)
     if isinstance(given, str) and re.fullmatch(r"[0-9.,e_ ]+[%k]?", given.strip()) and not path(given).exists():
         raise Refusal(
             f"--circuit is {given!r:.40}. Give a whole number of edges, such as 324, or a .json file. "
             "`patchstudy check` says how many edges the model has."
         )
-    if isinstance(given, int) and given < 1:
-        raise Refusal("--circuit needs at least 1 edge.")
-    return given if given is None or isinstance(given, int) else TextFile.read(path(given), MAX_LARGE_BYTES)
+    return given

@@ -12,12 +12,15 @@ from pandas import DataFrame
 from xarray import Dataset
 
 from patchstudy.analysis import ResultError, Run
+from patchstudy.analysis.spec.tests import Test
+from patchstudy.analysis.spec.values import plain
 from patchstudy.analysis.wording.parts import Heading, Notice, Part
 from patchstudy.traces.errors import EngineError
 
 from ..errors import AGAIN, Refusal, TimeLimit, is_disk_full
 from ..measure.models import LoadedModel
 from ..measure.options import Options, declaration, type_to_check
+from ..pairs.study import Study
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,7 +34,10 @@ class Findings:
 
 
 # The signatures name these types in quotes, because importing them would slow `patchstudy --help`.
-_QUOTED_TYPES = {quoted.__name__: quoted for quoted in (Run, Findings, LoadedModel, Dataset, DataFrame)}
+_QUOTED_TYPES: dict[str, Any] = {
+    quoted.__name__: quoted for quoted in (Run, Findings, LoadedModel, Dataset, DataFrame, Study)
+}
+_QUOTED_TYPES["Test"] = Test
 
 
 @functools.cache
@@ -45,7 +51,7 @@ def public(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(typed)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         try:
-            return checked(*map(_plain, args), **{name: _plain(value) for name, value in kwargs.items()})
+            return checked(*map(plain, args), **{name: plain(value) for name, value in kwargs.items()})
         except pydantic.ValidationError as error:
             if error.title not in (function.__qualname__, Options.__name__):
                 raise
@@ -59,11 +65,6 @@ def public(function: Callable[..., Any]) -> Callable[..., Any]:
     wrapper.__doc__ = _documentation(function, annotations)
     wrapper.__module__ = "patchstudy.study"  # where pickle looks for it
     return wrapper
-
-
-def _plain(argument: Any) -> Any:
-    """An array, a Series or a tensor as a list, and one of their numbers as Python's own. Anything else as it is."""
-    return argument.tolist() if hasattr(type(argument), "tolist") else argument
 
 
 def _with_types(function: Callable[..., Any], types: dict[str, Any]) -> Callable[..., Any]:

@@ -41,8 +41,19 @@ def confirm(
 
     files = arguments.gated_files(families, demonstrations, pairs)
     opened = lookup.reopen(arguments.request(run, model, study, options, files))
-    within = arguments.subspace(subspace, rank, fit_on, seed)
-    flags = arguments.patch_flags(site, edit, dose, within, direction, to, circuit, steps)
+    flags = arguments.test_flags(
+        site,
+        circuit,
+        steps=steps,
+        edit=edit,
+        dose=dose,
+        direction=direction,
+        to=to,
+        subspace=subspace,
+        rank=rank,
+        fit_on=fit_on,
+        seed=seed,
+    )
     return gated.confirm(opened, flags, fit_only)
 
 
@@ -72,8 +83,20 @@ def explore(
     from . import arguments, lookup
 
     opened = lookup.reopen(arguments.request(run, model, study, options))
-    within = arguments.subspace(subspace, rank, fit_on, seed)
-    return gated.explore(opened, arguments.patch_flags(site, edit, dose, within, direction, to, circuit, steps))
+    flags = arguments.test_flags(
+        site,
+        circuit,
+        steps=steps,
+        edit=edit,
+        dose=dose,
+        direction=direction,
+        to=to,
+        subspace=subspace,
+        rank=rank,
+        fit_on=fit_on,
+        seed=seed,
+    )
+    return gated.explore(opened, flags)
 
 
 def map_sites(
@@ -99,16 +122,19 @@ def map_sites(
 ) -> "Run":
     """Patch the development families at every block and region. Exploratory.
 
-    Returns the run. The map is `run[run.current]`.
+    Returns the run. The map is `run.map`.
     """
-    from ..inputs.flags import MapFlags
+    from patchstudy.analysis.spec.sites import Sweep
+    from patchstudy.analysis.spec.values import several
+
     from ..record.stages import gated
     from . import arguments, lookup
 
     opened = lookup.reopen(arguments.request(run, model, study, options))
-    within = arguments.subspace(subspace, rank, fit_on, seed)
-    flags = arguments.patch_flags(None, edit, dose, within, direction, to, None)
-    asked = MapFlags(arguments.several(region), component, controls, tokens, window, screen)
+    flags = arguments.test_flags(
+        edit=edit, dose=dose, direction=direction, to=to, subspace=subspace, rank=rank, fit_on=fit_on, seed=seed
+    )
+    asked = Sweep(several(region), component, controls, tokens, window, screen)
     return gated.map_sites(opened, flags, asked)
 
 
@@ -123,11 +149,10 @@ def find_circuit(
 ) -> "Run":
     """Score every edge on the development families, and measure the circuits of the largest. Exploratory.
 
-    Returns the run. The scores and the faithfulness curve are `run[run.current]`.
+    Returns the run. The scores and the faithfulness curve are `run.circuit`.
     """
-    from ..inputs.flags import PatchFlags
     from ..record.stages import gated
     from . import arguments, lookup
 
     opened = lookup.reopen(arguments.request(run, model, study, options))
-    return gated.find_circuit(opened, PatchFlags(direction=direction, steps=steps))
+    return gated.find_circuit(opened, arguments.test_flags(direction=direction), steps)

@@ -14,10 +14,11 @@ def init(folder: option.NewFolder, *, study: option.BuiltInStudy = "v4") -> Path
     from ..kinds import STUDY_KINDS
     from ..pairs.design import BUILT_IN
     from ..pairs.kind import PAIRS
-    from . import arguments, outputs
+    from ..record.folder import storage
+    from . import arguments
 
     files = STUDY_KINDS[study].gather() if study in STUDY_KINDS else PAIRS.gather(BUILT_IN[study])
-    return outputs.write_study(arguments.path(folder), {name: file.data for name, file in files.items()})
+    return storage.write_study(arguments.path(folder), {name: file.data for name, file in files.items()})
 
 
 def amend(run: option.AnyRun, folder: option.AmendedFolder, reason: option.Reason) -> Path:
@@ -27,11 +28,12 @@ def amend(run: option.AnyRun, folder: option.AmendedFolder, reason: option.Reaso
     """
     from ..kinds import kind_of
     from ..record.evidence import lineage
-    from . import arguments, lookup, outputs
+    from ..record.folder import storage
+    from . import arguments, lookup
 
     parent = lookup.folder(run)
     kind = kind_of(parent)
     if not kind.marker:
         raise Refusal(f"A {kind.name} run has no study file to amend. Start a new run.")
     folder = arguments.path(folder)
-    return outputs.write_study(folder, lineage.fork(kind, parent.undamaged(kind), folder, reason))
+    return storage.write_study(folder, lineage.fork(kind, parent.undamaged(kind), folder, reason))

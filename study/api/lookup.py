@@ -21,13 +21,13 @@ from .arguments import path
 from .option import Place
 
 
-def kind_to_check(request: Request, has_facts: bool, has_pairs: bool) -> Kind[Any]:
+def kind_to_check(request: Request, has_facts: bool) -> Kind[Any]:
     """Find the kind that `check` means: the run's, or else the study file's, or else that of the materials given."""
     if kind := _kind_of_existing_run(request):
         return kind
     if has_facts:
         return kind_for(request.study, ADDRESS)
-    return kind_for(request.study, PAIRS if has_pairs else V4)
+    return kind_for(request.study, PAIRS if TABLE in request.files else V4)
 
 
 def gated_kind(request: Request) -> Kind[Any]:

@@ -48,7 +48,7 @@ def load_model(
 def patch(
     model: Any,
     pairs: Any,
-    sites: str | Sequence[str] | None = None,
+    sites: option.Sites = None,
     *,
     circuit: option.Circuit = None,
     to: option.To = None,
@@ -67,8 +67,8 @@ def patch(
 ) -> "Dataset":
     """Patch these sites together in every pair, with controls. Exploratory: no score is saved.
 
-    `pairs` is a table's path, a CausalGym folder, a DataFrame, or a list with a dict for each pair. The ledger notes
-    which families it scores, so that those can no longer confirm a study on this model.
+    `sites` may be a Patch or a Circuit. `pairs` is a table's path, a CausalGym folder, a DataFrame, or a list with a
+    dict for each pair. The ledger notes which families it scores, so those can no longer confirm a study on this model.
     """
     from patchstudy.analysis.runs.registration import FLOAT32
 
@@ -88,8 +88,9 @@ def patch(
     table = PAIRS.read(arguments.path(pairs)) if is_a_file else minimal_pairs.table_of(pairs)
     files = PAIRS.gather() | {TABLE: table}
     choices = PAIRS.settled(PAIRS.implied(files) | request.choices)
-    within = arguments.subspace(subspace, rank, fit_on, seed)
-    flags = arguments.patch_flags(sites, edit, dose, within, None, to, circuit)
+    flags = arguments.test_flags(
+        sites, circuit, edit=edit, dose=dose, to=to, subspace=subspace, rank=rank, fit_on=fit_on, seed=seed
+    )
     design = PAIRS.parse(files, choices).with_flags(flags)
     stage = minimal_pairs.patch(design)
     for warning in minimal_pairs.about_to_use_up(design, is_a_file=is_a_file):

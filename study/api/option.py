@@ -9,10 +9,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Union
 
+from patchstudy.analysis.spec.edits import EDITS
+
 from ..measure.options import Option
 
 if TYPE_CHECKING:
     from patchstudy.analysis import Run
+    from patchstudy.analysis.spec.tests import Test
+
+    from ..pairs.study import Study
 
 Place = str | os.PathLike[str]
 RunOrPlace = Union["Run", Place]
@@ -42,7 +47,7 @@ Ladder = Annotated[
 ]
 Models = Annotated[Any, Option("A hub id[@revision] or a folder.", command_line_type=list[str], makes_another_run=True)]
 StudyFile = Annotated[
-    Place | None,
+    Union[Place, "Study", None],
     Option("A study file, its folder, `agreement`, `garden-path` or `ioi`.", only_once=True, makes_another_run=True),
 ]
 Families = Annotated[Place | None, Option("A CSV file of families.", only_once=True, makes_another_run=True)]
@@ -50,9 +55,10 @@ Demonstrations = Annotated[
     Place | None, Option("The text placed before each item.", only_once=True, makes_another_run=True)
 ]
 Pairs = Annotated[
-    Place | None,
+    Any,  # from Python, also a DataFrame or a list of dicts
     Option(
         "A table of minimal pairs, a published one, or a folder of CausalGym's files.",
+        command_line_type=Path,
         only_once=True,
         makes_another_run=True,
     ),
@@ -76,7 +82,7 @@ Precision = Annotated[
 # What to patch
 
 Sites = Annotated[
-    str | Sequence[str] | None,
+    Union[str, Sequence[str], "Test", None],
     Option(
         "For minimal pairs: REGION[.first|.all]@BLOCK[-BLOCK][.attention|.mlp|.HEAD[.q|.k|.v]], or @embedding. "
         "Repeat to patch several together."
@@ -95,7 +101,7 @@ Screen = Annotated[
     Option("For minimal pairs: estimate every site from one gradient, and patch only this many, the largest.", min=1),
 ]
 Edit = Annotated[
-    Literal["swap", "zero", "mean", "steer"] | None,
+    Literal[*EDITS] | None,  # type: ignore[valid-type]
     Option("For minimal pairs: write the donor's state, as by default, or 0, or the mean; or add the mean difference."),
 ]
 Dose = Annotated[
@@ -124,7 +130,7 @@ Steps = Annotated[
 # Subspaces
 
 Subspace = Annotated[
-    Place | None,
+    Any,  # from Python, also an array
     Option(
         "Patch only a subspace: `mean` or `das` fits one, and a .npy or .safetensors file gives yours. Or `none`.",
         command_line_type=str,

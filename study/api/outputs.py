@@ -1,4 +1,4 @@
-"""Write the files of `init`, `amend`, `report`, `export` and `compare`, without replacing any of the user's."""
+"""Write the files of `report`, `export` and `compare`, without replacing any of the user's."""
 
 from __future__ import annotations
 
@@ -13,24 +13,7 @@ from patchstudy.analysis.wording.parts import ONE_COLUMN, TWO_COLUMNS
 from .. import progress
 from ..errors import Refusal, is_disk_full
 from ..record.folder import storage
-from ..record.kind import LINEAGE, STUDY_FILE
 from . import owned
-
-
-def write_study(folder: Path, files: dict[str, bytes]) -> Path:
-    """Write a study's files into a new or empty folder. If one fails, none is left."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise Refusal(f"{folder} already exists, and nothing is ever overwritten. Give a new folder.")
-    try:
-        # The study file comes last, so that not even a kill leaves a study without its lineage.
-        for name in sorted(files, key=lambda name: (name != LINEAGE, name == STUDY_FILE)):
-            storage.write(folder / name, files[name])
-    except BaseException:
-        if folder.is_dir():
-            for name in files:
-                (folder / name).unlink(missing_ok=True)
-        raise
-    return folder
 
 
 def report(run: Run, out: Path, damage: list[str], outdated: list[Deviation]) -> Path:

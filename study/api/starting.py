@@ -38,7 +38,7 @@ def check(
     files = arguments.gated_files(families, demonstrations, pairs) | arguments.address_files(facts, wordings)
     choices = arguments.gated_choices(chat, construction, text, precision, direction)
     request = arguments.request(run, model, study, options, files, choices)
-    kind = lookup.kind_to_check(request, has_facts=bool(facts or wordings), has_pairs=bool(pairs))
+    kind = lookup.kind_to_check(request, has_facts=bool(facts or wordings))
     return calls.Findings(checking.check(kind, request))
 
 
@@ -195,10 +195,11 @@ def run_surprisal(
 
     Returns the run. `patch` or `map` adds patches to it.
     """
+    from patchstudy.analysis.spec.values import several
+
     from ..record.stages import driver, start
     from ..surprisal import kind as surprisal
     from . import arguments
-    from .arguments import several
 
     if isinstance(critical_region, str) and critical_region.isdecimal():
         critical_region = int(critical_region)

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from patchstudy.analysis.formats import TODAY, Rules
+from patchstudy.analysis.spec.files import MAX_LARGE_BYTES as MAX_LARGE_BYTES
+from patchstudy.analysis.spec.files import read_bytes
 
 from ..errors import Refusal
 from . import workbook
 
 MAX_BYTES = 5_000_000
-MAX_LARGE_BYTES = 20_000_000  # a table of pairs or of sentences, and what a run derives from one
 # Control characters, soft hyphens and direction marks. Joiners stay, since Persian and emoji spell with them.
 UNSEEN = "\x01-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\xad\u061c\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff"
 
@@ -30,13 +31,7 @@ class TextFile:
     @classmethod
     def read(cls, path: Path, limit: int = MAX_BYTES) -> TextFile:
         """Read a file of up to `limit` bytes. A workbook becomes CSV."""
-        try:
-            with path.open("rb") as file:
-                data = file.read(limit + 1)
-        except OSError as error:
-            raise Refusal(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-        if len(data) > limit:
-            raise Refusal(f"{path} is over the limit of {limit // 10**6} MB. Is it the right file?")
+        data = read_bytes(path, limit)
         if path.suffix.lower() != ".xlsx":
             return cls(path, data)
         sheet, faults = workbook.as_csv(path, data, limit)

@@ -1,55 +1,79 @@
-"""What a command's flags say of the patch, over what the study file says."""
+"""Lay a command's flags over the test that a study file describes."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from patchstudy.analysis.spec.edits import EDITS
+from patchstudy.analysis.spec.sites import in_order
+from patchstudy.analysis.spec.subspace import METHODS, Subspace
+from patchstudy.analysis.spec.tests import STEPS, Circuit, Patch, Test
 
 from ..errors import Refusal
-from .files import TextFile
-from .subspace import Flags
+
+# The flags that were given, under their keys in a study file. A subspace's own keys stand among them.
+# From Python, `test` is a whole one in their place.
+Flags = Mapping[str, Any]
+
+_OF_A_FIT = ("rank", "fit_on", "seed")
+_OF_A_PATCH = (*Patch.model_fields, *_OF_A_FIT)
 
 
-@dataclass(frozen=True)
-class PatchFlags:
-    """Each is empty unless it was given."""
-
-    sites: Sequence[str] = ()
-    edit: str | None = None
-    doses: Sequence[float] = ()
-    subspace: Flags = field(default_factory=dict)
-    direction: str | None = None
-    to: Sequence[str] = ()
-    circuit: int | TextFile | None = None  # a size, or a file
-    steps: int | None = None  # of the attribution that a size is taken from
-    searched: Sequence[int] = ()  # the steps of each `circuit` that the run has finished; not a flag
-
-    @property
-    def describe_a_patch(self) -> bool:
-        return bool(self.sites or self.edit or self.doses or self.subspace or self.to)
-
-    @property
-    def describe_a_test(self) -> bool:
-        """Whether any says what is done, and not only in which direction."""
-        return self.describe_a_patch or self.circuit is not None
+def describe_a_test(flags: Flags) -> bool:
+    """Whether any says what is done, and not only in which direction."""
+    return not {*_OF_A_PATCH, "circuit", "test"}.isdisjoint(flags)
 
 
-@dataclass(frozen=True)
-class MapFlags:
-    """Which sites a map sweeps."""
+def overridden(planned: Test, flags: Flags, searched: Sequence[int] = ()) -> Test:
+    """The test, as these flags change it. `searched` has the steps of each `circuit` that the run has finished."""
+    if "test" in flags:
+        if flags.keys() - {"test", "direction"}:
+            raise Refusal("A Patch or a Circuit says all of its test. Give edit=, subspace= and the like to it.")
+        return flags["test"]
+    if "circuit" in flags:
+        return _circuit(planned, flags, searched)
 
-    regions: Sequence[str] = ()
-    component: str = "residual"
-    controls: bool = False
-    tokens: bool = False  # every token, in place of regions
-    window: int = 1  # blocks that are patched together
-    screen: int | None = None  # how many sites to patch, of those with the largest estimates
+    patch = planned if isinstance(planned, Patch) else Patch()
+    changes = {key: flags[key] for key in Patch.model_fields if key in flags}
+    if not EDITS[flags.get("edit", patch.edit)].has_doses:
+        if "dose" in flags:
+            raise Refusal("--dose is for steering. Add --edit steer.")
+        changes["dose"] = ()
+    if in_order(flags.get("sites", ())) == patch.named_sites:  # the same, if in another spelling
+        changes["sites"] = patch.sites
+    return patch.replace(**changes | {"subspace": _subspace(patch, flags)})
 
-    @property
-    def further(self) -> dict[str, int]:
-        """The last three, where they were given, for a request and for a result's attributes."""
-        given = {"tokens": int(self.tokens), "window": self.window if self.window > 1 else 0, "screen": self.screen}
-        return {name: value for name, value in given.items() if value}
+
+def _subspace(planned: Patch, flags: Flags) -> Any:
+    """The key `subspace`. A fitted one keeps whatever settings the study file has and the flags leave alone."""
+    settings = {key: flags[key] for key in _OF_A_FIT if key in flags}
+    given = flags.get("subspace", planned.subspace)
+    method = given.method if isinstance(given, Subspace) else str(given).strip().lower()
+    if given is not None and method in METHODS and method != "none":
+        kept = planned.fitted_subspace.model_dump() if planned.fitted_subspace else {}
+        return kept | settings | {"method": method}
+    for key in settings:
+        flag = key.replace("_", "-")
+        raise Refusal(f"--{flag} is for a subspace that is fitted. Add --subspace mean or --subspace das.")
+    return given
+
+
+def _circuit(planned: Test, flags: Flags, searched: Sequence[int]) -> Circuit:
+    """The flags' circuit. A size is taken from scores in the steps that are given, or planned, or the run's only."""
+    if not flags.keys().isdisjoint(_OF_A_PATCH):
+        raise Refusal("A circuit takes no --site, --edit, --subspace or --to. Give those to another test.")
+    circuit = Circuit(**{key: flags[key] for key in Circuit.model_fields if key in flags})
+    if circuit.file or "steps" in flags:
+        return circuit
+    if isinstance(planned, Circuit) and not planned.file:
+        return circuit.replace(steps=planned.steps)
+    if len(searched) > 1:
+        raise Refusal(
+            f"This run has edges' scores in {' and in '.join(map(str, searched))} steps. "
+            "Add --steps, to say which the circuit is taken from."
+        )
+    return circuit.replace(steps=searched[0] if searched else STEPS)
 
 
 def refuse_for_pairs_only(**given: object) -> None:

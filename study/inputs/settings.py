@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import itertools
+import os
 import re
 import tomllib
 from collections.abc import Collection
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, Self
 
 import pydantic
 from pydantic import Field
 
-from ..errors import Refusal, refuse_any
+from patchstudy.analysis.spec.hypothesis import Hypothesis
+from patchstudy.analysis.spec.values import Invalid, Section, Value, several
+
+from ..errors import Refusal
 from .files import TextFile
 
 FIELD = re.compile(r"\{([^{}]*)\}")  # {name} in a template
@@ -20,22 +24,6 @@ MAX_STUDY_BYTES = 200_000
 MAX_TEXT = 10_000  # characters in one value
 MAX_DEPTH = 100
 MAX_HYPOTHESES = 50
-# For a setting that is a word, which may be typed in any letter case.
-IN_ANY_CASE = pydantic.BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
-
-
-class Section(pydantic.BaseModel):
-    """One table of a study file."""
-
-    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, strict=True)
-    # Keys that are left out of a dump unless they are given, so that runs which predate them compare as they should.
-    optional: ClassVar[tuple[str, ...]] = ()
-
-    @pydantic.model_serializer(mode="wrap")
-    def _without_optional(self, dump: Any) -> dict[str, Any]:
-        return {
-            key: value for key, value in dump(self).items() if key not in self.optional or key in self.model_fields_set
-        }
 
 
 class Tolerances(Section):
@@ -44,52 +32,46 @@ class Tolerances(Section):
     engines: float = Field(default=1e-3, ge=0, le=1e-3)
 
 
-class Hypothesis(Section):
-    statement: str = Field(default="", max_length=500)
-    contrast: str
-    estimate: Annotated[str, IN_ANY_CASE] = "cross"
-    direction: Annotated[Literal["positive", "negative"], IN_ANY_CASE]
-    smallest_effect: float | None = Field(default=None, gt=0)
-
-
-class Settings(Section):
+class Settings(Value):
     name: str = Field(min_length=1, max_length=100)
     question: str = Field(default="", max_length=500)
     time_limit_minutes: float = Field(gt=0, le=10_000)
-    models: list[str] = []
+    models: list[str] = Field(default_factory=list)
     tolerances: Tolerances = Tolerances()
 
-    def problems(self) -> list[str]:
-        """List the faults that involve more than one key."""
-        return []
+    @pydantic.field_validator("models", mode="before")
+    @classmethod
+    def _names_or_folders(cls, given: Any) -> list[Any]:
+        return [os.fspath(model) if isinstance(model, os.PathLike) else model for model in several(given)]
 
     @classmethod
     def parse(cls, file: TextFile) -> Self:
-        """Read a study file, and refuse with all its problems at once."""
+        return cls.from_keys(read_toml(file), file)
+
+    @classmethod
+    def from_keys(cls, keys: dict[str, Any], file: TextFile) -> Self:
+        """Build the settings that a study file has, and refuse with all its problems at once."""
         try:
-            settings = cls.model_validate(read_toml(file))
-            problems = settings.problems()
-        except pydantic.ValidationError as error:
-            problems = [_explain(problem) for problem in error.errors()]
-        refuse_any(f"{file.path} cannot be used:", problems)
-        return settings
+            return cls(**keys)
+        except Invalid as invalid:
+            raise Invalid(f"{file.path} cannot be used:", invalid.problems) from None
 
     def flat(self) -> dict[str, Any]:
         """Give the settings by dotted key, such as `tolerances.identity`.
 
-        A question, precision or subspace that is not given is left out, so that older runs compare as they should.
+        A question or a precision that is not given is left out, so that older runs compare as they should.
         """
-        not_given = {key for key in ("question", "precision", "subspace") if not getattr(self, key, "")}
-        return _flatten(self.model_dump(exclude=not_given))
+        not_given = {key for key in ("question", "precision") if not getattr(self, key, "")}
+        return flattened(self.model_dump(exclude=not_given))
 
     def resolved(self) -> dict[str, Any]:
         """As `flat`, with one spelling for each value that has several, so that two files can be compared."""
         return self.flat()
 
     @property
-    def stated(self) -> dict[str, dict[str, Any]]:
-        """Its hypotheses."""
-        return self.model_dump().get("hypotheses", {})
+    def stated(self) -> dict[str, Hypothesis]:
+        """Its hypotheses, if its kind can have any."""
+        return getattr(self, "hypotheses", {})
 
 
 class Confirmable(Settings):
@@ -137,22 +119,11 @@ def read_toml(file: TextFile) -> dict[str, Any]:
     return settings
 
 
-def _explain(problem: Any) -> str:
-    """Word one of pydantic's errors for the author of a study file."""
-    key = ".".join(map(str, problem["loc"]))
-    if problem["type"] == "missing":
-        return f"{key} is missing: add it (`patchstudy init` writes a complete file)"
-    if problem["type"] == "dict_type" and key == "hypotheses":
-        return "hypotheses: give each a name, and a table of its own, as in [hypotheses.my_name]"
-    if problem["type"] == "extra_forbidden":
-        return f"{key} is not a setting: check its spelling and letter case, or delete it"
-    return f"{key} = {problem['input']!r:.80}: {problem['msg'].removeprefix('Value error, ')}"
-
-
-def _flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flattened(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested tables by dotted key."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat
 
 

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from patchstudy.analysis import columns, deviations
+from patchstudy.analysis import columns, deviations, stored
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.pairs import effects, outcomes
 from patchstudy.analysis.pairs.effects import CONDITIONS
+from patchstudy.analysis.spec.tests import Patch, Test
 
 from ..measure.cells import Grid
 from ..measure.scorer import Scorer
 from .design import Design
-from .intervention import Intervention
 from .prompts import Item, disclosures
 from .table.rows import Pair
 
@@ -34,9 +34,9 @@ def baseline_grid(design: Design, items: list[Item]) -> Grid:
     return grid(items, condition=design.conditions, candidate=design.candidates)
 
 
-def patch_grid(design: Design, test: Intervention, items: list[Item], **axes: Iterable[Any]) -> Grid:
+def patch_grid(design: Design, test: Patch, items: list[Item], **axes: Iterable[Any]) -> Grid:
     """An empty grid along these pairs, the design's directions and any doses, and then along `axes`."""
-    doses = {"dose": test.doses} if test.doses else {}
+    doses = {"dose": test.dose} if test.dose else {}
     return grid(items, direction=design.directions, **doses, **axes)
 
 
@@ -123,6 +123,16 @@ def shape_attrs(design: Design) -> dict[str, str]:
         attrs["only_condition"] = design.conditions[0]
     if design.outcome != outcomes.OUTCOMES[0]:
         attrs["quantity"] = design.outcome.quantity
+    return attrs
+
+
+def test_attrs(design: Design, test: Test) -> dict[str, Any]:
+    """The attributes by which a result names its test, and says which rules of an ablation it keeps."""
+    attrs = stored.as_attrs(test)
+    if design.is_share_of_margin(test):
+        attrs["share_of"] = "margin"
+    if isinstance(test, Patch) and design.takes_means_by_token(test):
+        attrs["span_mean"] = "by token"
     return attrs
 
 

@@ -17,15 +17,17 @@ from patchstudy.analysis.pairs import outcomes
 from patchstudy.analysis.pairs.effects import CONDITIONS, DIRECTIONS, OVERALL, ROLES
 from patchstudy.analysis.pairs.hypotheses import ESTIMATES
 from patchstudy.analysis.runs.registration import FLOAT32
+from patchstudy.analysis.spec import edits
+from patchstudy.analysis.spec.hypothesis import BASELINE
+from patchstudy.analysis.spec.tests import Patch, Test, from_request
 from patchstudy.analysis.stats import intervals
 
 from ..errors import Refusal, refuse_any
 from ..inputs import keys
 from ..inputs.files import TextFile
-from ..inputs.flags import PatchFlags
+from ..inputs.flags import Flags, describe_a_test, overridden
 from ..inputs.text import Rule
-from .intervention import Intervention
-from .settings import Study
+from .settings import Plan
 from .table.converted import Converted
 from .table.marks import END
 from .table.published import DERIVED
@@ -39,15 +41,15 @@ TABLE = "pairs.csv"
 
 @dataclass(frozen=True)
 class Design:
-    study: Study
+    study: Plan
     table: tuple[Pair, ...]
     pairs: list[Pair]  # those of the chosen constructions
     sides: dict[str, str]  # by family, for the whole table, so that no choice of constructions moves one
     conditions: list[str]  # that have prompts: the base, and any source
     candidates: list[str]  # the names of the answers
     # The study file's, or those given since. A study with no [tests] has one, whose name is empty.
-    tests: dict[str, Intervention]
-    planned: dict[str, Intervention]  # the study file's
+    tests: dict[str, Test]
+    planned: dict[str, Test]  # the study file's
     directions: list[str]  # in which it patches
     gated_directions: list[str]  # whose recipients the gate tests
     chat: bool
@@ -60,7 +62,7 @@ class Design:
     def parse(cls, files: dict[str, TextFile], choices: dict[str, Any]) -> Design:
         """Read the study file and the table, refuse what they do not agree on, and split the families."""
         rule = Rule.of(files[TABLE], choices)
-        study = Study.parse(files["study.toml"])
+        study = Plan.of(files["study.toml"], files)
         read = read_pairs(files[TABLE], rule)
         table = read.pairs
         constructions = list(dict.fromkeys(pair.construction for pair in table))
@@ -73,11 +75,7 @@ class Design:
             )
         pairs = [pair for pair in table if pair.construction.casefold() in chosen]
         kept = list(dict.fromkeys(pair.construction for pair in pairs))
-        tests = {
-            name: Intervention.planned(settings, files).with_flags(PatchFlags(), kept)
-            for name, settings in study.patches.items()
-        }
-        tests = _under(tests, files[TABLE].rules)
+        tests = {name: _with_fit_on_resolved(test, kept) for name, test in study.planned.items()}
         directions = _directions(choices.get("direction") or study.direction, read.conditions)
         design = cls(
             study=study,
@@ -136,40 +134,59 @@ class Design:
         return len({self.units[pair.family] for pair in pairs})
 
     @property
-    def only_test(self) -> Intervention:
-        """The intervention of a design that has just one, as a map's has."""
-        [test] = self.tests.values()
-        return test
+    def patches(self) -> dict[str, Patch]:
+        """Those of its tests that are not circuits."""
+        return {name: test for name, test in self.tests.items() if isinstance(test, Patch)}
 
-    def with_flags(self, flags: PatchFlags) -> Design:
+    @property
+    def only_patch(self) -> Patch:
+        """The test of a design that has just one patch, as a map's has."""
+        [patch] = self.patches.values()
+        return patch
+
+    @property
+    def is_about_behaviour(self) -> bool:
+        """Whether it has no sites, and needs none, since its hypotheses are all about the unpatched prompts."""
+        estimates = {hypothesis.estimate for hypothesis in self.study.hypotheses.values()}
+        return estimates == {BASELINE} and not any(test.is_named for test in self.tests.values())
+
+    def takes_means_by_token(self, patch: Patch) -> bool:
+        """Whether a span is ablated to a mean at each of its tokens. Older runs pool its tokens."""
+        return patch.edit == edits.MEAN and self.rules.takes_means_by_token
+
+    def is_share_of_margin(self, test: Test) -> bool:
+        """Whether a test's share is of the unpatched margin, and not of what the donor's whole prompt does."""
+        return isinstance(test, Patch) and test.edit.is_ablation and self.rules.shares_of_margin
+
+    def with_flags(self, flags: Flags, searched: Sequence[int] = ()) -> Design:
         """The design, as a command's flags change it. Flags that describe a test stand in for any named tests."""
         tests = self.tests
-        if flags.describe_a_test:
-            tests = {"": tests.get("", Intervention()).with_flags(flags, self.constructions)}
-        directions = _directions(flags.direction, self.conditions) if flags.direction else self.directions
-        return replace(self, tests=_under(tests, self.rules), directions=directions)
+        if describe_a_test(flags):
+            test = overridden(tests.get("", Patch()), flags, searched)
+            tests = {"": _with_fit_on_resolved(test, self.constructions)}
+        directions = _directions(flags["direction"], self.conditions) if "direction" in flags else self.directions
+        return replace(self, tests=tests, directions=directions)
 
     def without_tests(self, keeps_subspace: bool = False) -> Design:
-        subspace = self.tests.get("", Intervention()).fitted_subspace if keeps_subspace else None
-        return replace(self, tests={"": Intervention(subspace=subspace, rules=self.rules)})
+        subspace = self.patches.get("", Patch()).fitted_subspace if keeps_subspace else None
+        return replace(self, tests={"": Patch(subspace=subspace)})
 
     @property
     def request(self) -> dict[str, Any]:
         """What it patches, as the history keeps that."""
         if "" in self.tests:
-            return self.only_test.request | self.direction_request
+            return self.tests[""].request | self.direction_request
         return {"tests": {name: test.request for name, test in self.tests.items()}} | self.direction_request
 
     @property
     def direction_request(self) -> dict[str, str]:
         return {"direction": self.directions[0]} if len(self.directions) == 1 else {}
 
-    def as_requested(self, request: dict[str, Any], attachment: Callable[[str], TextFile]) -> Design:
+    def as_requested(self, request: dict[str, Any], attachment: Callable[[str], bytes]) -> Design:
         """The design with the patches of a `request`. `attachment` gives a file by its hash."""
         by_name = request.get("tests", {"": request})
-        tests = {name: Intervention.requested(each, attachment) for name, each in by_name.items()}
-        directions = _directions(request.get("direction"), self.conditions)
-        return replace(self, tests=_under(tests, self.rules), directions=directions)
+        tests = {name: from_request(each, attachment, self.rules) for name, each in by_name.items()}
+        return replace(self, tests=tests, directions=_directions(request.get("direction"), self.conditions))
 
     @property
     def recipients(self) -> list[str]:
@@ -213,7 +230,7 @@ class Design:
 
     @property
     def materials(self) -> dict[str, Any]:
-        files = {file.name: file.sha256 for test in self.planned.values() for file in test.files}
+        files = {file.name: file.sha256 for file in self.study.files}
         return {"pairs": self._content} | ({"files": files} if files else {})
 
     @cached_property
@@ -274,8 +291,10 @@ class Design:
         return intervals.Rule(seeds.bootstrap, seeds.replicates, is_studentised=self.rules.studentises_pairs)
 
 
-def _under(tests: dict[str, Intervention], rules: Rules) -> dict[str, Intervention]:
-    return {name: replace(test, rules=rules) for name, test in tests.items()}
+def _with_fit_on_resolved(test: Test, constructions: Collection[str]) -> Test:
+    if isinstance(test, Patch) and test.fitted_subspace:
+        return test.replace(subspace=test.fitted_subspace.with_fit_on_resolved(constructions))
+    return test
 
 
 def _directions(asked: str | None, conditions: Sequence[str]) -> list[str]:
@@ -286,6 +305,12 @@ def _directions(asked: str | None, conditions: Sequence[str]) -> list[str]:
     if asked not in possible:
         raise Refusal(f"The table has no source, so it cannot be patched {asked}. Leave out the direction.")
     return [asked]
+
+
+def located(study: Path) -> Path:
+    """The path that `--study` means. A built-in study's name gives its folder, unless a user's study has that name."""
+    is_the_users = study.is_file() or (study / "study.toml").is_file()
+    return study if is_the_users else BUILT_IN.get(str(study).casefold(), study)
 
 
 def regions_of(pairs: Sequence[Pair]) -> list[str]:
@@ -310,7 +335,7 @@ def _shipped_content(folder: Path) -> list[Any]:
     return [_content(pair) for pair in read_pairs(TextFile.read(folder / TABLE)).pairs]
 
 
-def _contrast_problems(study: Study, constructions: list[str]) -> list[str]:
+def _contrast_problems(study: Plan, constructions: list[str]) -> list[str]:
     """Name the contrasts that take a reserved name, or weight a construction that the table lacks."""
     problems = []
     for name, weights in study.contrasts.items():

@@ -6,6 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from patchstudy.analysis.spec import edits
+from patchstudy.analysis.spec.tests import Patch
 from patchstudy.traces.job.prompts import Span
 
 from ..errors import Refusal
@@ -16,7 +18,6 @@ from ..measure.fits.means import Averaging
 from ..measure.fits.states import Oriented
 from . import orientation, prompts
 from .design import Design
-from .intervention import Intervention
 from .prompts import Item
 from .queries import labels_of
 from .table.rows import Pair
@@ -37,7 +38,7 @@ def scored(design: Design, split: str) -> list[Pair]:
     """The pairs that a stage scores: one side of the split, or `all` but any that it is fitted on."""
     if split != "all":
         return design.side(split)
-    fits = any(test.needs_a_fit for test in design.tests.values())
+    fits = any(patch.needs_a_fit for patch in design.patches.values())
     return [pair for pair in design.pairs if not (fits and design.sides[pair.family] == "train")]
 
 
@@ -61,7 +62,7 @@ def folds(design: Design, split: str) -> list[Fold]:
 
 
 def subspace(
-    design: Design, test: Intervention, checkpoint: Checkpoint, folds: Sequence[Fold], groups: Groups
+    design: Design, test: Patch, checkpoint: Checkpoint, folds: Sequence[Fold], groups: Groups
 ) -> tuple[Fitting, list[Oriented]]:
     """The subspace to fit, and the pairs to fit it on. Each of `groups` is some sites that are patched together."""
     assert test.fitted_subspace
@@ -72,7 +73,7 @@ def subspace(
 
 
 def means(
-    design: Design, test: Intervention, checkpoint: Checkpoint, folds: Sequence[Fold], groups: Groups, by_token: bool
+    design: Design, test: Patch, checkpoint: Checkpoint, folds: Sequence[Fold], groups: Groups, by_token: bool
 ) -> tuple[Averaging, list[Oriented]]:
     """As `subspace`, for the means."""
     sites = [site for group in groups for site in group]
@@ -80,14 +81,14 @@ def means(
 
 
 def _fitting_pairs(
-    design: Design, test: Intervention, checkpoint: Checkpoint, folds: Sequence[Fold], groups: Groups
+    design: Design, test: Patch, checkpoint: Checkpoint, folds: Sequence[Fold], groups: Groups
 ) -> list[Oriented]:
     """The pairs of the families that any fold is fitted on."""
     pairs = [pair for pair in design.pairs if any(pair.family in fold.fitted for fold in folds)]
     regions = list(dict.fromkeys(site.region for group in groups for site in group))
     items = prompts.build(design, pairs, checkpoint, test)
     is_das = test.fitted_subspace and test.fitted_subspace.method == "das"  # which swaps, whatever the test's edit is
-    prompts.require_regions(items, regions, "swap" if is_das else test.edit, checkpoint)
+    prompts.require_regions(items, regions, edits.SWAP if is_das else test.edit, checkpoint)
     return pairs_to_fit(items, orientation.turned(design), regions)
 
 

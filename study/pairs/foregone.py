@@ -15,17 +15,16 @@ import xarray as xr
 from patchstudy.analysis import foregone
 from patchstudy.analysis.deviations import Deviation, warning
 from patchstudy.analysis.pairs.effects import OVERALL
-from patchstudy.analysis.pairs.hypotheses import BASELINE
-from patchstudy.analysis.stamps import ABLATIONS, EDITS
-from patchstudy.analysis.stats.hypotheses import OF_CIRCUITS
+from patchstudy.analysis.spec import edits
+from patchstudy.analysis.spec.hypothesis import BASELINE, OF_CIRCUITS
+from patchstudy.analysis.spec.sites import NamedSite, parse
+from patchstudy.analysis.spec.tests import Patch
 from patchstudy.traces.job.sites import PROJECTED, Site
 
 from ..errors import Refusal
 from ..measure.cells import Cells
-from ..measure.sites import NamedSite, parse
 from . import levelling
 from .design import Design
-from .intervention import SWAP, Intervention
 from .prompts import Item, Tokens
 
 if TYPE_CHECKING:
@@ -62,19 +61,19 @@ def _why_alike(item: Item, site: NamedSite) -> str:
     return _SAME_TOKENS if has_same_tokens and (site.place.component == "embedding" or is_first_projection) else ""
 
 
-def why_idle(test: Intervention, items: Sequence[Item], site: NamedSite, checkpoint: Checkpoint) -> list[str]:
+def why_idle(design: Design, test: Patch, items: Sequence[Item], site: NamedSite, checkpoint: Checkpoint) -> list[str]:
     """For each pair, why the test's edit at this site cannot move its answers, or "" if it can."""
-    if test.doses == (0,):
+    if test.dose == (0,):
         return [_NO_DOSE] * len(items)
     reasons = [""] * len(items)
-    if test.edit in (SWAP, "steer"):
+    if test.edit.needs_source:
         alike = [_why_alike(item, site) for item in items]
-        if test.edit == SWAP or all(alike):  # steering takes its direction from other pairs
+        if test.edit.copies_donor or all(alike):  # steering takes its direction from other pairs
             reasons = alike
-    elif test.edit == "mean":
+    elif test.edit == edits.MEAN:
         prompts = [tokens for item in items for tokens in item.tokens.values()]
         span, *other_spans = {tokens.at(site.region) for tokens in prompts}
-        is_its_own_mean = not other_spans and (len(span) == 1 or test.takes_means_by_token)
+        is_its_own_mean = not other_spans and (len(span) == 1 or design.takes_means_by_token(test))
         if len(prompts) > 1 and is_its_own_mean and span[-1] < _shared(prompts):
             reasons = [_SAME_IN_ALL] * len(items)
     fed = [each for each in test.receivers if checkpoint.graph.feeds(site.place, each)]
@@ -89,33 +88,33 @@ def why_idle(test: Intervention, items: Sequence[Item], site: NamedSite, checkpo
     return [reason or (_TOO_LATE if early else "") for reason, early in zip(reasons, is_early, strict=True)]
 
 
-def has_no_path(test: Intervention, places: Sequence[Site], checkpoint: Checkpoint) -> bool:
+def has_no_path(test: Patch, places: Sequence[Site], checkpoint: Checkpoint) -> bool:
     """Whether the test has receivers, and no edge leads to any of them from these places."""
     return bool(test.to) and not any(checkpoint.graph.feeds(place, each) for place in places for each in test.receivers)
 
 
 def _idle_pairs(
-    test: Intervention, items: Sequence[Item], sites: Sequence[NamedSite], checkpoint: Checkpoint
+    design: Design, test: Patch, items: Sequence[Item], sites: Sequence[NamedSite], checkpoint: Checkpoint
 ) -> list[bool]:
     """For each pair, whether all these sites are idle in it."""
-    by_site = [why_idle(test, items, site, checkpoint) for site in sites]
+    by_site = [why_idle(design, test, items, site, checkpoint) for site in sites]
     return [all(reasons) for reasons in zip(*by_site, strict=True)]
 
 
 def _levelled_pairs(
-    design: Design, test: Intervention, items: Sequence[Item], sites: Sequence[NamedSite], checkpoint: Checkpoint
+    design: Design, test: Patch, items: Sequence[Item], sites: Sequence[NamedSite], checkpoint: Checkpoint
 ) -> Iterator[bool]:
     """For each pair, whether the edits at these sites leave nothing of how its prompts differ."""
-    replaces_the_state = test.edit in (SWAP, *ABLATIONS) and not (test.subspace or test.to)
+    replaces_the_state = (test.edit.copies_donor or test.edit.is_ablation) and not (test.subspace or test.to)
     # Ablations make two prompts alike, which fixes only the sum of their losses.
-    is_of_the_pair = test.edit == SWAP or len(design.directions) == 2
+    is_of_the_pair = test.edit.copies_donor or len(design.directions) == 2
     is_levelled = levelling.leaves_no_difference if is_of_the_pair else levelling.replaces_the_output
     return (replaces_the_state and is_levelled(item, sites, checkpoint) for item in items)
 
 
 def in_a_map(
     design: Design,
-    test: Intervention,
+    test: Patch,
     items: Sequence[Item],
     regions: Sequence[str],
     windows: Cells[list[Site]],
@@ -127,10 +126,10 @@ def in_a_map(
 
     def at(region: str, layer: int) -> str:
         sites = [NamedSite(region, place) for place in by_layer[layer]]
-        if all(_idle_pairs(test, having[region], sites, checkpoint)):
+        if all(_idle_pairs(design, test, having[region], sites, checkpoint)):
             return foregone.IDLE
         if all(_levelled_pairs(design, test, having[region], sites, checkpoint)):
-            return foregone.DONORS_ANSWER if test.edit == SWAP else foregone.ERASED
+            return foregone.DONORS_ANSWER if test.edit.copies_donor else foregone.ERASED
         return foregone.OPEN
 
     return foregone.variable(regions, list(by_layer), at)
@@ -141,14 +140,14 @@ def require_a_test(design: Design, name: str, items: Sequence[Item], checkpoint:
 
     Each site must be able to move the answer. A range of blocks is idle only if all of it is.
     """
-    test = design.tests[name]
-    edit = EDITS[test.edit]
-    for written in test.written:
+    test = design.patches[name]
+    edit = test.edit.noun
+    for written in test.sites:
         sites = parse(written)
-        if all(_idle_pairs(test, items, sites, checkpoint)):
-            reason = why_idle(test, items, sites[0], checkpoint)[0]
+        if all(_idle_pairs(design, test, items, sites, checkpoint)):
+            reason = why_idle(design, test, items, sites[0], checkpoint)[0]
             raise Refusal(f"{written} is idle: {edit} there cannot move the answer, since {reason}. {_REMEDY}")
-    is_idle = _idle_pairs(test, items, test.sites, checkpoint)
+    is_idle = _idle_pairs(design, test, items, test.named_sites, checkpoint)
     about = _pairs_of_hypotheses(design, name, items)
     for title, indices in about.items():
         if all(is_idle[index] for index in indices):
@@ -159,12 +158,12 @@ def require_a_test(design: Design, name: str, items: Sequence[Item], checkpoint:
             )
     if not design.rules.refuses_foregone_tests:  # such a run had only a warning, and may have begun its confirmation
         return
-    is_levelled = list(_levelled_pairs(design, test, items, test.sites, checkpoint))
-    if test.edit == SWAP and all(idle or levelled for idle, levelled in zip(is_idle, is_levelled, strict=True)):
+    is_levelled = list(_levelled_pairs(design, test, items, test.named_sites, checkpoint))
+    if test.edit.copies_donor and all(idle or levelled for idle, levelled in zip(is_idle, is_levelled, strict=True)):
         raise Refusal(f"This test cannot fail: {_what_levelling_does(test)}. {_REMEDY}")
-    if test.edit != SWAP:  # a knock-out of the words that differ is a usual control, and only gets its warning
+    if not test.edit.copies_donor:  # a knock-out of the words that differ is a usual control, and only gets its warning
         is_levelled = [
-            levelled and levelling.replaces_the_output(item, test.sites, checkpoint)
+            levelled and levelling.replaces_the_output(item, test.named_sites, checkpoint)
             for levelled, item in zip(is_levelled, items, strict=True)
         ]
     for title, indices in about.items():
@@ -187,18 +186,18 @@ def _pairs_of_hypotheses(design: Design, name: str, items: Sequence[Item]) -> di
     return {title: indices for title, indices in found.items() if indices}
 
 
-def _what_levelling_does(test: Intervention) -> str:
-    where = f"{EDITS[test.edit]} at {' + '.join(test.written)}"
-    result = foregone.MEANINGS[foregone.DONORS_ANSWER if test.edit == SWAP else foregone.ERASED]
+def _what_levelling_does(test: Patch) -> str:
+    where = f"{test.edit.noun} at {test.where}"
+    result = foregone.MEANINGS[foregone.DONORS_ANSWER if test.edit.copies_donor else foregone.ERASED]
     return f"{where} {result}, whatever the model does, so it says nothing of where that is held"
 
 
 def warnings(design: Design, name: str, items: Sequence[Item], checkpoint: Checkpoint) -> Iterator[Deviation]:
     """Warn of pairs in which a test's sites are idle, or leave no difference between the prompts."""
-    test = design.tests[name]
-    if idle := sum(_idle_pairs(test, items, test.sites, checkpoint)):
+    test = design.patches[name]
+    if idle := sum(_idle_pairs(design, test, items, test.named_sites, checkpoint)):
         sites = f"the sites of “{name}”" if name else "the sites"
-        yield warning(f"in {idle} of {len(items)} pairs {sites} are idle, so {EDITS[test.edit]} cannot move the answer")
-    if levelled := sum(_levelled_pairs(design, test, items, test.sites, checkpoint)):
+        yield warning(f"in {idle} of {len(items)} pairs {sites} are idle, so {test.edit.noun} cannot move the answer")
+    if levelled := sum(_levelled_pairs(design, test, items, test.named_sites, checkpoint)):
         which = "" if levelled == len(items) else f"in {levelled} of {len(items)} pairs "
         yield warning(which + _what_levelling_does(test))

@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 
 from patchstudy.analysis.pairs.effects import CONDITIONS, ROLES
+from patchstudy.analysis.spec.tests import Circuit, Patch
 from patchstudy.analysis.wording.phrases import listed
 
 from ..errors import Refusal
@@ -20,10 +21,9 @@ from ..inputs.tables import column_name
 from ..record.kind import STUDY_FILE, Gated, Kind, Row, Stage
 from . import measure, stages
 from .design import SHIPPED, TABLE, Design
-from .intervention import Largest
 from .review import audit, check, deviations, today
 from .review.plan import plan
-from .settings import Study
+from .settings import Plan, named_files
 from .table import causalgym, published
 from .table.converted import Converted
 from .table.units import prompts_key, sentence_keys
@@ -34,22 +34,17 @@ def _read(path: Path) -> TextFile:
     return causalgym.read(path) if path.is_dir() else published.converted(TextFile.read(path, MAX_LARGE_BYTES))
 
 
-def _named_files(study: TextFile) -> list[str]:
-    """The files of directions, and of circuits, that a study file names."""
-    return [name for test in Study.parse(study).patches.values() for name in test.files]
-
-
 def _implied(files: dict[str, TextFile]) -> dict[str, Any]:
-    """The choices that the files make: the study file's precision, and how a published table is read.
+    """The choices that the files make: the study file's, and how a published table is read.
 
     A run keeps only that table's CSV, so it must record that the text is exact, and any one direction.
     """
     choices: dict[str, Any] = {}
-    study, table = Study.parse(files[STUDY_FILE]), files[TABLE]
+    study, table = Plan.of(files[STUDY_FILE], files), files[TABLE]
     if study.precision:
         choices["precision"] = study.precision
-    if isinstance(table, Converted):
-        choices["text"] = "exact"
+    if isinstance(table, Converted) or study.text:
+        choices["text"] = study.text or "exact"
     if direction := study.direction or (isinstance(table, Converted) and table.direction):
         choices["direction"] = direction
     return choices
@@ -83,7 +78,7 @@ def _as_a_cell(answer: Any, are_ids: bool) -> Any:
 
 def patch(design: Design) -> Stage[Design]:
     """The stage for `study.patch`, which patches the design's sites in every pair of the table."""
-    if isinstance(design.only_test.circuit, Largest):
+    if any(isinstance(test, Circuit) and not test.file for test in design.tests.values()):
         raise Refusal("A circuit's size needs the scores of `find_circuit`, and so a run. Give circuit= a file.")
     disclosed = [*deviations.choices(design), *deviations.copies(design)]
     return stages.at_sites(design, "Patch", "all", "exploratory", disclosed)
@@ -106,12 +101,13 @@ def about_to_use_up(design: Design, is_a_file: bool) -> list[str]:
 
 def _what_is_patched(design: Design, _blocks: int | None) -> list[object]:
     """Each test's sites, and any other edit or subspace, as JSON. It is empty until a confirmation is planned."""
-    if stages.is_about_behaviour(design):
+    if design.is_about_behaviour:
         return ["no patch"]
     patched: list[object] = []
     for test in design.tests.values():
         if test.is_named:
-            patched += [*map(str, test.sites), *test.how.values()]
+            patched += map(str, test.named_sites if isinstance(test, Patch) else ())
+            patched += [value for key, value in test.request.items() if key != "sites"]
     if patched and design.directions != design.gated_directions:
         patched.append(design.direction_request)
     return patched
@@ -142,7 +138,7 @@ PAIRS = Kind(
     first=Stage("development", measure.development, "gate"),
     optional=("chat", "construction", "direction", "precision", "text"),
     read=_read,
-    named_files=_named_files,
+    named_files=named_files,
     implied=_implied,
     noise_sample=measure.noise_sample,
     gated=Gated(

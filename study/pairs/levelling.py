@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ..measure.sites import NamedSite
+from patchstudy.analysis.spec.sites import NamedSite
+
 from .prompts import Item
 
 if TYPE_CHECKING:

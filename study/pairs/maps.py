@@ -11,15 +11,15 @@ from patchstudy.analysis import deviations
 from patchstudy.analysis.pairs import effects
 from patchstudy.analysis.pairs.effects import CONTROLS, KINDS
 from patchstudy.analysis.runs.registration import FLOAT32
+from patchstudy.analysis.spec.sites import NamedSite, Sweep
 
-from ..inputs.flags import MapFlags
 from ..measure import forecast, sites
 from ..measure.cells import Cells
 from ..measure.controls import kinds_in_a_map
 from ..measure.fits.fitted import NO_FITS, Fits
 from ..measure.scorer import Scorer
 from . import fitting, foregone, prompts, queries, screening, sweeps
-from .datasets import BASELINE, baseline_grid, framed, grid, patch_grid, site_tokens, with_effects
+from .datasets import BASELINE, baseline_grid, framed, grid, patch_grid, site_tokens, test_attrs, with_effects
 from .design import Design, regions_of
 from .measure import caveats, patches_of, with_fits
 from .prompts import Item
@@ -31,11 +31,11 @@ if TYPE_CHECKING:
 _FORECAST_PAIRS = 3
 
 
-def kinds_of(design: Design, asked: MapFlags) -> list[str]:
-    return kinds_in_a_map(KINDS, asked.controls, bool(design.only_test.subspace))
+def kinds_of(design: Design, asked: Sweep) -> list[str]:
+    return kinds_in_a_map(KINDS, asked.controls, bool(design.only_patch.subspace))
 
 
-def named_regions(design: Design, asked: MapFlags) -> list[str]:
+def named_regions(design: Design, asked: Sweep) -> list[str]:
     """The regions that were asked for, or else all. A map of tokens has none."""
     if asked.tokens:
         return []
@@ -43,7 +43,7 @@ def named_regions(design: Design, asked: MapFlags) -> list[str]:
     return list(named) or regions_of(design.side("development"))
 
 
-def regions_in(design: Design, asked: MapFlags, checkpoint: Checkpoint) -> list[str]:
+def regions_in(design: Design, asked: Sweep, checkpoint: Checkpoint) -> list[str]:
     """A map's regions or, for a map of tokens, each token after the BOS, counted from the end.
 
     With a fit, those go back only as far as every fold has a pair to fit on.
@@ -52,7 +52,7 @@ def regions_in(design: Design, asked: MapFlags, checkpoint: Checkpoint) -> list[
         return named_regions(design, asked)
     scored = design.side("development")
     groups = [scored]
-    if design.only_test.needs_a_fit:
+    if design.only_patch.needs_a_fit:
         folds = fitting.folds(design, "development")
         groups += [[pair for pair in design.pairs if pair.family in fold.fitted] for fold in folds]
     longest = min(max(map(_length, prompts.build(design, pairs, checkpoint)), default=1) for pairs in groups)
@@ -64,9 +64,9 @@ def _length(item: Item) -> int:
     return min(len(tokens.prompt.tokens) - tokens.after_bos for tokens in item.tokens.values())
 
 
-def patch_map(design: Design, scorer: Scorer, asked: MapFlags, fits: Fits = NO_FITS) -> xr.Dataset:
+def patch_map(design: Design, scorer: Scorer, asked: Sweep, fits: Fits = NO_FITS) -> xr.Dataset:
     """Make the map, and give the effects. The patched scores are too many to keep."""
-    test, outcome, checkpoint = design.only_test, design.outcome, scorer.checkpoint
+    test, outcome, checkpoint = design.only_patch, design.outcome, scorer.checkpoint
     regions, kinds = regions_in(design, asked, checkpoint), kinds_of(design, asked)
     items = prompts.build(design, design.side("development"), checkpoint)
     items = [item for item in items if any(item.has_region(region) for region in regions)]
@@ -121,8 +121,8 @@ def patch_map(design: Design, scorer: Scorer, asked: MapFlags, fits: Fits = NO_F
     variables["foregone"] = foregone.in_a_map(design, test, items, regions, windows, checkpoint)
     variables |= site_tokens(items, "region", {region: region for region in regions}, scorer)
     attrs = {"result": "pair_map", "title": "Map", "split": "development", "patched": asked.component}
-    dataset = xr.Dataset(variables, attrs=attrs | test.attrs | asked.further)
-    one_at_each_region = [sites.NamedSite(region, places.values[0]) for region in regions]
+    dataset = xr.Dataset(variables, attrs=attrs | test_attrs(design, test) | asked.further)
+    one_at_each_region = [NamedSite(region, places.values[0]) for region in regions]
     dataset.attrs |= deviations.as_attrs(caveats(patches, items, one_at_each_region))
     dataset = framed(design, items, with_fits(dataset, items, patches, controls), scorer)
     if not outcome.needs_only_odds:  # the margins are then too little to give the share recovered

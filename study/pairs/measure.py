@@ -15,21 +15,34 @@ from patchstudy.analysis.pairs import effects, several
 from patchstudy.analysis.pairs.circuits import measures
 from patchstudy.analysis.pairs.effects import CONDITIONS, CONTROLS, KINDS
 from patchstudy.analysis.pairs.gate import gate as apply_gate
+from patchstudy.analysis.spec.edits import MEAN
+from patchstudy.analysis.spec.files import Directions
+from patchstudy.analysis.spec.sites import NamedSite
+from patchstudy.analysis.spec.tests import Circuit
+from patchstudy.analysis.stored import circuit_of
 from patchstudy.analysis.subspaces import FOLD, PROJECTION
 from patchstudy.analysis.wording.phrases import listed
 from patchstudy.traces.job.queries import Query
 
-from ..inputs.subspace import Directions
 from ..measure import gate
 from ..measure.cells import Cells, Grid, Labels
 from ..measure.fits.fitted import NO_FITS, Fits, Fitted, Given, Subspaces
 from ..measure.fits.fitting import spelled
 from ..measure.fits.means import Means
 from ..measure.scorer import Scorer
-from ..measure.sites import NamedSite
 from . import fitting, foregone, orientation, prompts, queries
 from .circuits import testing
-from .datasets import BASELINE, baseline_grid, framed, grid, patch_grid, site_tokens, with_effects, with_weights
+from .datasets import (
+    BASELINE,
+    baseline_grid,
+    framed,
+    grid,
+    patch_grid,
+    site_tokens,
+    test_attrs,
+    with_effects,
+    with_weights,
+)
 from .design import Design
 from .prompts import Item
 from .queries import Patches, by_answer, in_jobs, stem_of
@@ -93,13 +106,13 @@ def at_sites(design: Design, scorer: Scorer, title: str, split: str, fits: Fits 
     """Make each of the design's tests in each pair of `split`, and give the scores. `analysed` adds the effects."""
     by_test = {}
     for name, test in design.tests.items():
-        if test.circuit:
+        if isinstance(test, Circuit):
             found = fits.get(fitting.key("circuit", name))
-            result = testing.measure(design, name, scorer, fitting.scored(design, split), found)
+            result = testing.measure(design, name, test, scorer, fitting.scored(design, split), found)
         else:
             result = _one_test(design, name, scorer, split, fits)
         by_test[name] = result.assign_attrs(
-            result="pair_circuit" if test.circuit else "pair_patching", title=title, split=split
+            result="pair_circuit" if isinstance(test, Circuit) else "pair_patching", title=title, split=split
         )
     return several.joined(by_test)
 
@@ -108,7 +121,7 @@ def analysed(design: Design, scores: xr.Dataset) -> xr.Dataset:
     """What `at_sites` gave, with its effects and their intervals."""
 
     def analyse(of_one_test: xr.Dataset) -> xr.Dataset:
-        if several.is_a_circuit(of_one_test):
+        if circuit_of(of_one_test):
             return of_one_test.assign(measures.of_a_test(of_one_test))
         return with_effects(design, of_one_test.assign(effects.from_scores(of_one_test, design.outcome)))
 
@@ -117,8 +130,8 @@ def analysed(design: Design, scores: xr.Dataset) -> xr.Dataset:
 
 def _one_test(design: Design, name: str, scorer: Scorer, split: str, fits: Fits) -> xr.Dataset:
     """Patch one test's sites together in each pair of `split`."""
-    test, outcome = design.tests[name], design.outcome
-    names = [str(site) for site in test.sites]
+    test, outcome = design.patches[name], design.outcome
+    names = [str(site) for site in test.named_sites]
     items = prompts.build(design, fitting.scored(design, split), scorer.checkpoint, test)
     patches = patches_of(design, name, scorer, fits, KINDS, list(CONTROLS))
     jobs = in_jobs(items, test.regions)
@@ -144,18 +157,18 @@ def _one_test(design: Design, name: str, scorer: Scorer, split: str, fits: Fits)
             "baseline_logp": baseline.array(BASELINE, "nats"),
             "patched_logp": patched.array("patched log probability of the answer", "nats"),
             "patch_norm": norm.array("L2 norm of the state's change"),
-            **site_tokens(items, "site", {str(site): site.region for site in test.sites}, scorer),
+            **site_tokens(items, "site", {str(site): site.region for site in test.named_sites}, scorer),
         },
-        attrs={"sites": " + ".join(test.written)} | test.attrs,
+        attrs=test_attrs(design, test),
     )
-    dataset = dataset.assign_coords(kind=effects.kinds_of(dataset.attrs))
-    warnings = [*foregone.warnings(design, name, items, scorer.checkpoint), *caveats(patches, items, test.sites)]
+    dataset = dataset.assign_coords(kind=effects.kinds_of(test))
+    warnings = [*foregone.warnings(design, name, items, scorer.checkpoint), *caveats(patches, items, test.named_sites)]
     dataset.attrs |= deviations.as_attrs(warnings)
     dataset = with_fits(dataset, items, patches, controls)
     if fitted:
         projection = grid(items, condition=CONDITIONS, site=names)
         projection.fill(
-            fitted.projections(scorer, fitting.pairs_to_fit(items, patches.turned, test.regions), test.sites)
+            fitted.projections(scorer, fitting.pairs_to_fit(items, patches.turned, test.regions), test.named_sites)
         )
         long_name = f"{outcome.name}, with the subspace fitted on one construction or all"
         dataset[outcome.variable("transfer")] = transfers.array(long_name, outcome.units)
@@ -170,7 +183,7 @@ def patches_of(
 
     A subspace adds these `controls`. At named sites it also adds a cross patch for each of its fits.
     """
-    test = design.tests[name]
+    test = design.patches[name]
     variants: list[Labels] = [{"kind": kind} for kind in kinds]
     subspaces: Subspaces | None = None
     if test.subspace:
@@ -181,10 +194,10 @@ def patches_of(
     elif test.subspace:
         subspaces = fitted = Fitted(fits[fitting.key("subspace", name)])
         variants += [{"fitted_on": each} for each in fitted.fitted_on if test.sites]
-    if test.doses:
-        variants = [variant | {"dose": dose} for dose in test.doses for variant in variants]
-    means = Means(fits[fitting.key("means", name)]) if test.needs_means else None
-    turned = orientation.turned(design) if subspaces or test.doses else set()
+    if test.dose:
+        variants = [variant | {"dose": dose} for dose in test.dose for variant in variants]
+    means = Means(fits[fitting.key("means", name)]) if test.edit.needs_means else None
+    turned = orientation.turned(design) if subspaces or test.dose else set()
     return Patches(design, test, variants, subspaces, means, turned)
 
 
@@ -194,7 +207,7 @@ def caveats(patches: Patches, items: list[Item], sites: Sequence[NamedSite]) -> 
     for site in {site.region: site for site in sites if site.is_a_span}.values():
         having = [item for item in items if item.has_region(site.region)]
         recipients = [(item.pair, item.tokens[condition]) for item in having for condition in design.recipients]
-        if patches.means and test.takes_means_by_token:
+        if patches.means and design.takes_means_by_token(test):
             pooled = [
                 pair.name
                 for pair, tokens in recipients
@@ -212,7 +225,7 @@ def caveats(patches: Patches, items: list[Item], sites: Sequence[NamedSite]) -> 
                 "has several tokens, and their own states are not edited"
             )
     answers = {str(pair.answers["base"]) for pair in design.pairs if "source" not in pair.prompts}
-    if test.edit == "mean" and len(answers) == 1:
+    if test.edit == MEAN and len(answers) == 1:
         yield warning(
             "every prompt has the same answer, so their mean keeps whatever leads to it, and may remove nothing. "
             "Add prompts that have the rival answer, as rows or as a column source"
@@ -233,7 +246,7 @@ def with_fits(dataset: xr.Dataset, items: list[Item], patches: Patches, controls
             change = by_control.sel(control=name, drop=True)
             long_name = CONTROLS[name].format(outcome=outcome.name)
             dataset[outcome.variable(name)] = labelled(change, long_name, outcome.units)
-    if patches.subspaces or patches.test.doses:
+    if patches.subspaces or patches.test.dose:
         dataset["turned"] = labelled(
             dataset["pair"].isin([*patches.turned]), "its source is like the other pairs' base"
         )

@@ -10,6 +10,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from patchstudy.analysis.deviations import Deviation, note
+from patchstudy.analysis.spec import edits
+from patchstudy.analysis.spec.sites import NamedSite
+from patchstudy.analysis.spec.tests import Patch
 from patchstudy.analysis.wording.phrases import listed
 from patchstudy.traces.job.prompts import Prompt, Span
 from patchstudy.traces.job.reads import AnyOf, Candidate
@@ -17,9 +20,7 @@ from patchstudy.traces.job.reads import AnyOf, Candidate
 from ..errors import refuse_any
 from ..inputs.text import MARKER, Rule
 from ..inputs.tokens import Encoder, Misaligned, SpansTheJoin
-from ..measure.sites import NamedSite
 from .design import Design
-from .intervention import SWAP, Intervention
 from .table import token_ids
 from .table.marks import CHANGED, END, PROMPT, Marked
 from .table.rows import Pair
@@ -103,9 +104,7 @@ class Item:
         return all(tokens.has(region) for tokens in self.tokens.values())
 
 
-def build(
-    design: Design, pairs: Sequence[Pair], checkpoint: Checkpoint, test: Intervention | None = None
-) -> list[Item]:
+def build(design: Design, pairs: Sequence[Pair], checkpoint: Checkpoint, test: Patch | None = None) -> list[Item]:
     """Tokenize these pairs. If any cannot be used, or cannot take this test, refuse and name them all."""
     if design.presumes_gpt2:
         token_ids.require_gpt2s(design.table, checkpoint)
@@ -129,7 +128,7 @@ def build(
     return items
 
 
-def require_regions(items: Sequence[Item], regions: Sequence[str], edit: str, checkpoint: Checkpoint) -> None:
+def require_regions(items: Sequence[Item], regions: Sequence[str], edit: edits.Edit, checkpoint: Checkpoint) -> None:
     """Refuse, and name, the pairs that have one of a map's regions but cannot take this edit there."""
     problems = []
     for item in items:
@@ -229,7 +228,7 @@ def _require_distinct_answers(tokens: Tokens, encoder: Encoder) -> None:
             raise Misaligned(f"its answer {shorter!r:.40} begins {longer!r:.40}, which would then count twice")
 
 
-def _require_sites(item: Item, test: Intervention) -> None:
+def _require_sites(item: Item, test: Patch) -> None:
     """Refuse a pair that lacks a site's region, or cannot take the edit there, or in which two sites overlap."""
     for region in test.regions:
         if not item.has_region(region):
@@ -237,17 +236,17 @@ def _require_sites(item: Item, test: Intervention) -> None:
         _require_span(item, region, test.edit)
     for tokens in item.tokens.values():
         taken: dict[tuple[object, int], NamedSite] = {}  # by place in the model and position in the prompt
-        for site in test.sites:
+        for site in test.named_sites:
             for position in tokens.at(site.region):
                 first = taken.setdefault((site.place, position), site)
                 if first != site:
                     raise Misaligned(f"{first} and {site} are one token in it, so give only one of them")
 
 
-def _require_span(item: Item, region: str, edit: str) -> None:
+def _require_span(item: Item, region: str, edit: edits.Edit) -> None:
     """Refuse a swap between spans of unequal length."""
     lengths = [len(tokens.at(region)) for tokens in item.tokens.values()]
-    if edit == SWAP and len(set(lengths)) > 1:
+    if edit.copies_donor and len(set(lengths)) > 1:
         raise Misaligned(
             f"a swap of {region} needs as many tokens in both prompts, and it has {lengths[0]} in the base and "
             f"{lengths[1]} in the source"

@@ -15,6 +15,9 @@ from typing import Any
 
 from patchstudy.analysis.pairs.effects import CONDITIONS, ROLES
 from patchstudy.analysis.pairs.outcomes import Outcome
+from patchstudy.analysis.spec import edits
+from patchstudy.analysis.spec.sites import NamedSite
+from patchstudy.analysis.spec.tests import Patch
 from patchstudy.traces.job.edits import Change, Edit, Replace, Steer, Swap, Zero
 from patchstudy.traces.job.queries import Query
 from patchstudy.traces.job.reads import Odds, Probe, Read
@@ -25,9 +28,7 @@ from ..measure import controls
 from ..measure.cells import Cells, Labels
 from ..measure.fits.fitted import Subspaces
 from ..measure.fits.means import Means
-from ..measure.sites import NamedSite
 from .design import Design
-from .intervention import Intervention
 from .prompts import Item
 from .table.rows import Pair
 
@@ -66,7 +67,7 @@ class Patches:
     """Makes a pair's queries: in each direction, the unpatched recipient and then each variant of the patch."""
 
     design: Design
-    test: Intervention
+    test: Patch
     variants: Sequence[Labels]  # such as {"kind": "cross"} or {"control": "whole", "dose": 2.0}
     subspaces: Subspaces | None = None  # if patches stay within them
     means: Means | None = None  # if the edit needs them
@@ -79,7 +80,7 @@ class Patches:
 
     def together(self, item: Item) -> Cells[Query]:
         """Queries that patch all the test's sites at once."""
-        return Cells(self._queries(item, [({}, self.test.sites)], only_odds=False))
+        return Cells(self._queries(item, [({}, self.test.named_sites)], only_odds=False))
 
     def one_by_one(self, item: Item, sites: Cells[list[NamedSite]]) -> Cells[Query]:
         """Queries that patch each of a map's sites by itself. A site has a place in each block of its window."""
@@ -88,12 +89,12 @@ class Patches:
     def screens(self, item: Item, sites: Sequence[NamedSite]) -> Cells[Screen]:
         """In each direction and at each dose, a screen of the cross patch at these sites, which must not overlap."""
         found = []
-        for direction, dose in itertools.product(self.design.directions, self.test.doses or [None]):
+        for direction, dose in itertools.product(self.design.directions, self.test.dose or [None]):
             _, recipient = ROLES[direction]
             labels = labels_of(item.pair) | {"direction": direction} | ({} if dose is None else {"dose": dose})
-            edits = tuple(self._edit(item, labels, site, seed=0) for site in sites)
+            at_sites = tuple(self._edit(item, labels, site, seed=0) for site in sites)
             query = Query(
-                item.tokens[recipient].prompt, answer_reads(item, recipient, self._needs_only_odds(item)), edits
+                item.tokens[recipient].prompt, answer_reads(item, recipient, self._needs_only_odds(item)), at_sites
             )
             found.append((labels, Screen(query, partial(_value, self.design.outcome, direction))))
         return Cells(found)
@@ -119,9 +120,9 @@ class Patches:
             for variant in self.variants:
                 patch = labels_of(item.pair) | {"direction": direction} | variant
                 for where, (first, *later) in groups:
-                    edits = [self._edit(item, patch, first, first_seed)]
-                    edits += [self._edit(item, patch, site, controls.random_seed(*parts, site)) for site in later]
-                    yield patch | where, Query(prompt, reads, tuple(edits))
+                    together = [self._edit(item, patch, first, first_seed)]
+                    together += [self._edit(item, patch, site, controls.random_seed(*parts, site)) for site in later]
+                    yield patch | where, Query(prompt, reads, tuple(together))
 
     def _edit(self, item: Item, patch: Labels, site: NamedSite, seed: int) -> Edit:
         """The edit at one site that the labels `patch` describe."""
@@ -143,13 +144,13 @@ class Patches:
         donor, recipient = ROLES[patch["direction"]]
         family = item.pair.family
         match self.test.edit:
-            case "swap":
+            case edits.Swap():
                 return Swap(item.tokens[donor].span(site.region))
-            case "zero":
+            case edits.Zero():
                 return Zero()
-            case "mean" if self.means:
+            case edits.Mean() if self.means:
                 return Replace(self.means.state(family, site, len(item.tokens[recipient].at(site.region))))
-            case "steer" if self.means:
+            case edits.Steer() if self.means:
                 toward_donor = 1 if recipient == self._oriented(item)[0] else -1
                 return Steer(self.means.difference(family, site), toward_donor * patch["dose"])
         raise ValueError(f"there is no {self.test.edit} edit here")

@@ -8,17 +8,15 @@ import xarray as xr
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.pairs import screening
 from patchstudy.analysis.runs.registration import FLOAT32
+from patchstudy.analysis.spec.sites import NamedSite, Sweep
 from patchstudy.traces.job.screening import Screen
 from patchstudy.traces.job.sites import Site
 
 from ..errors import Refusal
-from ..inputs.flags import MapFlags
 from ..measure.cells import Cells
 from ..measure.scorer import Scorer
-from ..measure.sites import NamedSite
 from . import foregone
 from .datasets import patch_grid
-from .intervention import SWAP
 from .prompts import Item
 from .queries import Patches, in_packed_jobs
 from .sweeps import Sites
@@ -30,7 +28,7 @@ def require_float32(precision: str) -> None:
 
 
 def screen(
-    patches: Patches, scorer: Scorer, items: list[Item], regions: list[str], places: Cells[Site], asked: MapFlags
+    patches: Patches, scorer: Scorer, items: list[Item], regions: list[str], places: Cells[Site], asked: Sweep
 ) -> dict[str, xr.DataArray]:
     """A screened map's further variables: each pair's estimates, their mean, and which sites are to be `measured`."""
     require_float32(scorer.engine.numerics.dtype)
@@ -51,7 +49,7 @@ def measured(sites: Sites, is_measured: xr.DataArray) -> Sites:
 
 
 def _estimates(
-    patches: Patches, scorer: Scorer, items: list[Item], regions: list[str], places: Cells[Site], asked: MapFlags
+    patches: Patches, scorer: Scorer, items: list[Item], regions: list[str], places: Cells[Site], asked: Sweep
 ) -> xr.DataArray:
     """Each pair's estimate at each region and place. It is NaN where the pair lacks the region."""
     grid = patch_grid(patches.design, patches.test, items, region=regions, **places.axes)
@@ -59,7 +57,7 @@ def _estimates(
         grid.set(0.0, pair=[item.pair.number], region=filter(item.has_region, regions))
 
     def is_live(item: Item, region: str) -> bool:
-        return item.has_region(region) and not (patches.test.edit == SWAP and foregone.is_shared(item, region))
+        return item.has_region(region) and not (patches.test.edit.copies_donor and foregone.is_shared(item, region))
 
     def screens(item: Item) -> Cells[Screen]:
         """Tokens share a screen. Regions may overlap, so each has its own."""

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from patchstudy.analysis.deviations import Deviation
-from patchstudy.analysis.pairs.hypotheses import BASELINE
+from patchstudy.analysis.spec import edits
+from patchstudy.analysis.spec.sites import Sweep
+from patchstudy.analysis.spec.tests import STEPS, Circuit, Patch
 
 from ..errors import Refusal
-from ..inputs.flags import MapFlags
 from ..measure import sites
 from ..measure.fits.fitted import Fits
 from ..measure.fits.fitting import Groups
@@ -21,40 +21,14 @@ from ..record.stages import fits
 from . import fitting, foregone, maps, meaning, measure, prompts, screening
 from .circuits import finding, testing
 from .design import Design, regions_of
-from .intervention import Largest
-from .settings import STEPS
-from .table.marks import PROMPT
-from .table.rows import Pair
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
 
 
-def is_about_behaviour(design: Design) -> bool:
-    """Whether the design has no sites, and needs none, since its hypotheses are all about the unpatched prompts."""
-    estimates = {hypothesis.estimate for hypothesis in design.study.hypotheses.values()}
-    return estimates == {BASELINE} and not any(test.is_named for test in design.tests.values())
-
-
-def require_two_families(design: Design) -> None:
-    """Refuse a design that holds back too few families for an interval."""
-    pairs = design.side("confirmation")
-    if design.count(pairs) > 1:
-        return
-    need = "A confirmation needs two confirmation families or more, for its interval."
-    if design.derivation:
-        raise Refusal(
-            f"{need} The file has no families, so they were derived: {design.derivation} are one family. That leaves "
-            f"{design.count(design.pairs)} among its {len(design.pairs)} pairs. To group them yourself, add a `family` "
-            "column or, in JSON, a `family` key."
-        )
-    shared = " Families that share a pair count as one." if len(design.families(pairs)) > 1 else ""
-    raise Refusal(f"{need}{shared} Add families.")
-
-
 def confirmation(design: Design) -> Stage[Design]:
     """Make the design's tests in the confirmation families."""
-    require_two_families(design)
+    meaning.require_two_families(design)
     if design.tests.keys() != design.planned.keys():
         raise Refusal(
             f"The study file has the tests {', '.join(design.planned)}, which `confirm` makes as they stand. "
@@ -70,13 +44,13 @@ def confirmation(design: Design) -> Stage[Design]:
             f"Some families share the prompt that {design.directions[0]} patches, so in that direction alone they "
             "count as one. Give --direction to `dev-gate`, which then splits them so."
         )
-    if is_about_behaviour(design):
+    if design.is_about_behaviour:
         stage: Stage[Design] = Stage(
             "confirmation", measure.unpatched, "confirmatory", request=design.request, analyse=measure.with_margins
         )
     else:
         stage = at_sites(design, "Confirmation", "confirmation", "confirmatory", [])
-    meaning.require_of_hypotheses(design)
+    meaning.require_of_hypotheses(design, design.study.hypotheses)
     return stage
 
 
@@ -102,26 +76,28 @@ def at_sites(
     before: dict[str, Stage[Design]] = {}
     for name, test in design.tests.items():
         meaning.require_of_table(design, test)
-        _require_regions(test.regions, pairs)
-        if isinstance(test.circuit, Largest):
-            before[fitting.key("circuit", name)] = circuit(design, test.circuit.steps)
-        before |= _fits(design, name, split, test.request | design.direction_request, partial(_together, test.sites))
+        match test:
+            case Patch():
+                meaning.require_regions(test.regions, pairs)
+                before |= _fits(design, name, split, test.request | design.direction_request, partial(_together, test))
+            case Circuit(file=None):
+                before[fitting.key("circuit", name)] = circuit(design, test.steps)
 
     def check(design: Design, checkpoint: Checkpoint) -> None:
         for name, test in design.tests.items():
-            if test.circuit:
+            if isinstance(test, Circuit):
                 testing.check(design, test, pairs, checkpoint)
                 if evidence == "confirmatory":
                     testing.require_a_test(test, checkpoint)
                 continue
-            meaning.require_of_model(test, test.sites, checkpoint)
+            meaning.require_of_model(test, test.named_sites, checkpoint)
             items = prompts.build(design, pairs, checkpoint, test)
             if evidence == "confirmatory":
                 foregone.require_a_test(design, name, items, checkpoint)
 
     def check_fits(design: Design, checkpoint: Checkpoint, found: Fits) -> None:
         for name, test in design.tests.items():
-            if isinstance(test.circuit, Largest):
+            if isinstance(test, Circuit) and not test.file:
                 testing.require_a_path(test, checkpoint, found[fitting.key("circuit", name)])
 
     return Stage(
@@ -138,20 +114,20 @@ def at_sites(
     )
 
 
-def _together(named: list[sites.NamedSite], _: Checkpoint) -> Groups:
-    return [named]
+def _together(patch: Patch, _: Checkpoint) -> Groups:
+    return [patch.named_sites]
 
 
-def patch_map(design: Design, asked: MapFlags) -> Stage[Design]:
+def patch_map(design: Design, asked: Sweep) -> Stage[Design]:
     """Patch one component of each block in turn, in the development families."""
-    test, pairs = design.only_test, design.side("development")
+    test, pairs = design.only_patch, design.side("development")
     if asked.tokens and asked.regions:
         raise Refusal("--tokens maps every token, in place of regions. Leave out --region.")
     if asked.window > 1 and test.fitted_subspace and test.fitted_subspace.method == "das":
         raise Refusal("A map trains DAS for one block at a time, so it has no --window. Use --subspace mean.")
     if asked.screen and test.to:
         raise Refusal("--screen does not estimate paths, as `circuit` does. Leave out --screen or --to.")
-    if asked.screen and asked.window > 1 and asked.component == "residual" and test.edit != "steer":
+    if asked.screen and asked.window > 1 and asked.component == "residual" and test.edit != edits.STEER:
         raise Refusal(
             "In a window of the residual stream each block's patch overwrites the last, so their estimates cannot be "
             "added. Leave out --screen or --window."
@@ -160,7 +136,7 @@ def patch_map(design: Design, asked: MapFlags) -> Stage[Design]:
         screening.require_float32(design.precision)
     meaning.require_of_table(design, test)
     named = maps.named_regions(design, asked)
-    _require_regions(named, pairs)
+    meaning.require_regions(named, pairs)
 
     def one_by_one(checkpoint: Checkpoint) -> Groups:
         return sites.one_by_one(maps.regions_in(design, asked, checkpoint), asked.component, checkpoint)
@@ -173,7 +149,8 @@ def patch_map(design: Design, asked: MapFlags) -> Stage[Design]:
             raise Refusal(f"No development pair has {absent[0]}. Choose from: {', '.join(regions_of(pairs))}.")
 
     request: dict[str, Any] = {"regions": named, "kinds": maps.kinds_of(design, asked), "component": asked.component}
-    request |= asked.further | test.how | design.direction_request
+    request |= asked.further | test.request | design.direction_request
+    del request["sites"]
     return Stage(
         "map",
         partial(maps.patch_map, asked=asked),
@@ -190,7 +167,7 @@ def circuit(design: Design, steps: int | None) -> Stage[Design]:
     """Score every edge, by default in the steps of the study's first circuit."""
     meaning.require_a_source(design)
     finding.require_float32(design.precision)
-    planned = [test.circuit.steps for test in design.planned.values() if isinstance(test.circuit, Largest)]
+    planned = [test.steps for test in design.planned.values() if isinstance(test, Circuit) and not test.file]
     steps = steps or [*planned, STEPS][0]
     return Stage(
         "circuit",
@@ -207,7 +184,7 @@ def _fits(
     design: Design, name: str, split: str, asked: dict[str, Any], groups: Callable[[Checkpoint], Groups]
 ) -> dict[str, Stage[Design]]:
     """The stages that fit the subspace and the means of one test, if it has them. `groups` gives their sites."""
-    test = design.tests[name]
+    test = design.patches[name]
     if not test.needs_a_fit:
         return {}
     folds = fitting.folds(design, split)
@@ -216,9 +193,9 @@ def _fits(
         found[fitting.key("subspace", name)] = fits.stage(
             "subspace", asked, folds, lambda design, model: fitting.subspace(design, test, model, folds, groups(model))
         )
-    if test.needs_means:
+    if test.edit.needs_means:
         regions = test.regions or asked["regions"]
-        by_token = test.takes_means_by_token and any(region.endswith(".all") for region in regions)
+        by_token = design.takes_means_by_token(test) and any(region.endswith(".all") for region in regions)
         found[fitting.key("means", name)] = fits.stage(
             "means",
             asked | {"by_token": True} if by_token else asked,
@@ -230,14 +207,3 @@ def _fits(
 
 def _attachments(design: Design) -> list[bytes]:
     return [file.data for test in design.tests.values() for file in test.files]
-
-
-def _require_regions(regions: Sequence[str], pairs: list[Pair]) -> None:
-    """Refuse a region that no pair marks. A faulty row may be the one that marks it, and is refused later."""
-    known = list(dict.fromkeys([*regions_of(pairs), PROMPT]))
-    named = [
-        re.sub(r"\.(first|all)\Z", "", region) for region in regions if not re.fullmatch("-[1-9][0-9]{0,3}", region)
-    ]
-    unknown = [name for name in dict.fromkeys(named) if name not in known]
-    if unknown and not any(pair.fault for pair in pairs):
-        raise Refusal(f"{', '.join(unknown)}: not a region of these pairs. Choose from: {', '.join(known)}.")

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from patchstudy.analysis.spec.sites import NamedSite
 from patchstudy.traces.job.scores import Score
 from patchstudy.traces.job.sites import Site
 
 from ..measure.cells import Cells
 from ..measure.scorer import Scorer
-from ..measure.sites import NamedSite
 from . import foregone
-from .intervention import SWAP
 from .prompts import Item
 from .queries import Patches, in_jobs, in_packed_jobs, stem_of
 from .table.marks import END
@@ -31,7 +30,7 @@ def at_regions(regions: Sequence[str], windows: Cells[list[Site]]) -> Sites:
 
 def computed_regions(patches: Patches, item: Item, regions: Iterable[str]) -> list[str]:
     """Those of these regions at which a pair is patched. Without controls, no swap is before the prompts differ."""
-    skips = patches.test.edit == SWAP and not patches.has_identity
+    skips = patches.test.edit.copies_donor and not patches.has_identity
     return [region for region in filter(item.has_region, regions) if not (skips and foregone.is_shared(item, region))]
 
 

@@ -11,13 +11,14 @@ import xarray as xr
 
 from patchstudy.analysis.deviations import Deviation
 from patchstudy.analysis.runs.registration import FLOAT32, Registration
+from patchstudy.analysis.spec.sites import Sweep
 from patchstudy.analysis.stamps import FITS
 from patchstudy.analysis.wording.parts import Part
 from patchstudy.traces.job.queries import Query
 
 from ..errors import Refusal
 from ..inputs.files import MAX_LARGE_BYTES, TextFile
-from ..inputs.flags import MapFlags, PatchFlags
+from ..inputs.flags import Flags
 from ..inputs.settings import Settings
 
 if TYPE_CHECKING:
@@ -90,15 +91,15 @@ class Gated(Generic[D]):
     warnings: Callable[[xr.Dataset], list[str]]  # about a gate's result, which amendments inherit
     confirmation: Callable[[D], Stage[D]]
     exploration: Callable[[D], Stage[D]]
-    map: Callable[[D, MapFlags], Stage[D]]
-    with_flags: Callable[[D, PatchFlags], D]  # the design, as these flags change it
+    map: Callable[[D, Sweep], Stage[D]]
+    with_flags: Callable[[D, Flags, Sequence[int]], D]  # the design as these change it: see `flags.overridden`
     rows: Callable[[D], dict[str, Row]]  # of its materials, each under a key of its content
     is_studentised: Callable[[D], bool]  # or else its verdicts use a t interval
     circuit: Callable[[D, int | None], Stage[D]] | None = None  # which scores the edges, in so many steps
     # The design without what the study file says of its patches, except its subspace if that is to be kept.
     without_tests: Callable[[D, bool], D] = lambda design, _: design
     # The design, as a confirmation's request froze it. The function gives an attachment by its hash.
-    as_requested: Callable[[D, dict[str, Any], Callable[[str], TextFile]], D] = lambda design, *_: design
+    as_requested: Callable[[D, dict[str, Any], Callable[[str], bytes]], D] = lambda design, *_: design
     unplanned: Callable[[D], Iterable[Unplanned]] = lambda _: ()
 
 
@@ -137,23 +138,27 @@ class Kind(Generic[D]):
     reading_today: Callable[[D, xr.Dataset], Iterable[Deviation]] = lambda *_: ()
     laptop: str = ""  # commands that work without the protocol's own models
 
-    def gather(self, study: Path | None = None, given: Mapping[str, Path] | None = None) -> dict[str, TextFile]:
-        """Read a study's files, or else the built-in one's, with any given materials in place of the study's."""
+    def gather(
+        self, study: Path | None = None, given: Mapping[str, Path | TextFile] | None = None
+    ) -> dict[str, TextFile]:
+        """Read a study's files, or else the built-in one's, with any given ones in place of the study's."""
         file = study_file(study or self.shipped)
-        paths = {STUDY_FILE: file}
-        paths |= {name: file.parent / name for name in self.materials}
-        paths |= given or {}
+        places = {STUDY_FILE: file, **{name: file.parent / name for name in self.materials}, **(given or {})}
+        paths = {name: place for name, place in places.items() if isinstance(place, Path)}
         for name, path in paths.items():
             if path.parent == self.shipped and not path.exists():
                 raise Refusal(f"No {Path(name).stem} are named. Add --{Path(name).stem} FILE.")
-        if lineage := _lineage_beside(paths.values()):
-            paths[LINEAGE] = lineage
-        files = {name: self.file(name, path) for name, path in paths.items()}
-        return files | {name: self.file(name, file.parent / name) for name in self.named_files(files[STUDY_FILE])}
+        if lineage := lineage_beside(paths.values()):
+            places[LINEAGE] = lineage
+        files = {name: self.file(name, place) for name, place in places.items()}
+        named = [name for name in self.named_files(files[STUDY_FILE]) if name not in files]
+        return files | {name: self.file(name, file.parent / name) for name in named}
 
-    def file(self, name: str, path: Path) -> TextFile:
-        """Read one of a study's files: a material in this kind's way, and any other as text."""
-        return self.read(path) if name in self.materials else TextFile.read(path, MAX_LARGE_BYTES)
+    def file(self, name: str, place: Path | TextFile) -> TextFile:
+        """Read one of a study's files, unless Python made it: a material in this kind's way, and any other as text."""
+        if isinstance(place, TextFile):
+            return place
+        return self.read(place) if name in self.materials else TextFile.read(place, MAX_LARGE_BYTES)
 
     def design(self, files: dict[str, TextFile], registration: Registration) -> D:
         """Parse a run's files with its frozen choices. In an amendment, families keep the sides that they had."""
@@ -197,7 +202,7 @@ def study_file(study: Path) -> Path:
     return study / STUDY_FILE if study.is_dir() else study
 
 
-def _lineage_beside(files: Iterable[Path]) -> Path | None:
+def lineage_beside(files: Iterable[Path]) -> Path | None:
     """Find the lineage beside any of these files. Refuses two that differ.
 
     Materials taken from an amended study bring its lineage, with or without its study file.

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from patchstudy.analysis.formats import Rules
+from patchstudy.analysis.spec.files import Directions
+from patchstudy.analysis.spec.subspace import Subspace
+from patchstudy.analysis.spec.tests import Patch
 from patchstudy.analysis.stats.intervals import Rule
 
 from ..errors import Refusal, refuse_any
 from ..inputs.files import TextFile
-from ..inputs.flags import PatchFlags, refuse_for_pairs_only
+from ..inputs.flags import Flags, overridden, refuse_for_pairs_only
 from ..inputs.split import SIDES, divide
-from ..inputs.subspace import Directions, Subspace, overridden
 from ..inputs.tables import read_table, repeats
 from .schema import Study
 
@@ -56,15 +59,17 @@ class Design:
                 )
         return replace(self, sides=sides)
 
-    def with_flags(self, flags: PatchFlags) -> Design:
+    def with_flags(self, flags: Flags, _searched: Sequence[int] = ()) -> Design:
         """Give the design with the subspace that the flags ask for, if any."""
-        if flags.sites:
+        if "sites" in flags or "test" in flags:
             raise Refusal(
                 "This study's site stands in its study file. Leave out --site; to change it, amend the study."
             )
-        refuse_for_pairs_only(edit=flags.edit not in (None, "swap"), dose=flags.doses, direction=flags.direction)
-        refuse_for_pairs_only(to=flags.to, circuit=flags.circuit)
-        subspace = overridden(None, flags.subspace)
+        refuse_for_pairs_only(edit=flags.get("edit", "swap") != "swap")
+        refuse_for_pairs_only(**{key: key in flags for key in ("dose", "direction", "to", "circuit")})
+        patch = overridden(Patch(), flags)
+        assert isinstance(patch, Patch)
+        subspace = patch.subspace
         if isinstance(subspace, Directions):
             raise Refusal("A file of directions is for a study of minimal pairs. Use --subspace mean.")
         if subspace and subspace.method == "das":

@@ -14,6 +14,7 @@ import xarray as xr
 from patchstudy.analysis.cells import disagreements
 from patchstudy.analysis.deviations import Deviation, note, warning
 from patchstudy.analysis.formats import TODAY
+from patchstudy.analysis.spec.sites import Sweep
 from patchstudy.analysis.stats import hypotheses
 from patchstudy.analysis.stats.intervals import Rule
 from patchstudy.analysis.v4.contrasts import contrasts
@@ -24,7 +25,7 @@ from patchstudy.analysis.wording.phrases import amount, listed
 
 from ..errors import Refusal
 from ..inputs import keys
-from ..inputs.flags import MapFlags, refuse_for_pairs_only
+from ..inputs.flags import refuse_for_pairs_only
 from ..inputs.tokens import Encoder
 from ..measure import sites
 from ..measure.cells import Cells
@@ -43,7 +44,7 @@ if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
 
 
-def _map(design: Design, asked: MapFlags) -> Stage[Design]:
+def _map(design: Design, asked: Sweep) -> Stage[Design]:
     """The stage for `map`, given its flags."""
     refuse_for_pairs_only(tokens=asked.tokens, window=asked.window > 1, screen=asked.screen)
     study, controls, component = design.study, asked.controls, asked.component

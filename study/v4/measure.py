@@ -13,6 +13,7 @@ import xarray as xr
 from patchstudy.analysis import contrasts, foregone, gate
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.patches import CONDITIONS, DIRECTIONS
+from patchstudy.analysis.spec.sites import NamedSite
 from patchstudy.analysis.subspaces import FOLD, PROJECTION
 from patchstudy.analysis.v4.protocol import KINDS, REVERSALS, are_v4s
 from patchstudy.traces.job.edits import Edit, Swap
@@ -27,7 +28,6 @@ from ..measure.fits.fitted import NO_FITS, Fits, Fitted
 from ..measure.fits.states import Oriented
 from ..measure.gate import baselines
 from ..measure.scorer import Scorer
-from ..measure.sites import NamedSite
 from . import prompts
 from .design import Design
 from .prompts import Item

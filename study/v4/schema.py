@@ -11,7 +11,9 @@ import numpy as np
 import xarray as xr
 from pydantic import Field, field_validator
 
-from ..inputs.settings import FIELD, Confirmable, Section
+from patchstudy.analysis.spec.values import Section
+
+from ..inputs.settings import FIELD, Confirmable
 from ..inputs.tables import column_name
 
 _SLOT = re.compile(r"(first|second)(?:_(.+))?")  # first, second, or one with a suffix: first_article
@@ -161,7 +163,11 @@ class Study(Confirmable):
     def _verdict_problems(self) -> list[str]:
         if self.hypotheses and self.is_called_v4:
             return ["V4 forbids binary claims, and gets no verdicts: delete the hypotheses, or give your study a name"]
-        return self.hypothesis_problems(self.contrasts, ["cross", "cross_minus_lexical", "cross_minus_random"])
+        problems = self.hypothesis_problems(self.contrasts, ["cross", "cross_minus_lexical", "cross_minus_random"])
+        for name, hypothesis in self.hypotheses.items():
+            further = [key for key in hypothesis.given if key in hypothesis.optional]
+            problems += [f"hypotheses.{name}.{key} is for a study of minimal pairs: delete it" for key in further]
+        return problems
 
     def _template_problems(self) -> list[str]:
         """List what is wrong with the fields and gaps of the prompt, the questions and the sentences."""

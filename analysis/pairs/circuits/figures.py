@@ -24,7 +24,7 @@ _ROW = 0.24  # inches
 
 def _only_circuit(result: xr.Dataset) -> xr.Dataset:
     """A result of `circuit`, or the one circuit among a result's tests."""
-    circuits = [result] if "size" in result.dims else list(several.circuits(result).values())
+    circuits = [result] if result.attrs["result"] == "circuit" else list(several.circuits(result).values())
     if len(circuits) != 1:
         raise ResultError(f"This result has {len(circuits)} circuits. Select one, as in result.sel(test=NAME).")
     return circuits[0]
@@ -36,7 +36,7 @@ def circuit_graph(result: xr.Dataset, edges: int | None = None, *, ax: Where = N
     graph = Graph.of(result.attrs)
     scores = result["edge_score"].to_series()
     if has_scores(result):
-        count = edges or min(size_to_show(result) if "size" in result.dims else len(scores), MOST_DRAWN)
+        count = edges or min(size_to_show(result), MOST_DRAWN)
         links = _links(graph, scores, count)
     else:
         links = _links(graph, scores * np.nan, len(scores))

@@ -8,6 +8,7 @@ import xarray as xr
 
 from ...cells import ROUNDING_MARGIN, beyond, complete, disagreements, labelled
 from ...stats.intervals import Rule
+from ...stored import circuit_of
 from .. import effects, families, outcomes
 from ..effects import OVERALL, ROLES, directions_of
 from .graph import Graph, largest
@@ -33,14 +34,16 @@ def sizes_of(graph: Graph) -> list[int]:
 
 
 def size_to_show(found: xr.Dataset) -> int:
-    """The largest size on a curve that can be drawn whole, or else its smallest."""
+    """A tested circuit's size. Of a curve's sizes, the largest that can be drawn whole, or else the smallest."""
+    if circuit_of(found):
+        return found.sizes["edge"]
     sizes = [int(size) for size in found["size"].values if size > 0]
     return max((size for size in sizes if size <= MOST_DRAWN), default=min(sizes))
 
 
 def has_scores(result: xr.Dataset) -> bool:
     """Whether its edges can be ranked. A circuit's file may have no scores, or only zeros."""
-    return "size" in result.dims or bool(result["edge_score"].fillna(0).any())
+    return not circuit_of(result) or bool(result["edge_score"].fillna(0).any())
 
 
 def ranked(scores: np.ndarray, ranking: str) -> np.ndarray:
@@ -133,9 +136,10 @@ def accuracy(result: xr.Dataset, margins: xr.DataArray) -> xr.DataArray:
 
     With one answer it is the share of pairs, which is NaN unless both prompts were run.
     """
+    prompts = ["pair", "condition"]
     if outcomes.of(result).task is outcomes.ONE_ANSWER:
-        margins = margins.sum("condition", skipna=False)
-    return (margins > 0).where(margins.notnull()).mean([dim for dim in ("pair", "condition") if dim in margins.dims])
+        margins, prompts = margins.sum("condition", skipna=False), ["pair"]
+    return (margins > 0).where(margins.notnull()).mean(prompts)
 
 
 def leaves_no_path(tested: xr.Dataset) -> bool:

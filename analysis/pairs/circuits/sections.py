@@ -10,6 +10,7 @@ import xarray as xr
 
 from ... import stamps
 from ...stats.intervals import Rule
+from ...stored import circuit_of
 from ...wording.parts import Finding, Methods, Notice, Part, Plot, Table, frame, methods_opening, numerical_checks
 from ...wording.phrases import numbers, of_unknown_origin
 from .. import outcomes, words
@@ -102,8 +103,12 @@ def _what_it_gives_back(cell: xr.Dataset, with_the_circuit: xr.DataArray, with_a
     return f"The circuit {'. It '.join(clauses)}." if clauses else ""
 
 
+def _not_mibs(attrs: stamps.Attributes) -> list[str]:
+    return [NOT_MIBS] if AFTER_NORMS in attrs else []
+
+
 def _graph(attrs: stamps.Attributes) -> str:
-    return f"{GRAPH} {NOT_MIBS}" if AFTER_NORMS in attrs else GRAPH
+    return " ".join([GRAPH, *_not_mibs(attrs)])
 
 
 def _curve(found: xr.Dataset) -> Plot:
@@ -117,7 +122,7 @@ def can_be_drawn(tested: xr.Dataset) -> bool:
 
 def picture(result: xr.Dataset) -> Plot:
     """The plot of a tested circuit, or of the one that stands for a result of `circuit`."""
-    size = size_to_show(result) if "size" in result.dims else result.sizes["edge"]
+    size = size_to_show(result)
     is_scored = has_scores(result)
     is_cut = is_scored and size > MOST_DRAWN
     which = f"The {MOST_DRAWN} largest of the circuit's {size:,} edges" if is_cut else f"The circuit of {size:,} edges"
@@ -144,8 +149,7 @@ def scored(found: xr.Dataset, full: bool) -> Iterator[Part]:
         columns["accuracy"] = "accuracy"
     caption = "Faithfulness of the edges of largest absolute score, with 95% intervals over families"
     yield Table("curve", caption, words.table(found, columns, "size").rename(columns={"size": "edges"}))
-    if AFTER_NORMS in found.attrs:
-        yield Notice(NOT_MIBS)
+    yield from map(Notice, _not_mibs(found.attrs))
     cpr, cmd = numbers(found["cpr"].item(), found["cmd"].item())
     yield (
         f"MIB's areas are CPR {cpr} and CMD {cmd}. They put 85% of their weight on circuits of a fifth of the edges or "
@@ -172,7 +176,7 @@ def scored(found: xr.Dataset, full: bool) -> Iterator[Part]:
 def sentences(name: str, result: xr.Dataset) -> list[str]:
     """A tested circuit's overall faithfulness and necessity, beside their controls. `name` is its test's."""
     overall = result.sel(contrast=OVERALL)
-    circuit = result.attrs["circuit"]
+    circuit = str(circuit_of(result))
     subject = f"In “{name}”, {circuit}" if name else circuit[0].upper() + circuit[1:]
     faithfulness = ratio_in_words(overall, "faithfulness", first=True)
     found = [f"{subject} had a faithfulness of {faithfulness}, over {overall['families'].item()} families."]
@@ -191,18 +195,18 @@ def sentences(name: str, result: xr.Dataset) -> list[str]:
 
 def tested(result: xr.Dataset, full: bool) -> Iterator[Part]:
     """A tested circuit: its measures by contrast and, in full, its pictures, its edges and the methods."""
-    attrs = result.attrs
+    attrs, circuit = result.attrs, circuit_of(result)
+    assert circuit
     on_a_path = int(result["on_a_path"].sum())
     yield (
         f"The circuit has {result.sizes['edge']:,} of the model's {Graph.of(attrs).size:,} edges, of which "
         f"{on_a_path:,} lie on a path from the input to the logits. Each random circuit has {on_a_path:,}."
     )
-    if attrs["split"] == "development" and "circuit_result" in attrs:
+    if attrs["split"] == "development" and not circuit.file:
         yield Notice("These are the families that chose the circuit, so they overstate its faithfulness.")
-    unknown = [of_unknown_origin(attrs["circuit"])] if "circuit_file_sha256" in attrs else []
+    unknown = [of_unknown_origin(str(circuit))] if circuit.file else []
     yield from map(Notice, unknown)
-    if AFTER_NORMS in attrs:
-        yield Notice(NOT_MIBS)
+    yield from map(Notice, _not_mibs(attrs))
     tables = []
     for measure in ratios_of(result):
         columns = {"families": "families", measure: "mean", f"{measure}_low": "low", f"{measure}_high": "high"}
@@ -218,10 +222,10 @@ def tested(result: xr.Dataset, full: bool) -> Iterator[Part]:
         yield "The circuit is too large to draw, and has no scores to choose by."
     yield _edges(result, _MOST_ROWS, "edges", folded=True)
     saved = ""
-    if "circuit_result" in attrs:
+    if not circuit.file:
         saved = f" Its scores are in {attrs['circuit_result']}.nc, whose SHA256 was recorded before this scoring began."
     method = [
-        f"We ran {attrs['circuit']} on {words.size(result)} ({attrs['split']}), {words.directions(attrs)}.{saved}",
+        f"We ran {circuit} on {words.size(result)} ({attrs['split']}), {words.directions(attrs)}.{saved}",
         *unknown,
         f"{_graph(attrs)} {NECESSITY} The control of faithfulness was {RANDOM}.",
         *([OF_THE_INPUT] if CONTROL in result else []),

@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from patchstudy.analysis.spec.files import Directions
+from patchstudy.analysis.spec.sites import NamedSite
 from patchstudy.analysis.subspaces import ANSWERS, DESCRIBED
-from patchstudy.study.inputs.subspace import Directions
 from patchstudy.traces.job.edits import Basis, Change, Confined, Edit
 from patchstudy.traces.job.prompts import Span
 
 from .. import controls
 from ..cells import Cells
 from ..scorer import Scorer
-from ..sites import NamedSite
 from .folds import scoring
 from .states import Oriented, states
 

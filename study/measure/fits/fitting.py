@@ -11,17 +11,16 @@ import numpy as np
 import xarray as xr
 
 from patchstudy.analysis.cells import labelled
-from patchstudy.analysis.stamps import ALL
+from patchstudy.analysis.spec.sites import NamedSite
+from patchstudy.analysis.spec.subspace import ALL, Subspace
 from patchstudy.analysis.subspaces import ANSWERS
 from patchstudy.study.errors import Refusal
-from patchstudy.study.inputs.subspace import Subspace
 from patchstudy.traces.job.edits import Basis
 from patchstudy.traces.job.fits import Example, Fit
 
 from ..cells import Grid
 from ..controls import random_basis, random_seed
 from ..scorer import Scorer
-from ..sites import NamedSite
 from .folds import Fold, membership
 from .states import Answers, Oriented, states
 

@@ -12,12 +12,12 @@ import xarray as xr
 
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.means import DESCRIBED
+from patchstudy.analysis.spec.sites import NamedSite
 from patchstudy.study.errors import Refusal
 from patchstudy.traces.job.edits import Vector
 
 from ..cells import Grid
 from ..scorer import Scorer
-from ..sites import NamedSite
 from .fitting import MOST_NUMBERS
 from .folds import Fold, membership, scoring
 from .states import Oriented, over_tokens, token_states

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from patchstudy.analysis.spec.sites import NamedSite
 from patchstudy.traces.job.prompts import Span
 from patchstudy.traces.job.queries import Query
 from patchstudy.traces.job.reads import Capture
@@ -15,7 +16,6 @@ from patchstudy.traces.job.sites import Site
 
 from ..cells import Cells, Labels
 from ..scorer import Scorer
-from ..sites import NamedSite
 
 _JOB_TOKENS = 256
 Answers = tuple[tuple[int, ...], ...]

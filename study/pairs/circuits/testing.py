@@ -9,14 +9,17 @@ import numpy as np
 import xarray as xr
 
 from patchstudy.analysis.cells import labelled
+from patchstudy.analysis.pairs.circuits import mib
 from patchstudy.analysis.pairs.circuits.graph import largest
 from patchstudy.analysis.pairs.circuits.measures import PARTS, RANDOM_CIRCUITS
+from patchstudy.analysis.spec.files import CircuitFile
+from patchstudy.analysis.spec.tests import Circuit
 from patchstudy.study.errors import Refusal
 from patchstudy.study.measure.controls import random_seed
 from patchstudy.study.measure.scorer import Scorer
 
+from ..datasets import test_attrs
 from ..design import Design
-from ..intervention import CircuitFile, Intervention, Largest
 from ..table.rows import Pair
 from .running import graph_of, items_of, margins
 
@@ -26,53 +29,55 @@ if TYPE_CHECKING:
 _MARGIN = "margin of the recipient's own answer"
 
 
-def check(design: Design, test: Intervention, pairs: Sequence[Pair], checkpoint: Checkpoint) -> None:
+def check(design: Design, test: Circuit, pairs: Sequence[Pair], checkpoint: Checkpoint) -> None:
     """Refuse pairs that cannot run a circuit, and a circuit that is not one of this model."""
     items_of(design, pairs, checkpoint)
     graph = graph_of(checkpoint)
-    if isinstance(test.circuit, Largest) and test.circuit.size >= graph.size:
+    if isinstance(test.circuit, int) and test.circuit >= graph.size:
         raise Refusal(f"{checkpoint.source.location} has {graph.size:,} edges. Give --circuit fewer.")
-    if isinstance(test.circuit, CircuitFile):
+    if test.file:
         _edges(test, checkpoint, None)
 
 
-def _edges(test: Intervention, checkpoint: Checkpoint, found: xr.Dataset | None) -> tuple[np.ndarray, np.ndarray]:
+def _edges(test: Circuit, checkpoint: Checkpoint, found: xr.Dataset | None) -> tuple[np.ndarray, np.ndarray]:
     """A test's set of edges, and every edge's score. `found` is the result that a size is taken from.
 
     Refuses a circuit with no whole path, which can only give the donor's scores.
     """
     graph = graph_of(checkpoint)
     if isinstance(test.circuit, CircuitFile):
-        inside, scores = test.circuit.content.in_model(graph, checkpoint.hidden_size, test.circuit.name)
+        inside, scores = mib.in_model(test.circuit, graph, checkpoint.hidden_size)
     else:
-        assert test.circuit and found is not None
+        assert found is not None
         scores = found["edge_score"].sel(edge=graph.edges).values
-        inside = largest(abs(scores), test.circuit.size)
+        inside = largest(abs(scores), test.circuit)
     if not graph.pruned(inside).any():
         raise Refusal(
-            f"No path leads from the input to the logits within {test.attrs['circuit']}, so it is idle. "
+            f"No path leads from the input to the logits within {test}, so it is idle. "
             "No family was scored with it. Choose a larger circuit."
         )
     return inside, scores
 
 
-def require_a_test(test: Intervention, checkpoint: Checkpoint) -> None:
+def require_a_test(test: Circuit, checkpoint: Checkpoint) -> None:
     """Refuse to confirm a file's circuit that is the whole graph."""
-    if isinstance(test.circuit, CircuitFile) and _edges(test, checkpoint, None)[0].all():
+    if test.file and _edges(test, checkpoint, None)[0].all():
         raise Refusal(
-            f"This test cannot fail: {test.attrs['circuit']} has every edge of the model. "
+            f"This test cannot fail: {test} has every edge of the model. "
             "No confirmation family was scored. Choose a smaller circuit."
         )
 
 
-def require_a_path(test: Intervention, checkpoint: Checkpoint, found: xr.Dataset) -> None:
+def require_a_path(test: Circuit, checkpoint: Checkpoint, found: xr.Dataset) -> None:
     """Refuse a size whose edges, now that they are known, make no whole path."""
     _edges(test, checkpoint, found)
 
 
-def measure(design: Design, name: str, scorer: Scorer, pairs: Sequence[Pair], found: xr.Dataset | None) -> xr.Dataset:
+def measure(
+    design: Design, name: str, test: Circuit, scorer: Scorer, pairs: Sequence[Pair], found: xr.Dataset | None
+) -> xr.Dataset:
     """Each pair's margins with all edges, none, the test's circuit, its complement and its controls."""
-    test, graph = design.tests[name], graph_of(scorer.checkpoint)
+    graph = graph_of(scorer.checkpoint)
     inside, scores = _edges(test, scorer.checkpoint, found)
     on_a_path = graph.pruned(inside)
     seeds = (random_seed(design.study.seeds.random, "circuit", number) for number in range(RANDOM_CIRCUITS))
@@ -101,5 +106,5 @@ def measure(design: Design, name: str, scorer: Scorer, pairs: Sequence[Pair], fo
             edge_score=labelled(xr.DataArray(scores[inside], dims="edge"), "the score that it came with, or NaN"),
             on_a_path=labelled(xr.DataArray(on_a_path[inside].astype(np.int8), dims="edge"), "1 if pruning leaves it"),
         )
-        .assign_attrs(test.attrs | named)
+        .assign_attrs(test_attrs(design, test) | named)
     )

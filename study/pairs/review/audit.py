@@ -10,8 +10,11 @@ import xarray as xr
 from patchstudy.analysis import stamps
 from patchstudy.analysis.cells import disagreements
 from patchstudy.analysis.pairs import outcomes, several
+from patchstudy.analysis.pairs.effects import conditions_of, directions_of
 from patchstudy.analysis.pairs.families import units_of
+from patchstudy.analysis.spec.tests import Patch, Test
 from patchstudy.analysis.stats.intervals import Rule
+from patchstudy.analysis.stored import SPEC, patch_of, test_of
 
 from .. import datasets
 from ..design import Design, regions_of
@@ -29,8 +32,7 @@ def against_design(design: Design, name: str, dataset: xr.Dataset) -> list[str]:
         problems += _estimation_problems(design, dataset)
     if name in ("development", "confirmation"):
         planned = design if name == "confirmation" else replace(design, directions=design.gated_directions)
-        expected = datasets.shape_attrs(planned)
-        if any(dataset.attrs.get(key) != expected.get(key) for key in ("only_direction", "only_condition")):
+        if (directions_of(dataset.attrs), conditions_of(dataset.attrs)) != (planned.directions, planned.conditions):
             problems.append("its prompts or its directions are not those that were frozen")
     if name == "confirmation":
         problems += _test_problems(design, dataset)
@@ -42,7 +44,7 @@ def against_design(design: Design, name: str, dataset: xr.Dataset) -> list[str]:
 def _scored_pairs(design: Design, name: str, dataset: xr.Dataset) -> list[Pair]:
     """The pairs that the result should hold. A map has only those that mark one of its regions."""
     pairs = design.side("confirmation" if name == "confirmation" else "development")
-    if "region" not in dataset.dims:
+    if dataset.attrs["result"] != "pair_map":
         return pairs
     mapped = {region.partition(".")[0] for region in dataset["region"].values}
     if not mapped <= set(regions_of(design.table)):  # the whole prompt, or tokens, which every pair has at its end
@@ -66,17 +68,22 @@ def _test_problems(design: Design, dataset: xr.Dataset) -> Iterator[str]:
         yield "its tests are not those that were frozen"
         return
     for name, result in by_test.items():
-        test, whose = design.tests[name], f"the test {name}'s" if name else "its"
-        if any(result.attrs.get(key) != test.attrs.get(key) for key in ("to", "circuit", "circuit_file_sha256")):
-            yield f"{whose} receivers, or its circuit, are not those that were frozen"
-        if test.circuit:
-            continue
-        if result["site"].values.tolist() != [str(site) for site in test.sites]:
-            yield f"{whose} sites are not those that were frozen"
-        has_same_file = result.attrs.get("directions_sha256") == test.attrs.get("directions_sha256")
-        if stamps.subspace(result.attrs) != stamps.subspace(test.attrs) or not has_same_file:
-            yield f"{whose} subspace is not the one that was frozen"
-        doses = tuple(result["dose"].values.tolist()) if "dose" in result.dims else ()
-        has_same_edit = all(result.attrs.get(key) == test.attrs.get(key) for key in ("edit", "share_of", "span_mean"))
-        if not has_same_edit or doses != test.doses:
-            yield f"{whose} edit is not the one that was frozen"
+        whose = f"the test {name}'s" if name else "its"
+        for what in _differences(design, design.tests[name], result):
+            yield f"{whose} {what} is not what was frozen"
+
+
+def _differences(design: Design, test: Test, result: xr.Dataset) -> Iterator[str]:
+    """Name each attribute, label and stored key in which one test's result is not that of this test."""
+    expected = datasets.test_attrs(design, test)
+    stored = test_of(result)
+    for key in {*expected, *stored.attrs, "share_of", "span_mean"} - {SPEC}:  # which older results lack
+        if result.attrs.get(key) != expected.get(key):
+            yield f"attribute {key}"
+    if stored.attrs != test.attrs:
+        yield "stored test"
+    if isinstance(test, Patch):
+        if result["site"].values.tolist() != [str(site) for site in test.named_sites]:
+            yield "list of sites"
+        if not several.doses_of(result) == list(patch_of(result).dose) == list(test.dose):
+            yield "list of doses"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from patchstudy.analysis.wording.parts import Heading, Notice, Part
@@ -44,12 +45,10 @@ def show(design: Design) -> Iterator[Part]:
 def align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
     """Tokenize every pair, refusing those that cannot be used. Show each construction's first, and any warnings."""
     items = prompts.build(design, design.pairs, checkpoint)
-    if design.derivation and design.rules.needs_two_families:  # a user who wrote so few families knows it
-        stages.require_two_families(design)
     if not design.side("development"):
         raise Refusal("No family is on the development side, so there is nothing to gate. Add families.")
-    for test in design.planned.values():
-        meaning.require_one_way_round(design, test)
+    if design.rules.refuses_unconfirmable:
+        meaning.require_confirmable(replace(design, tests=design.planned))
     yield f"| separates tokens, and {{name:token}} is a region's site. {SPACES}\n"
     first_by_construction: dict[str, Item] = {}
     for item in items:
@@ -65,7 +64,7 @@ def align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
         yield Notice(
             f"In {len(nested)} pairs one answer begins the other, and so always wins. The first is {nested[0]}."
         )
-    if any(test.is_named for test in design.tests.values()) or stages.is_about_behaviour(design):
+    if any(test.is_named for test in design.tests.values()) or design.is_about_behaviour:
         yield from _foreseen_refusal(design, checkpoint)
     yield from _graph(items, checkpoint)
     yield f"All {len(items)} pairs align."

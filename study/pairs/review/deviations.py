@@ -7,16 +7,15 @@ from dataclasses import replace
 
 from patchstudy.analysis.deviations import Deviation, note, other_study, warning
 from patchstudy.analysis.pairs.gate import GATE_FRACTION
-from patchstudy.analysis.stamps import edit_in_words, subspace_in_words
+from patchstudy.analysis.spec import edits
+from patchstudy.analysis.spec.tests import Circuit, Test
 from patchstudy.analysis.wording.phrases import listed
 from patchstudy.study.inputs.files import TextFile
 from patchstudy.study.inputs.settings import differences
 from patchstudy.study.record.kind import Unplanned
 
 from ..design import BUILT_IN, Design
-from ..intervention import SWAP, Intervention
-from ..settings import Study
-from ..stages import is_about_behaviour
+from ..settings import Plan
 
 
 def of(design: Design) -> list[Deviation]:
@@ -29,7 +28,7 @@ def choices(design: Design) -> Iterator[Deviation]:
     if design.chat:
         yield note("Each prompt is inside the tokenizer's chat template")
     if folder := BUILT_IN.get(study.name.casefold()):
-        built_in = Study.parse(TextFile.read(folder / "study.toml"))
+        built_in = Plan.parse(TextFile.read(folder / "study.toml"))
         changes = differences(built_in.resolved(), study.model_copy(update={"precision": None}).resolved())
         if design.shipped != study.name.casefold():
             changes = [*changes, "other pairs"]
@@ -62,31 +61,28 @@ def unplanned(design: Design) -> Iterator[Unplanned]:
         is_planned = any(test.is_named for test in design.planned.values())
         yield Unplanned("The direction was", "both directions" if is_planned else "")
     as_planned = replace(design, tests=design.planned)
-    if is_about_behaviour(as_planned) and not is_about_behaviour(design):
+    if as_planned.is_about_behaviour and not design.is_about_behaviour:
         yield Unplanned("The patch was", "no patch")
     elif "" in design.planned and "" in design.tests:  # named tests are made only as they are planned
         yield from _changes(design.planned[""], design.tests[""])
 
 
-def _changes(planned: Intervention, test: Intervention) -> Iterator[Unplanned]:
+def _changes(planned: Test, test: Test) -> Iterator[Unplanned]:
     """Where a test departs from the planned one. A study file that names sites also means its default edit there."""
-    if test.circuit or planned.circuit:
-        if test.circuit != planned.circuit:
-            subject = "The circuit was" if test.circuit else "The sites were"
-            yield Unplanned(subject, planned.attrs.get("circuit") or " + ".join(planned.written))
+    if isinstance(test, Circuit) or isinstance(planned, Circuit):
+        if test != planned:
+            subject = "The circuit was" if isinstance(test, Circuit) else "The sites were"
+            yield Unplanned(subject, str(planned) if isinstance(planned, Circuit) else planned.where)
         return
     if test.to != planned.to:
-        yield Unplanned("The receivers were", " + ".join(planned.to) or ("no receivers" if planned.sites else ""))
-    if test.sites != planned.sites:
-        yield Unplanned("The sites were", " + ".join(planned.written))
-    if (test.edit, test.doses) != (planned.edit, planned.doses):
-        is_planned = planned.sites or planned.edit != SWAP
-        yield Unplanned("The edit was", edit_in_words(planned.edit, planned.doses) if is_planned else "")
+        yield Unplanned("The receivers were", planned.path or ("no receivers" if planned.sites else ""))
+    if test.named_sites != planned.named_sites:
+        yield Unplanned("The sites were", planned.where)
+    if (test.edit, test.dose) != (planned.edit, planned.dose):
+        is_planned = planned.sites or planned.edit != edits.SWAP
+        yield Unplanned("The edit was", planned.edit.at(planned.dose) if is_planned else "")
     if test.subspace != planned.subspace:
-        if planned.subspace:
-            within = subspace_in_words(planned.subspace.request)
-        else:
-            within = "the whole state" if planned.sites else ""
+        within = str(planned.subspace or ("the whole state" if planned.sites else ""))
         yield Unplanned("The subspace was" if test.subspace else "The whole state was", within)
 
 

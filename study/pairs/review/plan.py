@@ -6,16 +6,15 @@ from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
-from patchstudy.analysis import stamps, subspaces
+from patchstudy.analysis import subspaces
 from patchstudy.analysis.pairs import ablations, words
 from patchstudy.analysis.pairs.circuits.sections import GRAPH, NECESSITY, NOT_MIBS, OF_THE_INPUT, RANDOM
+from patchstudy.analysis.spec.tests import Circuit, Patch
 from patchstudy.analysis.wording.parts import Heading, Part, Table
 from patchstudy.analysis.wording.phrases import SPACES, listed, of_unknown_origin, with_spaces_shown, with_weights
 
 from ..datasets import shape_attrs
 from ..design import Design, regions_of
-from ..intervention import Intervention, Largest
-from ..stages import is_about_behaviour
 from ..table.rows import ONE_ANSWER
 
 
@@ -24,7 +23,7 @@ def plan(design: Design, _blocks: Mapping[str, int]) -> Iterator[Part]:
     yield from _materials(design)
     yield from _sites(design)
     yield from _gate(design)
-    if not is_about_behaviour(design):
+    if not design.is_about_behaviour:
         yield from _controls(design)
     yield from _analysis(design)
 
@@ -52,32 +51,33 @@ def _materials(design: Design) -> Iterator[Part]:
 
 def _sites(design: Design) -> Iterator[Part]:
     yield Heading("Sites")
-    if is_about_behaviour(design):
+    if design.is_about_behaviour:
         yield "Nothing is patched: the confirmation scores the prompts as they are."
         return
     for name, test in design.tests.items():
-        yield from _test(design, name, test)
+        subject = f"The test “{name}”" if name else "The confirmation"
+        yield from [_circuit(subject, test)] if isinstance(test, Circuit) else _patch(design, subject, test)
     if len(design.tests) > 1:
         yield "All the tests are frozen together, and scored in one look at the confirmation families."
-    sites = [site for test in design.tests.values() for site in test.written]
-    if any(not test.circuit for test in design.tests.values()):
-        yield words.what_a_site_is(sites)
+    if design.patches:
+        yield words.what_a_site_is([site for patch in design.patches.values() for site in patch.sites])
     yield f"Patches go {words.directions(shape_attrs(design))}."
 
 
-def _test(design: Design, name: str, test: Intervention) -> Iterator[Part]:
+def _circuit(subject: str, circuit: Circuit) -> str:
+    """Which circuit a test runs, and how."""
+    if circuit.file:
+        which = f"{circuit}. {of_unknown_origin(str(circuit))}"
+    else:
+        which = f"{circuit}, which are scored on the development families, and saved and hashed first."
+    return f"{subject} runs {which} {GRAPH} {NOT_MIBS} {NECESSITY}"
+
+
+def _patch(design: Design, subject: str, test: Patch) -> Iterator[Part]:
     """Where one test patches, with which edit, and on what that is fitted."""
-    subject = f"The test “{name}”" if name else "The confirmation"
-    if test.circuit:
-        which = test.attrs["circuit"]
-        if isinstance(test.circuit, Largest):
-            which += ", which are scored on the development families, and saved and hashed first"
-        origin = "" if isinstance(test.circuit, Largest) else f" {of_unknown_origin(which)}"
-        yield f"{subject} runs {which}.{origin} {GRAPH} {NOT_MIBS} {NECESSITY}"
-        return
     if test.sites:
-        together = ", together" if len(test.sites) > 1 else ""
-        opening = f"{subject} patches {listed(test.written, len(test.written))}{together}."
+        together = ", together" if len(test.named_sites) > 1 else ""
+        opening = f"{subject} patches {listed(test.sites, len(test.sites))}{together}."
     else:
         opening = (
             "No site is named here. The sites will be given to `confirm`, after any search of the development "
@@ -85,15 +85,17 @@ def _test(design: Design, name: str, test: Intervention) -> Iterator[Part]:
             "also given a subspace, an edit, receivers, a circuit or a single direction that the study file leaves "
             "open, which its result would disclose."
         )
-    yield f"{opening} The edit is {stamps.edit_in_words(test.edit, test.doses)}: {words.edit(test.attrs)}."
-    if test.is_share_of_margin:
+    yield f"{opening} The edit is {words.edit(test, design.takes_means_by_token(test))}."
+    if design.is_share_of_margin(test):
         yield ablations.SHARE_REMOVED
     if test.to:
-        yield words.path(test.attrs["to"])
+        yield words.path(test.path)
     if test.subspace:
-        yield f"Only a subspace is patched. {subspaces.method(test.attrs)}"
+        yield f"Only a subspace is patched. {subspaces.method(test)}"
     if test.needs_a_fit:
-        fitted = listed([what for what, has in (("subspace", test.fitted_subspace), ("mean", test.needs_means)) if has])
+        fitted = listed(
+            [what for what, has in (("subspace", test.fitted_subspace), ("mean", test.edit.needs_means)) if has]
+        )
         yield (
             f"Its {fitted} will be fitted on the {'training' if design.side('train') else 'development'} families, "
             "and saved and hashed before any confirmation family is scored."
@@ -113,20 +115,20 @@ def _gate(design: Design) -> Iterator[Part]:
 def _controls(design: Design) -> Iterator[Part]:
     study = design.study
     yield Heading("Controls")
-    if any(test.circuit or test.to for test in design.tests.values()):
+    if any(isinstance(test, Circuit) or test.to for test in design.tests.values()):
         yield "With no edges the model's graph must give the donor's scores, and with all, the recipient's."
-    if any(not test.circuit for test in design.tests.values()):
+    if design.patches:
         yield f"The identity patch must move no score by more than {study.tolerances.identity:g} nats."
     for name, test in design.tests.items():
         subject = f"“{name}”" if name else "The test"
-        controls = f"{RANDOM}. {OF_THE_INPUT}" if test.circuit else f"{words.controls(test.attrs)}."
+        controls = f"{RANDOM}. {OF_THE_INPUT}" if isinstance(test, Circuit) else f"{words.controls(test)}."
         yield f"{subject} also has {controls}"
 
 
 def _analysis(design: Design) -> Iterator[Part]:
     yield Heading("Analysis")
     weights = design.weights().to_dataset(name="contrast_weight")
-    if not is_about_behaviour(design) and any(not test.circuit for test in design.tests.values()):
+    if not design.is_about_behaviour and design.patches:
         yield (
             f"{words.effect(design.outcome, shape_attrs(design))} It is reported for each kind of patch, and for the "
             "cross patch less the random one."

@@ -13,8 +13,9 @@ from patchstudy.analysis.pairs import ablations, effects, several
 from patchstudy.analysis.pairs.circuits.measures import CONTROL
 from patchstudy.analysis.pairs.effects import OVERALL
 from patchstudy.analysis.pairs.hypotheses import sample
-from patchstudy.analysis.stamps import ABLATIONS, OF_MARGIN
+from patchstudy.analysis.spec.edits import MEAN
 from patchstudy.analysis.stats import hypotheses
+from patchstudy.analysis.stored import patch_of
 from patchstudy.analysis.wording.phrases import amount, listed
 
 from .. import orientation
@@ -53,7 +54,7 @@ def _called(test: str, result: xr.Dataset) -> str:
 
 def _necessity(stored: xr.Dataset) -> Iterator[Deviation]:
     """Say of each circuit whose necessity has no control that it shows little. A verdict on that gets a warning."""
-    has_a_verdict = any(each["estimate"] == "necessity" for each in hypotheses.read(stored).values())
+    has_a_verdict = any(each.estimate == "necessity" for each in hypotheses.read(stored).values())
     for name, result in several.circuits(stored).items():
         if CONTROL not in result:
             said = (
@@ -68,7 +69,7 @@ def _weights_and_intervals(design: Design, stored: xr.Dataset) -> Iterator[Devia
 
     A contrast's size or a verdict gets a warning. The overall effect's interval alone gets a note.
     """
-    if "dose" in stored.dims:  # its hypotheses predate doses, and name none
+    if several.doses_of(stored):  # its hypotheses predate doses, and name none
         stored = stored.isel(dose=0, drop=True)
     scores = stored.drop_dims(["estimate", "contrast", "hypothesis", "family_name"], errors="ignore")
     today = with_effects(replace(design, rules=TODAY), scores)
@@ -89,15 +90,15 @@ def _weights_and_intervals(design: Design, stored: xr.Dataset) -> Iterator[Devia
 def _shares(stored: xr.Dataset) -> Iterator[Deviation]:
     """Warn of each ablation, whose share is of a swap's effect, and of any verdict that today's share would change."""
     by_test = several.split(stored)
-    ablated = [name for name, result in by_test.items() if result.attrs.get("edit") in ABLATIONS]
+    ablated = [name for name, result in by_test.items() if patch_of(result).edit.is_ablation]
     opening = "this run takes an ablation's share of what changing to the other prompt does. By today's rules"
     for name in ablated:
-        result = by_test[name] = by_test[name].assign_attrs(share_of=OF_MARGIN)
+        result = by_test[name] = by_test[name].assign_attrs(share_of="margin")
         if stored.attrs["result"] == "pair_map":
             yield warning(f"{opening} it is of the unpatched margin, which about doubles the map's shares")
         elif removed := ablations.removed(result.assign(effects.contrasts(result))):
             yield warning(f"{opening} {_called(name, result)} removed {removed}")
-    if ablated and "hypothesis" in stored.dims:
+    if ablated and hypotheses.variables(stored):
         today = hypotheses.with_verdicts(several.joined(by_test), hypotheses.read(stored), sample)
         for change in hypotheses.changed(stored, today):
             yield warning(f"{opening} {change}")
@@ -105,14 +106,14 @@ def _shares(stored: xr.Dataset) -> Iterator[Deviation]:
 
 def _means(design: Design, subject: str, result: xr.Dataset) -> Iterator[Deviation]:
     """Warn of a test whose means a new run would take otherwise. Those cannot be told from its scores."""
-    attrs = result.attrs
-    sites = result["region" if attrs["result"] == "pair_map" else "site"].values
-    if attrs.get("edit") == "mean" and any(".all" in site for site in sites):
+    patch = patch_of(result)
+    sites = patch.sites or result["region"].values  # a map has none of its own
+    if patch.edit == MEAN and any(".all" in site for site in sites):
         yield warning(
             f"{subject} has one mean for all of a span's tokens, which also erases how they differ. "
             "A new run takes the mean token by token, and may give a far smaller effect"
         )
-    if attrs.get("edit") == "steer" or attrs.get("subspace") == "mean":
+    if patch.uses_mean_difference:
         today = replace(design, rules=TODAY)
         doubt = orientation.doubt(today)
         if not doubt and orientation.turned(today) != orientation.turned(design):

@@ -10,9 +10,10 @@ import pydantic
 from patchstudy.analysis import deviations
 from patchstudy.analysis.deviations import Code, Deviation
 from patchstudy.analysis.runs.registration import Amendment
+from patchstudy.analysis.spec.values import Section
 from patchstudy.study.errors import Refusal
 from patchstudy.study.inputs.files import TextFile
-from patchstudy.study.inputs.settings import Section, differences
+from patchstudy.study.inputs.settings import differences
 from patchstudy.study.inputs.split import SIDES
 from patchstudy.study.measure.models import Model
 

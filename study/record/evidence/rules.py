@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from patchstudy.analysis import deviations, stamps
 from patchstudy.analysis.deviations import Code, Deviation, Severity, note
-from patchstudy.analysis.pairs.hypotheses import BASELINE
 from patchstudy.analysis.runs.history import Judged, Published, same_weights
+from patchstudy.analysis.spec.hypothesis import BASELINE
+from patchstudy.analysis.spec.subspace import ALL
 from patchstudy.analysis.wording.phrases import listed
 from patchstudy.study.inputs.keys import numbered
 from patchstudy.study.measure.models import LoadedModel, Model
@@ -81,7 +82,7 @@ def weigh(run: Draft[D], model: Model, judged: Collection[str] = ()) -> Verdict:
         development=run.kind.gated.families(run.design, "development"),
         prompts=run.kind.prompts(run.design),
         sentences=run.kind.sentences(run.design),
-        has_baseline=any(each["estimate"] == BASELINE for each in run.design.study.stated.values()),
+        has_baseline=any(each.estimate == BASELINE for each in run.design.study.stated.values()),
         ancestors=set(run.registration.ancestors.values()),
         model=model.name,
         revision=model.source.revision,
@@ -271,7 +272,7 @@ def _with_history(folder: RunFolder, findings: list[Deviation]) -> list[Deviatio
 def forecast(run: Draft[D], model: Model) -> str:
     """Say which stamp a confirmation on this model would get, and why."""
     assert run.kind.gated
-    if run.kind.gated.families_with(run.design, stamps.ALL) < 2:
+    if run.kind.gated.families_with(run.design, ALL) < 2:
         return "This study cannot be confirmed, since it holds back fewer than two families. It can be explored."
     subject = "After a passed gate, a confirmation"
     if not isinstance(run, Opened):

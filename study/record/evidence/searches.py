@@ -6,6 +6,7 @@ import xarray as xr
 
 from patchstudy.analysis import stamps
 from patchstudy.analysis.deviations import Code, Deviation, note
+from patchstudy.analysis.stored import circuit_of, patch_of, sweep_of
 from patchstudy.analysis.wording.parts import map_size, what_is_patched
 
 from ..folder.opened import Opened
@@ -30,12 +31,13 @@ def _sites_of(result: xr.Dataset) -> str:
     """Say where a map or an exploration patched, as in "at subject@3"."""
     if result.attrs["result"] == "circuit":
         return f"in circuits of {result.sizes['size']} sizes"
-    if "circuit" in result.attrs:
-        return f"with {result.attrs['circuit']}"
-    if "layer" in result.dims:
-        screened = f"{result['measured'].sum().item()} of " if "screen" in result.attrs else ""
-        return f"at {screened}{map_size(result)} sites, each {what_is_patched(result)}{stamps.by_edit(result.attrs)}"
-    return f"at {stamps.site(result.attrs)}{stamps.how(result.attrs)}"
+    if circuit := circuit_of(result):
+        return f"with {circuit}"
+    patch = patch_of(result)
+    if result.attrs["result"] not in ("map", "pair_map"):
+        return f"at {stamps.site(result.attrs)}{patch.how}"
+    screened = f"{result['measured'].sum().item()} of " if sweep_of(result).screen else ""
+    return f"at {screened}{map_size(result)} sites, each {what_is_patched(result)}{patch.replace(subspace=None).how}"
 
 
 def has_searched_first(folder: RunFolder) -> bool:

@@ -23,6 +23,7 @@ _INCIDENTAL = (
     "time_limit_minutes",
     "models",
     "precision",
+    "text",
     "tolerances",
     "site",
     "sites",

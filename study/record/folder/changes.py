@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from patchstudy.analysis.formats import Rules
 from patchstudy.study import progress
 from patchstudy.study.errors import Refusal
 from patchstudy.study.inputs import format2
@@ -26,12 +27,15 @@ def between(old: Design, new: Design) -> tuple[list[str], list[str]]:
     return settings, [name for name, content in old.materials.items() if new.materials.get(name) != content]
 
 
-def in_files(kind: Kind[D], folder: RunFolder, study: Path | None, given: dict[str, Path]) -> list[str]:
+def in_files(kind: Kind[D], folder: RunFolder, study: Path | None, given: Mapping[str, Path | TextFile]) -> list[str]:
     """Say how the user's files differ in meaning from their frozen copies. Each is tried in its copy's place."""
     design = folder.design(kind)
     problems = []
-    for name, current in _current_files(kind, folder, study, given).items():
-        files = folder.frozen | {name: _read_alike(kind, name, current, folder.frozen[name])}
+    made = {name: file for name, file in given.items() if isinstance(file, TextFile)}  # in Python
+    for name, place in _current_files(kind, folder, study, given).items():
+        current = place.path if isinstance(place, TextFile) else place
+        # A study file that was made in Python may name files that the run lacks.
+        files = made | folder.frozen | {name: _read_alike(kind, name, place, folder.registration.rules)}
         try:
             settings, materials = between(design, kind.parse(files, folder.registration.choices))
         except Refusal:
@@ -42,18 +46,20 @@ def in_files(kind: Kind[D], folder: RunFolder, study: Path | None, given: dict[s
     return problems
 
 
-def _read_alike(kind: Kind[D], name: str, path: Path, frozen: TextFile) -> TextFile:
+def _read_alike(kind: Kind[D], name: str, place: Path | TextFile, rules: Rules) -> TextFile:
     """Read the user's file by the rules that read its frozen copy."""
-    file = kind.file(name, path)
-    if not frozen.rules.has_text_rule and path.suffix.lower() == ".xlsx":
-        file = format2.workbook(path)
-    return replace(file, rules=frozen.rules)
+    file = kind.file(name, place)
+    if not rules.has_text_rule and file.path.suffix.lower() == ".xlsx":
+        return format2.workbook(file.path)
+    return replace(file, rules=rules)
 
 
-def _current_files(kind: Kind[D], folder: RunFolder, study: Path | None, given: dict[str, Path]) -> dict[str, Path]:
+def _current_files(
+    kind: Kind[D], folder: RunFolder, study: Path | None, given: Mapping[str, Path | TextFile]
+) -> dict[str, Path | TextFile]:
     """Find the user's files: those that the command names, and the rest where they lay at freezing."""
     origins = folder.registration.origins
-    found = {}
+    found: dict[str, Path | TextFile] = {}
     if study:
         file = study_file(study)
         found[STUDY_FILE] = file

@@ -51,13 +51,9 @@ def _as_read_today(kind: Kind[D], folder: RunFolder) -> dict[str, TextFile]:
 
 def _read_attachments(kind: Kind[D], design: D, folder: RunFolder) -> None:
     """Read by today's rules the files that its tests were given, such as circuits. Raises Refusal as they do."""
-
-    def attachment(sha256: str) -> TextFile:
-        return replace(folder.attachment(sha256), rules=TODAY)
-
     for event in folder.events.of(Started):
         if kind.gated and event.request and event.stage.startswith(("confirmation", "exploration")):
-            kind.gated.as_requested(design, event.request, attachment)
+            kind.gated.as_requested(design, event.request, folder.attachment)
 
 
 def of_result(kind: Kind[D], folder: RunFolder, name: str) -> list[Deviation]:

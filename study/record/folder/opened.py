@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic
@@ -27,7 +27,7 @@ class Request:
     run: Path | None = None
     models: Sequence[str | LoadedModel] = ()
     study: Path | None = None
-    files: dict[str, Path] = field(default_factory=dict)
+    files: Mapping[str, Path | TextFile] = field(default_factory=dict)  # in place of the study's own
     choices: dict[str, Any] = field(default_factory=dict)
     options: Options = field(default_factory=Options)
     panel: dict[str, str] = field(default_factory=dict)  # as in the record

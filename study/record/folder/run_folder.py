@@ -139,13 +139,13 @@ class RunFolder(Run):
         """Keep a file that a stage was given, under its hash."""
         storage.write(self.path / "frozen" / "attached" / sha256(data), data)
 
-    def attachment(self, expected: str) -> TextFile:
+    def attachment(self, expected: str) -> bytes:
         """The file that was attached with this hash. Refuses one that is missing or has changed."""
         path = self.path / "frozen" / "attached" / expected
         data = storage.as_hashed(path, expected)
         if data is None:
             raise Refusal(f"{path} is missing or has changed since it was frozen. Restore it from a copy.")
-        return TextFile(path, data, self.registration.rules)
+        return data
 
     @property
     def chosen(self) -> dict[str, Any]:

@@ -11,6 +11,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from patchstudy.study.errors import Refusal
+
+from ..kind import LINEAGE, STUDY_FILE
+
 if TYPE_CHECKING:
     import xarray as xr
 
@@ -102,3 +106,19 @@ def append(path: Path, data: bytes) -> None:
         except OSError:
             file.truncate(size)
             raise
+
+
+def write_study(folder: Path, files: dict[str, bytes]) -> Path:
+    """Write a study's files into a new or empty folder. If one fails, none is left."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise Refusal(f"{folder} already exists, and nothing is ever overwritten. Give a new folder.")
+    try:
+        # The study file comes last, so that not even a kill leaves a study without its lineage.
+        for name in sorted(files, key=lambda name: (name != LINEAGE, name == STUDY_FILE)):
+            write(folder / name, files[name])
+    except BaseException:
+        if folder.is_dir():
+            for name in files:
+                (folder / name).unlink(missing_ok=True)
+        raise
+    return folder

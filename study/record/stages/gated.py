@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from patchstudy.analysis import Run
 from patchstudy.analysis.runs.history import Published
+from patchstudy.analysis.spec.sites import Sweep
 from patchstudy.study.errors import Refusal
-from patchstudy.study.inputs.flags import MapFlags, PatchFlags
+from patchstudy.study.inputs.flags import Flags
 from patchstudy.study.measure.models import Model
 
 from ..folder.opened import Opened
@@ -28,14 +29,14 @@ def _as_written(run: Opened[D]) -> D:
     return run.kind.design(run.files, run.registration)
 
 
-def _with_searches(run: Opened[D], model: Model, flags: PatchFlags) -> PatchFlags:
-    """The flags, with the steps of each finished `circuit` on this model, from whose scores a size can be taken."""
+def _searched(run: Opened[D], model: Model) -> list[int]:
+    """The steps of each finished `circuit` on this model, from whose scores a size can be taken."""
     finished = [each for each in run.folder.events.attempts() if each.published and each.model == model.name]
     requests = [each.started.request or {} for each in finished if each.stage.startswith("circuit")]
-    return replace(flags, searched=sorted({request["steps"] for request in requests}))
+    return sorted({request["steps"] for request in requests})
 
 
-def confirm(run: Opened[D], flags: PatchFlags, fit_only: bool = False) -> Run:
+def confirm(run: Opened[D], flags: Flags, fit_only: bool = False) -> Run:
     """Score the confirmation families on the model that passed the gate. With `fit_only`, only run its fits."""
     gated, model = _after_gate(run)
     here = quoted(run.folder.path)
@@ -44,7 +45,7 @@ def confirm(run: Opened[D], flags: PatchFlags, fit_only: bool = False) -> Run:
             f"No model has passed the gate in {here} ({model.name} failed), so the confirmation families stay unseen. "
             f"Run `patchstudy explore --run {here}` (make explore), or gate another model."
         )
-    run = replace(run, design=gated.with_flags(run.design, _with_searches(run, model, flags)))
+    run = replace(run, design=gated.with_flags(run.design, flags, _searched(run, model)))
     _require_as_registered(run, gated)
     stage = gated.confirmation(run.design)
     if not fit_only:
@@ -69,36 +70,34 @@ def _require_as_registered(run: Opened[D], gated: Gated[D]) -> None:
         )
 
 
-def explore(run: Opened[D], flags: PatchFlags) -> Run:
+def explore(run: Opened[D], flags: Flags) -> Run:
     """Patch the development families at the flags' sites, or else with the confirmation's or the study file's."""
     gated, model = _after_gate(run)
     chosen = run.folder.chosen
-    if not flags.sites and flags.circuit is None and chosen.get("sites"):
-        flags = replace(flags, sites=chosen["sites"])
-        if not (flags.edit or flags.to):
-            flags = replace(flags, to=chosen.get("to", ()))
-        if not flags.edit:
-            flags = replace(flags, edit=chosen.get("edit", "swap"), doses=flags.doses or chosen.get("dose", ()))
-    run = replace(run, design=gated.with_flags(_as_written(run), _with_searches(run, model, flags)))
+    if chosen.get("sites") and flags.keys().isdisjoint(["sites", "circuit", "test"]):
+        # Another edit does not take over the confirmation's doses and receivers.
+        how = {} if "edit" in flags else {"edit": "swap"} | chosen
+        flags = {"sites": chosen["sites"], **{key: how[key] for key in ("edit", "dose", "to") if key in how}, **flags}
+    run = replace(run, design=gated.with_flags(_as_written(run), flags, _searched(run, model)))
     return drive(run, gated.exploration(run.design), model)
 
 
-def map_sites(run: Opened[D], flags: PatchFlags, asked: MapFlags) -> Run:
+def map_sites(run: Opened[D], flags: Flags, asked: Sweep) -> Run:
     """Patch the development families at each site in turn.
 
     A study file's edit and subspace are for its sites, so a map has only those that it is asked for.
     A subspace that it is asked for has the study file's settings, such as its rank.
     """
     gated, model = _after_gate(run)
-    untested = gated.without_tests(_as_written(run), "method" in flags.subspace)
-    run = replace(run, design=gated.with_flags(untested, flags))
+    untested = gated.without_tests(_as_written(run), "subspace" in flags)
+    run = replace(run, design=gated.with_flags(untested, flags, ()))
     return drive(run, gated.map(run.design, asked), model)
 
 
-def find_circuit(run: Opened[D], flags: PatchFlags) -> Run:
+def find_circuit(run: Opened[D], flags: Flags, steps: int | None) -> Run:
     """Score every edge on the development families, and measure the circuits of the largest."""
     gated, model = _after_gate(run)
     if not gated.circuit:
         raise Refusal("`circuit` is for a study of minimal pairs. Gate one with --pairs or --study.")
-    run = replace(run, design=gated.with_flags(_as_written(run), flags))
-    return drive(run, gated.circuit(run.design, flags.steps), model)
+    run = replace(run, design=gated.with_flags(_as_written(run), flags, ()))
+    return drive(run, gated.circuit(run.design, steps), model)

@@ -10,11 +10,15 @@ from dataclasses import replace
 import xarray as xr
 
 from patchstudy.analysis import Run, stamps
+from patchstudy.analysis.pairs.effects import directions_of
+from patchstudy.analysis.pairs.several import doses_of
 from patchstudy.analysis.reports.comparison import compared
 from patchstudy.analysis.runs.history import Published
+from patchstudy.analysis.spec.edits import SWAP
+from patchstudy.analysis.spec.sites import Sweep
+from patchstudy.analysis.stored import circuit_of, patch_of, test_of
 from patchstudy.study import progress
 from patchstudy.study.errors import Refusal, refuse_any
-from patchstudy.study.inputs.flags import MapFlags, PatchFlags
 from patchstudy.study.inputs.settings import differences
 from patchstudy.study.inputs.split import SIDES
 
@@ -33,7 +37,7 @@ def register(kind: Kind[D], request: Request, with_map: bool) -> list[Request]:
     if len(given) < 2:
         raise Refusal("A panel needs two models or more. Repeat --model, or list them in the study file.")
     if with_map and kind.gated:  # which refuses a study that cannot take its map
-        kind.gated.map(kind.gated.without_tests(whole.design, False), MapFlags())
+        kind.gated.map(kind.gated.without_tests(whole.design, False), Sweep())
     panel = {model.name: model.source.revision for model in whole.ladder}
     drafts: list[Draft[D]] = []
     for number, model in enumerate(given, 1):
@@ -51,9 +55,9 @@ def carry_out(kind: Kind[D], request: Request, with_map: bool) -> None:
     progress.note(f"{run.ladder[0].name}, in {run.path}")
     driver.first_stage(run)
     if with_map:
-        gated.map_sites(run, PatchFlags(), MapFlags())
+        gated.map_sites(run, {}, Sweep())
     if run.folder.events.of(Published, "development")[-1].passed and preregistration.planned(run):
-        gated.confirm(run, PatchFlags())
+        gated.confirm(run, {})
 
 
 def require_comparable(runs: Sequence[RunFolder], kind_of: Callable[[Run], Kind[D]]) -> None:
@@ -94,42 +98,40 @@ def _other_sites(runs: Sequence[RunFolder]) -> Iterator[str]:
 
     Blocks and heads may differ between models, but regions, components, edits and subspaces may not.
     """
-    stamped = []
-    for run in runs:
-        result = compared(run)
-        if result is not None:
-            stamped.append((run.path, result.attrs | {"how": _what_is_changed(result)}))
-    for (one, first), (other, second) in itertools.combinations(stamped, 2):
-        first_within, second_within = first["how"], second["how"]
-        if first["revision"] == second["revision"]:
+    results = {run.path: result for run in runs if (result := compared(run)) is not None}
+    for (one, first), (other, second) in itertools.combinations(results.items(), 2):
+        first_within, second_within = _what_is_changed(first), _what_is_changed(second)
+        if first.attrs["revision"] == second.attrs["revision"]:
             first_site, second_site = _in_full(first), _in_full(second)
             is_alike = first_site == second_site
         else:
-            first_site, second_site = stamps.site(first), stamps.site(second)
+            first_site, second_site = stamps.site(first.attrs), stamps.site(second.attrs)
             is_alike = _without_numbers(first_site) == _without_numbers(second_site)
+
         if first_within != second_within:
             yield f"{one} patches {first_within}, and {other} patches {second_within}"
         elif not is_alike:
             yield (
-                f"{one} patches {first_site} in {first['model']}, "
-                f"and {other} patches {second_site} in {second['model']}"
+                f"{one} patches {first_site} in {first.attrs['model']}, "
+                f"and {other} patches {second_site} in {second.attrs['model']}"
             )
 
 
-def _in_full(attrs: stamps.Attributes) -> str:
-    """A result's sites with any receivers, or its circuit with the start of any file's hash."""
-    digest = f" ({attrs['circuit_file_sha256']:.8})" if "circuit_file_sha256" in attrs else ""
-    return stamps.site_or_circuit(attrs) + digest
+def _in_full(result: xr.Dataset) -> str:
+    """A result's sites with any receivers, or its circuit, with the start of any file's hash."""
+    return stamps.site_or_circuit(result) + "".join(f" ({file.sha256:.8})" for file in test_of(result).files)
 
 
 def _what_is_changed(result: xr.Dataset) -> str:
     """A result's subspace, or else the whole state, with all else that sets its patch apart from a plain swap."""
-    attrs = result.attrs
-    further = [f"{attrs[key]:.40}" for key in ("edit", "only_direction", "directions_sha256") if key in attrs]
-    further += [f"to {re.sub('[0-9]+', 'n', attrs['to'])}"] if "to" in attrs else []
-    further += ["a circuit"] if "circuit" in attrs else []
-    further += [f"dose {dose:g}" for dose in (result["dose"].values if "dose" in result.dims else ())]
-    within = stamps.subspace(attrs) or "the whole state"
+    patch, directions = patch_of(result), directions_of(result.attrs)
+    further = [] if patch.edit == SWAP else [str(patch.edit)]
+    further += directions if len(directions) == 1 else []
+    further += [f"{file.sha256:.40}" for file in patch.files]
+    further += [f"to {re.sub('[0-9]+', 'n', patch.path)}"] if patch.to else []
+    further += ["a circuit"] if circuit_of(result) else []
+    further += [f"dose {dose:g}" for dose in doses_of(result)]
+    within = str(patch.subspace or "the whole state")
     return f"{within} ({', '.join(further)})" if further else within
 
 

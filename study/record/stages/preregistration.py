@@ -6,12 +6,13 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from patchstudy.analysis import Run, stamps
+from patchstudy.analysis import Run
 from patchstudy.analysis.reports import provenance
 from patchstudy.analysis.reports.answer import question
 from patchstudy.analysis.runs.history import Registered
 from patchstudy.analysis.runs.registration import FLOAT32
 from patchstudy.analysis.runs.run import PREREGISTRATION, sha256
+from patchstudy.analysis.spec.subspace import ALL
 from patchstudy.analysis.stats import hypotheses
 from patchstudy.analysis.wording.markup import markdown
 from patchstudy.analysis.wording.parts import Bullets, Heading, Part, Table
@@ -176,7 +177,7 @@ def _power(run: Opened[D]) -> Iterator[Part]:
     stated = run.design.study.stated
     studentised = gated.is_studentised(run.design)
     if not stated:
-        count = gated.families_with(run.design, stamps.ALL)
+        count = gated.families_with(run.design, ALL)
         yield (
             f"With {count} confirmation families, a 95% {'' if studentised else 't '}interval excludes zero 80% of "
             f"the time for an effect of {detectable(count, 0.95, studentised):.2f} standard deviations "
@@ -185,9 +186,9 @@ def _power(run: Opened[D]) -> Iterator[Part]:
         return
     rows = []
     for name, hypothesis in stated.items():
-        count = gated.families_with(run.design, hypothesis["contrast"])
+        count = gated.families_with(run.design, hypothesis.contrast)
         size = detectable(count, hypotheses.level(len(stated)), studentised)
-        rows.append((name, count, size, (hypothesis["smallest_effect"] or float("nan")) / size))
+        rows.append((name, count, size, (hypothesis.smallest_effect or float("nan")) / size))
     table = pd.DataFrame(rows, columns=["hypothesis", "families", "effect in SDs", "largest SD (nats)"])
     caption = (
         "The effect for which each corrected interval excludes zero 80% of the time, in standard deviations between "

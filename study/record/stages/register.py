@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from patchstudy.analysis.deviations import REHEARSAL, Code, Deviation, codes, note, other_study, texts
+from patchstudy.analysis.runs.links import RUNS
 from patchstudy.analysis.runs.registration import FrozenModel, Registration
 from patchstudy.analysis.runs.run import sha256
 from patchstudy.study.inputs.chat import chat_frame
@@ -18,6 +19,7 @@ from patchstudy.study.measure.options import Options
 
 from ..evidence import lineage
 from ..folder import changes, paths, source
+from ..folder.opened import Request
 from ..folder.source import digest
 from ..kind import D, Design, Kind
 
@@ -28,11 +30,11 @@ def register(
     choices: dict[str, Any],
     design: D,
     ladder: list[Model],
-    options: Options,
-    run: Path,
-    panel: dict[str, str],
+    request: Request,
 ) -> Registration:
-    """Make the record of a new run that is to lie at `run`. Nothing is written yet."""
+    """Make the record of a new run. Nothing is written yet."""
+    run, panel = request.run or RUNS / "new", request.panel
+    on_disk = {name: file.path for name, file in files.items() if request.files.get(name) is not file}
     protocol, deviations = _departures(kind, design, ladder)
     if "precision" in choices:
         deviations.append(note(f"The study is frozen in {choices['precision']}, not float32"))
@@ -52,10 +54,10 @@ def register(
         deviations=texts(deviations),
         deviation_codes=codes(deviations),
         lineage=amendment,
-        origins={name: paths.hint(file.path, run) for name, file in files.items() if not kind.ships(file.path)},
+        origins={name: paths.hint(path, run) for name, path in on_disk.items() if not kind.ships(path)},
         models=[_frozen(model, run, "chat" in choices) for model in ladder],
         panel=panel,
-        settings=options.settings,
+        settings=request.options.settings,
         files={name: sha256(file.data) for name, file in files.items()},
         source=source.current(),
     )

@@ -38,7 +38,7 @@ def look_up(kind: Kind[D], request: Request) -> Draft[D]:
     design = kind.parse(files, choices)
     ladder = _ladder(kind, design, request)
     options = request.options
-    registration = register(kind, files, choices, design, ladder, options, request.run or RUNS / "new", request.panel)
+    registration = register(kind, files, choices, design, ladder, request)
     design = kind.design(files, registration)  # now with its ancestors' split
     path = request.run or RUNS / default_name(registration, design, ladder, options)
     if is_run(path):  # the same content under the same name, wherever the files now lie
@@ -67,7 +67,8 @@ def _refuse_foreign(kind: Kind[D], request: Request) -> None:
             f"A study of this kind ({kind.name}) runs in float32, as its protocol says. Leave out --precision, "
             "which is for minimal pairs."
         )
-    if foreign := [Path(name).stem for name in (*request.files, *request.choices) if name not in known]:
+    paths_given = [name for name, place in request.files.items() if isinstance(place, Path) or name.endswith(".csv")]
+    if foreign := [Path(name).stem for name in (*paths_given, *request.choices) if name not in known]:
         raise Refusal(f"A study of this kind ({kind.name}) has no {foreign[0]}. Leave out --{foreign[0]}.")
 
 

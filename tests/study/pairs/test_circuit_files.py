@@ -2,13 +2,11 @@
 
 import contextlib
 import json
-from pathlib import Path
 
 import pytest
 
 from patchstudy import study
-from patchstudy.study.inputs.files import TextFile
-from patchstudy.study.pairs.intervention import CircuitFile
+from patchstudy.analysis.spec.files import CircuitFile
 from support import MINIMAL_PAIRS, rows
 
 
@@ -25,7 +23,7 @@ def test_a_file_that_says_more_than_which_edges_are_in_is_refused(nodes, more_ed
     edges = '"input->m0": {"in_graph": true}, "m0->logits": {"in_graph": true}' + more_edges
     text = f'{{"cfg": {config}, "nodes": {json.dumps(nodes)}, "edges": {{{edges}}}}}'
     with pytest.raises(study.Refusal, match=words) if words else contextlib.nullcontext():
-        assert len(CircuitFile.of(TextFile(Path("circuit.json"), text.encode())).content.edges) == 2
+        assert len(CircuitFile.of("circuit.json", text.encode()).content.edges) == 2
 
 
 @pytest.mark.parametrize("size", ["1%", "0.01", "1,000"])

@@ -1,0 +1,140 @@
+"""Sites and receivers as users name them, and the sites that a map sweeps."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from patchstudy.traces.job.graph import Receiver
+from patchstudy.traces.job.sites import BY_HEAD, Site
+
+from ..errors import Refusal
+
+_SITE = re.compile(
+    r"""
+    (?P<region> \w+(?:\.first|\.all)? | -[1-9][0-9]{0,3} ) @
+    (?: embedding
+      | (?P<layer>[0-9]{1,4}) (?: -(?P<last>[0-9]{1,4}) )?
+        (?: \.(?P<module>attention|mlp) | \.(?P<head>[0-9]{1,4}) (?: \.(?P<projected>[qkv]) )? )?
+    )
+    """,
+    re.VERBOSE,
+)
+_RECEIVER = re.compile(r"logits|(?P<layer>[0-9]{1,4})\.(?:mlp|(?P<head>[0-9]{1,4})\.(?P<part>[qkv]))")
+
+
+@dataclass(frozen=True)
+class NamedSite:
+    """A site in one block, as users write it: `subject@3`, `subject.all@3.mlp` or `end@9.9.q`."""
+
+    region: str  # with any `.first` or `.all`; or one token, counted from the end, as in `-2`
+    place: Site  # in the model; its tokens are the region's, which each prompt gives
+
+    def __str__(self) -> str:
+        return written([self])
+
+    @property
+    def is_a_span(self) -> bool:
+        """Whether it has every token of its region."""
+        return self.region.endswith(".all")
+
+    @property
+    def order(self) -> tuple[object, ...]:
+        """Sorts sites as a forward reaches them."""
+        return self.place.point, self.place.head, self.region
+
+
+@lru_cache(maxsize=4096)
+def parse(text: str) -> list[NamedSite]:
+    """Read a site. One with a range of blocks gives a site in each."""
+    parts = _SITE.fullmatch("".join(text.lower().split()).replace("–", "-"))
+    if not parts:
+        raise Refusal(
+            f"{text!r:.60} is not a site. Write REGION@BLOCK for a block's output, or add .attention, .mlp or "
+            ".HEAD, as in end@9.9. All count from 0. "
+            "Other forms: subject.first@3, subject.all@3-7, subject@embedding and end@9.9.q."
+        )
+    if not parts["layer"]:
+        return [NamedSite(parts["region"], Site(0, (), "embedding"))]
+    layers = range(int(parts["layer"]), int(parts["last"] or parts["layer"]) + 1)
+    if not layers:
+        raise Refusal(f"{text!r:.60}: write a range of blocks from the lower to the higher.")
+    component = parts["module"] or parts["projected"] or ("head" if parts["head"] else "residual")
+    return [NamedSite(parts["region"], Site(layer, (), component, int(parts["head"] or 0))) for layer in layers]
+
+
+def written(sites: list[NamedSite]) -> str:
+    """The inverse of `parse`."""
+    region, place = sites[0].region, sites[0].place
+    if place.component == "embedding":
+        return f"{region}@embedding"
+    parts = [f"{place.layer}-{sites[-1].place.layer}" if len(sites) > 1 else str(place.layer)]
+    if place.component in BY_HEAD:
+        parts.append(str(place.head))
+    if place.component not in ("head", "residual"):
+        parts.append(place.component)
+    return f"{region}@{'.'.join(parts)}"
+
+
+def in_order(texts: Iterable[str]) -> list[NamedSite]:
+    """Parse sites, and give each once, in the order in which a forward reaches them."""
+    return sorted({site for text in texts for site in parse(text)}, key=lambda site: site.order)
+
+
+def tidied(texts: Iterable[str]) -> tuple[str, ...]:
+    """These sites, each once, in one spelling and in that order. A range stays a range."""
+    ranges = sorted(map(parse, texts), key=lambda sites: (sites[0].order, len(sites)))
+    return tuple(dict.fromkeys(map(written, ranges)))
+
+
+def receivers(texts: Iterable[str]) -> dict[str, Receiver]:
+    """Read receivers, and give each once under its plain spelling, in the order in which a forward reaches them."""
+    found = {}
+    for text in texts:
+        parts = _RECEIVER.fullmatch("".join(text.lower().split()))
+        if not parts:
+            raise Refusal(
+                f"{text!r:.60} is not a receiver. Write logits, BLOCK.mlp, or BLOCK.HEAD.q, .k or .v, as in 9.9.q."
+            )
+        if not parts["layer"]:
+            found["logits"] = Receiver("logits")
+        elif parts["head"]:
+            layer, head = int(parts["layer"]), int(parts["head"])
+            found[f"{layer}.{head}.{parts['part']}"] = Receiver(parts["part"], layer, head)
+        else:
+            found[f"{int(parts['layer'])}.mlp"] = Receiver("mlp", int(parts["layer"]))
+
+    def order(name: str) -> tuple[object, ...]:
+        receiver = found[name]
+        return name == "logits", receiver.layer, receiver.component == "mlp", receiver.head, receiver.component
+
+    return {name: found[name] for name in sorted(found, key=order)}
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """The sites of a map: one component of each block in turn, at each region or token."""
+
+    regions: Sequence[str] = ()
+    component: str = "residual"
+    controls: bool = False
+    tokens: bool = False  # every token, in place of regions
+    window: int = 1  # blocks that are patched together
+    screen: int | None = None  # how many sites to patch, of those with the largest estimates
+
+    @property
+    def has_heads(self) -> bool:
+        return self.component in BY_HEAD
+
+    @property
+    def dims(self) -> list[str]:
+        """The dimensions along which a map has its sites."""
+        return ["region", "layer", "head"] if self.has_heads else ["region", "layer"]
+
+    @property
+    def further(self) -> dict[str, int]:
+        """`tokens`, `window` and `screen`, where they were given, for a request and for a result's attributes."""
+        given = {"tokens": int(self.tokens), "window": self.window if self.window > 1 else 0, "screen": self.screen}
+        return {name: value for name, value in given.items() if value}
