@@ -1,6 +1,7 @@
-"""The recipe in docs/architecture.md, run as written."""
+"""The example of a new kind of study, in words_kind.py."""
 
 import runpy
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from patchstudy.study.kinds import STUDY_KINDS
 from patchstudy.study.measure.options import Options
 from patchstudy.study.record.stages import driver, start
 from patchstudy.traces.engine import Engine
-from support import REHEARSAL, edit, fail_on_call, ok, outcomes, recipe, reference, refused, throw, write
+from support import REHEARSAL, edit, fail_on_call, ok, outcomes, reference, refused, throw, write
 
 
 @pytest.fixture
@@ -19,7 +20,7 @@ def run_words():
     Path("words").mkdir()
     write("words/study.toml", 'name = "Words"\ntime_limit_minutes = 5')
     write("words/words.txt", "queen knight zoologist")
-    kind = runpy.run_path(str(write("words/kind.py", recipe("Add a kind of study"))))["WORDS"]
+    kind = runpy.run_path(str(shutil.copy(Path(__file__).with_name("words_kind.py"), "words/kind.py")))["WORDS"]
     request = {"run": Path("run"), "models": ["rehearsal"], "options": Options(batch_size=1)}
     yield lambda **more: driver.first_stage(start.begin(kind, start.Request(**request, **more)))
     del STUDY_KINDS["words"], RESULTS["words"]

@@ -1,14 +1,12 @@
-"""The recipe under "Add an outcome" in the docs, run as written, against plain hooks."""
-
-import runpy
+"""An example of a new outcome, held to plain hooks."""
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from patchstudy import analysis, study
-from patchstudy.analysis.pairs import outcomes, verify
-from support import MINIMAL_PAIRS, append, ok, pairs_study, recipe, reference, rows, write
+from patchstudy.analysis.pairs import findings, outcomes, verify
+from support import MINIMAL_PAIRS, append, ok, pairs_study, reference, rows
 
 ROWS = [row | {"by_probability": "yes"} for row in rows(MINIMAL_PAIRS)]
 SITE = ("subject", 2, "residual", 0)
@@ -17,9 +15,17 @@ DIRECTIONS = {"source_to_base": ("source", "base", 1), "base_to_source": ("base"
 
 
 @pytest.fixture(autouse=True)
-def with_the_recipe(monkeypatch):
-    monkeypatch.setattr(outcomes, "OUTCOMES", list(outcomes.OUTCOMES))
-    runpy.run_path(str(write("recipe.py", recipe("Add an outcome"))))
+def with_its_row(monkeypatch):
+    probability = outcomes.Outcome(
+        name="probability_change",
+        long_name="change in the probability of the donor's answer",
+        units="probability",
+        quantity="probability",
+        formula="p(donor's answer)",
+        columns=("base_answer", "source_answer", "by_probability"),
+        value=lambda logp, donor, recipient: np.exp(logp[donor]),
+    )
+    monkeypatch.setattr(outcomes, "OUTCOMES", [*outcomes.OUTCOMES, probability])
 
 
 def close_to(expected):
@@ -66,6 +72,9 @@ def test_a_patch_gives_the_new_outcome_and_the_audit_recomputes_it(model):
     assert "log_odds" not in found and overall["share_recovered"].notnull()
     assert_agrees(found["probability_change"].sel(kind="cross"), overall, by_hooks(hooked, table, range(len(table))))
     assert analysis.contrasts(found)["effect_low"].equals(found["effect_low"])
+
+    said = " ".join(findings.patching(found).sentences)
+    assert "probability (95% interval" in said and "nats" not in said
 
     assert not verify.patching(found)
     wrong = found.assign(probability_change=found["probability_change"] + 1e-6)
