@@ -75,9 +75,8 @@ def saving_scorer(
         Options(batch_size=batch_size, allow_reduced_precision=True),
     )
     design, path = kind.parse(files, choices or {}), Path(tempfile.mkdtemp(dir=scratch))
-    folder = freeze(
-        path, files, register(kind, files, choices or {}, design, [model], Request(run=path, options=options))
-    )
+    request = Request(run=path, options=options)
+    folder = freeze(path, files, register(kind, files, choices or {}, design, [model], request))
     parts = Parts(folder, "exploration", engine, lambda: None, lambda _: None)
     tolerances = numerics.tolerances(engine, options, "float32", design.study.tolerances)
     return Scorer(model, engine, options, tolerances, parts)

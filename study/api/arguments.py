@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from ..pairs.design import TABLE, located
 from ..pairs.kind import table_of
 from ..pairs.study import Study
 from ..record.folder.opened import Request
+from . import option
 from .option import Place
 
 
@@ -83,11 +84,26 @@ def stage_options(given: dict[str, Any]) -> Options:
     return Options.checked(given | {"max_memory": several(given.get("max_memory")) or None})
 
 
-def gated_files(families: Place | None, demonstrations: Place | None, pairs: Any) -> dict[str, Any]:
-    """Name the user's files after the materials of V4, or of minimal pairs, that they replace."""
-    if not isinstance(pairs, str | os.PathLike | None):
-        pairs = table_of(pairs)
-    return {"families.csv": families, "demonstrations.txt": demonstrations, TABLE: pairs}
+def _taken(options: dict[str, Any], group: Iterable[str]) -> dict[str, Any]:
+    """Take a group's options out of a function's `**options`, and give those that have a value."""
+    return _given({name: options.pop(name, None) for name in group})
+
+
+def gated_request(
+    run: Run | Place | None,
+    model: Any,
+    study: Place | Study | None,
+    options: dict[str, Any],
+    files: Mapping[str, Place | None] | None = None,
+) -> Request:
+    """As `request`, with any materials and choices of V4, or of minimal pairs, that are among the options."""
+    materials = _taken(options, option.MATERIALS)
+    if not isinstance(materials.get("pairs", ""), str | os.PathLike):
+        materials["pairs"] = table_of(materials["pairs"])
+    names = {"families": "families.csv", "demonstrations": "demonstrations.txt", "pairs": TABLE}
+    given = {names[key]: place for key, place in materials.items()}
+    choices = gated_choices(options)
+    return request(run, model, study, options, {**given, **(files or {})}, choices)
 
 
 def address_files(facts: Place | None, wordings: Place | None) -> dict[str, Place | None]:
@@ -95,30 +111,20 @@ def address_files(facts: Place | None, wordings: Place | None) -> dict[str, Plac
     return {"facts.csv": facts, "wordings.txt": wordings}
 
 
-def gated_choices(
-    chat: bool | None,
-    construction: str | Sequence[str] | None,
-    text: str | None,
-    precision: str | None,
-    direction: str | None,
-) -> dict[str, Any]:
-    """Gather the choices that are frozen with a gated study. The constructions' order and case make no difference."""
-    constructions = sorted({name.casefold() for name in several(construction)})
-    return {
-        "chat": chat,
-        "construction": constructions or None,
-        "text": text,
-        "precision": precision,
-        "direction": direction,
-    }
+def gated_choices(options: dict[str, Any]) -> dict[str, Any]:
+    """Take the choices that are frozen with a gated study. The constructions' order and case make no difference."""
+    choices = _taken(options, option.CHOICES)
+    constructions = sorted({name.casefold() for name in several(choices.get("construction"))})
+    return choices | {"construction": constructions or None}
 
 
-def test_flags(sites: Any = None, circuit: int | Place | None = None, **others: Any) -> Flags:
-    """Gather those of a test's options that were given. `sites` may be a whole test."""
-    flags = {"test" if isinstance(sites, Patch | Circuit) else "sites": sites, "circuit": _circuit(circuit), **others}
-    flags = {key: value for key, value in flags.items() if value is not None and value not in ([], ())}
-    if "sites" in flags:
-        flags["sites"] = several(sites)
+def test_flags(
+    options: dict[str, Any], sites: Any = None, circuit: int | Place | None = None, steps: int | None = None
+) -> Flags:
+    """Take the options that describe a test. `sites` may be a whole test."""
+    where = {"test": sites} if isinstance(sites, Patch | Circuit) else {"sites": several(sites)}
+    flags = _taken(options, option.PATCH) | _given(where | {"circuit": _circuit(circuit), "steps": steps})
+    flags = {key: value for key, value in flags.items() if value not in ([], ())}
     if "steps" in flags and not isinstance(flags.get("circuit"), int):
         raise Refusal("--steps is for a circuit that is given by its size. Add --circuit N, or leave it out.")
     return flags

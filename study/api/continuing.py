@@ -8,26 +8,16 @@ if TYPE_CHECKING:
     from patchstudy.analysis import Run
 
 
+@option.takes(option.PATCH, option.MATERIALS)
 def confirm(
     run: option.GatedRun = None,
     *,
     site: option.Sites = None,
     circuit: option.Circuit = None,
     steps: option.Steps = None,
-    edit: option.Edit = None,
-    dose: option.Dose = None,
-    direction: option.Direction = None,
-    to: option.To = None,
-    subspace: option.Subspace = None,
-    rank: option.Rank = None,
-    fit_on: option.FitOn = None,
-    seed: option.Seed = None,
     fit_only: option.FitOnly = False,
     model: option.Ladder = None,
     study: option.StudyFile = None,
-    families: option.Families = None,
-    demonstrations: option.Demonstrations = None,
-    pairs: option.Pairs = None,
     **options: Any,
 ) -> "Run":
     """Patch the confirmation families, after a passed gate.
@@ -39,38 +29,17 @@ def confirm(
     from ..record.stages import gated
     from . import arguments, lookup
 
-    files = arguments.gated_files(families, demonstrations, pairs)
-    opened = lookup.reopen(arguments.request(run, model, study, options, files))
-    flags = arguments.test_flags(
-        site,
-        circuit,
-        steps=steps,
-        edit=edit,
-        dose=dose,
-        direction=direction,
-        to=to,
-        subspace=subspace,
-        rank=rank,
-        fit_on=fit_on,
-        seed=seed,
-    )
-    return gated.confirm(opened, flags, fit_only)
+    flags = arguments.test_flags(options, site, circuit, steps)
+    return gated.confirm(lookup.reopen(arguments.gated_request(run, model, study, options)), flags, fit_only)
 
 
+@option.takes(option.PATCH)
 def explore(
     run: option.GatedRun = None,
     *,
     site: option.Sites = None,
     circuit: option.Circuit = None,
     steps: option.Steps = None,
-    edit: option.Edit = None,
-    dose: option.Dose = None,
-    direction: option.Direction = None,
-    to: option.To = None,
-    subspace: option.Subspace = None,
-    rank: option.Rank = None,
-    fit_on: option.FitOn = None,
-    seed: option.Seed = None,
     model: option.Ladder = None,
     study: option.StudyFile = None,
     **options: Any,
@@ -82,23 +51,11 @@ def explore(
     from ..record.stages import gated
     from . import arguments, lookup
 
-    opened = lookup.reopen(arguments.request(run, model, study, options))
-    flags = arguments.test_flags(
-        site,
-        circuit,
-        steps=steps,
-        edit=edit,
-        dose=dose,
-        direction=direction,
-        to=to,
-        subspace=subspace,
-        rank=rank,
-        fit_on=fit_on,
-        seed=seed,
-    )
-    return gated.explore(opened, flags)
+    flags = arguments.test_flags(options, site, circuit, steps)
+    return gated.explore(lookup.reopen(arguments.request(run, model, study, options)), flags)
 
 
+@option.takes(option.PATCH)
 def map_sites(
     run: option.GatedRun = None,
     *,
@@ -108,14 +65,6 @@ def map_sites(
     screen: option.Screen = None,
     component: option.Component = "residual",
     controls: option.Controls = False,
-    edit: option.Edit = None,
-    dose: option.Dose = None,
-    direction: option.Direction = None,
-    to: option.To = None,
-    subspace: option.Subspace = None,
-    rank: option.Rank = None,
-    fit_on: option.FitOn = None,
-    seed: option.Seed = None,
     model: option.Ladder = None,
     study: option.StudyFile = None,
     **options: Any,
@@ -130,10 +79,8 @@ def map_sites(
     from ..record.stages import gated
     from . import arguments, lookup
 
+    flags = arguments.test_flags(options)
     opened = lookup.reopen(arguments.request(run, model, study, options))
-    flags = arguments.test_flags(
-        edit=edit, dose=dose, direction=direction, to=to, subspace=subspace, rank=rank, fit_on=fit_on, seed=seed
-    )
     asked = Sweep(several(region), component, controls, tokens, window, screen)
     return gated.map_sites(opened, flags, asked)
 
@@ -155,4 +102,4 @@ def find_circuit(
     from . import arguments, lookup
 
     opened = lookup.reopen(arguments.request(run, model, study, options))
-    return gated.find_circuit(opened, arguments.test_flags(direction=direction), steps)
+    return gated.find_circuit(opened, arguments.test_flags({"direction": direction}), steps)

@@ -45,24 +45,13 @@ def load_model(
     return loading.borrow(model, tokenizer)
 
 
+@option.takes(option.PATCH, option.CHOICES)
 def patch(
     model: Any,
     pairs: Any,
     sites: option.Sites = None,
     *,
     circuit: option.Circuit = None,
-    to: option.To = None,
-    edit: option.Edit = None,
-    dose: option.Dose = None,
-    direction: option.Direction = None,
-    subspace: option.Subspace = None,
-    rank: option.Rank = None,
-    fit_on: option.FitOn = None,
-    seed: option.Seed = None,
-    construction: option.Construction = None,
-    chat: option.Chat = None,
-    text: option.Text = None,
-    precision: option.Precision = None,
     **options: Any,
 ) -> "Dataset":
     """Patch these sites together in every pair, with controls. Exploratory: no score is saved.
@@ -70,8 +59,6 @@ def patch(
     `sites` may be a Patch or a Circuit. `pairs` is a table's path, a CausalGym folder, a DataFrame, or a list with a
     dict for each pair. The ledger notes which families it scores, so those can no longer confirm a study on this model.
     """
-    from patchstudy.analysis.runs.registration import FLOAT32
-
     from .. import progress
     from ..measure.models import Model
     from ..pairs import kind as minimal_pairs
@@ -80,7 +67,8 @@ def patch(
     from ..record.stages import driver
     from . import arguments
 
-    given = arguments.gated_choices(chat, construction, text, precision, direction)
+    given = arguments.gated_choices(options)  # first, so that any direction is the study's own
+    flags = arguments.test_flags(options, sites, circuit)
     request = arguments.request(None, model, None, options, choices=given)
     if len(request.models) != 1:
         raise Refusal("patch takes one model: a hub id, a folder, or what load_model gave.")
@@ -88,16 +76,11 @@ def patch(
     table = PAIRS.read(arguments.path(pairs)) if is_a_file else minimal_pairs.table_of(pairs)
     files = PAIRS.gather() | {TABLE: table}
     choices = PAIRS.settled(PAIRS.implied(files) | request.choices)
-    flags = arguments.test_flags(
-        sites, circuit, edit=edit, dose=dose, to=to, subspace=subspace, rank=rank, fit_on=fit_on, seed=seed
-    )
     design = PAIRS.parse(files, choices).with_flags(flags)
     stage = minimal_pairs.patch(design)
     for warning in minimal_pairs.about_to_use_up(design, is_a_file=is_a_file):
         progress.note(warning)
-    return driver.unrecorded(
-        PAIRS, design, stage, Model.named(request.models[0]), request.options, precision or FLOAT32
-    )
+    return driver.unrecorded(PAIRS, design, stage, Model.named(request.models[0]), request.options, design.precision)
 
 
 def word_surprisal(

@@ -1,13 +1,15 @@
 """The options of the commands and their functions, each declared once.
 
 A function takes one by naming it, as in `rank: option.Rank = None`, and its command then has `--rank`. An option that
-takes a Sequence is a repeatable flag. Those that every stage has, as `**options`, are in `measure/options.py`.
+takes a Sequence is a repeatable flag. Those that go together are a group, which a function `takes` in its `**options`.
+Those that every stage has there are in `measure/options.py`.
 """
 
+import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Union
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, Union
 
 from patchstudy.analysis.spec.edits import EDITS
 
@@ -212,3 +214,27 @@ Power = Annotated[float, Option("The chance of an interval that excludes zero.")
 Hypotheses = Annotated[int | None, Option("How many the study will have. By default, the pilot's.", min=1, max=50)]
 Accuracy = Annotated[float | None, Option("Give the chance that such a model passes the gate.")]
 GateFamilies = Annotated[int | None, Option("Development families in that gate.", min=1)]
+
+# The groups
+MATERIALS = {"families": Families, "demonstrations": Demonstrations, "pairs": Pairs}
+CHOICES = {"construction": Construction, "chat": Chat, "text": Text, "precision": Precision, "direction": Direction}
+SUBSPACE = {"subspace": Subspace, "rank": Rank, "fit_on": FitOn, "seed": Seed}
+PATCH = {"edit": Edit, "dose": Dose, "direction": Direction, "to": To, **SUBSPACE}
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def takes(*groups: dict[str, Any]) -> Callable[[F], F]:
+    """Add these groups' options to a function's signature. Each is None by default, and arrives in its `**options`."""
+    added = {name: annotation for group in groups for name, annotation in group.items()}
+
+    def with_them(function: F) -> F:
+        signature = inspect.signature(function)
+        *named, options = signature.parameters.values()
+        for name, annotation in added.items():
+            named.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
+        function.__signature__ = signature.replace(parameters=[*named, options])  # type: ignore[attr-defined]
+        function.__annotations__ |= added
+        return function
+
+    return with_them

@@ -11,21 +11,14 @@ if TYPE_CHECKING:
     from .calls import Findings
 
 
+@option.takes(option.MATERIALS, option.CHOICES)
 def check(
     run: option.RunToCheck = None,
     *,
     model: option.Ladder = None,
     study: option.StudyFile = None,
-    families: option.Families = None,
-    demonstrations: option.Demonstrations = None,
     facts: option.Facts = None,
     wordings: option.Wordings = None,
-    pairs: option.Pairs = None,
-    construction: option.Construction = None,
-    chat: option.Chat = None,
-    text: option.Text = None,
-    precision: option.Precision = None,
-    direction: option.Direction = None,
     **options: Any,
 ) -> "Findings":
     """Show the prompts, their alignment, the memory needed and the stamp to expect, without weights.
@@ -35,26 +28,17 @@ def check(
     from ..record.stages import check as checking
     from . import arguments, calls, lookup
 
-    files = arguments.gated_files(families, demonstrations, pairs) | arguments.address_files(facts, wordings)
-    choices = arguments.gated_choices(chat, construction, text, precision, direction)
-    request = arguments.request(run, model, study, options, files, choices)
+    request = arguments.gated_request(run, model, study, options, arguments.address_files(facts, wordings))
     kind = lookup.kind_to_check(request, has_facts=bool(facts or wordings))
     return calls.Findings(checking.check(kind, request))
 
 
+@option.takes(option.MATERIALS, option.CHOICES)
 def register(
     run: option.NewRun = None,
     *,
     model: option.Ladder = None,
     study: option.StudyFile = None,
-    families: option.Families = None,
-    demonstrations: option.Demonstrations = None,
-    pairs: option.Pairs = None,
-    construction: option.Construction = None,
-    chat: option.Chat = None,
-    text: option.Text = None,
-    precision: option.Precision = None,
-    direction: option.Direction = None,
     **options: Any,
 ) -> "Run":
     """Freeze a study with no inference, and write its preregistration.md.
@@ -64,25 +48,16 @@ def register(
     from ..record.stages import preregistration, start
     from . import arguments, lookup
 
-    files = arguments.gated_files(families, demonstrations, pairs)
-    choices = arguments.gated_choices(chat, construction, text, precision, direction)
-    request = arguments.request(run, model, study, options, files, choices)
+    request = arguments.gated_request(run, model, study, options)
     return preregistration.register(start.look_up(lookup.gated_kind(request), request))
 
 
+@option.takes(option.MATERIALS, option.CHOICES)
 def dev_gate(
     run: option.NewRun = None,
     *,
     model: option.Ladder = None,
     study: option.StudyFile = None,
-    families: option.Families = None,
-    demonstrations: option.Demonstrations = None,
-    pairs: option.Pairs = None,
-    construction: option.Construction = None,
-    chat: option.Chat = None,
-    text: option.Text = None,
-    precision: option.Precision = None,
-    direction: option.Direction = None,
     **options: Any,
 ) -> "Run":
     """Freeze a study, and gate each model on its development families.
@@ -92,25 +67,16 @@ def dev_gate(
     from ..record.stages import driver, start
     from . import arguments, lookup
 
-    files = arguments.gated_files(families, demonstrations, pairs)
-    choices = arguments.gated_choices(chat, construction, text, precision, direction)
-    request = arguments.request(run, model, study, options, files, choices)
+    request = arguments.gated_request(run, model, study, options)
     return driver.first_stage(start.begin(lookup.gated_kind(request), request))
 
 
+@option.takes(option.MATERIALS, option.CHOICES)
 def panel(
     run: option.PanelRun = None,
     *,
     model: option.Models = None,
     study: option.StudyFile = None,
-    families: option.Families = None,
-    demonstrations: option.Demonstrations = None,
-    pairs: option.Pairs = None,
-    construction: option.Construction = None,
-    chat: option.Chat = None,
-    text: option.Text = None,
-    precision: option.Precision = None,
-    direction: option.Direction = None,
     map: option.AlsoMap = False,
     register_only: option.RegisterOnly = False,
     out: option.ComparisonFolder = option.COMPARISON,
@@ -128,9 +94,7 @@ def panel(
     from . import arguments, lookup, outputs
 
     out = outputs.for_comparison(arguments.path(out))
-    files = arguments.gated_files(families, demonstrations, pairs)
-    choices = arguments.gated_choices(chat, construction, text, precision, direction)
-    request = arguments.request(run, model, study, options, files, choices)
+    request = arguments.gated_request(run, model, study, options)
     kind = lookup.gated_kind(request)
     model_requests = panels.register(kind, request, map)
     folders = [model_request.run for model_request in model_requests if model_request.run]
