@@ -283,19 +283,19 @@ def _measures(
     effect = families.mean_effect(effects, rule)
     return {
         "families": labelled(xr.DataArray(len(by_family["effect"])), _COUNT),
-        **_variables(EFFECT, effect, cells, f"{outcome.name}, mean over families", outcome.units),
-        **_variables(SHARE, share, cells, _SHARE_NAME, "1"),
-        **_variables(ACCURACY, accuracy, cells, "how often the patched model prefers the donor's answer", "1"),
+        **with_ends(EFFECT, effect, cells.sizes, f"{outcome.name}, mean over families", outcome.units),
+        **with_ends(SHARE, share, cells.sizes, _SHARE_NAME, "1"),
+        **with_ends(ACCURACY, accuracy, cells.sizes, "how often the patched model prefers the donor's answer", "1"),
     }
 
 
-def _variables(
-    names: tuple[str, str, str], summary: np.ndarray, cells: xr.DataArray, long_name: str, units: str
+def with_ends(
+    names: tuple[str, str, str], summary: np.ndarray, sizes: Mapping[Any, int], long_name: str, units: str
 ) -> dict[str, xr.Variable]:
-    """A summary's mean, lower end and upper end, as three labelled variables in the shape of `cells`."""
+    """A summary's mean, lower end and upper end, as three labelled variables with these `sizes`."""
     long_names = long_name, f"lower 95% bound: {long_name}", f"upper 95% bound: {long_name}"
     return {
-        name: xr.Variable(cells.dims, row.reshape(cells.shape), {"long_name": described, "units": units})
+        name: xr.Variable(tuple(sizes), row.reshape(*sizes.values()), {"long_name": described, "units": units})
         for name, row, described in zip(names, summary, long_names, strict=True)
     }
 

@@ -40,6 +40,12 @@ def by_family(by_pair: pd.DataFrame, weights: pd.Series) -> pd.DataFrame:
     return sum(terms[1:], terms[0]).dropna().sort_index()
 
 
+def in_contrast(result: xr.Dataset, by_pair: xr.DataArray, contrast: str) -> pd.DataFrame:
+    """`by_family` for one of a result's contrasts. `by_pair` has `pair` first, and gives a column for each cell."""
+    table = pd.DataFrame(by_pair.values.reshape(by_pair.sizes["pair"], -1), pair_index(result))
+    return by_family(table, result["contrast_weight"].sel(contrast=contrast).to_series())
+
+
 def no_summary(cells: int) -> np.ndarray:
     return np.full((3, cells), np.nan)
 

@@ -59,19 +59,14 @@ def _wholes(unpatched: xr.Dataset, test: xr.Dataset, hypothesis: Hypothesis) -> 
     if hypothesis.estimate in _OF_CIRCUITS:
         return measures.family_values(unpatched, hypothesis.estimate, hypothesis.contrast)[1]
     by_pair = effects.whole_effect(unpatched, is_share_of_margin(test))
-    return _by_family(unpatched, by_pair, hypothesis.contrast)
+    return families.in_contrast(unpatched, by_pair, hypothesis.contrast)[0]
 
 
 def baselines(result: xr.Dataset, contrast: str, condition: str = "") -> pd.Series:
     """Each family's unpatched margin in a contrast: after one prompt, or else as the mean over its prompts."""
     margins = result["margin"]
     by_pair = margins.sel(condition=condition) if condition in effects.CONDITIONS else margins.mean("condition")
-    return _by_family(result, by_pair, contrast)
-
-
-def _by_family(result: xr.Dataset, by_pair: xr.DataArray, contrast: str) -> pd.Series:
-    weights = result["contrast_weight"].sel(contrast=contrast).to_series()
-    return families.by_family(pd.DataFrame(by_pair.values, families.pair_index(result)), weights)[0]
+    return families.in_contrast(result, by_pair, contrast)[0]
 
 
 def _effects(result: xr.Dataset, hypothesis: Hypothesis) -> pd.Series:

@@ -90,16 +90,14 @@ class Rule:
         """The 95% interval of the values' mean."""
         if self.is_studentised:
             return studentised_interval(values, 0.95, self.seed, self.replicates)
-        low, high = percentiles(self._resampled(values))
-        return low, high
+        return percentiles(self._resampled(values))
 
     def of_ratio(self, values: np.ndarray, wholes: np.ndarray) -> Ends:
         """The 95% interval of the values' mean over the wholes' mean. It is NaN if that divisor may be zero."""
         if not self.is_positive(wholes):
             return np.full(values.shape[:-1], np.nan), np.full(values.shape[:-1], np.nan)
         if not self.is_studentised:
-            low, high = percentiles(self._resampled(values) / self._resampled(wholes))
-            return low, high
+            return percentiles(self._resampled(values) / self._resampled(wholes))
         return self.of_mean(pseudo_values(values, wholes))
 
     def is_positive(self, values: np.ndarray) -> bool:
@@ -122,13 +120,13 @@ class Rule:
         half = np.sqrt(spread * share * (1 - share) + spread**2 / 4)
         return (share + spread / 2 - half) / (1 + spread), (share + spread / 2 + half) / (1 + spread)
 
-    def too_narrow(self, count: int, units: str = "families") -> list[str]:
-        """A warning, if there are so few units that the intervals cover less often than they claim."""
+    def too_narrow(self, count: int) -> list[str]:
+        """A warning, if there are so few families that the intervals cover less often than they claim."""
         if not 1 < count < 12:
             return []
         if self.is_studentised:
-            return [f"With {count} {units}, a 95% interval misses a skewed effect more often than one time in twenty."]
-        return [f"With {count} {units}, bootstrap intervals are too narrow. The supplementary table has t intervals."]
+            return [f"With {count} families, a 95% interval misses a skewed effect more often than one time in twenty."]
+        return [f"With {count} families, bootstrap intervals are too narrow. The supplementary table has t intervals."]
 
     def in_words(self, units: str = "families") -> str:
         resamples = f"{self.replicates:,} resamples of the {units}, seed {self.seed}"
@@ -140,9 +138,10 @@ class Rule:
         return resampled_means(values, self.seed, self.replicates)
 
 
-def percentiles(replicates: np.ndarray) -> np.ndarray:
+def percentiles(replicates: np.ndarray) -> Ends:
     """The two ends of the 95% percentile interval of the replicates, which lie along the last axis."""
-    return np.quantile(replicates, [0.025, 0.975], axis=-1)
+    low, high = np.quantile(replicates, [0.025, 0.975], axis=-1)
+    return low, high
 
 
 def resampled_means(values: np.ndarray, seed: int, replicates: int) -> np.ndarray:

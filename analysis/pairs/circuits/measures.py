@@ -56,32 +56,18 @@ def _by_pair(result: xr.Dataset, margins: xr.DataArray) -> xr.DataArray:
     return complete(margins.sel(condition=recipients)).mean("condition").transpose("pair", ...)
 
 
-def _by_family(result: xr.Dataset, by_pair: xr.DataArray, contrast: str) -> pd.DataFrame:
-    weights = result["contrast_weight"].sel(contrast=contrast).to_series()
-    table = pd.DataFrame(by_pair.values.reshape(by_pair.sizes["pair"], -1), families.pair_index(result))
-    return families.by_family(table, weights)
-
-
 def _ratio(result: xr.Dataset, gains: xr.DataArray, wholes: xr.DataArray, contrast: str) -> np.ndarray:
     """The mean of `gains` over that of `wholes`, and its interval over families, as (3, *the other dimensions)."""
-    values = _by_family(result, gains, contrast).to_numpy().T
+    values = families.in_contrast(result, gains, contrast).to_numpy().T
     summary = families.no_summary(len(values))
     if not (result["contrast_weight"].sel(contrast=contrast) < 0).any():  # a difference is no share of anything
-        divisors = _by_family(result, wholes, contrast)[0].to_numpy()
+        divisors = families.in_contrast(result, wholes, contrast)[0].to_numpy()
         summary = families.share_recovered(values, divisors, Rule.of(result.attrs))
     return summary.reshape(3, *gains.shape[1:])
 
 
 def _with_ends(name: str, summary: np.ndarray, dim: str, long_name: str) -> dict[str, xr.Variable]:
-    names = {
-        name: long_name,
-        f"{name}_low": f"lower 95% bound: {long_name}",
-        f"{name}_high": f"upper 95% bound: {long_name}",
-    }
-    return {
-        each: xr.Variable(dim, row, {"long_name": described, "units": "1"})
-        for (each, described), row in zip(names.items(), summary, strict=True)
-    }
+    return effects.with_ends((name, f"{name}_low", f"{name}_high"), summary, {dim: summary.shape[1]}, long_name, "1")
 
 
 def curve(found: xr.Dataset) -> xr.Dataset:
@@ -114,7 +100,7 @@ def curve(found: xr.Dataset) -> xr.Dataset:
 def family_values(tested: xr.Dataset, measure: str, contrast: str) -> tuple[pd.Series, pd.Series]:
     """Each family's numerator of one of a tested circuit's ratios, and its denominator."""
     gains, wholes = _differences(tested, measure)
-    return _by_family(tested, gains, contrast)[0], _by_family(tested, wholes, contrast)[0]
+    return families.in_contrast(tested, gains, contrast)[0], families.in_contrast(tested, wholes, contrast)[0]
 
 
 def ratios_of(tested: xr.Dataset) -> list[str]:
@@ -160,7 +146,7 @@ def of_a_test(tested: xr.Dataset) -> xr.Dataset:
     _, wholes = _differences(tested, "faithfulness")
     gains = _by_pair(tested, tested["random_margin"] - tested["circuit_margin"].sel(part="empty", drop=True))
     random = np.stack([_ratio(tested, gains, wholes, each)[0] for each in contrasts], axis=-1)
-    counts = [len(_by_family(tested, wholes, each)) for each in contrasts]
+    counts = [len(families.in_contrast(tested, wholes, each)) for each in contrasts]
     return xr.Dataset(variables, {"contrast": contrasts}).assign(
         random_faithfulness=labelled(
             xr.DataArray(random, dims=("random", "contrast")), "faithfulness of a random circuit"
