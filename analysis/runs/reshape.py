@@ -136,8 +136,8 @@ def _aligned(datasets: list[xr.Dataset], blanks: dict[Any, str]) -> list[xr.Data
     """
     indexed = []
     for dataset in datasets:
-        numbered = {dim: range(size) for dim, size in dataset.sizes.items() if dim not in dataset.coords}
-        indexed.append(dataset.reset_coords().assign_coords(numbered))
+        indexes = {dim: dataset[dim].variable for dim in dataset.dims}  # xarray numbers one that has no labels
+        indexed.append(dataset.reset_coords().assign_coords(indexes))
 
     labels: dict[Any, dict[Any, None]] = {}  # for each dimension, as an ordered set
     for dataset in indexed:
