@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -242,32 +242,25 @@ def in_jobs(items: list[Item], regions: Sequence[str]) -> list[list[Item]]:
     Pairs are sorted by whether their answers are single tokens and then by length, since a forward pads its rows to
     the longest, and needs the softmax if any row does.
     """
-    stem = stem_of(items, regions)
-    jobs: list[list[Item]] = []
-    prompt_tokens = patched_tokens = 0  # in the last job so far
-    for item in sorted(items, key=lambda item: (item.has_one_token_answers, reach_of(item, regions))):
-        length = sum(len(tokens.prompt.tokens) - stem for tokens in item.tokens.values())
-        reach = reach_of(item, regions)
-        if not jobs or prompt_tokens + length > PROMPT_TOKENS or patched_tokens + reach > PATCHED_TOKENS:
-            jobs.append([])
-            prompt_tokens = patched_tokens = 0
-        jobs[-1].append(item)
-        prompt_tokens += length
-        patched_tokens += reach
-    return jobs
+    return _grouped(items, stem_of(items, regions), partial(reach_of, regions=regions))
 
 
 def in_packed_jobs(items: list[Item], stem: int) -> list[list[Item]]:
     """Group pairs into packed jobs, which only `PROMPT_TOKENS` limits, since they have no padding."""
+    return _grouped(items, stem, reach=lambda _: 0)
+
+
+def _grouped(items: list[Item], stem: int, reach: Callable[[Item], int]) -> list[list[Item]]:
     jobs: list[list[Item]] = []
-    prompt_tokens = 0  # in the last job so far
-    for item in sorted(items, key=lambda item: item.has_one_token_answers):
+    prompt_tokens = patched_tokens = 0  # in the last job so far
+    for item in sorted(items, key=lambda item: (item.has_one_token_answers, reach(item))):
         length = sum(len(tokens.prompt.tokens) - stem for tokens in item.tokens.values())
-        if not jobs or prompt_tokens + length > PROMPT_TOKENS:
+        if not jobs or prompt_tokens + length > PROMPT_TOKENS or patched_tokens + reach(item) > PATCHED_TOKENS:
             jobs.append([])
-            prompt_tokens = 0
+            prompt_tokens = patched_tokens = 0
         jobs[-1].append(item)
         prompt_tokens += length
+        patched_tokens += reach(item)
     return jobs
 
 
