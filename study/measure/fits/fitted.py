@@ -77,7 +77,7 @@ class Given(Subspaces):
 
     def __init__(self, directions: Directions, arbitrary: Sequence[int], words: str) -> None:
         self.arbitrary = list(arbitrary)
-        self.attrs = directions.attrs | {"arbitrary_answers": words}
+        self.attrs = {"arbitrary_answers": words}
         self._basis = Basis.of(directions.columns)
 
     def basis(self, family: str, site: NamedSite, answers: str = ANSWERS[0], fitted_on: str = "") -> Basis:
@@ -85,7 +85,7 @@ class Given(Subspaces):
 
 
 class Fitted(Subspaces):
-    """The subspaces in a Dataset that `fitting.fit` made."""
+    """The subspaces in a Dataset that `Fitting.fit` made."""
 
     def __init__(self, dataset: xr.Dataset) -> None:
         self.dataset = dataset

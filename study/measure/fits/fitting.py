@@ -88,7 +88,35 @@ class Fitting:
                 )
 
     def fit(self, scorer: Scorer, pairs: Sequence[Oriented]) -> xr.Dataset:
-        return fit(scorer, self, pairs)
+        """Fit a basis for each fold, fit, kind of answer and site. `fitted.Fitted` reads the Dataset."""
+        axes = {
+            "fold": [fold.name for fold in self.folds],
+            "fitted_on": self.fitted_on(pairs),
+            "answers": list(ANSWERS if self.arbitrary else ANSWERS[:1]),
+            "site": [str(site) for site in self.sites],
+        }
+        pairs = [pair for pair in pairs if self.main in (ALL, pair.construction)]
+        means, counts = _means(scorer, self, pairs, axes["fitted_on"])
+
+        dataset = xr.Dataset(attrs={"result": "subspace", "title": "Subspace"} | self.subspace.attrs)
+        if self.subspace.method == "das":
+            columns, dataset["loss"] = _das(scorer, self, pairs, axes)
+        else:
+            columns = _mean_differences(means, axes)
+        basis, centre = _bases_and_centres(columns, means, axes, self, scorer.checkpoint)
+
+        dataset = dataset.assign(
+            basis=basis.array("orthonormal columns U; zero where a mean difference is zero").astype(np.float32),
+            centre=centre.array("the fitted prompts' mean state, on the first axis"),
+            pairs_fitted=labelled(
+                xr.DataArray(counts, {dim: axes[dim] for dim in ("fold", "fitted_on", "site")}), "pairs"
+            ),
+        ).assign(membership(self.folds, {pair.labels["family"] for pair in pairs}))
+        dataset.attrs["together"] = int(len(self.groups) == 1)
+        if self.arbitrary:
+            dataset["arbitrary_token"] = labelled(xr.DataArray([*self.arbitrary], dims="side"), "token id")
+            dataset.attrs["arbitrary_answers"] = spelled(self.arbitrary, scorer.checkpoint)
+        return dataset
 
 
 class _Index(NamedTuple):
@@ -98,37 +126,6 @@ class _Index(NamedTuple):
     fitted_on: int
     answers: int
     site: int
-
-
-def fit(scorer: Scorer, fitting: Fitting, pairs: Sequence[Oriented]) -> xr.Dataset:
-    """Fit a basis for each fold, fit, kind of answer and site. `fitted.Fitted` reads the Dataset."""
-    subspace = fitting.subspace
-    axes = {
-        "fold": [fold.name for fold in fitting.folds],
-        "fitted_on": fitting.fitted_on(pairs),
-        "answers": list(ANSWERS if fitting.arbitrary else ANSWERS[:1]),
-        "site": [str(site) for site in fitting.sites],
-    }
-    pairs = [pair for pair in pairs if fitting.main in (ALL, pair.construction)]
-    means, counts = _means(scorer, fitting, pairs, axes["fitted_on"])
-
-    dataset = xr.Dataset(attrs={"result": "subspace", "title": "Subspace"} | subspace.attrs)
-    if subspace.method == "das":
-        columns, dataset["loss"] = _das(scorer, fitting, pairs, axes)
-    else:
-        columns = _mean_differences(means, axes)
-    basis, centre = _bases_and_centres(columns, means, axes, fitting, scorer.checkpoint)
-
-    dataset = dataset.assign(
-        basis=basis.array("orthonormal columns U; zero where a mean difference is zero").astype(np.float32),
-        centre=centre.array("the fitted prompts' mean state, on the first axis"),
-        pairs_fitted=labelled(xr.DataArray(counts, {dim: axes[dim] for dim in ("fold", "fitted_on", "site")}), "pairs"),
-    ).assign(membership(fitting.folds, {pair.labels["family"] for pair in pairs}))
-    dataset.attrs["together"] = int(len(fitting.groups) == 1)
-    if fitting.arbitrary:
-        dataset["arbitrary_token"] = labelled(xr.DataArray([*fitting.arbitrary], dims="side"), "token id")
-        dataset.attrs["arbitrary_answers"] = spelled(fitting.arbitrary, scorer.checkpoint)
-    return dataset
 
 
 def spelled(arbitrary: Sequence[int], checkpoint: Checkpoint) -> str:

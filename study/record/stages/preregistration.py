@@ -24,7 +24,7 @@ from ..evidence import looks, rules
 from ..evidence.sightings import having
 from ..folder import storage
 from ..folder.opened import Draft, Opened
-from ..kind import D, Families, Stage
+from ..kind import D, Families, Gated, Stage
 from . import start
 
 
@@ -76,19 +76,20 @@ def _require_unused(run: Opened[D]) -> None:
 
 def _document(run: Opened[D]) -> Iterator[Part]:
     """The preregistration, section by section."""
-    assert run.kind.gated
+    gated = run.kind.gated
+    assert gated
     frozen = run.registration
     blocks = {model.name: model.checkpoint().blocks for model in run.ladder}
     yield f"Frozen on {frozen.created} by patchstudy, before this run used any model."
     yield Heading("Question")
     yield question(frozen)
-    yield from _hypotheses(run)
-    yield from _seen(run)
+    yield from _hypotheses(run, gated)
+    yield from _seen(run, gated)
     yield from _models(run, blocks)
-    yield from run.kind.gated.plan(run.design, blocks)
+    yield from gated.plan(run.design, blocks)
     yield from provenance.design(frozen)
-    yield from _split(run)
-    yield from _power(run)
+    yield from _split(run, gated)
+    yield from _power(run, gated)
     if frozen.deviations:
         yield Heading("Deviations and amendments")
         yield Bullets("", [text for deviation in frozen.disclosed for text in deviation.in_full])
@@ -98,13 +99,12 @@ def _document(run: Opened[D]) -> Iterator[Part]:
     yield "The files themselves are in the run's folder, under frozen/. Every result will carry this document's SHA256."
 
 
-def _hypotheses(run: Opened[D]) -> Iterator[Part]:
+def _hypotheses(run: Opened[D], gated: Gated[D]) -> Iterator[Part]:
     """The hypotheses, and the rule for their verdicts."""
-    assert run.kind.gated
     yield Heading("Hypotheses")
     if stated := run.design.study.stated:
         yield from provenance.hypotheses(run.registration)
-        yield hypotheses.rule(stated, run.kind.gated.is_studentised(run.design), run.registration.precision != FLOAT32)
+        yield hypotheses.rule(stated, gated.is_studentised(run.design), run.registration.precision != FLOAT32)
     else:
         yield "None gets a verdict. Every contrast will be reported as an estimate, with its interval."
 
@@ -124,22 +124,20 @@ def _models(run: Opened[D], blocks: dict[str, int]) -> Iterator[Part]:
     )
 
 
-def _split(run: Opened[D]) -> Iterator[Part]:
+def _split(run: Opened[D], gated: Gated[D]) -> Iterator[Part]:
     """The families on each side."""
-    assert run.kind.gated
     yield Heading("Split")
     for side in SIDES:
-        names = sorted(run.kind.gated.families(run.design, side))
+        names = sorted(gated.families(run.design, side))
         yield f"The {len(names)} {side} families: {', '.join(names)}."
     yield "The sample is fixed: every confirmation family is scored once, and none is excluded."
 
 
-def _seen(run: Opened[D]) -> Iterator[Part]:
+def _seen(run: Opened[D], gated: Gated[D]) -> Iterator[Part]:
     """What others have already scored of this run's families, and the stamp that a confirmation would get."""
-    assert run.kind.gated
     yield Heading("Data collected so far")
     keys = looks.known_by(run.kind, run.design)
-    sides = {side: {name: keys[name] for name in run.kind.gated.families(run.design, side)} for side in SIDES}
+    sides = {side: {name: keys[name] for name in gated.families(run.design, side)} for side in SIDES}
     lines = []
     for sighting in looks.seen_of(run).sightings:
         if scored := _counted(sides, sighting.keys):
@@ -167,13 +165,11 @@ def _counted(sides: dict[str, Families], seen_keys: set[str]) -> list[str]:
     return phrases
 
 
-def _power(run: Opened[D]) -> Iterator[Part]:
+def _power(run: Opened[D], gated: Gated[D]) -> Iterator[Part]:
     """The effect that the confirmation could detect: for each hypothesis or, with none, for any contrast."""
     from patchstudy.analysis.stats.power import detectable
 
-    assert run.kind.gated
     yield Heading("Planned power")
-    gated = run.kind.gated
     stated = run.design.study.stated
     studentised = gated.is_studentised(run.design)
     if not stated:
