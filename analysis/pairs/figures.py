@@ -34,7 +34,7 @@ def pair_margins(development: xr.Dataset, *, ax: Where = None, size: Size = None
     strata = development["stratum"].values.tolist()
     margins = development["margin"]
     if "model" not in margins.dims:
-        margins = margins.expand_dims(model=[development.attrs["model"]])
+        margins = margins.expand_dims(model=[development.attrs.get("model", "")])
     conditions = gated_conditions(development)
     is_of_pairs = outcomes.of(development).task is outcomes.ONE_ANSWER
     x_label = (

@@ -107,7 +107,7 @@ def html_table(rows: Mapping[str, str]) -> str:
 
 def _explained(fault: Any) -> list[str]:
     """Word one of pydantic's errors for the author of a study."""
-    key = ".".join(map(str, fault["loc"]))
+    key = ".".join(part for part in fault["loc"] if isinstance(part, str))  # without any index in a list
     cause = fault.get("ctx", {}).get("error")
     if isinstance(cause, Invalid):
         # The test whose name is empty has its keys at the top of the file.

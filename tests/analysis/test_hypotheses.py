@@ -21,8 +21,8 @@ def judged(values, direction="positive", smallest=None):
         np.array([values], float), {"estimate": ["cross"], "contrast": names}, ["estimate", "contrast", "family"]
     )
     dataset = xr.Dataset({"family_effect": effect}, attrs={"tolerance_identity": 1e-4})
-    plan = {"statement": "", "estimate": "cross", "direction": direction, "smallest_effect": smallest}
-    return hypotheses.with_verdicts(dataset, {name: plan | {"contrast": name} for name in names})
+    plan = study.Hypothesis(direction=direction, smallest_effect=smallest)
+    return hypotheses.with_verdicts(dataset, {name: plan.replace(contrast=name) for name in names})
 
 
 @pytest.mark.parametrize(

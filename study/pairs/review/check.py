@@ -45,10 +45,10 @@ def show(design: Design) -> Iterator[Part]:
 def align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
     """Tokenize every pair, refusing those that cannot be used. Show each construction's first, and any warnings."""
     items = prompts.build(design, design.pairs, checkpoint)
-    if not design.side("development"):
-        raise Refusal("No family is on the development side, so there is nothing to gate. Add families.")
     if design.rules.refuses_unconfirmable:
         meaning.require_confirmable(replace(design, tests=design.planned))
+    if not design.side("development"):
+        raise Refusal("No family is on the development side, so there is nothing to gate. Add families.")
     yield f"| separates tokens, and {{name:token}} is a region's site. {SPACES}\n"
     first_by_construction: dict[str, Item] = {}
     for item in items:

@@ -16,6 +16,7 @@ from patchstudy.analysis.pairs import several
 from patchstudy.analysis.pairs.circuits import figures as circuit_figures
 from patchstudy.analysis.pairs.circuits import measures, mib, sections
 from patchstudy.analysis.pairs.circuits.graph import Graph, largest
+from patchstudy.analysis.spec.files import CircuitFile
 from patchstudy.study.measure import loading
 from patchstudy.study.pairs.circuits import running
 from patchstudy.study.pairs.design import BUILT_IN
@@ -314,7 +315,7 @@ def test_random_circuits_are_whole_paths_and_pruning_keeps_only_edges_on_one():
 
 def test_mibs_example_prunes_to_its_published_counts():
     data, shape = lzma.decompress(outside("circuits/mib-ioi-eap-ig.json.xz").read_bytes()), Graph(12, 12, False)
-    _, scores = mib.Circuit.read(data, "example").in_model(shape, 768, "example")
+    _, scores = mib.in_model(CircuitFile("", "example", data), shape, 768)
     assert shape.size == 32_491
     assert [shape.pruned(largest(abs(scores), size)).sum() for size in (32, 64, 324)] == [21, 45, 276]
 

@@ -69,8 +69,8 @@ def test_copies_under_new_names_change_neither_the_split_nor_the_verdict(model):
 
 def test_one_pair_and_its_reversal_get_no_interval(model):
     pairs = table().assign(split=["test"] + ["dev"] * 9)
-    run = gated(model(), "study", pd.concat([pairs, reversed_copy(pairs[:1])]))
-    assert "share a pair count as one" in refused("confirm", "--run", run.path)
+    with pytest.raises(study.Refusal, match="share a pair count as one"):
+        gated(model(), "study", pd.concat([pairs, reversed_copy(pairs[:1])]))
 
 
 @given(st.lists(st.tuples(st.integers(0, 7), st.integers(0, 7), st.booleans()), min_size=1, max_size=14))

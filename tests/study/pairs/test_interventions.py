@@ -32,7 +32,7 @@ def test_directions_given_to_confirm_are_kept_with_the_run(model):
     assert found.attrs["rank"] == 2 and found["kind"].values[0] == "zero"
     np.save("other.npy", directions[:1])
     assert "the 2 directions in rows.safetensors" in refused("confirm", "--run", "run", "--subspace", "other.npy")
-    assert "by zero ablation" in refused("confirm", "--run", "run", "--edit", "mean")
+    assert "with zero ablation" in refused("confirm", "--run", "run", "--edit", "mean")
     Path("rows.safetensors").unlink()
     assert "audit passed" in ok("audit", "run")
     [kept] = Path("run/frozen/attached").iterdir()
@@ -71,7 +71,7 @@ ONE_ANSWER = [{"base": row["base"], "source": row["source"], "answer": "left"} f
         (None, "subject.last@1", {}, "is not a site"),
         (None, "-30@1", {}, "has no token -30"),
         (None, "subject@1", {"dose": 2}, "--dose is for steering"),
-        (None, "subject@1", {"edit": "steer", "dose": float("inf")}, "each a number"),
+        (None, "subject@1", {"edit": "steer", "dose": float("inf")}, "finite number"),
         (None, "subject@1", {"edit": "steer", "subspace": "mean"}, "that subspace changes nothing"),
         (NO_SOURCE, "subject@1", {}, "a swap has no donor"),
         (NO_SOURCE, "subject@1", {"edit": "steer"}, "steering has no donor"),

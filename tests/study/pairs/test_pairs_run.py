@@ -54,9 +54,9 @@ def test_sites_are_frozen_before_any_score_and_cannot_change(model, monkeypatch)
         fail_on_call(patch, Parts, "save", [1], throw(KeyboardInterrupt()))
         refused("confirm", "--site", "end@3.mlp", "--site", "Subject@1")
     assert events("run", "started")[-1]["request"] == {"sites": ["subject@1", "end@3.mlp"]}
-    assert "frozen at subject@1, end@3.mlp" in refused("confirm", "--site", "end@2")
+    assert "frozen with a swap at subject@1 + end@3.mlp" in refused("confirm", "--site", "end@2")
     assert "at subject@1 + end@3.mlp" in ok("confirm")
-    assert "frozen at" in refused("confirm", "--site", "end@2")
+    assert "frozen with" in refused("confirm", "--site", "end@2")
     assert "EXPLORATORY" in ok("explore", "--site", "end@2")
 
 

@@ -42,7 +42,7 @@ def test_it_states_the_hypotheses_and_their_power(paired):
     for words in (
         "The patch moves the answer.",
         "will be negative",
-        "500 nats",
+        "interest is 500",
         "97.5% interval",
         "will be given to confirm",
         "+1 short",

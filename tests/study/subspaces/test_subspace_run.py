@@ -42,7 +42,7 @@ def test_the_subspace_is_hashed_before_any_score_and_cannot_change(gate, monkeyp
         refused("confirm", *flags)
     assert events(run, "started")[-1]["request"]["subspace_sha256"] == events(run, "result")[-1]["sha256"]
     for change in (["--subspace", "none"], ["--subspace", "das"], ["--fit-on", "short"], ["--site", "end@1"]):
-        assert "frozen at subject@1, with the mean-difference direction fitted on “long”" in refused("confirm", *change)
+        assert "at subject@1, within the mean-difference direction fitted on “long”" in refused("confirm", *change)
     assert "with the mean-difference direction" in ok("confirm")
     found, fit = load(run, "confirmation"), load(run, "subspace")
     assert analysis.open_run(run).results == ["development", "subspace", "confirmation"]
@@ -122,7 +122,7 @@ def test_what_cannot_be_fitted_is_refused_before_any_work(gate):
         "--rank 2": "--rank is for a subspace",
         "--fit-only": "--fit-only is for a subspace",
         "--subspace mean --rank 2": "its rank is 1",
-        "--subspace das --rank 0": "--rank: ",
+        "--subspace das --rank 0": "rank = 0",
         "--subspace das --rank 9": "end@1.0 has 8 units",
         "--subspace das --fit-on middle": "Choose from: short, long",
         "--subspace das --site end@9": "from 0 to 7",
