@@ -143,12 +143,12 @@ assert not {"torch", "transformers", "nnsight", "xarray", "pandas", "numpy"} & s
 @pytest.mark.slow
 def test_the_manuals_example_runs_in_jupyter_with_a_progress_bar():
     example, *_ = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S)
-    notebook = nbclient.execute(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(example + "len(table)")]))
-    *outputs, printed, length = notebook.cells[0].outputs
+    notebook = nbclient.execute(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(example + "mine")]))
+    *outputs, printed, shown = notebook.cells[0].outputs
     assert all(output.output_type != "stream" for output in outputs), outputs
-    assert printed.text.split()[:3] == ["contrast", "estimate", "effect_mean"]
-    assert '<progress value="6" max="6"></progress> Families: 6/6' in [out.data.get("text/html") for out in outputs]
-    assert length.data["text/plain"] == "30"
+    assert printed.text.split()[-6:] == ["order", "6.77", "6.46", "7.02", "supported", "confirmatory"]
+    assert any('<progress value="1" max="1"></progress> Pairs' in out.data.get("text/html", "") for out in outputs)
+    assert "mean ablation at subject@2" in shown.data["text/html"]
 
 
 def test_tidy_gives_each_cell_its_labels_and_the_recipients_text(confirmed, addressed):

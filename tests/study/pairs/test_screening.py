@@ -181,7 +181,7 @@ def test_only_a_long_exact_map_gives_its_time_and_names_the_flag(model, monkeypa
 
 @pytest.mark.slow
 def test_screening_gpt2s_heads_finds_the_largest_of_the_exact_map():
-    run = study.dev_gate("run", study="ioi")
+    run = study.dev_gate("run", study="ioi", direction="source_to_base")
     found = study.map_sites(run, region="end", component="head", screen=16)["map"]
     exact = study.map_sites(run, region="end", component="head")["map-2"]
     effects = exact["effect_mean"].sel(estimate="cross", contrast="overall").to_series()
