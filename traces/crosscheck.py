@@ -27,7 +27,7 @@ class Scale(Enum):
     """How a difference between two scores is measured."""
 
     NATS = auto()  # as it is, for log-probabilities and the like
-    RELATIVE = auto()  # against the value's size, which depends on the model
+    RELATIVE = auto()  # as ‖a − b‖ / (1 + ‖b‖), for values whose size depends on the model
 
 
 def sample(answers: dict[Query, Score], blocks: int, seed: int, least_move: float = MOVES) -> tuple[Job, bool]:
@@ -55,8 +55,7 @@ def sample(answers: dict[Query, Score], blocks: int, seed: int, least_move: floa
     chosen = rng.choice(pool)
     if not chosen.edits:
         return Job(tuple(rng.sample(pool, min(3, len(pool))))), False
-    prompts = [chosen.prompt, *(span.prompt for edit in chosen.edits for span in edit.sources)]
-    unpatched = [baselines[prompt] for prompt in dict.fromkeys(prompts) if prompt in baselines]
+    unpatched = [baselines[prompt] for prompt in dict.fromkeys(chosen.prompts) if prompt in baselines]
     return Job((*unpatched, chosen)), moves(chosen)
 
 
@@ -98,11 +97,6 @@ def difference(one: Score, other: Score) -> float:
     return largest_gap(Scale.NATS, one, other)
 
 
-def relative_difference(one: Score, other: Score) -> float:
-    """The largest difference in norms, states and logit changes, each as ‖a − b‖ / (1 + ‖b‖)."""
-    return largest_gap(Scale.RELATIVE, one, other)
-
-
 def has_values(score: Score, scale: Scale) -> bool:
     """Whether a score holds anything that is compared on this scale."""
     return any(getattr(score, name) for name in _FIELDS if scale in COMPARISONS[name])
@@ -124,14 +118,9 @@ def _candidate_gaps(one: dict[str, list[float]], other: dict[str, list[float]]) 
         yield from (a - b for a, b in zip(one[name], other[name], strict=False))
 
 
-def _member_gaps(one: dict[str, list[float]], other: dict[str, list[float]]) -> Iterator[float]:
+def _named_gaps(one: dict[str, Any], other: dict[str, Any]) -> Iterator[float]:
     for name in one.keys() & other.keys():
-        yield from (a - b for a, b in zip(one[name], other[name], strict=True))
-
-
-def _probe_gaps(one: dict[str, float], other: dict[str, float]) -> Iterator[float]:
-    for name in one.keys() & other.keys():
-        yield one[name] - other[name]
+        yield from (a - b for a, b in zip(np.ravel(one[name]), np.ravel(other[name]), strict=True))
 
 
 def _survey_gaps(one: list[list[float]], other: list[list[float]]) -> Iterator[float]:
@@ -170,8 +159,8 @@ def _relative(a: Any, b: Any) -> float:
 # Every field must have a row, or no comparison runs.
 COMPARISONS: dict[str, dict[Scale, Callable[[Any, Any], Iterator[float]]]] = {
     "candidates": {Scale.NATS: _candidate_gaps},
-    "members": {Scale.NATS: _member_gaps},
-    "probes": {Scale.NATS: _probe_gaps},
+    "members": {Scale.NATS: _named_gaps},
+    "probes": {Scale.NATS: _named_gaps},
     "summary": {Scale.NATS: _distribution_gaps, Scale.RELATIVE: _logit_change_gaps},
     "states": {Scale.RELATIVE: _state_gaps},
     "survey": {Scale.NATS: _survey_gaps},

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import filterfalse
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
-from . import graph_kernel, kernel, memory
+from . import graph_kernel, kernel, memory, probe_kernel
 from .errors import EngineError
 from .job.prompts import Prompt
 from .job.queries import Job, Query
@@ -20,43 +20,12 @@ from .models.checkpoint import Checkpoint
 from .plans import graph, literal, tree
 from .plans.plan import Plan, Step
 
+if TYPE_CHECKING:
+    from .backends.local import Local
+    from .backends.remote import Remote
+
 # As a share of what a token does to its own position's scores. Routed experts reach 1e-5 by rounding.
 PROBE_LIMIT, REDUCED_PROBE_LIMIT = 1e-3, 0.1
-
-
-class Backend(Protocol):
-    """Where a model runs: on this machine, or on a server."""
-
-    @property
-    def stems(self) -> dict[Any, Any]:
-        """Where `kernel.run_tree` keeps a stem's keys and values between calls."""
-
-    @property
-    def is_remote(self) -> bool: ...
-    @property
-    def holds_weights(self) -> bool:
-        """Whether the kernel can read the weights: they are neither offloaded nor a sandbox's stand-ins."""
-
-    @property
-    def revision(self) -> str | None:
-        """The hub revision by which that machine knows the model."""
-
-    def call(self, function: Any, *arguments: Any) -> Any:
-        """Run one of the kernel's functions on the model."""
-
-    def in_float64(self) -> AbstractContextManager[None]: ...
-    def with_shortcuts(self) -> AbstractContextManager[dict[str, Any]]:
-        """Switch on the faster arithmetic of `shortcuts.py`. Gives what that adds to the kernel's layout."""
-
-    def products(self, earlier: str | None = None) -> str:
-        """Settles how the tree multiplies matrices, given how an earlier attempt did, and names it."""
-
-    def hardware(self) -> dict[str, Any]: ...
-    def free_memory(self) -> int | None:
-        """Bytes, on the device that has least."""
-
-    def fingerprint(self) -> str | None: ...
-    def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -77,7 +46,7 @@ class Numerics:
 
 
 class Engine:
-    def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
+    def __init__(self, checkpoint: Checkpoint, backend: Local | Remote) -> None:
         """Probes the model, and refuses one that does not behave as a causal language model."""
         self.checkpoint = checkpoint
         self.backend = backend
@@ -88,7 +57,9 @@ class Engine:
         name = checkpoint.source.location
         tokens = [1 + index * (checkpoint.vocabulary - 2) // 16 for index in range(1, 13)]
         hub_id = name if checkpoint.source.commit else None
-        self.numerics = Numerics(**backend.call(kernel.observe, checkpoint.layout, tokens, hub_id, backend.revision))
+        self.numerics = Numerics(
+            **backend.call(probe_kernel.observe, checkpoint.layout, tokens, hub_id, backend.revision)
+        )
         self.probe_limit = PROBE_LIMIT if self.numerics.true_float32 else REDUCED_PROBE_LIMIT
         if self.numerics.future_effect > self.probe_limit:
             raise EngineError(
@@ -108,11 +79,17 @@ class Engine:
         self._require_sites(queries)
         for query in queries if limits.longest else ():
             limits.require_one_rotation(query)
-        if any(query.is_on_graph for query in queries):
-            return self._score_with_graph(jobs, method, float64)
-        if method == "tree" and limits.apply:
-            return self._score_within_limits(jobs, float64)
-        return self._run([(job, self.plan(job, method)) for job in jobs], method, float64)
+        if not any(query.is_on_graph for query in queries) and not (method == "tree" and limits.apply):
+            return self._run([(job, self.plan(job, method)) for job in jobs], method, float64)
+
+        on_graph, others = _split(jobs, lambda query: query.is_on_graph)
+        found = self._score_on_graph(on_graph, method, float64) if on_graph else {}
+        fitting, others = _split(others, lambda query: method == "tree" and limits.fits_a_tree(query))
+        narrow = [part for job in fitting for part in limits.narrowed(job, partial(self.plan, method="tree"))]
+        for way, parts in ("tree", narrow), ("literal", [(job, self.plan(job, "literal")) for job in others]):
+            for (part, _), scores in zip(parts, self._run(parts, way, float64) if parts else [], strict=True):
+                found.update(zip(part.queries, scores, strict=True))
+        return [[found[query] for query in job.queries] for job in jobs]
 
     def plan(self, job: Job, method: str) -> Plan:
         checkpoint = self.checkpoint
@@ -132,29 +109,24 @@ class Engine:
             return 1
         return memory.jobs_that_fit(self.plan(job, "tree"), self.checkpoint, itemsize, room, most)
 
-    def _score_with_graph(self, jobs: Sequence[Job], method: str, float64: bool) -> list[list[Score]]:
-        """Score paths and circuits on the graph, and any other queries as usual.
+    def _score_on_graph(self, jobs: Sequence[Job], method: str, float64: bool) -> dict[Query, Score]:
+        """Score paths and circuits.
 
         By the literal method each has a forward to itself, in which the model's own modules do all the products.
         """
         checkpoint = self.checkpoint
-        on_graph = [tuple(query for query in job.queries if query.is_on_graph) for job in jobs]
-        tokens = self.row_tokens([query.prompt for queries in on_graph for query in queries])
+        tokens = self.row_tokens([query.prompt for job in jobs for query in job.queries])
         planner = graph.Planner(
             checkpoint.graph, checkpoint.width, checkpoint.windows, tokens if method == "tree" else 0
         )
-        plans = {queries: planner.plan(Job(queries)) for queries in on_graph if queries}
-        self.require_narrow([step for plan in plans.values() for step in plan.steps])
-        call = graph_kernel.run_graph, self.graph_layout(method, float64), [plan.message() for plan in plans.values()]
+        plans = [planner.plan(job) for job in jobs]
+        self.require_narrow([step for plan in plans for step in plan.steps])
+        messages = [plan.message() for plan in plans]
+        results = self.call("literal" if float64 else method, graph_kernel.run_graph, messages, float64=float64)
         found: dict[Query, Score] = {}
-        for (queries, plan), result in zip(plans.items(), self._call_in(method, float64, *call), strict=True):
-            found.update(zip(queries, plan.scores(result), strict=True))
-
-        others = [replace(job, queries=tuple(query for query in job.queries if query not in found)) for job in jobs]
-        if others := [job for job in others if job.queries]:
-            for job, scores in zip(others, self.score(others, method, float64), strict=True):
-                found.update(zip(job.queries, scores, strict=True))
-        return [[found[query] for query in job.queries] for job in jobs]
+        for job, plan, result in zip(jobs, plans, results, strict=True):
+            found.update(zip(job.queries, plan.scores(result), strict=True))
+        return found
 
     def row_tokens(self, prompts: Sequence[Prompt]) -> int:
         """How many tokens a forward on the graph may have. Refuses if these prompts cannot run on it here."""
@@ -172,60 +144,36 @@ class Engine:
         if widest and any(step.forward["inputs"]["input_ids"].shape[1] > widest for step in steps):
             raise EngineError(f"These prompts are too long for paths or circuits in {self.checkpoint.source.location}.")
 
-    def graph_layout(self, method: str, float64: bool = False) -> dict[str, Any]:
-        layout = self.checkpoint.layout
-        is_fast = method == "tree" and self.backend.holds_weights and not float64
-        return layout | {
-            "dtype": "float64" if float64 else self.numerics.dtype,
-            "head_rows": is_fast,
-            "by_weights": is_fast and not layout["wiring"]["mixes_heads"],
-        }
-
-    def _score_within_limits(self, jobs: Sequence[Job], float64: bool) -> list[list[Score]]:
-        """Score each query that fits a tree in one that is narrow enough, and any others literally."""
-        limits = self.checkpoint.limits
-        planned: dict[str, list[tuple[Job, Plan]]] = {"tree": [], "literal": []}
-        for job in jobs:
-            if fitting := tuple(filter(limits.fits_a_tree, job.queries)):
-                planned["tree"] += limits.narrowed(replace(job, queries=fitting), partial(self.plan, method="tree"))
-            if others := tuple(filterfalse(limits.fits_a_tree, job.queries)):
-                planned["literal"].append((Job(others), self.plan(Job(others), "literal")))
-        found: dict[Query, Score] = {}
-        for method, parts in planned.items():
-            for (part, _), scores in zip(parts, self._run(parts, method, float64) if parts else [], strict=True):
-                found.update(zip(part.queries, scores, strict=True))
-        return [[found[query] for query in job.queries] for job in jobs]
-
     def _run(self, planned: Sequence[tuple[Job, Plan]], method: str, float64: bool) -> list[list[Score]]:
         """Run planned jobs in one call to the backend."""
-        checkpoint, backend = self.checkpoint, self.backend
-        plans = [plan for _, plan in planned]
-        layout = {**checkpoint.layout, "dtype": "float64" if float64 else self.numerics.dtype}
-        if any(isinstance(read, Survey) for job, _ in planned for query in job.queries for read in query.reads):
-            layout["token_classes"] = checkpoint.token_classes
-
-        call: tuple[Any, ...]
+        queries = [query for job, _ in planned for query in job.queries]
+        settings: dict[str, Any] = {"rounds_alike": any(query.must_round_alike for query in queries)}
+        if any(isinstance(read, Survey) for query in queries for read in query.reads):
+            settings["token_classes"] = self.checkpoint.token_classes
+        messages = [plan.message() for _, plan in planned]
         if method == "tree":
-            layout |= {"trim": layout["trim"] and not self._is_spread_on_server, "head_rows": backend.holds_weights}
-            layout["rounds_alike"] = any(query.must_round_alike for job, _ in planned for query in job.queries)
-            stems = {} if float64 else backend.stems
-            call = kernel.run_tree, layout, [plan.message() for plan in plans], stems
+            stems = {} if float64 else self.backend.stems
+            results = self.call(method, kernel.run_tree, messages, stems, float64=float64, **settings)
         else:
-            call = kernel.run_literal, layout, [plan.message() for plan in plans]
+            results = self.call(method, kernel.run_literal, messages, float64=float64, **settings)
+        return [plan.scores(result) for (_, plan), result in zip(planned, results, strict=True)]
 
-        results = self._call_in(method, float64, *call)
-        return [plan.scores(result) for plan, result in zip(plans, results, strict=True)]
+    def call(self, method: str, function: Any, *arguments: Any, float64: bool = False, **settings: Any) -> Any:
+        """Run a kernel's function on the model, its `Layout` with these settings, and the arguments.
 
-    def _call_in(self, method: str, float64: bool, *call: Any) -> Any:
-        if not float64:
-            return self.call(method, *call)
-        with self.backend.in_float64():
-            return self.backend.call(*call)
-
-    def call(self, method: str, function: Any, layout: dict[str, Any], *arguments: Any) -> Any:
-        """Run one of the kernel's functions. The tree takes shortcuts; the literal engine runs the model as it is."""
-        with self.backend.with_shortcuts() if method == "tree" else nullcontext({}) as more:
-            return self.backend.call(function, layout | more, *arguments)
+        The tree takes shortcuts; the literal engine runs the model as it is.
+        """
+        backend, layout = self.backend, self.checkpoint.layout
+        settings |= {
+            "dtype": "float64" if float64 else self.numerics.dtype,
+            "reads_weights": method == "tree" and backend.holds_weights,
+            "trim": layout["trim"] and not self._is_spread_on_server,
+        }
+        if float64:
+            with backend.in_float64():
+                return backend.call(function, layout | settings, *arguments)
+        with backend.with_shortcuts() if method == "tree" else nullcontext({}) as faster:
+            return backend.call(function, layout | settings | faster, *arguments)
 
     @property
     def _is_spread_on_server(self) -> bool:
@@ -249,3 +197,10 @@ class Engine:
                     "NDIF cannot patch an attention, its q, k or v, or an MLP in a model on several cards. "
                     "Patch heads or blocks, or run the model locally."
                 )
+
+
+def _split(jobs: Sequence[Job], test: Callable[[Query], bool]) -> tuple[list[Job], list[Job]]:
+    """The jobs with only their queries that pass a test, and with only the others. No job is left empty."""
+    passing = [replace(job, queries=tuple(filter(test, job.queries))) for job in jobs]
+    failing = [replace(job, queries=tuple(filterfalse(test, job.queries))) for job in jobs]
+    return [job for job in passing if job.queries], [job for job in failing if job.queries]

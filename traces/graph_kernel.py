@@ -3,42 +3,33 @@
 Like `kernel.py`, this travels to servers as source. A forward is one row. A receiver reads the model's own residual
 stream, plus the changes that reach it from earlier senders. A change is a sender's other value less its own.
 
-A head's query, key and value are projected from its own three inputs, in one of two ways. With `layout["by_weights"]`
+A head's query, key and value are projected from its own three inputs, in one of two ways. If `_by_weights`,
 each head takes its slice of the weights. Otherwise the whole projection is called for each head, which costs more, and
 needs no access to any weight. Heads that would share keys then attend in separate replicas of the row.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from .kernel import (
-    HEADS,
-    MLP,
-    QUERIES,
-    apply_tap,
-    empty_memory,
-    enter_tree,
-    hidden_of,
-    read_scores,
-    target_scores,
-    trace,
-)
+from .job.sites import COMPONENTS, PROJECTED
+from .kernel import empty_memory, enter_tree, trace
+from .logit_kernel import read_scores, target_scores
+from .plans.wire import Attributing, Forward, Layout, Memory, Place, Result, Rewiring
+from .tap_kernel import apply_tap, hidden_of, with_hidden
 
-if TYPE_CHECKING:
-    from .plans.wire import Attributing, Forward, Memory, Projection, Result, Rewiring
-
+HEAD, MLP, *QKV = map(COMPONENTS.index, ("head", "mlp", *PROJECTED))
 Pass = dict[str, Any]  # what one forward carries from block to block: see `_start`
 
 
-def run_graph(model: Any, layout: dict[str, Any], plans: list[list[tuple[Forward, Rewiring]]]) -> list[list[Result]]:
+def run_graph(model: Any, layout: Layout, plans: list[list[tuple[Forward, Rewiring]]]) -> list[list[Result]]:
     """Run plans of paths and circuits. Gives a result for each forward of each plan."""
-    return [[trace(model, _rewired, layout, forward, how, empty_memory()) for forward, how in plan] for plan in plans]
+    return [[trace(model, _rewired, layout, forward, empty_memory(), how) for forward, how in plan] for plan in plans]
 
 
-def run_attribution(model: Any, layout: dict[str, Any], forward: Forward, how: Attributing) -> torch.Tensor:
+def run_attribution(model: Any, layout: Layout, forward: Forward, how: Attributing) -> torch.Tensor:
     """Each edge's score, as (receiver, sender): its sender's own value less the donor's, times the margin's gradient.
 
     It is summed over the forward's tokens, points and pairs. Entries that are no edges are 0.
@@ -46,7 +37,7 @@ def run_attribution(model: Any, layout: dict[str, Any], forward: Forward, how: A
     memory = empty_memory()
     memory["gradients"] = True
     found: Pass = {}
-    trace(model, _attributing, layout, forward, (how, found), memory)
+    trace(model, _attributing, layout, forward, memory, how, found)
     changes = found["changes"]
     scores = changes.new_zeros(sum(each.shape[1] for each, _ in found["inputs"]), changes.shape[1])
     nodes, origins = (torch.tensor(how[name], device=changes.device) for name in ("nodes", "origins"))
@@ -65,20 +56,21 @@ def run_attribution(model: Any, layout: dict[str, Any], forward: Forward, how: A
     return scores.cpu()
 
 
-def _rewired(model: Any, layout: dict, forward: Forward, how: Rewiring, memory: Memory, out: Result) -> None:
+def _rewired(model: Any, layout: Layout, forward: Forward, memory: Memory, out: Result, how: Rewiring) -> None:
     enter_tree(model.get(layout["decoder"]), layout, how["branching"], [])
     _blocks(model, layout, _start(forward, how, memory, out))
     read_scores(model, layout, forward, memory, out)
 
 
-def _attributing(model: Any, layout: dict, forward: Forward, both: Any, memory: Memory, out: Result) -> None:
+def _attributing(
+    model: Any, layout: Layout, forward: Forward, memory: Memory, out: Result, how: Attributing, found: Pass
+) -> None:
     """Run the points between each pair's prompts, and leave in `found` all that the backward pass needs."""
-    how, found = both
     rewiring = how["rewiring"]
     enter_tree(model.get(layout["decoder"]), layout, rewiring["branching"], [])
 
     first = model.get(layout["blocks"])[0]
-    stream = first.input.clone()
+    stream = first.input.clone()  # (1, node, unit)
     donors = [rewiring["donors"][origin] for origin in how["origins"]]
     toward_donor = stream.new_tensor(how["toward_donor"])[:, None]
     stream[0, how["nodes"]] = torch.lerp(stream[0, how["nodes"]], stream[0, donors], toward_donor)
@@ -107,18 +99,18 @@ def _start(forward: Forward, how: Rewiring, memory: Memory, out: Result) -> Pass
     }
 
 
-def _blocks(model: Any, layout: dict, run: Pass) -> None:
+def _blocks(model: Any, layout: Layout, run: Pass) -> None:
     """Take a forward through the blocks, and give the logits their input."""
     blocks = model.get(layout["blocks"])
     wiring, how = layout["wiring"], run["how"]
     for layer, block in enumerate(blocks):
-        stream = block.input[0]
+        stream = block.input[0]  # (node, unit)
         if layer == 0:
             size = len(how["live"]), len(blocks) * (layout["heads"] + 1) + 1, stream.shape[-1]
             run["changes"] = _wide(stream).new_empty(size)
             _send(run, _differences(run, stream)[:, None])
         senders_before = run["senders"]
-        added = _attention(block, layout, layer, stream, run)
+        added = _attention(model, layout, layer, stream, run)
         if wiring["is_parallel"]:
             _mlp(block, layout, layer, stream, run, senders_before)
         else:
@@ -127,12 +119,7 @@ def _blocks(model: Any, layout: dict, run: Pass) -> None:
     output = blocks[-1].output
     inputs = _receive(run, hidden_of(output)[0], 1, run["senders"])
     if inputs is not None:
-        blocks[-1].output = _with_hidden(output, inputs.transpose(0, 1))
-
-
-def _with_hidden(output: Any, hidden: torch.Tensor) -> Any:
-    """A module's output, with other states."""
-    return (hidden, *output[1:]) if isinstance(output, tuple | list) else hidden
+        blocks[-1].output = with_hidden(output, inputs.transpose(0, 1))
 
 
 def _wide(states: torch.Tensor) -> torch.Tensor:
@@ -141,7 +128,7 @@ def _wide(states: torch.Tensor) -> torch.Tensor:
 
 
 def _differences(run: Pass, values: torch.Tensor) -> torch.Tensor:
-    """At each live node, the donor's value less its own."""
+    """From (node, unit) values, the donor's less its own at each live node."""
     values = _wide(values)
     return values[run["how"]["donors"]] - values[run["how"]["live"]]
 
@@ -181,26 +168,27 @@ def _applied(block: Any, path: str, states: torch.Tensor) -> torch.Tensor:
     return block.get(path)(states) if path else states
 
 
-def _attention(block: Any, layout: dict, layer: int, stream: torch.Tensor, run: Pass) -> torch.Tensor:
+def _attention(model: Any, layout: Layout, layer: int, stream: torch.Tensor, run: Pass) -> torch.Tensor:
     """Run a block's attention on its heads' own inputs, and send their changes. Gives what it adds to the stream."""
     wiring, heads = layout["wiring"], layout["heads"]
-    attention, mixer = block.get(layout["attention"]), block.get(layout["components"][HEADS])
+    block = model.get(layout["blocks"])[layer]
+    attention, mixer = block.get(layout["attention"]), model.get(layout["places"][layer, HEAD]["module"])
     inputs = _receive(run, stream, 3 * heads, run["senders"])
     if inputs is None:
         mixed = mixer.input
     else:
-        projections = [layout["projections"][layer, QUERIES + index] for index in range(3)]
+        projections = [layout["places"][layer, component] for component in QKV]
         normed = _applied(block, wiring["attention_norm"], inputs).unflatten(1, (3, heads))
-        replicas = heads // projections[1]["heads"] if layout["by_weights"] else heads
-        outputs = _projected(block, layout, projections, normed, replicas)
+        replicas = heads // projections[1]["heads"] if _by_weights(layout) else heads
+        outputs = _projected(model, layout, projections, normed, replicas)
         _replicate(attention, replicas)
         for path, output in outputs.items():
-            block.get(path).skip(output)
+            model.get(path).skip(output)
         by_head = mixer.input.unflatten(-1, (heads, -1))
         mixed = by_head[[head % replicas for head in range(heads)], :, range(heads)].transpose(0, 1).flatten(1)[None]
         mixer.input = mixed
 
-    written = apply_tap(mixed, heads, (layer, HEADS), run["forward"], run["memory"], run["out"])
+    written = apply_tap(mixed, heads, (layer, HEAD), run["forward"], run["memory"], run["out"])
     total = hidden_of(attention.output)[0]
     added = wiring["multiplier"] * _applied(block, wiring["after_attention"], total)
     if not _is_read(run, heads):
@@ -221,13 +209,17 @@ def _attention(block: Any, layout: dict, layer: int, stream: torch.Tensor, run: 
     return added
 
 
-def _weight(linear: Any, layout: dict) -> torch.Tensor:
+def _by_weights(layout: Layout) -> bool:
+    return layout["reads_weights"] and not layout["wiring"]["mixes_heads"]
+
+
+def _weight(linear: Any, layout: Layout) -> torch.Tensor:
     """A layer's weight, as (output, input)."""
     return linear.weight.T if layout["wiring"]["transposed"] else linear.weight
 
 
 def _projected(
-    block: Any, layout: dict, projections: list[Projection], normed: torch.Tensor, replicas: int
+    model: Any, layout: Layout, projections: list[Place], normed: torch.Tensor, replicas: int
 ) -> dict[str, torch.Tensor]:
     """Each projection's output by its path, as (replica, node, unit). `normed` is (node, q k or v, head, unit).
 
@@ -235,9 +227,9 @@ def _projected(
     """
     parts: dict[str, list[torch.Tensor]] = {}
     for projection, inputs in zip(projections, normed.unbind(1), strict=True):
-        module, groups = block.get(projection["module"]), projection["groups"]
+        module, groups = model.get(projection["module"]), projection["groups"]
         ours = slice(projection["start"], projection["stop"])
-        if layout["by_weights"]:
+        if _by_weights(layout):
             weight = _weight(module, layout).unflatten(0, (groups, -1))[:, ours]
             weight = weight.reshape(projection["heads"], -1, inputs.shape[-1])
             # Query heads that share a slice of the weights go to different replicas.
@@ -263,10 +255,10 @@ def _replicate(attention: Any, replicas: int) -> None:
         attention.inputs = (args, {**kwargs, "hidden_states": kwargs["hidden_states"].expand(replicas, -1, -1)})
 
 
-def _head_values(mixer: Any, layout: dict, outputs: torch.Tensor, like: torch.Tensor, has_bias: bool) -> torch.Tensor:
+def _head_values(mixer: Any, layout: Layout, outputs: torch.Tensor, like: torch.Tensor, has_bias: bool) -> torch.Tensor:
     """Take each head's output, as (node, head, unit), to the model's width. With `has_bias`, they share it."""
     nodes, heads, _ = outputs.shape
-    if layout["by_weights"]:
+    if _by_weights(layout):
         weight = _weight(mixer, layout).unflatten(1, (heads, -1)).permute(1, 2, 0).to(outputs)
         values, bias = (outputs.transpose(0, 1) @ weight).transpose(0, 1), mixer.bias
     else:
@@ -279,14 +271,14 @@ def _head_values(mixer: Any, layout: dict, outputs: torch.Tensor, like: torch.Te
 
 
 def _gains(norm: Any, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
-    """What an RMS norm multiplied each unit of each node by: its weights, times the node's own scale."""
+    """What an RMS norm multiplied its (node, unit) states by: its weights, times the node's own scale."""
     weights = _wide(norm(torch.ones_like(before[:1])))
     weighted = weights * _wide(before)
     squares = weighted.square().sum(dim=-1, keepdim=True).clamp_min(torch.finfo(weighted.dtype).tiny)
     return weights * (weighted * _wide(after)).sum(dim=-1, keepdim=True) / squares
 
 
-def _mlp(block: Any, layout: dict, layer: int, stream: torch.Tensor, run: Pass, senders: int) -> None:
+def _mlp(block: Any, layout: Layout, layer: int, stream: torch.Tensor, run: Pass, senders: int) -> None:
     """Run a block's MLP on its own input, which so many senders feed, and send its change."""
     wiring = layout["wiring"]
     inputs = _receive(run, stream, 1, senders)
@@ -299,7 +291,7 @@ def _mlp(block: Any, layout: dict, layer: int, stream: torch.Tensor, run: Pass, 
     output = hidden_of(mlp.output)
     if taken_from:
         output = output[..., taken_from, :]
-        mlp.output = _with_hidden(mlp.output, output)
+        mlp.output = with_hidden(mlp.output, output)
     output = output.reshape(1, *stream.shape)
     written = apply_tap(output, 1, (layer, MLP), run["forward"], run["memory"], run["out"])
     if not _is_read(run, 1):

@@ -17,7 +17,8 @@ from .options import Options
 
 if TYPE_CHECKING:
     from patchstudy.traces.backends.local import Local
-    from patchstudy.traces.engine import Backend, Engine
+    from patchstudy.traces.backends.remote import Remote
+    from patchstudy.traces.engine import Engine
     from patchstudy.traces.models.checkpoint import Checkpoint
 
 _NO_MPS = "Apple's MPS lacks the float64 that the scores and their checks need, so the CPU is used"
@@ -121,7 +122,7 @@ def connect(model: Model, options: Options, precision: str, set_waiting: Callabl
         yield Engine(model.checkpoint(), kept.backend)
 
 
-def _remote(model: Model, set_waiting: Callable[[bool], None]) -> Backend:
+def _remote(model: Model, set_waiting: Callable[[bool], None]) -> Remote:
     """Connect to the model on an NDIF server."""
     from patchstudy.traces.backends.remote import Remote
 

@@ -45,7 +45,7 @@ def require_component(component: str, checkpoint: Checkpoint) -> None:
         )
     if component == "embedding" and not checkpoint.embedding_width:
         raise Refusal(f"{model} has no one embedding: each block also looks up the token. Patch its blocks' outputs.")
-    if component in PROJECTED and not checkpoint.layout["projections"]:
+    if component in PROJECTED and not checkpoint.heads_at(Site(0, (), "q")):
         raise Refusal(f"{model} has no projection that gives each head's {component}. Patch its heads' outputs.")
 
 

@@ -47,7 +47,7 @@ def on_two_cards(tmp_path, monkeypatch):
 
 def assert_alike(scores, expected):
     for one, other in zip(scores, expected, strict=True):
-        assert max(crosscheck.difference(one, other), crosscheck.relative_difference(one, other)) < 1e-4
+        assert max(crosscheck.largest_gap(scale, one, other) for scale in crosscheck.Scale) < 1e-4
 
 
 @pytest.mark.parametrize("method", ["tree", "literal"])

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from patchstudy.study.measure import controls
 from patchstudy.study.v4 import prompts, schema
-from patchstudy.traces import crosscheck, kernel
+from patchstudy.traces import crosscheck, kernel, tap_kernel
 from patchstudy.traces.engine import Engine
 from patchstudy.traces.job.edits import Edit, Swap
 from patchstudy.traces.job.prompts import Prompt, Span
@@ -97,9 +97,9 @@ def test_the_cross_check_stops_a_tree_that_ignores_the_sliding_window(model, mon
 def test_a_maps_cross_check_has_a_patch_that_moves_and_comes_before_any_saving(small_failed, monkeypatch):
     failed = small_failed
     calls = fail_on_call(monkeypatch, Engine, "score", [], None)
-    write = kernel._patch
+    write = tap_kernel._patch
     monkeypatch.setattr(
-        kernel,
+        tap_kernel,
         "_patch",
         lambda hidden, *rest: write(hidden, *rest) if calls[-1][-1] == "literal" else (hidden, write(hidden, *rest)[1]),
     )

@@ -8,7 +8,7 @@ import transformers
 from huggingface_hub import constants
 
 from patchstudy import study
-from patchstudy.traces import kernel
+from patchstudy.traces import probe_kernel
 from patchstudy.traces.models import weights
 from patchstudy.traces.models.source import resolve
 from support import events, small_study, tiny
@@ -40,9 +40,9 @@ class Swapped(torch.nn.Module):
 
 def test_gemma_3_loads_on_cuda_with_its_own_modules(model, offline_on_cuda):
     ours = weights.load(resolve(str(model("gemma3_text"))), "cpu")
-    assert kernel._swapped_kernels(ours) == [] and not offline_on_cuda
+    assert probe_kernel._swapped_kernels(ours) == [] and not offline_on_cuda
     by_default = transformers.AutoModelForCausalLM.from_pretrained(model("gemma3_text"))
-    swapped = kernel._swapped_kernels(by_default)
+    swapped = probe_kernel._swapped_kernels(by_default)
     assert offline_on_cuda and any("rotary" in name for name in swapped) and len(swapped) == len(offline_on_cuda)
 
 
@@ -67,4 +67,4 @@ def test_the_record_says_that_none_was_in_use(passed):
 
 
 def test_a_sandboxs_stand_ins_are_not_taken_for_a_model_without_kernels():
-    assert kernel._swapped_kernels(tiny.build("llama").to("meta")) is None
+    assert probe_kernel._swapped_kernels(tiny.build("llama").to("meta")) is None

@@ -212,11 +212,11 @@ def test_the_kernel_runs_in_a_process_that_lacks_the_package(engine, model, tmp_
     query = Query(Prompt.of((2, 5, 6, 7)), (Candidate("next", (8, 9)),), (edit,))
     plan = tree.plan(Job((query,), stem=1), engine.checkpoint.width, engine.checkpoint.windows)
     arguments = (
-        {**engine.checkpoint.layout, "dtype": "float32", "head_rows": True, "rounds_alike": False},
+        {**engine.checkpoint.layout, "dtype": "float32", "reads_weights": True, "rounds_alike": False},
         [plan.message()],
         {},
     )
-    nnsight.register(kernel)
+    nnsight.register("patchstudy.traces")
     (tmp_path / "job").write_bytes(serialization.dumps((kernel.run_tree, arguments)))
     program = f"""
 import pickle, sys

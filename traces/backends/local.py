@@ -25,17 +25,17 @@ class _Model(nnsight.NNsight):
 
 
 class Local:
-    """Runs kernel functions in this process."""
+    """Runs kernel functions in this process. `Remote` has the same methods."""
 
     is_remote = False
-    revision: str | None = None
+    revision: str | None = None  # the hub revision by which this machine knows the model
 
     def __init__(self, module: Any, checkpoint: Checkpoint) -> None:
         self.module = module.eval().requires_grad_(False)
         self.precision = str(module.dtype).removeprefix("torch.")
         if module.dtype.itemsize < 4:
             widening.end_in_float32(module, module.get_submodule(checkpoint.layout["blocks"])[-1])
-        if checkpoint.layout.get("window_is_built_in"):
+        if checkpoint.layout["window_is_built_in"]:
             gpt_neo.obey_masks(module)
         self.shortcuts: Any = Shortcuts(module)
         self.model: Any = _Model(module)
@@ -43,7 +43,7 @@ class Local:
         placement = getattr(module, "hf_device_map", None) or {"": module.device}
         self.devices = sorted({f"cuda:{at}" if isinstance(at, int) else str(at) for at in placement.values()})
         self.holds_weights = not any(weight.is_meta for weight in module.parameters())
-        self.stems: dict[Any, Any] = {}
+        self.stems: dict[Any, Any] = {}  # where `kernel.run_tree` keeps a stem's keys and values between calls
 
     @classmethod
     def load(
@@ -71,10 +71,12 @@ class Local:
 
     @contextmanager
     def with_shortcuts(self) -> Iterator[dict[str, Any]]:
+        """Switch on the faster arithmetic of `shortcuts.py`. Gives what that adds to the kernel's layout."""
         with self.shortcuts.taken():
             yield {"linear": self.shortcuts.linear}
 
     def products(self, earlier: str | None = None) -> str:
+        """Settles how the tree multiplies matrices, given how an earlier attempt did, and names it."""
         return self.shortcuts.choose(earlier)
 
     def hardware(self) -> dict[str, Any]:
@@ -87,6 +89,7 @@ class Local:
         }
 
     def free_memory(self) -> int:
+        """Bytes, on the device that has least."""
         torch.cuda.empty_cache()
         gpus = [device for device in self.devices if device.startswith("cuda")]
         return min(map(devices.free_memory, gpus or ["cpu"]))

@@ -14,7 +14,7 @@ from huggingface_hub import HfApi
 from nnsight.intervention.backends.remote import RemoteBackend, RemoteError
 from nnsight.modeling import huggingface
 
-from .. import graph_kernel, kernel
+from .. import kernel, probe_kernel
 from ..errors import EngineError
 from ..models.checkpoint import Checkpoint
 
@@ -60,8 +60,7 @@ class Remote:
         self.source = source
         self.waiting = waiting
         self.jobs = 0
-        nnsight.register(kernel)
-        nnsight.register(graph_kernel)  # otherwise it travels by name, and the server lacks it
+        nnsight.register("patchstudy.traces")  # otherwise its functions travel by name, and the server lacks them
         nnsight.CONFIG.APP.REMOTE_LOGGING = False
         name = source.location if source.is_folder else _hub_spelling(source.location)
         huggingface._ID_CACHE[source.location] = name  # noqa: SLF001
@@ -84,7 +83,7 @@ class Remote:
         if source.requested not in deployed:
             for spelling in deployed:
                 self.model.revision = spelling
-                if spelling == source.revision or self.call(kernel.commit_of, name, spelling) == source.revision:
+                if spelling == source.revision or self.call(probe_kernel.commit_of, name, spelling) == source.revision:
                     return
         self.model.revision = source.requested
 

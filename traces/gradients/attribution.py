@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +15,7 @@ from ..job.attribution import Comparison
 from ..job.graph import Edges
 from ..job.queries import Job, Query, rewired
 from ..plans import graph
+from ..plans.packing import in_rows
 
 
 def edge_scores(engine: Engine, method: str, comparisons: Sequence[Comparison]) -> np.ndarray:
@@ -25,12 +26,11 @@ def edge_scores(engine: Engine, method: str, comparisons: Sequence[Comparison]) 
     checkpoint = engine.checkpoint
     tokens = min(engine.row_tokens([each.first for each in comparisons]), memory.row_tokens(checkpoint, True))
     total = np.zeros(checkpoint.graph.size)
-    for row in _rows(comparisons, tokens):
+    parts = [part for comparison in comparisons for part in _within(comparison, tokens)]
+    for row in in_rows(parts, _length, tokens):
         step, how = graph.attributing(row, checkpoint.windows)
         engine.require_narrow([step])
-        total += engine.call(
-            method, graph_kernel.run_attribution, engine.graph_layout(method), step.forward, how
-        ).numpy()
+        total += engine.call(method, graph_kernel.run_attribution, step.forward, how).numpy()
     if not np.isfinite(total).all():
         raise EngineError("A gradient is not a finite number, so nothing was saved. Check that the weights are intact.")
     return total
@@ -74,13 +74,3 @@ def _within(comparison: Comparison, tokens: int) -> list[Comparison]:
     between = [each for each in comparison.points if each not in ends]
     parts = [tuple(between[start : start + at_once]) for start in range(0, len(between), at_once)] or [()]
     return [replace(comparison, points=points) for points in (ends + parts[0], *parts[1:])]
-
-
-def _rows(comparisons: Sequence[Comparison], tokens: int) -> Iterator[list[Comparison]]:
-    row: list[Comparison] = []
-    for part in (part for comparison in comparisons for part in _within(comparison, tokens)):
-        if row and sum(map(_length, [*row, part])) > tokens:
-            yield row
-            row = []
-        row.append(part)
-    yield row

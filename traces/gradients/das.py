@@ -43,7 +43,6 @@ class Training:
         self.method = method
         self.fits = fits
         self.rate = rate
-        self.layout = {**engine.checkpoint.layout, "dtype": engine.numerics.dtype, "head_rows": False}
         starts = [torch.from_numpy(start.columns) for fit in fits for start in fit.starts]
         self.widths = [len(start) for start in starts]
         # The number of each fit's first basis, and then the number of bases.
@@ -81,7 +80,7 @@ class Training:
             if self.method == "tree" and self.trainable:
                 trunk = self._trunk(steps)
             if trunk:
-                memory = self.engine.call("tree", kernel.run_trunk, self.layout, trunk.step.forward, trunk.step.how)
+                memory = self.engine.call("tree", kernel.run_trunk, trunk.step.forward, trunk.step.how)
             while self.step in steps:
                 yield self._take_step(trunk, memory)
 
@@ -180,9 +179,7 @@ class Training:
             plan = self.engine.plan(Job(tuple(queries)), method)
         numbers = [_basis_number(edit) for query in queries for edit in query.edits]
         used = {number: bases[number] for number in numbers}
-        results, gradients = self.engine.call(
-            method, kernel.run_training_batch, self.layout, plan.message(), memory, used
-        )
+        results, gradients = self.engine.call(method, kernel.run_training_batch, plan.message(), memory, used)
         return plan.scores(results), gradients
 
     def _schedule(self) -> float:
@@ -208,7 +205,7 @@ class Training:
     def _cost(self, query: Query) -> int:
         """A query's tokens times the blocks that they pass, with allowances for attention and for the output head."""
         answer_tokens = len(query.candidates[0].tokens)
-        start = min(edit.site.at[0] for edit in query.edits) if self.method == "tree" else 0
+        start = query.first_edited if self.method == "tree" else 0
         tokens = query.prompt.last + answer_tokens - start
         blocks = self.engine.checkpoint.blocks - min(edit.site.layer for edit in query.edits)
         return tokens * (blocks + 4) + 16 * answer_tokens

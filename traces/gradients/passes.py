@@ -10,10 +10,10 @@ from collections.abc import Iterable, Sequence
 from ..job.prompts import Span
 from ..job.queries import Query
 from ..job.sites import Site
-from ..plans.packing import Windows, packed
+from ..plans.packing import Places, Windows, packed, places_of
 from ..plans.plan import Answer, Plan, Step, Width
 from ..plans.prefixes import Tree
-from ..plans.tree import resumes_after, scores_of
+from ..plans.tree import edits_of, resumes_after, scores_of
 from ..plans.wire import Slot
 
 
@@ -54,25 +54,19 @@ class Trunk:
             branches = [self.branch(queries[index]) for index in together]
             step = self._step(len(steps), branches, extends=False, holds=[], resumes=resumes)
             steps.append(step)
-            start = 0
-            for index, branch in zip(together, branches, strict=True):
-                places = {node: at for at, node in enumerate(branch, start)}
+            for index, places in zip(together, places_of(branches), strict=True):
                 answers[index] = self._answer(queries[index], step, places)
-                start += len(branch)
         return Plan(steps, [answers[index] for index in range(len(queries))])
 
-    def _answer(self, query: Query, step: Step, places: dict[int, int]) -> Answer:
-        """Make a query's edits, and its reads, in a pass. `places` has the pass's node for each of its branch's."""
+    def _answer(self, query: Query, step: Step, places: Places) -> Answer:
+        """Make a query's edits, and its reads, in a pass."""
         answer = scores_of(query, self.tree, lambda node: (step, places[node]))
-        path = self.tree.path(query.prompt)
-        for edit in query.edits:
-            nodes = [places[path[index]] for index in edit.site.at]
-            answer.norms.append(step.write(edit, nodes, self._keep, self.width))
+        answer.norms = edits_of(query, self.tree, step, places, self._keep, self.width)
         return answer
 
     def branch(self, query: Query) -> list[int]:
         """A query's nodes, from its first site to those that predict its candidates' last tokens."""
-        return sorted(self.tree.nodes_needed(query, min(edit.site.at[0] for edit in query.edits)))
+        return sorted(self.tree.nodes_needed(query, query.first_edited))
 
     def _keep(self, site: Site, span: Span) -> list[Slot]:
         return [self.step.keep(site, node) for node in self.tree.nodes(span)]

@@ -7,22 +7,23 @@ An estimate is (new − t) · the gradient of the effect at the site. The kernel
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from .. import kernel
+from .. import kernel, logit_kernel
 from ..engine import Engine
 from ..errors import EngineError
 from ..job.edits import Edit, Partway, Steer
 from ..job.queries import Job
 from ..job.screening import Screen
+from ..plans.packing import in_rows
 from ..plans.plan import Answer, Output, Plan
 from ..plans.tree import PACKED_TOKENS
-from ..plans.wire import Forward, Memory, Point, Result
+from ..plans.wire import Forward, Layout, Memory, Point, Result
 from .passes import Trunk
 
 
@@ -33,7 +34,7 @@ def estimates(engine: Engine, method: str, screens: Sequence[Screen]) -> list[np
         found = []
         for screen in screens:
             plan = engine.plan(Job((screen.query,)), "literal")
-            found += engine.call("literal", _run, _layout(engine, "literal"), plan, [screen], None)
+            found += engine.call("literal", _run, plan, [screen], None)
     if not all(np.isfinite(each).all() for each in found):
         raise EngineError("A gradient is not a finite number, so nothing was saved. Check that the weights are intact.")
     return found
@@ -62,37 +63,20 @@ def patched(
 
 def _on_a_tree(engine: Engine, screens: Sequence[Screen]) -> list[np.ndarray] | None:
     """The estimates, from passes that share one trunk, or None if those would pass the model's limits."""
-    checkpoint, layout = engine.checkpoint, _layout(engine, "tree")
+    checkpoint = engine.checkpoint
     if not all(checkpoint.limits.fits_a_tree(screen.query) for screen in screens):
         return None
     trunk = Trunk([screen.query for screen in screens], checkpoint.width, checkpoint.windows)
-    passes = [(some, trunk.plan([screen.query for screen in some])) for some in _passes(screens, trunk)]
+    # The length of a row bounds the memory of its backward pass.
+    rows = in_rows(screens, lambda screen: len(trunk.branch(screen.query)), PACKED_TOKENS)
+    passes = [(some, trunk.plan([screen.query for screen in some])) for some in rows]
     if any(map(checkpoint.limits.is_too_wide, [trunk.step, *(step for _, plan in passes for step in plan.steps)])):
         return None
-    memory = engine.call("tree", kernel.run_trunk, layout, trunk.step.forward, trunk.step.how)
-    return [each for some, plan in passes for each in engine.call("tree", _run, layout, plan, some, memory)]
+    memory = engine.call("tree", kernel.run_trunk, trunk.step.forward, trunk.step.how)
+    return [each for some, plan in passes for each in engine.call("tree", _run, plan, some, memory)]
 
 
-def _layout(engine: Engine, method: str) -> dict[str, Any]:
-    head_rows = method == "tree" and engine.backend.holds_weights
-    return engine.checkpoint.layout | {"dtype": engine.numerics.dtype, "head_rows": head_rows}
-
-
-def _passes(screens: Sequence[Screen], trunk: Trunk) -> Iterator[list[Screen]]:
-    """Split screens into passes of about `PACKED_TOKENS`, which bounds the memory of a backward pass."""
-    some: list[Screen] = []
-    tokens = 0
-    for screen in screens:
-        length = len(trunk.branch(screen.query))
-        if some and tokens + length > PACKED_TOKENS:
-            yield some
-            some, tokens = [], 0
-        some.append(screen)
-        tokens += length
-    yield some
-
-
-def _run(model: Any, layout: dict, plan: Plan, screens: Sequence[Screen], trunk: Memory | None) -> list[np.ndarray]:
+def _run(model: Any, layout: Layout, plan: Plan, screens: Sequence[Screen], trunk: Memory | None) -> list[np.ndarray]:
     """Run a plan forward and backward, and give its screens' estimates. Without a trunk it is one literal query's."""
     memory = trunk.copy() if trunk else kernel.empty_memory()
     memory["gradients"] = True
@@ -100,7 +84,7 @@ def _run(model: Any, layout: dict, plan: Plan, screens: Sequence[Screen], trunk:
     memory["shares"] = shares
     targets: list[torch.Tensor] = []
     for step in plan.steps:
-        kernel.trace(model, _forward, layout, step.forward, (step.how if trunk else None, targets), memory)
+        kernel.trace(model, _forward, layout, step.forward, memory, step.how if trunk else None, targets)
     with torch.enable_grad():
         total = sum(screen.value(_reads(answer, targets)) for screen, answer in zip(screens, plan.answers, strict=True))
     gradients = torch.autograd.grad(total, list(shares.values()), materialize_grads=True)
@@ -116,10 +100,11 @@ def _run(model: Any, layout: dict, plan: Plan, screens: Sequence[Screen], trunk:
     return [np.array([estimate_of[output] for output in answer.norms]) for answer in plan.answers]
 
 
-def _forward(model: Any, layout: dict, forward: Forward, both: Any, memory: Memory, out: Result) -> None:
-    how, targets = both
-    kernel.through_blocks(model, layout, forward, how, memory, out)
-    targets.append(kernel.target_scores(model, layout, forward["reads"]))
+def _forward(
+    model: Any, layout: Layout, forward: Forward, memory: Memory, out: Result, how: Any, targets: list
+) -> None:
+    kernel.through_blocks(model, layout, forward, memory, out, how)
+    targets.append(logit_kernel.target_scores(model, layout, forward["reads"]))
 
 
 def _reads(answer: Answer, targets: list[torch.Tensor]) -> dict[str, torch.Tensor]:

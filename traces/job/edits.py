@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass, field, fields
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -15,12 +15,17 @@ from .graph import Edges, Receiver
 from .prompts import Prompt, Span
 from .sites import Site
 
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from torch import Tensor
+
 
 @dataclass(frozen=True, slots=True)
 class Formula:
     """Something that the kernel computes at each token of a site, from t and from this value's fields.
 
-    `name` is the key of its arithmetic in `kernel.FORMULAS`. That function is given t, and then each field by name:
+    Its arithmetic is the static method `compute`, which is given t, and then each field by name:
 
         a Span             as its unpatched states, in the part of the model that is being edited
         a RandomDirection  as the vector that it draws
@@ -28,9 +33,12 @@ class Formula:
         a Basis            as its columns
         a Formula          as its result
         a number           as a float
+
+    Tensors are (token, unit), and hold the tokens of many edits at once. So `compute` must treat each row by itself,
+    and change no argument. It travels to servers as source, and so may name no class of ours.
     """
 
-    name: ClassVar[str]
+    compute: ClassVar[Callable[..., Tensor]]
 
     @property
     def operands(self) -> dict[str, Operand]:
@@ -88,8 +96,11 @@ class Basis:
 class Toward(Formula):
     """The direction from t to another prompt's unpatched state."""
 
-    name = "toward"
     other: Span
+
+    @staticmethod
+    def compute(recipient: Tensor, other: Tensor) -> Tensor:
+        return other - recipient
 
 
 Operand = Span | RandomDirection | Vector | Basis | Formula | float
@@ -114,8 +125,11 @@ class Change(Formula):
 class Swap(Change):
     """The new state is the donor's unpatched state."""
 
-    name = "swap"
     donor: Span
+
+    @staticmethod
+    def compute(recipient: Tensor, donor: Tensor) -> Tensor:
+        return donor
 
     def is_identity(self, recipient: Span) -> bool:
         return self.donor == recipient
@@ -128,24 +142,32 @@ class Swap(Change):
 class Zero(Change):
     """The new state is 0. Within a subspace, that removes the state's part in it."""
 
-    name = "zero"
+    @staticmethod
+    def compute(recipient: Tensor) -> Tensor:
+        return recipient.new_zeros(recipient.shape)
 
 
 @dataclass(frozen=True, slots=True)
 class Replace(Change):
     """The new state is a fixed one, such as a mean."""
 
-    name = "replace"
     state: Vector
+
+    @staticmethod
+    def compute(recipient: Tensor, state: Tensor) -> Tensor:
+        return state
 
 
 @dataclass(frozen=True, slots=True)
 class Steer(Change):
     """The new state is t + dose·direction."""
 
-    name = "steer"
     direction: Vector
     dose: float
+
+    @staticmethod
+    def compute(recipient: Tensor, direction: Tensor, dose: float) -> Tensor:
+        return recipient + dose * direction
 
     def is_identity(self, recipient: Span) -> bool:
         return self.dose == 0
@@ -158,9 +180,12 @@ class Steer(Change):
 class Confined(Change):
     """The part of another change that lies in a subspace, as `Edit.within` makes it, for a control to be matched to."""
 
-    name = "confined"
     change: Change
     basis: Basis
+
+    @staticmethod
+    def compute(recipient: Tensor, change: Tensor, basis: Tensor) -> Tensor:
+        return recipient + (change - recipient) @ basis @ basis.T
 
     def can_move(self, recipient: Prompt) -> bool:
         return self.change.can_move(recipient)
@@ -170,17 +195,23 @@ class Confined(Change):
 class Partway(Change):
     """A share of another change: t + share·(new − t). A small one tests a gradient."""
 
-    name = "partway"
     change: Change
     share: float
+
+    @staticmethod
+    def compute(recipient: Tensor, change: Tensor, share: float) -> Tensor:
+        return recipient + share * (change - recipient)
 
 
 @dataclass(frozen=True, slots=True)
 class Jitter(Change):
     """Each unit is moved by about as much as bfloat16 rounds it: t·(1 + d/512). All later rounding then falls anew."""
 
-    name = "jitter"
     direction: RandomDirection
+
+    @staticmethod
+    def compute(recipient: Tensor, direction: Tensor) -> Tensor:
+        return recipient * (1 + 2**-9 * direction)
 
 
 @dataclass(frozen=True, slots=True)
@@ -190,10 +221,14 @@ class NormMatched(Change):
     At each token the new state is t + n·d/‖d‖, where n = ‖what `change` would write − t‖.
     """
 
-    name = "norm_matched"
     is_control = True
     change: Change
     direction: Toward | RandomDirection
+
+    @staticmethod
+    def compute(recipient: Tensor, change: Tensor, direction: Tensor) -> Tensor:
+        size = (change - recipient).norm(dim=-1, keepdim=True)
+        return recipient + size * direction / direction.norm(dim=-1, keepdim=True)
 
     def can_move(self, recipient: Prompt) -> bool:
         return self.change.can_move(recipient)
@@ -206,7 +241,6 @@ class Rewire(Change):
     It is no formula at one site. Its site is the embeddings of every token from the first that the donor differs in.
     """
 
-    name = "rewire"
     donor: Span
     outside: Edges
 

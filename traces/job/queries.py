@@ -45,6 +45,21 @@ class Query:
         return [edit.site for edit in self.edits] + [capture.site for capture in captures]
 
     @property
+    def sources(self) -> list[Span]:
+        """Every span whose unpatched states its edits need."""
+        return [span for edit in self.edits for span in edit.sources]
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        """Its own prompt, and those that its edits take states from."""
+        return [self.prompt, *(span.prompt for span in self.sources)]
+
+    @property
+    def first_edited(self) -> int:
+        """The index of the first token that it edits."""
+        return min(edit.site.at[0] for edit in self.edits)
+
+    @property
     def is_identity(self) -> bool:
         """Whether it has edits, all of which write back the state that is there."""
         unchanged = (edit.change.is_identity(Span(self.prompt, edit.site.at)) for edit in self.edits)

@@ -13,9 +13,10 @@ from transformers.utils import find_adapter_config_file
 
 from ..errors import EngineError
 from ..job.graph import Shape
-from ..job.sites import BY_HEAD, COMPONENTS, PROJECTED, Site
+from ..job.sites import BY_HEAD, Site
 from ..plans.limits import Limits
-from . import projections, wiring
+from ..plans.wire import Layout
+from . import places, wiring
 from .architectures import Architecture, architecture_of, windows
 from .source import Source, adapter_refusal, quiet_hub
 from .weights import auto_class
@@ -41,7 +42,7 @@ class Checkpoint:
     windows: dict[str, int | None]
     limits: Limits
     why_no_graph: str  # empty if it can run paths and circuits
-    layout: dict[str, Any]  # for the kernel: module paths, and which shortcuts hold
+    layout: Layout
 
     def width(self, site: Site) -> int:
         """How many units the state at a site has."""
@@ -51,10 +52,10 @@ class Checkpoint:
 
     def heads_at(self, site: Site) -> int:
         """How many heads a site's block has of its component: 1 if that has none, and 0 if the block lacks it."""
-        if site.component in PROJECTED:
-            projection = self.layout["projections"].get(site.point)
-            return projection["heads"] if projection else 0
-        return self.heads if site.component == "head" else 1
+        if site.component not in BY_HEAD:
+            return 1
+        place = self.layout["places"].get(site.point)
+        return place["heads"] if place else 0
 
     def reaches_later_tokens(self, site: Site) -> bool:
         """Whether any attention can carry the state at a site to a later token."""
@@ -143,13 +144,11 @@ def of_module(source: Source, module: Any, tokenizer: Any) -> Checkpoint:
     text = module.config.get_text_config()
     row = architecture_of(text)
     layout = _layout(module, text, row)
-    head_widths: tuple[int, ...] = ()
-    if row:
-        blocks = module.get_submodule(layout["blocks"])
-        head_widths = _head_widths(blocks, row, layout["heads"])
-        layout["projections"] = projections.find(blocks, row, layout["heads"], head_widths)
-        if not wiring.why_no_graph(row, text):
-            layout["wiring"] = wiring.find(blocks[0], row, text)
+    blocks = module.get_submodule(layout["blocks"])
+    head_widths = tuple(places.head_width(block, row, layout["heads"]) for block in blocks) if row else ()
+    if row and not wiring.why_no_graph(row, text):
+        layout["wiring"] = wiring.find(blocks[0], row, text)
+    key_heads = int(text.to_dict().get("num_key_value_heads") or layout["heads"])  # Gemma 4 has it only in its dict
     has_second_table = getattr(text, "hidden_size_per_layer_input", 0)
     return Checkpoint(
         source=source,
@@ -157,12 +156,12 @@ def of_module(source: Source, module: Any, tokenizer: Any) -> Checkpoint:
         architecture=text.model_type,
         runs_as_tree=row is not None,
         blocks=text.num_hidden_layers,
-        heads=layout.get("heads", 0),
+        heads=layout["heads"],
         has_mlp=row is not None and not getattr(text, row.no_mlp_if or "", False),
         hidden_size=text.hidden_size,
         embedding_width=0 if has_second_table else module.get_input_embeddings().weight.shape[1],
         head_widths=head_widths,
-        key_width=max(head_widths, default=0) * _key_heads(text, layout),
+        key_width=max(head_widths, default=0) * key_heads,
         last_mixing_block=text.num_hidden_layers - getattr(text, "num_kv_shared_layers", 0) - 1,
         vocabulary=text.vocab_size,
         context=getattr(text, "max_position_embeddings", None),
@@ -174,25 +173,13 @@ def of_module(source: Source, module: Any, tokenizer: Any) -> Checkpoint:
     )
 
 
-def _head_widths(blocks: Any, row: Architecture, heads: int) -> tuple[int, ...]:
-    """The width of one head in each block."""
-    linears = [block.get_submodule(f"{row.attention}.{row.projection}") for block in blocks]
-    # GPT-2's Conv1D has a name of its own for the width of its input.
-    return tuple((getattr(each, "in_features", None) or each.nx) // heads for each in linears)
-
-
-def _key_heads(text: Any, layout: dict[str, Any]) -> int:
-    """How many heads have keys of their own. Gemma 4's config gives that only in its dict."""
-    return int(text.to_dict().get("num_key_value_heads") or layout.get("heads", 0))
-
-
 def _skippable_blocks(text: Any) -> int:
     """How many blocks a patched pass may skip: those before the first whose keys and values a later block reuses."""
     modes = list(getattr(text, "kv_sharing_modes", None) or ())
     return modes.index("store") if "store" in modes else text.num_hidden_layers
 
 
-def _layout(module: Any, text: Any, row: Architecture | None) -> dict[str, Any]:
+def _layout(module: Any, text: Any, row: Architecture | None) -> Layout:
     """What the kernel must know of a model: the paths of its modules, and which shortcuts hold for it."""
     paths = {child: path for path, child in module.named_modules()}
     decoder = module.get_decoder()  # in a multimodal model, the language model and not the vision tower
@@ -202,26 +189,24 @@ def _layout(module: Any, text: Any, row: Architecture | None) -> dict[str, Any]:
     blocks = next((stack for stack in stacks if len(stack) == text.num_hidden_layers), None)
     if blocks is None:
         raise ValueError("it has no stack of decoder blocks")
-    layout = {
-        "decoder": paths[decoder],
-        "blocks": paths[blocks],
-        "head": paths[module.get_output_embeddings()],
-        "embedding": paths[module.get_input_embeddings()],
-        "embeds_first": text is not module.config,  # a multimodal model embeds the tokens before it calls its decoder
-        "projections": {},
-    }
-    if not row:
-        return layout | {"attention": None, "head_is_last": False}
-    modules = {"head": f"{row.attention}.{row.projection}", "attention": row.attention, "mlp": row.mlp}
-    return layout | {
-        "attention": row.attention,
-        "mlp": row.mlp,
-        "components": {COMPONENTS.index(component): path for component, path in modules.items()},
-        "heads": text.num_attention_heads,
-        "trim": row.plain_mlp,
-        "skippable": _skippable_blocks(text),
-        "tuples": row.tuples,
-        "head_is_last": getattr(text, row.after_head or "", None) is None,
-        "mask_by_type": row.window == "by type",
-        "window_is_built_in": row.window == "built in",
-    }
+    heads = text.num_attention_heads if row else 0
+    points = {Site(0, (), "embedding").point: places.whole(paths[module.get_input_embeddings()])}
+    for layer, block in enumerate(blocks):
+        for component, place in places.of_block(block, f"{paths[blocks]}.{layer}", row, heads).items():
+            points[Site(layer, (), component).point] = place
+    return Layout(
+        decoder=paths[decoder],
+        blocks=paths[blocks],
+        head=paths[module.get_output_embeddings()],
+        places=points,
+        attention=row.attention if row else "",
+        mlp=row.mlp if row else "",
+        heads=heads,
+        embeds_first=text is not module.config,
+        tuples=bool(row and row.tuples),
+        mask_by_type=bool(row and row.window == "by type"),
+        window_is_built_in=bool(row and row.window == "built in"),
+        skippable=_skippable_blocks(text),
+        trim=bool(row and row.plain_mlp),
+        head_is_last=bool(row and getattr(text, row.after_head or "", None) is None),
+    )

@@ -18,13 +18,11 @@ from ..job.graph import Receiver, Shape
 from ..job.prompts import Prompt, Span
 from ..job.queries import Job, Query
 from ..job.sites import Site
-from .packing import Windows, in_window
+from .packing import Places, Windows, branching, in_window, places_of
 from .plan import Answer, Plan, Step, Width, inputs
 from .prefixes import Tree
-from .tree import scores_of
-from .wire import Attributing, Branching, Rewiring, Slot
-
-Places = dict[int, int]  # some of a tree's nodes, each with its index in a row
+from .tree import edits_of, scores_of
+from .wire import Attributing, Rewiring, Slot
 
 
 class _Row:
@@ -37,10 +35,7 @@ class _Row:
         parts = [trunk, *map(sorted, branches)]
         nodes = np.array([node for part in parts for node in part])
         part_of = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
-        self.trunk, *self.branches = (
-            dict(zip(part, np.flatnonzero(part_of == number).tolist(), strict=True))
-            for number, part in enumerate(parts)
-        )
+        self.trunk, *self.branches = places_of(parts)
 
         # A node sees its ancestors in its own part and, of those that its part lacks, the trunk's.
         has = np.zeros((len(parts), len(ancestry)), bool)
@@ -48,18 +43,8 @@ class _Row:
         stands_in = (part_of == 0) & ~has[part_of][:, nodes]
         seen = ancestry[np.ix_(nodes, nodes)] & ((part_of == part_of[:, None]) | stands_in)
         depth = ancestry.sum(axis=1)[nodes]
-        self.branching = Branching(
-            visible={
-                kind: torch.from_numpy(seen & in_window(kind, size, depth, depth))[None, None]
-                for kind, size in windows.items()
-            },
-            context=torch.zeros((1, 0), dtype=torch.long),
-            resumes=None,
-            origins=None,
-            holds=[],
-            extends=False,
-            stem=(),
-        )
+        visible = {kind: (seen & in_window(kind, size, depth, depth))[None] for kind, size in windows.items()}
+        self.branching = branching(visible, np.zeros((1, 0), np.int64))
         tokens, positions = np.array([tree.tokens, tree.positions])[:, None, nodes]
         self.inputs = inputs(tokens, positions, np.ones_like(tokens))
 
@@ -70,10 +55,6 @@ def _twins(tree: Tree, query: Query, other: Prompt, start: int) -> dict[int, int
     for candidate in query.candidates:
         twins.update(zip(tree.predicting(query.prompt, candidate), tree.predicting(other, candidate), strict=True))
     return twins
-
-
-def _first_site(query: Query) -> int:
-    return min(edit.site.at[0] for edit in query.edits)
 
 
 @dataclass(frozen=True)
@@ -99,9 +80,9 @@ class Planner:
         prompts: set[Prompt] = set()
         branch_tokens = 0
         for query in queries:
-            needed = {query.prompt, *(span.prompt for edit in query.edits for span in edit.sources)}
+            needed = set(query.prompts)
             fed = sum(len(candidate.tokens) - 1 for candidate in query.candidates)
-            length = len(query.prompt.tokens) - _first_site(query) + fed
+            length = len(query.prompt.tokens) - query.first_edited + fed
             if row and branch_tokens + length + sum(len(each.tokens) + fed for each in prompts | needed) > self.tokens:
                 yield row
                 row, prompts, branch_tokens = [], set(), 0
@@ -113,12 +94,10 @@ class Planner:
     def _step(self, number: int, queries: list[Query]) -> tuple[Step, list[Answer]]:
         """One forward, and where each of its queries' answers will be."""
         tree = Tree()
-        branches = [tree.nodes_needed(query, _first_site(query)) for query in queries]
+        branches = [tree.nodes_needed(query, query.first_edited) for query in queries]
         donors = [self._donors(tree, query) for query in queries]
         unpatched = {node for twins in donors for node in twins.values()}
-        unpatched |= {
-            node for query in queries for edit in query.edits for span in edit.sources for node in tree.nodes(span)
-        }
+        unpatched |= {node for query in queries for span in query.sources for node in tree.nodes(span)}
         row = _Row(tree, unpatched, branches, self.windows)
 
         outside: dict[object, int] = {}  # the number of each distinct set of edges
@@ -175,7 +154,7 @@ class Planner:
     def _donors(self, tree: Tree, query: Query) -> dict[int, int]:
         """For a circuit, the donor's node for each of the query's. A path has none."""
         change = query.edits[0].change
-        return _twins(tree, query, change.donor.prompt, _first_site(query)) if isinstance(change, Rewire) else {}
+        return _twins(tree, query, change.donor.prompt, query.first_edited) if isinstance(change, Rewire) else {}
 
     def _outside(self, query: Query) -> np.ndarray:
         """The weight with which each edge carries its sender's other value."""
@@ -191,10 +170,8 @@ class Planner:
             return [step.keep(site, trunk[node]) for node in tree.nodes(span)]
 
         answer = scores_of(query, tree, lambda node: (step, places[node] if node in places else trunk[node]))
-        path = tree.path(query.prompt)
-        for edit in query.edits:
-            if edit.to:
-                answer.norms.append(step.write(edit, [places[path[index]] for index in edit.site.at], keep, self.width))
+        if query.edits[0].to:  # a path, all of whose edits have the same receivers. A circuit writes nothing.
+            answer.norms = edits_of(query, tree, step, places, keep, self.width)
         return answer
 
 

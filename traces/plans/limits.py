@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from ..errors import EngineError
-from ..job.prompts import Prompt
 from ..job.queries import Job, Query
 from .plan import Plan, Step
 from .prefixes import Tree
@@ -68,15 +67,10 @@ class Limits:
             yield from self.narrowed(part, plan)
 
 
-def _prompts(query: Query) -> list[Prompt]:
-    """A query's own prompt, and those that its edits take states from."""
-    return [query.prompt, *(span.prompt for edit in query.edits for span in edit.sources)]
-
-
 def _lengths(query: Query) -> Iterator[tuple[int, int]]:
     """How many positions each of a query's prompts takes: alone, and with the longest candidate."""
     longest = max((len(candidate.tokens) for candidate in query.candidates), default=0)
-    for prompt in _prompts(query):
+    for prompt in query.prompts:
         length = prompt.positions[-1] + 1
         yield length, length + longest
 
@@ -85,7 +79,7 @@ def _nodes(query: Query) -> int:
     """How many nodes a tree of this query alone has."""
     tree = Tree()
     tree.nodes_needed(query)
-    for prompt in _prompts(query):
+    for prompt in query.prompts:
         tree.path(prompt)
     return len(tree.tokens)
 

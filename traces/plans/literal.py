@@ -39,10 +39,9 @@ class _Planner:
         """Plan the unpatched forwards that a query's reads compare with, and that its edits take states from."""
         if query.edits and any(isinstance(read, Distribution | Capture) for read in query.reads):
             self.answer(query.unpatched)
-        for edit in query.edits:
-            for span in edit.sources:
-                if span.prompt not in self.unpatched:
-                    self.answer(Query(span.prompt, tuple(query.candidates[:1])))
+        for span in query.sources:
+            if span.prompt not in self.unpatched:
+                self.answer(Query(span.prompt, tuple(query.candidates[:1])))
 
     def _add_forwards(self, query: Query) -> list[Step]:
         """Add a forward for each candidate, or one for the prompt alone.

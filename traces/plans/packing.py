@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +13,8 @@ from .prefixes import Tree
 from .wire import Branching
 
 Windows = dict[str, int | None]  # the attention window of each type of layer
+Places = dict[int, int]  # some of a tree's nodes, each with its index in a forward
+T = TypeVar("T")
 
 
 def in_window(kind: str, window: int | None, attending: np.ndarray, attended: np.ndarray) -> np.ndarray:
@@ -24,10 +27,39 @@ def in_window(kind: str, window: int | None, attending: np.ndarray, attended: np
     return attending[:, None] - attended < (window or np.inf)
 
 
+def in_rows(items: Iterable[T], length: Callable[[T], int], most: int) -> Iterator[list[T]]:
+    """Divide items, in order, among rows of at most so many tokens. A longer item has a row to itself."""
+    row: list[T] = []
+    tokens = 0
+    for item in items:
+        if row and tokens + length(item) > most:
+            yield row
+            row, tokens = [], 0
+        row.append(item)
+        tokens += length(item)
+    yield row
+
+
+def places_of(branches: Iterable[Sequence[int]]) -> Iterator[Places]:
+    """Where each branch's nodes lie, when the branches are laid end to end."""
+    start = 0
+    for branch in branches:
+        yield {node: at for at, node in enumerate(branch, start)}
+        start += len(branch)
+
+
+def branching(visible: dict[str, np.ndarray], context: np.ndarray) -> Branching:
+    """That of a forward which skips no block and leaves nothing. Each mask is (row, token, context + token)."""
+    masks = {kind: torch.from_numpy(mask)[:, None] for kind, mask in visible.items()}
+    return Branching(
+        visible=masks, context=torch.from_numpy(context), resumes=None, origins=None, holds=[], extends=False, stem=()
+    )
+
+
 def packed(
     tree: Tree, ancestry: np.ndarray, windows: Windows, past: Sequence[int], branches: Sequence[Sequence[int]]
 ) -> tuple[dict[str, torch.Tensor], Branching]:
-    """The model's arguments, and the branching, of a forward of these branches. It skips no block and leaves nothing.
+    """The model's arguments, and the branching, of a forward of these branches.
 
     Each branch sees itself, and its other ancestors among the nodes `past`, whose keys and values the kernel holds.
     """
@@ -42,16 +74,6 @@ def packed(
     seen = np.hstack([in_past[:, context], in_branch])
     depth = ancestry.sum(axis=1)
     depths = depth[nodes], depth[[*earlier[context], *nodes]]
-    how = Branching(
-        visible={
-            kind: torch.from_numpy(seen & in_window(kind, size, *depths))[None, None] for kind, size in windows.items()
-        },
-        context=torch.from_numpy(context)[None],
-        resumes=None,
-        origins=None,
-        holds=[],
-        extends=False,
-        stem=(),
-    )
+    visible = {kind: (seen & in_window(kind, size, *depths))[None] for kind, size in windows.items()}
     tokens, positions = np.array([tree.tokens, tree.positions])[:, None, nodes]
-    return inputs(tokens, positions, np.ones_like(tokens)), how
+    return inputs(tokens, positions, np.ones_like(tokens)), branching(visible, context[None])

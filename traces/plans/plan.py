@@ -101,7 +101,7 @@ def _term(operand: Operand, site: Site, keep: Keep, width: Width) -> Term:
     match operand:
         case Formula():
             operands = {name: _term(each, site, keep, width) for name, each in operand.operands.items()}
-            return {"kind": "formula", "name": operand.name, "operands": operands}
+            return {"kind": "formula", "compute": operand.compute, "operands": operands}
         case Span():
             return {"kind": "states", "slots": keep(site, operand)}
         case RandomDirection():

@@ -16,21 +16,19 @@ unpatched, and its patched passes resume from that, with their branches end to e
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, partial
 
 import numpy as np
-import torch
 
 from ..job.prompts import Span
 from ..job.queries import Job, Query
 from ..job.reads import AnyOf, Candidate, Capture, Distribution, Odds, Probe, Survey
 from ..job.sites import Site
-from .packing import Windows, in_window, packed
-from .plan import Answer, Output, Plan, Step, Width, inputs
+from .packing import Places, Windows, branching, in_rows, in_window, packed, places_of
+from .plan import Answer, Keep, Output, Plan, Step, Width, inputs
 from .prefixes import Key, Tree
 from .wire import Branching, Slot
 
@@ -66,7 +64,7 @@ class _Patched:
     """Where one set of edits is made."""
 
     step: Step
-    places: dict[int, int]  # the tree's nodes that it reaches, and the step's node for each
+    places: Places  # of the nodes that it reaches
     norms: list[Output]
 
 
@@ -111,12 +109,10 @@ class _Planner:
             needed |= self.tree.nodes_needed(query)
             if not query.edits:
                 continue
-            first_site = min(edit.site.at[0] for edit in query.edits)
             patch = patches.setdefault(key, _Patch(query, set()))
-            patch.reached |= self.tree.nodes_needed(query, first_site)
-            for edit in query.edits:
-                for span in edit.sources:
-                    needed.update(self.tree.path(span.prompt)[: span.at[-1] + 1])
+            patch.reached |= self.tree.nodes_needed(query, query.first_edited)
+            for span in query.sources:
+                needed.update(self.tree.path(span.prompt)[: span.at[-1] + 1])
         return needed, patches
 
     def _row(self, patch: _Patch) -> Row:
@@ -160,15 +156,8 @@ class _Planner:
         tokens = np.tile(tokens, copies)
         positions = np.tile(positions, copies)
 
-        how = Branching(
-            visible=self._masks(rows, contexts, copies),
-            context=torch.from_numpy(context),
-            resumes=None,
-            origins=None,
-            holds=[],
-            extends=extends,
-            stem=stem,
-        )
+        how = branching(self._masks(rows, contexts, copies), context)
+        how["extends"], how["stem"] = extends, stem
         step = Step(len(self.steps), inputs(tokens, positions, np.ones_like(tokens)), how)
         self.steps.append(step)
         for number, row in reversed(list(enumerate(rows))):  # so that a node in several rows is read from the first
@@ -188,7 +177,7 @@ class _Planner:
             contexts.append(np.flatnonzero(is_ancestor & ~np.isin(past, row)))
         return contexts
 
-    def _masks(self, rows: list[Row], contexts: list[np.ndarray], copies: int) -> dict[str, torch.Tensor]:
+    def _masks(self, rows: list[Row], contexts: list[np.ndarray], copies: int) -> dict[str, np.ndarray]:
         """What each token may attend to, as `Branching.visible`: itself, and its ancestors within the window.
 
         Padding attends only to itself, and nothing attends to it.
@@ -205,10 +194,7 @@ class _Planner:
             for kind, window in self.windows.items():
                 seen = self.ancestry[np.ix_(row, attended)] & in_window(kind, window, depth[list(row)], depth[attended])
                 visible[kind][number][: len(row), columns] = seen
-        return {
-            kind: torch.from_numpy(_side_by_side(mask, context_length, copies))[:, None]
-            for kind, mask in visible.items()
-        }
+        return {kind: _side_by_side(mask, context_length, copies) for kind, mask in visible.items()}
 
     def _add_patched(self, patches: dict[Key, _Patch], row_of: dict[Key, Row], rows: list[Row], how: Branching) -> None:
         """Add the patched passes, which have the shape of the branches' unpatched step.
@@ -237,39 +223,25 @@ class _Planner:
 
     def _add_packed(self, patches: dict[Key, _Patch], row_of: dict[Key, Row], trunk: Branching) -> None:
         """Add a packed job's patched passes. `trunk` is the branching of the step that they resume from."""
-        passes: dict[int, list[list[Key]]] = {}  # by the block that they resume after
-        lengths: dict[int, int] = {}  # of the last of those so far
+        by_block: dict[int, list[Key]] = {}  # that they resume after
         for key, patch in patches.items():
-            resumes, length = resumes_after(patch.query), len(row_of[key])
-            if resumes not in passes or lengths[resumes] + length > self.pass_tokens:
-                passes.setdefault(resumes, []).append([])
-                lengths[resumes] = 0
-            passes[resumes][-1].append(key)
-            lengths[resumes] += length
-        trunk["holds"] = sorted(passes.keys() - {-1})
+            by_block.setdefault(resumes_after(patch.query), []).append(key)
+        trunk["holds"] = sorted(by_block.keys() - {-1})
 
         shape_of = cache(partial(packed, self.tree, self.ancestry, self.windows, self.past))  # most blocks' are alike
-        for resumes, groups in passes.items():
-            for keys in groups:
+        for resumes, alike in by_block.items():
+            for keys in in_rows(alike, lambda key: len(row_of[key]), self.pass_tokens):
                 rows = tuple(row_of[key] for key in keys)
                 arguments, how = shape_of(rows)
                 origins = [self.unpatched[node][1] for row in rows for node in row]
                 resuming: Branching = {**how, "resumes": resumes if resumes >= 0 else None, "origins": origins}
                 step = Step(len(self.steps), arguments, resuming)
                 self.steps.append(step)
-                starts = itertools.accumulate(map(len, rows), initial=0)
-                for key, row, start in zip(keys, rows, starts, strict=False):
-                    places = {node: at for at, node in enumerate(row, start)}
+                for key, places in zip(keys, places_of(rows), strict=True):
                     self.patched[key] = self._write(patches[key].query, step, places)
 
-    def _write(self, query: Query, step: Step, places: dict[int, int]) -> _Patched:
-        """Make a query's edits in a step. `places` maps each of the tree's nodes to its index in the step."""
-        path = self.tree.path(query.prompt)
-        norms = []
-        for edit in query.edits:
-            nodes = [places[path[index]] for index in edit.site.at]
-            norms.append(step.write(edit, nodes, self._keep, self.width))
-        return _Patched(step, places, norms)
+    def _write(self, query: Query, step: Step, places: Places) -> _Patched:
+        return _Patched(step, places, edits_of(query, self.tree, step, places, self._keep, self.width))
 
     def _keep(self, site: Site, span: Span) -> list[Slot]:
         places = [self.unpatched[node] for node in self.tree.nodes(span)]
@@ -300,6 +272,12 @@ class _Planner:
                     places = [self.unpatched[path[index]] for index in site.at]
                     answer.states[site] = [step.send(site, at) for step, at in places]
         return answer
+
+
+def edits_of(query: Query, tree: Tree, step: Step, places: Places, keep: Keep, width: Width) -> list[Output]:
+    """Make a query's edits in a step. Gives the norm of each."""
+    path = tree.path(query.prompt)
+    return [step.write(edit, [places[path[index]] for index in edit.site.at], keep, width) for edit in query.edits]
 
 
 def scores_of(query: Query, tree: Tree, locate: Callable[[int], tuple[Step, int]]) -> Answer:

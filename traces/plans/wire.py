@@ -6,7 +6,8 @@ A node is an index into a forward's flattened (row, token) grid.
 
 from __future__ import annotations
 
-from typing import Literal, TypedDict
+from collections.abc import Callable
+from typing import Literal, NotRequired, TypedDict
 
 import torch
 
@@ -35,10 +36,10 @@ class NumberTerm(TypedDict):
 
 
 class FormulaTerm(TypedDict):
-    """A function of `kernel.FORMULAS`, with its arguments."""
+    """A `Formula`'s arithmetic, with its arguments."""
 
     kind: Literal["formula"]
-    name: str
+    compute: Callable[..., torch.Tensor]
     operands: dict[str, Term]
 
 
@@ -119,13 +120,10 @@ class Memory(TypedDict):
     prefix_logits: torch.Tensor | None  # over the prompt, in its first candidate's forward
     # The tree's:
     past: KeysAndValues
-    held: dict[int, torch.Tensor]  # unpatched outputs, by block, from which patched forwards resume
+    held: dict[int, torch.Tensor]  # unpatched outputs, by block, as (row, token, unit), to resume from
     trim_from: float  # the number of tokens from which a forward trims its last MLP
     # Training's:
     trained_bases: dict[int, torch.Tensor]  # each (unit, axis)
-    head_inputs: list[torch.Tensor]  # of each forward so far, at its targets
-    forwards_left: int
-    target_logits: torch.Tensor | None  # of all those targets, once the last forward has run
     # Screening's. If it is not None, each write is made only by a share of 0, whose gradient estimates its effect.
     shares: dict[tuple[int, Point], torch.Tensor] | None  # by the forward's number and the point: (node, head, 1)
 
@@ -141,17 +139,45 @@ class Result(TypedDict):
     prefix_error: float
 
 
-class Projection(TypedDict):
-    """Where a block keeps its heads' queries, keys or values. One module may compute all three.
+class Place(TypedDict):
+    """Where a model has the states of one point.
 
-    That module's output is `groups` runs of equal length. Units `start` to `stop` of each run are ours.
+    That side of the module is `groups` runs of equal length. Units `start` to `stop` of each run are ours: all of them,
+    unless one projection gives the queries, keys and values together.
     """
 
-    module: str  # a path within the block
+    module: str
+    side: Literal["input", "output"]
+    heads: int  # side by side in our units
     groups: int
     start: int
-    stop: int
+    stop: int | None
+
+
+class Layout(TypedDict):
+    """What a kernel knows of a model. Modules are named by their paths."""
+
+    decoder: str
+    blocks: str
+    head: str  # the output head
+    places: dict[Point, Place]  # every point that the model has
+    attention: str  # within a block. This and the next are empty for a model with no row in `ARCHITECTURES`.
+    mlp: str
     heads: int
+    wiring: NotRequired[Wiring]  # if it has a graph
+    embeds_first: bool  # it embeds the tokens before it calls its decoder, as a multimodal model does
+    tuples: bool  # a block's output is the first of a tuple
+    mask_by_type: bool  # it takes a mask for each type of block
+    window_is_built_in: bool
+    skippable: int  # how many blocks a patched pass may skip
+    trim: bool  # the last MLP may run only where a score is read
+    head_is_last: bool  # nothing scales or caps the head's output
+    # `Engine.call` adds these:
+    dtype: NotRequired[str]
+    reads_weights: NotRequired[bool]  # the kernel may multiply by parts of a weight, in place of calling its module
+    rounds_alike: NotRequired[bool]  # patched forwards must round as the unpatched one does
+    token_classes: NotRequired[torch.Tensor]  # for surveys: see `Checkpoint.token_classes`
+    linear: NotRequired[Callable[..., torch.Tensor]]  # a faster product
 
 
 class Wiring(TypedDict):

@@ -5,7 +5,7 @@ import torch
 from patchstudy.study.address import prompts
 from patchstudy.study.address.kind import ADDRESS as KIND
 from patchstudy.study.measure.models import Model
-from patchstudy.traces import kernel
+from patchstudy.traces import tap_kernel
 from support import ADDRESS, edit, events, load, ok, reference, refused, rows, write
 
 
@@ -81,8 +81,8 @@ def test_the_result_keeps_the_contract_and_names_what_was_dropped(addressed):
 
 
 def test_a_splice_floor_above_zero_stops_the_run_before_any_arm(geographer, monkeypatch):
-    patch = kernel._patch
-    monkeypatch.setattr(kernel, "_patch", lambda *args: (patch(*args)[0] * (1 + 2e-7), patch(*args)[1]))
+    patch = tap_kernel._patch
+    monkeypatch.setattr(tap_kernel, "_patch", lambda *args: (patch(*args)[0] * (1 + 2e-7), patch(*args)[1]))
     assert "splice floor" in refused("address", "--run", "run", "--model", geographer)
     assert not events("run", "result")
 

@@ -10,7 +10,7 @@ import xarray as xr
 
 from patchstudy import analysis, study
 from patchstudy.analysis.stats import intervals
-from patchstudy.traces import kernel
+from patchstudy.traces import logit_kernel
 from support import MINIMAL_PAIRS, load, ok, outside, pairs_study, reference, refused, rows, tiny, write
 
 ROWS = rows(MINIMAL_PAIRS)
@@ -75,8 +75,8 @@ def test_a_map_agrees_with_hooks(model, component):
 def test_the_cross_check_stops_a_map_whose_two_rows_of_the_head_are_wrong(model, monkeypatch):
     short = "".join(line for line in MINIMAL_PAIRS.splitlines(keepends=True) if ",long," not in line)
     ok("dev-gate", "--pairs", write("pairs.csv", short), "--model", model())
-    some = kernel.some_logits
-    monkeypatch.setattr(kernel, "some_logits", lambda *args: 1.01 * some(*args))
+    some = logit_kernel.some_logits
+    monkeypatch.setattr(logit_kernel, "some_logits", lambda *args: 1.01 * some(*args))
     assert "engines differ" in refused("map", "--component", "head")
 
 

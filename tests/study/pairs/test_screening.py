@@ -12,7 +12,7 @@ from patchstudy import analysis, study
 from patchstudy.analysis import figures
 from patchstudy.analysis.pairs import verify
 from patchstudy.study.measure import forecast
-from patchstudy.traces import kernel
+from patchstudy.traces import kernel, logit_kernel
 from patchstudy.traces.gradients import screening
 from support import Page, fail_on_call, invoke, ok, pairs_study, reference, refused, throw
 from support.mechanisms import SUBJECTS, Experiment, Site
@@ -144,9 +144,9 @@ def test_the_report_plots_estimates_against_patches_and_the_audit_sees_a_changed
 def test_a_wrong_gradient_stops_the_map_and_a_stopped_one_resumes_to_the_same_numbers(model, monkeypatch):
     whole = study.map_sites(gate(model("gpt2"), run="whole")[0], screen=2)["map"]
     run = study.dev_gate("run", model=model("gpt2"), study="study")
-    right = kernel.target_scores
+    right = logit_kernel.target_scores
     with monkeypatch.context() as patch:
-        patch.setattr(kernel, "target_scores", lambda *each: 1.05 * right(*each))
+        patch.setattr(logit_kernel, "target_scores", lambda *each: 1.05 * right(*each))
         assert "gradient differs" in refused("map", "--run", "run", "--screen", 2)
     with monkeypatch.context() as patch:
         fail_on_call(patch, kernel, "run_tree", [2], throw(KeyboardInterrupt()))
