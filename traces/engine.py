@@ -79,17 +79,11 @@ class Engine:
         self._require_sites(queries)
         for query in queries if limits.longest else ():
             limits.require_one_rotation(query)
-        if not any(query.is_on_graph for query in queries) and not (method == "tree" and limits.apply):
-            return self._run([(job, self.plan(job, method)) for job in jobs], method, float64)
-
-        on_graph, others = _split(jobs, lambda query: query.is_on_graph)
-        found = self._score_on_graph(on_graph, method, float64) if on_graph else {}
-        fitting, others = _split(others, lambda query: method == "tree" and limits.fits_a_tree(query))
-        narrow = [part for job in fitting for part in limits.narrowed(job, partial(self.plan, method="tree"))]
-        for way, parts in ("tree", narrow), ("literal", [(job, self.plan(job, "literal")) for job in others]):
-            for (part, _), scores in zip(parts, self._run(parts, way, float64) if parts else [], strict=True):
-                found.update(zip(part.queries, scores, strict=True))
-        return [[found[query] for query in job.queries] for job in jobs]
+        is_limited = method == "tree" and limits.apply
+        if is_limited or any(query.is_on_graph for query in queries):
+            found = self._score_in_parts(jobs, method, float64)
+            return [[found[query] for query in job.queries] for job in jobs]
+        return self._run([(job, self.plan(job, method)) for job in jobs], method, float64)
 
     def plan(self, job: Job, method: str) -> Plan:
         checkpoint = self.checkpoint
@@ -108,6 +102,21 @@ class Engine:
         if any(query.is_on_graph for query in job.queries):  # whose rows are as long as they can be already
             return 1
         return memory.jobs_that_fit(self.plan(job, "tree"), self.checkpoint, itemsize, room, most)
+
+    def _score_in_parts(self, jobs: Sequence[Job], method: str, float64: bool) -> dict[Query, Score]:
+        """Score paths and circuits on the graph, what fits a tree in narrow enough ones, and the rest literally."""
+        limits = self.checkpoint.limits
+        on_graph, others = _split(jobs, lambda query: query.is_on_graph)
+        fitting, others = _split(others, lambda query: method == "tree" and limits.fits_a_tree(query))
+        found = self._score_on_graph(on_graph, method, float64) if on_graph else {}
+        planned = {
+            "tree": [part for job in fitting for part in limits.narrowed(job, partial(self.plan, method="tree"))],
+            "literal": [(job, self.plan(job, "literal")) for job in others],
+        }
+        for way, parts in planned.items():
+            for (part, _), scores in zip(parts, self._run(parts, way, float64) if parts else [], strict=True):
+                found.update(zip(part.queries, scores, strict=True))
+        return found
 
     def _score_on_graph(self, jobs: Sequence[Job], method: str, float64: bool) -> dict[Query, Score]:
         """Score paths and circuits.

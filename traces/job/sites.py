@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-COMPONENTS = ("embedding", "q", "k", "v", "head", "attention", "mlp", "residual")  # in forward order
+# In forward order. `models/places.py` says where a model has each.
+COMPONENTS = ("embedding", "q", "k", "v", "head", "attention", "mlp", "residual")
 PROJECTED = ("q", "k", "v")
 BY_HEAD = (*PROJECTED, "head")
 
