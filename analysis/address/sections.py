@@ -20,7 +20,7 @@ from ..wording.parts import (
     numerical_checks,
     shipped_materials,
 )
-from .summary import PROMPT, REPLICATES
+from .summary import PROMPT, REPLICATES, Contents
 
 LIMITS = (
     "A splice at the last position leaves the recipient's earlier tokens for attention to read again, so a late "
@@ -71,7 +71,7 @@ def _depth_table(depths: xr.Dataset, band: np.ndarray) -> Table:
     rows |= {f"{arm} donor answer": depths["donor_answer_rate"].sel(arm=arm) for arm in ("T2", "T3", "T4")}
     rows |= {f"{name} (nats)": depths["gap"].sel(measure=name) for name in depths["measure"].values}
     rows |= {f"{name} reader": depths["reader_accuracy"].sel(component=name) for name in depths["component"].values}
-    if "splice_retention" in depths:
+    if Contents.of(depths).has_splice:
         for name in depths["splice_arm"].values:
             rows[f"{name} donor answer"] = depths["splice_donor_answer_rate"].sel(splice_arm=name)
     table = xr.Dataset({name: row.reset_coords(drop=True) for name, row in rows.items()}).to_dataframe().T
@@ -96,7 +96,7 @@ def _native(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         rows = frame(dataset[["prompt", "answer", "native_answer", "answer_length", "kept"]], *PROMPT).query("~kept")
         rows["reason"] = np.where(rows["answer_length"] > 1, "the answer is not one token", "wrong answer")
         yield Table("dropped", "Prompts dropped", rows[["prompt", "answer", "native_answer", "reason"]], folded=True)
-    if "splice_recipient" in dataset.dims:
+    if Contents.of(dataset).has_splice:
         left = [text for text in dataset["recipient"].values if text not in dataset["splice_recipient"].values]
         if left:
             names = "; ".join(text.splitlines()[-1] for text in left)  # without any worked example

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 import xarray as xr
+from pydantic import BaseModel
 
 from ..cells import ROUNDING_MARGIN, beyond, complete, disagreements, labelled
 from ..stats.intervals import resamples
@@ -19,6 +20,18 @@ REPLICATES = 2_000
 _GAPS = {"G": [-1, 0.5, 0.5, 0], "T2_minus_T1": [-1, 1, 0, 0], "T3_minus_T1": [-1, 0, 1, 0]}
 
 
+class Contents(BaseModel):
+    """What only some results have."""
+
+    has_splice: bool  # the entity splice was run
+    bootstrap_seed: int = 0
+    rounding: float = 0  # of float32, if it was measured
+
+    @classmethod
+    def of(cls, dataset: xr.Dataset) -> Contents:
+        return cls(has_splice="splice_recipient" in dataset.dims, **dataset.attrs)
+
+
 def classes(kept: xr.DataArray) -> np.ndarray:
     """Number each prompt's class, as component × prompt, with −1 for a prompt that was dropped."""
     mask = kept.transpose(*PROMPT).values
@@ -30,7 +43,7 @@ def summarise(dataset: xr.Dataset) -> xr.Dataset:
     """Everything in address.nc that follows from its raw variables."""
     rule = {key.removeprefix("verdict_"): value for key, value in dataset.attrs.items() if key.startswith("verdict_")}
     found = xr.Dataset({**_causal(dataset), **accuracies(dataset)})
-    if "splice_kl" in dataset:
+    if Contents.of(dataset).has_splice:
         names = [name for name in map(str, dataset.variables) if name.startswith("splice_") and name != "splice_floor"]
         spliced = dataset[names].rename({name: name.removeprefix("splice_") for name in names})
         rates = _rates(spliced)
@@ -43,7 +56,7 @@ def summarise(dataset: xr.Dataset) -> xr.Dataset:
 def _draws(entities: np.ndarray, dataset: xr.Dataset) -> np.ndarray:
     """How often each row is drawn when entities are resampled. The first replicate is the sample itself."""
     names, index = np.unique(entities, return_inverse=True)
-    counts = resamples(len(names), int(dataset.attrs.get("bootstrap_seed", 0)), REPLICATES)
+    counts = resamples(len(names), Contents.of(dataset).bootstrap_seed, REPLICATES)
     return np.vstack([np.ones(len(names)), counts])[:, index]
 
 
@@ -134,8 +147,9 @@ def verify(dataset: xr.Dataset) -> list[str]:
     problems += beyond(dataset["logit_change"] == 0, 0, "another prompt's state left the logits unchanged")
     shared = (dataset["donor_token"] == dataset["target_token"]) != (dataset["arm"] == "T1")
     problems += beyond(shared, 0, "a donor's answer is not as its arm requires")
-    if "splice_kl" in dataset:
+    contents = Contents.of(dataset)
+    if contents.has_splice:
         error = dataset["splice_donor_logp"].sel(splice_arm="whole_matrix") - dataset["splice_donor_own_logp"]
-        limit = max(dataset.attrs["tolerance_engines"], ROUNDING_MARGIN * dataset.attrs.get("rounding", 0))
+        limit = max(dataset.attrs["tolerance_engines"], ROUNDING_MARGIN * contents.rounding)
         problems += beyond(error, limit, "the whole-matrix splice misses the donor")
     return problems

@@ -12,6 +12,7 @@ import xarray as xr
 
 from ..cells import ResultError
 from ..columns import prefixed, unprefixed
+from ..surprisal.layout import lacks_grids, without_grid
 from .run import Run
 
 EFFECT = ["effect_mean", "effect_low", "effect_high"]
@@ -74,6 +75,8 @@ def combine(runs: Iterable[Run | str | Path], result: str | None = None) -> xr.D
     types = dict.fromkeys(dataset.attrs["result"] for dataset in datasets)
     if len(types) > 1:
         raise ResultError(f"These are different types of result ({', '.join(types)}). Name one with result=.")
+    if any(map(lacks_grids, datasets)):  # or else that run's grids would be empty, as if it had no pairs
+        datasets = [without_grid(dataset) for dataset in datasets]
     return unprefixed(along_runs([prefixed(dataset) for dataset in datasets], names_of(distinct)))
 
 

@@ -7,7 +7,7 @@ import xarray as xr
 
 from ..wording.parts import Finding, Plot
 from ..wording.phrases import PEAK, amount, listed, numbers, peak
-from .layout import each_model
+from .layout import Contents, each_model
 from .measures import before_the_last_block
 
 _MOST_DRAWN = 3
@@ -15,14 +15,15 @@ _MOST_DRAWN = 3
 
 def words(dataset: xr.Dataset) -> Finding:
     """The finding of word-by-word scores: a sentence for each of the first few models, and the main plot."""
-    if "pair" in dataset.dims:
+    contents = Contents.of(dataset)
+    if contents.has_pairs:
         describe = _cost
         shown = dataset.isel(construction=slice(_MOST_DRAWN))
         plot = Plot("garden_path_cost", "Ambiguous less unambiguous surprisal. Small points are items.", shown)
     elif "region_surprisal" in dataset:
         describe = _region
         plot = Plot("region_surprisal", "Mean surprisal by region, with 95% intervals.", dataset)
-    elif "paradigm" in dataset.dims:
+    elif contents.has_judged:
         describe = _accuracy
         shown = dataset.isel(paradigm=slice(4 * _MOST_DRAWN))
         plot = Plot("paradigm_accuracy", "Accuracy, with 95% intervals. Chance is 0.5.", shown)
@@ -34,7 +35,7 @@ def words(dataset: xr.Dataset) -> Finding:
     if len(models) > 1:
         return Finding([f"On {name}, {describe(scores)}" for name, scores in models[:_MOST_DRAWN]], plot)
     sentence = describe(dataset)
-    if "pair" in dataset.dims:
+    if contents.has_pairs:
         first = dataset.isel(construction=0, offset=0)
         if first["corrected_cost_mean"].notnull():
             corrected = f"{amount(first, 'corrected_cost')} in {first['construction'].item()}"

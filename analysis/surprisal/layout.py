@@ -1,4 +1,4 @@
-"""How surprisal.nc holds its words and pairs: in lists, which grow with the input, and in format 1's grids."""
+"""How surprisal.nc holds its words and pairs: in lists, which grow with the input, and in grids if those are small."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from xarray.core import indexing
+from pydantic import BaseModel
 
 AMBIGUITY = ["ambiguous", "unambiguous"]
 OFFSETS = [0, 1, 2]
@@ -45,6 +45,28 @@ _VARIABLES = {
 }
 _BY_MODEL = ["window", "stride", "windowed_texts", "cut_texts", "revision", "prediction_holds", "judged_rightly"]
 _PAIR_GRIDS = ("present", "sentence", "word", "word_surprisal", "critical_position", "critical_surprisal", "cost")
+
+
+class Contents(BaseModel):
+    """What a surprisal result holds, and how it was scored. The defaults serve older files, and users' selections."""
+
+    has_words: bool  # along `row`
+    has_pairs: bool  # of garden paths, along `pair`
+    has_judged: bool  # a good and a bad sentence, along `judged`
+    has_models: bool  # along `model`
+    model: str = ""  # its name, if there is only one
+    metric: str = "sum"  # of a suite's regions
+    blocks: int = 0  # of the model, in a result of patches
+
+    @classmethod
+    def of(cls, dataset: xr.Dataset) -> Contents:
+        return cls(
+            has_words="row" in dataset.dims,
+            has_pairs="pair" in dataset.dims,
+            has_judged="judged" in dataset.dims,
+            has_models="model" in dataset.dims,
+            **dataset.attrs,
+        )
 
 
 def variables(**given: Any) -> xr.Dataset:
@@ -89,8 +111,9 @@ def along_model(dataset: xr.Dataset, model: str) -> xr.Dataset:
 
 def each_model(dataset: xr.Dataset) -> Iterator[tuple[str, xr.Dataset]]:
     """Yield each model's name and scores, whether or not there is a `model` dimension."""
-    if "model" not in dataset.dims:
-        yield str(dataset.attrs.get("model", "")), dataset
+    contents = Contents.of(dataset)
+    if not contents.has_models:
+        yield contents.model, dataset
         return
     for name in dataset["model"].values.tolist():
         yield name, dataset.sel(model=name, drop=True)
@@ -113,7 +136,7 @@ def padded(dataset: xr.Dataset, name: str, texts: xr.DataArray, dim: str) -> xr.
 
 
 def by_pair(dataset: xr.Dataset) -> dict[str, tuple[xr.DataArray, Any]]:
-    """Give, for each of format 1's grids, its values along `pair` and what it holds where there is no pair."""
+    """Give, for each grid, its values along `pair` and what it holds where there is no pair."""
     words = padded(dataset, "row_word", dataset["pair_text"], "position")
     sentences = []
     for pair in words.values:
@@ -133,64 +156,39 @@ def by_pair(dataset: xr.Dataset) -> dict[str, tuple[xr.DataArray, Any]]:
 
 def stores_grids(dataset: xr.Dataset) -> bool:
     """Whether the file holds the grids. Mostly empty ones, as when each construction has its own items, stay out."""
+    if not Contents.of(dataset).has_pairs:
+        return False
     cells = dataset.sizes["construction"] * dataset.sizes["item"]
     return cells <= max(1_000, 8 * dataset.sizes["pair"])
 
 
 def with_grid(dataset: xr.Dataset) -> xr.Dataset:
-    """Add those of format 1's variables that the file is to hold."""
+    """Add the grids that the file is to hold."""
     if "suite_text" in dataset:
         names = {"suite_word": "row_word", "suite_word_surprisal": "surprisal"}
         dataset = dataset.assign(
             {new: padded(dataset, old, dataset["suite_text"], "suite_position") for new, old in names.items()}
         )
-    return dataset.assign(grids(dataset).compute()) if "pair" in dataset.dims and stores_grids(dataset) else dataset
+    return dataset.assign(grids(dataset)) if stores_grids(dataset) else dataset
 
 
 def without_grid(dataset: xr.Dataset) -> xr.Dataset:
     return dataset.drop_vars(_PAIR_GRIDS, errors="ignore")
 
 
+def lacks_grids(dataset: xr.Dataset) -> bool:
+    """Whether a result has garden-path pairs, and only as lists."""
+    return "pair_cost" in dataset and "present" not in dataset
+
+
 def grids(dataset: xr.Dataset) -> xr.Dataset:
-    """Lay the pairs out as format 1's grids, over construction and item. No cell is made until it is read."""
+    """Lay one model's pairs out over construction and item."""
     dims = ("construction", "item")
-    places = [dataset.indexes[dim].get_indexer(dataset[f"pair_{dim}"].values) for dim in dims]
+    places = tuple(dataset.indexes[dim].get_indexer(dataset[f"pair_{dim}"].values) for dim in dims)
     found = xr.Dataset(coords={dim: dataset[dim] for dim in dims})
     for name, (values, fill) in by_pair(dataset).items():
         values = values.transpose("pair", ...)
-        shape = (dataset.sizes["construction"], dataset.sizes["item"], *values.shape[1:])
-        grid = _Grid(places, values.values, fill, shape)
-        variable = xr.Variable((*dims, *values.dims[1:]), indexing.LazilyIndexedArray(grid), values.attrs)
-        found[name] = variable.transpose("model", ...) if "model" in values.dims else variable
+        grid = np.full((found.sizes["construction"], found.sizes["item"], *values.shape[1:]), fill, values.dtype)
+        grid[places] = values.values
+        found[name] = (*dims, *values.dims[1:]), grid, values.attrs
     return found.assign_coords(position=range(found.sizes["position"]))
-
-
-class _Grid(xr.backends.BackendArray):
-    """An array over construction, item and more, which makes only the cells that xarray asks for.
-
-    `values` lies along `pair`, and `places` has each pair's construction index and item index. Other cells are `fill`.
-    """
-
-    def __init__(self, places: list[np.ndarray], values: np.ndarray, fill: Any, shape: tuple[int, ...]) -> None:
-        self.places = places
-        self.values = values
-        self.fill = fill
-        self.shape = shape
-        self.dtype = values.dtype
-
-    def __getitem__(self, key: Any) -> Any:
-        return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.BASIC, self._read)
-
-    def _read(self, key: tuple[Any, ...]) -> np.ndarray:
-        """Make the cells that a key picks, which has an integer or a slice for each dimension."""
-        pair_constructions, pair_items = self.places
-        constructions = np.atleast_1d(np.arange(self.shape[0])[key[0]])
-        items = np.atleast_1d(np.arange(self.shape[1])[key[1]])
-        inside = np.isin(pair_constructions, constructions) & np.isin(pair_items, items)
-        rows = np.searchsorted(constructions, pair_constructions[inside])
-        columns = np.searchsorted(items, pair_items[inside])
-        block = np.full((len(constructions), len(items), *self.shape[2:]), self.fill, self.dtype)
-        block[rows, columns] = self.values[inside]
-        # The first two dimensions are cut already, but an integer must still drop its dimension.
-        first_two = [slice(None) if isinstance(index, slice) else 0 for index in key[:2]]
-        return np.asarray(block[(*first_two, *key[2:])], self.dtype)

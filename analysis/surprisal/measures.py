@@ -13,7 +13,7 @@ from ..cells import beyond, complete, disagreements, labelled
 from ..patches import DIRECTIONS, norm_problems, recipient
 from ..stats.intervals import Ends, Rule
 from . import layout, predictions
-from .layout import OFFSETS
+from .layout import OFFSETS, Contents
 
 KINDS = ["cross", "identity", "random"]
 METRICS: dict[str, Any] = {
@@ -35,14 +35,15 @@ def of_region(surprisal: np.ndarray, metric: str) -> float:
 
 def summarise(dataset: xr.Dataset) -> xr.Dataset:
     """Every summary that one model's scores allow: garden-path costs, regions, predictions and judged pairs."""
+    contents = Contents.of(dataset)
     summaries = xr.Dataset()
-    if "pair" in dataset.dims:
+    if contents.has_pairs:
         summaries = summaries.assign(_costs(dataset))
     if "region_surprisal" in dataset:
         summaries = summaries.assign(_regions(dataset))
     if "formula" in dataset:
         summaries = summaries.assign(_predictions(dataset))
-    if "judged" in dataset.dims:
+    if contents.has_judged:
         summaries = summaries.assign(_judgements(dataset))
     return summaries
 
@@ -51,7 +52,7 @@ def _regions(dataset: xr.Dataset) -> dict[str, xr.DataArray]:
     """The mean surprisal of each region in each condition, with its interval over items."""
     surprisal = dataset["region_surprisal"]
     # With no BOS a first region has no value, nor has an empty one unless it is summed. Any other gap is an error.
-    may_be_missing = dataset.attrs["bos"] == "none" or dataset.attrs.get("metric", "sum") != "sum"
+    may_be_missing = dataset.attrs["bos"] == "none" or Contents.of(dataset).metric != "sum"
     use = surprisal.notnull() | (not may_be_missing)
     groups = ["condition", "region"]
     return _over_items("region", surprisal, use, groups, "surprisal of the region", Rule.of(dataset.attrs))
@@ -218,7 +219,7 @@ def before_the_last_block(patches: xr.Dataset) -> xr.Dataset:
 
     A peak is picked from these, since a swap at the last block is idle or else simply gives the donor's prediction.
     """
-    is_earlier = patches["layer"] != patches.attrs.get("blocks", 0) - 1
+    is_earlier = patches["layer"] != Contents.of(patches).blocks - 1
     return patches.isel(layer=is_earlier.values) if is_earlier.any() else patches
 
 
@@ -245,10 +246,7 @@ def _over_items(
 
 def verify_words(dataset: xr.Dataset) -> list[str]:
     """Recompute each model's summaries from its words' surprisal, and name each problem."""
-    problems = []
-    for _, scores in layout.each_model(dataset):
-        problems += _problems(scores)
-    return problems
+    return [problem for _, scores in layout.each_model(dataset) for problem in _problems(scores)]
 
 
 def _problems(dataset: xr.Dataset) -> list[str]:
@@ -256,14 +254,15 @@ def _problems(dataset: xr.Dataset) -> list[str]:
     is_scored = (dataset["row_position"] > 0) | (dataset.attrs["bos"] != "none")
     complete(dataset["surprisal"].where(is_scored, 0))
     problems = disagreements(dataset, summarise(dataset), _RECOMPUTED)
-    if "pair" in dataset.dims:
+    contents = Contents.of(dataset)
+    if contents.has_pairs:
         rows = layout.critical_rows(dataset)
         is_whole_word = dataset["pair_word"] == dataset["row_word"][rows]
         error = (dataset["pair_surprisal"] - dataset["surprisal"][rows]).where(is_whole_word, 0)
         problems += beyond(error, 1e-9, "pair_surprisal is not its word's surprisal")
         if layout.stores_grids(dataset):
-            problems += disagreements(dataset, layout.grids(dataset).compute(), _RECOMPUTED)
-    if "region_surprisal" in dataset and dataset.attrs["bos"] != "none" and dataset.attrs.get("metric", "sum") == "sum":
+            problems += disagreements(dataset, layout.grids(dataset), _RECOMPUTED)
+    if "region_surprisal" in dataset and dataset.attrs["bos"] != "none" and contents.metric == "sum":
         totals = np.bincount(dataset["row_text"], dataset["surprisal"])[dataset["suite_text"].values]
         error = dataset["region_surprisal"].sum("region") - totals
         problems += beyond(error, 1e-9, "the regions and the words do not sum to the same surprisal")

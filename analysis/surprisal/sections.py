@@ -11,7 +11,7 @@ import xarray as xr
 from ..stats.intervals import Rule
 from ..wording.parts import Methods, Notice, Part, Plot, Table, frame, methods_opening, numerical_checks
 from ..wording.phrases import PEAK, listed
-from .layout import by_pair, critical_rows, each_model
+from .layout import Contents, by_pair, critical_rows, each_model
 from .measures import before_the_last_block, first_word_differences
 from .words import of_pairs
 
@@ -51,7 +51,7 @@ def _table(dataset: xr.Dataset, name: str, *dims: str, with_corrected: bool = Fa
     columns = {end: dataset[f"{name}_{end}"] for end in ("items", "mean", "low", "high") if f"{name}_{end}" in dataset}
     if with_corrected and dataset[f"corrected_{name}_mean"].notnull().any():
         columns |= {f"corrected_{end}": dataset[f"corrected_{name}_{end}"] for end in ("mean", "low", "high")}
-    if "model" in dataset.dims:
+    if Contents.of(dataset).has_models:
         dims = ("model", *dims)
     return frame(xr.Dataset(columns), *dims)
 
@@ -63,13 +63,9 @@ def _sized(name: str, caption: str, table: pd.DataFrame, full: bool) -> Iterator
         yield Table(name, caption, table, folded=is_long)
 
 
-def _some(names: list[str]) -> str:
-    """List the first few names, and count the rest."""
-    return listed(names, _MOST_NAMED)
-
-
 def words(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     """The sections of word-by-word scores, with those for pairs, a suite or paradigms if the input had them."""
+    contents = Contents.of(dataset)
     yield _conventions(dataset)
     windows = [*_windows(dataset)]
     yield from windows
@@ -78,13 +74,13 @@ def words(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         if names:
             yield Notice(
                 f"A token of {model} would span two regions or words, so those were tokenized apart, as the model "
-                f"seldom sees them: {_some(names.split(', '))}."
+                f"seldom sees them: {listed(names.split(', '), _MOST_NAMED)}."
             )
-    if "pair" in dataset.dims:
+    if contents.has_pairs:
         yield from _costs(dataset, full)
     if "region_surprisal" in dataset:
-        yield from _suite(dataset, full)
-    if "paradigm" in dataset.dims:
+        yield from _suite(dataset, contents, full)
+    if contents.has_judged:
         yield from _left_out(dataset)
         caption = "Share of pairs whose good sentence is the likelier, with 95% intervals"
         yield from _sized("accuracy", caption, _table(dataset, "paradigm", "paradigm"), full)
@@ -151,18 +147,19 @@ def _cost_notices(dataset: xr.Dataset) -> Iterator[Part]:
     table["name"] = table["construction"] + " item " + table["item"].astype(str)
     names = table.query("alone and offset == 0")["name"].tolist()
     if names:
-        yield Notice(f"The disambiguator is compared alone, without what is attached to it, in: {_some(names)}.")
+        yield Notice(
+            f"The disambiguator is compared alone, without what is attached to it, in: {listed(names, _MOST_NAMED)}."
+        )
     left_out = [f"{row.name} at +{row.offset}" for row in table[table["cost"].isna()].itertuples()]
     if left_out:
-        yield Notice(f"Left out, since the sentences end or differ there: {_some(left_out)}.")
+        yield Notice(f"Left out, since the sentences end or differ there: {listed(left_out, _MOST_NAMED)}.")
 
 
-def _suite(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
+def _suite(dataset: xr.Dataset, contents: Contents, full: bool) -> Iterator[Part]:
     """A suite's predictions, and its surprisal by region."""
-    metric = dataset.attrs.get("metric", "sum")
     caption = (
-        f"Surprisal by region (nats): the {metric} over its tokens, with 95% intervals. "
-        f"An empty region has {'0' if metric == 'sum' else 'none'}."
+        f"Surprisal by region (nats): the {contents.metric} over its tokens, with 95% intervals. "
+        f"An empty region has {'0' if contents.metric == 'sum' else 'none'}."
     )
     if "formula" in dataset:
         table = _table(dataset, "prediction", "prediction")
@@ -170,7 +167,7 @@ def _suite(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         table["prediction"] = table["prediction"] + 1  # numbered from 1, for the reader
         yield Table("predictions", "Share of items for which each prediction holds, with 95% intervals", table)
     yield from _sized("regions", caption, _table(dataset, "region", "region", "condition"), full)
-    if dataset.sizes["condition"] == 2 and "pair" not in dataset.dims:
+    if dataset.sizes["condition"] == 2 and not contents.has_pairs:
         yield from _first_words(dataset, full)
     if full:
         yield Plot("region_surprisal", "Mean surprisal by region, with 95% intervals over items.", dataset)

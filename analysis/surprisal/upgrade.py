@@ -1,4 +1,4 @@
-"""Any surprisal.nc with both its lists and its grids, whichever of them the file holds."""
+"""The first surprisal.nc held only grids. This adds the lists, from which everything is now read."""
 
 from __future__ import annotations
 
@@ -10,18 +10,8 @@ import xarray as xr
 from . import layout, measures
 
 
-def whole(dataset: xr.Dataset) -> xr.Dataset:
-    """Add whichever a result lacks: the lists along `row` and `pair`, or the grids over construction and item."""
-    is_format_1 = "row" not in dataset.dims and ("word_surprisal" in dataset or "suite_word_surprisal" in dataset)
-    if is_format_1:
-        return _with_lists(dataset)
-    if "pair_cost" in dataset and "present" not in dataset:
-        return dataset.assign(layout.grids(dataset))
-    return dataset
-
-
 class _Texts:
-    """The texts of a format 1 file, as they are gathered from its grids."""
+    """A file's texts, as they are gathered from its grids."""
 
     def __init__(self) -> None:
         self.words: list[list[str]] = []
@@ -38,8 +28,10 @@ class _Texts:
         return len(self.words) - 1
 
 
-def _with_lists(old: xr.Dataset) -> xr.Dataset:
-    """Rebuild the lists from format 1's grids. It has no corrected surprisal, entropy or token count: those are NaN."""
+def whole(old: xr.Dataset) -> xr.Dataset:
+    """Add the lists to a result that lacks them. Its corrected surprisal, entropy and token counts are NaN."""
+    if layout.Contents.of(old).has_words or not ("word_surprisal" in old or "suite_word_surprisal" in old):
+        return old
     texts = _Texts()
     found = xr.Dataset()
     if "suite_word" in old:

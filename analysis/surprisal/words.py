@@ -24,7 +24,7 @@ def word_table(surprisal: xr.Dataset, *, bits: bool = False) -> pd.DataFrame:
     One of those whose name the table uses gets `column_` before it.
     """
     dataset = whole(surprisal) if isinstance(surprisal, xr.Dataset) else xr.Dataset()
-    if "row" not in dataset.dims:
+    if not layout.Contents.of(dataset).has_words:
         raise ResultError('word_table takes a surprisal result, as in word_table(run["surprisal"]).')
     word = pd.Series(dataset["row_word"].values)
     labels = {"text": dataset["row_text"].values, "position": dataset["row_position"].values, "word": word}
@@ -83,7 +83,7 @@ def of_pairs(dataset: xr.Dataset, values: xr.Dataset) -> pd.DataFrame:
 def tables(dataset: xr.Dataset, bits: bool) -> dict[str, pd.DataFrame]:
     """Give the tables to export, by name: the words and, for pairs, each of their scores."""
     found = {"words": word_table(dataset, bits=bits)}
-    if "pair" in dataset.dims:
+    if layout.Contents.of(dataset).has_pairs:
         beside = {"critical_surprisal": "pair_corrected_surprisal", "cost": "pair_corrected_cost"}
         for name, (values, _) in layout.by_pair(dataset).items():
             if values.dtype.kind == "f":

@@ -8,7 +8,7 @@ import xarray as xr
 from ..cells import ResultError, complete, labelled
 from ..patches import CONDITIONS, DIRECTIONS, recipient
 from ..stats.intervals import Rule
-from .protocol import CANDIDATES, KINDS, REVERSALS, log_odds, sign_or_weights
+from .protocol import CANDIDATES, KINDS, REVERSALS, Marks, attributes, log_odds, sign_or_weights
 
 _ITEM = {"family": None, "construction": None, "question": None, "reversal": REVERSALS}
 
@@ -37,9 +37,9 @@ def _log_odds(dataset: xr.Dataset, name: str) -> xr.DataArray:
     return log_odds(complete(dataset[name], candidate=CANDIDATES)).rename(name)
 
 
-def _effect(dataset: xr.Dataset) -> xr.DataArray:
-    """Compute E: the patches' effect on the log odds, toward the clean prompt."""
-    return toward_clean(_log_odds(dataset, "patched_logp"), _log_odds(dataset, "baseline_logp"))
+def _effect(dataset: xr.Dataset, name: str = "patched_logp") -> xr.DataArray:
+    """Compute E: the effect on the log odds, toward the clean prompt, of the patches in this variable."""
+    return toward_clean(_log_odds(dataset, name), _log_odds(dataset, "baseline_logp"))
 
 
 def _weights(dataset: xr.Dataset, name: str, over: list[str]) -> xr.DataArray:
@@ -62,14 +62,15 @@ def contrasts(dataset: xr.Dataset) -> xr.Dataset:
     """`family_effect`, `effect_mean`, `effect_low` and `effect_high`, by estimate and contrast."""
     over = ["construction", "question"]
     by_kind = xr.dot(_effect(dataset), _weights(dataset, "contrast_weight", over), dim=over)
-    complete(by_kind, kind=None if dataset.attrs.get("result") == "map" else KINDS)  # a map may omit controls
+    complete(by_kind, kind=None if Marks.of(dataset).result == "map" else KINDS)  # a map may omit controls
     estimates = by_kind.to_dataset("kind")
     for control in ("lexical", "random"):
         if control in estimates:
             estimates[f"cross_minus_{control}"] = estimates["cross"] - estimates[control]
     if "whole_logp" in dataset:
-        whole = toward_clean(_log_odds(dataset, "whole_logp"), _log_odds(dataset, "baseline_logp"))
-        estimates["whole"] = xr.dot(whole, _weights(dataset, "contrast_weight", over), dim=over)
+        estimates["whole"] = xr.dot(
+            _effect(dataset, "whole_logp"), _weights(dataset, "contrast_weight", over), dim=over
+        )
     values = estimates.to_dataarray("estimate").transpose(..., "estimate", "contrast", "family")
     interval = resample(values, dataset)
     return xr.Dataset(
@@ -84,8 +85,7 @@ def contrasts(dataset: xr.Dataset) -> xr.Dataset:
 
 def resample(values: xr.DataArray, dataset: xr.Dataset) -> xr.Dataset:
     """The mean over families and its interval, by the rule of the dataset's study."""
-    attrs = (dataset["answer_sign"].attrs if "answer_sign" in dataset.coords else {}) | dataset.attrs
-    return Rule.of(attrs).over(values, "family")
+    return Rule.of(attributes(dataset)).over(values, "family")
 
 
 def ancillary(dataset: xr.Dataset) -> xr.Dataset:

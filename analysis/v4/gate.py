@@ -6,9 +6,14 @@ import numpy as np
 import xarray as xr
 
 from ..cells import ResultError, complete, labelled, required
-from .protocol import CANDIDATES, GATE_FRACTION, REVERSALS, log_odds, sign_or_weights
+from .protocol import CANDIDATES, REVERSALS, Marks, log_odds, sign_or_weights
 
 STRATUM = ("construction", "question")
+
+
+def _clean(baseline_logp: xr.DataArray) -> xr.DataArray:
+    """The clean condition, which is all that a gate's own result has."""
+    return baseline_logp.sel(condition="clean", drop=True) if "condition" in baseline_logp.dims else baseline_logp
 
 
 def gate(baseline_logp: xr.DataArray) -> xr.Dataset:
@@ -17,17 +22,15 @@ def gate(baseline_logp: xr.DataArray) -> xr.Dataset:
     Returns `families_correct`, `families_required`, `stratum_passed`, `passed` and each prompt's `margin`
     (log odds of the right answer). Other dimensions, such as `model`, are kept.
     """
-    if "condition" in baseline_logp.dims:
-        baseline_logp = baseline_logp.sel(condition="clean", drop=True)
+    baseline_logp = _clean(baseline_logp)
     complete(baseline_logp, family=None, construction=None, question=None, reversal=REVERSALS, candidate=CANDIDATES)
     sign = complete(sign_or_weights(baseline_logp, "answer_sign"))
-    if sign.size != sign.attrs.get("strata", sign.size):
-        raise ResultError(
-            f"The gate needs all {sign.attrs['strata']} strata, and cells are missing: {sign.size} are here."
-        )
+    marks = Marks.of(baseline_logp)
+    if marks.strata and sign.size != marks.strata:
+        raise ResultError(f"The gate needs all {marks.strata} strata, and cells are missing: {sign.size} are here.")
     margin = log_odds(baseline_logp) * sign
     correct = (margin > 0).all("reversal").sum("family").transpose(..., *STRATUM)
-    needed = required(margin.sizes["family"], sign.attrs.get("gate_fraction", GATE_FRACTION))
+    needed = required(margin.sizes["family"], marks.gate_fraction)
     return xr.Dataset(
         {
             "families_correct": labelled(correct, "families right under both reversals"),
@@ -47,9 +50,8 @@ def diagnose(baseline_logp: xr.DataArray) -> xr.Dataset:
     while the model also gives that same position to most of the construction's prompts where it is wrong,
     or while that position is right in every stratum.
     """
+    baseline_logp = _clean(baseline_logp)
     result = gate(baseline_logp)
-    if "condition" in baseline_logp.dims:
-        baseline_logp = baseline_logp.sel(condition="clean", drop=True)
     odds = log_odds(baseline_logp)
     sign = sign_or_weights(baseline_logp, "answer_sign")
     prompts = ["family", "question", "reversal"]

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import xarray as xr
+from pydantic import BaseModel
 
 from .. import deviations
 from ..cells import ResultError, disagreements
@@ -10,7 +13,6 @@ from ..cells import ResultError, disagreements
 REVERSALS = [0, 1]
 CANDIDATES = ["first", "second"]
 KINDS = ["cross", "identity", "lexical", "random"]
-GATE_FRACTION = 0.75
 
 _CONSTRUCTIONS = ["active", "passive", "object_relative", "passive_relative"]
 
@@ -37,10 +39,35 @@ _V4 = xr.Dataset(
 )
 
 
+class Marks(BaseModel):
+    """What V4-style data say of their study. The defaults are for bare arrays, and for files that lack a mark."""
+
+    result: str = ""
+    subspace: str = ""  # how it was fitted, if the patches were confined to one
+    gate_fraction: float = 0.75
+    strata: int | None = None  # how many the study has
+    weights: str | None = None  # "V4", or "the study's own"
+
+    @classmethod
+    def of(cls, data: xr.DataArray | xr.Dataset) -> Marks:
+        return cls(**attributes(data))
+
+
+def attributes(data: xr.DataArray | xr.Dataset) -> dict[str, Any]:
+    """The data's attributes, with those of `answer_sign`: as a coordinate's, they stay with any of the variables."""
+    sign = _carried(data, "answer_sign")
+    return data.attrs if sign is None else sign.attrs | data.attrs
+
+
+def _carried(data: xr.DataArray | xr.Dataset, name: str) -> xr.DataArray | None:
+    is_there = name in data.coords or (isinstance(data, xr.Dataset) and name in data)
+    return data[name].reset_coords(drop=True) if is_there else None
+
+
 def sign_or_weights(data: xr.DataArray | xr.Dataset, name: str) -> xr.DataArray:
     """The signs or weights that travel with the data, or V4's where the labels are exactly V4's."""
-    if name in data.coords or (isinstance(data, xr.Dataset) and name in data):
-        return data[name].reset_coords(drop=True)
+    if (own := _carried(data, name)) is not None:
+        return own
     if name != "answer_sign" and _is_from_another_study(data):
         raise ResultError(f"These variables are from a study with weights of its own. Keep its {name} among them.")
     if any(set(data[dim].values) != set(_V4[dim].values) for dim in ("construction", "question")):
@@ -61,8 +88,8 @@ def _is_from_another_study(data: xr.DataArray | xr.Dataset) -> bool:
 
     A mark that travels with each variable says so. In a file that lacks it, the stamp's deviations do.
     """
-    if "answer_sign" in data.coords and "weights" in data["answer_sign"].attrs:
-        return bool(data["answer_sign"].attrs["weights"] != "V4")
+    if weights := Marks.of(data).weights:
+        return weights != "V4"
     other_studies = [each for each in deviations.of(data.attrs) if each.code is deviations.Code.OTHER_STUDY]
     return any({"contrasts", "components"} & set(each.about) for each in other_studies)
 

@@ -26,8 +26,8 @@ from ..wording.parts import (
 )
 from ..wording.phrases import PEAK
 from .contrasts import accuracy, ancillary, effects, flips, resample
-from .gate import biased_strata, diagnose, one_sided_warnings
-from .protocol import sign_or_weights
+from .gate import STRATUM, biased_strata, diagnose, one_sided_warnings
+from .protocol import Marks, sign_or_weights
 
 _SCORING = "Each candidate was scored as the sum of its tokens' log probabilities."
 _V4_LIMITS = (
@@ -96,14 +96,13 @@ def explain(found: xr.Dataset) -> Iterator[Part]:
 
 def _diagnosis_tables(found: xr.Dataset, model: str, number: int) -> Iterator[Part]:
     """Tabulate one model's choices, failed families and margins. `number` is its place in the ladder, from 1."""
-    stratum = ("construction", "question")
     choices = frame(found[["chose_first", "chose_second"]], "construction")
     yield Table(f"choices-{number}", f"Choice by order of mention, {model}", choices)
-    failed = frame((found["margin"] <= 0).any("reversal"), *stratum, "family").query("margin")
+    failed = frame((found["margin"] <= 0).any("reversal"), *STRATUM, "family").query("margin")
     if len(failed):
-        names = failed.groupby(list(stratum), sort=False)["family"].agg(", ".join).reset_index()
+        names = failed.groupby(list(STRATUM), sort=False)["family"].agg(", ".join).reset_index()
         yield Table(f"failed-families-{number}", f"Families that failed, {model}", names)
-    prompts = frame(found[["margin", "candidate_mass"]], *stratum, "family", "reversal")
+    prompts = frame(found[["margin", "candidate_mass"]], *STRATUM, "family", "reversal")
     yield Table(f"margins-{number}", f"Margin (nats) and candidate mass of each prompt, {model}", prompts, folded=True)
 
 
@@ -180,7 +179,7 @@ def _ancillary(dataset: xr.Dataset) -> Iterator[Part]:
 
 def _checks_with_norms(dataset: xr.Dataset) -> Table:
     """The numerical checks, with how far the controls' norms lie from the cross patch's."""
-    if "subspace" in dataset.attrs:  # a subspace's controls are matched in rank, so their norms differ
+    if Marks.of(dataset).subspace:  # a subspace's controls are matched in rank, so their norms differ
         return numerical_checks(dataset)
     cross = dataset["patch_norm"].sel(kind="cross")
     controls = dataset["patch_norm"].sel(kind=["lexical", "random"])
@@ -192,7 +191,7 @@ def _patching_methods(dataset: xr.Dataset) -> Methods:
     """The methods paragraph: the site, the controls, the averaging and the intervals."""
     attrs = dataset.attrs
     draws = dataset.sizes.get("draw", 1)
-    if "subspace" in attrs:
+    if Marks.of(dataset).subspace:
         controls = (
             f"{draws} seeded random subspace(s), beside the whole state. The lexical change was "
             "matched to the whole state's L2 norm, and then confined to the fitted direction"
@@ -222,10 +221,11 @@ def _limits(dataset: xr.Dataset) -> Methods:
 
 def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     """A map's largest effects, among sites whose outcome is not known beforehand. With `full`, also every cell."""
-    site = [dim for dim in ("region", "layer", "head") if dim in dataset.dims]
     yield f"Each patch replaced {what_is_patched(dataset)}."
-    cells = _intervals(dataset.sel(estimate="cross", drop=True), "contrast", *site)
-    means = foregone.open_cells(dataset, dataset["effect_mean"].sel(estimate="cross", drop=True))
+    cross = dataset.sel(estimate="cross", drop=True)
+    site = [str(dim) for dim in cross["effect_mean"].dims if dim != "contrast"]  # region, layer and any head
+    cells = _intervals(cross, "contrast", *site)
+    means = foregone.open_cells(dataset, cross["effect_mean"])
     cells = cells[frame(means, "contrast", *site)["effect_mean"].notna()]  # NaN where the outcome is known
     magnitudes = cells["mean"].abs().groupby([cells["contrast"], cells["region"]], sort=False)
     peaks = cells.loc[magnitudes.idxmax()]

@@ -205,7 +205,7 @@ def _reading_today(design: Design, stored: xr.Dataset) -> Iterator[Deviation]:
     amounts = [f"{name} {amount(cross.sel(contrast=name))}" for name in cross["contrast"].values]
     opening = "this run keeps the intervals that it was frozen with, which are too narrow. By today's rules"
     yield warning(f"{opening} the {stored.attrs['title'].lower()} has {listed(amounts, 6)}")
-    if "hypothesis" in stored.dims:
+    if hypotheses.read(stored):
         for change in hypotheses.changed(stored, hypotheses.verdicts(today)):
             yield warning(f"{opening} {change}")
 

@@ -173,19 +173,27 @@ def test_costs_compare_like_with_like_both_ways(llama):
     assert "compared alone, without what is attached to it, in: NPZ item 0." in Page(run.path).first
 
 
-def test_the_file_grows_with_the_pairs_and_the_grids_are_still_there(llama):
+def test_a_sparse_file_grows_with_its_pairs_and_the_changelog_rebuilds_its_grids(llama):
     def scored(count):
         rows = "".join(f'i{n},c{n},The poet {n} left.,"The poet {n}, left.",left\n' for n in range(count))
         return study.run_surprisal(model=llama[0], items=write(f"{count}.csv", PAIRS.splitlines(True)[0] + rows))
 
-    small, large = scored(30), scored(240)
-    assert (large.path / "surprisal.nc").stat().st_size < 240 * 4_000 and "word" not in load(large.path, "surprisal")
-    stored, some = load(small.path, "surprisal"), {"construction": slice(30), "item": slice(30)}
-    for name in ("present", "sentence", "critical_position", "critical_surprisal", "cost"):
-        xr.testing.assert_allclose(large["surprisal"][name].isel(some), stored[name], atol=1e-4)
-    cell = large["surprisal"].sel(construction="c7", item="i7", ambiguity="unambiguous")
-    assert cell["word"].values.tolist() == ["The", "poet", "7,", "left."] and "audit passed" in ok("audit", large.path)
-    assert large["surprisal"]["present"].sel(construction=["c9", "c2"], item="i2").values.tolist() == [False, True]
+    small, large = scored(5), scored(120)
+    result, stored = large["surprisal"], small["surprisal"]
+    assert (large.path / "surprisal.nc").stat().st_size < 120 * 4_000 and "audit passed" in ok("audit", large.path)
+    for without_grids in (result, analysis.combine([small, large])):
+        assert "pair_cost" in without_grids and not {"present", "word", "cost"} & {*without_grids}
+    [step] = re.findall(r"sparse grids\n.*?```python\n(.*?)```", (ROOT / "CHANGELOG.md").read_text(), re.S)
+    renamed = {"cost": "pair_cost", "critical_surprisal": "pair_surprisal", "critical_position": "pair_position"}
+    for old, new in renamed.items():
+        exec(step.replace("pair_cost", new), names := {"result": result})
+        rebuilt = names["cost"].sel(construction=stored["construction"], item=stored["item"])
+        xr.testing.assert_allclose(
+            rebuilt.transpose(*stored[old].dims), stored[old].where(stored["present"]), atol=1e-4
+        )
+    text = result["pair_text"].sel(pair=3, ambiguity="unambiguous").item()
+    sentence = stored["sentence"].sel(construction="c3", item="i3", ambiguity="unambiguous")
+    assert " ".join(analysis.word_table(result).query(f"text == {text}")["word"]) == sentence == "The poet 3, left."
 
 
 def test_a_stored_run_of_format_1_has_a_word_table():
