@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import platform
 import resource
@@ -9,7 +10,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib.metadata import version
+from importlib import metadata
 from typing import Any
 
 from patchstudy.analysis.runs.history import Ended, Started
@@ -20,6 +21,7 @@ from patchstudy.traces.errors import EngineError
 from .run_folder import RunFolder
 
 LIBRARIES = ("patchstudy", "nnsight", "torch", "transformers", "numpy", "xarray", "scipy", "scikit-learn")
+version = functools.cache(metadata.version)  # each look-up searches the whole environment
 
 
 @contextmanager

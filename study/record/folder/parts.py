@@ -6,7 +6,6 @@ import io
 import json
 from collections.abc import Callable, Collection
 from dataclasses import asdict, astuple, fields
-from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,6 +20,7 @@ from patchstudy.traces.job.scores import Score, Summary
 from patchstudy.traces.job.sites import Site
 
 from . import source, storage
+from .attempt import version
 from .run_folder import RunFolder
 
 if TYPE_CHECKING:

@@ -52,11 +52,16 @@ def _snapshot_name(source: str) -> str:
 
 def snapshot(run: Path) -> None:
     """Save the source as it is now, as a zip file in the run's folder."""
+    storage.write(run / _snapshot_name(current()), _zipped(tuple(files().items())))
+
+
+@functools.lru_cache(maxsize=1)  # a panel or a notebook freezes many runs
+def _zipped(contents: tuple[tuple[str, bytes], ...]) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, data in files().items():
+        for name, data in contents:
             archive.writestr(name, data)
-    storage.write(run / _snapshot_name(current()), buffer.getvalue())
+    return buffer.getvalue()
 
 
 def snapshot_problems(run: Path, source: str) -> list[str]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from patchstudy.analysis.runs.history import Attempt, Disclosed, now
 from patchstudy.study.measure.numerics import in_words
 from patchstudy.study.measure.scorer import Scorer
 
-from ..folder.attempt import LIBRARIES
+from ..folder.attempt import LIBRARIES, version
 from ..folder.run_folder import RunFolder
 
 
