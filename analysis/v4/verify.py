@@ -19,18 +19,11 @@ def patching(dataset: xr.Dataset) -> list[str]:
     """List what does not hold in a patching result: its sums, its contrasts, its identity patches and its norms."""
     problems = _sums(dataset) + disagreements(dataset, contrasts(dataset), "the value recomputed from the raw scores")
     tolerance = dataset.attrs["tolerance_identity"]
-    for name, error in identity_errors(dataset).items():
-        problems += beyond(error, tolerance, f"the identity patch moves {name} by more than {tolerance:g}")
+    for name in ("logp", "ancillary"):
+        if f"patched_{name}" in dataset and "identity" in dataset["kind"]:
+            error = dataset[f"patched_{name}"].sel(kind="identity") - recipient(dataset[f"baseline_{name}"])
+            problems += beyond(error, tolerance, f"the identity patch moves patched_{name} by more than {tolerance:g}")
     return problems + norm_problems(dataset["patch_norm"], dataset)
-
-
-def identity_errors(dataset: xr.Dataset) -> dict[str, xr.DataArray]:
-    """Give how far the identity patch moves each score from its recipient's baseline, by the score's name."""
-    names = [name for name in ("logp", "ancillary") if f"patched_{name}" in dataset and "identity" in dataset["kind"]]
-    return {
-        f"patched_{name}": dataset[f"patched_{name}"].sel(kind="identity") - recipient(dataset[f"baseline_{name}"])
-        for name in names
-    }
 
 
 def _sums(dataset: xr.Dataset) -> list[str]:

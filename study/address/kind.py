@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from patchstudy.analysis.deviations import note
+from patchstudy.analysis.deviations import Deviation, note
 from patchstudy.analysis.wording.parts import Part
 
 from ..inputs import keys
@@ -33,8 +33,8 @@ def _align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
     yield f"All {len(facts)} prompts align."
 
 
-def _deviations(design: Design) -> list[str]:
-    return ["A third relation, continent, and one example before every prompt"] if design.continent else []
+def _deviations(design: Design) -> list[Deviation]:
+    return [note("A third relation, continent, and one example before every prompt")] if design.continent else []
 
 
 def _prompts(design: Design) -> dict[str, list[str]]:
@@ -53,6 +53,6 @@ ADDRESS = Kind(
     prompts=_prompts,
     recipients=lambda design, *_: _prompts(design),
     marker="relations",
-    deviations=lambda design: [*map(note, _deviations(design))],
+    deviations=_deviations,
     laptop="  make address MODEL=HuggingFaceTB/SmolLM2-360M  (patchstudy address --model ...)",
 )

@@ -6,7 +6,7 @@ import itertools
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from patchstudy.traces.job.prompts import Prompt, Span
 
@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
 
 
-class Worded(NamedTuple):
+@dataclass(frozen=True)
+class Worded:
     """One binding in one wording, as text."""
 
     entity: str
@@ -32,14 +33,9 @@ class Worded(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Fact:
-    """One binding in one wording."""
+class Fact(Worded):
+    """The same, with its tokens."""
 
-    entity: str
-    relation: str
-    wording: str
-    text: str
-    answer: str
     prompt: Prompt
     answer_tokens: tuple[int, ...]
     entity_at: tuple[int, ...]  # only for the entity splice
@@ -75,14 +71,15 @@ def build(design: Design, checkpoint: Checkpoint) -> Cells[Fact]:
     encoder = Encoder(checkpoint)
     facts = []
     problems = []
-    for entity, relation, wording, text, answer, entity_start in worded(design):
+    for each in worded(design):
         try:
-            encoded = encoder.encode(text)
-            answer_tokens = encoder.continuation(encoded, f" {answer}")
-            entity_at = encoded.covering(entity_start, entity_start + len(entity)) if design.entity_splice else ()
-            facts.append(Fact(entity, relation, wording, text, answer, encoded.prompt, answer_tokens, tuple(entity_at)))
+            encoded = encoder.encode(each.text)
+            answer = encoder.continuation(encoded, f" {each.answer}")
+            start = each.entity_start
+            entity_at = encoded.covering(start, start + len(each.entity)) if design.entity_splice else ()
+            facts.append(Fact(**vars(each), prompt=encoded.prompt, answer_tokens=answer, entity_at=tuple(entity_at)))
         except Misaligned as problem:
-            problems.append(f"entity {entity}: {problem}")
+            problems.append(f"entity {each.entity}: {problem}")
     if len({fact.prompt for fact in facts}) < len(facts):
         problems.append("two prompts have the same tokens")
     encoder.refuse(problems)

@@ -56,11 +56,6 @@ class Rows:
     def header(self) -> list[str]:
         return self.sheet.header
 
-    @property
-    def titles(self) -> list[str]:
-        """The header, as it was typed."""
-        return self.sheet.titles
-
     def text(self, number: int, column: str) -> str:
         """Read a cell as a sentence or a passage."""
         cell = self.sheet.cell(number, self.header.index(column))
@@ -108,7 +103,7 @@ class Rows:
         """
         names = {}
         seen = Counter[str]()
-        for index, title in enumerate(self.titles):
+        for index, title in enumerate(self.sheet.titles):
             if title:
                 names[index] = f"{title}.{seen[title]}" if seen[title] else title
                 seen[title] += 1
@@ -133,7 +128,7 @@ class Rows:
         return [name for name in names if name in self.header]
 
     def title(self, name: str) -> str:
-        return self.titles[self.header.index(name)]
+        return self.sheet.titles[self.header.index(name)]
 
     def complete_rows(self, needed: Sequence[str]) -> dict[int, dict[str, str]]:
         """Give each row's labels by `column_name`, without any notes below the table.

@@ -10,10 +10,10 @@ import sqlite3
 import stat
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 
 import platformdirs
+from pydantic import BaseModel, Field
 
 from patchstudy.analysis.deviations import Deviation, note
 from patchstudy.analysis.runs.history import now
@@ -33,23 +33,22 @@ CREATE TABLE IF NOT EXISTS looks (
 );
 CREATE TABLE IF NOT EXISTS families (key TEXT, look INTEGER, PRIMARY KEY (key, look)) WITHOUT ROWID;
 """
+ByStage = dict[str, set[str]]  # the keys that each stage of a look has scored
 
 
 class Unavailable(Exception):
     """The ledger cannot be used. That is disclosed, and stops nothing."""
 
 
-@dataclass(frozen=True)
-class Look:
-    """One stage of one run, on one model."""
+class Look(BaseModel, frozen=True):
+    """Which run scored some families, for which study and on which model. The ledger has a row for each stage of it."""
 
     run: str  # its id, or nothing for a notebook's look
-    stage: str
     study: str  # the hash of what it tests
     revision: str
-    weights: str  # their checksum, or nothing if that is not known
+    weights: str | None  # their checksum, if that is known
     rehearsal: bool
-    day: str = field(default_factory=lambda: now()[:10])
+    day: str = Field(default_factory=lambda: now()[:10], exclude=True)  # which a lineage does not keep
 
 
 def location() -> Path:
@@ -88,20 +87,21 @@ def _opened() -> Iterator[sqlite3.Connection]:
         raise Unavailable(f"{location()}: {error}") from error
 
 
-def record(look: Look, keys: Collection[str]) -> None:
-    """Note that the look has scored the families with these keys. Raises Unavailable."""
+def record(look: Look, stage: str, keys: Collection[str]) -> None:
+    """Note that this stage of the look has scored the families with these keys. Raises Unavailable."""
+    row = look.run, stage, look.study, look.revision, look.weights or "", look.rehearsal, look.day
     with _opened() as ledger:
-        ledger.execute("INSERT OR IGNORE INTO looks VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", astuple(look))
+        ledger.execute("INSERT OR IGNORE INTO looks VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row)
         [number] = ledger.execute(
             "SELECT id FROM looks "
             "WHERE run = ? AND stage = ? AND study = ? AND revision = ? AND weights = ? AND rehearsal = ? AND day = ?",
-            astuple(look),
+            row,
         ).fetchone()
         ledger.executemany("INSERT OR IGNORE INTO families VALUES (?, ?)", ((key, number) for key in keys))
 
 
-def looks_at(keys: Collection[str]) -> dict[Look, set[str]]:
-    """Find each look that has scored any of these keys, oldest first, with the keys it scored. Raises Unavailable."""
+def looks_at(keys: Collection[str]) -> dict[Look, ByStage]:
+    """Find each look that has scored any of these keys, oldest first, with those that it scored. Raises Unavailable."""
     wanted = sorted(keys)
     rows = []
     with _opened() as ledger:
@@ -112,9 +112,10 @@ def looks_at(keys: Collection[str]) -> dict[Look, set[str]]:
                 f"FROM families JOIN looks ON look = id WHERE key IN ({', '.join('?' * len(some))}) GROUP BY id",
                 some,
             ).fetchall()
-    found: dict[Look, set[str]] = {}
-    for _, *fields, joined_keys in sorted(rows):
-        found.setdefault(Look(*fields), set()).update(joined_keys.split(","))
+    found: dict[Look, ByStage] = {}
+    for _, run, stage, study, revision, weights, rehearsal, day, joined_keys in sorted(rows):
+        look = Look(run=run, study=study, revision=revision, weights=weights or None, rehearsal=rehearsal, day=day)
+        found.setdefault(look, {}).setdefault(stage, set()).update(joined_keys.split(","))
     return found
 
 
@@ -127,22 +128,20 @@ def stages_of(run: str) -> set[str]:
 class Recorder:
     """Writes one look's families as they are scored."""
 
-    def __init__(
-        self, look: Look, families: Mapping[str, Collection[str]], unpatched: Mapping[str, Collection[str]]
-    ) -> None:
-        """By each family's name, `families` has its own keys and its recipients', and `unpatched` has any others."""
-        # Those that have not been written yet.
-        self.waiting = {look: dict(families), replace(look, stage=UNPATCHED): dict(unpatched)}
+    def __init__(self, look: Look, families: Mapping[str, Mapping[str, Collection[str]]]) -> None:
+        """`families` has, for each stage, the keys to write for each family's name."""
+        self.look = look
+        self.waiting = {stage: dict(keys) for stage, keys in families.items()}  # those that are not written yet
         self.has_failed = False
 
     def __call__(self, names: Collection[str]) -> None:
         """Write these families to the ledger, each only once. A failure is said at once, and kept for `disclosures`."""
-        for look, families in self.waiting.items():
+        for stage, families in self.waiting.items():
             keys = [key for name in names for key in families.pop(name, ())]
             if not keys or self.has_failed:
                 continue
             try:
-                record(look, keys)
+                record(self.look, stage, keys)
             except Unavailable as cause:
                 self.has_failed = True
                 progress.note(f"Warning: {UNWRITABLE} ({cause}). Make it writable, or set PATCHSTUDY_LEDGER.")

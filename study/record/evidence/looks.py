@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from patchstudy.analysis import ResultError
 from patchstudy.analysis.stamps import FITS
 from patchstudy.study.errors import Refusal
-from patchstudy.study.measure.models import Model
 
 from ..folder.opened import Draft, Opened
 from ..kind import STUDY_KINDS, D, Families, Kind
@@ -23,11 +22,10 @@ from .sightings import (
     all_keys,
     having,
     keys_of,
-    observed,
+    look_by,
     search_command,
     sightings,
     stage_of,
-    study_key,
     together,
 )
 
@@ -93,25 +91,23 @@ def _in_the_ledger(run: Draft[D], around: Around, known: list[Sighting]) -> Iter
     """The looks that neither this run's own history nor a run that is still at hand tells of."""
     families = known_by(run.kind, run.design)
     prompts, sentences = run.kind.prompts(run.design), run.kind.sentences(run.design)
-    by_look: dict[ledger.Look, dict[str, set[str]]] = {}  # the keys that each of its stages scored
-    for row, scored in ledger.looks_at(keys_of(families)).items():
-        if not (_is_by(run, row, scored) or any(_tells_of(sighting, row, scored) for sighting in known)):
-            by_look.setdefault(replace(row, stage=""), {})[row.stage] = scored
-
-    for look, by_stage in by_look.items():
+    for look, stages in ledger.looks_at(keys_of(families)).items():
+        by_stage = {
+            stage: keys
+            for stage, keys in stages.items()
+            if not (_is_by(run, look, stage, keys) or any(_tells_of(each, look, stage, keys) for each in known))
+        }
+        if not by_stage:
+            continue
         scored = set().union(*by_stage.values())
         patched = set().union(*(keys for stage, keys in by_stage.items() if stage not in WITHOUT_PATCHES))
         # In format 3, `surprisal` noted only the sentences that it patched, and not their prompts.
         patched.update(keys_of({name: prompts[name] for name in having(sentences, by_stage.get("patches", set()))}))
         in_development = set().union(*(keys for stage, keys in by_stage.items() if stage in _OF_DEVELOPMENT))
         yield Sighting(
-            run=look.run,
+            **dict(look),
             name=_name(look, around, is_of_sentences=scored <= keys_of(sentences)),
-            study=look.study,
             model=_model_name(look.revision, run, around),
-            revision=look.revision,
-            weights=look.weights or None,
-            rehearsal=look.rehearsal,
             families={name: sorted(scored.intersection(families[name])) for name in having(families, scored)},
             patched=[COMMANDS[stage] for stage in by_stage if stage in COMMANDS],
             recipients=sorted(patched & keys_of(prompts)),
@@ -145,34 +141,28 @@ def _model_name(revision: str, run: Draft[D], around: Around) -> str:
     return f"a model {where} that is not at hand (revision {short_revision})"
 
 
-def _is_by(run: Draft[D], look: ledger.Look, scored: set[str]) -> bool:
-    """Whether a look, which scored these keys, is this run's.
+def _is_by(run: Draft[D], look: ledger.Look, stage: str, scored: set[str]) -> bool:
+    """Whether a stage of a look, which scored these keys, is this run's.
 
     The id is not enough: a copy of the run has it too, and may have gone on to search, or to confirm at another site.
     """
     assert run.kind.gated
     if not isinstance(run, Opened) or look.run != run.folder.id:
         return False
-    if look.stage in COMMANDS:
-        return any(search_command(attempt) == COMMANDS[look.stage] for attempt in run.folder.events.attempts())
+    if stage in COMMANDS:
+        return any(search_command(attempt) == COMMANDS[stage] for attempt in run.folder.events.attempts())
     held_back = keys_of(run.kind.gated.families(run.design, "confirmation"))
-    if look.stage == "confirmation" or (look.stage in (EARLIER, EARLIER_UNPATCHED) and scored & held_back):
-        return any(look.study == study_of(run, model) for model in run.ladder)
+    if stage == "confirmation" or (stage in (EARLIER, EARLIER_UNPATCHED) and scored & held_back):
+        return any(look.study == look_by(run.kind, run.design, run.folder, model).study for model in run.ladder)
     return True
 
 
-def _tells_of(sighting: Sighting, look: ledger.Look, keys: set[str]) -> bool:
-    """Whether a sighting already says all that the ledger does about this look, which scored these keys."""
+def _tells_of(sighting: Sighting, look: ledger.Look, stage: str, keys: set[str]) -> bool:
+    """Whether a sighting already says all that the ledger does about this stage of a look, which scored these keys."""
     if (sighting.run, sighting.revision) != (look.run, look.revision):
         return False
-    if look.stage in COMMANDS and COMMANDS[look.stage] not in sighting.patched:
+    if stage in COMMANDS and COMMANDS[stage] not in sighting.patched:
         return False
-    if look.stage == FAILED_GATE and not sighting.failed_gate:
+    if stage == FAILED_GATE and not sighting.failed_gate:
         return False
-    return keys <= sighting.keys and (look.stage != "confirmation" or look.study == sighting.study)
-
-
-def study_of(run: Opened[D], model: Model) -> str:
-    """The run's `study_key` on this model."""
-    gate = observed(run.folder, model.name)
-    return study_key(run.kind, run.design, run.registration, gate.blocks if gate else None)
+    return keys <= sighting.keys and (stage != "confirmation" or look.study == sighting.study)

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from patchstudy.study.inputs.split import SIDES
 from patchstudy.study.measure.models import Model
 
 from ..folder.opened import Opened
-from ..folder.run_folder import RunFolder
 from ..kind import D, Kind, Stage
 from . import ledger
-from .looks import EARLIER, EARLIER_UNPATCHED, FAILED_GATE, WITHOUT_PATCHES, of_other_kinds, study_of
+from .looks import EARLIER, EARLIER_UNPATCHED, FAILED_GATE, WITHOUT_PATCHES, of_other_kinds
 from .relatives import look_around
-from .sightings import COMMANDS, Sighting, all_keys, keys_of, observed, sightings, together
+from .sightings import COMMANDS, Sighting, all_keys, keys_of, look_by, of_every_side, sightings, together
 
 if TYPE_CHECKING:
     from patchstudy.traces.engine import Engine
@@ -24,26 +20,16 @@ if TYPE_CHECKING:
 
 def recorder(run: Opened[D], stage: Stage[D], model: Model) -> ledger.Recorder:
     """Make the recorder of a stage's look. Call it once the stage's numerics are in the history."""
-    first = observed(run.folder, model.name)
-    look = ledger.Look(
-        run=run.folder.id,
-        stage=stage.name,
-        study=study_of(run, model) if run.kind.gated else run.kind.name,
-        revision=model.source.revision,
-        weights=first.weights if first and first.weights else "",
-        rehearsal=model.is_rehearsal,
-    )
-    return _recorder(look, run.kind, run.design, stage)
+    return _recorder(look_by(run.kind, run.design, run.folder, model), run.kind, run.design, stage)
 
 
 def notebook_recorder(kind: Kind[D], design: D, stage: Stage[D], model: Model, engine: Engine) -> ledger.Recorder:
     """Make the recorder of a measurement that has no run, such as `study.patch`."""
     look = ledger.Look(
         run="",
-        stage=stage.name,
         study="" if kind.gated else kind.name,
         revision=model.source.revision,
-        weights=engine.backend.fingerprint() or "",
+        weights=engine.backend.fingerprint(),
         rehearsal=model.is_rehearsal,
     )
     return _recorder(look, kind, design, stage)
@@ -54,12 +40,12 @@ def _recorder(look: ledger.Look, kind: Kind[D], design: D, stage: Stage[D]) -> l
     recipients = kind.recipients(design, stage.name, stage.request or {})
     if not kind.gated:
         scored = recipients or all_keys(kind, design)
-        recorder = ledger.Recorder(look, scored, {})
+        recorder = ledger.Recorder(look, {stage.name: scored})
         recorder(scored)
         return recorder
-    families = together(*(kind.gated.families(design, side) for side in ("train", *SIDES)), recipients)
+    families = together(of_every_side(kind, design), recipients)
     others = {name: {*keys} - {*families[name]} for name, keys in kind.prompts(design).items()}
-    return ledger.Recorder(look, families, others)
+    return ledger.Recorder(look, {stage.name: families, ledger.UNPATCHED: others})
 
 
 def catch_up(run: Opened[D]) -> None:
@@ -69,37 +55,27 @@ def catch_up(run: Opened[D]) -> None:
     once its run is deleted.
     """
     around = look_around(run.kind, run.path, run.registration.ancestors)
-    found = [*around.sightings, *of_other_kinds(around), *sightings(run.kind, run.folder)]
-    _remember(found, [*around.runs, *around.of_other_kinds.values(), run.folder])
+    _remember([*around.sightings, *of_other_kinds(around), *sightings(run.kind, run.folder)])
 
 
 def note_failed_gate(run: Opened[D]) -> None:
     """Add to the ledger that this run's gate has failed, so that a later run on its families can say so."""
-    _remember(sightings(run.kind, run.folder), [run.folder])
+    _remember(sightings(run.kind, run.folder))
 
 
-def _remember(found: Iterable[Sighting], runs: Iterable[RunFolder]) -> None:
-    days = {run.id: [*run.events][-1].time[:10] for run in runs}  # of its latest event
+def _remember(found: list[Sighting]) -> None:
     with suppress(ledger.Unavailable):  # which the stage's own look discloses
         for sighting in found:
-            _add_what_is_missing(sighting, days[sighting.run])
+            _add_what_is_missing(sighting)
 
 
-def _add_what_is_missing(sighting: Sighting, day: str) -> None:
+def _add_what_is_missing(sighting: Sighting) -> None:
     """Add to the ledger what it lacks of one sighting. Raises Unavailable."""
-    look = ledger.Look(
-        run=sighting.run,
-        stage=EARLIER,
-        study=sighting.study,
-        revision=sighting.revision,
-        weights=sighting.weights or "",
-        rehearsal=sighting.rehearsal,
-        day=day,
-    )
-    recorded: dict[str, set[str]] = {}  # the keys, by stage
-    for row, keys in ledger.looks_at(sighting.keys).items():
-        if (row.run, row.revision) == (sighting.run, sighting.revision):
-            recorded.setdefault(row.stage, set()).update(keys)
+    recorded: ledger.ByStage = {}
+    for look, by_stage in ledger.looks_at(sighting.keys).items():
+        if (look.run, look.revision) == (sighting.run, sighting.revision):
+            for stage, keys in by_stage.items():
+                recorded.setdefault(stage, set()).update(keys)
 
     recipients = {*sighting.recipients}
     of_development = keys_of({name: sighting.families[name] for name in sighting.in_development})
@@ -114,4 +90,4 @@ def _add_what_is_missing(sighting: Sighting, day: str) -> None:
             wanted[stage] = of_development & recipients
     for stage, keys in wanted.items():
         if keys:
-            ledger.record(replace(look, stage=stage), keys)
+            ledger.record(sighting, stage, keys)

@@ -277,7 +277,7 @@ def forecast(run: Draft[D], model: Model) -> str:
     subject = "After a passed gate, a confirmation"
     if not isinstance(run, Opened):
         verdict = weigh(run, model)
-        return _sentence(subject, verdict.findings, model) + _doubt(verdict) + _remedy(verdict)
+        return _sentence(subject, verdict.findings, model) + _advice(verdict)
     folder = run.folder
     gates = {event.model: event.passed for event in folder.events.of(Published, "development")}
     if gates.get(model.name) and folder.events.finished("confirmation"):
@@ -290,25 +290,20 @@ def forecast(run: Draft[D], model: Model) -> str:
     scored = [attempt for attempt in folder.events.attempts() if attempt.saved and attempt.model == model.name]
     if any(attempt.observed and attempt.observed.reduced for attempt in scored):
         findings.append(Deviation(Code.REDUCED_PRECISION, "It has run below the protocol's precision"))
-    return _sentence(subject, findings, model) + _doubt(verdict) + _remedy(verdict)
+    return _sentence(subject, findings, model) + _advice(verdict)
 
 
-def _doubt(verdict: Verdict) -> str:
-    """Say so if the stamp may change once the model is loaded."""
-    if not verdict.is_provisional or deviations.spoil(verdict.findings):
-        return ""
-    return " If this model proves to be a copy of that one, the stamp may be exploratory: its gate will say."
-
-
-def _remedy(verdict: Verdict) -> str:
-    """What to do about any families that have crossed the split, as adding or deleting others can make them do."""
-    if not verdict.moved:
-        return ""
-    return (
-        f" These were development families there, and have crossed the split: {_named(verdict.moved)}. To keep them on "
-        "their side, make your changes in a copy from `patchstudy amend RUN FOLDER --reason ...`, or mark them as "
-        "development in a table's `split` column."
-    )
+def _advice(verdict: Verdict) -> str:
+    """What to do about families that have crossed the split, or else whether the stamp may yet change."""
+    if verdict.moved:  # as adding or deleting others can make them do
+        return (
+            f" These were development families there, and have crossed the split: {_named(verdict.moved)}. To keep "
+            "them on their side, make your changes in a copy from `patchstudy amend RUN FOLDER --reason ...`, or mark "
+            "them as development in a table's `split` column."
+        )
+    if verdict.is_provisional and not deviations.spoil(verdict.findings):
+        return " If this model proves to be a copy of that one, the stamp may be exploratory: its gate will say."
+    return ""
 
 
 def _sentence(subject: str, findings: list[Deviation], model: Model) -> str:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import Field
 
 from patchstudy.analysis.runs.history import Attempt, Observed, Published
 from patchstudy.analysis.runs.registration import Registration
 from patchstudy.analysis.stamps import FITS
 from patchstudy.study.inputs.settings import Settings
 from patchstudy.study.inputs.split import SIDES
+from patchstudy.study.measure.models import Model
 
 from ..folder.run_folder import RunFolder
 from ..folder.source import digest
 from ..kind import D, Families, Kind
+from .ledger import Look
 
 # Settings in which two runs of the same study may differ. `study_key` adds the patches as they resolve.
 _INCIDENTAL = (
@@ -35,27 +37,19 @@ _INCIDENTAL = (
     "steps",
     "directions_file",
 )
-COMMANDS = {
-    "exploration": "explore",
-    "map": "map",
-    "circuit": "circuit",
-}  # the stages that search the development families, by name
+# The stages that search the development families, and the command of each.
+COMMANDS = {"exploration": "explore", "map": "map", "circuit": "circuit"}
 
 
-class Sighting(BaseModel):
-    """Some families that one run has scored on one model."""
+class Sighting(Look, frozen=True):
+    """A look, with what it saw and the names by which a sentence tells of it."""
 
-    run: str  # its id
-    name: str  # of its folder
-    study: str  # its `study_key`
+    name: str  # of the run's folder
     model: str
-    revision: str
-    weights: str | None
-    rehearsal: bool
     families: Families
-    patched: list[str] = []  # the commands that patched its development families
-    recipients: list[str] = []  # the keys of the prompts that it patched
-    in_development: list[str] = []  # the names of those families that were its development families
+    patched: list[str] = Field(default_factory=list)  # the commands that patched its development families
+    recipients: list[str] = Field(default_factory=list)  # the keys of the prompts that it patched
+    in_development: list[str] = Field(default_factory=list)  # the names of those that were its development families
     failed_gate: bool = False
 
     @property
@@ -87,10 +81,16 @@ def together(*several: Families) -> Families:
     return found
 
 
+def of_every_side(kind: Kind[D], design: D) -> Families:
+    """A gated design's families, with their own keys."""
+    assert kind.gated
+    return together(*(kind.gated.families(design, side) for side in ("train", *SIDES)))
+
+
 def all_keys(kind: Kind[D], design: D) -> Families:
     """Every family of a design, or else every text, with all the keys by which another study may know it was scored."""
     if kind.gated:
-        return together(*(kind.gated.families(design, side) for side in ("train", *SIDES)), kind.prompts(design))
+        return together(of_every_side(kind, design), kind.prompts(design))
     return together(kind.prompts(design), kind.sentences(design))
 
 
@@ -122,6 +122,14 @@ def observed(run: RunFolder, model: str) -> Observed | None:
         if attempt.stage == attempts[0].stage and attempt.model == model and attempt.observed:
             return attempt.observed
     return None
+
+
+def look_by(kind: Kind[D], design: D, run: RunFolder, model: Model) -> Look:
+    """The look that a run takes on this model, with this design."""
+    first = observed(run, model.name)
+    study = study_key(kind, design, run.registration, first.blocks if first else None) if kind.gated else kind.name
+    weights = first.weights if first else None
+    return Look(run=run.id, study=study, revision=model.source.revision, weights=weights, rehearsal=model.is_rehearsal)
 
 
 def stage_of(attempt: Attempt) -> str:
@@ -195,18 +203,15 @@ def sightings(kind: Kind[D], run: RunFolder, called: str | None = None) -> list[
         for stage, request, names in looks:
             patched = kind.recipients(design, stage, request) if names else {}
             recipients = together(recipients, {name: patched[name] for name in names if name in patched})
-        gate = observed(run, model.name)
-        study = study_key(kind, design, run.registration, gate.blocks if gate else None) if kind.gated else kind.name
+        look = dict(look_by(kind, design, run, model), day=[*run.events][-1].time[:10])
+        if run.altered_inputs():
+            look["study"] = "unknown"
         gates = run.events.of(Published, "development")
         found.append(
             Sighting(
-                run=run.id,
+                **look,
                 name=called or run.path.name,
-                study="unknown" if run.altered_inputs() else study,
                 model=model.name,
-                revision=model.source.revision,
-                weights=gate.weights if gate else None,
-                rehearsal=model.is_rehearsal,
                 families={name: sorted({*keys[name], *recipients.get(name, ())}) for name in scored},
                 patched=search_commands_used(run, model.name),
                 recipients=sorted(keys_of(recipients)),

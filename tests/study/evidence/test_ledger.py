@@ -122,6 +122,10 @@ def test_a_notebook_says_when_its_look_cannot_be_recorded(model, monkeypatch, ca
     assert capsys.readouterr().err.count(ledger.UNWRITABLE) == 1 and ledger.UNWRITABLE in result.attrs["deviations"]
 
 
+def look_by(run, study="study"):
+    return ledger.Look(run=run, study=study, revision="revision", weights=None, rehearsal=False)
+
+
 @pytest.mark.parametrize(
     ("umask", "of_folder", "of_ledger"),
     [(0o002, 0o755, 0o664), (0o022, 0o2775, 0o664), (0o022, 0o755, 0o644), (0o022, 0o1777, 0o644)],
@@ -132,7 +136,7 @@ def test_a_lab_can_write_the_ledger_that_it_shares(monkeypatch, umask, of_folder
     monkeypatch.setenv("PATCHSTUDY_LEDGER", "lab")
     before = os.umask(umask)
     try:
-        ledger.record(ledger.Look("run", "map", "study", "revision", "", False), ["key"])
+        ledger.record(look_by("run"), "map", ["key"])
     finally:
         os.umask(before)
     assert ledger.location().stat().st_mode & 0o777 == of_ledger
@@ -140,15 +144,13 @@ def test_a_lab_can_write_the_ledger_that_it_shares(monkeypatch, umask, of_folder
 
 def test_a_search_may_have_more_keys_than_sqlite_takes_at_once():
     keys = {f"{number:016x}" for number in range(40_000)}
-    ledger.record(look := ledger.Look("run", "map", "study", "revision", "", False), keys)
-    assert ledger.looks_at(keys) == {look: keys}
+    ledger.record(look := look_by("run"), "map", keys)
+    assert ledger.looks_at(keys) == {look: {"map": keys}}
 
 
 def record_many(number):
     for index in range(25):
-        ledger.record(
-            ledger.Look(f"{number}", "map", f"{index}", "revision", "", False), ["shared", f"{number}-{index}"]
-        )
+        ledger.record(look_by(f"{number}", f"{index}"), "map", ["shared", f"{number}-{index}"])
 
 
 def test_several_processes_lose_no_look():
@@ -156,7 +158,7 @@ def test_several_processes_lose_no_look():
     for step in ("start", "join"):
         for process in processes:
             getattr(process, step)()
-    assert len(ledger.looks_at(["shared"])) == 100 and [*ledger.looks_at(["3-7"]).values()] == [{"3-7"}]
+    assert len(ledger.looks_at(["shared"])) == 100 and [*ledger.looks_at(["3-7"]).values()] == [{"map": {"3-7"}}]
 
 
 def test_confirm_cannot_override_a_preregistration_but_an_amendment_can(model):

@@ -147,7 +147,8 @@ def test_a_ledger_of_format_3_keeps_its_looks_and_their_studies(monkeypatch):
         kind = kind_of(run)
         [seen] = sightings.sightings(kind, run)
         held_back = sightings.keys_of(kind.gated.families(run.design(kind), "confirmation"))
-        found = {look.study: keys for look, keys in ledger.looks_at(held_back).items() if look.stage == "confirmation"}
+        looks = ledger.looks_at(held_back).items()
+        found = {look.study: by_stage["confirmation"] for look, by_stage in looks if "confirmation" in by_stage}
         assert found == {seen.study: held_back}
     for place in ("confirmed", "gated"):
         shutil.rmtree(place)

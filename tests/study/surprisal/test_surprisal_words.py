@@ -188,9 +188,8 @@ def test_a_sparse_file_grows_with_its_pairs_and_the_changelog_rebuilds_its_grids
     for old, new in renamed.items():
         exec(step.replace("pair_cost", new), names := {"result": result})
         rebuilt = names["cost"].sel(construction=stored["construction"], item=stored["item"])
-        xr.testing.assert_allclose(
-            rebuilt.transpose(*stored[old].dims), stored[old].where(stored["present"]), atol=1e-4
-        )
+        expected = stored[old].where(stored["present"])
+        xr.testing.assert_allclose(rebuilt.transpose(*expected.dims), expected, atol=1e-4)
     text = result["pair_text"].sel(pair=3, ambiguity="unambiguous").item()
     sentence = stored["sentence"].sel(construction="c3", item="i3", ambiguity="unambiguous")
     assert " ".join(analysis.word_table(result).query(f"text == {text}")["word"]) == sentence == "The poet 3, left."
