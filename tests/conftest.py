@@ -11,7 +11,7 @@ import filelock
 import pytest
 from hypothesis import settings
 
-from support import HYPOTHESES, append, ok, pairs_study, small_study, tiny
+from support import HYPOTHESES, append, ok, pairs_study, small_study, tiny, tiny_study
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -32,6 +32,14 @@ def _away_from_the_checkout(tmp_path_factory):
     os.environ["PATCHSTUDY_LEDGER"] = str(tmp_path_factory.mktemp("ledger"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _without_waiting_for_the_disk():
+    """Only a power cut could tell. Tests that start other processes still sync."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: None)
+        yield
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _own_ledger(tmp_path_factory):
     """A module's shared runs must not be second looks at another module's."""
@@ -47,6 +55,28 @@ def in_scratch_folder(tmp_path, tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(scope="session")
+def once(tmp_path_factory):
+    """`once(steps)` calls that function in the first test to ask, and gives later ones a copy of its files and ledger.
+
+    Call it before a test has written anything.
+    """
+    kept = {}
+
+    def take(steps):
+        places = {"files": os.curdir, "ledger": os.environ["PATCHSTUDY_LEDGER"]}
+        if steps in kept:
+            for name, place in places.items():
+                shutil.copytree(kept[steps] / name, place, symlinks=True, dirs_exist_ok=True)
+            return
+        steps()
+        kept[steps] = tmp_path_factory.mktemp("once")
+        for name, place in places.items():
+            shutil.copytree(place, kept[steps] / name, symlinks=True)
+
+    return take
+
+
+@pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """The folder of a tiny model with random weights, by architecture."""
     root = tmp_path_factory.mktemp("models")
@@ -57,6 +87,24 @@ def model(tmp_path_factory):
         return root / name
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def _shallow(tmp_path_factory):
+    root = tmp_path_factory.mktemp("shallow")
+    tiny.save(tiny.build("llama", num_hidden_layers=4), root / "llama")
+    tiny.save(tiny.build("gpt2", n_layer=4), root / "gpt2")
+    return root
+
+
+@pytest.fixture(scope="module")
+def shallow_model(_shallow):
+    """As `model`, for llama and gpt2, with four blocks. Both stay loaded, so no stage loads them."""
+    from patchstudy import study
+
+    held = [study.load_model(folder) for folder in _shallow.iterdir()]
+    yield lambda name="llama": _shallow / name
+    held.clear()
 
 
 @pytest.fixture(scope="session")
@@ -84,6 +132,26 @@ def confirmed(_confirmed, tmp_path):
 def passed(_confirmed, tmp_path):
     """The same run, before confirmation."""
     return shutil.copytree(_confirmed.with_name("passed"), tmp_path / "passed")
+
+
+@pytest.fixture(scope="session")
+def _tiny_confirmed(tmp_path_factory):
+    root = tmp_path_factory.mktemp("tiny")
+    ok("dev-gate", "--run", root / "run", "--study", tiny_study(root / "study", 12), "--model", "rehearsal")
+    shutil.copytree(root / "run", root / "passed")
+    ok("confirm", "--run", root / "run")
+    return root
+
+
+@pytest.fixture
+def tiny_confirmed(_tiny_confirmed, tmp_path):
+    """As `confirmed`, with as many families and batches, but a quarter of the prompts."""
+    return shutil.copytree(_tiny_confirmed / "run", tmp_path / "confirmed")
+
+
+@pytest.fixture
+def tiny_passed(_tiny_confirmed, tmp_path):
+    return shutil.copytree(_tiny_confirmed / "passed", tmp_path / "passed")
 
 
 @pytest.fixture(scope="session")

@@ -33,26 +33,32 @@ def gpu(monkeypatch):
     return lambda free: monkeypatch.setattr(Local, "free_memory", lambda _: free)
 
 
-def test_running_out_of_memory_on_a_gpu_names_a_smaller_batch_and_loses_nothing(passed, confirmed, gpu, monkeypatch):
-    assert events(confirmed, "ended")[-1]["batch_size"] == load(confirmed, "confirmation").attrs["batch_size"] == 2
+def test_running_out_of_memory_on_a_gpu_names_a_smaller_batch_and_loses_nothing(
+    tiny_passed, tiny_confirmed, gpu, monkeypatch
+):
+    assert (
+        events(tiny_confirmed, "ended")[-1]["batch_size"]
+        == load(tiny_confirmed, "confirmation").attrs["batch_size"]
+        == 2
+    )
     gpu(10**10)
     with monkeypatch.context() as patch:
         fail_on_call(patch, Engine, "score", [1], throw(MemoryError()))
-        assert "with a batch of 6. Add --batch-size 3." in refused("confirm", "--run", passed)
-    ok("confirm", "--run", passed, "--batch-size", 3)
-    assert outcomes(passed)[-2:] == ["out of memory", "finished"]
-    assert [event["batch_size"] for event in events(passed, "ended")[-2:]] == [6, 3]
-    one, other = (load(run, "confirmation")["patched_logp"].sel(kind="cross") for run in (passed, confirmed))
+        assert "with a batch of 6. Add --batch-size 3." in refused("confirm", "--run", tiny_passed)
+    ok("confirm", "--run", tiny_passed, "--batch-size", 3)
+    assert outcomes(tiny_passed)[-2:] == ["out of memory", "finished"]
+    assert [event["batch_size"] for event in events(tiny_passed, "ended")[-2:]] == [6, 3]
+    one, other = (load(run, "confirmation")["patched_logp"].sel(kind="cross") for run in (tiny_passed, tiny_confirmed))
     assert abs(one - other).max() < 1e-4
 
 
-def test_a_resumed_stage_keeps_its_memory_unless_less_is_free(passed, gpu, monkeypatch):
+def test_a_resumed_stage_keeps_its_memory_unless_less_is_free(tiny_passed, gpu, monkeypatch):
     fail_on_call(monkeypatch, Engine, "score", [1, 2, 3], throw(KeyboardInterrupt()))
     for free in (10**10, 9 * 10**9, 10**6):
         gpu(free)
-        refused("confirm", "--run", passed)
-    assert [event["batch_bytes"] for event in events(passed, "observed")[-3:]] == [5 * 10**9, 5 * 10**9, 500_000]
-    assert [event["batch_size"] for event in events(passed, "ended")[-3:]] == [6, 6, 1]
+        refused("confirm", "--run", tiny_passed)
+    assert [event["batch_bytes"] for event in events(tiny_passed, "observed")[-3:]] == [5 * 10**9, 5 * 10**9, 500_000]
+    assert [event["batch_size"] for event in events(tiny_passed, "ended")[-3:]] == [6, 6, 1]
 
 
 def test_the_estimate_covers_the_keys_and_values_of_a_large_model():

@@ -138,6 +138,14 @@ def small_study(folder, construction="active"):
     return folder
 
 
+def tiny_study(folder, families=4):
+    """The same with one demonstration, for tests that need a V4 run and not its numbers."""
+    small_study(folder)
+    write(Path(folder, "demonstrations.txt"), (V4 / "demonstrations.txt").read_text().split("\n\n")[0])
+    set_families(folder, range(families))
+    return folder
+
+
 def pairs_study(folder="study", table=MINIMAL_PAIRS):
     """With a gate that a model of random weights passes."""
     ok("init", folder, "--study", "pairs")

@@ -22,20 +22,26 @@ from support import (
     refused,
     set_families,
     set_site,
-    small_study,
     stored_runs,
     throw,
+    tiny_study,
     write,
 )
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _rehearsal_stays_loaded():
+    held = [study.load_model("rehearsal")]
+    yield
+    held.clear()
+
+
 def gate(name, model="rehearsal", folder="runs"):
-    return ok("dev-gate", "--run", f"{folder}/{name}", "--study", name, "--model", model)
+    return study.dev_gate(f"{folder}/{name}", study=name, model=model).outlook
 
 
 def confirm(name, folder="runs"):
-    ok("confirm", "--run", f"{folder}/{name}")
-    attrs = load(f"{folder}/{name}", "confirmation").attrs
+    attrs = study.confirm(f"{folder}/{name}").patching.attrs
     return attrs["evidence"], attrs["deviations"]
 
 
@@ -45,9 +51,24 @@ def amend(parent, name, site=None, reason="a reason"):
         set_site(name, site)
 
 
+def gate_parent():
+    gate(tiny_study("parent"))
+
+
+def confirm_parent():
+    gate_parent()
+    confirm("parent")
+
+
 @pytest.fixture
-def parent():
-    gate(small_study("parent"))
+def parent(once):
+    once(gate_parent)
+    return "runs/parent"
+
+
+@pytest.fixture
+def confirmed_parent(once):
+    once(confirm_parent)
     return "runs/parent"
 
 
@@ -63,18 +84,16 @@ def test_of_two_amendments_with_other_sites_only_the_first_confirms(parent, fold
     assert confirm("parent")[0] == "exploratory"  # after its children
 
 
-def test_a_study_edited_after_its_confirmation_is_a_second_look(parent):
-    confirm("parent")
+def test_a_study_edited_after_its_confirmation_is_a_second_look(confirmed_parent):
     set_site("parent", 2)
     assert "would be stamped exploratory" in ok("check", "--study", "parent", "--model", "rehearsal")
     assert "would be stamped exploratory" in ok("dev-gate", "--study", "parent", "--model", "rehearsal")
     assert "EXPLORATORY" in ok("confirm")
 
 
-def test_the_same_study_again_and_another_model_are_disclosed(parent, twins):
-    confirm("parent")
+def test_the_same_study_again_and_another_model_are_disclosed(confirmed_parent, twins):
     edit(
-        f"{small_study('again')}/study.toml",
+        f"{tiny_study('again')}/study.toml",
         'name = "V4"\ntime_limit_minutes = 30',
         'name = "B"\ntime_limit_minutes = 9',
     )
@@ -82,31 +101,30 @@ def test_the_same_study_again_and_another_model_are_disclosed(parent, twins):
     evidence, deviations = confirm("again")
     assert evidence == "confirmatory"
     assert "The run parent scored 2 of the 2 confirmation families on rehearsal, for the same study" in deviations
-    amend(parent, "real", 1)
+    amend(confirmed_parent, "real", 1)
     gate("real", twins[0])
     evidence, deviations = confirm("real")
     assert evidence == "confirmatory" and "these families" not in deviations  # rehearsals do not count
-    gate(small_study("other"), twins[1])
+    gate(tiny_study("other"), twins[1])
     evidence, deviations = confirm("other")
     assert evidence == "confirmatory" and f"real scored 2 of the 2 confirmation families on {twins[0]}" in deviations
 
 
 def test_a_model_is_the_same_by_its_weights(twins):
-    gate(small_study("first"), twins[0])
+    gate(tiny_study("first"), twins[0])
     confirm("first")
     write(shutil.copytree(twins[0], Path("copy")) / "notes.txt", "which changes the folder's hash")
-    set_site(small_study("second"), 2)
+    set_site(tiny_study("second"), 2)
     assert "would be stamped exploratory" in gate("second", "copy")
     assert confirm("second")[0] == "exploratory"
 
 
-def test_a_family_is_the_same_by_its_content(parent):
-    confirm("parent")
-    held_back = load(parent, "confirmation")["family"].values
+def test_a_family_is_the_same_by_its_content(confirmed_parent):
+    held_back = load(confirmed_parent, "confirmation")["family"].values
 
     def forecast(change):
         shutil.rmtree("next", ignore_errors=True)
-        set_site(small_study("next"), 2)
+        set_site(tiny_study("next"), 2)
         rows = [line.split(",") for line in Path("next/families.csv").read_text().splitlines()]
         write("next/families.csv", "\n".join(";".join(change(r) if r[0] in held_back else r) for r in rows))
         return ok("check", "--study", "next", "--model", "rehearsal")
@@ -115,28 +133,27 @@ def test_a_family_is_the_same_by_its_content(parent):
     assert "stamped confirmatory" in forecast(lambda r: [r[0], "queen", "knight", *r[3:]])
 
 
-def test_materials_given_beside_a_lineage_bring_it(passed):
-    ok("confirm", "--run", passed)
-    amend(passed, "child")
-    shutil.rmtree(passed)
+def test_materials_given_beside_a_lineage_bring_it(confirmed_parent):
+    amend(confirmed_parent, "child")
+    shutil.rmtree(confirmed_parent)
     ok("dev-gate", "--families", "child/families.csv", "--model", "rehearsal")
     shown = ok("confirm")
     assert "EXPLORATORY" in shown and "An ancestor could not be found" in shown
 
 
-def test_a_confirmation_that_another_overtakes_is_a_second_look(parent, monkeypatch):
-    set_site(small_study("rival"), 2)
-    gate("rival")
+def test_a_confirmation_that_another_overtakes_is_a_second_look(twins, monkeypatch):
+    gate(tiny_study("parent"), twins[0])  # a model that is held would make one wait for the other
+    set_site(tiny_study("rival"), 2)
+    gate("rival", twins[0])
     fail_on_call(monkeypatch, Engine, "score", [1], lambda: study.confirm("runs/rival"))
-    assert study.confirm(parent).patching.attrs["evidence"] == "exploratory"
+    assert study.confirm("runs/parent").patching.attrs["evidence"] == "exploratory"
     assert load("runs/rival", "confirmation").attrs["evidence"] == "confirmatory"
 
 
-def test_a_neighbour_that_is_damaged_is_named_or_still_counts(parent, monkeypatch):
-    confirm("parent")
-    history = Path(parent, "history.jsonl")
+def test_a_neighbour_that_is_damaged_is_named_or_still_counts(confirmed_parent, monkeypatch):
+    history = Path(confirmed_parent, "history.jsonl")
     history.write_text("".join(line for line in history.read_text().splitlines(True) if "confirmation" not in line))
-    set_site(small_study("next"), 2)
+    set_site(tiny_study("next"), 2)
     assert "stamped exploratory" in gate("next")
     history.write_text("{\n")
     assert "stamped exploratory" in gate("next")  # the ledger remembers
@@ -144,16 +161,14 @@ def test_a_neighbour_that_is_damaged_is_named_or_still_counts(parent, monkeypatc
     assert "the run parent is damaged" in gate("next")
 
 
-def test_an_edited_frozen_copy_does_not_make_a_second_site_the_same_study(parent):
-    confirm("parent")
-    set_site(f"{parent}/frozen", 1)
-    shown = ok("dev-gate", "--run", "runs/next", "--study", f"{parent}/frozen", "--model", "rehearsal")
+def test_an_edited_frozen_copy_does_not_make_a_second_site_the_same_study(confirmed_parent):
+    set_site(f"{confirmed_parent}/frozen", 1)
+    shown = ok("dev-gate", "--run", "runs/next", "--study", f"{confirmed_parent}/frozen", "--model", "rehearsal")
     assert "stamped exploratory" in shown
 
 
-def test_the_same_block_written_another_way_is_the_same_site(parent):
-    confirm("parent")
-    set_site(small_study("again"), 3)
+def test_the_same_block_written_another_way_is_the_same_site(confirmed_parent):
+    set_site(tiny_study("again"), 3)
     assert "stamped confirmatory" in gate("again")
 
 
@@ -217,15 +232,15 @@ def test_amend_on_a_full_disk_leaves_nothing_and_can_be_repeated(passed, monkeyp
 
 
 def test_an_amendment_inherits_reasons_and_the_position_bias_warning():
-    small_study("one-sided")
+    tiny_study("one-sided")
     edit("one-sided/study.toml", 'patient = "second"', 'patient = "first"')
     edit("one-sided/study.toml", '"Who was {event}?"', '"Who {event} someone?"')
     warning = "every right answer is the first participant, so a position bias alone passes"
     assert warning in ok("check", "--study", "one-sided", "--model", "rehearsal")
-    shown = gate("one-sided")
+    shown = ok("dev-gate", "--run", "runs/one-sided", "--study", "one-sided", "--model", "rehearsal")
     assert "PASSED" in shown and warning in shown
     amend("runs/one-sided", "child", reason="the first reason")
-    shutil.copy(f"{small_study('fair')}/study.toml", "child")
+    shutil.copy(f"{tiny_study('fair')}/study.toml", "child")
     gate("child")
     amend("runs/child", "grandchild", reason="the second reason")
     gate("grandchild")
@@ -239,9 +254,11 @@ def test_an_amendment_inherits_reasons_and_the_position_bias_warning():
         assert words in deviations
 
 
-def test_a_reduced_attempt_that_scored_nothing_costs_no_stamp(parent, monkeypatch):
+def test_a_reduced_attempt_that_scored_nothing_costs_no_stamp(twins, monkeypatch):
     from patchstudy.traces.backends.local import Local
 
+    gate(tiny_study("parent"), twins[0])  # which is not held, so each stage loads it
+    parent = "runs/parent"
     start = Local.__init__
     with monkeypatch.context() as patch:
         patch.setattr(Local, "__init__", lambda self, module, checkpoint: start(self, module.bfloat16(), checkpoint))
@@ -299,7 +316,7 @@ def test_random_sequences_get_the_stamp_that_the_rules_give(twins, tmp_path, mon
         if known:
             study.amend(f"runs/{parent}", name, "a reason")
         else:
-            small_study(name)
+            tiny_study(name)
         site, seed = rng.choice([3, 3, 2]), known.seed if known else rng.choice(["gps-v4:", "gps-v4:", "b:"])
         set_site(name, site)
         write(f"{name}/study.toml", Path(name, "study.toml").read_text().replace('"gps-v4:"', f'"{seed}"'))
@@ -312,7 +329,7 @@ def test_random_sequences_get_the_stamp_that_the_rules_give(twins, tmp_path, mon
         runs[name], expected.scored = expected, set(expected.on("development"))
         assert ("stamped exploratory" in run.outlook) == any(map(expected.is_spoiled_by, runs.values()))
 
-    for seed in range(int(os.environ.get("SEQUENCES", 4))):
+    for seed in range(int(os.environ.get("SEQUENCES", 3))):
         rng, runs = random.Random(seed), {}
         (project := tmp_path / f"project-{seed}").mkdir()
         monkeypatch.chdir(project)

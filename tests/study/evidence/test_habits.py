@@ -46,15 +46,15 @@ def interrupt_confirmation(run, monkeypatch):
         refused("confirm", "--run", run, "--site", "subject@1")
 
 
-def test_a_confirmation_finished_from_its_scores_is_the_unbroken_one(passed, confirmed, monkeypatch):
+def test_a_confirmation_finished_from_its_scores_is_the_unbroken_one(tiny_passed, tiny_confirmed, monkeypatch):
     with monkeypatch.context() as patch:
         fail_on_call(patch, hypotheses, "with_verdicts", [1], throw(KeyboardInterrupt()))
-        refused("confirm", "--run", passed)
+        refused("confirm", "--run", tiny_passed)
     connections = fail_on_call(monkeypatch, loading, "connect", [], None)
-    ok("confirm", "--run", passed)
+    ok("confirm", "--run", tiny_passed)
     assert not connections
-    xr.testing.assert_equal(load(passed, "confirmation"), load(confirmed, "confirmation"))
-    assert "audit passed" in ok("audit", passed)
+    xr.testing.assert_equal(load(tiny_passed, "confirmation"), load(tiny_confirmed, "confirmation"))
+    assert "audit passed" in ok("audit", tiny_passed)
 
 
 @pytest.mark.slow

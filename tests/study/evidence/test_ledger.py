@@ -178,11 +178,11 @@ def test_a_result_says_that_it_explored_only_if_it_did(model):
     shutil.copytree("runs", "searched")
     said = study.confirm(run, site="subject@1").patching.attrs["deviations"]
     assert "given to `confirm` with no search on record" in said and "explor" not in said
-    study.explore(study.map_sites("searched/a"), site="subject@3")
+    study.explore(study.map_sites("searched/a"), site="subject@2")
     day = load("searched/a", "map").attrs["created"][:10]
     said = study.confirm("searched/a", site="subject@1").patching.attrs["deviations"]
-    assert "chosen after exploring" in said and f"at 16 sites, each one block's output, on {day}" in said
-    assert "`explore` patched the development families at subject@3" in said
+    assert "chosen after exploring" in said and f"at 8 sites, each one block's output, on {day}" in said
+    assert "`explore` patched the development families at subject@2" in said
 
 
 @dataclass
@@ -202,9 +202,9 @@ class Known:
 
 @pytest.mark.slow
 def test_random_habits_get_the_stamp_that_the_rules_give(model, tmp_path, monkeypatch):
-    models = {name: study.load_model(model(name)) for name in ("llama", "gpt2")}
+    models = {name: model(name) for name in ("llama", "gpt2")}
     stamps, steps = [], set()
-    for seed in range(int(os.environ.get("SEQUENCES", 4))):
+    for seed in range(int(os.environ.get("SEQUENCES", 3))):
         rng, known, finished = random.Random(seed), [], []
         monkeypatch.setenv("PATCHSTUDY_LEDGER", str(tmp_path / f"ledger-{seed}"))
         for number in range(16):

@@ -13,7 +13,7 @@ from patchstudy.analysis.reports.answer import answer
 from patchstudy.study.kinds import kind_of
 from patchstudy.study.record.evidence import ledger, sightings
 from patchstudy.study.record.folder.run_folder import RunFolder
-from support import ok, stored_runs, write
+from support import ok, stored_runs, tiny, write
 
 NOUNS = ["guard", "pilot", "poet", "dean", "boxer", "baker", "farmer", "sailor"]
 ABLATION = 'sites = ["subject@1"]\nedit = "zero"\n'
@@ -62,13 +62,14 @@ def test_an_ablation_is_not_new_for_a_new_source(model):
 
 
 @pytest.mark.parametrize("is_a_copy", [False, True])
-def test_surprisal_gives_away_a_baseline_hypothesis_and_no_other(model, is_a_copy):
-    scored_on = shutil.copytree(model(), "copy") if is_a_copy else model()
+def test_surprisal_gives_away_a_baseline_hypothesis_and_no_other(is_a_copy):
+    unloaded = tiny.save(tiny.build("llama", num_hidden_layers=3), Path("model"))
+    scored_on = shutil.copytree(unloaded, "copy") if is_a_copy else unloaded
     if is_a_copy:
         write("copy/notes.json", "{}")
     write("sentences.txt", "The poet by the door is asleep.\nThe poets by the door are asleep.\n")
     ok("surprisal", "--items", "sentences.txt", "--model", scored_on, "--run", "elsewhere/read")
-    run = study.register("runs/a", study=folder("behaviour", table(), BASELINE), model=model())
+    run = study.register("runs/a", study=folder("behaviour", table(), BASELINE), model=unloaded)
     plan = (run.path / "preregistration.md").read_text()
     assert "No look" not in plan and ("the stamp may be exploratory" in plan) == is_a_copy
     attrs = study.confirm(study.dev_gate(run)).patching.attrs

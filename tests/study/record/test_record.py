@@ -25,14 +25,21 @@ from support import (
     ok,
     outcomes,
     refused,
-    small_study,
     stored_runs,
     throw,
     tiny,
+    tiny_study,
     write,
 )
 
 RULES_OF_3 = ["ablation", "named", "judged", "readers", "misread", "masked"]
+# The grids that a sparse surprisal.nc does not hold, and the lists that have their values.
+LEFT_OUT = {"word_surprisal": "surprisal", "critical_surprisal": "pair_surprisal", "cost": "pair_cost"}
+
+
+def gate_on_own_model():
+    shutil.copytree(REHEARSAL, "model")
+    ok("dev-gate", "--run", "run", "--study", tiny_study("study"), "--model", "model")
 
 
 @pytest.mark.parametrize(
@@ -44,10 +51,8 @@ RULES_OF_3 = ["ablation", "named", "judged", "readers", "misread", "masked"]
         ("model/config.json", '"sliding_window": 48', '"sliding_window": 49', "The model model has changed"),
     ],
 )
-def test_confirm_names_what_changed_since_the_gate(name, old, new, words):
-    ok("init", "study")
-    shutil.copytree(REHEARSAL, "model")
-    ok("dev-gate", "--run", "run", "--study", "study", "--model", "model")
+def test_confirm_names_what_changed_since_the_gate(once, name, old, new, words):
+    once(gate_on_own_model)
     edit(name, old, new)
     assert words in refused("confirm", "--run", "run")
     assert len(events("run", "started")) == 1
@@ -61,14 +66,14 @@ def test_flags_cannot_change_a_frozen_run(passed, model):
     assert "another kind" in refused("address", "--run", passed)
 
 
-def test_changed_source_needs_a_disclosure_which_is_kept(passed, monkeypatch):
+def test_changed_source_needs_a_disclosure_which_is_kept(tiny_passed, monkeypatch):
     changed = source.files() | {"study/new.py": b""}
     monkeypatch.setattr(source, "files", lambda: changed)
-    assert "--disclose" in refused("confirm", "--run", passed)
-    ok("confirm", "--run", passed, "--disclose", "fixed a typo")
-    assert "fixed a typo" in load(passed, "confirmation").attrs["deviations"]
-    assert len(list(passed.glob("source/*.zip"))) == 2
-    ok("audit", passed)
+    assert "--disclose" in refused("confirm", "--run", tiny_passed)
+    ok("confirm", "--run", tiny_passed, "--disclose", "fixed a typo")
+    assert "fixed a typo" in load(tiny_passed, "confirmation").attrs["deviations"]
+    assert len(list(tiny_passed.glob("source/*.zip"))) == 2
+    ok("audit", tiny_passed)
 
 
 def test_a_finished_stage_is_shown_and_not_overwritten(confirmed):
@@ -81,8 +86,8 @@ def test_a_finished_stage_is_shown_and_not_overwritten(confirmed):
     assert contents() == before
 
 
-def test_the_history_has_each_attempts_facts():
-    ok("dev-gate", "--run", "run", "--model", "rehearsal")
+def test_the_history_has_each_attempts_facts(once):
+    once(gate_on_own_model)
     [started], [observed], [ended] = (events("run", name) for name in ("started", "observed", "ended"))
     assert {"torch", "nnsight", "transformers"} <= set(started["versions"])
     assert (observed["dtype"], observed["eager_attention"], observed["true_float32"]) == ("float32", True, True)
@@ -194,6 +199,7 @@ def test_a_gated_or_mistyped_model_gets_one_message(tmp_path, flags, words):
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
             "HF_HOME": str(tmp_path),
             "PATH": os.environ["PATH"],
+            "PYTHONPATH": os.environ.get("PYTHONPATH", ""),
             "PATCHSTUDY_LEDGER": os.environ["PATCHSTUDY_LEDGER"],
         }
         command = [Path(sys.executable).with_name("patchstudy"), "dev-gate", *flags]
@@ -229,7 +235,10 @@ def test_a_stored_run_opens_whole(version, name):
     run = analysis.open_run(name)
     for result, expected in json.loads(Path("expected.json").read_text())[name].items():
         for variable, (shape, total) in expected.items():
-            assert list(run[result][variable].shape) == shape
+            if version == "2-lists" and variable in LEFT_OUT:
+                variable = LEFT_OUT[variable]
+            else:
+                assert list(run[result][variable].shape) == shape
             assert np.nansum(run[result][variable].values) == pytest.approx(total, rel=1e-12)
     assert "audit passed" in ok("audit", name)
     ok("report", name)
@@ -274,7 +283,7 @@ def test_two_revisions_of_one_model_make_a_ladder(model, tmp_path, monkeypatch):
         shutil.copytree(folder, repository / "snapshots" / commit)
         write(repository / "refs" / tag, commit)
     ladder = "--model", "lab/model@step1", "--model", "lab/model@step2"
-    ok("dev-gate", "--study", small_study("study"), *ladder)
+    ok("dev-gate", "--study", tiny_study("study"), *ladder)
     gate = load("runs/latest", "development")
     assert gate["passed"].to_series().to_dict() == {"lab/model@step1": False, "lab/model@step2": True}
     assert "lab/model@step2" in ok("confirm", *ladder) and "audit passed" in ok("audit")

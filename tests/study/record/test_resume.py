@@ -24,17 +24,16 @@ from support import (
     outcomes,
     pairs_study,
     refused,
-    set_families,
-    small_study,
     throw,
+    tiny_study,
 )
 
-# One interpreter forks every attempt, so that torch is imported once. It has run no threads by then.
+# One interpreter forks every attempt. It first runs the commands itself, so that all is imported once, and with no
+# pool of threads, which a fork would not survive.
 KILLER = """
 import gc, itertools, json, os, random, signal, sys
-import nnsight, transformers.models.gemma3.modeling_gemma3, transformers.models.auto.modeling_auto, torch
+os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 from patchstudy.study.cli import app
-import patchstudy.study.api, patchstudy.traces.engine, patchstudy.traces.backends.local
 
 def attempt(command, point):
     if pid := os.fork():
@@ -49,8 +48,10 @@ def attempt(command, point):
     os.fsync, os.replace = dying(os.fsync), dying(os.replace)
     os._exit(app(command, standalone_mode=False) or 0)
 
-gc.freeze()
 rng, kills, (commands, most, last) = random.Random(0), [], json.loads(sys.argv[1])
+for command in commands:
+    app([*command, "--run", "unbroken"], standalone_mode=False)
+gc.freeze()
 for run in itertools.count():
     for command in commands:
         while status := attempt([*command, "--run", f"run{run}"], rng.randint(1, last) if len(kills) < most else 0):
@@ -63,6 +64,7 @@ json.dump(kills, open("kills.json", "w"))
 
 
 def assert_same_as_unbroken(run, unbroken):
+    assert Path(unbroken, "confirmation.nc").exists()
     for path in Path(unbroken).glob("*.nc"):
         xr.testing.assert_equal(load(run, path.stem), xr.load_dataset(path))
     assert "audit passed" in ok("audit", run)
@@ -70,8 +72,6 @@ def assert_same_as_unbroken(run, unbroken):
 
 def assert_survives(commands, kills, last):
     """Each attempt is killed at one of its first `last` writes, until there have been so many kills."""
-    for command in commands:
-        ok(*command, "--run", "unbroken")
     killer = [sys.executable, "-c", KILLER, json.dumps([commands, kills, last])]
     done = subprocess.run(killer, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
@@ -84,7 +84,7 @@ def assert_survives(commands, kills, last):
 
 @pytest.mark.slow
 def test_killed_at_twenty_seeded_points():
-    set_families(small_study("study"), range(12))
+    tiny_study("study", 12)
     assert_survives([["dev-gate", "--model", "rehearsal", "--study", "study"], ["confirm"]], 20, 36)
 
 
@@ -105,25 +105,27 @@ def test_minimal_pairs_killed_at_seeded_points():
     ],
     ids=["ctrl-c", "sigterm", "memory"],
 )
-def test_an_interruption_is_recorded_and_only_the_rest_is_run(passed, confirmed, monkeypatch, error, words, outcome):
+def test_an_interruption_is_recorded_and_only_the_rest_is_run(
+    tiny_passed, tiny_confirmed, monkeypatch, error, words, outcome
+):
     calls = fail_on_call(monkeypatch, Engine, "score", [3], error)
-    assert words in refused("confirm", "--run", passed)
+    assert words in refused("confirm", "--run", tiny_passed)
     assert len(calls) == 3  # no automatic retry
-    ok("report", passed)
-    assert "confirmation unfinished" in (passed / "report.html").read_text()
-    assert f"confirmation, {outcome}" in ok("confirm", "--run", passed)
+    ok("report", tiny_passed)
+    assert "confirmation unfinished" in (tiny_passed / "report.html").read_text()
+    assert f"confirmation, {outcome}" in ok("confirm", "--run", tiny_passed)
     assert len(calls) == 6  # three batches, one of them twice, and each attempt's cross-check
-    assert outcomes(passed) == ["finished", outcome, "finished"]
-    assert_same_as_unbroken(passed, confirmed)
+    assert outcomes(tiny_passed) == ["finished", outcome, "finished"]
+    assert_same_as_unbroken(tiny_passed, tiny_confirmed)
 
 
 @pytest.mark.parametrize("first", [1, 4, 9, 22, 24])
-def test_a_disk_that_fills_and_stays_full_loses_nothing(passed, confirmed, monkeypatch, first):
+def test_a_disk_that_fills_and_stays_full_loses_nothing(tiny_passed, tiny_confirmed, monkeypatch, first):
     with monkeypatch.context() as patch:
         fail_on_call(patch, os, "fsync", range(first, 999), throw(OSError(errno.ENOSPC, "No space left on device")))
-        assert "disk is full" in refused("confirm", "--run", passed)
-    ok("confirm", "--run", passed)
-    assert_same_as_unbroken(passed, confirmed)
+        assert "disk is full" in refused("confirm", "--run", tiny_passed)
+    ok("confirm", "--run", tiny_passed)
+    assert_same_as_unbroken(tiny_passed, tiny_confirmed)
 
 
 def test_a_file_that_a_notebook_has_open_is_replaced_whole(tmp_path):
@@ -140,8 +142,8 @@ def test_a_file_that_a_notebook_has_open_is_replaced_whole(tmp_path):
     assert xr.load_dataset(path)["label"].values.tolist() == ["active", "passive_relative"]
 
 
-def test_the_time_limit_stops_each_attempt_and_each_makes_progress(confirmed):
-    ok("init", "study")
+def test_the_time_limit_stops_each_attempt_and_each_makes_progress(tiny_confirmed):
+    tiny_study("study", 12)
     edit("study/study.toml", "time_limit_minutes = 30", "time_limit_minutes = 0.00001")
     command = "dev-gate", "--run", "run", "--study", "study", "--model", "rehearsal", "--batch-size", 2
     for _ in range(2):
@@ -149,7 +151,7 @@ def test_the_time_limit_stops_each_attempt_and_each_makes_progress(confirmed):
     ok(*command)
     assert outcomes("run") == ["time limit", "time limit", "finished"]
     xr.testing.assert_allclose(
-        load("run", "development")["margin"], load(confirmed, "development")["margin"], atol=1e-4
+        load("run", "development")["margin"], load(tiny_confirmed, "development")["margin"], atol=1e-4
     )
 
 
@@ -165,13 +167,13 @@ def test_time_in_a_servers_queue_does_not_count(monkeypatch):
         clock.stop_if_late()
 
 
-def test_a_damaged_saved_part_is_scored_again(passed, confirmed, monkeypatch):
+def test_a_damaged_saved_part_is_scored_again(tiny_passed, tiny_confirmed, monkeypatch):
     fail_on_call(monkeypatch, Engine, "score", [4], throw(KeyboardInterrupt()))
-    refused("confirm", "--run", passed)
-    for part in passed.glob("parts/*/*"):
+    refused("confirm", "--run", tiny_passed)
+    for part in tiny_passed.glob("parts/*/*"):
         part.write_bytes(part.read_bytes().replace(b"[-", b"[ "))
-    ok("confirm", "--run", passed)
-    assert_same_as_unbroken(passed, confirmed)
+    ok("confirm", "--run", tiny_passed)
+    assert_same_as_unbroken(tiny_passed, tiny_confirmed)
 
 
 def test_a_second_process_is_refused(passed):

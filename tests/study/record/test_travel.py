@@ -1,5 +1,6 @@
 """A project that is moved, zipped or cloned audits and carries on, and the right run is the one that is used."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -9,21 +10,24 @@ import pytest
 
 from patchstudy import analysis
 from patchstudy.study.record.folder import storage
-from support import PAIRS, REHEARSAL, edit, events, load, ok, refused, set_site, small_study, stored_runs, write
+from support import PAIRS, REHEARSAL, edit, events, load, ok, refused, set_site, stored_runs, tiny_study, write
+
+
+def make_project():
+    """A study, its own model, and an amendment that is gated but not confirmed, although its parent is."""
+    Path("project").mkdir()
+    with contextlib.chdir("project"):
+        shutil.copytree(REHEARSAL, "model", ignore=shutil.ignore_patterns("__pycache__"))
+        ok("dev-gate", "--run", "elsewhere/parent", "--study", tiny_study("parent"), "--model", "model")
+        ok("amend", "elsewhere/parent", "child", "--reason", "another site")
+        set_site("child", 2)
+        ok("dev-gate", "--study", "child", "--model", "model")
+        ok("confirm", "--run", "elsewhere/parent")
 
 
 @pytest.fixture
-def project(tmp_path, monkeypatch):
-    """A study, its own model, and an amendment that is gated but not confirmed, although its parent is."""
-    (tmp_path / "project").mkdir()
-    monkeypatch.chdir(tmp_path / "project")
-    shutil.copytree(REHEARSAL, "model", ignore=shutil.ignore_patterns("__pycache__"))
-    ok("dev-gate", "--run", "elsewhere/parent", "--study", small_study("parent"), "--model", "model")
-    ok("amend", "elsewhere/parent", "child", "--reason", "another site")
-    set_site("child", 2)
-    ok("dev-gate", "--study", "child", "--model", "model")
-    ok("confirm", "--run", "elsewhere/parent")
-    monkeypatch.chdir(tmp_path)
+def project(once, tmp_path):
+    once(make_project)
     return tmp_path / "project"
 
 
@@ -76,10 +80,11 @@ def test_a_stored_run_with_windows_line_endings_audits(name):
     assert "audit passed" in ok("audit", name)
 
 
-def test_no_record_holds_the_path_of_the_project(project, monkeypatch):
+def test_no_record_holds_the_path_of_the_project(project, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(project)
+    above = bytes(tmp_path_factory.getbasetemp())  # the project may have been made in another test's folder
     ok("surprisal", "--model", "model", "--items", write("items.csv", PAIRS))
-    assert [path for path in project.rglob("*.*") if path.is_file() and bytes(project) in path.read_bytes()] == []
+    assert [path for path in project.rglob("*.*") if path.is_file() and above in path.read_bytes()] == []
 
 
 def test_a_run_that_cannot_be_written_to_is_reported_elsewhere(confirmed, monkeypatch):
@@ -97,7 +102,7 @@ def test_a_run_that_cannot_be_written_to_is_reported_elsewhere(confirmed, monkey
 
 
 def test_a_result_with_no_event_fails_the_audit_and_is_not_overwritten():
-    ok("dev-gate", "--run", "run", "--study", small_study("study"), "--model", "rehearsal")
+    ok("dev-gate", "--run", "run", "--study", tiny_study("study"), "--model", "rehearsal")
     history = Path("run/history.jsonl").read_bytes()
     ok("explore")
     ok("map", "--region", "first")
@@ -106,19 +111,19 @@ def test_a_result_with_no_event_fails_the_audit_and_is_not_overwritten():
         assert all(f"{name}.nc has no event" in refused(*command) for name in ("exploration", "map"))
 
 
-def test_the_history_is_appended_to_and_half_a_line_never_happened(passed):
-    history = passed / "history.jsonl"
+def test_the_history_is_appended_to_and_half_a_line_never_happened(tiny_passed):
+    history = tiny_passed / "history.jsonl"
     before, inode = history.read_bytes(), history.stat().st_ino
     with history.open("rb") as held:
-        ok("explore", "--run", passed)
+        ok("explore", "--run", tiny_passed)
         assert len(held.read()) > len(before) and history.stat().st_ino == inode
     history.write_bytes(history.read_bytes() + b'{"event": "sta')
-    ok("confirm", "--run", passed)
-    assert len(events(passed, "started")) == 3 and "audit passed" in ok("audit", passed)
+    ok("confirm", "--run", tiny_passed)
+    assert len(events(tiny_passed, "started")) == 3 and "audit passed" in ok("audit", tiny_passed)
 
 
 def test_confirm_follows_the_last_gate_even_one_with_a_folder_of_its_own(model):
-    ok("dev-gate", "--study", small_study("study"), "--model", model())
+    ok("dev-gate", "--study", tiny_study("study"), "--model", model())
     ok("dev-gate", "--study", "study", "--model", "rehearsal", "--run", "mine")
     ok("confirm")
     assert analysis.open_run().path.resolve() == Path("mine").resolve() and os.path.exists("mine/confirmation.nc")  # noqa: PTH110
@@ -134,7 +139,7 @@ def test_a_study_folder_is_compared_with_its_materials(passed):
         "--run",
         "run",
         "--study",
-        small_study("small"),
+        tiny_study("small"),
         "--demonstrations",
         other_text,
         "--model",

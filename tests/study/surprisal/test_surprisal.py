@@ -64,7 +64,7 @@ def test_patches_agree_with_hooks_and_name_the_pair_that_cannot_be_aligned(model
         expected = -sum(logp[kept.index(index) - 1, tokens[index]].item() for index in range(word, len(tokens)))
         assert cell["patched_surprisal"].sel(kind=kind).item() == pytest.approx(expected, abs=1e-4)
     # After the last block, the word before holds all that predicts a one-token word.
-    cell = result.sel(construction="NPZ", item="a", words_before=1, layer=7, estimate="cross")
+    cell = result.sel(construction="NPZ", item="a", words_before=1, layer=3, estimate="cross")
     saved = cell["baseline_surprisal"].sel(condition="gap") - cell["baseline_surprisal"].sel(condition="clean")
     assert abs(saved) > 0.01 and cell["item_effect"].item() == pytest.approx(saved.item(), abs=1e-4)
     ok("surprisal", "--run", "run", "--patch", 2, "--words-before", 2)

@@ -13,7 +13,20 @@ from patchstudy.traces.job.prompts import Prompt, Span
 from patchstudy.traces.job.queries import Query
 from patchstudy.traces.job.reads import Candidate
 from patchstudy.traces.job.sites import Site
-from support import FAMILIES, V4, edit, fail_on_call, load, ok, reference, refused, rows, small_study, throw, write
+from support import (
+    FAMILIES,
+    V4,
+    edit,
+    fail_on_call,
+    load,
+    ok,
+    reference,
+    refused,
+    rows,
+    throw,
+    tiny_study,
+    write,
+)
 
 GERMAN = """
 name = "Komma"
@@ -113,8 +126,8 @@ def amended(parent, name="child"):
     return analysis.open_run(f"{name}-run")
 
 
-def test_an_amendment_keeps_its_lineage_and_is_not_called_v4(failed):
-    run = amended(failed)
+def test_an_amendment_keeps_its_lineage_and_is_not_called_v4(small_failed):
+    run = amended(small_failed)
     attrs, lineage = run.patching.attrs, run.record["lineage"]
     assert (attrs["evidence"], attrs["layer"]) == ("confirmatory", 4)
     assert attrs["protocol"].startswith("custom study") and "a later site" in attrs["deviations"]
@@ -123,7 +136,7 @@ def test_an_amendment_keeps_its_lineage_and_is_not_called_v4(failed):
 
 
 def test_families_that_any_ancestor_saw_are_not_confirmatory():
-    ok("dev-gate", "--run", passed := "passed", "--study", small_study("study"), "--model", "rehearsal")
+    ok("dev-gate", "--run", passed := "passed", "--study", tiny_study("study"), "--model", "rehearsal")
     ok("amend", passed, "early", "--reason", "forked before its parent was confirmed")
     ok("dev-gate", "--run", "early-run", "--study", "early", "--model", "rehearsal")
     ok("confirm", "--run", passed)
@@ -131,11 +144,11 @@ def test_families_that_any_ancestor_saw_are_not_confirmatory():
     assert attrs["evidence"] == "exploratory" and "already seen" in attrs["deviations"]
 
 
-def test_a_subset_of_a_custom_studys_variables_never_gets_v4s_weights(model, confirmed):
+def test_a_subset_of_a_custom_studys_variables_never_gets_v4s_weights(shallow_model, confirmed):
     ok("init", "study")
     edit("study/study.toml", "first_mention.C = { active = 1,", "first_mention.C = { active = 3,")
     write("study/families.csv", FAMILIES)
-    ok("dev-gate", "--study", "study", "--model", model())
+    ok("dev-gate", "--study", "study", "--model", shallow_model())
     ok("explore")
     names, custom, v4 = ["baseline_logp", "patched_logp"], analysis.open_run().patching, load(confirmed, "confirmation")
     unmarked = custom.assign_coords(answer_sign=custom["answer_sign"].drop_attrs())  # as in a run of format 1
@@ -150,7 +163,7 @@ def test_a_subset_of_a_custom_studys_variables_never_gets_v4s_weights(model, con
 
 
 def test_an_exploration_of_an_earlier_model_of_the_ladder_is_not_current(model, monkeypatch):
-    ladder = "--study", small_study("study"), "--model", model(), "--model", "rehearsal"
+    ladder = "--study", tiny_study("study"), "--model", model(), "--model", "rehearsal"
     with monkeypatch.context() as patch:
         fail_on_call(patch, Local, "load", [2], throw(MemoryError()))
         refused("dev-gate", *ladder)
@@ -214,7 +227,7 @@ def test_v4s_map_of_heads_agrees_with_hooks(small_failed, model):
 
 
 def test_a_contrast_that_overlaps_another_is_flagged():
-    file = Path(small_study("study"), "study.toml")
+    file = Path(tiny_study("study"), "study.toml")
     edit(file, "D = { agent = 1, patient = -1 }", "D = { agent = 2, patient = -1 }")
     ok("dev-gate", "--study", "study", "--model", "rehearsal")
     assert "also shows in the other: first_mention and role_selective." in ok("explore")

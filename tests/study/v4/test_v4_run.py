@@ -11,10 +11,11 @@ from patchstudy.study.measure import controls
 from patchstudy.study.measure import gate as gating
 from patchstudy.traces.backends.local import Local
 from patchstudy.traces.engine import Engine
-from support import REHEARSAL, V4, events, load, ok, outside, reference, refused, rows, tiny
+from support import REHEARSAL, V4, events, load, ok, outside, reference, refused, rows, tiny, tiny_study, write
 
 ITEM = ("family", "construction", "question", "reversal")
 CONTRASTS = ["first_mention", "event_subject", "semantic_agent", "construction_interaction", "role_selective"]
+FOUR_FAMILIES = "".join((V4 / "families.csv").read_text().splitlines(True)[:5])
 KINDS = ["cross", "identity", "lexical", "random"]
 
 
@@ -59,7 +60,7 @@ def test_a_failed_gate_has_96_baselines_and_a_next_step_and_blocks_confirmation(
     assert [event["stage"] for event in events(failed, "started")] == ["development"]
 
 
-def test_no_confirmation_family_reaches_the_model_before_confirm(monkeypatch, confirmed):
+def test_no_confirmation_family_reaches_the_model_before_confirm(monkeypatch, tiny_confirmed):
     texts, score = [], Engine.score
 
     def spy(self, jobs, method, **options):
@@ -67,16 +68,16 @@ def test_no_confirmation_family_reaches_the_model_before_confirm(monkeypatch, co
         return score(self, jobs, method, **options)
 
     monkeypatch.setattr(Engine, "score", spy)
-    ok("dev-gate", "--model", "rehearsal")
+    ok("dev-gate", "--study", tiny_study("study", 12), "--model", "rehearsal")
     assert "EXPLORATORY" in ok("explore")
     ok("map", "--region", "first")
     reached = {
         event
         for name in ("development", "confirmation")
-        for event in load(confirmed, name)["family"].values
+        for event in load(tiny_confirmed, name)["family"].values
         if any(event in text for text in set(texts))
     }
-    assert reached == set(load(confirmed, "development")["family"].values)
+    assert reached == set(load(tiny_confirmed, "development")["family"].values)
     assert "An earlier `explore`" in ok("confirm")
     assert load("runs/latest", "exploration").attrs["evidence"] == "exploratory"
     assert load("runs/latest", "confirmation").attrs["evidence"] == "confirmatory"
@@ -91,7 +92,8 @@ def test_the_ladder_frees_each_model_and_stops_at_the_first_pass(model, monkeypa
         start(self, module, checkpoint)
 
     monkeypatch.setattr(Local, "__init__", watch)
-    ok("dev-gate", "--run", "run", "--model", model(), "--model", "rehearsal", "--model", model("gpt2"))
+    ladder = "--model", model(), "--model", "rehearsal", "--model", model("gpt2")
+    ok("dev-gate", "--run", "run", "--families", write("families.csv", FOUR_FAMILIES), *ladder)
     gate = load("run", "development")
     assert gate["model"].values.tolist() == [str(model()), "rehearsal"]
     assert gate["passed"].values.tolist() == [False, True]
@@ -103,19 +105,21 @@ def test_the_ladder_frees_each_model_and_stops_at_the_first_pass(model, monkeypa
 
 @pytest.mark.slow
 def test_default_folders_follow_the_latest_gate_and_need_no_cleaning(model):
-    ok("dev-gate", "--model", "rehearsal")
-    ok("dev-gate", "--model", model())
+    tiny_study("study")
+    ok("dev-gate", "--study", "study", "--model", "rehearsal")
+    ok("dev-gate", "--study", "study", "--model", model())
     refused("confirm")
-    ok("dev-gate", "--model", "rehearsal")
+    ok("dev-gate", "--study", "study", "--model", "rehearsal")
     first = ok("confirm")
     assert ok("confirm") == first
     assert len(events("runs/latest", "started")) == 2
 
 
 def test_near_ties_are_decided_by_the_literal_engine(model, monkeypatch):
+    tiny_study("study", 12)
     monkeypatch.setattr(gating, "NEAR_TIE", 0.5)
-    ok("dev-gate", "--run", "tree", "--model", model())
-    ok("dev-gate", "--run", "literal", "--model", model(), "--engine", "literal")
+    ok("dev-gate", "--study", "study", "--run", "tree", "--model", model())
+    ok("dev-gate", "--study", "study", "--run", "literal", "--model", model(), "--engine", "literal")
     tree, literal = load("tree", "development"), load("literal", "development")
     assert (tree["rescored"] == (abs(literal["margin"]) <= 0.5)).all() and tree["rescored"].any()
     xr.testing.assert_equal(*(each["margin"].where(tree["rescored"]) for each in (tree, literal)))
