@@ -34,7 +34,7 @@ def pair_margins(development: xr.Dataset, *, ax: Where = None, size: Size = None
     strata = development["stratum"].values.tolist()
     margins = development["margin"]
     if "model" not in margins.dims:
-        margins = margins.expand_dims(model=[development.attrs.get("model", "")])
+        margins = margins.expand_dims(model=[""])  # a confirmation's one model stands in its stamp
     conditions = gated_conditions(development)
     is_of_pairs = outcomes.of(development).task is outcomes.ONE_ANSWER
     x_label = (

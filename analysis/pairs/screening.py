@@ -10,7 +10,7 @@ import xarray as xr
 
 from ..cells import disagreements, labelled
 from ..wording.parts import Notice, Part, Plot, map_size
-from . import families, outcomes
+from . import families, outcomes, several
 from .effects import OVERALL
 
 MISSES = (
@@ -28,7 +28,7 @@ def choice(estimates: xr.DataArray, units: np.ndarray, count: int) -> dict[str, 
     cells = by_pair.isel(pair=0, drop=True)
     by_family = pd.DataFrame(by_pair.values.reshape(len(units), -1)).groupby(units).mean()
     means = cells.copy(data=by_family.mean().to_numpy().reshape(cells.shape))
-    sizes = abs(means).max("dose") if "dose" in means.dims else abs(means)
+    sizes = abs(means).max("dose") if several.doses_of(means) else abs(means)
     is_measured = np.zeros(sizes.shape, bool)
     is_measured.flat[np.argsort(-sizes.values, axis=None, kind="stable")[:count]] = True
     return {

@@ -267,8 +267,7 @@ def _test_methods(name: str, result: xr.Dataset) -> str:
         text += f" {words.path(patch.path)}"
     if patch.edit.needs_means:
         text += f" The mean is over {subspaces.fitted_on(result)}."
-    if means := result.attrs.get("means_result"):  # which `study.patch` does not save
-        text += f" It is in {means}.nc, whose SHA256 was recorded before this scoring began."
+        text += f" It is in {result.attrs['means_result']}.nc, whose SHA256 was recorded before this scoring began."
     return f"{text} Controls were the identity, and {words.controls(patch, 'placebo' in result['estimate'])}."
 
 

@@ -108,7 +108,7 @@ def _family_effects(run: Run, contrast: str | None, estimate: str) -> dict[str, 
 def gate_chance(run: Run | None, accuracy: float, families: int | None) -> str:
     """Say how likely a model of this accuracy is to pass the run's gate, or V4's, resized to `families` if given."""
     opening = f"A model that gets each prompt right with probability {accuracy:g}, independently, passes a gate of"
-    if run and "pair" in run["development"].dims:
+    if run and run.registration.kind == "pairs":
         scores = run["development"]
         pilot_families = len(set(scores["family"].values))
         families = families or pilot_families

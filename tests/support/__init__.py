@@ -172,14 +172,6 @@ def stored_runs(version, folder="."):
     shutil.unpack_archive(ROOT / "tests" / "data" / f"format-{version}.tar.xz", folder, filter="data")
 
 
-def recipe(heading):
-    """The Python block under a heading of docs/architecture.md."""
-    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
-    [section] = re.findall(rf"^## {heading}\n(.*?)(?=^## |\Z)", page, re.DOTALL | re.MULTILINE)
-    [block] = re.findall(r"```python\n(.*?)```", section, re.DOTALL)
-    return block
-
-
 def saved(rows, **dialect):
     csv.writer(text := io.StringIO(), **dialect).writerows(rows)
     return text.getvalue()

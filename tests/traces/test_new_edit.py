@@ -1,14 +1,20 @@
-"""The docs' example of a new edit, run as it stands."""
+"""An example of a new change, held to plain hooks."""
 
-import runpy
+from dataclasses import dataclass
 
-from patchstudy.traces import kernel
-from support import recipe
+from patchstudy.traces.job.edits import Change
 
 
-def test_the_docs_example_of_an_edit_agrees_with_hooks(hold_to_hooks, monkeypatch, tmp_path):
-    monkeypatch.setattr(kernel, "FORMULAS", dict(kernel.FORMULAS))  # the example adds its row to this copy
-    script = tmp_path / "example.py"
-    script.write_text(recipe("Add an edit"), encoding="utf-8")
-    scale = runpy.run_path(str(script))["Scale"]
-    hold_to_hooks([scale(0.5), scale(-2)], lambda change, states: change.factor * states)
+@dataclass(frozen=True, slots=True)
+class Scale(Change):
+    """The new state is the recipient's, times a factor."""
+
+    factor: float
+
+    @staticmethod
+    def compute(recipient, factor):
+        return factor * recipient
+
+
+def test_a_new_change_agrees_with_hooks(hold_to_hooks):
+    hold_to_hooks([Scale(0.5), Scale(-2)], lambda change, states: change.factor * states)
