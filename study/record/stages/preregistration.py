@@ -185,7 +185,7 @@ def _power(run: Opened[D], gated: Gated[D]) -> Iterator[Part]:
         count = gated.families_with(run.design, hypothesis.contrast)
         size = detectable(count, hypotheses.level(len(stated)), studentised)
         rows.append((name, count, size, (hypothesis.smallest_effect or float("nan")) / size))
-    table = pd.DataFrame(rows, columns=["hypothesis", "families", "effect in SDs", "largest SD (nats)"])
+    table = pd.DataFrame(rows, columns=["hypothesis", "families", "effect in SDs", "largest SD"])
     caption = (
         "The effect for which each corrected interval excludes zero 80% of the time, in standard deviations between "
         "families. Where there is a smallest effect of interest, it has that power up to the SD given."
