@@ -9,10 +9,11 @@ from matplotlib.figure import Figure
 from .address.figures import depth_curves, transfer_maps
 from .cells import ResultError
 from .pairs.circuits.figures import circuit_graph, circuit_measures, faithfulness_curve
-from .pairs.figures import dose_curve, estimates_and_patches, pair_margins, tests_forest, token_heatmap
+from .pairs.figures import dose_curve, estimates_and_patches, pair_margins, tests_forest, token_heatmap, unpatched_means
 from .plots.canvas import Size, Where
 from .plots.forest import forest
 from .plots.subspaces import projections, training_curves, transfer_matrix
+from .plots.summary import summary
 from .results import result_type
 from .runs.figures import maps_by_depth, runs_forest
 from .surprisal.figures import (
@@ -23,6 +24,7 @@ from .surprisal.figures import (
     surprisal_patches,
 )
 from .v4.figures import effects_by_cell, gate_grid, gate_margins, map_heatmaps
+from .wording.parts import Plot
 
 __all__ = [
     "circuit_graph",
@@ -51,6 +53,7 @@ __all__ = [
     "training_curves",
     "transfer_maps",
     "transfer_matrix",
+    "unpatched_means",
 ]
 
 
@@ -59,4 +62,11 @@ def main_figure(dataset: xr.Dataset, *, ax: Where = None, size: Size = None) -> 
     plot = result_type(dataset).finding(dataset).plot
     if plot is None:
         raise ResultError(f"This {dataset.attrs['result']} result has no main figure.")
+    return draw(plot, ax=ax, size=size)
+
+
+def draw(plot: Plot, size: Size = None, ax: Where = None) -> Figure:
+    """Draw a report's plot, with the function of this module that it names."""
+    if plot.estimates:
+        return summary(plot.dataset, plot.estimates, ax=ax, size=size)
     return globals()[plot.name](plot.dataset, ax=ax, size=size)

@@ -13,7 +13,7 @@ from .spec.files import Directions
 from .spec.tests import Patch
 from .stored import patch_of
 from .wording.parts import Finding, Methods, Notice, Part, Plot, Table, frame, methods_opening, numerical_checks
-from .wording.phrases import of_unknown_origin
+from .wording.phrases import first_few, of_unknown_origin
 
 ANSWERS = ["own", "arbitrary"]
 FOLD = "the fold of the fit that scored it"
@@ -29,6 +29,7 @@ _LIMITS = (
     "fixed, so they leave out its dependence on its own families and seed."
 )
 _MOST_ROWS = 2_000
+_MOST_PANELS = 12
 
 
 def method(patch: Patch) -> str:
@@ -154,7 +155,8 @@ def beside(scored: xr.Dataset, full: bool) -> Iterator[Part]:
     if not full:
         return
     if "projection" in scored:
-        yield Plot("projections", "Each scored prompt's unpatched state, along the subspace's first axis.", scored)
+        shown, left_out = first_few(scored, "site", _MOST_PANELS)
+        yield Plot("projections", f"Each prompt's unpatched state, along the subspace's first axis.{left_out}", shown)
     saved = "" if patch.fitted_subspace else f" {method(patch)}"
     if "subspace_result" in attrs:
         saved = (

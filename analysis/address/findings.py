@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import xarray as xr
 
+from ..wording.estimates import Estimate
 from ..wording.parts import Finding, Plot
 from ..wording.phrases import listed
+
+_KEPT = "Share of answers kept when block {} is given the state of {}"
+_DONORS = {"T1": "another phrasing of the same fact", "T4": "an unrelated prompt"}
 
 
 def address(dataset: xr.Dataset) -> Finding:
@@ -13,11 +17,11 @@ def address(dataset: xr.Dataset) -> Finding:
     band = dataset["layer"].values[dataset["endpoint_band"].values]
     depths = dataset["source"].values
     counted = [depth for depth in depths if depth not in band] or depths[:1]
+    ends = sorted({counted[0], counted[-1]})
 
     def kept(arm: str) -> str:
         """Word an arm's retention at the first and the last depth that count."""
         retention = dataset["retention"].sel(arm=arm)
-        ends = sorted({counted[0], counted[-1]})
         return listed([f"{retention.sel(layer=at).item():.0%} at block {at}" for at in ends])
 
     by_outcome: dict[str, list[str]] = {}
@@ -32,5 +36,11 @@ def address(dataset: xr.Dataset) -> Finding:
         sentences.append(f"From block {band[0]} on, the state carries the answer itself.")
     sentences.append(f"The outcome is {'; '.join(outcomes)}.")
     shown = dataset[["retention", "retention_low", "retention_high", "endpoint_band"]]
-    caption = "Answers kept after a transplant, with 95% intervals. The endpoint band is grey."
-    return Finding(sentences, Plot("depth_curves", caption, shown))
+    caption = "Answers kept after a transplant, with 95% intervals. Grey blocks carry the answer itself."
+    rows = [
+        Estimate.of(shown.sel(arm=arm, layer=at), "retention", f"{arm}, block {at}", _KEPT.format(at, donor))
+        for arm, donor in _DONORS.items()
+        for at in ends
+    ]
+    over = f"Over {dataset.sizes['recipient']} prompts, with 95% intervals"
+    return Finding(sentences, Plot("depth_curves", caption, shown), (), rows, over, sentences[1:])

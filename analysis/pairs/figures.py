@@ -1,4 +1,4 @@
-"""Figures of minimal pairs: the gate's margins, maps by token and by screening, the dose curve, and several tests."""
+"""Figures of minimal pairs: the gate's margins, maps by token and by screening, doses, tests and cell means."""
 
 from __future__ import annotations
 
@@ -9,22 +9,20 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .. import foregone, stamps
+from .. import foregone
 from ..cells import ResultError
 from ..plots.canvas import Canvas, Size, Where, allow_for_outliers, style
 from ..plots.fonts import labels, plain
 from ..plots.forest import forest
 from ..plots.heatmap import NOT_PATCHED, one_dose
 from ..spec.edits import SWAP
-from ..stats import hypotheses
 from ..stored import patch_of, sweep_of
 from ..wording.parts import what_is_patched
-from ..wording.phrases import effect_label, with_weights
-from . import outcomes, screening, several, words
+from ..wording.phrases import effect_label, estimate_label, with_weights
+from . import outcomes, screening, several, unpatched, words
 from .effects import CONTROLS, EFFECT, OVERALL
 from .gate import gated_conditions
 
-_MOST_PANELS = 12
 _LETTERS_PER_TOKEN = 2.2  # the width of an upright label, in letters
 _DRAWN = ("cross", "random", *CONTROLS)  # an edit and its controls
 
@@ -47,7 +45,7 @@ def pair_margins(development: xr.Dataset, *, ax: Where = None, size: Size = None
         for index, condition in enumerate(conditions):
             x = margin.sel(condition=condition)
             y = jittered + 0.36 * (index - (len(conditions) - 1) / 2)  # the base above, and the source below
-            label = None if is_of_pairs else condition
+            label = None if is_of_pairs else f"{condition} prompt"
             axis.scatter(x, y, s=8, alpha=0.6, label=label, rasterized=len(y) > 2_000, **style(index))
         axis.axvline(0, color="black", linewidth=0.8)
         axis.set_yticks(range(len(strata)), labels(strata, max(13, canvas.letters // 4)))
@@ -93,7 +91,7 @@ def token_heatmap(
             if mark := foregone.MARKS.get(outcome):
                 colour = "white" if abs(means.values[row, column]) > limit / 2 else "0.7"
                 axis.text(column, row, mark, ha="center", va="center", color=colour)
-    canvas.colorbar(image, effect_label(patch_map))
+    canvas.colorbar(image, f"{estimate_label(patch_map, estimate)}: {effect_label(patch_map)}")
     return canvas.done()
 
 
@@ -128,7 +126,7 @@ def dose_curve(patching: xr.Dataset, *, ax: Where = None, size: Size = None) -> 
         for name, result in several.patches(patching).items()
         if several.doses_of(result)
         for contrast in _distinct_contrasts(result)
-    ][:_MOST_PANELS]
+    ]
     if not panels:
         raise ResultError("This result has no doses. Make one with --edit steer and several of --dose.")
     canvas = Canvas(patching, ax, size, len(panels), (2.4, 2.3), sharey=True)
@@ -152,34 +150,41 @@ def _draw_curves(axis: Axes, curve: xr.Dataset) -> None:
         mean, low, high = (curve[name].sel(estimate=estimate) for name in EFFECT)
         look = style(estimate)
         axis.fill_between(curve["dose"], low, high, color=look["color"], alpha=0.15, linewidth=0)
-        name = "steering" if estimate == "cross" else estimate
-        axis.plot(curve["dose"], mean, markersize=3.5, linewidth=1.2, label=name, **look)
+        axis.plot(curve["dose"], mean, markersize=3.5, linewidth=1.2, label=estimate_label(curve, estimate), **look)
 
 
 def tests_forest(patching: xr.Dataset, contrast: str = OVERALL, *, ax: Where = None, size: Size = None) -> Figure:
-    """Each test's edit and controls in one contrast, side by side, and below each test the hypotheses about it."""
+    """Each test's edit and controls in one contrast, side by side."""
     rows = {}
-    stated = hypotheses.read(patching)
-    row_of = dict.fromkeys(stated, "")  # where each hypothesis is drawn
-    by_test = several.patches(patching)
-    for name, result in by_test.items():
+    for name, result in several.patches(patching).items():
         drawn = [estimate for estimate in _DRAWN if estimate in result["estimate"]]
-        effects = result[[*EFFECT, "family_effect"]].sel(contrast=contrast, estimate=drawn, drop=True)
         patch = patch_of(result)
-        edit = "" if patch.edit == SWAP else patch.edit.noun
-        for dose in several.doses_of(result) or [math.nan]:
-            how = edit if math.isnan(dose) else f"dose {dose:g}"
-            label = ", ".join(filter(None, [name, stamps.site_or_circuit(result), how]))
-            rows[label] = effects if math.isnan(dose) else effects.sel(dose=dose, drop=True)
-            for title, each in stated.items():
-                is_here = (each.test or next(iter(by_test))) == name and each.contrast == contrast
-                if is_here and (math.isnan(dose) or each.dose in (None, dose)):
-                    row_of[title] = label
+        for at_dose, effects in several.at_each_dose(result[[*EFFECT, "family_effect"]]).items():
+            how = "" if patch.edit == SWAP else patch.edit.label + at_dose.replace(" at the", ",")
+            label = ", ".join(filter(None, [name or patch.where, how]))
+            rows[label] = effects.sel(contrast=contrast, estimate=drawn, drop=True)
     estimates = [name for name in _DRAWN if any(name in row["estimate"] for row in rows.values())]
     stacked = xr.concat([row.reindex(estimate=estimates) for row in rows.values()], "contrast", data_vars="all")
     stacked = stacked.assign_coords(contrast=list(rows))
-    if stated:
-        stacked = stacked.assign(hypotheses.variables(patching))
-        stacked["hypothesis_contrast"] = "hypothesis", list(row_of.values())
     stacked.attrs = patching.attrs
     return forest(stacked, ax=ax, size=size)
+
+
+def unpatched_means(result: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
+    """The model's mean score with no patch, in each construction and condition, with 95% intervals."""
+    means = unpatched.means(result)
+    constructions = means["construction"].unique()
+    canvas = Canvas(result, ax, size, 1, (3, 0.4 * len(constructions) + 0.75))
+    [axis] = canvas.axes
+    by_condition = means.groupby("condition", sort=False)
+    for index, (condition, rows) in enumerate(by_condition):
+        heights = np.arange(len(rows)) + 0.3 * (index - (by_condition.ngroups - 1) / 2)
+        look = style(index)
+        axis.hlines(heights, rows["low"], rows["high"], color=look["color"], linewidth=1.6)
+        axis.plot(rows["mean"], heights, linestyle="none", markersize=4, label=f"{condition} prompt", **look)
+    axis.set_yticks(range(len(constructions)), labels(constructions, max(13, canvas.letters // 4)))
+    axis.set(
+        xlabel=plain(f"{unpatched.quantity(result)} (nats)", canvas.letters - 10), ylim=(len(constructions) - 0.5, -0.5)
+    )
+    canvas.legend()
+    return canvas.done()

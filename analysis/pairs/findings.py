@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 import xarray as xr
 
@@ -11,8 +13,19 @@ from ..stats import hypotheses
 from ..stats.intervals import Rule
 from ..stored import is_share_of_margin, patch_of, sweep_of
 from ..wording.parts import Finding, Plot, frame
-from ..wording.phrases import PEAK, amount, in_words, listed, numbers, peak, rounding_noise, site_name, units_of
-from . import ablations, families, outcomes, screening, several, words
+from ..wording.phrases import (
+    PEAK,
+    amount,
+    first_few,
+    in_words,
+    listed,
+    numbers,
+    peak,
+    rounding_noise,
+    site_name,
+    units_of,
+)
+from . import ablations, families, outcomes, screening, several, summary, words
 from .circuits import sections as circuit_sections
 from .effects import CONTROLS, EFFECT, OVERALL
 from .gate import gated_conditions
@@ -49,12 +62,12 @@ def margins_plot(dataset: xr.Dataset) -> Plot:
 def baseline(dataset: xr.Dataset) -> Finding:
     """The overall margin in a confirmation that patches nothing, and the verdicts."""
     values = baselines(dataset, OVERALL).to_numpy()
-    summary = families.mean_effect(values[None], Rule.of(dataset.attrs))[:, 0]
-    margin = amount(xr.Dataset(dict(zip(EFFECT, summary, strict=True))), first=True)
+    ends = families.mean_effect(values[None], Rule.of(dataset.attrs))[:, 0]
+    margin = amount(xr.Dataset(dict(zip(EFFECT, ends, strict=True))), first=True)
     sentence = f"The {outcomes.of(dataset).task.margin}, was {margin}, over {len(values)} families"
     sentence += " and both prompts of their pairs." if dataset.sizes["condition"] == dataset.sizes["candidate"] else "."
-    sentences = [sentence, *_closing(dataset)]
-    return Finding(sentences, margins_plot(dataset), Rule.of(dataset.attrs).too_narrow(len(values)))
+    warnings = Rule.of(dataset.attrs).too_narrow(len(values))
+    return _with_estimates(dataset, Finding([sentence], None, warnings), len(values))
 
 
 def patching(dataset: xr.Dataset) -> Finding:
@@ -65,32 +78,51 @@ def patching(dataset: xr.Dataset) -> Finding:
     for name, result in by_test.items():
         _, strongest = _at_largest_dose(result)
         warnings += [f"“{name}”: {warning}" if name else warning for warning in _past_the_whole(strongest)]
-    if "" not in by_test:
-        sentences = [*_of_tests(dataset, by_test, count), *_of_circuits(dataset)]
-        caption = "Each test and its controls, with 95% intervals. Small points are families."
-        plot = Plot("tests_forest", caption + hypotheses.caption(dataset), dataset)
+    notes = [words.what_an_effect_is(dataset)]
+    plot: Plot | None
+    if "" in by_test:
+        sentences, plot = _of_one_test(dataset, count), plot_of_a_test(dataset, _MOST_DRAWN)
+        notes += sentences[1:]
     else:
-        sentences, plot = _of_one_test(dataset, count), _plot_of_one_test(dataset)
-    return Finding([*sentences, *_closing(dataset)], plot, warnings)
+        sentences = [*_of_tests(dataset, by_test, count), *_of_circuits(dataset)]
+        plot = None if several.circuits(dataset) else tests_plot(dataset)
+    return _with_estimates(dataset, Finding(sentences, plot, warnings, notes=notes), count)
 
 
 def circuits(dataset: xr.Dataset) -> Finding:
     """The faithfulness and the necessity of each tested circuit, and any verdicts."""
     count = dataset["families"].sel(contrast=OVERALL).item()
-    first = next(iter(several.circuits(dataset).values()))
-    sentences = [*_of_circuits(dataset), *_closing(dataset)]
-    warnings = Rule.of(dataset.attrs).too_narrow(count)
-    picture = circuit_sections.picture(first) if circuit_sections.can_be_drawn(first) else None
-    return Finding(sentences, picture, warnings)
+    first, *others = several.circuits(dataset).values()
+    picture = circuit_sections.picture(first) if circuit_sections.can_be_drawn(first) and not others else None
+    finding = Finding(_of_circuits(dataset), picture, Rule.of(dataset.attrs).too_narrow(count))
+    return _with_estimates(dataset, finding, count)
 
 
-def _closing(dataset: xr.Dataset) -> list[str]:
-    """What ends a finding: any rounding's noise, any verdicts, and the model's accuracy if that is in doubt."""
+def _with_estimates(dataset: xr.Dataset, finding: Finding, count: int) -> Finding:
+    """Close a finding, and add its table. Those rows are also drawn, if it has hypotheses or no other plot."""
+    rows, caveats = summary.estimates(dataset), _caveats(dataset)
+    notes = [*finding.notes]
+    for name, circuit in several.circuits(dataset).items():
+        notes.append(circuit_sections.accuracy_in_words(name, circuit))
+    if hypotheses.variables(dataset):  # whose rows would hide a loss that both prompts have
+        lossy = {name: each for name, each in several.patches(dataset).items() if name and ablations.has_losses(each)}
+        notes += [f"“{name}” cost the answer {ablations.cost(each, first=False)}." for name, each in lossy.items()]
+    return replace(
+        finding,
+        sentences=[*finding.sentences, *rounding_noise(dataset), *hypotheses.sentences(dataset), *caveats],
+        plot=finding.plot if finding.plot and not hypotheses.variables(dataset) else hypotheses.plot(dataset, rows),
+        estimates=rows,
+        caption=hypotheses.caption(dataset, count, rows),
+        notes=[*filter(None, notes), *rounding_noise(dataset), *hypotheses.reasons(dataset), *caveats],
+    )
+
+
+def _caveats(dataset: xr.Dataset) -> list[str]:
+    """The model's accuracy, if that is in doubt."""
     first = next(iter(several.split(dataset).values()))
     margins = first["margin"].sel(condition=gated_conditions(first))
     unit = words.gated(outcomes.of(dataset), dataset.attrs)
-    accuracy = behaviour.sentences(dataset.attrs, margins, unit, dataset.attrs["gate_fraction"])
-    return [*rounding_noise(dataset), *hypotheses.sentences(dataset), *accuracy]
+    return behaviour.sentences(dataset.attrs, margins, unit, dataset.attrs["gate_fraction"])
 
 
 def _of_circuits(dataset: xr.Dataset) -> list[str]:
@@ -108,13 +140,7 @@ def _of_one_test(dataset: xr.Dataset, count: int) -> list[str]:
     at_dose, result = _at_largest_dose(dataset)
     overall = result.sel(contrast=OVERALL)
     patch = patch_of(dataset)
-    patched = in_words(*patch.sites)
-    if patch.subspace:
-        steered = f"{patched} by the mean difference, projected onto {patch.subspace},"
-        patched = steered if patch.edit == STEER else f"{patch.subspace}, in {patched},"
-    if patch.to:
-        patched = f"{patched.removesuffix(',')}, on its path to {patch.path} alone,"
-    subject = f"{patch.edit.verb} {patched}{at_dose}"
+    subject = words.action(patch, at_dose)
     if ablations.has_losses(result):
         return [
             f"{subject} cost the answer {ablations.cost(result)}, over {count} families.",
@@ -136,17 +162,24 @@ def _what_was_added(result: xr.Dataset) -> list[str]:
     return [f"What was added at a site had a mean L2 norm of {norm}."]
 
 
-def _plot_of_one_test(dataset: xr.Dataset) -> Plot:
-    estimates = [name for name in ("cross", "random", *CONTROLS) if name in dataset["estimate"]]
-    controls = "controls" if len(estimates) > 2 else "control"
-    if dataset.sizes.get("dose", 1) > 1:
-        caption = f"The overall effect of steering and its {controls}, by dose, with 95% intervals."
-        return Plot("dose_curve", caption, dataset.sel(estimate=estimates, contrast=[OVERALL]))
-    _, result = _at_largest_dose(dataset)
-    most = 1 if dataset.sizes["contrast"] == 2 else _MOST_DRAWN  # a lone construction repeats `overall`
-    shown = result.sel(estimate=estimates, contrast=hypotheses.drawn(dataset, most))
-    caption = f"The patch and its {controls}, with 95% intervals. Small points are families."
-    return Plot("forest", caption + hypotheses.caption(dataset), shown)
+def plot_of_a_test(result: xr.Dataset, most: int) -> Plot:
+    """One patch beside its controls, in at most so many contrasts: as curves if it has several doses."""
+    estimates = [name for name in ("cross", "random", *CONTROLS) if name in result["estimate"]]
+    shown = result.sel(estimate=estimates)
+    if result.sizes["contrast"] == 2 and result.sizes["stratum"] == 1:  # a lone construction repeats `overall`
+        shown = shown.isel(contrast=[0])
+    shown, left_out = first_few(shown, "contrast", most)
+    action = words.action(patch_of(result)).removesuffix(",")
+    if len(patch_of(result).dose) > 1:
+        return Plot("dose_curve", f"{action}, by dose. Bands are 95% intervals.{left_out}", shown)
+    _, shown = _at_largest_dose(shown)
+    return Plot("forest", f"{action}. Bars are 95% intervals, and dots are item families.{left_out}", shown)
+
+
+def tests_plot(dataset: xr.Dataset) -> Plot:
+    return Plot(
+        "tests_forest", "Each test and its controls. Bars are 95% intervals, and dots are item families.", dataset
+    )
 
 
 def _of_tests(dataset: xr.Dataset, by_test: dict[str, xr.Dataset], count: int) -> list[str]:
@@ -266,7 +299,7 @@ def patch_map(dataset: xr.Dataset) -> Finding:
 def map_plot(dataset: xr.Dataset, at_dose: str, of: str = "") -> Plot:
     """The heat map of a map at one dose."""
     patch, sweep = patch_of(dataset), sweep_of(dataset)
-    edit = "the cross patch" if patch.edit == SWAP else patch.edit.noun
+    edit = "a patch" if patch.edit == SWAP else patch.edit.noun
     if sweep.tokens and not sweep.has_heads:
         caption = f"The effect of {edit}{at_dose} by block and token, under the tokens of one pair."
         return Plot("token_heatmap", caption, dataset, of)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import pandas as pd
 import xarray as xr
@@ -94,12 +95,16 @@ def _plots(dataset: xr.Dataset) -> Iterator[Plot]:
     """The heat maps at each dose. Of heads by token, only the token with the largest effect is drawn."""
     sweep = sweep_of(dataset)
     for number, (at_dose, each) in enumerate(several.at_each_dose(dataset).items(), 1):
+        left_out = ""
         if sweep.has_heads:
+            where = ", at the token where it is largest" if sweep.tokens else ""
+            left_out = f" Only the overall effect is drawn{where}."
             each = each.sel(contrast=[OVERALL])
             if sweep.tokens:
                 means = foregone.open_cells(each, each["effect_mean"].sel(estimate="cross"))
                 each = each.sel(region=[peak(means)["region"]])
-        yield map_plot(each, at_dose, of=str(number) if number > 1 else "")
+        plot = map_plot(each, at_dose, of=str(number) if number > 1 else "")
+        yield replace(plot, caption=plot.caption + left_out)
 
 
 def _top_sites(dataset: xr.Dataset, columns: dict[str, str]) -> pd.DataFrame:

@@ -15,15 +15,16 @@ from ..stats.intervals import Rule, supplementary
 from ..stored import has_means_by_token, is_share_of_margin, patch_of
 from ..wording.parts import Methods, Notice, Part, Plot, Table, frame, methods_opening, numerical_checks
 from ..wording.phrases import SPACES, rounding_noise, with_spaces_shown
-from . import ablations, families, hypotheses, outcomes, several, words
+from . import ablations, families, hypotheses, outcomes, several, unpatched, words
 from .circuits import sections as circuit_sections
 from .effects import ACCURACY, SHARE
-from .findings import margins_plot
+from .findings import margins_plot, plot_of_a_test, tests_plot
 from .gate import gated_conditions
 from .words import EFFECT_HEADINGS, SCORING
 
 _MOST_ROWS = 2_000  # in a folded table
 _MOST_FOR_SUPPLEMENT = 200  # families
+_MOST_PANELS = 24
 _MOST_EXAMPLES = 6  # pairs
 _LONGEST_EXAMPLE = 400  # characters
 # Each variable's heading in a table.
@@ -84,6 +85,7 @@ def baseline(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     yield Table("margins", f"The {margin} (nats), with 95% intervals over families", table)
     yield numerical_checks(dataset)
     if full:
+        yield from unpatched.sections(dataset)
         yield _examples(dataset)
         yield Methods(
             "Methods: the confirmation",
@@ -121,6 +123,7 @@ def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
             yield from _of_test(name, _transfer(result, full))
     yield numerical_checks(dataset)
     if full:
+        yield from unpatched.sections(dataset)
         yield from _supplement(dataset, by_test)
         yield _examples(dataset)
         yield from _patching_methods(dataset, by_test)
@@ -139,6 +142,7 @@ def circuits(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     yield from _too_few(dataset)
     yield numerical_checks(dataset)
     if full:
+        yield from unpatched.sections(dataset)
         yield _examples(dataset)
 
 
@@ -199,18 +203,11 @@ def _of_test(name: str, parts: Iterator[Part]) -> Iterator[Part]:
 
 
 def _plots(dataset: xr.Dataset, by_test: dict[str, xr.Dataset]) -> Iterator[Part]:
-    """Every contrast of each test: as a forest plot, or as curves over its doses."""
-    if "" not in by_test:
-        yield Plot("tests_forest", "Each test's overall effect, with its controls. Small points are families.", dataset)
+    """The tests side by side, and then each by itself."""
+    if "" not in by_test and len(by_test) > 1:
+        yield tests_plot(dataset)
     for name, result in by_test.items():
-        if result.sizes.get("dose", 1) > 1:
-            plot = Plot("dose_curve", "Every contrast by dose, with its controls and 95% intervals.", result)
-        elif not name or result.sizes["contrast"] > 2:  # a lone construction repeats `overall`
-            [shown] = several.at_each_dose(result).values()
-            plot = Plot("forest", "Every contrast with its controls. Small points are families.", shown)
-        else:
-            continue
-        yield from _of_test(name, iter([plot]))
+        yield from _of_test(name, iter([plot_of_a_test(result, _MOST_PANELS)]))
 
 
 def _transfer(dataset: xr.Dataset, full: bool) -> Iterator[Part]:

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import pandas as pd
 import xarray as xr
 
-from ..spec.edits import MEAN
+from ..spec.edits import MEAN, STEER
 from ..spec.tests import Patch
 from ..stamps import Attributes
 from ..stored import tests_of
 from ..wording.parts import frame
-from ..wording.phrases import weights_in_words
+from ..wording.phrases import in_words, weights_in_words
 from . import outcomes
 from .effects import CONDITIONS, DIRECTIONS, EFFECT, ROLES, conditions_of, directions_of
 from .families import units_of
@@ -31,6 +31,17 @@ def edit(patch: Patch, has_means_by_token: bool) -> str:
     """A patch's edit with any doses, and what that makes of a state."""
     is_pooled = patch.edit == MEAN and not has_means_by_token
     return f"{patch.edit.at(patch.dose)}: {_POOLED_MEAN if is_pooled else patch.edit.meaning}"
+
+
+def action(patch: Patch, at_dose: str = "") -> str:
+    """What a patch does, as the subject of a sentence: "Zeroing block 2's output at “subject”"."""
+    patched = in_words(*patch.sites)
+    if patch.subspace:
+        steered = f"{patched} by the mean difference, projected onto {patch.subspace},"
+        patched = steered if patch.edit == STEER else f"{patch.subspace}, in {patched},"
+    if patch.to:
+        patched = f"{patched.removesuffix(',')}, on its path to {patch.path} alone,"
+    return f"{patch.edit.verb} {patched}{at_dose}"
 
 
 def directions(attrs: Attributes) -> str:
@@ -102,6 +113,15 @@ def changed(dataset: xr.Dataset) -> str:
     if outcome.task is ONE_ANSWER:
         return f"moved the answer's {outcome.quantity} toward the other prompt's"
     return f"changed the {outcome.quantity} of {_rival(dataset)}"
+
+
+def what_an_effect_is(dataset: xr.Dataset) -> str:
+    """A sentence for a reader who has no manual."""
+    outcome = outcomes.of(dataset)
+    if outcome.task is ONE_ANSWER:
+        return f"An effect is a shift of the answer's {outcome.quantity} toward its value after the other prompt."
+    answer = "the other prompt's answer" if conditions_of(dataset.attrs) == CONDITIONS else "the wrong answer"
+    return f"An effect is a rise in the {outcome.quantity} of {answer}."
 
 
 def sign(dataset: xr.Dataset) -> str:

@@ -16,9 +16,6 @@ from matplotlib.ticker import MaxNLocator
 
 from .. import deviations, stamps
 from ..cells import ResultError
-from ..spec.edits import SWAP
-from ..stored import patch_of
-from ..wording.markup import without_ticks
 from ..wording.parts import TWO_COLUMNS
 from . import fonts
 from .fonts import plain
@@ -80,7 +77,7 @@ class Canvas:
             self.axes = given if len(given) == count else _divided(given, count, rows, self.columns)
             return
 
-        footer = _footer(dataset, int(self.width * PER_INCH))
+        footer = _footer(dataset.attrs, int(self.width * PER_INCH))
         height = inches[1] if len(inches) > 1 else panel_height * rows + 0.45 + 0.14 * len(footer.splitlines())
         self.figure = PaperFigure(figsize=(self.width, height), layout="constrained")
         self.figure.supxlabel(footer, x=0.01, ha="left", color="#555555")
@@ -107,7 +104,9 @@ class Canvas:
     def colorbar(self, image: Any, label: str, **more: Any) -> None:
         """Add one colour bar for all the panels."""
         where = {"location": "top", "aspect": 12 * self.width} if self.is_new_figure else {}
-        self.figure.colorbar(image, ax=self.axes, label=label, fraction=0.08, **where, **more)
+        self.figure.colorbar(
+            image, ax=self.axes, label=plain(label, int(self.width * PER_INCH) - 4), fraction=0.08, **where, **more
+        )
 
     def done(self) -> Figure:
         """Set the fonts, and return the figure. In the user's axes, only text beyond ASCII has its font changed."""
@@ -141,27 +140,16 @@ def _divided(given: list[Axes], count: int, rows: int, columns: int) -> list[Axe
     return [given[0], *(given[0].figure.add_subplot(grid[index]) for index in range(1, count))]
 
 
-def _footer(dataset: xr.Dataset, letters: int) -> str:
-    """The stamp below a figure, wrapped at `letters`: evidence, protocol, model and subspace, then any deviations."""
-    attrs, patch = dataset.attrs, patch_of(dataset)
-    names = []
+def _footer(attrs: stamps.Attributes, letters: int) -> str:
+    """The line below a figure: its model and its stamp. One that is too long for the figure is wrapped, never cut."""
+    words = [str(attrs["model"])] if "model" in attrs else []
     # Runs that differ in their deviations have no stamp in common, since one may be a rehearsal.
     if "evidence" in attrs and ("deviations" in attrs or attrs["evidence"] != "confirmatory"):
-        names.append(stamps.evidence(attrs))
-    for key in ("protocol", "model"):
-        if key in attrs:
-            name = str(attrs[key])
-            names.append(name if len(name) <= 50 else f"…{name[-49:]}")
-    if names:
-        how = [patch.edit != SWAP and patch.edit.noun, patch.to and f"to {patch.path}", patch.subspace]
-        names += [str(each) for each in how if each]
-    lines = [plain(" · ".join(names), letters)]
-
-    warnings_first = sorted(deviations.of(attrs), key=lambda deviation: deviation.is_warning, reverse=True)
-    if warnings_first:
-        briefs = "; ".join(deviation.brief for deviation in warnings_first)
-        lines.append(plain(without_ticks(f"Deviations: {briefs}"), letters, 2))
-    return "\n".join(lines)
+        has_warning = any(deviation.is_warning for deviation in deviations.of(attrs))
+        words.append(stamps.evidence(attrs) + (", with a warning" if has_warning else ""))
+    if len(" · ".join(words)) > letters:
+        words[0] = words[0].rstrip("/").rpartition("/")[2]
+    return plain(" · ".join(words), letters, lines=None)
 
 
 def dots(axis: Axes, x: Any, y: Any, colour: str) -> None:

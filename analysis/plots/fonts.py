@@ -45,7 +45,7 @@ def families(text: str) -> list[str]:
     return [*dict.fromkeys([FAMILY, *filter(None, map(family_for, text))])]
 
 
-def plain(text: Any, width: int = 28, lines: int = 3) -> str:
+def plain(text: Any, width: int = 28, lines: int | None = 3) -> str:
     """Wrap a text for a figure, and escape its dollars. A character that no font has is given by its code point."""
     drawable = "".join(each if family_for(each) else f"<U+{ord(each):04X}> " for each in str(text))
     return textwrap.fill(drawable, max(width, 4), max_lines=lines, placeholder="…").replace("$", r"\$")

@@ -12,8 +12,6 @@ from ..wording.phrases import effect_label
 from .canvas import COLOURS, Canvas, Size, Where, style
 from .fonts import labels
 
-_MOST_PANELS = 12
-
 
 def training_curves(fit: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
     """DAS's loss, averaged over folds. A map has a panel for each region, and a line for each of its sites."""
@@ -42,15 +40,14 @@ def _curves_by_site(fit: xr.Dataset, loss: xr.DataArray, ax: Where, size: Size) 
     """Draw a panel for each region, with a line for each of its sites, shaded by block."""
     loss = loss.isel(fitted_on=0).sel(answers="own").dropna("site", how="all")
     sites = [name.rpartition("@") for name in loss["site"].values]  # region@block, or region@block.head
-    regions = [*dict.fromkeys(region for region, _, _ in sites)][:_MOST_PANELS]
+    regions = [*dict.fromkeys(region for region, _, _ in sites)]
     blocks = [int(place.partition(".")[0]) for _, _, place in sites]
     canvas = Canvas(fit, ax, size, len(regions), (2, 1.7), sharey=True)
     shades = matplotlib.cm.ScalarMappable(Normalize(0, max(1, *blocks)), "viridis")
     for (region, _, _), block, curve in zip(sites, blocks, loss, strict=True):
-        if region in regions:
-            axis = canvas.axes[regions.index(region)]
-            axis.plot(curve["step"], curve, color=shades.to_rgba(np.array(block)), linewidth=0.9)
-            axis.set_title(labels([region], canvas.letters)[0])
+        axis = canvas.axes[regions.index(region)]
+        axis.plot(curve["step"], curve, color=shades.to_rgba(np.array(block)), linewidth=0.9)
+        axis.set_title(labels([region], canvas.letters)[0])
     canvas.colorbar(shades, "block")
     return canvas
 
@@ -77,7 +74,7 @@ def transfer_matrix(patching: xr.Dataset, *, ax: Where = None, size: Size = None
 
 def projections(patching: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
     """Each prompt along the subspace's first axis, by construction, with a panel for each site."""
-    values = patching["projection"].isel(site=slice(_MOST_PANELS))
+    values = patching["projection"]
     strata = [*dict.fromkeys(values["construction"].values)]
     canvas = Canvas(patching, ax, size, values.sizes["site"], (3, 0.45 * len(strata) + 0.8), sharey=True)
     conditions = sorted(values["condition"].values)

@@ -52,15 +52,9 @@ def question(frozen: Registration) -> str:
     return frozen.study.get("question") or _PROTOCOLS.get(frozen.protocol) or _KINDS.get(frozen.kind, frozen.protocol)
 
 
-def main_result(run: Run) -> str | None:
-    """The name of the result to lead with: the confirmation, or else the newest on the last model gated."""
-    current = [name for name in run.results if name not in run.superseded()]
-    return "confirmation" if "confirmation" in current else next(reversed(current), None)
-
-
 def main_first(run: Run) -> list[str]:
     """The names of the run's results, with the main one first."""
-    main = main_result(run)
+    main = run.main
     return sorted(run.results, key=lambda name: name != main)
 
 
@@ -70,7 +64,7 @@ def answer(run: Run, damage: Sequence[str] = (), outdated: Sequence[Deviation] =
     `damage` is what the run's hashes show to have changed. `outdated` warns of rules that have changed since.
     """
     frozen = run.registration
-    name = main_result(run)
+    name = run.main
     warnings = [f"{problem}. Trust nothing here until `patchstudy audit` passes." for problem in damage]
     if "unfinished" in run.state:
         warnings.append("A stage is unfinished. Its saved work is kept, and the same command continues it.")
@@ -83,9 +77,11 @@ def answer(run: Run, damage: Sequence[str] = (), outdated: Sequence[Deviation] =
         disclosed = [*frozen.disclosed, *outdated]
     else:
         dataset = run[name]
-        subject = _subject(frozen.protocol, dataset)
         stamp, why = _stamp(run, name)
         finding = result_type(dataset).finding(dataset)
+        subject = f"{frozen.protocol} on {dataset.attrs['model']}"
+        if not finding.estimates:  # whose rows say where
+            subject += test_of(dataset).how
         warnings += [*_gate_warnings(run, name), *_notices(dataset), *finding.warnings]
         disclosed = [*_deviations_and_reruns(dataset.attrs), *outdated]
 
@@ -116,14 +112,6 @@ def answer(run: Run, damage: Sequence[str] = (), outdated: Sequence[Deviation] =
     return Answer(asked, subject, stamp, why, finding, warnings, disclosures, _next_steps(run))
 
 
-def _subject(protocol: str, result: xr.Dataset) -> str:
-    """Name a result's study and model, and any site, edit and subspace."""
-    subject = f"{protocol} on {result.attrs['model']}"
-    if site := stamps.site(result.attrs):
-        subject += f", at {site}"
-    return subject + test_of(result).how
-
-
 def _deviations_and_reruns(attrs: stamps.Attributes) -> list[Deviation]:
     """A result's deviations, and a note of any unfinished attempts before it."""
     found = deviations.of(attrs)
@@ -149,20 +137,20 @@ def _stamp(run: Run, name: str) -> tuple[str, str]:
             why += " This run has not scored the confirmation families."
         return outcome, why
     if attrs["evidence"] == "confirmatory":
-        why = f"The study and its {_what_was_tested(run[name])} were frozen, and the gate had passed, "
-        why += "before this run scored its confirmation families."
+        why = f"The study and its {_what_was_tested(run[name])} were fixed, and the model had passed a check that it "
+        why += "does the task, before the held-out items were scored."
         if patch_of(run[name]).fitted_subspace:
-            why += " So was the subspace, which was fitted on other families."
+            why += " The subspace was fitted on other items."
         elif "fold" in run[name].data_vars:
-            why += " So was all that was fitted, on other families."
+            why += " Any means or subspaces came from other items."
         if run.preregistration:
-            why += f" It was registered on {run.preregistration.time[:10]}, before this run used any model."
+            why += f" It was preregistered on {run.preregistration.time[:10]}."
     elif name == "confirmation":
         why = " ".join(f"{each.text}." for each in deviations.of(attrs) if each.severity is Severity.SPOILS)
     elif attrs["result"] in stamps.FITS:
         why = "A fit uses no confirmation family."
     elif "split" in attrs:
-        why = "It uses the development families, which may be looked at freely, so it tests nothing."
+        why = "It uses the development items, which may be searched freely, so it tests nothing."
     else:
         why = "This kind of result has no gate, and no test on unseen families."
     return attrs["evidence"], why
@@ -200,7 +188,7 @@ def _next_steps(run: Run) -> list[str]:
     if "gate failed" in run.state:
         return _AFTER_A_FAILED_GATE
     if "gate passed" in run.state and "confirmation" not in run.results:
-        if str(main_result(run)).startswith("circuit"):
+        if str(run.main).startswith("circuit"):
             return ["`patchstudy confirm --circuit SIZE` tests a circuit on the confirmation families, once."]
         return ["`patchstudy confirm` tests the site on the confirmation families, once."]
     if run.preregistration and not run.results:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from .. import stamps
 from ..pairs import several
 from ..pairs.circuits.sections import ratio_in_words
 from ..pairs.effects import OVERALL, directions_of
+from ..results import result_type
 from ..runs.history import Observed, same_weights
 from ..runs.registration import FrozenModel
 from ..runs.reshape import EFFECT, along_runs, by_run, estimates, names_of
@@ -22,12 +24,13 @@ from ..spec.edits import SWAP
 from ..stats import hypotheses
 from ..stored import patch_of, sweep_of
 from ..surprisal.layout import without_grid
+from ..wording.estimates import Estimate
 from ..wording.parts import Finding, Heading, Notice, Part, Plot, Table
 from ..wording.phrases import PEAK, amount, listed
 from . import provenance
 from .answer import Answer, answer, question
 
-_MOST_DRAWN = 6  # contrasts
+_MOST_DRAWN = 12  # contrasts in one figure
 _MOST_SAID = 4  # runs, in the sentence about their estimates
 _WHY = "Each run keeps its own stamp. No difference between models is tested."
 
@@ -121,14 +124,20 @@ class Comparison:
     def plots(self) -> dict[str, Plot]:
         """Every plot, by the name of its file. The main one is first."""
         plots = {}
+        if any(row.hypothesis for row in self._rows):
+            plots["summary"] = hypotheses.plot(self.combined, self._rows)
         found = estimates(self.combined)
         if found is not None:
-            caption = "Each run's estimate, with its 95% interval and its stamp."
-            plots["forest"] = Plot("runs_forest", caption, found.isel(contrast=slice(_MOST_DRAWN)))
+            starts = range(0, found.sizes["contrast"], _MOST_DRAWN)
+            for number, start in enumerate(starts, 1):
+                part = f" Part {number} of {len(starts)}." if len(starts) > 1 else ""
+                caption = f"Each run's estimate, with its 95% interval and its stamp.{part}"
+                shown = found.isel(contrast=slice(start, start + _MOST_DRAWN))
+                plots["forest" if number == 1 else f"forest-{number}"] = Plot("runs_forest", caption, shown)
         if "retention" in self.combined:
             plots["retention"] = Plot("maps_by_depth", "Answers kept after each arm's transplant.", self.combined)
         for component, maps in self.maps.items():
-            contrasts = [OVERALL] if OVERALL in maps["contrast"] else maps["contrast"].values[:_MOST_DRAWN]
+            contrasts = [OVERALL] if OVERALL in maps["contrast"] else maps["contrast"].values
             for number, name in enumerate(contrasts, 1):
                 caption = f"Exploratory maps ({component}) of the contrast {name}, with 95% intervals."
                 plots[f"map-{component}-{number}"] = Plot("maps_by_depth", caption, maps.sel(contrast=[name]))
@@ -139,10 +148,25 @@ class Comparison:
         frozen = self._first_run.registration
         main = next(iter(self.plots().values()), None)
         if main and main.name == "runs_forest":
-            main = Plot(main.name, main.caption, main.dataset.isel(contrast=[0]))
-        finding = Finding(list(self._sentences()), main)
+            caption = "Each run's estimate of the first contrast, with its 95% interval. Any others are drawn below."
+            main = Plot(main.name, caption, main.dataset.isel(contrast=[0]))
+        sentences = list(self._sentences())
+        caption = "Each run's estimates. Intervals are corrected for the number of hypotheses"
+        finding = Finding(sentences, main, (), self._rows, caption, sentences)
         subject = f"{frozen.protocol}, in {len(self.runs)} runs"
         return Answer(question(frozen), subject, "comparison", _WHY, finding, list(self._warnings()), [])
+
+    @cached_property
+    def _rows(self) -> list[Estimate]:
+        """Each hypothesis in each run that confirmed it, with the runs side by side."""
+        by_name: dict[str, list[Estimate]] = {}
+        for (label, _), run in zip(by_run(self.combined), self.runs.values(), strict=True):
+            if "confirmation" in run.results:
+                result = run["confirmation"]
+                for row in filter(lambda row: row.hypothesis, result_type(result).finding(result).estimates):
+                    name = f"{row.name}, on {label} ({stamps.evidence(result.attrs)})"
+                    by_name.setdefault(row.name, []).append(replace(row, name=name))
+        return [row for rows in by_name.values() for row in rows]
 
     @property
     def _first_run(self) -> Run:
@@ -203,7 +227,7 @@ class Comparison:
             yield warning if len(names) == len(self.runs) else f"{listed(names)}: {warning}"
 
     def table(self) -> Table:
-        """Tabulate each run's model, gate, site, stamp, any circuit's faithfulness and verdicts."""
+        """Tabulate each run's model, gate, site and stamp, and any circuit's faithfulness."""
         rows = []
         for (name, run), (_, part) in zip(self.runs.items(), by_run(self.combined), strict=True):
             result = compared(run)
@@ -221,16 +245,13 @@ class Comparison:
             for test, circuit in ({} if result is None else several.circuits(result)).items():
                 heading = f"faithfulness of “{test}”" if test else "faithfulness"
                 row[heading] = ratio_in_words(circuit.sel(contrast=OVERALL), "faithfulness")
-            if result is not None and hypotheses.variables(result):
-                for hypothesis, verdict in result["verdict"].to_series().items():
-                    row[f"“{hypothesis}”"] = verdict
             rows.append(row)
         return Table("runs", "The runs", pd.DataFrame(rows).fillna(""))
 
     def parts(self) -> Iterator[Part]:
         """What stands below the answer: the table of runs, the plots and every estimate."""
         yield self.table()
-        yield from self.plots().values()
+        yield from (plot for plot in self.plots().values() if not plot.estimates)  # that one is above
         found = estimates(self.combined)
         if found is not None:
             cells = found.reset_coords(drop=True).to_dataframe(["contrast", "estimate", "run"]).dropna(how="all")

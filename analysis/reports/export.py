@@ -12,15 +12,15 @@ import xarray as xr
 
 from .. import columns, deviations, stamps
 from ..deviations import Deviation
+from ..figures import draw
 from ..pairs import several
 from ..pairs.circuits import mib
 from ..results import describe, result_type
 from ..runs.run import Run
-from ..wording.markup import latex, markdown
+from ..wording.markup import latex, markdown, without_ticks
 from ..wording.parts import Heading, Methods, Notice, Part, Plot, Table, frame
 from . import provenance
 from .answer import Answer, answer, main_first
-from .drawing import draw
 
 _PAGE_HEIGHT = 9  # inches
 
@@ -57,10 +57,13 @@ def files(
                     yield f"{name}-{part.name}.tex", latex(part, note).encode()
                     yield f"{name}-{part.name}.md", markdown([part, note]).encode()
             elif isinstance(part, Plot):
-                yield from figures("-".join(filter(None, [name, part.name, part.of])), part, figure_format, widths)
+                yield from figures(
+                    "-".join(filter(None, [name, part.name, part.of])), part, figure_format, widths, note
+                )
     yield from _circuits(run)
-    if summary.finding.plot:
-        yield from figures("main", summary.finding.plot, figure_format, widths)
+    if run.main and summary.finding.plot:
+        note = " ".join([*_what_it_shows(summary), _table_note(run[run.main].attrs)])
+        yield from figures("main", summary.finding.plot, figure_format, widths, note)
 
 
 def told_apart(named: Iterable[tuple[str, bytes]]) -> dict[str, bytes]:
@@ -90,7 +93,7 @@ def _circuits(run: Run) -> Iterator[tuple[str, bytes]]:
 
 
 def _table_note(attrs: stamps.Attributes) -> str:
-    """A result's stamp, as the note that goes with each of its tables."""
+    """A result's stamp, as the note that goes with each of its tables and figures."""
     briefs = "; ".join(deviation.brief for deviation in deviations.of(attrs))
     return (
         f"Protocol: {attrs['protocol']}. Model: {attrs['model']}. Evidence: {stamps.evidence(attrs)}. "
@@ -102,25 +105,44 @@ def _data_tables(dataset: xr.Dataset, bits: bool) -> dict[str, pd.DataFrame]:
     """A result's numbers as long tables, by name."""
     kind = result_type(dataset)
     tables = {variable: _tidy(dataset[variable]) for variable in kind.exported if variable in dataset}
+    if "baseline_logp" in tables:  # which every test repeats, so that a model would count each score many times
+        tables["baseline_logp"] = _tidy(next(iter(several.split(dataset).values()))["baseline_logp"])
     if kind.observations:
         tables["long"] = _tidy(kind.observations(dataset).rename("effect"))
     return tables | kind.tables(dataset, bits)
 
 
-def figures(name: str, plot: Plot, file_format: str, widths: tuple[float, float]) -> Iterator[tuple[str, bytes]]:
-    """Yield the name and content of a plot's files: one column wide, if that fits a page, and two columns wide."""
+def _what_it_shows(summary: Answer) -> list[str]:
+    """For a main figure whose rows have only names, what each is, and what the intervals are."""
+    finding = summary.finding
+    if not (finding.plot and finding.plot.estimates):
+        return []
+    rows = [f"“{row.name}”: {row.statement} {row.measure}.".replace("  ", " ") for row in finding.estimates]
+    return [f"{finding.caption}.", *rows]
+
+
+def figures(
+    name: str, plot: Plot, file_format: str, widths: tuple[float, float], note: str = ""
+) -> Iterator[tuple[str, bytes]]:
+    """Yield the name and content of a plot's files: one column wide, two columns wide, and its caption with `note`."""
+    paragraphs = [plot.caption, note]
     for suffix, width in zip(("-one-column", ""), widths, strict=True):
         figure = draw(plot, width)
-        if not suffix or figure.get_figheight() <= _PAGE_HEIGHT:
-            buffer = io.BytesIO()
-            figure.savefig(buffer, format=file_format, dpi=300)
-            yield f"{name}{suffix}.{file_format}", buffer.getvalue()
+        if suffix and figure.get_figheight() > _PAGE_HEIGHT:
+            paragraphs.append(f"[No one-column file: it would be {figure.get_figheight():.1f} inches tall.]")
+            continue
+        buffer = io.BytesIO()
+        figure.savefig(buffer, format=file_format, dpi=300)
+        yield f"{name}{suffix}.{file_format}", buffer.getvalue()
+    yield f"{name}-caption.txt", without_ticks("\n\n".join(filter(None, paragraphs)) + "\n").encode()
 
 
 def _results(run: Run, summary: Answer) -> Iterator[Part]:
     """The parts of results.md: the answer, then each result in brief, without its checks or what the answer said."""
     yield summary.question
     yield f"{summary.subject}. Stamp: {summary.stamp}. {summary.why}"
+    if summary.finding.estimates:
+        yield summary.finding.table
     yield " ".join(summary.finding.sentences)
     yield from map(Notice, summary.warnings)
     for name in main_first(run):

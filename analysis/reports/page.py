@@ -13,15 +13,15 @@ from markupsafe import Markup, escape
 
 from .. import stamps
 from ..deviations import Deviation
+from ..figures import draw
 from ..results import describe
 from ..runs.run import Run
 from ..wording.markup import COMMAND
-from ..wording.parts import TWO_COLUMNS, Heading, Notice, Part, Plot
+from ..wording.parts import TWO_COLUMNS, Heading, Notice, Part, Plot, title
 from . import provenance
 from .answer import Answer, answer, main_first
-from .drawing import draw
 
-_MAIN_WIDTH = 4.2  # inches, at which a figure's text is still legible on a phone
+_MAIN_WIDTH = 3.6  # inches, at which a figure's text is still legible on a phone
 
 
 def render(run: Run, damage: Sequence[str] = (), outdated: Sequence[Deviation] = ()) -> str:
@@ -32,7 +32,9 @@ def render(run: Run, damage: Sequence[str] = (), outdated: Sequence[Deviation] =
     chapters = []
     for name in main_first(run):
         chapter = list(describe(run[name], full=True))
+        chapter[0] = Heading(f"{title(run[name])} ({name}.nc)")
         if name in run.superseded():
+            chapter[0] = Heading(f"{title(run[name])}, on {run[name].attrs['model']} ({name}.nc)")
             chapter.insert(1, Notice("This is of an earlier model of the ladder, not of the last one gated."))
         chapters.append(chapter)
     if study := provenance.study(run.registration):

@@ -10,7 +10,7 @@ from .. import stamps
 from ..cells import ResultError
 from ..plots.canvas import Canvas, Size, Where, style
 from ..plots.fonts import labels, plain
-from ..wording.phrases import effect_label
+from ..wording.phrases import effect_label, estimate_label
 from .reshape import by_run, estimates
 
 
@@ -26,10 +26,10 @@ def runs_forest(combined: xr.Dataset, *, ax: Where = None, size: Size = None) ->
         axis.axvline(0, color="grey", linewidth=0.8)
         for index, estimate in enumerate(found["estimate"].values.tolist()):
             effect = found.sel(contrast=contrast, estimate=estimate)
-            look = style(estimate)
+            look, label = style(estimate), estimate_label(combined, estimate)
             heights = rows + 0.3 * (index - (found.sizes["estimate"] - 1) / 2)  # spread about each run's row
             axis.hlines(heights, effect["effect_low"], effect["effect_high"], color=look["color"], linewidth=1.6)
-            axis.plot(effect["effect_mean"], heights, linestyle="none", markersize=4, label=estimate, **look)
+            axis.plot(effect["effect_mean"], heights, linestyle="none", markersize=4, label=label, **look)
         axis.set_yticks(rows, names)
         axis.set(title=labels([contrast], 24)[0], xlabel="effect (nats)", ylim=(len(rows) - 0.5, -0.5))
     canvas.legend()

@@ -13,8 +13,10 @@ import xarray as xr
 from .. import deviations
 from ..address.verdicts import with_t1_relabelled
 from ..cells import ResultError
+from ..columns import prefixed
 from ..formats import FORMAT_VERSION
 from ..pairs import several
+from ..results import result_type
 from ..spec.values import html_table
 from ..stamps import FITS, evidence
 from ..stats import hypotheses
@@ -106,6 +108,12 @@ class Run:
     def current(self) -> str | None:
         """The name of the result of the call that returned this Run, or else of the newest result."""
         return self._current or next(reversed(self.results), None)
+
+    @property
+    def main(self) -> str | None:
+        """The name of the result to lead with: the confirmation, or else the newest on the last model gated."""
+        current = [name for name in self.results if name not in self.superseded()]
+        return "confirmation" if "confirmation" in current else next(reversed(current), None)
 
     @property
     def patching(self) -> xr.Dataset:
@@ -216,7 +224,17 @@ class Run:
         return "\n".join(f"{key}: {value}" for key, value in self._summary().items())
 
     def _repr_html_(self) -> str:
-        return html_table(self._summary())
+        """Its summary and, unless it has been altered, the table that opens its report."""
+        page = html_table(self._summary())
+        if self.main and not self.altered():
+            result = prefixed(self[self.main])
+            finding = result_type(result).finding(result)
+            if finding.estimates:
+                page += finding.table.frame.to_html(index=False, classes="tex2jax_ignore")
+                page += html_table(
+                    {f"{self.main} ({evidence(result.attrs)})": " ".join([f"{finding.caption}.", *finding.notes])}
+                )
+        return page
 
 
 def open_run(path: str | Path = "runs/latest") -> Run:

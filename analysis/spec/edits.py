@@ -27,6 +27,11 @@ class Edit(str):
         """Its label along a result's `kind`, beside the controls."""
         return str(self)
 
+    @property
+    def label(self) -> str:
+        """What a figure calls it."""
+        return self.noun
+
     def at(self, doses: tuple[float, ...]) -> str:
         """Its noun with any doses, as in "steering at the doses 1, 2"."""
         if not doses:
@@ -42,6 +47,7 @@ class Swap(Edit):
     needs_source = True
     copies_donor = True
     kind = "cross"
+    label = "patch"
 
 
 class Zero(Edit):

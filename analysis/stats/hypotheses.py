@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,8 @@ import xarray as xr
 
 from ..cells import NOISE, disagreements, is_noisy, labelled
 from ..spec.hypothesis import BASELINE, SHARES, Hypothesis
-from ..wording.parts import Part, Table, frame
+from ..wording.estimates import SHARE, Estimate
+from ..wording.parts import Part, Plot, Table, frame
 from ..wording.phrases import amount, listed, units_of, weights_in_words
 from .intervals import WIDER_END, Rule, studentised_interval, t_interval
 
@@ -269,6 +270,7 @@ def table(dataset: xr.Dataset) -> Iterator[Part]:
     rows = rows.rename(columns=lambda name: name.removeprefix("hypothesis_"))
     stated = read(dataset).values()
     rows["predicted"] = [hypothesis.predicted for hypothesis in stated]
+    rows["statement"] = [hypothesis.statement or None for hypothesis in stated]
     rows.insert(4, "of", [_about(hypothesis) or None for hypothesis in stated])
     rows.insert(3, "weights", [weights_in_words(dataset, contrast) or None for contrast in rows["contrast"]])
     kind = "intervals" if Rule.of(dataset.attrs).is_studentised else "t intervals"
@@ -285,31 +287,45 @@ def _about(hypothesis: Hypothesis) -> str:
     return ", ".join(filter(None, [tests, dose, hypothesis.given.get("condition")]))
 
 
-def drawn(dataset: xr.Dataset, most: int) -> list[str]:
-    """A main figure's contrasts: the first `most` or, if that would leave some out, the first and each tested one."""
-    contrasts = dataset["contrast"].values.tolist()
-    if not variables(dataset) or len(contrasts) <= most:
-        return contrasts[:most]
-    return [name for name in contrasts if name == contrasts[0] or name in dataset["hypothesis_contrast"].values]
+def estimates(dataset: xr.Dataset, measure: Callable[[Hypothesis], str]) -> list[Estimate]:
+    """Each hypothesis as a row of a first screen. `measure` says what one is about."""
+    rows = []
+    for name, hypothesis in read(dataset).items():
+        cell = dataset[["hypothesis_mean", "hypothesis_low", "hypothesis_high", "verdict"]].sel(hypothesis=name)
+        units = "nats" if hypothesis.estimate == BASELINE else units_of(dataset)
+        judged = {"hypothesis": hypothesis, "verdict": cell["verdict"].item()}
+        units = SHARE if hypothesis.estimate in SHARES else units
+        rows.append(Estimate.of(cell, "hypothesis", name, measure(hypothesis), units=units, **judged))
+    return rows
 
 
-def caption(dataset: xr.Dataset) -> str:
-    """What a forest plot's caption adds, if there are hypotheses."""
-    if not variables(dataset):
-        return ""
-    return (
-        f" Each hypothesis has the {percent(dataset.sizes['hypothesis'])} interval that its verdict used, "
-        "with any range of effects too small to be of interest shaded."
-    )
+def caption(dataset: xr.Dataset, families: int, rows: Sequence[Estimate]) -> str:
+    """The caption of a first screen's table: over what its rows are taken, and what their intervals are."""
+    sample = f"{families} {'held-out ' if dataset.attrs['split'] == 'confirmation' else ''}item families"
+    if not all(row.hypothesis for row in rows):  # then none was tested
+        return f"Over {sample}, with 95% intervals"
+    corrected = f" (corrected for {len(rows)} hypotheses)" if len(rows) > 1 else ""
+    return f"Over {sample}, with {percent(len(rows))} intervals{corrected}"
+
+
+def plot(dataset: xr.Dataset, rows: Sequence[Estimate]) -> Plot:
+    """The figure of a first screen's rows."""
+    text = "Each estimate and its interval."
+    if stated := [row.hypothesis for row in rows if row.hypothesis]:
+        text += " Grey is the predicted side of the black threshold"
+        text += "; yellow is too small to matter." if any(each.smallest_effect for each in stated) else "."
+    return Plot("summary", text, dataset, estimates=rows)
+
+
+def reasons(dataset: xr.Dataset) -> list[str]:
+    """Why any verdict is inconclusive where its interval would not make it so."""
+    stored = dataset[_REASON].to_series().items() if _REASON in dataset.data_vars else ()
+    return [f"“{name}” is inconclusive because {reason}." for name, reason in stored if reason]
 
 
 def sentences(dataset: xr.Dataset) -> list[str]:
     """Give the verdicts, and any reasons for them. Empty without hypotheses."""
-    if not variables(dataset):
-        return []
-    reasons = dataset[_REASON].to_series().items() if _REASON in dataset.data_vars else ()
-    explained = [f"“{name}” is inconclusive because {reason}." for name, reason in reasons if reason]
-    return [_in_a_sentence(dataset), *explained]
+    return [_in_a_sentence(dataset), *reasons(dataset)] if variables(dataset) else []
 
 
 def _in_a_sentence(dataset: xr.Dataset) -> str:

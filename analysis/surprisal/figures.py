@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 from ..plots.canvas import Canvas, Size, Where, allow_for_outliers, dots, style
 from ..plots.fonts import labels, plain
+from ..wording.phrases import estimate_label
 from .layout import each_model
 from .upgrade import whole
 
@@ -117,7 +118,7 @@ def surprisal_patches(patches: xr.Dataset, *, ax: Where = None, size: Size = Non
     for axis, (before, name) in zip(canvas.axes, panels, strict=True):
         for kind in ("cross", "identity", "random"):
             effects = patches.sel(words_before=before, construction=name, estimate=kind)
-            _series(axis, layers, effects, "effect", kind, kind)
+            _series(axis, layers, effects, "effect", estimate_label(patches, kind), kind)
         axis.set(title=plain(f"{name}, word −{before}", canvas.letters - 4), xlabel="block patched")
         axis.set_xticks(layers[:: math.ceil(len(layers) / 4)])
     for axis in canvas.axes[:: canvas.columns]:

@@ -2,45 +2,87 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 import xarray as xr
 
+from ..wording.estimates import SHARE, Estimate
 from ..wording.parts import Finding, Plot
-from ..wording.phrases import PEAK, amount, listed, numbers, peak
+from ..wording.phrases import PEAK, amount, first_few, listed, numbers, peak
 from .layout import Contents, each_model
 from .measures import before_the_last_block
 
 _MOST_DRAWN = 3
+_MOST_ROWS = 10
+_CAPTION = "Any intervals are 95%, over items"
 
 
 def words(dataset: xr.Dataset) -> Finding:
     """The finding of word-by-word scores: a sentence for each of the first few models, and the main plot."""
     contents = Contents.of(dataset)
     if contents.has_pairs:
-        describe = _cost
-        shown = dataset.isel(construction=slice(_MOST_DRAWN))
-        plot = Plot("garden_path_cost", "Ambiguous less unambiguous surprisal. Small points are items.", shown)
+        describe, estimate = _cost, _cost_rows
+        shown, left_out = first_few(dataset, "construction", _MOST_DRAWN)
+        plot = Plot("garden_path_cost", f"Ambiguous less unambiguous surprisal. Dots are items.{left_out}", shown)
     elif "region_surprisal" in dataset:
-        describe = _region
+        describe, estimate = _region, _region_rows
         plot = Plot("region_surprisal", "Mean surprisal by region, with 95% intervals.", dataset)
     elif contents.has_judged:
-        describe = _accuracy
-        shown = dataset.isel(paradigm=slice(4 * _MOST_DRAWN))
-        plot = Plot("paradigm_accuracy", "Accuracy, with 95% intervals. Chance is 0.5.", shown)
+        describe, estimate = _accuracy, _accuracy_rows
+        shown, left_out = first_few(dataset, "paradigm", 4 * _MOST_DRAWN)
+        plot = Plot("paradigm_accuracy", f"Accuracy, with 95% intervals. Chance is 0.5.{left_out}", shown)
     else:
-        describe = _mean
+        describe, estimate = _mean, _mean_rows
         plot = Plot("surprisal_by_word", "The opening words of the first text.", dataset)
 
     models = list(each_model(dataset))
+    notes = []
     if len(models) > 1:
-        return Finding([f"On {name}, {describe(scores)}" for name, scores in models[:_MOST_DRAWN]], plot)
-    sentence = describe(dataset)
-    if contents.has_pairs:
-        first = dataset.isel(construction=0, offset=0)
-        if first["corrected_cost_mean"].notnull():
-            corrected = f"{amount(first, 'corrected_cost')} in {first['construction'].item()}"
-            sentence += f" Corrected for where words end, it was {corrected}."
-    return Finding([sentence[0].upper() + sentence[1:]], plot)
+        sentences = [f"On {name}, {describe(scores)}" for name, scores in models[:_MOST_DRAWN]]
+        rows = [replace(row, name=f"{name}: {row.name}") for name, scores in models for row in estimate(scores)]
+    else:
+        sentence, rows = describe(dataset), estimate(dataset)
+        if contents.has_pairs:
+            first = dataset.isel(construction=0, offset=0)
+            if first["corrected_cost_mean"].notnull():
+                corrected = f"{amount(first, 'corrected_cost')} in {first['construction'].item()}"
+                notes.append(f"Corrected for where words end, it was {corrected}.")
+        sentences = [" ".join([sentence[0].upper() + sentence[1:], *notes])]
+    if len(rows) > _MOST_ROWS:
+        notes.append(f"These are the first {_MOST_ROWS} of {len(rows)} estimates; the tables have all.")
+    return Finding(sentences, plot, (), rows[:_MOST_ROWS], _CAPTION, notes)
+
+
+def _cost_rows(scores: xr.Dataset) -> list[Estimate]:
+    measure = "Garden-path cost: the disambiguating word's surprisal, ambiguous minus unambiguous"
+    at_the_word = scores.sel(offset=0)
+    return [
+        Estimate.of(at_the_word.sel(construction=name), "cost", name, measure) for name in scores["construction"].values
+    ]
+
+
+def _region_rows(scores: xr.Dataset) -> list[Estimate]:
+    if "formula" in scores:
+        measure = f"Share of the {scores.sizes['item']} items for which the suite's predictions held"
+        return [Estimate.of(scores, "accuracy", "predictions", measure, units=SHARE)]
+    if scores["region_mean"].isnull().all():
+        return _mean_rows(scores)
+    at = peak(scores["region_mean"])
+    measure = "Surprisal in the region and condition where it was highest"
+    return [Estimate.of(scores.sel(at), "region", f"{at['region']}, {at['condition']}", measure)]
+
+
+def _accuracy_rows(scores: xr.Dataset) -> list[Estimate]:
+    compared = scores["paradigm_items"].sum().item()
+    measure = f"Share of {compared:,} pairs in which the good sentence was the likelier"
+    return [Estimate.of(scores, "accuracy", "accuracy", measure, units=SHARE)] if compared else []
+
+
+def _mean_rows(scores: xr.Dataset) -> list[Estimate]:
+    measure = f"Mean surprisal of {scores['surprisal'].count().item():,} words"
+    names = {"surprisal": measure, "corrected_surprisal": f"{measure}, corrected for where words end"}
+    return [Estimate(name, words, scores[name].mean().item(), np.nan, np.nan, "nats") for name, words in names.items()]
 
 
 def _cost(scores: xr.Dataset) -> str:
@@ -105,4 +147,10 @@ def patches(dataset: xr.Dataset) -> Finding:
     shown = dataset.sel(construction=[at["construction"]], words_before=[at["words_before"]])
     plot = Plot("surprisal_patches", "Each patch by block, with 95% intervals over items.", shown)
     has_several_cells = dataset["effect_mean"].size > dataset.sizes["estimate"]
-    return Finding(sentences, plot, [PEAK] if has_several_cells else [])
+    measure = (
+        "Surprisal saved at the disambiguating word by the unambiguous sentence's state, where that was most: "
+        f"block {at['layer']} of word −{at['words_before']}"
+    )
+    control = f"random: {numbers(largest['effect_mean'].sel(estimate='random').item())[0]}"
+    row = Estimate.of(largest.sel(estimate="cross"), "effect", at["construction"], measure, control=control)
+    return Finding(sentences, plot, [PEAK] if has_several_cells else [], [row], _CAPTION)

@@ -10,7 +10,7 @@ import xarray as xr
 
 from ..stats.intervals import Rule
 from ..wording.parts import Methods, Notice, Part, Plot, Table, frame, methods_opening, numerical_checks
-from ..wording.phrases import PEAK, listed
+from ..wording.phrases import PEAK, first_few, listed
 from .layout import Contents, by_pair, critical_rows, each_model
 from .measures import before_the_last_block, first_word_differences
 from .words import of_pairs
@@ -131,8 +131,8 @@ def _costs(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     yield from _sized("cost", caption, _table(dataset, "cost", "construction", "offset", with_corrected=True), full)
     yield from _cost_notices(dataset)
     if full:
-        shown = dataset.isel(construction=slice(_MOST_DRAWN))
-        yield Plot("garden_path_cost", "Ambiguous less unambiguous surprisal. Small points are items.", shown)
+        shown, left_out = first_few(dataset, "construction", _MOST_DRAWN)
+        yield Plot("garden_path_cost", f"Ambiguous less unambiguous surprisal. Dots are items.{left_out}", shown)
         values = by_pair(dataset)
         columns = {name: values[name][0] for name in ("critical_surprisal", "sentence")}
         table = of_pairs(dataset, xr.Dataset(columns))

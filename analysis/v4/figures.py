@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from ..plots.canvas import Canvas, Size, Where, allow_for_outliers, dots, style
 from ..plots.fonts import labels, plain
 from ..plots.heatmap import heatmaps
-from ..wording.phrases import effect_label
+from ..wording.phrases import effect_label, estimate_label
 from .contrasts import effects, resample
 from .gate import diagnose, gate
 
@@ -74,11 +74,13 @@ def effects_by_cell(patching: xr.Dataset, *, ax: Where = None, size: Size = None
             families = effect.sel(question=question, kind=kind).transpose("construction", "family")
             dots(axis, at + 0.08, families, look["color"])
             axis.vlines(at, estimate["low"], estimate["high"], color=look["color"], linewidth=1.6)
-            axis.plot(at, estimate["mean"], linestyle="none", markersize=4, label=kind, **look)
+            axis.plot(
+                at, estimate["mean"], linestyle="none", markersize=4, label=estimate_label(patching, kind), **look
+            )
         axis.set_xticks(places, labels(patching["construction"].values, (canvas.letters - 10) // len(places)))
         axis.set_title(plain(f"{question} question"))
     for axis in canvas.axes[:: canvas.columns]:
-        axis.set_ylabel("E: first vs second (nats)")
+        axis.set_ylabel("effect on log odds of the\nfirst participant (nats)")
     allow_for_outliers(canvas.axes, "y", effect.transpose(..., "family").values.reshape(-1, effect.sizes["family"]))
     canvas.legend()
     return canvas.done()
@@ -87,4 +89,4 @@ def effects_by_cell(patching: xr.Dataset, *, ax: Where = None, size: Size = None
 def map_heatmaps(patch_map: xr.Dataset, estimate: str = "cross", *, ax: Where = None, size: Size = None) -> Figure:
     """One estimate over region and block, with a panel for each contrast, on one colour scale."""
     mean = patch_map["effect_mean"].sel(estimate=estimate, drop=True)
-    return heatmaps(patch_map, mean, f"{labels([estimate])[0]} {effect_label(patch_map)}", ax, size)
+    return heatmaps(patch_map, mean, f"{estimate_label(patch_map, estimate)}: {effect_label(patch_map)}", ax, size)

@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import xarray as xr
 
 from .. import behaviour, foregone
+from ..spec.hypothesis import Hypothesis
 from ..stats import hypotheses
 from ..stats.intervals import Rule
 from ..stored import patch_of
+from ..wording.estimates import Estimate
 from ..wording.parts import Finding, Plot
-from ..wording.phrases import PEAK, amount, in_words, listed, numbers, peak, site_name
+from ..wording.phrases import PEAK, amount, first_few, in_words, listed, numbers, peak, site_name
 from .gate import STRATUM, gate
 from .protocol import log_odds
 
 _MOST_DRAWN = 6
+_OF_V4 = {
+    "first_mention": "Shift toward the participant who is mentioned first",
+    "event_subject": "Shift toward the grammatical subject of the event",
+    "semantic_agent": "Shift toward the agent of the event",
+    "construction_interaction": "Shift toward the first participant, in active clauses more than in passive ones",
+    "role_selective": "Shift toward the right answer to the question asked",
+}
 
 
 def development(dataset: xr.Dataset) -> Finding:
@@ -59,12 +70,42 @@ def patching(dataset: xr.Dataset) -> Finding:
         controls += f" The whole state gave {_range(dataset, 'whole')}."
         estimates.append("whole")
 
-    shown = dataset.sel(estimate=estimates, contrast=hypotheses.drawn(dataset, _MOST_DRAWN))
-    caption = "The patch and its controls, with 95% intervals. Small points are families."
-    plot = Plot("forest", caption + hypotheses.caption(dataset), shown)
+    shown, left_out = first_few(dataset.sel(estimate=estimates), "contrast", _MOST_DRAWN)
+    caption = f"The patch and its controls. Bars are 95% intervals, and dots are item families.{left_out}"
+    rows = hypotheses.estimates(dataset, partial(_of_a_hypothesis, attrs["protocol"]))
+    plot = hypotheses.plot(dataset, rows) if rows else Plot("forest", caption, shown)
+    notes = [f"The patch puts {patched} in {where}. An effect is in the log odds of one participant against the other."]
+    if not rows:
+        rows = [_of_a_contrast(shown, contrast) for contrast in shown["contrast"].values]
+        notes.append(left_out.replace("drawn", "here").strip())
+
     margins = log_odds(dataset["baseline_logp"].sel(condition="clean")) * dataset["answer_sign"]
-    sentences = [effect, controls, *hypotheses.sentences(dataset), *behaviour.sentences(attrs, margins, "prompts")]
-    return Finding(sentences, plot, Rule.of(attrs).too_narrow(count))
+    caveats = behaviour.sentences(attrs, margins, "prompts")
+    return Finding(
+        [effect, controls, *hypotheses.sentences(dataset), *caveats],
+        plot,
+        Rule.of(attrs).too_narrow(count),
+        rows,
+        hypotheses.caption(dataset, count, rows),
+        [*filter(None, notes), *caveats],
+    )
+
+
+def _measure(protocol: str, contrast: str) -> str:
+    """What a contrast measures. Another study may give one of V4's names other weights."""
+    return _OF_V4[contrast] if protocol == "V4" else f"The patch's effect on the contrast {contrast}"
+
+
+def _of_a_hypothesis(protocol: str, hypothesis: Hypothesis) -> str:
+    _, _, control = hypothesis.estimate.partition("_minus_")
+    return _measure(protocol, hypothesis.contrast) + (f", minus the {control} control" if control else "")
+
+
+def _of_a_contrast(dataset: xr.Dataset, contrast: str) -> Estimate:
+    cell = dataset.sel(contrast=contrast)
+    lexical, random = numbers(*cell["effect_mean"].sel(estimate=["lexical", "random"]).values)
+    measure, control = _measure(dataset.attrs["protocol"], contrast), f"other word: {lexical}, random: {random}"
+    return Estimate.of(cell.sel(estimate="cross"), "effect", contrast, measure, control=control)
 
 
 def _range(dataset: xr.Dataset, estimate: str) -> str:
@@ -86,4 +127,4 @@ def patch_map(dataset: xr.Dataset) -> Finding:
         f"{amount(cross.sel(at), first=True)}.",
     ]
     shown = dataset.sel(contrast=[at["contrast"]], region=[at["region"]] if "head" in at else slice(None))
-    return Finding(sentences, Plot("map_heatmaps", "The cross patch's effect, block by block.", shown), [PEAK])
+    return Finding(sentences, Plot("map_heatmaps", "The patch's effect, block by block.", shown), [PEAK])

@@ -156,7 +156,11 @@ def _supplementary(dataset: xr.Dataset) -> Iterator[Part]:
 def _effects_flips_and_accuracy(dataset: xr.Dataset) -> Iterator[Part]:
     """The section on the protocol's effect E in each construction and question, with flips and baseline accuracy."""
     yield Heading("Effects, flips and accuracy")
-    yield Plot("effects_by_cell", "E, before the contrasts combine it. Small points are families.", dataset)
+    yield Plot(
+        "effects_by_cell",
+        "The effect in each construction. Dots are families.",
+        dataset,
+    )
     cells = frame(resample(effects(dataset)["E"], dataset), "kind", "construction", "question")
     yield Table("effects", "E by kind, construction and question (nats)", cells, folded=True)
     yield _flips(dataset)
@@ -234,7 +238,7 @@ def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     yield from _overlaps(dataset)
     yield f"{PEAK} To test a site, freeze it in an amended study and confirm on unseen families."
     if full:
-        yield Plot("map_heatmaps", "The cross patch's effect at each region's last token, block by block.", dataset)
+        yield Plot("map_heatmaps", "The patch's effect at each region's last token, block by block.", dataset)
         every = _intervals(dataset, "contrast", "estimate", *site)
         yield Table("cells", "Every cell of the map (nats)", every, folded=True)
         yield map_methods(dataset, Rule.of(dataset.attrs).in_words())

@@ -13,7 +13,7 @@ from .parts import Bullets, Heading, Methods, Notice, Part, Table, Verbatim
 # Our own messages, stored ones too, put backticks around a command. Any others are the user's.
 # This matches one of our commands' names in backticks, with any words and flags after it, and captures what is inside.
 COMMAND = re.compile(
-    r"`((?:patchstudy|explore|map|amend|confirm|dev-gate|register|surprisal|study\.patch)(?: [\w -]+)?)`"
+    r"`((?:patchstudy|check|register|dev-gate|confirm|explore|map|circuit|amend|surprisal|study\.patch)(?: [\w -]+)?)`"
 )
 # What Markdown would read as markup. An underscore is that only if it lacks a letter or a digit on one side.
 _MARKDOWN_SPECIAL = re.compile(

@@ -14,7 +14,9 @@ import xarray as xr
 from .. import deviations, stamps
 from ..cells import CHECKS, GRAPH_CHECKS
 from ..deviations import Code
-from ..stored import patch_of, sweep_of, test_of
+from ..stored import patch_of, sweep_of, tests_of
+from .estimates import Estimate, as_frame
+from .phrases import listed
 
 ONE_COLUMN, TWO_COLUMNS = 3.25, 6.75  # a figure's width in a paper, in inches
 
@@ -83,6 +85,7 @@ class Plot:
     caption: str
     dataset: xr.Dataset
     of: str = ""  # the test or the dose that it shows, if a result has this plot for several
+    estimates: Sequence[Estimate] = ()  # if it is the `summary`, what that draws
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,14 @@ class Finding:
     sentences: Sequence[str]
     plot: Plot | None = None
     warnings: Sequence[str] = ()
+    # If it has estimates, a first screen gives their table in place of the sentences.
+    estimates: Sequence[Estimate] = ()
+    caption: str = ""  # of that table
+    notes: Sequence[str] = ()  # what must stand below it
+
+    @property
+    def table(self) -> Table:
+        return Table("summary", self.caption, as_frame(self.estimates))
 
 
 Part = Heading | Notice | Bullets | Verbatim | Methods | Table | Plot | str
@@ -117,15 +128,24 @@ def frame(data: xr.Dataset | xr.DataArray, *dims: str) -> pd.DataFrame:
     return dataset.reset_coords(drop=True).to_dataframe(dims).reset_index()
 
 
+def title(result: xr.Dataset) -> str:
+    """What a result is, as in "Exploration at subject@2, by zero ablation" or "Map of one MLP's output at end"."""
+    opening, tests = result.attrs["title"], tests_of(result)
+    if "" not in tests:
+        return f"{opening} of the test{'s' if len(tests) > 1 else ''} {listed([f'“{name}”' for name in tests])}"
+    if result.attrs["result"] in ("map", "pair_map"):
+        where = "each token" if sweep_of(result).tokens else listed(result["region"].values.tolist())
+        return f"{opening} of {what_is_patched(result)} at {where}{tests[''].how}"
+    site = stamps.site(result.attrs)
+    if site.count(" + ") > 3:
+        site = f"{site.count(' + ') + 1} sites"
+    return opening + (f" at {site}" if site else "") + tests[""].how
+
+
 def stamp(dataset: xr.Dataset) -> list[Part]:
     """What must stand beside a result wherever it is shown: its heading, evidence, deviations and reruns."""
     attrs = dataset.attrs
-    heading = f"{attrs['title']}: {attrs['protocol']} on {attrs['model']}"
-    if "layer" in attrs:
-        heading += f", block {attrs['layer']}"
-    elif "sites" in attrs:
-        heading += f", at {attrs['sites']}"
-    parts: list[Part] = [Heading(heading + test_of(dataset).how)]
+    parts: list[Part] = [Heading(f"{title(dataset)}: {attrs['protocol']} on {attrs['model']}")]
     if attrs["evidence"] == "exploratory":
         rehearsal = " (a rehearsal)" if stamps.is_rehearsal(attrs) else ""
         parts.append(Notice(f"EXPLORATORY{rehearsal}: not a confirmatory result."))

@@ -9,9 +9,23 @@ import numpy as np
 import xarray as xr
 
 from ..cells import NOISE, is_noisy
-from ..stored import sweep_of
+from ..spec.tests import Patch
+from ..stored import sweep_of, tests_of
 
 PEAK = "A peak picked from many cells overstates its effect, and its interval makes no allowance for the search."
+_ESTIMATES = {  # as a figure has them, with {} for the edit
+    "cross": "{}",
+    "cost": "garden-path cost",
+    "identity": "no change",
+    "random": "random control",
+    "lexical": "lexical control",
+    "whole": "whole state",
+    "arbitrary": "arbitrary answers",
+    "placebo": "random change, as large",
+    "selectivity": "{} − arbitrary answers",
+    "cross_minus_random": "{} − random",
+    "cross_minus_lexical": "{} − lexical",
+}
 SPACES = "· is a space, ↵ a line break and ⇥ a tab."
 
 
@@ -142,6 +156,20 @@ def effect_label(dataset: xr.Dataset) -> str:
     if quantity == "log probability":  # which rises after one prompt and falls after the other
         return f"shift toward the other prompt's log p ({units})"
     return f"effect on {quantity} ({units})"
+
+
+def estimate_label(dataset: xr.Dataset, estimate: str) -> str:
+    """What a figure calls one of a result's estimates, or kinds of patch. `cross` is its test's own edit."""
+    edits = {test.edit.label for test in tests_of(dataset).values() if isinstance(test, Patch)}
+    edit = edits.pop() if len(edits) == 1 else "the test's edit"
+    return _ESTIMATES.get(estimate, estimate).format(edit)
+
+
+def first_few(dataset: xr.Dataset, dim: str, most: int) -> tuple[xr.Dataset, str]:
+    """No more of a dimension than a figure can hold, and a sentence for its caption if that leaves any out."""
+    count = dataset.sizes[dim]
+    left_out = f" Only the first {most} of {count} {dim}s are drawn; the tables have all." if count > most else ""
+    return dataset.isel({dim: slice(most)}), left_out
 
 
 def of_unknown_origin(what: str) -> str:

@@ -88,7 +88,10 @@ def for_comparison(out: Path) -> Path:
     if out.is_file() or (out / RECORD).exists():
         what = "file" if out.is_file() else "run"
         raise Refusal(f"{out} is a {what}. Give the comparison its own folder, with --out.")
-    patterns = ("report.html", "combined.nc", "maps-*.nc", "forest.pdf", "forest-one-column.pdf", "map-*-[0-9]*.pdf")
+    patterns = ["report.html", "combined.nc", "maps-*.nc", "map-*-[0-9]*.pdf", "map-*-caption.txt"]
+    patterns += [
+        f"{stem}{end}" for stem in ("forest", "summary") for end in (".pdf", "-one-column.pdf", "-caption.txt")
+    ]
     in_the_way: list[str] = []
     for pattern in patterns:
         in_the_way += [file.name for file in out.glob(pattern)]

@@ -8,9 +8,10 @@ import sys
 import typer
 
 from ..errors import Refusal
-from . import chain, commands
+from . import chain, commands, help
 
 app = typer.Typer(
+    cls=help.Group,
     help="Preregistered activation-patching studies on language models.",
     epilog="Commands joined by --then work on one run, in one process, and stop at the first that fails.",
     no_args_is_help=True,

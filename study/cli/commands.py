@@ -7,15 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 import typer
-from typer.core import TyperCommand
 
 from ..api import continuing, editing, results, starting
 from ..errors import AGAIN, Refusal
-from . import flags
+from . import flags, help
 from .chain import Chain
 from .flags import Function
 
-# In the order of `patchstudy --help`.
 COMMANDS: dict[str, Function] = {
     "check": starting.check,
     "register": starting.register,
@@ -45,7 +43,7 @@ def add_to(app: typer.Typer) -> None:
         app.command(name, cls=_Command, help=flags.help_text(function))(_callback(name, function))
 
 
-class _Command(TyperCommand):
+class _Command(help.Command):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Refuse two files under one flag, since typer would drop the first without a word."""
         given = [word.partition("=")[0] for word in args]

@@ -180,8 +180,7 @@ def sentences(name: str, result: xr.Dataset) -> list[str]:
     subject = f"In “{name}”, {circuit}" if name else circuit[0].upper() + circuit[1:]
     faithfulness = ratio_in_words(overall, "faithfulness", first=True)
     found = [f"{subject} had a faithfulness of {faithfulness}, over {overall['families'].item()} families."]
-    margins = result["circuit_margin"]
-    found.append(_what_it_gives_back(overall, margins.sel(part="circuit"), margins.sel(part="full")))
+    found.append(accuracy_in_words("", result))
     random = overall["random_faithfulness"].values
     if np.isfinite(random).all():
         low, high = numbers(random.min(), random.max())
@@ -191,6 +190,13 @@ def sentences(name: str, result: xr.Dataset) -> list[str]:
             necessity += f", and that of its edges from the input alone {ratio_in_words(overall, CONTROL)}"
         found.append(f"{necessity}.")
     return [*filter(None, found)]
+
+
+def accuracy_in_words(name: str, result: xr.Dataset) -> str:
+    """How far a tested circuit does the task, beside the model. `name` is its test's."""
+    margins = result["circuit_margin"]
+    said = _what_it_gives_back(result.sel(contrast=OVERALL), margins.sel(part="circuit"), margins.sel(part="full"))
+    return said.replace("The circuit", f"The circuit “{name}”", 1) if name else said
 
 
 def tested(result: xr.Dataset, full: bool) -> Iterator[Part]:

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from patchstudy import analysis, study
+from patchstudy.analysis.figures import draw
 from patchstudy.analysis.pairs import findings
 from patchstudy.analysis.reports import export
 from patchstudy.analysis.reports.answer import answer
-from patchstudy.analysis.reports.drawing import draw
 from patchstudy.analysis.stats import hypotheses, power
 from patchstudy.analysis.stats.intervals import STUDENTISED, Rule, studentised_interval
 from patchstudy.analysis.wording.phrases import amount
