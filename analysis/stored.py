@@ -40,7 +40,11 @@ def tests_of(result: xr.Dataset) -> dict[str, Test]:
 
 
 def test_of(result: xr.Dataset) -> Test:
-    """The test of a result that has one, with no name. For any other it is `Patch()`, which says nothing."""
+    """The test of a result that has one, with no name, as each part of `several.split` has.
+
+    Any other result, such as a gate or one of named tests, gets `Patch()`, which adds nothing to a heading or a label.
+    Do not take that for a swap: split a result of named tests first.
+    """
     return tests_of(result).get("", Patch())
 
 
@@ -63,12 +67,12 @@ def sweep_of(patch_map: xr.Dataset) -> Sweep:
 
 
 def is_share_of_margin(result: xr.Dataset) -> bool:
-    """Whether a result's share is of the unpatched margin, as an ablation's is from format 4 on."""
+    """Whether a result's share is of the unpatched margin, as an ablation's is, except in older runs."""
     return "share_of" in result.attrs
 
 
 def has_means_by_token(result: xr.Dataset) -> bool:
-    """Whether a result took a span's mean token by token, as a mean ablation does from format 4 on."""
+    """Whether a result took a span's mean token by token, as a mean ablation does, except in older runs."""
     return "span_mean" in result.attrs
 
 

@@ -145,8 +145,13 @@ class Run:
 
     @property
     def tests(self) -> dict[str, xr.Dataset]:
-        """Each test of `patching` as a Dataset of its own, with its fits. A lone test may have the empty name."""
-        by_name = several.split(self.patching.drop_dims("hypothesis", errors="ignore"))
+        """Each test as a Dataset of its own, with its fits. A lone test may have the empty name.
+
+        They are the exploration's if `explore` returned this Run, and otherwise those of `patching`.
+        """
+        was_explored = str(self._current).startswith("exploration")
+        tested = self[str(self._current)] if was_explored else self.patching
+        by_name = several.split(tested.drop_dims("hypothesis", errors="ignore"))
         for name, result in by_name.items():
             for fit in (result.attrs.get(f"{stage}_result") for stage in FITS):
                 by_name[name] = with_fit(by_name[name], self[fit]) if fit else by_name[name]

@@ -1,7 +1,9 @@
 """A test: a patch at some sites, or a circuit.
 
 Each has three outward forms: its table in a study file (`as_written`), its JSON in a run's history and in its result
-(`request`), and the plain attributes that a user reads off that result (`attrs`).
+(`request`), and the plain attributes that a user reads off that result (`attrs`). A new field must join all three.
+
+A study's hash follows its file as it was spelt. So `as_written` keeps the user's spelling, which equality ignores.
 """
 
 from __future__ import annotations
@@ -159,12 +161,12 @@ class Patch(Value):
 
     @property
     def where(self) -> str:
-        """Its sites, as in "end@7.3 + end@7.9"."""
+        """Its sites as text, as in "end@7.3 + end@7.9"."""
         return " + ".join(self.sites)
 
     @property
     def path(self) -> str:
-        """Its receivers, as in "9.9.q + logits"."""
+        """Its receivers as text, as in "9.9.q + logits"."""
         return " + ".join(self.to)
 
     @property
@@ -258,13 +260,12 @@ def from_table(keys: Any) -> Test:
         return keys
     if not isinstance(keys, dict):
         raise ValueError("give a Patch or a Circuit or, in a study file, a table of its keys")
-    of_a_circuit = {key: value for key, value in keys.items() if key not in Patch.model_fields}
-    patch = Patch(**{key: value for key, value in keys.items() if "circuit" not in keys or key not in of_a_circuit})
     if "circuit" not in keys:
-        return patch
-    if patch != Patch():
+        return Patch(**keys)
+    of_a_patch = {key: value for key, value in keys.items() if key in Patch.model_fields}
+    if Patch(**of_a_patch) != Patch():  # a blank key, such as `sites = []`, may stand beside it
         raise ValueError("a circuit takes no sites, edit, subspace or receivers: give those to another test")
-    return Circuit(**of_a_circuit)
+    return Circuit(**{key: value for key, value in keys.items() if key not in of_a_patch})
 
 
 def from_request(

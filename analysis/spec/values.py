@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import html
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 
+import numpy as np
 import pydantic
 
 from ..errors import Refusal, with_problems
@@ -30,6 +31,24 @@ def several(given: Any) -> tuple[Any, ...]:
 ONE_OR_SEVERAL = pydantic.BeforeValidator(several)
 
 
+class FrozenDict(dict[str, Any]):
+    """A table of a value. A change in place would escape the value's checks, and might never reach its files."""
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise Refusal("A study cannot be changed. Make another, as in mine.replace(tests=mine.tests | {…}).")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (dict(self),)
+
+
+FROZEN = pydantic.AfterValidator(FrozenDict)
+
+
 class Invalid(Refusal, ValueError):
     """A value cannot be built. As a ValueError, it is listed by pydantic among the faults of any that holds it."""
 
@@ -47,6 +66,13 @@ class Section(pydantic.BaseModel):
 
     # Keys that are left out of a dump unless they are given, so that runs which predate them compare as they should.
     optional: ClassVar[tuple[str, ...]] = ()
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _with_plain_numbers(cls, keys: Any) -> Any:
+        if not isinstance(keys, dict):
+            return keys
+        return {key: value.item() if isinstance(value, np.generic) else value for key, value in keys.items()}
 
     @pydantic.model_serializer(mode="wrap")
     def _without_optional(self, dump: Any) -> dict[str, Any]:
@@ -79,6 +105,9 @@ class Value(Section):
     def replace(self, **changes: Any) -> Self:
         """A copy with these keys changed. It is checked like any other."""
         return type(self)(**self.given | changes)
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        return self.replace(**update or {})  # since pydantic's own would check nothing
 
     def as_written(self) -> dict[str, Any]:
         """Its table in a study file."""
@@ -113,9 +142,11 @@ def _explained(fault: Any) -> list[str]:
         # The test whose name is empty has its keys at the top of the file.
         return [f"{key}.{problem}".removeprefix("tests..") for problem in cause.problems]
     if fault["type"] == "missing":
-        return [f"{key} is missing: add it (`patchstudy init` writes a complete file)"]
+        return [f"{key} is missing: add it (a file from `patchstudy init` shows each key)"]
     if fault["type"] == "dict_type" and key in ("hypotheses", "tests"):
         return [f"{key}: give each a name, as in [{key}.my_name] or, in Python, in a dict"]
+    if fault["type"] == "extra_forbidden" and key in ("rank", "fit_on", "seed"):
+        return [f'{key} belongs to a subspace: in Python, subspace={{"method": "das", "{key}": …}}']
     if fault["type"] == "extra_forbidden":
         return [f"{key} is not a setting: check its spelling and letter case, or delete it"]
     return [f"{key} = {fault['input']!r:.80}: {fault['msg'].removeprefix('Value error, ')}"]

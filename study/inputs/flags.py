@@ -20,7 +20,7 @@ _OF_A_FIT = ("rank", "fit_on", "seed")
 _OF_A_PATCH = (*Patch.model_fields, *_OF_A_FIT)
 
 
-def describe_a_test(flags: Flags) -> bool:
+def has_a_test(flags: Flags) -> bool:
     """Whether any says what is done, and not only in which direction."""
     return not {*_OF_A_PATCH, "circuit", "test"}.isdisjoint(flags)
 
@@ -53,14 +53,14 @@ def _subspace(planned: Patch, flags: Flags) -> Any:
     if given is not None and method in METHODS and method != "none":
         kept = planned.fitted_subspace.model_dump() if planned.fitted_subspace else {}
         return kept | settings | {"method": method}
-    for key in settings:
-        flag = key.replace("_", "-")
+    if settings:
+        flag = next(iter(settings)).replace("_", "-")
         raise Refusal(f"--{flag} is for a subspace that is fitted. Add --subspace mean or --subspace das.")
     return given
 
 
 def _circuit(planned: Test, flags: Flags, searched: Sequence[int]) -> Circuit:
-    """The flags' circuit. A size is taken from scores in the steps that are given, or planned, or the run's only."""
+    """The circuit. Its steps are the flag's, or else the study file's, or else those of the run's one search."""
     if not flags.keys().isdisjoint(_OF_A_PATCH):
         raise Refusal("A circuit takes no --site, --edit, --subspace or --to. Give those to another test.")
     circuit = Circuit(**{key: flags[key] for key in Circuit.model_fields if key in flags})

@@ -7,13 +7,13 @@ import os
 import re
 import tomllib
 from collections.abc import Collection
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import pydantic
 from pydantic import Field
 
 from patchstudy.analysis.spec.hypothesis import Hypothesis
-from patchstudy.analysis.spec.values import Invalid, Section, Value, several
+from patchstudy.analysis.spec.values import FROZEN, FrozenDict, Invalid, Section, Value, several
 
 from ..errors import Refusal
 from .files import TextFile
@@ -36,13 +36,13 @@ class Settings(Value):
     name: str = Field(min_length=1, max_length=100)
     question: str = Field(default="", max_length=500)
     time_limit_minutes: float = Field(gt=0, le=10_000)
-    models: list[str] = Field(default_factory=list)
+    models: tuple[str, ...] = ()
     tolerances: Tolerances = Tolerances()
 
     @pydantic.field_validator("models", mode="before")
     @classmethod
-    def _names_or_folders(cls, given: Any) -> list[Any]:
-        return [os.fspath(model) if isinstance(model, os.PathLike) else model for model in several(given)]
+    def _names_or_folders(cls, given: Any) -> tuple[Any, ...]:
+        return tuple(os.fspath(model) if isinstance(model, os.PathLike) else model for model in several(given))
 
     @classmethod
     def parse(cls, file: TextFile) -> Self:
@@ -62,7 +62,7 @@ class Settings(Value):
         A question or a precision that is not given is left out, so that older runs compare as they should.
         """
         not_given = {key for key in ("question", "precision") if not getattr(self, key, "")}
-        return flattened(self.model_dump(exclude=not_given))
+        return flattened(self.model_dump(exclude=not_given) | {"models": list(self.models)})
 
     def resolved(self) -> dict[str, Any]:
         """As `flat`, with one spelling for each value that has several, so that two files can be compared."""
@@ -77,7 +77,7 @@ class Settings(Value):
 class Confirmable(Settings):
     """The settings of a study that ends in a confirmation."""
 
-    hypotheses: dict[str, Hypothesis] = Field(default_factory=dict, max_length=MAX_HYPOTHESES)
+    hypotheses: Annotated[dict[str, Hypothesis], Field(max_length=MAX_HYPOTHESES), FROZEN] = FrozenDict()
 
     def hypothesis_problems(self, contrasts: Collection[str], estimates: Collection[str]) -> list[str]:
         """Give a problem for each hypothesis that names a contrast or an estimate other than these."""

@@ -25,7 +25,7 @@ from patchstudy.analysis.stats import intervals
 from ..errors import Refusal, refuse_any
 from ..inputs import keys
 from ..inputs.files import TextFile
-from ..inputs.flags import Flags, describe_a_test, overridden
+from ..inputs.flags import Flags, has_a_test, overridden
 from ..inputs.text import Rule
 from .settings import Plan
 from .table.converted import Converted
@@ -161,7 +161,7 @@ class Design:
     def with_flags(self, flags: Flags, searched: Sequence[int] = ()) -> Design:
         """The design, as a command's flags change it. Flags that describe a test stand in for any named tests."""
         tests = self.tests
-        if describe_a_test(flags):
+        if has_a_test(flags):
             test = overridden(tests.get("", Patch()), flags, searched)
             tests = {"": _with_fit_on_resolved(test, self.constructions)}
         directions = _directions(flags["direction"], self.conditions) if "direction" in flags else self.directions

@@ -56,6 +56,8 @@ def table_of(rows: Any) -> TextFile:
         frame = pd.DataFrame(rows, dtype=object)  # or else the answer 2 would become 2.0 beside 2.5
     except (TypeError, ValueError):
         raise Refusal("pairs= takes a table's path, a DataFrame, or a list with a dict for each pair.") from None
+    # A named index may hold its families, which would otherwise be lost.
+    frame = frame.reset_index([name for name in frame.index.names if name is not None and name not in frame.columns])
     names = [column_name(str(name)) for name in frame.columns]
     for index, name in enumerate(names):
         cells = frame.iloc[:, index]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, Self
@@ -13,8 +14,8 @@ from patchstudy.analysis.pairs.gate import GATE_FRACTION
 from patchstudy.analysis.spec.files import ARRAYS, CircuitFile, Directions, File
 from patchstudy.analysis.spec.hypothesis import BASELINE, Hypothesis
 from patchstudy.analysis.spec.subspace import METHODS
-from patchstudy.analysis.spec.tests import KEYS, Patch, Test, from_table
-from patchstudy.analysis.spec.values import IN_ANY_CASE, Section
+from patchstudy.analysis.spec.tests import KEYS, Circuit, Patch, Test, from_table
+from patchstudy.analysis.spec.values import FROZEN, IN_ANY_CASE, FrozenDict, Section
 
 from ..errors import Refusal
 from ..inputs.files import TextFile
@@ -28,6 +29,8 @@ _FILES = {  # the keys that can name a file, each with its endings, and what els
     "subspace": (ARRAYS, "write mean or das, or put a .npy or .safetensors file"),
     "circuit": ((".json",), "give a number of edges, or put a .json file"),
 }
+
+_Weights = Annotated[dict[str, float], FROZEN]
 
 
 class Gate(Section):
@@ -44,7 +47,7 @@ class Seeds(Section):
 class Plan(Confirmable):
     """All of a study but its pairs."""
 
-    optional = ("direction", "text")
+    optional = ("direction", "text")  # recorded only if they are given, so that earlier studies keep their hashes
 
     name: str = Field(default="Minimal pairs", min_length=1, max_length=100)
     time_limit_minutes: float = Field(default=1440, gt=0, le=10_000)
@@ -52,9 +55,11 @@ class Plan(Confirmable):
     text: Annotated[Literal["exact", "words"] | None, IN_ANY_CASE] = None
     direction: Annotated[Literal["source_to_base", "base_to_source", "both"] | None, IN_ANY_CASE] = None
     # A test's keys may also stand among these others. They make the test whose name is empty.
-    tests: dict[str, Annotated[Test, pydantic.PlainValidator(from_table)]] = Field(default_factory=dict, exclude=True)
+    tests: Annotated[dict[str, Annotated[Test, pydantic.PlainValidator(from_table)]], FROZEN] = Field(
+        default=FrozenDict(), exclude=True
+    )
     gate: Gate = Gate()
-    contrasts: dict[str, dict[str, float]] = Field(default_factory=dict, max_length=MAX_CONSTRUCTIONS)
+    contrasts: Annotated[dict[str, _Weights], Field(max_length=MAX_CONSTRUCTIONS), FROZEN] = FrozenDict()
     seeds: Seeds = Seeds()
 
     @pydantic.model_validator(mode="before")
@@ -63,12 +68,17 @@ class Plan(Confirmable):
         own = {key: value for key, value in keys.items() if key in KEYS}
         others = {key: value for key, value in keys.items() if key not in own}
         named = keys.get("tests", {})
-        return others | {"tests": {"": own} | named} if own and isinstance(named, dict) else others
+        if not own or not isinstance(named, dict):
+            return others
+        earlier = named.get("")  # which `replace` passes on
+        if isinstance(earlier, Patch if own.keys() <= Patch.model_fields.keys() else Circuit):
+            own = earlier.given | own
+        return others | {"tests": named | {"": own}}
 
     @pydantic.field_validator("tests")
     @classmethod
     def _without_a_blank_test(cls, by_name: dict[str, Test]) -> dict[str, Test]:
-        return {name: test for name, test in by_name.items() if name or test != Patch()}
+        return FrozenDict({name: test for name, test in by_name.items() if name or test != Patch()})
 
     @classmethod
     def of(cls, file: TextFile, files: Mapping[str, TextFile]) -> Self:
@@ -98,11 +108,13 @@ class Plan(Confirmable):
         return super().as_written() | named.pop("", {"sites": []}) | ({"tests": named} if named else {})
 
     def flat(self) -> dict[str, Any]:
+        """Its keys as they were spelt, for a run's record and the study's hash."""
         named = {name: _recorded(test) for name, test in self.tests.items()}
         own = {key: value for key, value in named.pop("", {"sites": []}).items() if value is not None}
         return super().flat() | flattened(own | {"tests": named})
 
     def resolved(self) -> dict[str, Any]:
+        """As `flat`, with each list in one spelling, to tell whether a user's file has changed in meaning."""
         settings = self.flat()
         for name, test in self.tests.items():
             if isinstance(test, Patch):
@@ -125,7 +137,7 @@ class Plan(Confirmable):
                 yield f"tests.{name:.60}: name a test with up to 40 letters, digits, _ and -"
             if name and not test.is_named:
                 yield f"tests.{name} has no sites, and no circuit"
-        if len({file.name for file in self.files}) < len({(file.name, file.sha256) for file in self.files}):
+        if any(one.name == other.name and one != other for one, other in itertools.combinations(self.files, 2)):
             yield "two of its tests' files have the same name, and a study keeps them in one folder: rename one"
         for name, hypothesis in self.hypotheses.items():
             if hypothesis.estimate != BASELINE:

@@ -13,7 +13,7 @@ from pydantic import Field
 
 from patchstudy.analysis.wording.phrases import listed
 
-from ..errors import Refusal
+from ..errors import Refusal, refuse_any
 from ..inputs.files import TextFile
 from ..record.folder import storage
 from ..record.kind import LINEAGE, STUDY_FILE, lineage_beside
@@ -28,9 +28,9 @@ from .table.converted import Converted
 class Pairs:
     """A table of pairs, as it was when its study was built."""
 
-    data: bytes = field(repr=False)
-    lineage: bytes = field(repr=False)  # of the amended study that it lay in, or else empty
-    file: TextFile = field(compare=False, repr=False)
+    data: bytes
+    lineage: bytes  # any lineage.json beside it, by which an amended study remembers its parents
+    file: TextFile = field(compare=False)
 
     @classmethod
     def of(cls, given: Any) -> Pairs:
@@ -43,6 +43,9 @@ class Pairs:
         path = Path(given).expanduser()
         table, lineage = PAIRS.read(path), lineage_beside([path])
         return cls(table.data, PAIRS.file(LINEAGE, lineage).data if lineage else b"", table)
+
+    def __repr__(self) -> str:
+        return f"<the table in {self.file.path}>"
 
 
 class Study(Plan):
@@ -62,12 +65,15 @@ class Study(Plan):
         if "pairs" not in keys:
             raise Refusal("A study needs pairs=: a table's path, a DataFrame, or a list with a dict for each pair.")
         super().__init__(**keys)
-        meaning.require_confirmable(self._design())
+        design = self._design()
+        faults = [f"{pair.name}: {pair.fault}" for pair in design.pairs if pair.fault]
+        refuse_any(f"{self.pairs.file.path} cannot be used:", faults)
+        meaning.require_confirmable(design)
 
     @pydantic.model_validator(mode="before")
     @classmethod
     def _with_its_table(cls, keys: dict[str, Any]) -> dict[str, Any]:
-        """Read the table. A published one is written as ours, so the study must say how that is to be read."""
+        """Read the table. A published one is converted to our layout, whose text must then be read exactly."""
         pairs = Pairs.of(keys["pairs"])
         if isinstance(pairs.file, Converted):
             keys = {"text": "exact", "direction": pairs.file.direction or None} | keys
@@ -75,7 +81,7 @@ class Study(Plan):
 
     @classmethod
     def read(cls, folder: str | os.PathLike[str]) -> Study:
-        """The study in a folder, or the built-in one of this name."""
+        """The study in a folder, or a built-in study of pairs by its name: agreement, garden-path or ioi."""
         files = PAIRS.gather(located(Path(folder).expanduser()))
         lineage = files[LINEAGE].data if LINEAGE in files else b""
         return cls(**Plan.of(files[STUDY_FILE], files).given, pairs=Pairs(files[TABLE].data, lineage, files[TABLE]))
@@ -99,12 +105,14 @@ class Study(Plan):
         return {name: TextFile(Path(name), content) for name, content in data.items()} | {TABLE: self.pairs.file}
 
     def _design(self) -> Design:
+        """The study as a run would parse it, given no flags."""
         files = self.as_files()
         return PAIRS.parse(files, PAIRS.settled(PAIRS.implied(files)))
 
     def summary(self) -> dict[str, str]:
         design = self._design()
         rows = {"Study": self.name, "question": self.question, "models": ", ".join(self.models)}
+        rows |= {key: str(self.given.get(key) or "") for key in ("direction", "text", "precision")}
         rows["pairs"] = f"{len(design.pairs)} in {design.count(design.pairs)} families"
         if len(design.constructions) > 1:
             rows["constructions"] = listed(design.constructions, 12)

@@ -29,7 +29,7 @@ def choices(design: Design) -> Iterator[Deviation]:
         yield note("Each prompt is inside the tokenizer's chat template")
     if folder := BUILT_IN.get(study.name.casefold()):
         built_in = Plan.parse(TextFile.read(folder / "study.toml"))
-        changes = differences(built_in.resolved(), study.model_copy(update={"precision": None}).resolved())
+        changes = differences(built_in.resolved(), study.replace(precision=None).resolved())
         if design.shipped != study.name.casefold():
             changes = [*changes, "other pairs"]
         if changes:

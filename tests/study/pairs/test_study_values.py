@@ -1,6 +1,7 @@
 """Whole studies from Python."""
 
 import json
+import pickle
 import tempfile
 from pathlib import Path
 
@@ -146,6 +147,7 @@ def test_an_amended_study_keeps_its_lineage(run):
             {"pairs": TABLE.drop(columns="source")},
             "no donor",
         ),
+        ({"pairs": TABLE.replace("dentist", np.nan)}, "row 2"),
         ({"pairs": TABLE[:2]}, "two confirmation families"),
         ({"tests": TESTS | {"late": "subject@6"}}, "give a Patch"),
     ],
@@ -171,3 +173,31 @@ def test_a_notebook_shows_a_study_as_what_it_says():
     page = number(question="<i>Where?</i>")._repr_html_()
     for words in ("&lt;i&gt;Where?", "4 in 4 families", "mean ablation at subject@2", "less that in the test late"):
         assert words in page
+
+
+def test_a_change_makes_another_study_or_is_refused():
+    ioi = Study.read("ioi")
+    zeroed = ioi.replace(edit="zero")
+    assert zeroed.tests == {"": ioi.tests[""].replace(edit="zero")} != ioi.tests
+    assert zeroed.model_copy(update={"sites": "end@9.9"}).as_written()["sites"] == ["end@9.9"]
+    mine = number(hypotheses={}, seeds={"bootstrap": np.int64(1)})
+    for table in (mine.hypotheses, mine.tests, mine.contrasts, Study(pairs=TABLE).hypotheses):
+        with pytest.raises(Refusal, match="cannot be changed"):
+            table["order"] = ORDER["order"]
+    assert hash(pickle.loads(pickle.dumps(mine))) == hash(mine)
+
+
+def test_a_data_frames_named_index_is_a_column():
+    assert number(pairs=TABLE.set_index("family")) == number(pairs=TABLE.set_index("family", drop=False)) == number()
+
+
+def test_a_value_in_the_wrong_place_is_refused():
+    for call in (lambda: study.register(number()), lambda: study.register(study=TESTS["early"])):
+        with pytest.raises(Refusal, match="give a Study as study="):
+            call()
+    with pytest.raises(Refusal, match="argument site"):
+        study.explore(site=TESTS)
+
+
+def test_what_explore_returns_has_its_own_tests_after_a_confirmation(run):
+    assert study.explore(run, site=Patch("end@1", edit="zero")).tests[""].attrs["sites"] == "end@1"
