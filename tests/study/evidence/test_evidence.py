@@ -329,7 +329,7 @@ def test_random_sequences_get_the_stamp_that_the_rules_give(twins, tmp_path, mon
         runs[name], expected.scored = expected, set(expected.on("development"))
         assert ("stamped exploratory" in run.outlook) == any(map(expected.is_spoiled_by, runs.values()))
 
-    for seed in range(int(os.environ.get("SEQUENCES", 3))):
+    for seed in range(int(os.environ.get("SEQUENCES", 4))):
         rng, runs = random.Random(seed), {}
         (project := tmp_path / f"project-{seed}").mkdir()
         monkeypatch.chdir(project)

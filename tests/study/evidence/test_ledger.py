@@ -204,7 +204,7 @@ class Known:
 def test_random_habits_get_the_stamp_that_the_rules_give(model, tmp_path, monkeypatch):
     models = {name: model(name) for name in ("llama", "gpt2")}
     stamps, steps = [], set()
-    for seed in range(int(os.environ.get("SEQUENCES", 3))):
+    for seed in range(int(os.environ.get("SEQUENCES", 4))):
         rng, known, finished = random.Random(seed), [], []
         monkeypatch.setenv("PATCHSTUDY_LEDGER", str(tmp_path / f"ledger-{seed}"))
         for number in range(16):
