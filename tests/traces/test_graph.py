@@ -16,7 +16,7 @@ from patchstudy.traces.job.prompts import Prompt, Span
 from patchstudy.traces.job.queries import Job, Query
 from patchstudy.traces.job.reads import Candidate, Odds
 from patchstudy.traces.job.sites import Site
-from support import engine_for, graph, reference, tiny
+from support import engine_for, fail_on_call, graph, reference, tiny
 
 ONE = Prompt.of((2, 20, 30, 40, 50, 60, 70, 80, 90, 91))
 OTHER = Prompt.of((2, 20, 30, 41, 50, 61, 70, 80, 90, 91))
@@ -110,5 +110,6 @@ def test_long_comparisons_are_split_among_rows_with_the_same_scores(model, monke
     comparisons = [Comparison(ONE, OTHER, margin, tuple((step / 4, 0.25) for step in range(5)))] * 2
     whole = attribution.edge_scores(engine, "tree", comparisons)
     monkeypatch.setattr(attribution.memory, "ROW_TOKENS", 30)
-    assert len(list(attribution._rows(comparisons, 30))) == 6
+    rows = fail_on_call(monkeypatch, attribution.graph, "attributing", [], None)
     assert attribution.edge_scores(engine, "tree", comparisons) == pytest.approx(whole, abs=1e-4)
+    assert len(rows) == 6
