@@ -1,13 +1,28 @@
 """Lets NDIF 0.1.2 serve from a CPU, offline, with every job sandboxed. Imported only by the server."""
 
+import json
+import subprocess
+from pathlib import Path
 from unittest import mock
 
 import ray
+from forks import Fork
 from ndif.services.ray.deployments.controller import controller
 from ndif.services.ray.deployments.controller.cluster import evaluator
 from ndif.services.ray.deployments.modeling import base
+from ndif.services.ray.sandbox import host
 from ndif.services.ray.sandbox import model as sandbox
 from nnsight.modeling.huggingface import HuggingFaceModel
+
+DEFAULTS = "default_dtype", "default_execution_timeout_seconds"  # which `Server.ensure` may override
+
+
+def fork_sandbox(argv, env, **_streams):
+    """NDIF's own command, `python -m …`, in a fresh process for each job as ever, but with its imports done."""
+    return Fork(Path.home() / "sandboxes", argv[2:], env)
+
+
+host.subprocess = mock.Mock(Popen=fork_sandbox, TimeoutExpired=subprocess.TimeoutExpired)
 
 
 class WithoutCuda(base.BaseModelDeployment):
@@ -25,7 +40,7 @@ class WithoutCuda(base.BaseModelDeployment):
             super().cleanup()
 
 
-@ray.remote(num_cpus=1)
+@ray.remote(num_cpus=0)
 class Model(sandbox.SandboxModelDeployment, WithoutCuda):
     async def run(self, request):
         request.trusted = False  # with no key database, NDIF would trust every job
@@ -52,4 +67,6 @@ class Controller(controller._ControllerActor):
             return sizes.cache[key]
 
         sizes._entry = entry
+        self.at_start = getattr(self, "at_start", None) or {name: getattr(self, name) for name in DEFAULTS}
+        vars(self).update(self.at_start | json.loads((Path.home() / "defaults.json").read_text()))
         return super()._deploy(deployments)

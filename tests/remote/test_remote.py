@@ -1,5 +1,6 @@
 """The installed wheel as the client of a real, sandboxed NDIF."""
 
+import contextlib
 import json
 import shutil
 import subprocess
@@ -10,15 +11,30 @@ from pathlib import Path
 import numpy as np
 import pytest
 import xarray as xr
+from forks import Fork
 from huggingface_hub import constants, try_to_load_from_cache
-from server import CLOSED, HOST, Server
+from server import CLOSED, HOST, LIBRARIES, Server
 
 from patchstudy.study.cli.chain import steps
-from support import EQUAL_PAIRS, PAIRS, ROOT, events, install, invoke, load, outcomes, pairs_study, write
+from patchstudy.traces.backends.local import Local
+from support import (
+    EQUAL_PAIRS,
+    PAIRS,
+    ROOT,
+    events,
+    install,
+    invoke,
+    load,
+    outcomes,
+    pairs_study,
+    small_study,
+    tiny,
+    write,
+)
 
 SMALL = "HuggingFaceTB/SmolLM2-135M"
-GPT2 = "openai-community/gpt2"
 KEY = "a-secret-key"
+SAID = Path("said.txt")
 MECHANISMS = """
 gate.fraction = 0.1
 tests.span = { sites = ["subject.all@embedding", "end@2.1.k"], edit = "zero" }
@@ -35,44 +51,58 @@ def server():
     server.kill()
 
 
+class Client:
+    """The wheel, installed where the checkout cannot be imported. Each command runs in a process of its own."""
+
+    def __init__(self, home):
+        self.command = install(next((ROOT / "build" / "wheel").glob("*.whl")), home / "venv")
+        self.environment = CLOSED | {
+            "HOME": home,
+            "HF_HUB_CACHE": constants.HF_HUB_CACHE,
+            "OMP_NUM_THREADS": "1",
+            "NDIF_API_KEY": KEY,
+        }
+        self.address = home / "commands"
+        # Without -P, this folder would be on its path. patchstudy and nnsight are left for each command to import.
+        forks = [self.command.with_name("python"), "-P", Path(__file__).with_name("forks.py"), self.address]
+        self.forks = subprocess.Popen([*forks, "xarray", *LIBRARIES], env=self.environment, stdout=subprocess.DEVNULL)
+
+    def __call__(self, *arguments):
+        """Start a command. What it says on stderr goes to `SAID`."""
+        with SAID.open("w") as said:
+            return Fork(self.address, ["patchstudy.study", *map(str, arguments)], self.environment, said.fileno())
+
+    def afresh(self, *arguments, **environment):
+        """Start the installed script itself, which imports everything in its own order."""
+        with SAID.open("w") as said:
+            streams = {"stdout": subprocess.DEVNULL, "stderr": said}
+            return subprocess.Popen([self.command, *map(str, arguments)], env=self.environment | environment, **streams)
+
+
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
-    home = tmp_path_factory.mktemp("client")
-    command = install(next((ROOT / "build" / "wheel").glob("*.whl")), home / "venv")
-    environment = CLOSED | {
-        "HOME": home,
-        "HF_HUB_CACHE": constants.HF_HUB_CACHE,
-        "OMP_NUM_THREADS": "1",
-        "NDIF_API_KEY": KEY,
-    }
-
-    def start(*arguments):
-        return subprocess.Popen(
-            [command, *map(str, arguments)],
-            env=environment,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-
-    return start
+    client = Client(tmp_path_factory.mktemp("client"))
+    yield client
+    client.forks.kill()
+    client.forks.wait()
 
 
 def ok(process):
-    said = process.communicate()[1]
-    assert process.returncode == 0, said
+    code, said = process.wait(), SAID.read_text()
+    assert code == 0, said
     return said
 
 
 def here(*words):
     """Run commands in this process, which saves starting another."""
     for step in steps(words):
-        assert invoke(*step).exit_code == 0
+        result = invoke(*step)
+        assert result.exit_code == 0, result.stderr
 
 
 def refused(process):
-    said = process.communicate()[1]
-    assert process.returncode == 1 and "Traceback" not in said and KEY not in said, said
+    code, said = process.wait(), SAID.read_text()
+    assert code == 1 and "Traceback" not in said and KEY not in said, said
     return said
 
 
@@ -88,13 +118,12 @@ def test_a_server_that_is_down(server, client):
 
 def test_gate_and_explore_agree_with_a_local_run(server, client):
     server.ensure()
-    for run, flag in (("here", "--local"), ("there", "--remote")):
-        ok(client("dev-gate", "--run", run, "--model", SMALL, flag, "--then", "explore"))
+    gate = "dev-gate", "--study", small_study("study", "passive"), "--model", SMALL
+    here(*gate, "--run", "here", "--then", "explore")
+    ok(client.afresh(*gate, "--run", "there", "--remote", "--then", "explore"))
     assert_close("here", "there", "development", "baseline_logp")
     assert_close("here", "there", "exploration", "patched_logp")
-    local, remote = (events(run, "ended")[-1] for run in ("here", "there"))
-    print(f"patching: {local['seconds']} s locally, {remote['seconds']} s in {remote['remote_jobs']} remote jobs")
-    assert remote["remote_jobs"] <= 8
+    assert events("there", "ended")[-1]["remote_jobs"]
     assert events("there", "observed")[-1]["commit"] == load("there", "exploration").attrs["revision"]
     stored = b"".join(path.read_bytes() for path in Path("there").rglob("*.*"))
     assert KEY.encode() not in stored and b"127.0.0.1" not in stored
@@ -107,7 +136,7 @@ def test_a_pinned_commit_finds_the_unpinned_deployment_and_the_queue_is_shown(se
     for run, name in (("unpinned", SMALL), ("pinned", f"{SMALL}@{commit}")):
         said = ok(client("surprisal", "--run", run, "--model", name, "--items", items, "--remote"))
         assert "Queue at position" in said and events(run, "observed")[-1]["commit"] == commit
-    ok(client("surprisal", "--run", "here", "--model", SMALL, "--items", items))
+    here("surprisal", "--run", "here", "--model", SMALL, "--items", items)
     names = ["surprisal", "corrected_surprisal", "entropy"]
     np.testing.assert_allclose(*(load(run, "surprisal")[names].to_dataarray() for run in ("pinned", "here")), atol=1e-3)
     with urllib.request.urlopen(f"{HOST}/status") as reply:
@@ -175,7 +204,7 @@ def test_a_mean_direction_and_a_frozen_das_subspace_work_there_and_training_is_r
     here("audit", "there")
 
 
-def test_confirmation_survives_the_servers_death(server, client, confirmed):
+def test_confirmation_survives_the_servers_death(server, client, monkeypatch):
     server.ensure()
     ok(client("dev-gate", "--run", "run", "--model", "rehearsal", "--remote"))
     shutil.copytree("run", "unbroken")
@@ -188,15 +217,20 @@ def test_confirmation_survives_the_servers_death(server, client, confirmed):
     server.ensure()
     ok(client("confirm", "--run", "run"))
     assert outcomes("run") == ["finished", "server lost", "finished"]
-    assert events("run", "ended")[-1]["remote_jobs"] < events("unbroken", "ended")[-1]["remote_jobs"]
+    assert events("run", "ended")[-1]["remote_jobs"] < events("unbroken", "ended")[-1]["remote_jobs"] <= 8
     xr.testing.assert_equal(load("run", "confirmation"), load("unbroken", "confirmation"))
-    assert_close("run", confirmed, "confirmation", "patched_logp")
     here("audit", "run")
 
+    # In this model a lexical control scales its direction up to 160 times, and its rounding with it.
+    # So the local run must round as a server does, with no shortcuts.
+    monkeypatch.setattr(Local, "with_shortcuts", lambda _: contextlib.nullcontext({}))
+    here("dev-gate", "--run", "here", "--model", "rehearsal", "--then", "confirm")
+    assert_close("run", "here", "confirmation", "patched_logp")
 
-def test_bfloat16_is_refused_before_any_score_unless_allowed(server, client):
-    server.ensure(NDIF_DEFAULT_DTYPE="bfloat16")
-    command = "dev-gate", "--run", "run", "--model", "rehearsal", "--remote"
+
+def test_bfloat16_is_refused_before_any_score_unless_allowed(server, client, twins):
+    server.ensure(default_dtype="bfloat16")
+    command = "dev-gate", "--run", "run", "--model", twins[0], "--remote"
     assert "NDIF_DEFAULT_DTYPE=float32" in refused(client(*command))
     assert not events("run", "saved")
     allowed = "--allow-reduced-precision", "--batch-size", 6
@@ -206,13 +240,14 @@ def test_bfloat16_is_refused_before_any_score_unless_allowed(server, client):
     assert attrs["evidence"] == "exploratory" and "bfloat16" in attrs["deviations"]
 
 
-def test_agreement_frozen_in_bfloat16_confirms_on_a_bfloat16_deployment(server, client):
-    server.ensure(NDIF_DEFAULT_DTYPE="bfloat16")
-    here("init", "study", "--study", "agreement")
-    header, *lines = Path("study/pairs.csv").read_text().splitlines(keepends=True)
-    write("study/pairs.csv", header + "".join(lines[:48]))  # a CPU is slow in bfloat16
-    flags = "--study", "study", "--model", GPT2, "--precision", "bfloat16"
-    ok(client("register", "--run", "run", *flags, "--remote", "--then", "dev-gate", "--then", "confirm"))
+def test_a_study_frozen_in_bfloat16_confirms_on_a_bfloat16_deployment(server, client, tmp_path):
+    server.ensure(default_dtype="bfloat16")
+    table = (ROOT / "docs" / "reflexives.csv").read_text()
+    here("init", "study", "--study", "pairs")
+    write("study/pairs.csv", table)
+    flags = "--study", "study", "--model", tiny.reflexive(tmp_path / "model", table), "--precision", "bfloat16"
+    later = "--then", "dev-gate", "--then", "confirm", "--site", "subject@0"
+    ok(client("register", "--run", "run", *flags, "--remote", *later))
     result = load("run", "confirmation")
     attrs = result.attrs
     assert (attrs["evidence"], attrs["precision"]) == ("confirmatory", "bfloat16")
@@ -221,15 +256,14 @@ def test_agreement_frozen_in_bfloat16_confirms_on_a_bfloat16_deployment(server, 
     here("audit", "run")
 
 
-@pytest.mark.parametrize(
-    ("settings", "outcome"),
-    [
-        ({"NDIF_DEFAULT_EXECUTION_TIMEOUT_SECONDS": "1"}, "job timed out"),
-        ({"NDIF_POSTGRES_URL": "postgresql://127.0.0.1:9/keys"}, "key rejected"),  # its form fails before any lookup
-    ],
-    ids=["timeout", "key"],
-)
-def test_a_server_that_says_no(server, client, settings, outcome):
-    server.ensure(**settings)
-    refused(client("dev-gate", "--run", "run", "--model", SMALL, "--remote"))
-    assert outcomes("run") == [outcome]
+def test_a_job_that_runs_too_long(server, client, model):
+    server.ensure(default_execution_timeout_seconds=0.01)
+    refused(client("dev-gate", "--run", "run", "--model", model("gpt2"), "--remote"))
+    assert outcomes("run") == ["job timed out"]
+
+
+def test_a_malformed_key(server, client):
+    server.ensure()
+    with server.asking_for_keys() as host:  # its form fails before any lookup
+        refused(client.afresh("dev-gate", "--run", "run", "--model", "rehearsal", "--remote", NDIF_HOST=host))
+    assert outcomes("run") == ["key rejected"]
