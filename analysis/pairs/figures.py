@@ -129,7 +129,7 @@ def dose_curve(patching: xr.Dataset, *, ax: Where = None, size: Size = None) -> 
     ]
     if not panels:
         raise ResultError("This result has no doses. Make one with --edit steer and several of --dose.")
-    canvas = Canvas(patching, ax, size, len(panels), (2.4, 2.3), sharey=True)
+    canvas = Canvas(patching, ax, size, len(panels), (2.4, 1.8), sharey=True)
     for index, (axis, (title, curve)) in enumerate(zip(canvas.axes, panels, strict=True)):
         _draw_curves(axis, curve)
         axis.set(xlabel="dose", title=labels([title], canvas.letters - 10)[0])

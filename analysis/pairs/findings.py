@@ -78,13 +78,13 @@ def patching(dataset: xr.Dataset) -> Finding:
     for name, result in by_test.items():
         _, strongest = _at_largest_dose(result)
         warnings += [f"“{name}”: {warning}" if name else warning for warning in _past_the_whole(strongest)]
-    notes = [words.what_an_effect_is(dataset)]
     plot: Plot | None
     if "" in by_test:
         sentences, plot = _of_one_test(dataset, count), plot_of_a_test(dataset, _MOST_DRAWN)
-        notes += sentences[1:]
+        notes = sentences
     else:
         sentences = [*_of_tests(dataset, by_test, count), *_of_circuits(dataset)]
+        notes = [words.what_an_effect_is(dataset)]
         plot = None if several.circuits(dataset) else tests_plot(dataset)
     return _with_estimates(dataset, Finding(sentences, plot, warnings, notes=notes), count)
 
@@ -99,18 +99,19 @@ def circuits(dataset: xr.Dataset) -> Finding:
 
 
 def _with_estimates(dataset: xr.Dataset, finding: Finding, count: int) -> Finding:
-    """Close a finding, and add its table. Those rows are also drawn, if it has hypotheses or no other plot."""
+    """Close a finding, and add its table. Those rows are also drawn, if they have verdicts or it has no other plot."""
     rows, caveats = summary.estimates(dataset), _caveats(dataset)
-    notes = [*finding.notes]
+    notes = [words.example(dataset), *finding.notes]
+    has_verdicts = all(row.hypothesis for row in rows)
     for name, circuit in several.circuits(dataset).items():
         notes.append(circuit_sections.accuracy_in_words(name, circuit))
-    if hypotheses.variables(dataset):  # whose rows would hide a loss that both prompts have
+    if has_verdicts:  # whose rows would hide a loss that both prompts have
         lossy = {name: each for name, each in several.patches(dataset).items() if name and ablations.has_losses(each)}
         notes += [f"“{name}” cost the answer {ablations.cost(each, first=False)}." for name, each in lossy.items()]
     return replace(
         finding,
         sentences=[*finding.sentences, *rounding_noise(dataset), *hypotheses.sentences(dataset), *caveats],
-        plot=finding.plot if finding.plot and not hypotheses.variables(dataset) else hypotheses.plot(dataset, rows),
+        plot=finding.plot if finding.plot and not has_verdicts else hypotheses.plot(dataset, rows),
         estimates=rows,
         caption=hypotheses.caption(dataset, count, rows),
         notes=[*filter(None, notes), *rounding_noise(dataset), *hypotheses.reasons(dataset), *caveats],

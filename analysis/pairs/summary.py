@@ -95,8 +95,8 @@ def _measure(by_test: dict[str, xr.Dataset], hypothesis: Hypothesis) -> str:
 
 def _unpatched(result: xr.Dataset, condition: str) -> str:
     if outcomes.of(result).task is outcomes.ONE_ANSWER:
-        return "unpatched: the answer's log probability after the source prompt, minus after the base"
-    return "unpatched: log odds of the right answer" + ("" if condition == "both" else f" after the {condition} prompt")
+        return "unpatched log probability of the answer: source minus base"
+    return "unpatched log odds of the right answer" + ("" if condition == "both" else f" after the {condition} prompt")
 
 
 def _capitalised(text: str) -> str:

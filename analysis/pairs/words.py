@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 
 import pandas as pd
@@ -119,9 +120,9 @@ def what_an_effect_is(dataset: xr.Dataset) -> str:
     """A sentence for a reader who has no manual."""
     outcome = outcomes.of(dataset)
     if outcome.task is ONE_ANSWER:
-        return f"An effect is a shift of the answer's {outcome.quantity} toward its value after the other prompt."
+        return f"Effects shift the answer's {outcome.quantity} toward the other prompt's."
     answer = "the other prompt's answer" if conditions_of(dataset.attrs) == CONDITIONS else "the wrong answer"
-    return f"An effect is a rise in the {outcome.quantity} of {answer}."
+    return f"Effects are rises in the {outcome.quantity} of {answer}."
 
 
 def sign(dataset: xr.Dataset) -> str:
@@ -157,6 +158,31 @@ def example_tokens(patch_map: xr.Dataset) -> dict[str, str]:
     tokens = patch_map["site_token"].transpose("pair", "region", "condition").values
     regions = patch_map["region"].values.tolist()
     return {region: "/".join(dict.fromkeys(both)) or "…" for region, both in zip(regions, tokens[typical], strict=True)}
+
+
+def example(result: xr.Dataset) -> str:
+    """The first pair in a sentence, as in "One pair [base|source]: The [key|keys] by the door → [is|are]"."""
+    first = result.isel(pair=0)
+    prompts, answers = ([text.split() for text in first[name].values] for name in ("prompt", "answer"))
+    if len(prompts) == 1:
+        return f"One prompt: {_cut(prompts[0])} → {_cut(answers[0])}."
+    return f"One pair [base|source]: {_either(*prompts)} → {_either(answers[0], answers[-1])}."
+
+
+def _either(base: list[str], source: list[str]) -> str:
+    """Two texts' words as one text, with the stretch in which they differ as [base|source]."""
+    if base == source:
+        return _cut(base)
+    start = len(os.path.commonprefix([base, source]))  # noqa: RUF071
+    shared = len(os.path.commonprefix([base[start:][::-1], source[start:][::-1]]))  # noqa: RUF071
+    differing = "|".join(_cut(each[start : len(each) - shared]) for each in (base, source))
+    return " ".join(filter(None, [_cut(base[:start]), f"[{differing}]", _cut(base[len(base) - shared :])]))
+
+
+def _cut(words: list[str]) -> str:
+    """Words as a text, without its middle if it is long."""
+    text = " ".join(words)
+    return text if len(text) <= 80 else f"{text[:35]}…{text[-35:]}"
 
 
 def size(dataset: xr.Dataset) -> str:

@@ -16,7 +16,7 @@ from .canvas import COLOURS, Canvas, Size, Where
 from .fonts import plain
 
 _LINE, _AXIS = 0.15, 0.45  # inches: for a line of a label, and for a panel's x axis
-_LOOKS = {SUPPORTED: (COLOURS[2], "o"), CONTRADICTED: (COLOURS[1], "X")}  # a verdict's colour and marker
+_LOOKS = {SUPPORTED: (COLOURS[2], "o"), CONTRADICTED: (COLOURS[1], "D")}  # a verdict's colour and marker
 _OTHER_LOOK = "0.25", "s"
 
 

@@ -21,7 +21,7 @@ _PROTOCOLS = {
 }
 _KINDS = {
     "v4": "How do answers move when a prompt gets the state that it would have had with, or without, the marked text?",
-    "pairs": "Does one prompt's state, patched into its minimal pair, move the answer?",
+    "pairs": "Does editing the model's state move its answers?",
     "address": "At what depth do two phrasings of a fact become interchangeable?",
     "surprisal": "How surprising are these sentences to the model, word by word?",
 }
@@ -109,6 +109,8 @@ def answer(run: Run, damage: Sequence[str] = (), outdated: Sequence[Deviation] =
         and (frozen.study.get("sites") or not frozen.study.get("question"))
     ):
         asked = _OF_A_CIRCUIT
+    elif name and run[name].attrs["result"] == "pair_baseline":
+        asked = frozen.study.get("question") or "Does the model prefer the expected answers?"
     return Answer(asked, subject, stamp, why, finding, warnings, disclosures, _next_steps(run))
 
 
@@ -137,8 +139,8 @@ def _stamp(run: Run, name: str) -> tuple[str, str]:
             why += " This run has not scored the confirmation families."
         return outcome, why
     if attrs["evidence"] == "confirmatory":
-        why = f"The study and its {_what_was_tested(run[name])} were fixed, and the model had passed a check that it "
-        why += "does the task, before the held-out items were scored."
+        why = f"The study and its {_what_was_tested(run[name])} were fixed, and the model had passed a task check, "
+        why += "before the held-out items were scored."
         if patch_of(run[name]).fitted_subspace:
             why += " The subspace was fitted on other items."
         elif "fold" in run[name].data_vars:
@@ -152,7 +154,7 @@ def _stamp(run: Run, name: str) -> tuple[str, str]:
     elif "split" in attrs:
         why = "It uses the development items, which may be searched freely, so it tests nothing."
     else:
-        why = "This kind of result has no gate, and no test on unseen families."
+        why = "It describes these items, and tests nothing on held-out ones."
     return attrs["evidence"], why
 
 

@@ -310,10 +310,10 @@ def caption(dataset: xr.Dataset, families: int, rows: Sequence[Estimate]) -> str
 
 def plot(dataset: xr.Dataset, rows: Sequence[Estimate]) -> Plot:
     """The figure of a first screen's rows."""
-    text = "Each estimate and its interval."
+    text = "Estimates and intervals."
     if stated := [row.hypothesis for row in rows if row.hypothesis]:
-        text += " Grey is the predicted side of the black threshold"
-        text += "; yellow is too small to matter." if any(each.smallest_effect for each in stated) else "."
+        text += " Grey: the predicted side."
+        text += " Yellow: too small to matter." if any(each.smallest_effect for each in stated) else ""
     return Plot("summary", text, dataset, estimates=rows)
 
 

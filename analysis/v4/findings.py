@@ -18,6 +18,10 @@ from .gate import STRATUM, gate
 from .protocol import log_odds
 
 _MOST_DRAWN = 6
+_NOTE = (
+    "The clean prompt has the text, such as a comma, that the other lacks. Effects are in the log odds of the two "
+    "participants. Controls move the state as far: toward that of another word (lexical), or at random."
+)
 _OF_V4 = {
     "first_mention": "Shift toward the participant who is mentioned first",
     "event_subject": "Shift toward the grammatical subject of the event",
@@ -74,7 +78,7 @@ def patching(dataset: xr.Dataset) -> Finding:
     caption = f"The patch and its controls. Bars are 95% intervals, and dots are item families.{left_out}"
     rows = hypotheses.estimates(dataset, partial(_of_a_hypothesis, attrs["protocol"]))
     plot = hypotheses.plot(dataset, rows) if rows else Plot("forest", caption, shown)
-    notes = [f"The patch puts {patched} in {where}. An effect is in the log odds of one participant against the other."]
+    notes = [f"The patch puts {patched} in {where}.", _NOTE]
     if not rows:
         rows = [_of_a_contrast(shown, contrast) for contrast in shown["contrast"].values]
         notes.append(left_out.replace("drawn", "here").strip())
@@ -104,7 +108,7 @@ def _of_a_hypothesis(protocol: str, hypothesis: Hypothesis) -> str:
 def _of_a_contrast(dataset: xr.Dataset, contrast: str) -> Estimate:
     cell = dataset.sel(contrast=contrast)
     lexical, random = numbers(*cell["effect_mean"].sel(estimate=["lexical", "random"]).values)
-    measure, control = _measure(dataset.attrs["protocol"], contrast), f"other word: {lexical}, random: {random}"
+    measure, control = _measure(dataset.attrs["protocol"], contrast), f"lexical: {lexical}, random: {random}"
     return Estimate.of(cell.sel(estimate="cross"), "effect", contrast, measure, control=control)
 
 

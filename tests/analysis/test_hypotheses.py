@@ -80,7 +80,7 @@ def test_the_planted_effect_gets_its_verdicts_but_v4_gets_none(confirmed):
     edit(file, 'name = "V4"', 'name = "Mine"')
     run = study.confirm(study.dev_gate(study="study", model="rehearsal"))
     assert run.patching["verdict"].values.tolist() == ["supported", "contradicted", "equivalent to zero"]
-    assert "“last”, contradicted" in Page(run.path).first and "audit passed" in ok("audit", run.path)
+    assert "below 0 contradicted" in Page(run.path).first and "audit passed" in ok("audit", run.path)
 
 
 @pytest.mark.parametrize(

@@ -249,7 +249,7 @@ class Page(html.parser.HTMLParser):
 
     def handle_endtag(self, tag):
         if tag == "header":
-            self.first = self.text
+            self.first = " ".join(self.text.split())
 
     def handle_data(self, data):
         self.text += data

@@ -30,10 +30,10 @@ def test_a_confirmed_runs_report_is_whole_and_self_contained(confirmed):
     assert "significan" not in page.text and "`" not in page.text
     assert not re.search(r"(?i)confirmatory(?! \(a rehearsal\))", page.text)
     own = load(confirmed, "confirmation").sel(estimate="cross", contrast="first_mention")
-    finding = "first_mention was {:.2f} nats (95% interval {:.2f} to {:.2f})"
+    finding = "mentioned first {:.2f} nats {:.2f} to {:.2f}"
     assert finding.format(*(own[f"effect_{end}"].item() for end in ("mean", "low", "high"))) in page.first
-    assert "garden-path comma" in page.first and "were frozen" in page.first and "too narrow" in page.first
-    assert page.tags.index("img") < page.tags.index("details") < page.tags.index("table")
+    assert "garden-path comma" in page.first and "were fixed" in page.first and "too narrow" in page.first
+    assert page.tags.index("table") < page.tags.index("img") < page.tags.index("details")
 
 
 def test_a_custom_study_is_described_in_its_own_terms():

@@ -55,9 +55,16 @@ def test_v4(confirmed):
     flips = (np.sign(patched) != np.sign(before)).sum(["family", "construction", "question", "reversal"])
     right, mass = -odds * found["answer_sign"] > 0, np.exp(gate["baseline_logp"]).sum("candidate")
     controls = [end(found["effect_mean"].sel(estimate=name)) for name in ("lexical", "random") for end in (min, max)]
+    of_controls = found["effect_mean"].sel(estimate=["lexical", "random"])
+    table = [
+        number
+        for name in found["contrast"].values
+        for number in (*effect(cross.sel(contrast=name)), *of_controls.sel(contrast=name).values)
+    ]
     counts = [number for count in gate["families_correct"].values.ravel() for number in (count, 6)]
     expected = [
-        ("V on M, at first@", [layer]),
+        ("Over 6 held-out", [6, 0.95]),
+        ("| name", table),
         ("With the clean", [layer, 6, *contrasts, *controls]),
         ("> With 6 families", [found.sizes["family"]]),
         ("## Confirmation", [layer]),
@@ -86,6 +93,7 @@ def test_pairs(paired):
     cross, day = overall.sel(estimate="cross"), date.fromisoformat(events(paired, "registered")[0]["time"][:10])
     share = [cross["share_recovered"]] * bool(cross["share_recovered"] >= 0 and cross["share_recovered_low"].notnull())
     finding = [*sites, *first_effect(cross), cross["families"], *share, *effect(overall.sel(estimate="random"))]
+    verdicts = cells(found, [f"hypothesis_{end}" for end in ENDS], "hypothesis")
     judged = ["smallest_effect", "hypothesis_families", *(f"hypothesis_{end}" for end in ENDS)]
     mass, right = np.exp(gate["baseline_logp"]).sum("candidate"), (gate["margin"] > 0).mean("pair")
     size = abs(mapped["effect_mean"]).where(mapped["layer"] < 7)  # the last block is foregone
@@ -102,7 +110,9 @@ def test_pairs(paired):
         return cells(found.sel(estimate=estimates), [name, f"{name}_low", f"{name}_high"], *dims)
 
     expected = [
-        ("Minimal pairs on M", [*sites, day.year, day.month, day.day]),
+        ("Minimal pairs on M", [day.year, day.month, day.day]),
+        ("Over", [cross["families"], 0.975, 2]),
+        ("| hypothesis", [*sites, 0, *verdicts[:3], *sites, 0, *verdicts[3:], 500]),
         ("Patching", finding),
         ("> With", [cross["families"], 0.95]),
         ("## Confirmation", sites),

@@ -4,6 +4,8 @@ import dataclasses
 import inspect
 import pickle
 import pydoc
+import re
+import shlex
 from typing import Annotated, Any
 
 import pytest
@@ -15,6 +17,7 @@ from patchstudy.analysis.wording import parts
 from patchstudy.study.api import calls, option
 from patchstudy.study.cli import app, commands, flags
 from patchstudy.study.measure.options import Option, Options
+from support import ok
 
 RENAMED = {"map": "map_sites", "circuit": "find_circuit", "address": "run_address", "surprisal": "run_surprisal"}
 COMMANDS = typer.main.get_command(app).commands
@@ -87,3 +90,16 @@ def test_help_in_python_shows_types_and_every_option():
 
 def test_a_function_can_be_sent_to_another_process():
     assert pickle.loads(pickle.dumps(study.confirm)) is study.confirm
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_commands_help_has_every_flag_and_an_example_that_parses(command):
+    text = ok(command, "--help")
+    assert all(flag.opts[0] in text or flag.name.upper() in text.upper() for flag in COMMANDS[command].params)
+    [example] = re.findall(rf"Example:\n  patchstudy {command} (.*)", text)
+    assert any(COMMANDS[command].make_context(command, shlex.split(example)).params.values())
+
+
+def test_help_lists_every_command_once_with_the_main_path_first():
+    names = re.findall(r"^  ([a-z][a-z-]+)  +[A-Z]", ok("--help"), re.M)
+    assert names[:5] == ["check", "register", "dev-gate", "confirm", "report"] and sorted(names) == sorted(COMMANDS)

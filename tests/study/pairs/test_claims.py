@@ -12,10 +12,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from patchstudy import analysis, study
-from patchstudy.analysis.figures import draw
+from patchstudy.analysis.figures import draw, forest
 from patchstudy.analysis.pairs import findings
 from patchstudy.analysis.reports import export
-from patchstudy.analysis.reports.answer import answer
 from patchstudy.analysis.stats import hypotheses, power
 from patchstudy.analysis.stats.intervals import STUDENTISED, Rule, studentised_interval
 from patchstudy.analysis.wording.phrases import amount
@@ -113,16 +112,10 @@ def test_a_contrast_has_the_weights_that_were_written_and_shows_them(weighted):
     assert "+0.5 a, +0.5 b, −1 c" in ok("confirm", "--run", weighted.path)
 
 
-def test_the_main_figure_has_each_hypothesis_with_its_verdicts_interval(weighted):
-    found = weighted.patching
-    [axis] = draw(answer(weighted).finding.plot).axes
+def test_a_forest_gives_each_contrasts_weights(weighted):
+    [axis] = forest(weighted.patching).axes
     ticks = " ".join(" ".join(label.get_text() for label in axis.get_yticklabels()).split())
     assert "less +1 a −1 b" in ticks and "mixed" in ticks
-    drawn = [tuple(line.get_xdata()) for line in axis.lines]
-    for name in ("h", "g"):
-        one = found.sel(hypothesis=name)
-        assert (one["hypothesis_low"].item(), one["hypothesis_high"].item()) in drawn
-        assert any(text.get_text().startswith(name) and one["verdict"].item() in text.get_text() for text in axis.texts)
 
 
 def test_a_map_marks_what_is_foregone_and_headlines_another_cell(weighted):

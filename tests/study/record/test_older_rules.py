@@ -31,7 +31,7 @@ def test_a_gated_run_confirms_as_its_release_did(name):
 def test_a_report_gives_todays_share_and_verdict_and_warns_of_a_pooled_mean():
     stored_runs("3-rules")
     said = Page("confirmed/ablation").first
-    assert "“most” is: contradicted" in said and "“erased” removed 100% (100% to 100%) of the unpatched margin" in said
+    assert "above 0.8 contradicted" in said and "“erased” removed 100% (100% to 100%) of the unpatched margin" in said
     assert "the verdict on “most” is supported: 1.00" in said and "“erased” has one mean for all of a span's" in said
 
 

@@ -171,7 +171,10 @@ def test_a_suites_metric_and_predictions_are_used(model):
     bare, comma = found["region_surprisal"].transpose("condition", "region", "item").values
     expected = np.array([comma.sum(axis=0) > bare.sum(axis=0), bare[2] < comma[2]])
     np.testing.assert_array_equal(found["prediction_holds"], expected)
-    assert f"held for {expected.all(axis=0).mean():.1%}" in page.first and "rediction 3 was not evaluated" in page.first
+    assert (
+        f"predictions held {expected.all(axis=0).mean():.2f}" in page.first
+        and "rediction 3 was not evaluated" in page.first
+    )
     means = study.run_surprisal(model=loaded, items=suite("mean"))
     tokens = analysis.word_table(found).query("text == 0 and region == 'A'")["tokens"].sum()
     assert means["surprisal"]["region_surprisal"][0, 0, 0] == pytest.approx(bare[0, 0] / tokens)
