@@ -14,7 +14,7 @@ from ..cells import ResultError
 from ..plots.canvas import POINTS, Canvas, Size, Where, style
 from ..plots.fonts import labels
 
-_ARMS = {"T1": "T1 same binding", "T2": "T2 other entity", "T3": "T3 other relation", "T4": "T4 unrelated"}
+_ARMS = {"T1": "T1 same fact", "T2": "T2 other entity", "T3": "T3 other relation", "T4": "T4 unrelated"}
 _PANELS = {
     "retention": "answer kept (share)",
     "donor_answer_rate": "donor's answer (share)",

@@ -9,7 +9,11 @@ from ..wording.parts import Finding, Plot
 from ..wording.phrases import listed
 
 _KEPT = "Share of answers kept when block {} is given the state of {}"
-_DONORS = {"T1": "another phrasing of the same fact", "T4": "an unrelated prompt"}
+_DONORS = {
+    "T1": "another phrasing of the same fact",
+    "T3": "another fact about the same entity",
+    "T4": "an unrelated prompt",
+}
 
 
 def address(dataset: xr.Dataset) -> Finding:
@@ -34,7 +38,7 @@ def address(dataset: xr.Dataset) -> Finding:
     ]
     if len(band):
         sentences.append(f"From block {band[0]} on, the state carries the answer itself.")
-    sentences.append(f"The outcome is {'; '.join(outcomes)}.")
+    sentences.append(f"The protocol's outcome is {'; '.join(outcomes)}.")
     shown = dataset[["retention", "retention_low", "retention_high", "endpoint_band"]]
     caption = "Answers kept after a transplant, with 95% intervals. Grey blocks carry the answer itself."
     rows = [

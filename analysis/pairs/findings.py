@@ -108,6 +108,10 @@ def _with_estimates(dataset: xr.Dataset, finding: Finding, count: int) -> Findin
     if has_verdicts:  # whose rows would hide a loss that both prompts have
         lossy = {name: each for name, each in several.patches(dataset).items() if name and ablations.has_losses(each)}
         notes += [f"“{name}” cost the answer {ablations.cost(each, first=False)}." for name, each in lossy.items()]
+        tested = {name for each in hypotheses.read(dataset).values() for name in (each.test, each.minus)}
+        by_test = several.split(dataset)
+        if len(by_test) > 1 and (others := [f"“{name}”" for name in by_test if name not in tested]):
+            notes.append(f"No hypothesis is about {listed(others)}: see below.")
     return replace(
         finding,
         sentences=[*finding.sentences, *rounding_noise(dataset), *hypotheses.sentences(dataset), *caveats],

@@ -118,11 +118,11 @@ def changed(dataset: xr.Dataset) -> str:
 
 def what_an_effect_is(dataset: xr.Dataset) -> str:
     """A sentence for a reader who has no manual."""
-    outcome = outcomes.of(dataset)
+    outcome, opening = outcomes.of(dataset), f"Effects, {directions(dataset.attrs)},"
     if outcome.task is ONE_ANSWER:
-        return f"Effects shift the answer's {outcome.quantity} toward the other prompt's."
+        return f"{opening} shift the answer's {outcome.quantity} toward the other prompt's."
     answer = "the other prompt's answer" if conditions_of(dataset.attrs) == CONDITIONS else "the wrong answer"
-    return f"Effects are rises in the {outcome.quantity} of {answer}."
+    return f"{opening} are rises in the {outcome.quantity} of {answer}."
 
 
 def sign(dataset: xr.Dataset) -> str:

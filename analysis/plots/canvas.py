@@ -103,9 +103,10 @@ class Canvas:
 
     def colorbar(self, image: Any, label: str, **more: Any) -> None:
         """Add one colour bar for all the panels."""
+        fraction = max(0.08, 0.35 / self.figure.get_figheight()) if self.is_new_figure else 0.08
         where = {"location": "top", "aspect": 12 * self.width} if self.is_new_figure else {}
         self.figure.colorbar(
-            image, ax=self.axes, label=plain(label, int(self.width * PER_INCH) - 4), fraction=0.08, **where, **more
+            image, ax=self.axes, label=plain(label, int(self.width * PER_INCH) - 4), fraction=fraction, **where, **more
         )
 
     def done(self) -> Figure:
@@ -113,6 +114,7 @@ class Canvas:
         if self.is_new_figure:
             for axis in self.figure.axes:
                 axis.tick_params(labelsize=POINTS)
+                axis.xaxis.label.set_wrap(True)  # at the figure's edge, which would otherwise cut it
             for text in self.figure.findobj(Text):
                 text.set_fontsize(POINTS)
                 text.set_fontfamily(fonts.families(text.get_text()))

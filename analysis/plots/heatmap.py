@@ -32,7 +32,7 @@ def heatmaps(dataset: xr.Dataset, means: xr.DataArray, title: str, ax: Where, si
     panels = means.stack(panel=[dim for dim in ("contrast", "region") if dim != row_dim])
     legend = list(foregone.legend(dataset))
     limit = float(abs(means).fillna(0).max()) or 1.0
-    panel_height = min(0.17 * means.sizes[row_dim], 2.4) + 0.85 + 0.13 * len(legend)
+    panel_height = min(max(0.17 * means.sizes[row_dim], 0.5), 2.4) + 0.85 + 0.13 * len(legend)
     patched = what_is_patched(dataset)
     x_label = f"block ({patched})" if patch_of(dataset).subspace else f"block ({patched} patched)"
 

@@ -9,6 +9,7 @@ import xarray as xr
 
 from .. import deviations, stamps
 from ..deviations import Deviation, Severity
+from ..pairs.gate import GATE_FRACTION
 from ..results import result_type
 from ..runs.registration import Registration
 from ..runs.run import Run
@@ -139,7 +140,9 @@ def _stamp(run: Run, name: str) -> tuple[str, str]:
             why += " This run has not scored the confirmation families."
         return outcome, why
     if attrs["evidence"] == "confirmatory":
-        why = f"The study and its {_what_was_tested(run[name])} were fixed, and the model had passed a task check, "
+        fraction = run.registration.study["gate.fraction"]
+        check = "a task check" if fraction >= GATE_FRACTION else f"a task check (lowered to {fraction:.0%} right)"
+        why = f"The study and its {_what_was_tested(run[name])} were fixed, and the model had passed {check}, "
         why += "before the held-out items were scored."
         if patch_of(run[name]).fitted_subspace:
             why += " The subspace was fitted on other items."

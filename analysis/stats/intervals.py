@@ -125,7 +125,7 @@ class Rule:
         if not 1 < count < 12:
             return []
         if self.is_studentised:
-            return [f"With {count} families, a 95% interval misses a skewed effect more often than one time in twenty."]
+            return [f"With only {count} families, intervals may be too narrow for a skewed effect."]
         return [f"With {count} families, bootstrap intervals are too narrow. The supplementary table has t intervals."]
 
     def in_words(self, units: str = "families") -> str:

@@ -20,7 +20,7 @@ from .protocol import log_odds
 _MOST_DRAWN = 6
 _NOTE = (
     "The clean prompt has the text, such as a comma, that the other lacks. Effects are in the log odds of the two "
-    "participants. Controls move the state as far: toward that of another word (lexical), or at random."
+    "participants. Controls are shifts of equal size: toward another word's state (lexical), or at random."
 )
 _OF_V4 = {
     "first_mention": "Shift toward the participant who is mentioned first",

@@ -83,17 +83,22 @@ def finding(found: xr.Dataset) -> Finding:
     return Finding([*filter(None, sentences)], _curve(found), [warning])
 
 
-def _what_it_gives_back(cell: xr.Dataset, with_the_circuit: xr.DataArray, with_all: xr.DataArray) -> str:
-    """Word a circuit's faithfulness by its value, and give its accuracy beside the model's, from these margins."""
+def _what_it_gives_back(
+    cell: xr.Dataset, with_the_circuit: xr.DataArray, with_all: xr.DataArray, briefly: bool = False
+) -> str:
+    """Word a circuit's faithfulness by its value, and give its accuracy beside the model's, from these margins.
+
+    `briefly` leaves out a faithfulness that neither overshoots nor is negligible.
+    """
     faithfulness = cell["faithfulness"].item()
     clauses = []
     if faithfulness > _OVERSHOOTS:
         clauses.append(
             f"overshoots the model by {faithfulness - 1:.0%}, so it omits edges that work against the answer"
         )
-    elif faithfulness >= _NEGLIGIBLE:
+    elif faithfulness >= _NEGLIGIBLE and not briefly:
         clauses.append(f"gives back {faithfulness:.0%} of the mean difference between the prompts")
-    elif np.isfinite(faithfulness):
+    elif faithfulness < _NEGLIGIBLE:
         clauses.append("gives back next to none of the mean difference between the prompts")
     own, models = (accuracy(cell, margins).item() for margins in (with_the_circuit, with_all))
     if np.isfinite(own):
@@ -180,7 +185,8 @@ def sentences(name: str, result: xr.Dataset) -> list[str]:
     subject = f"In “{name}”, {circuit}" if name else circuit[0].upper() + circuit[1:]
     faithfulness = ratio_in_words(overall, "faithfulness", first=True)
     found = [f"{subject} had a faithfulness of {faithfulness}, over {overall['families'].item()} families."]
-    found.append(accuracy_in_words("", result))
+    margins = result["circuit_margin"]
+    found.append(_what_it_gives_back(overall, margins.sel(part="circuit"), margins.sel(part="full")))
     random = overall["random_faithfulness"].values
     if np.isfinite(random).all():
         low, high = numbers(random.min(), random.max())
@@ -195,7 +201,8 @@ def sentences(name: str, result: xr.Dataset) -> list[str]:
 def accuracy_in_words(name: str, result: xr.Dataset) -> str:
     """How far a tested circuit does the task, beside the model. `name` is its test's."""
     margins = result["circuit_margin"]
-    said = _what_it_gives_back(result.sel(contrast=OVERALL), margins.sel(part="circuit"), margins.sel(part="full"))
+    own, full = margins.sel(part="circuit"), margins.sel(part="full")
+    said = _what_it_gives_back(result.sel(contrast=OVERALL), own, full, briefly=True)
     return said.replace("The circuit", f"The circuit “{name}”", 1) if name else said
 
 
@@ -221,7 +228,8 @@ def tested(result: xr.Dataset, full: bool) -> Iterator[Part]:
     yield Table("circuit", "The circuit, with 95% intervals over families", table[["measure", *table.columns[:-1]]])
     if not full:
         return
-    yield Plot("circuit_measures", "The circuit, with 95% intervals. Small points are random circuits.", result)
+    caption = "The circuit, with 95% intervals. Dots are random circuits. A contrast that has no ratio is left out."
+    yield Plot("circuit_measures", caption, result)
     if can_be_drawn(result):
         yield picture(result)
     else:

@@ -17,8 +17,10 @@ from patchstudy.analysis.pairs import unpatched
 from patchstudy.analysis.reports import export
 from patchstudy.analysis.reports.answer import answer
 from patchstudy.analysis.reports.page import page
+from patchstudy.analysis.results import describe
 from patchstudy.analysis.stats import hypotheses
 from patchstudy.analysis.wording.markup import escaped, markdown
+from patchstudy.analysis.wording.parts import Plot
 from patchstudy.study import Circuit, Hypothesis, Patch, Study
 from support import EQUAL_PAIRS, Page, rows, write
 
@@ -151,5 +153,9 @@ def test_the_report_and_the_export_give_each_test_a_figure(run):
         assert {f"{stem}.svg", f"{stem}-one-column.svg", f"{stem}-caption.txt"} <= names
         caption, drawing = Path(f"out/{stem}-caption.txt").read_text(), Path(f"out/{stem}.svg").read_text()
         assert "The gate asks for 1.0%" in caption and "gate asks" not in drawing and "confirmatory" in drawing
+    for plot in (part for part in describe(run.patching, full=True) if isinstance(part, Plot)):
+        figure = figures.draw(plot, 3.25)
+        figure.draw_without_rendering()
+        assert figure.get_tightbbox().x0 > -0.01 and figure.get_tightbbox().x1 < 3.26, plot.name
     baselines = pd.read_csv("out/confirmation-baseline_logp.csv")
     assert len(baselines) == run.tests["swap"]["baseline_logp"].size and "test" not in baselines

@@ -110,11 +110,11 @@ def test_pairs(paired):
         return cells(found.sel(estimate=estimates), [name, f"{name}_low", f"{name}_high"], *dims)
 
     expected = [
-        ("Minimal pairs on M", [day.year, day.month, day.day]),
+        ("Minimal pairs on M", [found.attrs["gate_fraction"], day.year, day.month, day.day]),
         ("Over", [cross["families"], 0.975, 2]),
         ("| hypothesis", [*sites, 0, *verdicts[:3], *sites, 0, *verdicts[3:], 500]),
         ("Patching", finding),
-        ("> With", [cross["families"], 0.95]),
+        ("> With", [cross["families"]]),
         ("## Confirmation", sites),
         ("> Deviations", [found.attrs["gate_fraction"], 0.75, size.size, day.year, day.month, day.day]),
         ("Hypotheses", [1 - 0.05 / 2]),

@@ -266,7 +266,7 @@ def test_our_names_serve_as_a_users_columns_and_labels(our_names, model, seed):
     columns = [*dict.fromkeys(worst + our_names[seed % _PARTS :: _PARTS])]
     study_with(columns, random.sample(our_names, 10))
     run = study.confirm(study.map_sites(study.dev_gate(study="study", model=model())))
-    assert "audit passed" in ok("audit", run.path) and "verdicts on the hypotheses" in Page(run.path).first
+    assert "audit passed" in ok("audit", run.path) and "Predicted Verdict" in Page(run.path).first
     ok("export", run.path, "--out", "paper")
     exported = pd.read_csv("paper/confirmation-long.csv")
     assert exported["effect"].dtype == float and set(exported["evidence"]) == {"confirmatory"}

@@ -161,7 +161,7 @@ def test_gradients_in_bfloat16_are_refused_before_any_weights_load(planted, monk
 
 @pytest.mark.slow
 def test_the_report_and_the_export_show_the_circuit_and_its_file_reads_back(planted):
-    assert "faithfulness of 1.00" in Page(planted / "run").first
+    assert "gives alone 1.00" in Page(planted / "run").first
     ok("export", planted / "run", "--out", "paper")
     written = json.loads(Path("paper/circuit.json").read_text())
     assert {edge for edge, each in written["edges"].items() if each["in_graph"]} == PLANTED
@@ -205,7 +205,8 @@ def test_circuits_are_some_of_several_registered_tests(planted):
     alone = analysis.open_run(planted / "run").patching
     xr.testing.assert_equal(several.split(together)["found"]["circuit_margin"], alone["circuit_margin"])
     assert "audit passed" in ok("audit", "run")
-    assert all(f"“{name}”" in Page("run").first for name in ("found", "half", "direct"))
+    page = Page("run")
+    assert all(f"“{name}”" in page.text for name in ("found", "half", "direct"))
     ok("export", "run", "--out", "paper")
     assert len(list(Path("paper").glob("*circuit.json"))) == 3
 

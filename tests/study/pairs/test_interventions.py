@@ -133,7 +133,7 @@ def test_a_table_with_no_source_confirms_its_behaviour_with_no_patch():
     assert found["verdict"].item() == "supported" and found["hypothesis_mean"] == pytest.approx(
         found["margin"].mean().item()
     )
-    assert "audit passed" in ok("audit", "run") and " supported " in Page("run").first
+    assert "audit passed" in ok("audit", "run") and "above 0.1 supported" in Page("run").first
 
 
 def test_in_one_direction_a_family_is_known_by_its_recipient(model):

@@ -151,8 +151,8 @@ def test_the_preregistration_and_the_audit_cover_every_test(tested):
 
 @pytest.mark.slow
 def test_the_report_the_export_and_the_power_cover_every_test(tested):
-    first = Page(tested).first
-    assert all(f"“{name}”" in first for name in ("early", "late", "needed", "dosed"))
+    text = Page(tested).text
+    assert all(f"“{name}”: " in text for name in ("early", "late", "needed", "dosed"))
     ok("export", tested, "--out", "paper")
     long = pd.read_csv("paper/confirmation-long.csv").query("kind == 'cross'")
     assert long.groupby("test").size().to_dict() == {"early": 64, "late": 64, "needed": 64, "dosed": 128}
