@@ -42,6 +42,7 @@ WIRING = {
     "NDIF_MODEL_IMPORT_PATH": "cpu_deployment.Model",
     "NDIF_CONTROLLER_IMPORT_PATH": "cpu_deployment.Controller",
     "NDIF_AUTOSCALING_MAX_REPLICAS": "1",
+    "NDIF_STATUS_TTL_S": "2",  # or else /status would omit, for a minute, a model that has just been deployed
     "NDIF_SANDBOX_POOL_SIZE": "1",
     "NDIF_DEFAULT_DTYPE": "float32",
     "OMP_NUM_THREADS": "1",
