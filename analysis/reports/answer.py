@@ -157,7 +157,7 @@ def _stamp(run: Run, name: str) -> tuple[str, str]:
     elif "split" in attrs:
         why = "It uses the development items, which may be searched freely, so it tests nothing."
     else:
-        why = "It describes these items, and tests nothing on held-out ones."
+        why = "This kind of result describes its items, and confirms no hypothesis."
     return attrs["evidence"], why
 
 

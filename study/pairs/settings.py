@@ -11,6 +11,7 @@ import pydantic
 from pydantic import Field
 
 from patchstudy.analysis.pairs.gate import GATE_FRACTION
+from patchstudy.analysis.pairs.hypotheses import ESTIMATES
 from patchstudy.analysis.spec.files import ARRAYS, CircuitFile, Directions, File
 from patchstudy.analysis.spec.hypothesis import BASELINE, Hypothesis
 from patchstudy.analysis.spec.subspace import METHODS
@@ -140,7 +141,9 @@ class Plan(Confirmable):
         if any(one.name == other.name and one != other for one, other in itertools.combinations(self.files, 2)):
             yield "two of its tests' files have the same name, and a study keeps them in one folder: rename one"
         for name, hypothesis in self.hypotheses.items():
-            if hypothesis.estimate != BASELINE:
+            if hypothesis.estimate not in ESTIMATES:
+                yield f"hypotheses.{name}.estimate = {hypothesis.estimate!r:.80}: choose from {', '.join(ESTIMATES)}"
+            elif hypothesis.estimate != BASELINE:
                 yield from (f"hypotheses.{name}{problem}" for problem in self._reference_problems(hypothesis))
 
     def _reference_problems(self, hypothesis: Hypothesis) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """One study on several models."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import xarray as xr
 
 from patchstudy import analysis, study
 from patchstudy.analysis import figures
+from patchstudy.analysis.reports import comparison
 from support import (
     HYPOTHESES,
     MINIMAL_PAIRS,
@@ -32,7 +34,8 @@ def at_a_site(folder="study", table=MINIMAL_PAIRS):
 
 
 @pytest.mark.slow
-def test_a_panel_registers_every_model_first_and_reports_them_all(model):
+def test_a_panel_registers_every_model_first_and_reports_them_all(model, monkeypatch):
+    monkeypatch.setattr(comparison, "_MOST_DRAWN", 3)
     append(Path(at_a_site(), "study.toml"), HYPOTHESES)
     models = [model(), tiny.save(tiny.build("llama", num_hidden_layers=4), Path("shallow"))]
     command = ["panel", "--study", "study", "--run", "p", "--map", *(f"--model={each}" for each in models)]
@@ -51,6 +54,13 @@ def test_a_panel_registers_every_model_first_and_reports_them_all(model):
         np.testing.assert_allclose(line.get_xdata()[:blocks], np.linspace(0, 1, blocks))
         mapped = load(name, "map")["effect_mean"].sel(region="subject", estimate="cross", contrast="overall")
         np.testing.assert_array_equal(line.get_ydata()[:blocks], mapped)
+        for row in analysis.open_run(name).verdicts.itertuples():
+            assert re.search(rf"{row.Index}, on .*?{abs(row.mean):.2f}.*? {row.verdict}", page.first)
+
+    plots = comparison.Comparison.of([analysis.open_run("p-1"), analysis.open_run("p-2")]).plots()
+    drawn = [name for stem in ("forest", "forest-2") for name in plots[stem].dataset["contrast"].values]
+    assert drawn == combined["contrast"].values.tolist() and Path("comparison/forest-2-caption.txt").exists()
+
     study.compare(["p-1", study.dev_gate(study="study", model=model("gpt2"))], out="partial")
     assert "not shown: shallow" in Page(file="partial/report.html").first
 

@@ -148,6 +148,7 @@ def test_an_amended_study_keeps_its_lineage(run):
             "no donor",
         ),
         ({"pairs": TABLE.replace("dentist", np.nan)}, "row 2"),
+        ({"hypotheses": {"h": Hypothesis(estimate="basline", **UP)}}, "choose from cross"),
         ({"pairs": TABLE[:2]}, "two confirmation families"),
         ({"tests": TESTS | {"late": "subject@6"}}, "give a Patch"),
     ],
