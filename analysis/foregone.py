@@ -10,12 +10,13 @@ import xarray as xr
 from .cells import labelled
 from .stored import patch_of, sweep_of
 
-OPEN, IDLE, DONORS_ANSWER, ERASED = "open", "idle", "donor's answer", "erased"
-MARKS = {IDLE: "×", DONORS_ANSWER: "=", ERASED: "="}
+OPEN, IDLE, DONORS_ANSWER, ERASED, UNDONE = "open", "idle", "donor's answer", "erased", "undone"
+MARKS = {IDLE: "×", DONORS_ANSWER: "=", ERASED: "=", UNDONE: "="}
 MEANINGS = {
     IDLE: "cannot move the answer",
     DONORS_ANSWER: "simply gives the donor's answer",
     ERASED: "erases every difference between the prompts",
+    UNDONE: "simply undoes the given edits",
 }
 
 
@@ -23,7 +24,7 @@ def variable(regions: Sequence[str], layers: Sequence[int], outcome: Callable[[s
     """Build a map's variable `foregone`, where `outcome(region, layer)` is OPEN, or a key of MARKS."""
     outcomes = np.array([[outcome(region, layer) for layer in layers] for region in regions], object)
     cells = xr.DataArray(outcomes, {"region": [*regions], "layer": [*layers]})
-    return labelled(cells, "idle, the donor's answer or erased, where that is known beforehand; otherwise open")
+    return labelled(cells, "idle, the donor's answer, erased or undone, where that is known beforehand; otherwise open")
 
 
 def at_the_last_block(region: str, is_whole_output: bool) -> str:

@@ -36,6 +36,8 @@ def sections(fit: xr.Dataset, full: bool) -> Iterator[Part]:
     for name in ("mean_state", "mean_difference"):
         if name in fit:
             table[name.replace("_", " ")] = np.sqrt((fit[name].astype(float) ** 2).sum("unit"))
+    if "state_sd" in fit:
+        table["SD"] = fit["state_sd"]
     rows = frame(table, "site", "fold")
     if full or len(rows) <= _MOST_ROWS:
         yield Table("means", "Each mean's pairs, and its L2 norm", rows, folded=len(rows) > _MOST_ROWS)

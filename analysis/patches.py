@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import xarray as xr
 
 from .cells import beyond, complete
+from .spec.patch import OTHERS
 from .stored import patch_of
 
 CONDITIONS = ["clean", "gap"]
@@ -22,7 +23,7 @@ def recipient(baseline: xr.DataArray, directions: Sequence[str] = tuple(DIRECTIO
 def norm_problems(norm: xr.DataArray, result: xr.Dataset) -> list[str]:
     """Name any patch of the wrong size: the identity must have norm 0, and a control the norm of the cross patch."""
     patch, tolerance = patch_of(result), result.attrs["tolerance_norm"]
-    if patch.subspace:  # a subspace's controls are matched in rank, so their norms differ
+    if patch.subspace or patch.control == OTHERS:  # those controls are matched in rank or in number, not in norm
         return beyond(complete(norm).sel(kind="identity"), tolerance, "patch_norm is not 0 for identity")
     cross = complete(norm).sel(kind=patch.edit.kind, drop=True)
     expected = cross * (norm["kind"] != "identity")  # 0 for the identity

@@ -16,13 +16,13 @@ from .address import summary as address_summary
 from .cells import ResultError, is_noisy
 from .pairs import findings as pair_findings
 from .pairs import hypotheses as pair_hypotheses
+from .pairs import map_findings as pair_map_findings
 from .pairs import map_sections as pair_map_sections
-from .pairs import outcomes, several
 from .pairs import sections as pair_sections
+from .pairs import several
 from .pairs import verify as pair_verify
 from .pairs.circuits import measures as circuit_measures
 from .pairs.circuits import sections as circuit_sections
-from .pairs.effects import CONTROLS
 from .stats import hypotheses
 from .stats.intervals import Rule
 from .surprisal import findings as surprisal_findings
@@ -49,6 +49,7 @@ class ResultType:
     observations: Callable[[xr.Dataset], xr.DataArray] | None = None  # the effect of each patch, for a mixed model
     tables: Callable[[xr.Dataset, bool], dict[str, pd.DataFrame]] = lambda *_: {}  # any others, given `--bits`
     sample: hypotheses.Sampler = hypotheses.family_effects  # the families' values that a hypothesis is judged on
+    named_by_tests: Callable[[xr.Dataset], list[str]] = lambda _: []  # further variables for `export`
     is_gate: bool = False  # so it has `passed`, along `model`
 
 
@@ -59,8 +60,7 @@ def _with_subspace(sections: Sections) -> Sections:
 
 _PATCHED = ("baseline_logp", "patched_logp", "family_effect", "projection")
 _GATED = ("baseline_logp", "margin")
-_EFFECTS = tuple(outcome.name for outcome in outcomes.OUTCOMES)
-_OF_SUBSPACES = tuple(f"{patch}_{name}" for name in _EFFECTS for patch in (*CONTROLS, "transfer"))
+_VALUES = ("unedited_logp", "baseline_value", "reference_value")
 _OF_CIRCUITS = ("circuit_margin", "control_margin", "random_margin", "random_faithfulness")
 RESULTS = {
     "development": ResultType(
@@ -80,10 +80,11 @@ RESULTS = {
     "pair_patching": ResultType(
         pair_sections.patching,
         pair_verify.patching,
-        (*_PATCHED, *_EFFECTS, *_OF_SUBSPACES, *_OF_CIRCUITS),
+        (*_PATCHED, *_VALUES, "patched_value", "generated", *_OF_CIRCUITS),
         pair_findings.patching,
-        lambda dataset: dataset[outcomes.of(dataset).name],
+        several.effects_of_patches,
         sample=pair_hypotheses.sample,
+        named_by_tests=several.outcome_variables,
     ),
     "pair_circuit": ResultType(
         pair_sections.circuits,
@@ -104,8 +105,9 @@ RESULTS = {
     "pair_map": ResultType(
         _with_subspace(pair_map_sections.patch_map),
         pair_verify.patch_map,
-        (*_EFFECTS, "effect_mean", "estimated_mean"),
-        pair_findings.patch_map,
+        ("effect_mean", "direction_effect_mean", "estimated_mean"),
+        pair_map_findings.patch_map,
+        named_by_tests=several.outcome_variables,
     ),
     "subspace": ResultType(subspaces.sections, subspaces.verify, ("loss",), subspaces.finding),
     "means": ResultType(means.sections, means.verify, (), means.finding),

@@ -12,12 +12,15 @@ from typing import Any
 
 import xarray as xr
 
+from .spec.edits import EDITS, Whole
+from .spec.outcomes import OUTCOMES
 from .spec.sites import Sweep
 from .spec.subspace import ALL, RECIPE
 from .spec.tests import Circuit, Patch, Test, from_request
 
 SPEC = "test_spec"  # the attribute that holds a result's test
 LAYOUT = "test_layout"  # and the one that holds each of several tests' attributes, variables and labels
+_BLANK = Patch()
 _SIZE_IN_WORDS = re.compile(r"the (?P<size>[\d,]+) edges .*?(?:in (?P<steps>\d+) steps)?")
 
 
@@ -34,7 +37,10 @@ def layout_of(result: xr.Dataset) -> dict[str, Any]:
 def tests_of(result: xr.Dataset) -> dict[str, Test]:
     """A result's tests, by name. A lone test may have the empty name."""
     if layout := layout_of(result):
-        return {name: _read(own["attrs"], own["labels"].get("dose", [])) for name, own in layout.items()}
+        kept = result["test"].values.ravel().tolist() if "test" in result.coords else layout  # by a user's selection
+        return {
+            name: _read(own["attrs"], own["labels"].get("dose", [])) for name, own in layout.items() if name in kept
+        }
     doses = result["dose"].values.ravel().tolist() if "dose" in result.coords else []
     return {"": _read(result.attrs, doses)}
 
@@ -45,13 +51,13 @@ def test_of(result: xr.Dataset) -> Test:
     Any other result, such as a gate or one of named tests, gets `Patch()`, which adds nothing to a heading or a label.
     Do not take that for a swap: split a result of named tests first.
     """
-    return tests_of(result).get("", Patch())
+    return tests_of(result).get("", _BLANK)
 
 
 def patch_of(result: xr.Dataset) -> Patch:
     """As `test_of`, where a circuit says nothing either."""
     test = test_of(result)
-    return test if isinstance(test, Patch) else Patch()
+    return test if isinstance(test, Patch) else _BLANK
 
 
 def circuit_of(result: xr.Dataset) -> Circuit | None:
@@ -66,9 +72,14 @@ def sweep_of(patch_map: xr.Dataset) -> Sweep:
     return Sweep(component=said["patched"], tokens=bool(said["tokens"]), window=said["window"], screen=said["screen"])
 
 
+def share_of(result: xr.Dataset) -> Whole:
+    """What a result's share is of."""
+    return Whole(result.attrs.get("share_of") or Whole.DONOR)
+
+
 def is_share_of_margin(result: xr.Dataset) -> bool:
     """Whether a result's share is of the unpatched margin, as an ablation's is, except in older runs."""
-    return "share_of" in result.attrs
+    return share_of(result) is Whole.MARGIN
 
 
 def has_means_by_token(result: xr.Dataset) -> bool:
@@ -97,8 +108,10 @@ def _request(said: dict[str, Any], doses: list[float]) -> dict[str, Any]:
     # Runs of several tests that were combined may have no layout in common, only their list of "sites (name)".
     lists = [key for key in ("sites", "to") if key in said and not said[key].endswith(")")]
     request: dict[str, Any] = {key: said[key].split(" + ") for key in lists}
-    if "edit" in said:
+    if said.get("edit") in EDITS:  # runs that were combined may share the user's own, but not its spec
         request |= {"edit": said["edit"], "dose": doses if said["edit"] == "steer" else []}
+    if said.get("outcome") in OUTCOMES:
+        request["outcome"] = said["outcome"]
     if "subspace" in said and "rank" in said:
         request["subspace"] = {"method": said["subspace"], "rank": int(said["rank"])} | _subspace(said)
     return request

@@ -8,7 +8,6 @@ import numpy as np
 import xarray as xr
 
 from .cells import beyond
-from .spec.edits import STEER
 from .spec.files import Directions
 from .spec.tests import Patch
 from .stored import patch_of
@@ -53,10 +52,10 @@ def _caveats(patch: Patch) -> Iterator[str]:
     if not isinstance(patch.subspace, Directions):
         return
     yield of_unknown_origin(patch.subspace.name)
-    if patch.edit == STEER:
+    if patch.steers_by_mean_difference:
         yield (
             f"Steering adds the dose times the pairs' mean difference, projected onto {patch.subspace}. "
-            "It does not add the file's vector, whose sign and length play no part."
+            "It does not add the file's vector, whose sign and length play no part: --vector does."
         )
 
 
@@ -81,10 +80,15 @@ def leaks(fit: xr.Dataset, scored: xr.Dataset) -> list[str]:
     return [f"a fit scored families that it was fitted on: {', '.join(both)}"] if both else []
 
 
-def with_fit(scored: xr.Dataset, fit: xr.Dataset) -> xr.Dataset:
-    """Add a fit's basis or means, loss and families to the result that it scored, for a caller with no run folder."""
-    names = ["basis", "loss", "mean_state", "token_mean_state", "mean_difference", "fitted"]
+def with_fit(scored: xr.Dataset, fit: xr.Dataset, prefix: str = "") -> xr.Dataset:
+    """Add a fit's basis or means, loss and families to the result that it scored, for a caller with no run folder.
+
+    `prefix` goes before all its names, if its sites are not the result's.
+    """
+    names = ["basis", "loss", "mean_state", "token_mean_state", "mean_difference", "state_sd", "fitted"]
     renamed = fit[[name for name in names if name in fit]].rename(fold="fit_fold", family="fit_family")
+    if prefix:
+        renamed = renamed.rename({name: f"{prefix}{name}" for name in {*renamed.variables, *renamed.dims}})
     return scored.assign(renamed.data_vars)
 
 
@@ -137,7 +141,7 @@ def beside(scored: xr.Dataset, full: bool) -> Iterator[Part]:
     attrs, patch = scored.attrs, patch_of(scored)
     within = patch.subspace
     turned = scored["turned"].sum().item() if "turned" in scored else 0
-    if turned and (within or patch.edit == STEER):
+    if turned and (within or patch.uses_mean_difference):
         yield f"{turned} of these pairs stand the other way round, so their source counts as a base."
     if not within:
         return

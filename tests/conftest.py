@@ -30,6 +30,7 @@ def _away_from_the_checkout(tmp_path_factory):
     """Shared runs move runs/latest too."""
     os.chdir(tmp_path_factory.mktemp("shared"))
     os.environ["PATCHSTUDY_LEDGER"] = str(tmp_path_factory.mktemp("ledger"))
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))  # where trusted code is noted
 
 
 @pytest.fixture(scope="session", autouse=True)

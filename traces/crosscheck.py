@@ -38,8 +38,11 @@ def sample(answers: dict[Query, Score], blocks: int, seed: int, least_move: floa
     """
     baselines: dict[Prompt, Query] = {query.prompt: query for query in answers if not query.edits}
 
+    def baseline_of(query: Query) -> Query | None:
+        return query.unpatched if query.unpatched in answers else baselines.get(query.prompt)
+
     def moves(query: Query) -> bool:
-        baseline = baselines.get(query.prompt)
+        baseline = baseline_of(query)
         return query.can_move and baseline is not None and difference(answers[query], answers[baseline]) > least_move
 
     def strength(query: Query) -> tuple[bool, ...]:
@@ -55,6 +58,8 @@ def sample(answers: dict[Query, Score], blocks: int, seed: int, least_move: floa
     chosen = rng.choice(pool)
     if not chosen.edits:
         return Job(tuple(rng.sample(pool, min(3, len(pool))))), False
+    if own := baseline_of(chosen):
+        baselines[chosen.prompt] = own
     unpatched = [baselines[prompt] for prompt in dict.fromkeys(chosen.prompts) if prompt in baselines]
     return Job((*unpatched, chosen)), moves(chosen)
 
@@ -82,14 +87,17 @@ def restricted(score: Score, query: Query, thin: Query) -> Score:
 
     A set's total loses the share of the members that were left out, and so keeps any error of its own.
     """
-    candidates, members = dict(score.candidates), dict(score.members)
+    candidates, members, leads = dict(score.candidates), dict(score.members), dict(score.leads)
     for whole, part in zip(query.reads, thin.reads, strict=True):
         if isinstance(whole, AnyOf) and isinstance(part, AnyOf):
             logp = dict(zip(whole.members, score.members[whole.name], strict=True))
             members[whole.name] = [logp[member] for member in part.members]
             log_share = np.logaddexp.reduce(members[whole.name]) - np.logaddexp.reduce(score.members[whole.name])
             candidates[whole.name] = [score.totals[whole.name] + float(log_share)]
-    return replace(score, candidates=candidates, members=members)
+            if leads:
+                lead = dict(zip(whole.members, score.leads[whole.name], strict=True))
+                leads[whole.name] = [lead[member] for member in part.members]
+    return replace(score, candidates=candidates, members=members, leads=leads)
 
 
 def difference(one: Score, other: Score) -> float:
@@ -121,6 +129,24 @@ def _candidate_gaps(one: dict[str, list[float]], other: dict[str, list[float]]) 
 def _named_gaps(one: dict[str, Any], other: dict[str, Any]) -> Iterator[float]:
     for name in one.keys() & other.keys():
         yield from (a - b for a, b in zip(np.ravel(one[name]), np.ravel(other[name]), strict=True))
+
+
+def _likeliest_gaps(one: tuple[int, float, float] | None, other: tuple[int, float, float] | None) -> Iterator[float]:
+    if one and other:
+        (token, logp, lead), (other_token, other_logp, _) = one, other
+        yield logp - other_logp
+        if token != other_token:  # which only a tie excuses
+            yield lead
+
+
+def _divergence_gaps(one: float | None, other: float | None) -> Iterator[float]:
+    if one is not None and other is not None:
+        yield one - other
+
+
+def _measured_gaps(one: float | None, other: float | None) -> Iterator[float]:
+    if one is not None and other is not None:
+        yield _relative(one, other)
 
 
 def _survey_gaps(one: list[list[float]], other: list[list[float]]) -> Iterator[float]:
@@ -161,6 +187,10 @@ COMPARISONS: dict[str, dict[Scale, Callable[[Any, Any], Iterator[float]]]] = {
     "candidates": {Scale.NATS: _candidate_gaps},
     "members": {Scale.NATS: _named_gaps},
     "probes": {Scale.NATS: _named_gaps},
+    "leads": {Scale.NATS: _named_gaps},
+    "likeliest": {Scale.NATS: _likeliest_gaps},
+    "divergence": {Scale.NATS: _divergence_gaps},
+    "measured": {Scale.RELATIVE: _measured_gaps},
     "summary": {Scale.NATS: _distribution_gaps, Scale.RELATIVE: _logit_change_gaps},
     "states": {Scale.RELATIVE: _state_gaps},
     "survey": {Scale.NATS: _survey_gaps},

@@ -200,7 +200,7 @@ class Engine:
                 "site to patch. A gate and surprisal work; for patches, use another model."
             )
         if self._is_spread_on_server:
-            components = {edit.site.component for query in queries for edit in query.edits}
+            components = {edit.site.component for query in queries for edit in (*query.prompt.given, *query.edits)}
             if components & {"attention", "mlp", *PROJECTED}:
                 raise EngineError(
                     "NDIF cannot patch an attention, its q, k or v, or an MLP in a model on several cards. "

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 
 from .job.sites import COMPONENTS, PROJECTED
-from .kernel import empty_memory, enter_tree, trace
-from .logit_kernel import read_scores, target_scores
-from .plans.wire import Attributing, Forward, Layout, Memory, Place, Result, Rewiring
-from .tap_kernel import apply_tap, hidden_of, with_hidden
+from .kernel import EMBEDDING, empty_memory, enter_tree, trace
+from .logit_kernel import logits_at, read_scores, target_scores
+from .plans.wire import Attributing, Forward, Layout, Memory, Place, Reads, Result, Rewiring
+from .tap_kernel import apply_given, apply_tap, hidden_of, visit, with_hidden
 
 HEAD, MLP, *QKV = map(COMPONENTS.index, ("head", "mlp", *PROJECTED))
 Pass = dict[str, Any]  # what one forward carries from block to block: see `_start`
@@ -57,7 +57,12 @@ def run_attribution(model: Any, layout: Layout, forward: Forward, how: Attributi
 
 
 def _rewired(model: Any, layout: Layout, forward: Forward, memory: Memory, out: Result, how: Rewiring) -> None:
+    has_given_embeddings = (0, EMBEDDING) in forward["taps"]
+    if has_given_embeddings and layout["embeds_first"]:
+        visit(model, layout, (0, EMBEDDING), forward, memory, out)
     enter_tree(model.get(layout["decoder"]), layout, how["branching"], [])
+    if has_given_embeddings and not layout["embeds_first"]:
+        visit(model, layout, (0, EMBEDDING), forward, memory, out)
     _blocks(model, layout, _start(forward, how, memory, out))
     read_scores(model, layout, forward, memory, out)
 
@@ -78,12 +83,22 @@ def _attributing(
 
     found.update(_start(forward, rewiring, memory, out))
     _blocks(model, layout, found)
-    targets = target_scores(model, layout, forward["reads"])
-    terms = [
-        weight * torch.stack([targets[each].sum() for each in members]).logsumexp(0)
-        for weight, members in how["margin"]
-    ]
-    found["margin"] = torch.stack(terms).sum()
+    found["margin"] = _margin(model, layout, forward["reads"], how)
+
+
+def _margin(model: Any, layout: Layout, reads: Reads, how: Attributing) -> torch.Tensor:
+    """The weighted sum of a forward's margins, whose gradient is taken."""
+    if how["divergences"]:
+        logp = logits_at(model, layout, reads["nodes"]).log_softmax(dim=-1)
+        rows = [row for row, _ in reads["divergences"]]
+        references = logp[[reads["nodes"].index(node) for _, (_, node) in reads["divergences"]]].detach()
+        return (references.exp() * (references - logp[rows])).sum(dim=-1) @ logp.new_tensor(how["divergences"])
+    targets = target_scores(model, layout, reads)
+    terms = []
+    for weight, members in how["margin"]:
+        total = torch.stack([targets[each].sum() for each in members]).logsumexp(0)
+        terms.append(weight * (total.exp() if how["of_probabilities"] else total))
+    return torch.stack(terms).sum()
 
 
 def _start(forward: Forward, how: Rewiring, memory: Memory, out: Result) -> Pass:
@@ -175,7 +190,7 @@ def _attention(model: Any, layout: Layout, layer: int, stream: torch.Tensor, run
     attention, mixer = block.get(layout["attention"]), model.get(layout["places"][layer, HEAD]["module"])
     inputs = _receive(run, stream, 3 * heads, run["senders"])
     if inputs is None:
-        mixed = mixer.input
+        mixed = by_the_model = mixer.input
     else:
         projections = [layout["places"][layer, component] for component in QKV]
         normed = _applied(block, wiring["attention_norm"], inputs).unflatten(1, (3, heads))
@@ -184,8 +199,11 @@ def _attention(model: Any, layout: Layout, layer: int, stream: torch.Tensor, run
         _replicate(attention, replicas)
         for path, output in outputs.items():
             model.get(path).skip(output)
-        by_head = mixer.input.unflatten(-1, (heads, -1))
+        by_the_model = mixer.input
+        by_head = by_the_model.unflatten(-1, (heads, -1))
         mixed = by_head[[head % replicas for head in range(heads)], :, range(heads)].transpose(0, 1).flatten(1)[None]
+    mixed = apply_given(mixed, heads, (layer, HEAD), run["forward"], run["memory"])
+    if mixed is not by_the_model:
         mixer.input = mixed
 
     written = apply_tap(mixed, heads, (layer, HEAD), run["forward"], run["memory"], run["out"])
@@ -292,7 +310,10 @@ def _mlp(block: Any, layout: Layout, layer: int, stream: torch.Tensor, run: Pass
     if taken_from:
         output = output[..., taken_from, :]
         mlp.output = with_hidden(mlp.output, output)
-    output = output.reshape(1, *stream.shape)
+    given = apply_given(output, 1, (layer, MLP), run["forward"], run["memory"])
+    if given is not output:
+        mlp.output = with_hidden(mlp.output, given)
+    output = given.reshape(1, *stream.shape)
     written = apply_tap(output, 1, (layer, MLP), run["forward"], run["memory"], run["out"])
     if not _is_read(run, 1):
         _send(run, None)

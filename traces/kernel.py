@@ -117,6 +117,7 @@ def empty_memory() -> Memory:
         "gradients": False,
         "states": {},
         "unpatched_logits": {},
+        "references": {},
         "prefix_logits": None,
         "past": [],
         "held": {},
@@ -127,7 +128,18 @@ def empty_memory() -> Memory:
 
 
 def _empty_result() -> Result:
-    return {"logp": [], "summaries": [], "surveys": [], "states": {}, "norms": {}, "prefix_error": 0.0}
+    return {
+        "logp": [],
+        "leads": [],
+        "likeliest": [],
+        "divergences": [],
+        "measures": [],
+        "summaries": [],
+        "surveys": [],
+        "states": {},
+        "norms": {},
+        "prefix_error": 0.0,
+    }
 
 
 def trace(model: Any, body: Any, layout: Layout, forward: Forward, memory: Memory, *more: Any) -> Result:
@@ -166,7 +178,9 @@ def _tree_blocks(model: Any, layout: Layout, forward: Forward, memory: Memory, o
     if how["resumes"] is not None and how["resumes"] >= layout["skippable"]:
         how = {**how, "resumes": None}
     holds = {(layer, RESIDUAL) for layer in how["holds"]}
-    points = sorted({*forward["taps"], *holds} - {(how["resumes"], RESIDUAL)})
+    points = sorted({*forward["taps"], *holds})
+    if how["resumes"] is not None:  # what it resumes from has had any given edits so far
+        points = [point for point in points if point > (how["resumes"], RESIDUAL)]
     if layout["embeds_first"] and (0, EMBEDDING) in points:
         visit(model, layout, points.pop(0), forward, memory, out)
     enter_tree(decoder, layout, how, memory["past"])

@@ -75,11 +75,17 @@ def read_logits(logits: torch.Tensor, layout: Layout, forward: Forward, memory: 
     peak = logits.amax(dim=-1, keepdim=True)
     # In parts that stay in the processor's cache.
     sums = [(part - top).exp_().sum(dim=-1) for part, top in zip(logits.split(8), peak.split(8), strict=True)]
-    log_normaliser = torch.cat(sums).double().log() + peak[:, 0].double()
+    log_sums = torch.cat(sums).double().log()
+    log_normaliser = log_sums + peak[:, 0].double()
     rows = [row for row, _ in reads["targets"]]
     tokens = [token for _, token in reads["targets"]]
     out["logp"] = (logits[rows, tokens].double() - log_normaliser[rows]).tolist()
 
+    if reads["leads"] or reads["likeliest"]:
+        _leads(logits, log_normaliser, reads, out)
+    out["divergences"] = _divergences(logits, peak, log_sums, forward, memory)
+    for row, function in reads["measures"]:
+        out["measures"].append(function(logits[row] - peak[row] - log_sums[row].item()))
     for row, baseline in reads["summaries"]:
         if baseline[0] == forward["number"]:  # this is the unpatched forward itself
             memory["unpatched_logits"][baseline] = logits[row].clone()
@@ -88,6 +94,38 @@ def read_logits(logits: torch.Tensor, layout: Layout, forward: Forward, memory: 
         after = logits[[row for row, _ in some]]
         before = torch.stack([memory["unpatched_logits"][baseline] for _, baseline in some])
         out["summaries"] += _summaries(after, before)
+
+
+def _leads(logits: torch.Tensor, log_normaliser: torch.Tensor, reads: Reads, out: Result) -> None:
+    """Fill in how far each of some tokens leads the best of the others, and which token is the likeliest."""
+    top_logits, top_tokens = (each.tolist() for each in logits.topk(2))
+    own = logits[[row for row, _ in reads["leads"]], [token for _, token in reads["leads"]]].tolist()
+    for (row, token), logit in zip(reads["leads"], own, strict=True):
+        best, second = top_logits[row]
+        out["leads"].append(logit - (second if token == top_tokens[row][0] else best))
+    for row in reads["likeliest"]:
+        best, second = top_logits[row]
+        out["likeliest"].append((top_tokens[row][0], best - log_normaliser[row].item(), best - second))
+
+
+def _divergences(
+    logits: torch.Tensor, peak: torch.Tensor, log_sums: torch.Tensor, forward: Forward, memory: Memory
+) -> list[float]:
+    """Keep a forward's references, and give its divergences.
+
+    With z the logits less their peak and s = log Σ exp z, KL(p ‖ q) = p·(z_p − z_q) − s_p + s_q. Taking the difference
+    first keeps float32's rounding near 1e-7, where the divergence is small.
+    """
+    reads = forward["reads"]
+    for row in reads["references"]:
+        below_peak = logits[row] - peak[row]
+        memory["references"][forward["number"], reads["nodes"][row]] = below_peak, below_peak.softmax(0), log_sums[row]
+    divergences = []
+    for row, slot in reads["divergences"]:
+        below_peak, probabilities, log_sum = memory["references"][slot]
+        difference = (peak[row] - logits[row]).add_(below_peak)
+        divergences.append(difference.mul_(probabilities).sum().double() - log_sum + log_sums[row])
+    return torch.stack(divergences).clamp_min(0).tolist() if divergences else []
 
 
 def _summaries(after: torch.Tensor, before: torch.Tensor) -> Iterable[tuple]:

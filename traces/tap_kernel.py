@@ -32,8 +32,10 @@ def visit(model: Any, layout: Layout, point: Point, forward: Forward, memory: Me
     held = getattr(module, place["side"])
     ours = slice(place["start"], place["stop"])
     grouped = hidden_of(held).unflatten(-1, (place["groups"], -1))  # (row, token, group, unit)
-    hidden = apply_tap(grouped[..., ours].flatten(-2), place["heads"], point, forward, memory, out)
-    if point in forward["taps"] and forward["taps"][point]["writes"]:
+    hidden = apply_given(grouped[..., ours].flatten(-2), place["heads"], point, forward, memory)
+    hidden = apply_tap(hidden, place["heads"], point, forward, memory, out)
+    tap = forward["taps"].get(point)
+    if tap and (tap["given"] or tap["writes"]):
         whole = hidden
         if place["stop"] is not None:  # the rest of a fused projection's output stays as it is
             grouped = grouped.clone()
@@ -41,6 +43,25 @@ def visit(model: Any, layout: Layout, point: Point, forward: Forward, memory: Me
             whole = grouped.flatten(-2)
         setattr(module, place["side"], with_hidden(held, whole))
     return hidden
+
+
+def apply_given(hidden: torch.Tensor, heads: int, point: Point, forward: Forward, memory: Memory) -> torch.Tensor:
+    """Make a forward's given edits at a point. Gives `hidden` itself if there are none. It is as in `apply_tap`."""
+    tap = forward["taps"].get(point)
+    if not tap or not tap["given"]:
+        return hidden
+    states = hidden.reshape(-1, heads, hidden.shape[-1] // heads)
+    kept = _keep(states, point, forward, memory)  # their donors may be in this very forward
+    return _patch(states, tap["given"], kept, {})[0].view(hidden.shape)
+
+
+def _keep(states: torch.Tensor, point: Point, forward: Forward, memory: Memory) -> dict[Slot, torch.Tensor]:
+    """Keep those of the (node, head, unit) states that edits need. Gives all that are kept at this point."""
+    nodes = forward["taps"][point]["keep"]
+    kept = memory["states"].setdefault(point, {})
+    # Indexing by a list copies, so later blocks cannot change what is kept.
+    kept.update(zip([(forward["number"], node) for node in nodes], states[nodes], strict=True))
+    return kept
 
 
 def apply_tap(
@@ -54,10 +75,7 @@ def apply_tap(
     if tap is None:
         return hidden
     states = hidden.reshape(-1, heads, hidden.shape[-1] // heads)  # (node, head, unit)
-    kept = memory["states"].setdefault(point, {})
-    slots = [(forward["number"], node) for node in tap["keep"]]
-    # Indexing by a list copies, so later blocks cannot change what is kept.
-    kept.update(zip(slots, states[tap["keep"]], strict=True))
+    kept = _keep(states, point, forward, memory)
     if tap["send"]:
         out["states"][point] = states[tap["send"]].float().cpu()
     if tap["writes"]:
@@ -115,8 +133,8 @@ def _form(term: Term) -> Any:
     """A key that two terms share if they differ only in their states and vectors."""
     if term["kind"] == "formula":
         return term["compute"], *map(_form, term["operands"].values())
-    if term["kind"] == "number":
-        return term["number"]
+    if term["kind"] == "constant":
+        return term["value"]
     if term["kind"] == "fixed":
         return term["key"]
     return term["kind"]
@@ -125,8 +143,8 @@ def _form(term: Term) -> Any:
 def _evaluate(terms: list[Any], writes: list[Write], recipient: torch.Tensor, kept: dict) -> Any:
     """Compute terms of one form, one from each of `writes`. A tensor has a row for each token of each write."""
     first = terms[0]
-    if first["kind"] == "number":
-        return first["number"]
+    if first["kind"] == "constant":
+        return first["value"]
     if first["kind"] == "fixed":
         return first["columns"].to(recipient.device)
     if first["kind"] == "vector":
@@ -134,8 +152,11 @@ def _evaluate(terms: list[Any], writes: list[Write], recipient: torch.Tensor, ke
         return torch.cat(vectors).to(recipient.device)
     if first["kind"] == "states":
         with_all_heads = torch.stack([kept[slot] for term in terms for slot in term["slots"]])
-        heads = [write["head"] for write in writes for _ in write["at"]]
+        heads = [write["head"] for term, write in zip(terms, writes, strict=True) for _ in term["slots"]]
         return with_all_heads[range(len(heads)), heads].float()
+    if first["mixes_tokens"] and len(terms) > 1:
+        each = zip(terms, writes, recipient.split([len(write["at"]) for write in writes]), strict=True)
+        return torch.cat([_evaluate([term], [write], rows, kept) for term, write, rows in each])
     operands = {}
     for name in first["operands"]:
         operands[name] = _evaluate([term["operands"][name] for term in terms], writes, recipient, kept)

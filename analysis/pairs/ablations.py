@@ -6,18 +6,15 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ..spec.edits import Whole
 from ..stats.intervals import Rule
-from ..stored import is_share_of_margin, patch_of
+from ..stored import patch_of, share_of
 from ..wording.phrases import amount, listed
-from . import families, outcomes
-from .effects import EFFECT, OVERALL, ROLES, SHARE, directions_of
+from . import families
+from .effects import EFFECT, OVERALL, SHARE
+from .tasks import ONE_ANSWER, ROLES, directions_of, outcome_of, task_of
 
 SHARE_REMOVED = "An ablation's share is the mean loss of margin over the mean unpatched margin, so a knock-out is 1."
-
-
-def has_losses(result: xr.Dataset) -> bool:
-    """Whether it ablates prompts that share one answer. Its effect then hides any loss that they have in common."""
-    return patch_of(result).edit.is_ablation and outcomes.of(result).task is outcomes.ONE_ANSWER
 
 
 def losses(result: xr.Dataset, kind: str = "") -> pd.DataFrame:
@@ -25,7 +22,7 @@ def losses(result: xr.Dataset, kind: str = "") -> pd.DataFrame:
 
     `kind` names a control. By default it is the ablation itself.
     """
-    changes = result[outcomes.of(result).name]
+    changes = result[outcome_of(result).name]
     if (patch := patch_of(result)).is_named:  # a map has its controls in another variable
         changes = changes.sel(kind=kind or patch.edit.kind)
     rows = {}
@@ -51,12 +48,21 @@ def removed(result: xr.Dataset) -> str:
     """The overall share at one site, as in "98% (93% to 104%) of the unpatched margin". Empty if it has none."""
     cross = result.sel(contrast=OVERALL, estimate="cross")
     share, low, high = (cross[name].item() for name in SHARE)
-    if not is_share_of_margin(result) or np.isnan(low):
+    if share_of(result) is Whole.DONOR or np.isnan(low):
         return ""
-    margin = "the pair's margin" if has_losses(result) else "the unpatched margin"
+    margin = "the pair's margin" if task_of(result) is ONE_ANSWER else "the unpatched margin"
+    if patch_of(result).given:
+        margin = "the margin that the given edits left"
+    if share_of(result) is Whole.GIVEN:
+        margin = "what the given edits changed"
     return f"{share:z.0%} ({low:z.0%} to {high:z.0%}) of {margin}".replace("-", "−")
 
 
 def that_removed(result: xr.Dataset) -> list[str]:
     """A sentence that gives the share that was `removed`, if there is one."""
-    return [f"That removed {share}."] if (share := removed(result)) else []
+    return [f"That {verb(result)} {share}."] if (share := removed(result)) else []
+
+
+def verb(result: xr.Dataset) -> str:
+    """What a test did to its share."""
+    return "removed" if share_of(result) is Whole.MARGIN else "recovered"

@@ -10,15 +10,14 @@ import pandas as pd
 import xarray as xr
 
 from ..cells import ResultError, complete, labelled
+from ..spec.edits import Whole
+from ..spec.outcomes import Outcome
 from ..spec.tests import Patch
 from ..stats.intervals import Rule
-from ..stored import is_share_of_margin, patch_of
-from . import families, outcomes
-from .outcomes import ONE_ANSWER, Outcome
+from ..stored import patch_of, share_of
+from . import directions, families, values
+from .tasks import DIRECTIONS, directions_of, outcome_of, task_of
 
-CONDITIONS = ["base", "source"]
-ROLES = {"source_to_base": ("source", "base"), "base_to_source": ("base", "source")}  # the donor, and the recipient
-DIRECTIONS = list(ROLES)
 KINDS = ["cross", "identity", "random"]
 CONTROLS = {  # a subspace's further patches, with their variables' long names
     "whole": "{outcome}, with the whole state patched",
@@ -26,24 +25,16 @@ CONTROLS = {  # a subspace's further patches, with their variables' long names
     "placebo": "{outcome}, with a random change as large as the subspace's",
 }
 OVERALL = "overall"
+NO_CONTROL = "no_control"  # the attribute that says why a test's `random` kind is NaN, if it is
 
 # Each measure's variables: its mean, its interval's lower end and its upper end.
 EFFECT = ("effect_mean", "effect_low", "effect_high")
 SHARE = ("share_recovered", "share_recovered_low", "share_recovered_high")
 ACCURACY = ("interchange_accuracy", "interchange_accuracy_low", "interchange_accuracy_high")
 _SHARE_NAME = "share of what the donor's whole prompt does or, where share_of is margin, of the unpatched margin"
+_SHARE_OF_GIVEN = "share of what the given edits changed"
 _COUNT = "families that have the contrast"
 _SITES_AT_ONCE = 500  # of a map, which bounds the memory of their resamples
-
-
-def conditions_of(attrs: Mapping[Any, Any]) -> list[str]:
-    """The conditions that a result has prompts for."""
-    return [attrs["only_condition"]] if "only_condition" in attrs else CONDITIONS
-
-
-def directions_of(attrs: Mapping[Any, Any]) -> list[str]:
-    """The directions in which a result patches."""
-    return [attrs["only_direction"]] if "only_direction" in attrs else DIRECTIONS
 
 
 def kinds_of(patch: Patch) -> list[str]:
@@ -51,72 +42,24 @@ def kinds_of(patch: Patch) -> list[str]:
     return [patch.edit.kind, *KINDS[1:]]
 
 
-def margin(scores: xr.Dataset) -> xr.DataArray:
-    """Each unpatched prompt's log odds of its own answer, against the other prompt's, from `baseline_logp`.
-
-    Where one answer follows both prompts, both have the pair's margin: its log p after the source, less after the base.
-    """
-    task, conditions = outcomes.of(scores).task, conditions_of(scores.attrs)
-    logp = complete(scores["baseline_logp"], condition=conditions)
-    complete(logp, pair=None, candidate=task.candidates)
-    if task is ONE_ANSWER:
-        logp = logp.squeeze("candidate", drop=True)
-        gain = logp.sel(condition="source", drop=True) - logp.sel(condition="base", drop=True)
-        return labelled(gain.broadcast_like(logp).transpose(*logp.dims), task.margin, "nats")
-    odds_of_base = logp.sel(candidate="base", drop=True) - logp.sel(candidate="source", drop=True)
-    signs = xr.DataArray([1, -1], {"condition": CONDITIONS}).sel(condition=conditions)
-    return labelled(odds_of_base * signs, task.margin, "nats")
+def kinds_scored(result: xr.Dataset) -> list[str]:
+    """`kinds_of` its test, without a control that could not be made."""
+    return kinds_of(patch_of(result))[: 2 if NO_CONTROL in result.attrs else None]
 
 
-def from_scores(patching: xr.Dataset, outcome: Outcome) -> xr.Dataset:
-    """`margin`, and the outcome's variable with each patch's effect, from `baseline_logp` and `patched_logp`."""
-    margins, directions = margin(patching), directions_of(patching.attrs)
-    patched_logp = complete(patching["patched_logp"], direction=directions, kind=kinds_of(patch_of(patching)))
-    complete(patched_logp, pair=None, candidate=outcome.task.candidates)
-    patched = _value(outcome, {name: patched_logp.sel(direction=name, drop=True) for name in directions})
-    unpatched = _unpatched_value(outcome, patching["baseline_logp"], directions)
-    change = (patched - unpatched).transpose(..., "pair", "direction", "dose", "kind", missing_dims="ignore")
+def from_scores(patching: xr.Dataset) -> xr.Dataset:
+    """`margin`, and the outcome's variable with each patch's effect, from the baselines' and the patches' scores."""
+    outcome, ways = outcome_of(patching), directions_of(patching.attrs)
+    margins, patched_logp = values.margin(patching), patching["patched_logp"]
+    scored = patched_logp.isel(kind=slice(2)) if NO_CONTROL in patching.attrs else patched_logp
+    complete(scored, direction=ways, kind=kinds_scored(patching), pair=None, candidate=task_of(patching).candidates)
+    if outcome.is_of_logp:
+        patched = values.of_logp(outcome, {name: patched_logp.sel(direction=name, drop=True) for name in ways})
+        change = patched - values.of_prompts(patching, patching["baseline_logp"])
+    else:
+        change = patching["patched_value"] - values.baseline(patching)
+    change = change.transpose(..., "pair", "direction", "dose", "kind", missing_dims="ignore")
     return xr.Dataset({"margin": margins, outcome.name: labelled(change, outcome.long_name, outcome.units)})
-
-
-def _value(outcome: Outcome, logp_by_direction: dict[str, xr.DataArray]) -> xr.DataArray:
-    """The outcome's value along `direction`, from each direction's log probabilities along `candidate`."""
-    values = []
-    for direction, logp in logp_by_direction.items():
-        by_answer = {name: logp.sel(candidate=name, drop=True) for name in logp["candidate"].values}
-        values.append(outcome.value(by_answer, *ROLES[direction]))
-    stacked = np.stack([value.values for value in values])
-    coords = {"direction": list(logp_by_direction), **values[0].coords}
-    return xr.DataArray(stacked, coords, ["direction", *values[0].dims])
-
-
-def _unpatched_value(
-    outcome: Outcome, baseline_logp: xr.DataArray, directions: list[str], of_donor: bool = False
-) -> xr.DataArray:
-    """The outcome's value in each direction, on the recipient's unpatched prompt, or else on the donor's."""
-    logp_by_direction = {}
-    for direction in directions:
-        donor, recipient = ROLES[direction]
-        logp_by_direction[direction] = baseline_logp.sel(condition=donor if of_donor else recipient, drop=True)
-    return _value(outcome, logp_by_direction)
-
-
-def whole_effect(dataset: xr.Dataset, of_margin: bool) -> xr.DataArray:
-    """For each pair, the effect whose share is 1, as a mean over directions. It is 0 where a share has no meaning.
-
-    That is the effect of the donor's whole prompt or, `of_margin`, of leaving the model with no preference.
-    """
-    outcome, directions = outcomes.of(dataset), directions_of(dataset.attrs)
-    baseline_logp = unpatched_logp(dataset, outcome)
-    unpatched = _unpatched_value(outcome, baseline_logp, directions)
-    if of_margin and outcome.tipping_point is not None:
-        return (outcome.tipping_point - unpatched).mean("direction")
-    of_donor = _unpatched_value(outcome, baseline_logp, directions, of_donor=conditions_of(dataset.attrs) == CONDITIONS)
-    of_whole_prompt = (of_donor - unpatched).mean("direction")
-    if not of_margin:
-        return of_whole_prompt
-    # The margin is between the two prompts. It is gone when they meet, having each gone half the way on average.
-    return of_whole_prompt / 2 if directions == DIRECTIONS else 0 * of_whole_prompt
 
 
 def contrasts(dataset: xr.Dataset) -> xr.Dataset:
@@ -124,17 +67,25 @@ def contrasts(dataset: xr.Dataset) -> xr.Dataset:
 
     A family's value is the mean over its pairs and directions. A family that lacks one of a contrast's constructions
     has none, and `families` counts those that have. Only a result at frozen sites keeps them, as `family_effect`.
+    Where the directions may cancel, each also has its own, under names that begin with `direction_`.
     """
-    outcome = outcomes.of(dataset)
+    outcome = outcome_of(dataset)
     if not {outcome.name, "margin", "contrast_weight"} <= set(dataset):
         raise ResultError(
             f"This Dataset lacks {outcome.name}, margin or contrast_weight: pass a result with all three."
         )
     if "region" in dataset.dims:
-        return _contrasts_by_region(dataset, outcome)
-    found = _contrasts(dataset, outcome, keep_families="layer" not in dataset.dims)
+        found = _contrasts_by_region(dataset, outcome)
+    else:
+        found = _contrasts(dataset, outcome, keep_families="layer" not in dataset.dims)
+    if NO_CONTROL in dataset.attrs:
+        found = found.reindex(estimate=[*found["estimate"].values, "random", "cross_minus_random"])
     if outcome.variable("transfer") in dataset:
         found = found.assign(_transfer(dataset, outcome))
+    if directions.may_cancel(dataset):
+        found = found.assign(
+            directions.joined({name: contrasts(directions.only(dataset, name)) for name in DIRECTIONS})
+        )
     return found
 
 
@@ -183,10 +134,10 @@ def _family_counts(dataset: xr.Dataset) -> list[int]:
 
 def _contrasts(dataset: xr.Dataset, outcome: Outcome, keep_families: bool) -> xr.Dataset:
     """Every contrast's measures, over all the pairs of `dataset`. `keep_families` adds `family_effect`."""
-    by_pair = _pair_values(dataset, outcome)
+    by_pair = pair_values(dataset)
     cells = by_pair["effect"].isel(pair=0, drop=True)
     index = families.pair_index(dataset)
-    tables = {name: pd.DataFrame(values.values.reshape(len(index), -1), index) for name, values in by_pair.items()}
+    tables = {name: pd.DataFrame(each.values.reshape(len(index), -1), index) for name, each in by_pair.items()}
     family_names = np.unique(families.units_of(dataset)).tolist()
     rule = Rule.of(dataset.attrs)
 
@@ -199,6 +150,9 @@ def _contrasts(dataset: xr.Dataset, outcome: Outcome, keep_families: bool) -> xr
         parts.append(xr.Dataset(variables, cells.coords))
     found = xr.concat(parts, dataset["contrast"].reset_coords(drop=True), data_vars="all")
 
+    if share_of(dataset) is Whole.GIVEN:
+        for name in SHARE:
+            found[name].attrs["long_name"] = found[name].attrs["long_name"].replace(_SHARE_NAME, _SHARE_OF_GIVEN)
     # Arbitrary answers have no right one, and the donor's whole prompt does not favour either.
     has_real_answers = ~found["estimate"].isin(["arbitrary", "selectivity"])
     for name in (*SHARE, *ACCURACY):
@@ -206,19 +160,20 @@ def _contrasts(dataset: xr.Dataset, outcome: Outcome, keep_families: bool) -> xr
     return found.transpose(..., "estimate", "contrast", "family_name", missing_dims="ignore")
 
 
-def _pair_values(dataset: xr.Dataset, outcome: Outcome) -> dict[str, xr.DataArray]:
+def pair_values(dataset: xr.Dataset) -> dict[str, xr.DataArray]:
     """What the measures are made of, for each pair, as a mean over its directions.
 
-    `effect` is each estimate's effect, and `whole` is the effect whose share is 1. `accuracy` is how often
+    `effect` is each estimate's effect. A share is `gain`, or else that effect, over `whole`. `accuracy` is how often
     the patched model prefers the donor's answer, if the outcome can tell.
     """
-    change = _changes_by_kind(dataset, outcome)
-    values = {"effect": _estimates(change), "whole": whole_effect(dataset, is_share_of_margin(dataset))}
-    if outcome.tipping_point is not None:
-        unpatched = _unpatched_value(outcome, unpatched_logp(dataset, outcome), directions_of(dataset.attrs))
-        prefers_donor = change > outcome.tipping_point - unpatched
-        values["accuracy"] = _estimates(prefers_donor.astype(float))
-    return values
+    change = _changes_by_kind(dataset, outcome_of(dataset))
+    whole = values.whole_effect(dataset, share_of(dataset))
+    by_pair = {"effect": _estimates(change), "whole": whole.mean("direction")}
+    if (signs := values.orientation(dataset, share_of(dataset))) is not None:
+        by_pair |= {"gain": _estimates(change * signs), "whole": (whole * signs).mean("direction")}
+    if values.can_prefer_the_donor(dataset):
+        by_pair["accuracy"] = _estimates((change > -values.baseline(dataset)).astype(float))
+    return by_pair
 
 
 def _changes_by_kind(dataset: xr.Dataset, outcome: Outcome) -> xr.DataArray:
@@ -235,21 +190,9 @@ def _changes_by_kind(dataset: xr.Dataset, outcome: Outcome) -> xr.DataArray:
         if outcome.variable(name) in dataset:
             control = dataset[outcome.variable(name)].reset_coords(drop=True)
             change = xr.concat([change, control.expand_dims(kind=[name])], "kind")
+    if NO_CONTROL in dataset.attrs:
+        change = change.drop_sel(kind="random", errors="ignore")
     return complete(change, direction=directions_of(dataset.attrs))
-
-
-def unpatched_logp(dataset: xr.Dataset, outcome: Outcome) -> xr.DataArray:
-    """The unpatched log probabilities, as far as the outcome needs them.
-
-    For an outcome that needs only odds, a map keeps only `margin`. That then stands for a prompt's own answer, and 0
-    for the other.
-    """
-    conditions = conditions_of(dataset.attrs)
-    if not outcome.needs_only_odds:
-        return complete(dataset["baseline_logp"].reset_coords(drop=True), condition=conditions)
-    margins = complete(dataset["margin"].reset_coords(drop=True), condition=conditions)
-    is_its_answer = xr.DataArray(np.eye(2), {"condition": CONDITIONS, "candidate": CONDITIONS})
-    return margins * is_its_answer
 
 
 def _estimates(by_kind: xr.DataArray) -> xr.DataArray:
@@ -267,12 +210,13 @@ def _measures(
 ) -> dict[str, Any]:
     """One contrast's variables: its number of families, and each measure's mean and interval.
 
-    `by_family` has a table for each of `_pair_values`, with a row for each family and a column for each of `cells`.
+    `by_family` has a table for each of `pair_values`, with a row for each family and a column for each of `cells`.
     """
     effects = by_family["effect"].to_numpy().T
     share = accuracy = families.no_summary(cells.size)
     if not (weights < 0).any():  # a difference between constructions is no share of anything
-        share = families.share_recovered(effects, by_family["whole"][0].to_numpy(), rule)
+        gains = by_family["gain"].to_numpy().T if "gain" in by_family else effects
+        share = families.share_recovered(gains, by_family["whole"][0].to_numpy(), rule)
         if "accuracy" in by_family:
             total_weight = np.nansum(weights) or 1  # an accuracy is a mean, whatever the weights sum to
             accuracies = by_family["accuracy"].to_numpy().T / total_weight
@@ -302,9 +246,9 @@ def with_ends(
 
 def _family_effect(by_family: pd.DataFrame, cells: xr.DataArray, outcome: Outcome) -> xr.DataArray:
     """A table with a row for each family and a column for each of `cells`, as a labelled array."""
-    values = by_family.to_numpy().T.reshape(*cells.shape, -1)
+    by_cell = by_family.to_numpy().T.reshape(*cells.shape, -1)
     coords = {**cells.coords, "family_name": by_family.index.tolist()}
-    array = xr.DataArray(values, coords, [*cells.dims, "family_name"])
+    array = xr.DataArray(by_cell, coords, [*cells.dims, "family_name"])
     return labelled(array, "contrast within one family", outcome.units)
 
 
@@ -322,6 +266,4 @@ def _transfer(dataset: xr.Dataset, outcome: Outcome) -> xr.Dataset:
         found.loc[{"stratum": construction}] = summary.reshape(found.shape[:-1])
     long_name = "of the effect in a construction, by what the subspace was fitted on"
     ends = found.to_dataset("end").items()
-    return xr.Dataset(
-        {f"transfer_{end}": labelled(values, f"{end} {long_name}", outcome.units) for end, values in ends}
-    )
+    return xr.Dataset({f"transfer_{end}": labelled(each, f"{end} {long_name}", outcome.units) for end, each in ends})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 
 import numpy as np
 import xarray as xr
@@ -19,11 +20,17 @@ from ..spec.edits import SWAP
 from ..stored import patch_of, sweep_of
 from ..wording.parts import what_is_patched
 from ..wording.phrases import effect_label, estimate_label, with_weights
-from . import outcomes, screening, several, unpatched, words
+from . import screening, several, unpatched, words
 from .effects import CONTROLS, EFFECT, OVERALL
 from .gate import gated_conditions
+from .tasks import FACT, ONE_ANSWER, TWO_ANSWERS, outcome_of, task_of
 
 _LETTERS_PER_TOKEN = 2.2  # the width of an upright label, in letters
+_MARGINS = {
+    TWO_ANSWERS: "log odds of its own answer (nats)",
+    ONE_ANSWER: "log p after the source, less after the base (nats)",
+    FACT: "its answer's lead over other tokens (nats)",
+}
 _DRAWN = ("cross", "random", *CONTROLS)  # an edit and its controls
 
 
@@ -34,10 +41,8 @@ def pair_margins(development: xr.Dataset, *, ax: Where = None, size: Size = None
     if "model" not in margins.dims:
         margins = margins.expand_dims(model=[""])  # a confirmation's one model stands in its stamp
     conditions = gated_conditions(development)
-    is_of_pairs = outcomes.of(development).task is outcomes.ONE_ANSWER
-    x_label = (
-        "log p after the source, less after the base (nats)" if is_of_pairs else "log odds of its own answer (nats)"
-    )
+    is_of_pairs = task_of(development) is ONE_ANSWER
+    x_label = _MARGINS[task_of(development)]
     canvas = Canvas(development, ax, size, margins.sizes["model"], (3, 0.5 * len(strata) + 0.8), sharey=True)
     rows = np.array([strata.index(name) for name in development["construction"].values])
     jittered = rows + np.random.default_rng(0).uniform(-0.12, 0.12, len(rows))
@@ -114,13 +119,14 @@ def estimates_and_patches(patch_map: xr.Dataset, *, ax: Where = None, size: Size
     axis.axline((0, 0), slope=1, color="grey", linewidth=0.8)
     axis.vlines(cells["estimated"], cells["effect_low"], cells["effect_high"], color=style(0)["color"], linewidth=0.8)
     axis.scatter(cells["estimated"], cells["effect_mean"], s=12, **style(0))
-    units = outcomes.of(patch_map).units
+    units = outcome_of(patch_map).units
     axis.set(xlabel=f"estimated by a gradient ({units})", ylabel=f"measured by a patch ({units})")
     return canvas.done()
 
 
 def dose_curve(patching: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
     """The effect of steering and of its controls by dose, with 95% intervals. Each test and contrast has a panel."""
+    _require_one_outcome(patching)
     panels = [
         (", ".join(filter(None, [name, with_weights(result, contrast)])), result.sel(contrast=contrast))
         for name, result in several.patches(patching).items()
@@ -136,6 +142,13 @@ def dose_curve(patching: xr.Dataset, *, ax: Where = None, size: Size = None) -> 
         axis.set_ylabel("" if index % canvas.columns else effect_label(patching))
     canvas.legend()
     return canvas.done()
+
+
+def _require_one_outcome(patching: xr.Dataset) -> None:
+    if len(several.by_outcome(patching)) > 1:
+        raise ResultError(
+            "These tests have different outcomes, and so share no axis. Select some, with .sel(test=[…])."
+        )
 
 
 def _distinct_contrasts(result: xr.Dataset) -> list[str]:
@@ -155,14 +168,15 @@ def _draw_curves(axis: Axes, curve: xr.Dataset) -> None:
 
 def tests_forest(patching: xr.Dataset, contrast: str = OVERALL, *, ax: Where = None, size: Size = None) -> Figure:
     """Each test's edit and controls in one contrast, side by side."""
+    _require_one_outcome(patching)
     rows = {}
     for name, result in several.patches(patching).items():
         drawn = [estimate for estimate in _DRAWN if estimate in result["estimate"]]
         patch = patch_of(result)
-        for at_dose, effects in several.at_each_dose(result[[*EFFECT, "family_effect"]]).items():
-            how = "" if patch.edit == SWAP else patch.edit.label + at_dose.replace(" at the", ",")
-            label = ", ".join(filter(None, [name or patch.where, how]))
-            rows[label] = effects.sel(contrast=contrast, estimate=drawn, drop=True)
+        for at_dose, effects in several.as_shown(result).items():
+            how = "" if patch.edit == SWAP else patch.edit.label
+            label = ", ".join(filter(None, [name or patch.where, how])) + re.sub(" (at|in) the", ",", at_dose)
+            rows[label] = effects[[*EFFECT, "family_effect"]].sel(contrast=contrast, estimate=drawn, drop=True)
     estimates = [name for name in _DRAWN if any(name in row["estimate"] for row in rows.values())]
     stacked = xr.concat([row.reindex(estimate=estimates) for row in rows.values()], "contrast", data_vars="all")
     stacked = stacked.assign_coords(contrast=list(rows))

@@ -6,8 +6,8 @@ import pandas as pd
 import xarray as xr
 
 from ..cells import labelled, required
-from . import outcomes
-from .effects import ROLES, directions_of, margin
+from .tasks import ONE_ANSWER, ROLES, directions_of, task_of
+from .values import margin
 
 GATE_FRACTION = 0.75
 
@@ -15,12 +15,12 @@ GATE_FRACTION = 0.75
 def gated_conditions(development: xr.Dataset) -> list[str]:
     """The conditions whose margins the gate counts: each recipient's, but only once a margin that a pair shares."""
     recipients = [ROLES[direction][1] for direction in directions_of(development.attrs)]
-    return recipients[:1] if outcomes.of(development).task is outcomes.ONE_ANSWER else recipients
+    return recipients[:1] if task_of(development) is ONE_ANSWER else recipients
 
 
 def gate(development: xr.Dataset) -> xr.Dataset:
     """Whether enough margins are positive, in each construction (a `stratum`). Ties fail."""
-    margins, task = margin(development), outcomes.of(development).task
+    margins, task = margin(development), task_of(development)
     gated = gated_conditions(development)
     strata = pd.unique(development["construction"].values).tolist()
     is_member = xr.DataArray(strata, {"stratum": strata}) == development["construction"].reset_coords(drop=True)

@@ -10,13 +10,15 @@ import xarray as xr
 
 from .. import foregone, subspaces
 from ..spec.edits import SWAP
+from ..spec.outcomes import LOG_ODDS
 from ..stats.intervals import Rule
 from ..stored import has_means_by_token, is_share_of_margin, patch_of, sweep_of
 from ..wording.parts import Notice, Part, Plot, Table, frame, map_methods, numerical_checks, what_is_patched
 from ..wording.phrases import PEAK, peak, rounding_noise, site_name, with_spaces_shown
-from . import outcomes, screening, several, words
+from . import screening, several, words
 from .effects import OVERALL
-from .findings import map_plot
+from .map_findings import map_plot
+from .tasks import outcome_of, task_of
 from .words import EFFECT_HEADINGS
 
 _MOST_ROWS = 2_000  # in a folded table
@@ -25,15 +27,17 @@ _MOST_TOKEN_SITES = 12
 
 def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     """A map: its strongest sites and, in full, its heatmaps, its cells and the methods."""
-    patch, sweep, units = patch_of(dataset), sweep_of(dataset), outcomes.of(dataset).units
+    patch, sweep, units = patch_of(dataset), sweep_of(dataset), outcome_of(dataset).units
     to = f", on its path to {patch.path} alone" if patch.to else ""
     each_patch = f"Each patch {patch.edit.in_a_map.format(what_is_patched(dataset))}, at {_where(dataset)}{to}."
     yield f"{words.size(dataset)}. {each_patch} {words.sign(dataset)}"
+    if patch.given:
+        yield f"Both that pass and its baseline were given {words.background(patch)}."
     yield from _partial_regions(dataset)
     share = "share removed" if is_share_of_margin(dataset) else "share recovered"
     columns = EFFECT_HEADINGS | {"share_recovered": share, "interchange_accuracy": "interchange accuracy"}
     whose = "The" if sweep.tokens else "Each region's"
-    for number, (at_dose, each) in enumerate(several.at_each_dose(dataset).items(), 1):
+    for number, (at_dose, each) in enumerate(several.as_shown(dataset).items(), 1):
         caption = f"{whose} largest overall effects{at_dose} ({units}), with 95% intervals over families"
         yield Table("top-sites" if number == 1 else f"top-sites-{number}", caption, _top_sites(each, columns))
     yield from rounding_noise(dataset)
@@ -69,8 +73,11 @@ def _how(dataset: xr.Dataset) -> str:
     how = words.directions(dataset.attrs)
     if patch.edit != SWAP:
         how += f", by {words.edit(patch, has_means_by_token(dataset))}"
-    if patch.edit.needs_means:
+    how += "".join(f". {each.removesuffix('.')}" for each in words.given(patch, has_means_by_token(dataset)))
+    if any(each.needs_means for each in (patch, *patch.given)):
         how += f". The mean is over {subspaces.fitted_on(dataset)}"
+    if patch.outcome != LOG_ODDS:
+        how += f". {words.effect(outcome_of(dataset), task_of(dataset), dataset.attrs).removesuffix('.')}"
     if patch.to:
         how += f". {words.path(patch.path).removesuffix('.')}"
     return how
@@ -94,7 +101,7 @@ def _partial_regions(dataset: xr.Dataset) -> Iterator[Part]:
 def _plots(dataset: xr.Dataset) -> Iterator[Plot]:
     """The heat maps at each dose. Of heads by token, only the token with the largest effect is drawn."""
     sweep = sweep_of(dataset)
-    for number, (at_dose, each) in enumerate(several.at_each_dose(dataset).items(), 1):
+    for number, (at_dose, each) in enumerate(several.as_shown(dataset).items(), 1):
         left_out = ""
         if sweep.has_heads:
             where = ", at the token where it is largest" if sweep.tokens else ""
@@ -127,6 +134,7 @@ def _top_sites(dataset: xr.Dataset, columns: dict[str, str]) -> pd.DataFrame:
         top = top.sort_values("region", key=lambda regions: regions.map(region_order.index), kind="stable")
     if not patch_of(dataset).subspace:
         return top[[*named, *columns.values()]].dropna(axis="columns", how="all")
-    controls = dataset["effect_mean"].sel(contrast=OVERALL, estimate=["random", "whole", "selectivity"])
+    estimates = [name for name in ("random", "whole", "selectivity") if name in dataset["estimate"]]
+    controls = dataset["effect_mean"].sel(contrast=OVERALL, estimate=estimates)
     beside = frame(controls.to_dataset("estimate"), *sweep.dims).drop(columns=sweep.dims)
     return top[[*named, *EFFECT_HEADINGS.values()]].join(beside)

@@ -10,8 +10,9 @@ import xarray as xr
 
 from ..cells import disagreements, labelled
 from ..wording.parts import Notice, Part, Plot, map_size
-from . import families, outcomes, several
+from . import families, several
 from .effects import OVERALL
+from .tasks import outcome_of
 
 MISSES = (
     "A gradient sees only small changes. It misses a site whose attention is saturated, and misjudges large changes, "
@@ -39,7 +40,7 @@ def choice(estimates: xr.DataArray, units: np.ndarray, count: int) -> dict[str, 
 
 def problems(patch_map: xr.Dataset) -> list[str]:
     """Recompute the choice of sites, and check that no other site has an effect."""
-    outcome = outcomes.of(patch_map)
+    outcome = outcome_of(patch_map)
     chosen = choice(patch_map[outcome.variable("estimated")], families.units_of(patch_map), patch_map.attrs["screen"])
     found = disagreements(patch_map, xr.Dataset(chosen), "the value recomputed from the estimates")
     if patch_map[outcome.name].where(~patch_map["measured"]).notnull().any():
@@ -67,7 +68,7 @@ def sections(patch_map: xr.Dataset, full: bool) -> Iterator[Part]:
     """How well the estimates foretold the patches, and what they can miss."""
     cells = side_by_side(patch_map)
     error = (cells["estimated"] - cells["effect_mean"]).abs().max()
-    text = f"At the patched sites, the estimates were off by up to {error:.2g} {outcomes.of(patch_map).units}."
+    text = f"At the patched sites, the estimates were off by up to {error:.2g} {outcome_of(patch_map).units}."
     if not patch_map["measured"].all():
         largest = abs(patch_map["estimated_mean"]).where(~patch_map["measured"]).max().item()
         text += f" No other site's estimate was larger in size than {largest:.2g}."

@@ -10,16 +10,19 @@ import pandas as pd
 import xarray as xr
 
 from .. import stamps, subspaces
-from ..spec.edits import SWAP
+from ..spec.edits import SWAP, Whole
+from ..spec.outcomes import LOG_ODDS
+from ..spec.patch import OTHERS
 from ..stats.intervals import Rule, supplementary
-from ..stored import has_means_by_token, is_share_of_margin, patch_of
+from ..stored import has_means_by_token, is_share_of_margin, patch_of, share_of
 from ..wording.parts import Methods, Notice, Part, Plot, Table, frame, methods_opening, numerical_checks
-from ..wording.phrases import SPACES, rounding_noise, with_spaces_shown
-from . import ablations, families, hypotheses, outcomes, several, unpatched, words
+from ..wording.phrases import SPACES, rounding_noise, units_of, with_spaces_shown
+from . import ablations, controls, directions, families, generated, hypotheses, several, unpatched, words
 from .circuits import sections as circuit_sections
 from .effects import ACCURACY, SHARE
 from .findings import margins_plot, plot_of_a_test, tests_plot
 from .gate import gated_conditions
+from .tasks import CONDITIONS, FACT, ONE_ANSWER, ROLES, directions_of, outcome_of, task_of
 from .words import EFFECT_HEADINGS, SCORING
 
 _MOST_ROWS = 2_000  # in a folded table
@@ -37,31 +40,32 @@ def development(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     for number, model in enumerate(dataset["model"].values, 1):
         yield from _gate_of_model(dataset.sel(model=model, drop=True), model, number, full)
     if full:
-        outcome = outcomes.of(dataset)
+        task = task_of(dataset)
         yield _examples(dataset)
         yield margins_plot(dataset)
         yield numerical_checks(dataset)
         yield Methods(
             "Methods: the gate",
             f"The gate used {words.size(dataset)} set aside for development, and required "
-            f"{dataset.attrs['gate_fraction']:.0%} of each construction's {words.gated(outcome, dataset.attrs)} to "
-            f"{outcome.task.succeed}; ties failed.",
+            f"{dataset.attrs['gate_fraction']:.0%} of each construction's {words.gated(task, dataset.attrs)} to "
+            f"{task.succeed}; ties failed.",
             (methods_opening(dataset), SCORING),
         )
 
 
 def _gate_of_model(scores: xr.Dataset, model: str, number: int, full: bool) -> Iterator[Part]:
     """One model's counts by construction and, in full, the prompts that it got wrong. `number` names its tables."""
-    outcome = outcomes.of(scores)
-    task = outcome.task
+    task = task_of(scores)
     counts = {"prompts": task.unit, "prompts_correct": "right", "prompts_required": "needed"}
     table = words.table(scores, counts, "stratum").rename(columns={"stratum": "construction"})
     table["gate"] = np.where(scores["stratum_passed"], "pass", "FAIL")
     verdict = "PASSED" if scores["passed"] else "FAILED"
-    counted = f"{words.gated(outcome, scores.attrs).capitalize()} that {task.succeed}"
+    counted = f"{words.gated(task, scores.attrs).capitalize()} that {task.succeed}"
     yield Table(f"gate-{number}", f"Gate {verdict} for {model}. {counted}.", table)
-    if task is outcomes.ONE_ANSWER:
+    if task is ONE_ANSWER:
         yield f"After the source, the answer was likelier by a mean of {scores['margin'].mean().item():.2f} nats."
+    elif task is FACT:
+        yield f"The answer had a median probability of {np.exp(scores['baseline_logp'].median().item()):.1%}."
     else:
         mass = xr.apply_ufunc(np.exp, scores["baseline_logp"]).sum("candidate").median().item()
         right = (scores["margin"] > 0).mean("pair").to_series()
@@ -76,7 +80,7 @@ def _gate_of_model(scores: xr.Dataset, model: str, number: int, full: bool) -> I
 
 def baseline(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     """A confirmation that patches nothing: each contrast's margin and, in full, examples and the methods."""
-    margin = outcomes.of(dataset).task.margin
+    margin = task_of(dataset).margin
     rows = []
     for contrast in dataset["contrast"].values:
         values = hypotheses.baselines(dataset, contrast).to_numpy()
@@ -99,17 +103,27 @@ def baseline(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
 def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     """A result at named sites: a table for each measure and, in full, figures, supplements and the methods."""
     by_test = several.patches(dataset)
-    yield f"{words.size(dataset)}, patched {words.directions(dataset.attrs)}. {words.sign(dataset)}"
+    groups = several.by_outcome(dataset)
+    yield f"{words.size(dataset)}, patched {words.directions(dataset.attrs)}." + (
+        f" {words.sign(dataset)}" if len(groups) == 1 else ""
+    )
     if "" not in by_test:
         yield "“cross” is each test's own edit."
     elif (edit := patch_of(dataset).edit) != SWAP:
         yield f"“cross” is the {edit.noun} itself."
-    effects = _of_all(by_test, {"families": "families"} | EFFECT_HEADINGS)
-    yield Table("contrasts", f"Effects in {outcomes.of(dataset).units}, with 95% intervals over families", effects)
+    for number, group in enumerate(groups, 1):
+        effects = _of_all(several.patches(group), {"families": "families"} | EFFECT_HEADINGS)
+        caption = f"Effects in {words.shared_outcome(group).units}, with 95% intervals over families"
+        caption += f". {words.sign(group).removesuffix('.')}" if len(groups) > 1 else ""
+        yield Table("contrasts" if number == 1 else f"contrasts-{number}", caption, effects)
+    for name, result in by_test.items():
+        if patch_of(result).control == OTHERS:
+            said = controls.why_none(result) or "“random” is the same edit of as many other heads."
+            yield from _of_test(name, iter([said]))
     yield from rounding_noise(dataset)
     yield from _too_few(dataset)
     if full:
-        yield from _plots(dataset, by_test)
+        yield from _plots(groups)
     yield from _losses(by_test)
     yield from _shares(by_test)
     accuracies = _of_all(by_test, _ACCURACY).query("estimate != 'cross_minus_random'").dropna(subset="accuracy")
@@ -121,6 +135,8 @@ def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     for name, result in by_test.items():
         if "transfer_mean" in result and result.sizes["stratum"] > 1:
             yield from _of_test(name, _transfer(result, full))
+    for name, result in by_test.items():
+        yield from _of_test(name, generated.sections(result, full))
     yield numerical_checks(dataset)
     if full:
         yield from unpatched.sections(dataset)
@@ -151,23 +167,28 @@ def _labelled(by_test: dict[str, pd.DataFrame]) -> pd.DataFrame:
     if "" in by_test:
         return by_test[""]
     table = pd.concat(by_test, names=["test"]).reset_index("test").reset_index(drop=True)
-    first = [name for name in ("test", "dose") if name in table]
+    first = [name for name in ("test", "patched", "dose") if name in table]
     return table[[*first, *table.columns.drop(first)]]
 
 
 def _of_all(by_test: dict[str, xr.Dataset], columns: dict[str, str]) -> pd.DataFrame:
     """A table of these variables, by test, dose, contrast and estimate."""
-    tables = {
-        name: words.table(each, columns, *several.dims_of(each, "contrast", "estimate"))
-        for name, each in by_test.items()
-    }
-    return _labelled(tables)
+    tables = {}
+    for name, result in by_test.items():
+        dims = several.dims_of(result, "contrast", "estimate")
+        tables[name] = words.table(result, columns, *dims)
+        if directions.may_cancel(result):
+            by_recipient = {"both": result} | dict(zip(CONDITIONS, directions.each(result).values(), strict=True))
+            each = {recipient: words.table(shown, columns, *dims) for recipient, shown in by_recipient.items()}
+            tables[name] = pd.concat(each, names=["patched"]).reset_index("patched").reset_index(drop=True)
+    table = _labelled(tables)
+    return table.fillna({"patched": "both"})
 
 
 def _losses(by_test: dict[str, xr.Dataset]) -> Iterator[Table]:
     """Each prompt's loss, in any ablations of prompts that share one answer."""
     tables = {
-        name: ablations.losses(each).reset_index() for name, each in by_test.items() if ablations.has_losses(each)
+        name: ablations.losses(each).reset_index() for name, each in by_test.items() if directions.has_losses(each)
     }
     if tables:
         caption = "Each prompt's loss: the fall in the answer's log probability (nats), with 95% intervals"
@@ -176,11 +197,12 @@ def _losses(by_test: dict[str, xr.Dataset]) -> Iterator[Table]:
 
 def _shares(by_test: dict[str, xr.Dataset]) -> Iterator[Table]:
     """A table of the shares that patches recovered, and one of those that ablations removed."""
-    for name, of_margin, caption in (
-        ("recovered", False, "Share recovered: the effect over what the donor's whole prompt gives"),
-        ("removed", True, "Share removed: the loss of margin over the unpatched margin"),
+    for name, whole, caption in (
+        ("recovered", Whole.DONOR, "Share recovered: the effect over what the donor's whole prompt gives"),
+        ("removed", Whole.MARGIN, "Share removed: the loss of margin over the unpatched margin"),
+        ("restored", Whole.GIVEN, "Share recovered: the effect over what the given edits changed"),
     ):
-        if tests := {test: each for test, each in by_test.items() if is_share_of_margin(each) == of_margin}:
+        if tests := {test: each for test, each in by_test.items() if share_of(each) is whole}:
             shares = _of_all(tests, _SHARE).query("estimate in ['cross', 'random']").dropna(subset="share")
             if len(shares):
                 yield Table(name, caption, shares)
@@ -202,12 +224,18 @@ def _of_test(name: str, parts: Iterator[Part]) -> Iterator[Part]:
                 yield f"“{name}”: {part}" if isinstance(part, str) else part
 
 
-def _plots(dataset: xr.Dataset, by_test: dict[str, xr.Dataset]) -> Iterator[Part]:
-    """The tests side by side, and then each by itself."""
-    if "" not in by_test and len(by_test) > 1:
-        yield tests_plot(dataset)
-    for name, result in by_test.items():
-        yield from _of_test(name, iter([plot_of_a_test(result, _MOST_PANELS)]))
+def _plots(groups: list[xr.Dataset]) -> Iterator[Part]:
+    """The tests of each outcome side by side, and then each by itself."""
+    for number, group in enumerate(groups, 1):
+        by_test = several.patches(group)
+        if len(by_test) > 1:
+            yield tests_plot(group, of=str(number) if number > 1 else "")
+        for name, result in by_test.items():
+            for where, shown in directions.each(result).items():
+                plot = plot_of_a_test(shown, _MOST_PANELS, where)
+                recipient = ROLES[directions_of(shown.attrs)[0]][1] if where else ""
+                caption = f"“{name}”: {plot.caption}" if name else plot.caption
+                yield replace(plot, of="-".join(filter(None, [name, recipient])), caption=caption)
 
 
 def _transfer(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
@@ -215,7 +243,7 @@ def _transfer(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     ends = {f"transfer_{end}": end for end in ("mean", "low", "high")}
     table = words.table(dataset, ends, *several.dims_of(dataset, "fitted_on", "stratum"))
     table = table.rename(columns={"fitted_on": "fitted on", "stratum": "scored on"})
-    caption = f"Transfer between constructions ({outcomes.of(dataset).units}), with 95% intervals over families"
+    caption = f"Transfer between constructions ({outcome_of(dataset).units}), with 95% intervals over families"
     yield Table("transfer", caption, table)
     if full:
         at_dose, shown = several.at_each_dose(dataset).popitem()
@@ -230,11 +258,13 @@ def _patching_methods(dataset: xr.Dataset, by_test: dict[str, xr.Dataset]) -> It
     together = " All the tests were frozen together." if len(by_test) > 1 else ""
     patches = [patch_of(result) for result in by_test.values()]
     sites = [site for patch in patches for site in patch.sites]
+    outcomes = dict.fromkeys(outcome_of(result) for result in by_test.values())
+    effects = " ".join(words.effect(outcome, task_of(dataset), attrs) for outcome in outcomes)
     caveats = " ".join([*rounding_noise(dataset), "No pair was excluded."])
     yield Methods(
         f"Methods: the {attrs['title'].lower()}",
         f"We patched {words.size(dataset)} ({attrs['split']}) {words.directions(attrs)}. {tests}{together} "
-        f"{words.what_a_site_is(sites)} {words.effect(outcomes.of(dataset), attrs)} {Rule.of(attrs).in_words()} "
+        f"{words.what_a_site_is(sites)} {effects} {Rule.of(attrs).in_words()} "
         f"{caveats} The analysis is {stamps.evidence(attrs)}.",
         (methods_opening(dataset), SCORING),
     )
@@ -262,9 +292,12 @@ def _test_methods(name: str, result: xr.Dataset) -> str:
         text += f" {ablations.SHARE_REMOVED}"
     if patch.to:
         text += f" {words.path(patch.path)}"
-    if patch.edit.needs_means:
+    text += "".join(f" {each}" for each in words.given(patch, has_means_by_token(result)))
+    if name and patch.outcome != LOG_ODDS:
+        text += f" It was measured by {patch.outcome.label}."
+    if fits := [f"{result.attrs[key]}.nc" for key in ("means_result", "given_means_result") if key in result.attrs]:
         text += f" The mean is over {subspaces.fitted_on(result)}."
-        text += f" It is in {result.attrs['means_result']}.nc, whose SHA256 was recorded before this scoring began."
+        text += f" It is in {' and '.join(fits)}, whose SHA256 was recorded before this scoring began."
     return f"{text} Controls were the identity, and {words.controls(patch, 'placebo' in result['estimate'])}."
 
 
@@ -300,11 +333,12 @@ def _supplement(dataset: xr.Dataset, by_test: dict[str, xr.Dataset]) -> Iterator
         return
     tables = {}
     for name, result in by_test.items():
-        by_family = (result["family_effect"].sel(contrast=[each]).dropna("family_name") for each in contrasts)
+        effects = result["family_effect"].dropna("estimate", how="all")  # a control that could not be made
+        by_family = (effects.sel(contrast=[each]).dropna("family_name") for each in contrasts)
         found = xr.concat([supplementary(values, dim="family_name") for values in by_family], "contrast")
         tables[name] = words.with_weights(result, frame(found, *several.dims_of(result, "contrast", "estimate")))
     yield "A plain t interval, a sign-flip test and the mean without each family follow, as supplements."
-    caption = f"95% t interval, sign-flip p and leave-one-family-out range ({outcomes.of(dataset).units})"
+    caption = f"95% t interval, sign-flip p and leave-one-family-out range ({units_of(dataset)})"
     yield Table("supplementary", caption, _labelled(tables), folded=True)
 
 

@@ -6,6 +6,7 @@ does not steer stands at the dose 1. The attribute `test_layout` has, as JSON, e
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,20 +16,24 @@ import xarray as xr
 
 from .. import deviations, means, subspaces
 from ..cells import ResultError
+from ..spec.outcomes import Outcome
 from ..spec.tests import Patch
 from ..stored import LAYOUT, SPEC, circuit_of, layout_of, patch_of, test_of
-from . import effects
-from .effects import KINDS, kinds_of
+from . import directions, effects
+from .effects import CONTROLS, KINDS, NO_CONTROL, kinds_of
+from .tasks import outcome_of
 
 _SHARED = ("prompt", "answer", "answer_idx", "contrast_weight", "families", "fold", "turned")  # alike in every test
 _RAGGED = ("site", "dose", "estimate", "fitted_on", "edge")  # dimensions whose labels differ between tests
 _OF_ONE_TEST = (  # attributes
-    *(SPEC, "sites", "edit", "share_of", "span_mean", "to"),
+    *(SPEC, "sites", "edit", "share_of", "span_mean", "to", "control", NO_CONTROL, "given", "outcome"),
+    *("edit_sha256", "outcome_sha256", "vector", "vector_sha256", "given_means_result", "given_means_sha256"),
     *("circuit", "circuit_result", "circuit_sha256", "circuit_file_sha256"),
     *subspaces.DESCRIBED,
     *means.DESCRIBED,
 )
 _BLANKS = {"f": np.nan, "i": -1}  # by kind of dtype. Any other is text.
+_BY_TEST = {"long_name": "as each test has it: see run.tests", "units": "each test's own units"}
 WHOLE_DOSE = 1.0
 
 
@@ -55,7 +60,7 @@ def joined(by_test: Mapping[str, xr.Dataset]) -> xr.Dataset:
         "edit": ("test", ["circuit" if circuit_of(result) else str(patch_of(result).edit) for result in results]),
         "test_sites": ("test", [patch_of(result).where for result in results]),
     }
-    return xr.Dataset(variables, attrs=_joint_attrs(by_test)).assign_coords(coords)
+    return xr.Dataset(variables, attrs=_joint_attrs(by_test, variables)).assign_coords(coords)
 
 
 def _ragged_labels(data: xr.Dataset | xr.DataArray) -> dict[str, list[Any]]:
@@ -68,17 +73,22 @@ def _stacked(arrays: list[xr.DataArray | None], labels: dict[str, list[Any]]) ->
     widest = max((each for each in arrays if each is not None), key=lambda each: each.ndim)
     blank = _BLANKS.get(widest.dtype.kind, "")
     wanted = {dim: labels[dim] for dim in _ragged_labels(widest)}
+    described = widest.attrs
+    for key in ("long_name", "units"):
+        if len({each.attrs.get(key) for each in arrays if each is not None}) > 1:
+            described = described | {key: _BY_TEST[key]}
     filled = []
     for each in arrays:
         each = xr.full_like(widest, blank) if each is None else each
         if "dose" in wanted and not doses_of(each):
             each = each.expand_dims(dose=[WHOLE_DOSE]).transpose(*widest.dims)
         filled.append(each.reindex(wanted, fill_value=blank))
-    return xr.concat(filled, "test", coords="minimal", compat="override", join="exact").drop_encoding()
+    stacked = xr.concat(filled, "test", coords="minimal", compat="override", join="exact")
+    return stacked.drop_encoding().assign_attrs(described)
 
 
-def _joint_attrs(by_test: Mapping[str, xr.Dataset]) -> dict[Any, Any]:
-    layout = {
+def _joint_attrs(by_test: Mapping[str, xr.Dataset], stacked: Mapping[Any, xr.DataArray]) -> dict[Any, Any]:
+    layout: dict[str, dict[str, Any]] = {
         name: {
             "attrs": {key: value for key, value in result.attrs.items() if key in _OF_ONE_TEST},
             "labels": _ragged_labels(result),
@@ -86,6 +96,10 @@ def _joint_attrs(by_test: Mapping[str, xr.Dataset]) -> dict[Any, Any]:
         }
         for name, result in by_test.items()
     }
+    for name, result in by_test.items():
+        # Tests with different outcomes give one variable different units.
+        if own := {key: each.attrs for key, each in result.data_vars.items() if each.attrs != stacked[key].attrs}:
+            layout[name]["described"] = own
     every = [result.attrs for result in by_test.values()]
     sites = []
     for name, result in by_test.items():
@@ -119,6 +133,8 @@ def split(dataset: xr.Dataset) -> dict[str, xr.Dataset]:
         kept = _ragged_labels(result)
         result = result.sel({dim: [each for each in own["labels"][dim] if each in result.indexes[dim]] for dim in kept})
         result.attrs = shared | own["attrs"]
+        described = own.get("described", {})
+        result = result.assign({key: result[key].assign_attrs(described[key]) for key in described if key in result})
         if circuit_of(result):
             by_test[name] = result.assign_attrs(result="pair_circuit")
         else:
@@ -153,6 +169,30 @@ def contrasts(dataset: xr.Dataset) -> xr.Dataset:
     return together.drop_attrs(deep=False)
 
 
+def by_outcome(dataset: xr.Dataset) -> list[xr.Dataset]:
+    """A result's patches, as one result for each outcome that they have. One with just one is given back."""
+    groups: dict[Outcome, dict[str, xr.Dataset]] = {}
+    for name, result in patches(dataset).items():
+        groups.setdefault(patch_of(result).outcome, {})[name] = result
+    return [joined(each) for each in groups.values()] if len(groups) > 1 else [dataset]
+
+
+def outcome_variables(dataset: xr.Dataset) -> list[str]:
+    """The names that its outcomes give to the effects of its patches, and of any subspace's further ones."""
+    outcomes = dict.fromkeys(outcome_of(result) for result in patches(dataset).values())
+    return [name for each in outcomes for name in (each.name, *map(each.variable, (*CONTROLS, "transfer")))]
+
+
+def effects_of_patches(dataset: xr.Dataset) -> xr.DataArray:
+    """Each patch's effect, in its own test's outcome. If those differ, the coordinate `outcome` says which that is."""
+    names = {test: outcome_of(result).name for test, result in patches(dataset).items()}
+    first, *others = (dataset[name] for name in dict.fromkeys(names.values()))
+    if not others:
+        return first
+    outcomes = [names.get(test, "") for test in dataset["test"].values]
+    return functools.reduce(xr.DataArray.fillna, others, first).assign_coords(outcome=("test", outcomes))
+
+
 def doses_of(data: xr.Dataset | xr.DataArray) -> list[float]:
     """The doses along which it lies. A user's selection may have left fewer than its test has, or none."""
     return data["dose"].values.tolist() if "dose" in data.dims else []
@@ -166,3 +206,18 @@ def dims_of(result: xr.Dataset, *dims: str) -> list[str]:
 def at_each_dose(result: xr.Dataset) -> dict[str, xr.Dataset]:
     """One test's result at each of its doses, under words such as " at the dose 2". With no doses those are empty."""
     return {f" at the dose {dose:g}": result.sel(dose=dose, drop=True) for dose in doses_of(result)} or {"": result}
+
+
+def as_shown(result: xr.Dataset) -> dict[str, xr.Dataset]:
+    """As `at_each_dose`, and in each direction apart if those may cancel."""
+    return {
+        at_dose + where: shown
+        for at_dose, each in at_each_dose(result).items()
+        for where, shown in directions.each(each).items()
+    }
+
+
+def at_largest_dose(result: xr.Dataset) -> dict[str, xr.Dataset]:
+    """Those of `as_shown` that are at the last dose."""
+    at_dose, each = at_each_dose(result).popitem()
+    return {at_dose + where: shown for where, shown in directions.each(each).items()}

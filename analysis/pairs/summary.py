@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import xarray as xr
 
+from ..spec.edits import Whole
 from ..spec.hypothesis import BASELINE, OF_CIRCUITS, Hypothesis
+from ..spec.outcomes import LOG_ODDS
+from ..spec.patch import OTHERS
 from ..stats import hypotheses
-from ..stored import circuit_of, is_share_of_margin, patch_of
+from ..stored import circuit_of, patch_of, share_of
 from ..wording.estimates import Estimate
 from ..wording.phrases import numbers, weights_in_words
-from . import ablations, outcomes, several, words
-from .effects import OVERALL
+from . import ablations, directions, several, words
+from .effects import NO_CONTROL, OVERALL
+from .tasks import FACT, ONE_ANSWER, ROLES, directions_of, task_of
 
 # Each estimate in words, around the test that it is of.
 _MEASURES = {
@@ -24,7 +29,10 @@ _MEASURES = {
     "faithfulness": "faithfulness: share of the prompts' difference that {} gives alone",
     "necessity": "necessity: share of the prompts' difference that is lost without {}",
 }
-_REMOVED = "share of the answer's margin removed by {}"
+_SHARES = {
+    Whole.MARGIN: "share of the answer's margin removed by {}",
+    Whole.GIVEN: "share of what the given edits changed that is recovered by {}",
+}
 
 
 def estimates(result: xr.Dataset) -> list[Estimate]:
@@ -36,33 +44,47 @@ def estimates(result: xr.Dataset) -> list[Estimate]:
 
 
 def _of_a_test(name: str, result: xr.Dataset) -> Iterator[Estimate]:
+    shown = several.at_largest_dose(result)
+    for at_dose, each in shown.items():
+        _, recipient = ROLES[directions_of(each.attrs)[0]]
+        for row in _at_one_dose(name, at_dose, each):
+            yield replace(row, name=f"{row.name}, {recipient}") if len(shown) > 1 else row
+
+
+def _at_one_dose(name: str, at_dose: str, result: xr.Dataset) -> Iterator[Estimate]:
     """A test's overall estimate, at its largest dose, beside its random control."""
-    at_dose, result = several.at_each_dose(result).popitem()
     overall, what = result.sel(contrast=OVERALL), _in_words(result, at_dose)
     if circuit_of(result):
         [random] = numbers(overall["random_faithfulness"].mean().item())
         measure = _capitalised(_MEASURES["faithfulness"].format(what))
         yield Estimate.of(overall, "faithfulness", name or "circuit", measure, control=f"random circuits: {random}")
-    elif ablations.has_losses(result):  # its effect would hide a loss that both prompts have
+    elif directions.has_losses(result):  # its effect would hide a loss that both prompts have
         random_losses = ablations.losses(result, "random")["effect_mean"]
         for prompt, (mean, low, high) in ablations.losses(result).iterrows():
             measure = f"Log probability that the answer loses after the {prompt} prompt, by {what}"
-            control = f"random: {numbers(random_losses[prompt])[0]}"
+            control = _control(result, random_losses[prompt])
             yield Estimate(f"{name or 'ablation'}, {prompt}", measure, mean, low, high, "nats", control)
     else:
-        [random] = numbers(overall["effect_mean"].sel(estimate="random").item())
+        control = _control(result, overall["effect_mean"].sel(estimate="random").item())
         name = name or patch_of(result).edit.label
-        yield Estimate.of(
-            overall.sel(estimate="cross"), "effect", name, _capitalised(what), control=f"random: {random}"
-        )
+        yield Estimate.of(overall.sel(estimate="cross"), "effect", name, _capitalised(what), control=control)
+
+
+def _control(result: xr.Dataset, value: float) -> str:
+    if NO_CONTROL in result.attrs:
+        return "none"
+    return f"{'other heads' if patch_of(result).control == OTHERS else 'random'}: {numbers(value)[0]}"
 
 
 def _in_words(result: xr.Dataset, at_dose: str) -> str:
     """What one test did, as in "patching block 2's output at “subject”"."""
     if circuit_of(result):
         return f"a circuit of {result.sizes['edge']:,} edges"
-    action = words.action(patch_of(result), at_dose).removesuffix(",")
-    return action[0].lower() + action[1:]
+    patch = patch_of(result)
+    action = words.action(patch, at_dose).removesuffix(",")
+    return (
+        action[0].lower() + action[1:] + ("" if patch.outcome == LOG_ODDS else f", measured by {patch.outcome.label}")
+    )
 
 
 def _measure(by_test: dict[str, xr.Dataset], hypothesis: Hypothesis) -> str:
@@ -72,9 +94,13 @@ def _measure(by_test: dict[str, xr.Dataset], hypothesis: Hypothesis) -> str:
     def of(result: xr.Dataset) -> str:
         doses = patch_of(result).dose
         dose = doses[0] if doses and hypothesis.dose is None else hypothesis.dose
-        is_removed = hypothesis.estimate == "share_recovered" and is_share_of_margin(result)
-        measure = _REMOVED if is_removed else _MEASURES[hypothesis.estimate]
-        return measure.format(_in_words(result, f" at the dose {dose:g}" if doses else ""))
+        measure = _MEASURES[hypothesis.estimate]
+        if hypothesis.estimate == "share_recovered":
+            measure = _SHARES.get(share_of(result), measure)
+        if patch_of(result).control == OTHERS:
+            measure = measure.replace("a random control", "the same edit of other heads")
+        where = "" if hypothesis.condition == "both" else f" in the {hypothesis.condition} prompts"
+        return measure.format(_in_words(result, (f" at the dose {dose:g}" if doses else "") + where))
 
     if hypothesis.estimate == BASELINE:
         text = _unpatched(test, hypothesis.condition)
@@ -94,8 +120,10 @@ def _measure(by_test: dict[str, xr.Dataset], hypothesis: Hypothesis) -> str:
 
 
 def _unpatched(result: xr.Dataset, condition: str) -> str:
-    if outcomes.of(result).task is outcomes.ONE_ANSWER:
+    if task_of(result) is ONE_ANSWER:
         return "unpatched log probability of the answer: source minus base"
+    if task_of(result) is FACT:
+        return FACT.margin
     return "unpatched log odds of the right answer" + ("" if condition == "both" else f" after the {condition} prompt")
 
 

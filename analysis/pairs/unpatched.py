@@ -9,19 +9,21 @@ import xarray as xr
 
 from ..stats.intervals import Rule
 from ..wording.parts import Part, Plot, Table
-from . import families, outcomes, several
+from . import families, several
+from .tasks import TWO_ANSWERS, task_of
+from .values import unedited_logp
 
 
 def quantity(result: xr.Dataset) -> str:
-    is_one_answer = outcomes.of(result).task is outcomes.ONE_ANSWER
+    is_one_answer = task_of(result) is not TWO_ANSWERS
     return "log probability of the answer" if is_one_answer else "log odds of the right answer"
 
 
 def means(result: xr.Dataset) -> pd.DataFrame:
     """A row for each construction and condition, with its `quantity`'s mean over families and its 95% interval."""
     first = next(iter(several.split(result).values()))  # tests' unpatched scores differ only by rounding
-    is_one_answer = outcomes.of(first).task is outcomes.ONE_ANSWER
-    values = first["baseline_logp"].squeeze("candidate") if is_one_answer else first["margin"]
+    is_one_answer = task_of(first) is not TWO_ANSWERS
+    values = unedited_logp(first).squeeze("candidate") if is_one_answer else first["margin"]
     by_pair = pd.DataFrame(values.transpose("pair", "condition").values, families.pair_index(first))
     rows = []
     for construction in pd.unique(first["construction"].values):

@@ -7,10 +7,12 @@ import xarray as xr
 from ..cells import beyond, disagreements
 from ..patches import norm_problems, recipient
 from ..stored import circuit_of, sweep_of
-from . import outcomes, screening, several
+from . import screening, several
 from .circuits import measures
-from .effects import contrasts, directions_of, from_scores, margin
+from .effects import contrasts, from_scores, kinds_scored
 from .gate import gate
+from .tasks import directions_of, outcome_of
+from .values import margin, of_prompts, stores_values
 
 _RECOMPUTED = "the value recomputed from the raw scores"
 
@@ -35,12 +37,15 @@ def _one_test(dataset: xr.Dataset) -> list[str]:
     """Recompute the effects and their contrasts, and check the identity patch and the size of the random one."""
     if circuit_of(dataset):
         return measures.verify_test(dataset)
-    recomputed = from_scores(dataset, outcomes.of(dataset)).assign(contrasts(dataset))
+    recomputed = from_scores(dataset).assign(contrasts(dataset))
     problems = disagreements(dataset, recomputed, _RECOMPUTED)
     unpatched = recipient(dataset["baseline_logp"], directions_of(dataset.attrs))
     moved = dataset["patched_logp"].sel(kind="identity") - unpatched
     # At a later site the recipient's state, and so the norm, depends on the kind of patch made before it.
-    norm = dataset["patch_norm"].isel(site=0)
+    norm = dataset["patch_norm"].isel(site=0).sel(kind=kinds_scored(dataset))
+    if stores_values(dataset) and outcome_of(dataset).is_of_logp:
+        of_logp = xr.Dataset({"baseline_value": of_prompts(dataset, dataset["baseline_logp"])})
+        problems += disagreements(dataset, of_logp, _RECOMPUTED)
     return problems + _identity_problems(dataset, moved) + norm_problems(norm, dataset)
 
 
@@ -49,9 +54,10 @@ def patch_map(dataset: xr.Dataset) -> list[str]:
     problems = disagreements(dataset, contrasts(dataset), _RECOMPUTED)
     if sweep_of(dataset).screen:
         problems += screening.problems(dataset)
-    if "identity" not in dataset["estimate"]:
+    # Another outcome's identity patch was held to its tolerance, which is in nats, as it was scored.
+    if "identity" not in dataset["estimate"] or not outcome_of(dataset).is_of_logp:
         return problems
-    controls = dataset[outcomes.of(dataset).variable("control")]
+    controls = dataset[outcome_of(dataset).variable("control")]
     moved = controls.sel(kind="identity").fillna(0)  # NaN where nothing was patched
     return problems + _identity_problems(dataset, moved)
 

@@ -8,16 +8,29 @@ from collections.abc import Sequence
 import pandas as pd
 import xarray as xr
 
-from ..spec.edits import MEAN, STEER
+from ..spec.edits import MEAN, Whole
+from ..spec.outcomes import LOG_ODDS, OfAnswers, Outcome
+from ..spec.patch import OTHERS
+from ..spec.sites import EVERYWHERE
 from ..spec.tests import Patch
 from ..stamps import Attributes
 from ..stored import tests_of
 from ..wording.parts import frame
-from ..wording.phrases import in_words, weights_in_words
-from . import outcomes
-from .effects import CONDITIONS, DIRECTIONS, EFFECT, ROLES, conditions_of, directions_of
+from ..wording.phrases import in_words, listed, weights_in_words
+from .effects import EFFECT
 from .families import units_of
-from .outcomes import ONE_ANSWER, Outcome
+from .tasks import (
+    CONDITIONS,
+    DIRECTIONS,
+    FACT,
+    ONE_ANSWER,
+    ROLES,
+    TWO_ANSWERS,
+    Task,
+    conditions_of,
+    directions_of,
+    task_of,
+)
 
 SCORING = (
     "An answer scores as the sum of its tokens' log probabilities, and a set of answers as the log of its members' "
@@ -31,7 +44,25 @@ EFFECT_HEADINGS = dict(zip(EFFECT, ("mean", "low", "high"), strict=True))
 def edit(patch: Patch, has_means_by_token: bool) -> str:
     """A patch's edit with any doses, and what that makes of a state."""
     is_pooled = patch.edit == MEAN and not has_means_by_token
-    return f"{patch.edit.at(patch.dose)}: {_POOLED_MEAN if is_pooled else patch.edit.meaning}"
+    meaning = _POOLED_MEAN if is_pooled else patch.edit.meaning
+    if patch.vector:
+        meaning = (
+            f"the dose times {patch.vector} (SHA256 {patch.vector.sha256:.12}), as it is, is added to the base's "
+            "state, and subtracted from any source's"
+        )
+    return f"{patch.edit.at(patch.dose)}: {meaning}"
+
+
+def given(patch: Patch, has_means_by_token: bool) -> list[str]:
+    """Sentences on a patch's given edits, if it has any."""
+    if not patch.given:
+        return []
+    meanings = dict.fromkeys(edit(each, has_means_by_token) for each in patch.given)
+    return [
+        f"In force in both the patched pass and its baseline: {patch.background} ({'; '.join(meanings)}).",
+        "A given ablation is made in the donor's pass too, and any other given edit only in the recipient's. "
+        "Means are fitted with no edit.",
+    ]
 
 
 def action(patch: Patch, at_dose: str = "") -> str:
@@ -39,10 +70,22 @@ def action(patch: Patch, at_dose: str = "") -> str:
     patched = in_words(*patch.sites)
     if patch.subspace:
         steered = f"{patched} by the mean difference, projected onto {patch.subspace},"
-        patched = steered if patch.edit == STEER else f"{patch.subspace}, in {patched},"
+        patched = steered if patch.steers_by_mean_difference else f"{patch.subspace}, in {patched},"
     if patch.to:
         patched = f"{patched.removesuffix(',')}, on its path to {patch.path} alone,"
+    if patch.vector:
+        patched = f"{patched} by {patch.vector}"
+    if patch.given:
+        return f"{patch.edit.verb} {patched.removesuffix(',')}{at_dose}, given {background(patch)},"
     return f"{patch.edit.verb} {patched}{at_dose}"
+
+
+def background(patch: Patch) -> str:
+    """A patch's given edits, as in "noise in the embeddings at every token of “subject”"."""
+    by_edit: dict[str, list[str]] = {}
+    for each in patch.given:
+        by_edit.setdefault(each.edit.at(each.dose), []).extend(each.sites)
+    return listed([f"{edit} in {in_words(*sites)}" for edit, sites in by_edit.items()])
 
 
 def directions(attrs: Attributes) -> str:
@@ -53,11 +96,11 @@ def directions(attrs: Attributes) -> str:
     return "in both directions" if others else f"only in the {ROLES[first][1]} prompts"
 
 
-def gated(outcome: Outcome, attrs: Attributes) -> str:
+def gated(task: Task, attrs: Attributes) -> str:
     """What the gate counts, such as "prompts"."""
     first, *others = directions_of(attrs)
-    if outcome.task is ONE_ANSWER or others or conditions_of(attrs) != CONDITIONS:
-        return outcome.task.unit
+    if task is ONE_ANSWER or others or conditions_of(attrs) != CONDITIONS:
+        return task.unit
     return f"{ROLES[first][1]} prompts"
 
 
@@ -70,6 +113,7 @@ def what_a_site_is(sites: Sequence[str]) -> str:
     further = {
         (".first@", ".all@"): " After a region, .first is its first token, and .all is every one.",
         ("-",): " A range of blocks is patched together, and a negative number counts tokens from the end.",
+        (f"{EVERYWHERE}@",): " The region everywhere is every token after the BOS, the answer's included.",
         ("@embedding",): " The embedding is the token's, without any of its position.",
         (
             ".q",
@@ -90,61 +134,103 @@ def path(receivers: str) -> str:
     )
 
 
+def control_name(patch: Patch) -> str:
+    return "control of other heads" if patch.control == OTHERS else "random control"
+
+
 def controls(patch: Patch, has_placebo: bool = True) -> str:
     """A test's controls other than the identity. A stored subspace may have no placebo."""
+    if patch.control == OTHERS:
+        return "the same edit of as many other heads, in the same blocks and at the same tokens, seeded by the family"
     if not patch.subspace:
         return "a seeded random direction, matched at each token to the L2 norm of the edit's change"
     placebo = "a random change as large as the subspace's (the placebo), " if has_placebo else ""
+    if not patch.outcome.is_of_logp:
+        return f"a seeded random subspace of the same rank, {placebo}and the whole state"
     return (
         f"a seeded random subspace of the same rank, {placebo}the whole state, and the same method with two arbitrary "
         "words for answers. Selectivity is the subspace's effect less that last one"
     )
 
 
-def effect(outcome: Outcome, attrs: Attributes) -> str:
+def effect(outcome: Outcome, task: Task, attrs: Attributes) -> str:
     """The sentence that defines an effect."""
     over = "pairs and both directions" if directions_of(attrs) == DIRECTIONS else "pairs"
-    formula = outcome.formula if conditions_of(attrs) == CONDITIONS else outcome.formula.replace("donor's", "rival")
-    return f"The effect is the change in {formula} ({outcome.units}), averaged over a family's {over}."
+    units = " (nats)" if outcome.units == "nats" else ""
+    return f"The effect is the change in {_formula(outcome, task, attrs)}{units}, averaged over a family's {over}."
+
+
+def _formula(outcome: Outcome, task: Task, attrs: Attributes) -> str:
+    if not isinstance(outcome, OfAnswers):
+        return outcome.formula
+    of = outcome.of_an_answer.format
+    if task is TWO_ANSWERS:
+        other = "donor's answer" if conditions_of(attrs) == CONDITIONS else "rival answer"
+        return of(other) + " − " + of("recipient's answer")
+    return of("answer") + (", reversed where the base is the donor" if task is ONE_ANSWER else "")
 
 
 def changed(dataset: xr.Dataset) -> str:
     """What a patch did, up to its amount, as in "changed the log odds of the donor's answer"."""
-    outcome = outcomes.of(dataset)
-    if outcome.task is ONE_ANSWER:
+    outcome, task = shared_outcome(dataset), task_of(dataset)
+    if not isinstance(outcome, OfAnswers):
+        return f"changed {outcome.quantity}"
+    if task is FACT:
+        return f"changed the answer's {outcome.quantity}"
+    if task is ONE_ANSWER:
         return f"moved the answer's {outcome.quantity} toward the other prompt's"
-    return f"changed the {outcome.quantity} of {_rival(dataset)}"
+    if outcome == LOG_ODDS:
+        return f"changed the {outcome.quantity} of {_rival(dataset)}"
+    return f"moved the {outcome.quantity} toward {_rival(dataset)}"
+
+
+def shared_outcome(dataset: xr.Dataset) -> Outcome:
+    """The outcome of a result whose patches all have the same. See `several.by_outcome`."""
+    [outcome] = {test.outcome for test in tests_of(dataset).values() if isinstance(test, Patch)} or {LOG_ODDS}
+    return task_of(dataset).outcome(outcome)
 
 
 def what_an_effect_is(dataset: xr.Dataset) -> str:
     """A sentence for a reader who has no manual."""
-    outcome, opening = outcomes.of(dataset), f"Effects, {directions(dataset.attrs)},"
-    if outcome.task is ONE_ANSWER:
+    outcome, task = shared_outcome(dataset), task_of(dataset)
+    opening = f"Effects, {directions(dataset.attrs)},"
+    if not isinstance(outcome, OfAnswers):
+        return f"{opening} are rises in {outcome.quantity}."
+    if task is FACT:
+        return f"{opening} are rises in the answer's {outcome.quantity}."
+    if task is ONE_ANSWER:
         return f"{opening} shift the answer's {outcome.quantity} toward the other prompt's."
     answer = "the other prompt's answer" if conditions_of(dataset.attrs) == CONDITIONS else "the wrong answer"
-    return f"{opening} are rises in the {outcome.quantity} of {answer}."
+    if outcome == LOG_ODDS:
+        return f"{opening} are rises in the {outcome.quantity} of {answer}."
+    return f"{opening} are rises in the {outcome.quantity} of {answer}, less that of the right one."
 
 
 def sign(dataset: xr.Dataset) -> str:
     """The sentence that says what a positive effect is."""
-    outcome = outcomes.of(dataset)
-    if outcome.task is ONE_ANSWER:
+    outcome, task = shared_outcome(dataset), task_of(dataset)
+    if not isinstance(outcome, OfAnswers):
+        return f"A positive effect raises {outcome.quantity}."
+    if task is FACT:
+        return f"A positive effect raises the answer's {outcome.quantity}."
+    if task is ONE_ANSWER:
         ways = {"source_to_base": "likelier after the base", "base_to_source": "less likely after the source"}
         directions = directions_of(dataset.attrs)
         sentence = f"A positive effect makes the answer {', or '.join(ways[each] for each in directions)}."
-        if _has_an_ablation(dataset) and len(directions) == 2:
+        if Whole.MARGIN in _wholes(dataset) and len(directions) == 2:
             sentence += " So an ablation's is half of what the pair's margin loses, and 0 if both prompts lose alike."
         return sentence
     return f"A positive effect moves the {outcome.quantity} toward {_rival(dataset)}."
 
 
-def _has_an_ablation(dataset: xr.Dataset) -> bool:
-    return any(isinstance(test, Patch) and test.edit.is_ablation for test in tests_of(dataset).values())
+def _wholes(dataset: xr.Dataset) -> set[Whole]:
+    return {test.edit.share_of for test in tests_of(dataset).values() if isinstance(test, Patch)}
 
 
 def _rival(dataset: xr.Dataset) -> str:
     """The answer that is not the recipient's own. An ablation has no donor."""
-    return "the rival answer" if _has_an_ablation(dataset) else "the donor's answer"
+    has_donors = _wholes(dataset) <= {Whole.DONOR} and conditions_of(dataset.attrs) == CONDITIONS
+    return "the donor's answer" if has_donors else "the rival answer"
 
 
 def example_tokens(patch_map: xr.Dataset) -> dict[str, str]:

@@ -14,19 +14,21 @@ import xarray as xr
 from .. import stamps
 from ..pairs import several
 from ..pairs.circuits.sections import ratio_in_words
-from ..pairs.effects import OVERALL, directions_of
+from ..pairs.effects import OVERALL
+from ..pairs.tasks import directions_of
 from ..results import result_type
 from ..runs.history import Observed, same_weights
 from ..runs.registration import FrozenModel
 from ..runs.reshape import EFFECT, along_runs, by_run, estimates, names_of
 from ..runs.run import Run
 from ..spec.edits import SWAP
+from ..spec.outcomes import LOG_ODDS
 from ..stats import hypotheses
 from ..stored import patch_of, sweep_of
 from ..surprisal.layout import without_grid
 from ..wording.estimates import Estimate
 from ..wording.parts import Finding, Heading, Notice, Part, Plot, Table
-from ..wording.phrases import PEAK, amount, listed
+from ..wording.phrases import PEAK, amount, listed, units_of
 from . import provenance
 from .answer import Answer, answer, question
 
@@ -256,7 +258,9 @@ class Comparison:
         if found is not None:
             cells = found.reset_coords(drop=True).to_dataframe(["contrast", "estimate", "run"]).dropna(how="all")
             cells = cells.rename(columns=lambda name: name.removeprefix("effect_")).reset_index()
-            yield Table("estimates", "Every estimate (nats), with its 95% interval", cells, folded=True)
+            yield Table(
+                "estimates", f"Every estimate ({units_of(self.combined)}), with its 95% interval", cells, folded=True
+            )
 
     def chapters(self) -> Iterator[list[Part]]:
         """A chapter for each run, with its answer and its record."""
@@ -321,6 +325,8 @@ def _comparable_maps(run: Run) -> list[xr.Dataset]:
 def _is_comparable(patch_map: xr.Dataset) -> bool:
     patch, sweep = patch_of(patch_map), sweep_of(patch_map)
     is_of_one_construction = patch.fitted_subspace and patch.fitted_subspace.fit_on not in ("", OVERALL)
+    if patch.given or patch.outcome != LOG_ODDS:  # whose curves would lie beside others that mean something else
+        return False
     return not (sweep.has_heads or sweep.tokens or sweep.screen or patch.dose or is_of_one_construction)
 
 

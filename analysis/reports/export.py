@@ -104,8 +104,11 @@ def _table_note(attrs: stamps.Attributes) -> str:
 def _data_tables(dataset: xr.Dataset, bits: bool) -> dict[str, pd.DataFrame]:
     """A result's numbers as long tables, by name."""
     kind = result_type(dataset)
-    tables = {variable: _tidy(dataset[variable]) for variable in kind.exported if variable in dataset}
-    if "baseline_logp" in tables:  # which every test repeats, so that a model would count each score many times
+    exported = (*kind.exported, *kind.named_by_tests(dataset))
+    tables = {variable: _tidy(dataset[variable]) for variable in exported if variable in dataset}
+    if (
+        "baseline_logp" in tables and "unedited_logp" not in tables
+    ):  # which every test repeats, so that a model would count each score many times
         tables["baseline_logp"] = _tidy(next(iter(several.split(dataset).values()))["baseline_logp"])
     if kind.observations:
         tables["long"] = _tidy(kind.observations(dataset).rename("effect"))

@@ -10,7 +10,7 @@ from .. import stamps
 from ..cells import ResultError
 from ..plots.canvas import Canvas, Size, Where, style
 from ..plots.fonts import labels, plain
-from ..wording.phrases import effect_label, estimate_label
+from ..wording.phrases import effect_label, estimate_label, units_of
 from .reshape import by_run, estimates
 
 
@@ -31,7 +31,11 @@ def runs_forest(combined: xr.Dataset, *, ax: Where = None, size: Size = None) ->
             axis.hlines(heights, effect["effect_low"], effect["effect_high"], color=look["color"], linewidth=1.6)
             axis.plot(effect["effect_mean"], heights, linestyle="none", markersize=4, label=label, **look)
         axis.set_yticks(rows, names)
-        axis.set(title=labels([contrast], 24)[0], xlabel="effect (nats)", ylim=(len(rows) - 0.5, -0.5))
+        axis.set(
+            title=labels([contrast], 24)[0],
+            xlabel=plain(f"effect ({units_of(combined)})"),
+            ylim=(len(rows) - 0.5, -0.5),
+        )
     canvas.legend()
     return canvas.done()
 

@@ -12,6 +12,7 @@ import xarray as xr
 
 from ..cells import ResultError
 from ..columns import prefixed, unprefixed
+from ..stored import tests_of
 from ..surprisal.layout import lacks_grids, without_grid
 from .run import Run
 
@@ -88,6 +89,7 @@ def names_of(runs: Sequence[Run]) -> list[str]:
 
 def along_runs(datasets: list[xr.Dataset], names: list[str]) -> xr.Dataset:
     """Stack results along a new dimension `run`, labelled by `names`. What one lacks is NaN, or empty text."""
+    _require_same_outcomes(datasets)
     blanks: dict[Any, str] = {}  # what fills each variable of text
     for dataset in datasets:
         blanks |= {name: "" for name, values in dataset.reset_coords().data_vars.items() if _is_text(values)}
@@ -96,6 +98,20 @@ def along_runs(datasets: list[xr.Dataset], names: list[str]) -> xr.Dataset:
     combined = _with_coordinates_restored(combined, datasets).assign_coords(run=names)
     _set_attributes(combined, datasets)
     return combined.drop_encoding()  # a kept encoding would cut longer labels short on saving
+
+
+def _require_same_outcomes(datasets: list[xr.Dataset]) -> None:
+    """Refuse results that would put effects in different outcomes in one cell."""
+    by_test: dict[str, set[str]] = {}
+    for dataset in datasets:
+        for name, test in tests_of(dataset).items() if {"effect_mean", "faithfulness"} & set(dataset) else ():
+            by_test.setdefault(name, set()).add(test.outcome)
+    for outcomes in by_test.values():
+        if len(outcomes) > 1:
+            raise ResultError(
+                f"These runs have different outcomes ({', '.join(sorted(outcomes))}), which share no scale. "
+                "Take runs of one outcome."
+            )
 
 
 def _with_coordinates_restored(combined: xr.Dataset, datasets: list[xr.Dataset]) -> xr.Dataset:

@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from enum import StrEnum
+from typing import TYPE_CHECKING, ClassVar
+
+if TYPE_CHECKING:
+    from .code import Code
+
+
+class Whole(StrEnum):
+    """What an edit's share is of."""
+
+    DONOR = "donor"  # the effect of the donor's whole prompt
+    MARGIN = "margin"  # the baseline's margin
+    GIVEN = "given"  # what the given edits changed
 
 
 class Edit(str):
     """An edit is its name, as users type it. Its class holds its wording, what it needs, and where it is idle.
 
-    `Patches._change`, in study/pairs/queries.py, turns it into the arithmetic that `traces` runs.
+    `Editor.change`, in study/pairs/editor.py, turns it into the arithmetic that `traces` runs.
     """
 
     noun: ClassVar[str]
@@ -19,8 +31,12 @@ class Edit(str):
     needs_source: ClassVar[bool] = False  # it carries the prompts' difference, and so is idle where they have none
     copies_donor: ClassVar[bool] = False  # token for token, so a span must be as long in both prompts
     needs_means: ClassVar[bool] = False  # which are fitted first, on other families
-    has_doses: ClassVar[bool] = False
-    is_ablation: ClassVar[bool] = False  # it leaves nothing of the state, and its share is of the margin
+    needs_spread: ClassVar[bool] = False  # the states' SD, which is fitted with the means
+    needs_given: ClassVar[bool] = False  # it undoes given edits, and so is idle where they have not reached
+    default_dose: ClassVar[float | None] = None  # if it has doses
+    is_ablation: ClassVar[bool] = False  # it leaves nothing of the state
+    changes_the_model: ClassVar[bool] = False  # so, when it is given, it is made in the donor's pass too
+    share_of: ClassVar[Whole] = Whole.DONOR
 
     @property
     def kind(self) -> str:
@@ -56,6 +72,8 @@ class Zero(Edit):
     in_a_map = "replaced {} with zero"
     meaning = "the recipient's state is set to zero"
     is_ablation = True
+    changes_the_model = True
+    share_of = Whole.MARGIN
 
 
 class Mean(Edit):
@@ -68,6 +86,8 @@ class Mean(Edit):
     )
     needs_means = True
     is_ablation = True
+    changes_the_model = True
+    share_of = Whole.MARGIN
 
 
 class Steer(Edit):
@@ -80,11 +100,62 @@ class Steer(Edit):
     )
     needs_source = True
     needs_means = True
-    has_doses = True
+    default_dose = 1.0
+
+
+class Noise(Edit):
+    noun = "noise"
+    verb = "Adding noise to"
+    in_a_map = "added noise to {}"
+    meaning = (
+        "standard normal noise, seeded by the prompt, is added to the recipient's state, times the dose and the SD of "
+        "that site's entries over other families' prompts"
+    )
+    needs_means = True
+    needs_spread = True
+    default_dose = 3.0  # as in Meng et al. (2022)
+    share_of = Whole.MARGIN
+
+
+class Restore(Edit):
+    noun = "restoration"
+    verb = "Restoring"
+    in_a_map = "restored {}"
+    meaning = "the recipient's state is replaced by its own from a pass with no edit at all"
+    needs_given = True
+    share_of = Whole.GIVEN
+
+
+class OwnEdit(Edit):
+    """The user's function `name(state, donor)`."""
+
+    code: Code
+    kind = "cross"
+
+    @classmethod
+    def of(cls, code: Code) -> OwnEdit:
+        edit = cls(str(code))
+        edit.code = code
+        vars(edit).update(
+            noun=f"the edit {code.function}",
+            verb=f"Applying {code.function} to",
+            in_a_map=f"applied {code.function} to {{}}",
+            meaning=f"the recipient's state is replaced by what {code.described} makes of it and of any donor's",
+        )
+        return edit
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, OwnEdit) and self.code == other.code
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.code)
 
 
 SWAP = Swap("swap")
 ZERO = Zero("zero")
 MEAN = Mean("mean")
 STEER = Steer("steer")
-EDITS: dict[str, Edit] = {str(edit): edit for edit in (SWAP, ZERO, MEAN, STEER)}
+EDITS: dict[str, Edit] = {str(edit): edit for edit in (SWAP, ZERO, MEAN, STEER, Noise("noise"), Restore("restore"))}

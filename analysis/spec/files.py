@@ -1,4 +1,4 @@
-"""The files that a test can name: directions, and circuits. Each is read when the test is built."""
+"""The files that a test can name: directions, vectors and circuits. Each is read when the test is built."""
 
 from __future__ import annotations
 
@@ -33,6 +33,12 @@ def read_bytes(path: Path, limit: int = MAX_LARGE_BYTES) -> bytes:
     return data
 
 
+def read_named(given: Any) -> tuple[str, bytes]:
+    """The name and the bytes of the file at a path."""
+    path = Path(given).expanduser()
+    return path.name, read_bytes(path)
+
+
 @dataclass(frozen=True)
 class File:
     """Two are equal if they have the same bytes. One that a result names has no `data`."""
@@ -55,9 +61,7 @@ class Directions(File):
     @classmethod
     def of_array(cls, rows: Any) -> Directions:
         """Rows that are in memory, as a file that is named by its hash."""
-        file = io.BytesIO()
-        np.save(file, np.array(rows, float))
-        return cls.of(f"directions-{hashlib.sha256(file.getvalue()).hexdigest():.8}.npy", file.getvalue())
+        return cls.of(*_as_a_file("directions", rows))
 
     @cached_property
     def columns(self) -> np.ndarray:
@@ -74,6 +78,44 @@ class Directions(File):
 
     def __str__(self) -> str:
         return f"the {'direction' if self.rank == 1 else f'{self.rank} directions'} in {self.name}"
+
+
+@dataclass(frozen=True)
+class VectorFile(File):
+    """The user's own vector, to steer by. It keeps its length."""
+
+    @classmethod
+    def of(cls, name: str, data: bytes) -> VectorFile:
+        vector = cls(hashlib.sha256(data).hexdigest(), name, data)
+        if not vector.values.any():
+            raise Refusal(f"The vector in {name} is zero, so it would change nothing.")
+        return vector
+
+    @classmethod
+    def of_array(cls, values: Any) -> VectorFile:
+        return cls.of(*_as_a_file("vector", values))
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        """As (unit,)."""
+        values = np.atleast_1d(_array(self.name, self.data).squeeze())
+        if values.ndim != 1 or values.dtype.kind not in "fiu" or not np.isfinite(values).all():
+            raise Refusal(f"{self.name} must hold one vector of finite numbers, and has the shape {values.shape}.")
+        return values
+
+    @property
+    def request(self) -> dict[str, Any]:
+        return {"file": self.name, "sha256": self.sha256}
+
+    def __str__(self) -> str:
+        return f"the vector in {self.name}"
+
+
+def _as_a_file(stem: str, values: Any) -> tuple[str, bytes]:
+    """The name and the bytes of a .npy file of these values."""
+    file = io.BytesIO()
+    np.save(file, np.array(values, float))
+    return f"{stem}-{hashlib.sha256(file.getvalue()).hexdigest():.8}.npy", file.getvalue()
 
 
 def _orthonormal(name: str, data: bytes) -> np.ndarray:
@@ -105,7 +147,7 @@ def _array(name: str, data: bytes) -> np.ndarray:
     except Exception as error:  # each library raises several types for a damaged file
         raise Refusal(f"{name} cannot be read as an array ({error!s:.100}). Save it again, in float32.") from None
     if len(arrays) != 1:
-        raise Refusal(f"{name} holds {len(arrays)} arrays. Save only the directions, as the rows of one.")
+        raise Refusal(f"{name} holds {len(arrays)} arrays. Save only the directions or the vector, as one.")
     return next(iter(arrays.values()))
 
 

@@ -24,7 +24,7 @@ class Hypothesis(Value):
     estimate         cross, cross_minus_random, selectivity, share_recovered, baseline, faithfulness or necessity
     contrast         overall, a construction, or one of the study's contrasts
     dose             which, of a test that has several
-    condition        for a baseline: the base prompts, the source prompts, or both
+    condition        which prompts are patched, or give the baseline: base, source or both
     smallest_effect  of interest. An interval within ± this is equivalent to zero.
     statement        the hypothesis in your own words
     """
@@ -50,8 +50,8 @@ class Hypothesis(Value):
     def problems(self) -> list[str]:
         if self.estimate == BASELINE and (self.test or self.minus or self.dose is not None):
             return [f'estimate = "{BASELINE}" is about the unpatched prompts, so it takes no test, minus or dose']
-        if self.estimate != BASELINE and self.condition != "both":
-            return [f'condition is for estimate = "{BASELINE}"']
+        if self.estimate in OF_CIRCUITS and self.condition != "both":
+            return ["condition is for a baseline or a patch, and not for a circuit"]
         return []
 
     @property

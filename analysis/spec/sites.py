@@ -12,6 +12,7 @@ from patchstudy.traces.job.sites import BY_HEAD, Site
 
 from ..errors import Refusal
 
+EVERYWHERE = "everywhere"  # the region of every token after the BOS, with those that follow the prompt
 _SITE = re.compile(
     r"""
     (?P<region> \w+(?:\.first|\.all)? | -[1-9][0-9]{0,3} ) @
@@ -80,6 +81,11 @@ def written(sites: list[NamedSite]) -> str:
 
 def in_order(texts: Iterable[str]) -> list[NamedSite]:
     """Parse sites, and give each once, in the order in which a forward reaches them."""
+    return list(_in_order(tuple(texts)))
+
+
+@lru_cache(maxsize=1024)
+def _in_order(texts: tuple[str, ...]) -> list[NamedSite]:
     return sorted({site for text in texts for site in parse(text)}, key=lambda site: site.order)
 
 
@@ -111,6 +117,11 @@ def receivers(texts: Iterable[str]) -> dict[str, Receiver]:
         return name == "logits", receiver.layer, receiver.component == "mlp", receiver.head, receiver.component
 
     return {name: found[name] for name in sorted(found, key=order)}
+
+
+@lru_cache(maxsize=1024)  # a map asks for each of its patches
+def receivers_in_order(texts: tuple[str, ...]) -> tuple[Receiver, ...]:
+    return tuple(receivers(texts).values())
 
 
 @dataclass(frozen=True)

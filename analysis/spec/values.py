@@ -98,13 +98,13 @@ class Value(Section):
         return ()
 
     @property
-    def given(self) -> dict[str, Any]:
+    def set_keys(self) -> dict[str, Any]:
         """The keys that were given, and so not left to their defaults."""
         return {key: value for key, value in self if key in self.model_fields_set}
 
     def replace(self, **changes: Any) -> Self:
         """A copy with these keys changed. It is checked like any other."""
-        return type(self)(**self.given | changes)
+        return type(self)(**self.set_keys | changes)
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         return self.replace(**update or {})  # since pydantic's own would check nothing

@@ -14,7 +14,7 @@ from ..cells import NOISE, disagreements, is_noisy, labelled
 from ..spec.hypothesis import BASELINE, SHARES, Hypothesis
 from ..wording.estimates import SHARE, Estimate
 from ..wording.parts import Part, Plot, Table, frame
-from ..wording.phrases import amount, listed, units_of, weights_in_words
+from ..wording.phrases import amount, listed, units_of, units_of_test, weights_in_words
 from .intervals import WIDER_END, Rule, studentised_interval, t_interval
 
 ALPHA = 0.05  # the chance of any wrong verdict in a study
@@ -33,7 +33,7 @@ _FURTHER = {
     "test": ("hypothesis_test", "the test that it is about", ""),
     "minus": ("hypothesis_minus", "the test that is subtracted, within families", ""),
     "dose": ("hypothesis_dose", "the dose that it is about, or NaN", np.nan),
-    "condition": ("hypothesis_condition", "the prompt whose baseline it is about", ""),
+    "condition": ("hypothesis_condition", "the prompts that it is about, as recipients or as baselines", ""),
     "above": ("hypothesis_above", "the value that it is tested against", 0.0),
 }
 # The variables that `verdicts` gives, each with its long name and its units.
@@ -57,6 +57,7 @@ class Sample:
     is_tested: bool = True  # one about a patch is not, if a circuit was confirmed in that patch's place
     control: Sample | None = None  # which must not earn the same verdict
     control_reason: str = ""  # why the verdict is inconclusive if it does
+    why_not_equivalent: str = ""  # if a small mean would not show a small effect
 
 
 Sampler = Callable[[xr.Dataset, Hypothesis], Sample]
@@ -104,9 +105,9 @@ def stated(hypotheses: Mapping[str, Hypothesis]) -> xr.Dataset:
         dtype = float if key == "smallest_effect" else object
         values = np.array([getattr(hypothesis, key) for hypothesis in hypotheses.values()], dtype)
         found[name] = labelled(xr.DataArray(values, {"hypothesis": [*hypotheses]}), long_name)
-    if any(_FURTHER.keys() & hypothesis.given for hypothesis in hypotheses.values()):
+    if any(_FURTHER.keys() & hypothesis.set_keys for hypothesis in hypotheses.values()):
         for key, (name, long_name, blank) in _FURTHER.items():
-            given = [hypothesis.given.get(key, blank) for hypothesis in hypotheses.values()]
+            given = [hypothesis.set_keys.get(key, blank) for hypothesis in hypotheses.values()]
             values = np.array(given, object if blank == "" else float)
             found[name] = labelled(xr.DataArray(values, {"hypothesis": [*hypotheses]}), long_name)
     return found
@@ -137,7 +138,7 @@ def verdicts(dataset: xr.Dataset, sampler: Sampler = family_effects) -> xr.Datas
         judged[name] = labelled(xr.DataArray([row[name] for row in rows], coords), long_name, units)
     if any(row["reason"] for row in rows):
         reasons = xr.DataArray(np.array([row["reason"] for row in rows], object), coords)
-        judged[_REASON] = labelled(reasons, "why a control makes the verdict inconclusive, if one does")
+        judged[_REASON] = labelled(reasons, "why the verdict is inconclusive, if its interval is not why")
     return xr.Dataset(judged)
 
 
@@ -164,8 +165,10 @@ def _tested(dataset: xr.Dataset, hypothesis: Hypothesis, sample: Sample) -> dict
         found = NOT_TESTED
     # That an estimate is small is no less of a finding for its control's being small.
     is_found_small = not hypothesis.minus and (high < above or (found == EQUIVALENT and not above))
-    found = found.replace("zero", f"{above:g}") if above else found
     reason = ""
+    if found == EQUIVALENT and sample.why_not_equivalent:
+        found, reason = INCONCLUSIVE, sample.why_not_equivalent
+    found = found.replace("zero", f"{above:g}") if above else found
     is_in_doubt = found != INCONCLUSIVE and not is_found_small
     if sample.control and is_in_doubt and _tested(dataset, hypothesis, sample.control)["verdict"] == found:
         found, reason = INCONCLUSIVE, sample.control_reason
@@ -251,7 +254,7 @@ def percent(count: int) -> str:
 
 
 def as_frame(confirmation: xr.Dataset) -> pd.DataFrame:
-    """A row for each hypothesis, under its name. It has a `reason` if a control made any verdict inconclusive."""
+    """A row for each hypothesis, under its name. It has a `reason` if more than its interval decided any verdict."""
     stored = variables(confirmation)
     columns = {name: f"hypothesis_{name}" for name in ("statement", "mean", "low", "high")} | {"verdict": "verdict"}
     if _REASON in stored:
@@ -284,7 +287,7 @@ def _about(hypothesis: Hypothesis) -> str:
     """Any tests, dose and prompt that a hypothesis names, as in "early − late, dose 2"."""
     tests = " − ".join(filter(None, [hypothesis.test, hypothesis.minus]))
     dose = "" if hypothesis.dose is None else f"dose {hypothesis.dose:g}"
-    return ", ".join(filter(None, [tests, dose, hypothesis.given.get("condition")]))
+    return ", ".join(filter(None, [tests, dose, hypothesis.set_keys.get("condition")]))
 
 
 def estimates(dataset: xr.Dataset, measure: Callable[[Hypothesis], str]) -> list[Estimate]:
@@ -292,7 +295,7 @@ def estimates(dataset: xr.Dataset, measure: Callable[[Hypothesis], str]) -> list
     rows = []
     for name, hypothesis in read(dataset).items():
         cell = dataset[["hypothesis_mean", "hypothesis_low", "hypothesis_high", "verdict"]].sel(hypothesis=name)
-        units = "nats" if hypothesis.estimate == BASELINE else units_of(dataset)
+        units = "nats" if hypothesis.estimate == BASELINE else units_of_test(dataset, hypothesis.test)
         judged = {"hypothesis": hypothesis, "verdict": cell["verdict"].item()}
         units = SHARE if hypothesis.estimate in SHARES else units
         rows.append(Estimate.of(cell, "hypothesis", name, measure(hypothesis), units=units, **judged))

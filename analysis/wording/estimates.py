@@ -56,7 +56,7 @@ class Estimate:
         if math.isnan(self.mean):
             return "none"
         mean, _, _ = numbers(self.mean, self.low, self.high)
-        return mean if self.units == SHARE else f"{mean} {self.units}"
+        return f"{mean} nats" if self.units == "nats" else mean
 
     @property
     def interval(self) -> str:

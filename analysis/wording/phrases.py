@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +10,11 @@ import numpy as np
 import xarray as xr
 
 from ..cells import NOISE, is_noisy
+from ..spec.outcomes import LOG_ODDS
+from ..spec.patch import OTHERS
+from ..spec.sites import EVERYWHERE
 from ..spec.tests import Patch
-from ..stored import sweep_of, tests_of
+from ..stored import layout_of, sweep_of, tests_of
 
 PEAK = "A peak picked from many cells overstates its effect, and its interval makes no allowance for the search."
 _ESTIMATES = {  # as a figure has them, with {} for the edit
@@ -62,15 +66,21 @@ def amount(cell: xr.Dataset, name: str = "effect", first: bool = False) -> str:
     The `first` amount in a finding also gives the units, and says what the interval is.
     """
     mean, low, high = numbers(*(cell[f"{name}_{end}"].item() for end in ("mean", "low", "high")))
-    units = units_of(cell, name)
+    units = " nats" if units_of(cell, name) == "nats" else ""  # any other's sentence names what it counts
     if low == "nan":
-        return f"{mean} {units} (no interval)" if first else f"{mean} (no interval)"
-    return f"{mean} {units} (95% interval {low} to {high})" if first else f"{mean} ({low} to {high})"
+        return f"{mean}{units} (no interval)" if first else f"{mean} (no interval)"
+    return f"{mean}{units} (95% interval {low} to {high})" if first else f"{mean} ({low} to {high})"
 
 
 def units_of(result: xr.Dataset, name: str = "effect") -> str:
     """The units of a result's `name`_mean, which are its outcome's. Without any, they are nats."""
     return str(result[f"{name}_mean"].attrs.get("units", "nats")) if f"{name}_mean" in result else "nats"
+
+
+def units_of_test(result: xr.Dataset, test: str) -> str:
+    """The units of one of a result's tests, which may differ from the others'."""
+    own = layout_of(result).get(test, {}).get("described", {})
+    return str(own["effect_mean"]["units"]) if "effect_mean" in own else units_of(result)
 
 
 def weights_in_words(dataset: xr.Dataset, contrast: str) -> str:
@@ -146,14 +156,22 @@ def _region_in_words(region: str) -> str:
     name, _, extent = region.partition(".")
     if name.startswith("-"):
         return f"token {name}"
+    if region == EVERYWHERE:
+        return "every token"
     return {"first": "the first token of ", "all": "every token of ", "": ""}[extent] + f"“{name}”"
 
 
 def effect_label(dataset: xr.Dataset) -> str:
     """What an axis calls a result's effects, as in "effect on log odds (nats)"."""
     units = units_of(dataset)
+    outcomes = {test.outcome for test in tests_of(dataset).values() if isinstance(test, Patch)} or {LOG_ODDS}
+    if outcomes != {LOG_ODDS}:
+        label = outcomes.pop().label if len(outcomes) == 1 else "each test's outcome"
+        return f"effect on {label}" + (" (nats)" if units == "nats" else "")
     quantity = dataset.attrs.get("quantity") or "log odds"
-    if quantity == "log probability":  # which rises after one prompt and falls after the other
+    if (
+        quantity == "log probability" and "only_condition" not in dataset.attrs
+    ):  # which rises after one prompt and falls after the other
         return f"shift toward the other prompt's log p ({units})"
     return f"effect on {quantity} ({units})"
 
@@ -162,7 +180,9 @@ def estimate_label(dataset: xr.Dataset, estimate: str) -> str:
     """What a figure calls one of a result's estimates, or kinds of patch. `cross` is its test's own edit."""
     edits = {test.edit.label for test in tests_of(dataset).values() if isinstance(test, Patch)}
     edit = edits.pop() if len(edits) == 1 else "the test's edit"
-    return _ESTIMATES.get(estimate, estimate).format(edit)
+    label = _ESTIMATES.get(estimate, estimate).format(edit)
+    controls = {test.control for test in tests_of(dataset).values() if isinstance(test, Patch)}
+    return re.sub("random( control)?$", "other heads", label) if controls == {OTHERS} else label
 
 
 def first_few(dataset: xr.Dataset, dim: str, most: int) -> tuple[xr.Dataset, str]:

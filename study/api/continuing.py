@@ -89,6 +89,7 @@ def find_circuit(
     run: option.GatedRun = None,
     *,
     steps: option.Steps = None,
+    outcome: option.Margin = None,
     direction: option.Direction = None,
     model: option.Ladder = None,
     study: option.StudyFile = None,
@@ -102,4 +103,4 @@ def find_circuit(
     from . import arguments, lookup
 
     opened = lookup.reopen(arguments.request(run, model, study, options))
-    return gated.find_circuit(opened, arguments.test_flags({"direction": direction}), steps)
+    return gated.find_circuit(opened, arguments.test_flags({"direction": direction}), steps, outcome)

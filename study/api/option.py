@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, Union
 
 from patchstudy.analysis.spec.edits import EDITS
+from patchstudy.analysis.spec.outcomes import OUTCOMES
 
 from ..measure.options import Option
 
@@ -103,11 +104,40 @@ Screen = Annotated[
     Option("For minimal pairs: estimate every site from one gradient, and patch only this many, the largest.", min=1),
 ]
 Edit = Annotated[
-    Literal[*EDITS] | None,  # type: ignore[valid-type]
-    Option("For minimal pairs: write the donor's state, as by default, or 0, or the mean; or add the mean difference."),
+    Any,  # from Python, also a function
+    Option(
+        f"For minimal pairs: {', '.join(EDITS)}, or your own as mine.py:name. By default swap.", command_line_type=str
+    ),
 ]
 Dose = Annotated[
-    float | Sequence[float] | None, Option("How much --edit steer adds. By default 1. Repeat for a curve.")
+    float | Sequence[float] | None,
+    Option("How much steer adds, by default 1, or noise, by default 3. Repeat for a curve."),
+]
+Vector = Annotated[
+    Any,  # from Python, also an array
+    Option("A .npy or .safetensors file with your own vector for --edit steer.", command_line_type=str, only_once=True),
+]
+Given = Annotated[
+    Any,  # from Python, also a Patch, or a list of them
+    Option(
+        "An edit that holds in the patched pass and in its baseline, as zero:end@9.9. Repeatable.",
+        command_line_type=list[str],
+    ),
+]
+Outcome = Annotated[
+    Any,  # from Python, also a function
+    Option(
+        f"For minimal pairs: {', '.join(OUTCOMES)}, or your own as mine.py:name. By default log_odds.",
+        command_line_type=str,
+        only_once=True,
+    ),
+]
+Control = Annotated[
+    Literal["random", "others"] | None,
+    Option("The control: a random change of the same size, as by default, or the same edit of other heads."),
+]
+Generate = Annotated[
+    int | None, Option("Also keep so many tokens of the greedy continuation, to look at.", min=0, max=100)
 ]
 Direction = Annotated[
     Literal["source_to_base", "base_to_source", "both"] | None,
@@ -124,6 +154,10 @@ To = Annotated[
 Circuit = Annotated[
     int | Place | None,
     Option("Test a circuit: so many edges of largest score, or a file in MIB's JSON.", command_line_type=str),
+]
+Margin = Annotated[
+    Literal["log_odds", "probability", "kl"] | None,
+    Option("The margin that the edges are scored by. By default log_odds."),
 ]
 Steps = Annotated[
     int | None, Option("Steps of EAP-IG for the edges' scores, by default 5. With 1 it is EAP.", min=1, max=100)
@@ -167,7 +201,8 @@ EntitySplice = Annotated[bool | None, Option("Also splice the entity's tokens.")
 Items = Annotated[Place | None, Option("Plain text, a table, JSON lines or a SyntaxGym suite.", only_once=True)]
 LeadingSpace = Annotated[bool | None, Option("Put a space before each sentence.")]
 Bos = Annotated[
-    bool | None, Option("Put the tokenizer's BOS before each sentence, as by default.", opposite="--no-bos")
+    bool | None,
+    Option("Put the tokenizer's BOS before each text, as by default.", opposite="--no-bos", makes_another_run=True),
 ]
 Ambiguous = Annotated[str | None, Option("A suite's ambiguous condition.")]
 Unambiguous = Annotated[str | None, Option("A suite's unambiguous condition.")]
@@ -207,7 +242,7 @@ Bits = Annotated[bool, Option("Give the word table in bits.")]
 
 PilotRun = Annotated[RunOrPlace | None, Option("A pilot run.", positional=True)]
 PilotValues = Annotated[Any, Option('A pilot\'s family values instead, as "0.2, 0.4, 0.1".', command_line_type=str)]
-Effect = Annotated[float | None, Option("The effect to detect, in nats. By default, the pilot's.")]
+Effect = Annotated[float | None, Option("The effect to detect, in the pilot's units. By default, the pilot's.")]
 Contrast = Annotated[str | None, Option("By default, each of the pilot's.")]
 Estimate = Annotated[str, Option("The pilot's estimate to use.")]
 Power = Annotated[float, Option("The chance of an interval that excludes zero.")]
@@ -217,9 +252,17 @@ GateFamilies = Annotated[int | None, Option("Development families in that gate."
 
 # The groups
 MATERIALS = {"families": Families, "demonstrations": Demonstrations, "pairs": Pairs}
-CHOICES = {"construction": Construction, "chat": Chat, "text": Text, "precision": Precision, "direction": Direction}
+CHOICES = {
+    "construction": Construction,
+    "chat": Chat,
+    "bos": Bos,
+    "text": Text,
+    "precision": Precision,
+    "direction": Direction,
+}
 SUBSPACE = {"subspace": Subspace, "rank": Rank, "fit_on": FitOn, "seed": Seed}
-PATCH = {"edit": Edit, "dose": Dose, "direction": Direction, "to": To, **SUBSPACE}
+PATCH = {"edit": Edit, "dose": Dose, "vector": Vector, "direction": Direction, "to": To, **SUBSPACE}
+PATCH |= {"control": Control, "given": Given, "outcome": Outcome, "generate": Generate}
 
 F = TypeVar("F", bound=Callable[..., Any])
 

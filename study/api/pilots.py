@@ -11,6 +11,7 @@ import numpy as np
 from patchstudy.analysis import ResultError, Run
 from patchstudy.analysis.stats import hypotheses, power
 from patchstudy.analysis.stats.intervals import Rule
+from patchstudy.analysis.wording.phrases import units_of
 
 from ..errors import Refusal
 
@@ -49,6 +50,7 @@ def families_needed(
     percent = hypotheses.percent(count)
     interval = f"the {percent} interval of minimal pairs" if studentised else f"a {percent} t interval"
     yield f"Confirmation families for {chance:.0%} power with {interval} (your table needs twice as many):"
+    units = " nats" if not run or units_of(run.patching) == "nats" else ""
     for name, pilot in pilots.items():
         if len(pilot) < 2:
             yield f"  {name}: fewer than two of the pilot's families have this contrast"
@@ -57,7 +59,7 @@ def families_needed(
         spread = pilot.std(ddof=1)
         try:
             needed = power.families_needed(spread, size, chance, studentised, hypotheses.level(count))
-            yield f"  {name}: {needed} for {size:.3g} nats, at the pilot's SD of {spread:.3g}"
+            yield f"  {name}: {needed} for {size:.3g}{units}, at the pilot's SD of {spread:.3g}"
         except ResultError as error:
             if len(pilots) == 1:
                 raise

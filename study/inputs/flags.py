@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from patchstudy.analysis.spec.edits import EDITS
+from patchstudy.analysis.spec.circuit import STEPS
 from patchstudy.analysis.spec.sites import in_order
 from patchstudy.analysis.spec.subspace import METHODS, Subspace
-from patchstudy.analysis.spec.tests import STEPS, Circuit, Patch, Test
+from patchstudy.analysis.spec.tests import Circuit, Patch, Test
 
 from ..errors import Refusal
 
@@ -33,13 +33,16 @@ def overridden(planned: Test, flags: Flags, searched: Sequence[int] = ()) -> Tes
         return flags["test"]
     if "circuit" in flags:
         return _circuit(planned, flags, searched)
+    if isinstance(planned, Circuit) and flags.keys() <= {"outcome", "direction"}:
+        return planned.replace(outcome=flags["outcome"])
 
     patch = planned if isinstance(planned, Patch) else Patch()
     changes = {key: flags[key] for key in Patch.model_fields if key in flags}
-    if not EDITS[flags.get("edit", patch.edit)].has_doses:
-        if "dose" in flags:
-            raise Refusal("--dose is for steering. Add --edit steer.")
-        changes["dose"] = ()
+    edit = Patch(edit=flags.get("edit", patch.edit)).edit
+    if "dose" in flags and not edit.default_dose:
+        raise Refusal("--dose is for steering or noise. Add --edit steer.")
+    if edit != patch.edit:  # whose doses and vector mean nothing to another
+        changes = {"dose": (), "vector": None} | changes
     if in_order(flags.get("sites", ())) == patch.named_sites:  # the same, if in another spelling
         changes["sites"] = patch.sites
     return patch.replace(**changes | {"subspace": _subspace(patch, flags)})
@@ -61,9 +64,11 @@ def _subspace(planned: Patch, flags: Flags) -> Any:
 
 def _circuit(planned: Test, flags: Flags, searched: Sequence[int]) -> Circuit:
     """The circuit. Its steps are the flag's, or else the study file's, or else those of the run's one search."""
-    if not flags.keys().isdisjoint(_OF_A_PATCH):
-        raise Refusal("A circuit takes no --site, --edit, --subspace or --to. Give those to another test.")
+    if flags.keys() & set(_OF_A_PATCH) - Circuit.model_fields.keys():
+        raise Refusal("A circuit takes no --site, --edit, --subspace, --to or --given. Give those to another test.")
     circuit = Circuit(**{key: flags[key] for key in Circuit.model_fields if key in flags})
+    if isinstance(planned, Circuit) and "outcome" not in flags:
+        circuit = circuit.replace(outcome=planned.outcome)
     if circuit.file or "steps" in flags:
         return circuit
     if isinstance(planned, Circuit) and not planned.file:

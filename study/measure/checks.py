@@ -17,6 +17,7 @@ from patchstudy.traces.job.edits import Rewire
 from patchstudy.traces.job.graph import Edges
 from patchstudy.traces.job.prompts import Prompt, Span
 from patchstudy.traces.job.queries import Job, Query, rewired
+from patchstudy.traces.job.reads import Divergence, Measure
 from patchstudy.traces.job.scores import Score
 from patchstudy.traces.job.screening import Screen
 
@@ -101,7 +102,8 @@ class Checks:
     def of_graph(self, query: Query, method: str) -> None:
         """Hold the graph, on one query's prompt, to the model: to a donor with no edges, and to itself with all."""
         query = crosscheck.thinned(query)
-        prompt, change = query.prompt, query.edits[0].change
+        prompt, change = query.prompt.under(()), query.edits[0].change
+        reads = tuple(read for read in query.reads if not isinstance(read, Divergence | Measure))
         if isinstance(change, Rewire):
             donor, at = change.donor.prompt, change.donor.at
         else:  # a path has no whole donor, so the prompt's last tokens are changed to make one
@@ -113,8 +115,8 @@ class Checks:
         none, every, from_input, to_logits = (np.zeros(self.engine.checkpoint.graph.size) for _ in range(4))
         every[:] = from_input[:, 0] = to_logits[-1] = 1
         outsides = [every, from_input, to_logits, none]
-        circuits = [rewired(prompt, Span(donor, at), query.reads, Edges.of(outside)) for outside in outsides]
-        unpatched = [Query(each, query.reads) for each in (donor, prompt)]
+        circuits = [rewired(prompt, Span(donor, at), reads, Edges.of(outside)) for outside in outsides]
+        unpatched = [Query(each, reads) for each in (donor, prompt)]
 
         def error(float64: bool) -> float:
             [on_graph] = self.engine.score([Job(tuple(circuits))], method, float64)
@@ -128,7 +130,9 @@ class Checks:
         """Hold a few seeded edges' gradients, on a comparison's first prompt, to small real patches of those edges."""
         from patchstudy.traces.gradients import attribution
 
-        scores = attribution.edge_scores(self.engine, method, [replace(comparison, points=((0.0, 1.0),))])
+        # A divergence from that prompt has no gradient there, so the one from the other prompt is tested.
+        comparison = replace(comparison, points=((0.0, 1.0),), reference=comparison.reference and comparison.second)
+        scores = attribution.edge_scores(self.engine, method, [comparison])
         edges = _some_strong(scores)
         self._of_gradients(
             scores.flat[edges], partial(attribution.patched_scores, self.engine, method, comparison, edges)

@@ -1,6 +1,6 @@
 """How an option is declared, and the options that every stage has: where and how a model runs.
 
-None of those is part of a study, and all of them are recorded. `patchstudy --help` reads this file, so it imports
+None of those is part of a study, and a run records them. `patchstudy --help` reads this file, so it imports
 pydantic only to check a value.
 """
 
@@ -79,6 +79,7 @@ BatchSize = Annotated[
     int | None, Option("Families in one forward, or one remote job. By default, as memory allows.", min=1, max=64)
 ]
 AllowReducedPrecision = Annotated[bool | None, Option("Go on below the frozen precision, stamped exploratory.")]
+TrustCode = Annotated[bool | None, Option("Run a study's own Python functions, which someone else froze.")]
 Disclose = Annotated[str | None, Option("Why patchstudy's source changed since the run was frozen.")]
 
 
@@ -94,6 +95,7 @@ class Options:
     batch_size: BatchSize = None
     allow_reduced_precision: AllowReducedPrecision = None
     disclose: Disclose = None
+    trust_code: TrustCode = None
 
     @staticmethod
     def checked(values: dict[str, Any]) -> "Options":
@@ -102,14 +104,15 @@ class Options:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The options that were given, as a run records them. A disclosure is recorded apart."""
-        return {name: value for name, value in asdict(self).items() if value is not None and name != "disclose"}
+        """The options that were given, as a run records them. A disclosure is recorded apart, and trust never is."""
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        return {name: value for name, value in given.items() if name not in ("disclose", "trust_code")}
 
     def over(self, recorded: dict[str, Any]) -> "Options":
         """Fill in what was not given from a run's recorded settings."""
         if self.device or self.device_map or self.remote:  # one placement replaces another whole
             recorded = recorded | dict.fromkeys(["remote", "device", "device_map", "max_memory"])
-        return Options.checked(recorded | self.settings | {"disclose": self.disclose})
+        return Options.checked(recorded | self.settings | {"disclose": self.disclose, "trust_code": self.trust_code})
 
     def limits(self) -> dict[Any, str] | None:
         """Give a device map's limits, as accelerate takes them. Refuses placements that contradict one another."""

@@ -11,8 +11,10 @@ import xarray as xr
 
 from patchstudy.analysis import columns, deviations, stored
 from patchstudy.analysis.cells import labelled
-from patchstudy.analysis.pairs import effects, outcomes
-from patchstudy.analysis.pairs.effects import CONDITIONS
+from patchstudy.analysis.pairs import effects
+from patchstudy.analysis.pairs.tasks import CONDITIONS
+from patchstudy.analysis.spec.edits import Whole
+from patchstudy.analysis.spec.outcomes import LOG_ODDS
 from patchstudy.analysis.spec.tests import Patch, Test
 
 from ..measure.cells import Grid
@@ -121,16 +123,18 @@ def shape_attrs(design: Design) -> dict[str, str]:
         attrs["only_direction"] = design.directions[0]
     if design.conditions != CONDITIONS:
         attrs["only_condition"] = design.conditions[0]
-    if design.outcome != outcomes.OUTCOMES[0]:
-        attrs["quantity"] = design.outcome.quantity
+    if (default := design.task.outcome(LOG_ODDS)) != LOG_ODDS:
+        attrs["quantity"] = default.quantity
+    if not design.bos:
+        attrs["bos"] = "none"
     return attrs
 
 
 def test_attrs(design: Design, test: Test) -> dict[str, Any]:
     """The attributes by which a result names its test, and says which rules of an ablation it keeps."""
     attrs = stored.as_attrs(test)
-    if design.is_share_of_margin(test):
-        attrs["share_of"] = "margin"
+    if design.share_of(test) is not Whole.DONOR:
+        attrs["share_of"] = str(design.share_of(test))
     if isinstance(test, Patch) and design.takes_means_by_token(test):
         attrs["span_mean"] = "by token"
     return attrs

@@ -13,13 +13,15 @@ import xarray as xr
 
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.formats import Rules
-from patchstudy.analysis.pairs import outcomes
-from patchstudy.analysis.pairs.effects import CONDITIONS, DIRECTIONS, OVERALL, ROLES
+from patchstudy.analysis.pairs import tasks, values
+from patchstudy.analysis.pairs.effects import OVERALL
 from patchstudy.analysis.pairs.hypotheses import ESTIMATES
+from patchstudy.analysis.pairs.tasks import CONDITIONS, DIRECTIONS, ROLES
 from patchstudy.analysis.runs.registration import FLOAT32
 from patchstudy.analysis.spec import edits
+from patchstudy.analysis.spec.code import Code
 from patchstudy.analysis.spec.hypothesis import BASELINE
-from patchstudy.analysis.spec.tests import Patch, Test, from_request
+from patchstudy.analysis.spec.tests import Circuit, Patch, Test, from_request
 from patchstudy.analysis.stats import intervals
 
 from ..errors import Refusal, refuse_any
@@ -53,6 +55,7 @@ class Design:
     directions: list[str]  # in which it patches
     gated_directions: list[str]  # whose recipients the gate tests
     chat: bool
+    bos: bool
     precision: str
     text_rule: Rule
     presumes_gpt2: bool  # as in `Converted`. That is checked before a run is frozen, so a frozen table never does.
@@ -89,11 +92,14 @@ class Design:
             directions=directions,
             gated_directions=directions,
             chat=choices.get("chat", False),
+            bos=choices.get("bos", True),
             precision=choices.get("precision", FLOAT32),
             text_rule=rule,
             presumes_gpt2=isinstance(file := files[TABLE], Converted) and file.presumes_gpt2,
             rules=files[TABLE].rules,
         )
+        if design.chat and not design.bos:
+            raise Refusal("A chat template decides for itself whether there is a BOS. Leave out --no-bos or --chat.")
         problems = study.hypothesis_problems(design.weights()["contrast"].values.tolist(), ESTIMATES)
         refuse_any(f"{files['study.toml'].path} cannot be used with these pairs:", problems)
         return design.keep_sides({})
@@ -121,13 +127,19 @@ class Design:
         training = {pair.family for pair in self.table if pair.split == "train"}
         return alone | units_of([pair for pair in self.table if pair.family not in training], self._only_recipient)
 
+    @property
+    def task(self) -> tasks.Task:
+        return tasks.for_table(self.conditions, self.candidates)
+
     @cached_property
-    def outcome(self) -> outcomes.Outcome:
-        """What a patch's effect is measured in. The table's columns say which."""
-        columns = {name if name == "answer" else f"{name}_answer" for name in self.candidates}
-        for pair in self.table:
-            columns.update(pair.others)
-        return outcomes.for_table(columns, self.candidates)
+    def marked(self) -> set[str]:
+        """The names of the regions that any pair of the table marks."""
+        return {region for pair in self.table for region in pair.regions}
+
+    @property
+    def code(self) -> list[Code]:
+        """The user's functions that its tests run."""
+        return [file for test in self.tests.values() for file in test.files if isinstance(file, Code)]
 
     def count(self, pairs: Sequence[Pair]) -> int:
         """How many units these pairs are in."""
@@ -152,11 +164,17 @@ class Design:
 
     def takes_means_by_token(self, patch: Patch) -> bool:
         """Whether a span is ablated to a mean at each of its tokens. Older runs pool its tokens."""
-        return patch.edit == edits.MEAN and self.rules.takes_means_by_token
+        return any(each.edit == edits.MEAN for each in (patch, *patch.given)) and self.rules.takes_means_by_token
 
-    def is_share_of_margin(self, test: Test) -> bool:
-        """Whether a test's share is of the unpatched margin, and not of what the donor's whole prompt does."""
-        return isinstance(test, Patch) and test.edit.is_ablation and self.rules.shares_of_margin
+    def share_of(self, test: Test) -> edits.Whole:
+        """What a test's share is of. In older runs, an ablation's is of what the donor's whole prompt does."""
+        if isinstance(test, Circuit) or (test.edit.is_ablation and not self.rules.shares_of_margin):
+            return edits.Whole.DONOR
+        return test.edit.share_of
+
+    def has_a_share(self, test: Test) -> bool:
+        shape = self.conditions, self.candidates, self.directions
+        return values.has_a_whole(test.outcome, self.share_of(test), *shape)
 
     def with_flags(self, flags: Flags, searched: Sequence[int] = ()) -> Design:
         """The design, as a command's flags change it. Flags that describe a test stand in for any named tests."""
@@ -166,6 +184,10 @@ class Design:
             tests = {"": _with_fit_on_resolved(test, self.constructions)}
         directions = _directions(flags["direction"], self.conditions) if "direction" in flags else self.directions
         return replace(self, tests=tests, directions=directions)
+
+    def frozen(self) -> Design:
+        """As a run keeps it, with only the source of the user's functions."""
+        return replace(self, tests=self.tests | {name: patch.frozen() for name, patch in self.patches.items()})
 
     def without_tests(self, keeps_subspace: bool = False) -> Design:
         subspace = self.patches.get("", Patch()).fitted_subspace if keeps_subspace else None

@@ -30,7 +30,7 @@ _CAUSALGYM_ANSWERS = ("dog", "give")  # the arbitrary answers of its control tas
 
 
 def key(fit: str, test: str) -> str:
-    """What a stage calls the fit, "subspace", "means" or "circuit", that belongs to the test of this name."""
+    """What a stage calls one test's fit: its "subspace", "means", "given_means" or "circuit"."""
     return f"{fit}_of_{test}" if test else fit
 
 
@@ -69,26 +69,25 @@ def subspace(
     transfers = design.constructions if test.sites else ()  # a map has no sites of its own
     arbitrary = arbitrary_answers(design, checkpoint)
     planned = Fitting(test.fitted_subspace, folds, groups, transfers, arbitrary, design.recipients)
-    return planned, _fitting_pairs(design, test, checkpoint, folds, groups)
+    edit = edits.SWAP if test.fitted_subspace.method == "das" else test.edit  # DAS swaps, whatever the test's edit is
+    return planned, _fitting_pairs(design, test, checkpoint, folds, groups, edit)
 
 
 def means(
-    design: Design, test: Patch, checkpoint: Checkpoint, folds: Sequence[Fold], groups: Groups, by_token: bool
+    design: Design, test: Patch, checkpoint: Checkpoint, averaging: Averaging
 ) -> tuple[Averaging, list[Oriented]]:
-    """As `subspace`, for the means."""
-    sites = [site for group in groups for site in group]
-    return Averaging(folds, sites, by_token), _fitting_pairs(design, test, checkpoint, folds, groups)
+    """As `subspace`, for some means of a test or of its given edits."""
+    return averaging, _fitting_pairs(design, test, checkpoint, averaging.folds, [averaging.sites], edits.MEAN)
 
 
 def _fitting_pairs(
-    design: Design, test: Patch, checkpoint: Checkpoint, folds: Sequence[Fold], groups: Groups
+    design: Design, test: Patch, checkpoint: Checkpoint, folds: Sequence[Fold], groups: Groups, edit: edits.Edit
 ) -> list[Oriented]:
     """The pairs of the families that any fold is fitted on."""
     pairs = [pair for pair in design.pairs if any(pair.family in fold.fitted for fold in folds)]
     regions = list(dict.fromkeys(site.region for group in groups for site in group))
     items = prompts.build(design, pairs, checkpoint, test)
-    is_das = test.fitted_subspace and test.fitted_subspace.method == "das"  # which swaps, whatever the test's edit is
-    prompts.require_regions(items, regions, edits.SWAP if is_das else test.edit, checkpoint)
+    prompts.require_regions(items, regions, edit, checkpoint)
     return pairs_to_fit(items, orientation.turned(design), regions)
 
 

@@ -6,7 +6,6 @@ gives the donor's answer, and an ablation there erases the prompts' difference.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -15,97 +14,42 @@ import xarray as xr
 from patchstudy.analysis import foregone
 from patchstudy.analysis.deviations import Deviation, warning
 from patchstudy.analysis.pairs.effects import OVERALL
-from patchstudy.analysis.spec import edits
 from patchstudy.analysis.spec.hypothesis import BASELINE, OF_CIRCUITS
 from patchstudy.analysis.spec.sites import NamedSite, parse
 from patchstudy.analysis.spec.tests import Patch
-from patchstudy.traces.job.sites import PROJECTED, Site
+from patchstudy.traces.job.sites import Site
 
 from ..errors import Refusal
 from ..measure.cells import Cells
-from . import levelling
+from . import idle, levelling
 from .design import Design
-from .prompts import Item, Tokens
+from .prompts import Item
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
 
-_BEFORE = "the two prompts do not differ until after it"
-_SAME_TOKENS = "the two prompts have the same tokens there, which have not yet read any others"
-_SAME_IN_ALL = "every prompt has the same state there"
-_TOO_LATE = "no later block carries it to the last token"
-_NO_EDGE = "it comes before none of the receivers"
-_NO_DOSE = "its only dose is 0"
 _REMEDY = "No confirmation family was scored. Choose another site: `patchstudy map` marks those whose outcome is known."
 
 
-def _shared(prompts: Sequence[Tokens]) -> int:
-    """How many opening tokens these prompts share."""
-    return len(os.path.commonprefix([tokens.prompt.tokens for tokens in prompts]))  # noqa: RUF071
-
-
-def is_shared(item: Item, region: str) -> bool:
-    """Whether the region lies before a pair's prompts differ."""
-    both = list(item.tokens.values())
-    spans = {tokens.at(region) for tokens in both}
-    return len(spans) == 1 and max(spans)[-1] < _shared(both)
-
-
-def _why_alike(item: Item, site: NamedSite) -> str:
-    """Why a pair's two states at the site are the same, or "" if they may differ."""
-    if is_shared(item, site.region):
-        return _BEFORE
-    spans = [tokens.span(site.region) for tokens in item.tokens.values()]
-    has_same_tokens = len({tuple(span.prompt.tokens[index] for index in span.at) for span in spans}) == 1
-    is_first_projection = site.place.layer == 0 and site.place.component in PROJECTED and spans[0].at == spans[1].at
-    return _SAME_TOKENS if has_same_tokens and (site.place.component == "embedding" or is_first_projection) else ""
-
-
-def why_idle(design: Design, test: Patch, items: Sequence[Item], site: NamedSite, checkpoint: Checkpoint) -> list[str]:
-    """For each pair, why the test's edit at this site cannot move its answers, or "" if it can."""
-    if test.dose == (0,):
-        return [_NO_DOSE] * len(items)
-    reasons = [""] * len(items)
-    if test.edit.needs_source:
-        alike = [_why_alike(item, site) for item in items]
-        if test.edit.copies_donor or all(alike):  # steering takes its direction from other pairs
-            reasons = alike
-    elif test.edit == edits.MEAN:
-        prompts = [tokens for item in items for tokens in item.tokens.values()]
-        span, *other_spans = {tokens.at(site.region) for tokens in prompts}
-        is_its_own_mean = not other_spans and (len(span) == 1 or design.takes_means_by_token(test))
-        if len(prompts) > 1 and is_its_own_mean and span[-1] < _shared(prompts):
-            reasons = [_SAME_IN_ALL] * len(items)
-    fed = [each for each in test.receivers if checkpoint.graph.feeds(site.place, each)]
-    if test.to and not fed:
-        return [_NO_EDGE] * len(items)
-    carriers = (
-        [Site(each.layer, (), each.component) for each in fed if each.component != "logits"] if fed else [site.place]
-    )
-    if any(map(checkpoint.reaches_later_tokens, carriers)):
-        return reasons
-    is_early = [all(each.at(site.region)[-1] < each.prompt.last for each in item.tokens.values()) for item in items]
-    return [reason or (_TOO_LATE if early else "") for reason, early in zip(reasons, is_early, strict=True)]
-
-
-def has_no_path(test: Patch, places: Sequence[Site], checkpoint: Checkpoint) -> bool:
-    """Whether the test has receivers, and no edge leads to any of them from these places."""
-    return bool(test.to) and not any(checkpoint.graph.feeds(place, each) for place in places for each in test.receivers)
-
-
-def _idle_pairs(
-    design: Design, test: Patch, items: Sequence[Item], sites: Sequence[NamedSite], checkpoint: Checkpoint
-) -> list[bool]:
-    """For each pair, whether all these sites are idle in it."""
-    by_site = [why_idle(design, test, items, site, checkpoint) for site in sites]
-    return [all(reasons) for reasons in zip(*by_site, strict=True)]
+def _known_result(test: Patch) -> str:
+    """What a test's edit does where it replaces all that the answer is read from."""
+    if test.edit.needs_given:
+        return foregone.UNDONE
+    if test.edit.copies_donor:
+        return foregone.DONORS_ANSWER
+    return foregone.ERASED if test.edit.is_ablation else foregone.OPEN
 
 
 def _levelled_pairs(
     design: Design, test: Patch, items: Sequence[Item], sites: Sequence[NamedSite], checkpoint: Checkpoint
 ) -> Iterator[bool]:
-    """For each pair, whether the edits at these sites leave nothing of how its prompts differ."""
-    replaces_the_state = (test.edit.copies_donor or test.edit.is_ablation) and not (test.subspace or test.to)
+    """For each pair, whether edits at these sites leave nothing of how its prompts differ, or of its given edits."""
+    replaces_the_state = _known_result(test) != foregone.OPEN and not (test.subspace or test.to)
+    if test.given:  # which may come after these sites, and part the prompts again
+        given = [site for patch in test.given for site in patch.named_sites]
+        undoes = (test.edit.needs_given and all(idle.covers(item, sites, site) for site in given) for item in items)
+        ends = (levelling.replaces_the_output(item, sites, checkpoint) for item in items)
+        return (replaces_the_state and any(either) for either in zip(undoes, ends, strict=True))
     # Ablations make two prompts alike, which fixes only the sum of their losses.
     is_of_the_pair = test.edit.copies_donor or len(design.directions) == 2
     is_levelled = levelling.leaves_no_difference if is_of_the_pair else levelling.replaces_the_output
@@ -126,10 +70,10 @@ def in_a_map(
 
     def at(region: str, layer: int) -> str:
         sites = [NamedSite(region, place) for place in by_layer[layer]]
-        if all(_idle_pairs(design, test, having[region], sites, checkpoint)):
+        if all(idle.in_pairs(design, test, having[region], sites, checkpoint)):
             return foregone.IDLE
         if all(_levelled_pairs(design, test, having[region], sites, checkpoint)):
-            return foregone.DONORS_ANSWER if test.edit.copies_donor else foregone.ERASED
+            return _known_result(test)
         return foregone.OPEN
 
     return foregone.variable(regions, list(by_layer), at)
@@ -144,10 +88,12 @@ def require_a_test(design: Design, name: str, items: Sequence[Item], checkpoint:
     edit = test.edit.noun
     for written in test.sites:
         sites = parse(written)
-        if all(_idle_pairs(design, test, items, sites, checkpoint)):
-            reason = why_idle(design, test, items, sites[0], checkpoint)[0]
+        if idle.is_made_already(test, items, sites):
+            raise Refusal(f"{written} is idle: a given edit has ablated it already. {_REMEDY}")
+        if all(idle.in_pairs(design, test, items, sites, checkpoint)):
+            reason = idle.why_idle(design, test, items, sites[0], checkpoint)[0]
             raise Refusal(f"{written} is idle: {edit} there cannot move the answer, since {reason}. {_REMEDY}")
-    is_idle = _idle_pairs(design, test, items, test.named_sites, checkpoint)
+    is_idle = idle.in_pairs(design, test, items, test.named_sites, checkpoint)
     about = _pairs_of_hypotheses(design, name, items)
     for title, indices in about.items():
         if all(is_idle[index] for index in indices):
@@ -159,9 +105,9 @@ def require_a_test(design: Design, name: str, items: Sequence[Item], checkpoint:
     if not design.rules.refuses_foregone_tests:  # such a run had only a warning, and may have begun its confirmation
         return
     is_levelled = list(_levelled_pairs(design, test, items, test.named_sites, checkpoint))
-    if test.edit.copies_donor and all(idle or levelled for idle, levelled in zip(is_idle, is_levelled, strict=True)):
+    if not test.edit.is_ablation and all(map(any, zip(is_idle, is_levelled, strict=True))):
         raise Refusal(f"This test cannot fail: {_what_levelling_does(test)}. {_REMEDY}")
-    if not test.edit.copies_donor:  # a knock-out of the words that differ is a usual control, and only gets its warning
+    if test.edit.is_ablation:  # a knock-out of the words that differ is a usual control, and only gets its warning
         is_levelled = [
             levelled and levelling.replaces_the_output(item, test.named_sites, checkpoint)
             for levelled, item in zip(is_levelled, items, strict=True)
@@ -188,16 +134,16 @@ def _pairs_of_hypotheses(design: Design, name: str, items: Sequence[Item]) -> di
 
 def _what_levelling_does(test: Patch) -> str:
     where = f"{test.edit.noun} at {test.where}"
-    result = foregone.MEANINGS[foregone.DONORS_ANSWER if test.edit.copies_donor else foregone.ERASED]
+    result = foregone.MEANINGS[_known_result(test)]
     return f"{where} {result}, whatever the model does, so it says nothing of where that is held"
 
 
 def warnings(design: Design, name: str, items: Sequence[Item], checkpoint: Checkpoint) -> Iterator[Deviation]:
     """Warn of pairs in which a test's sites are idle, or leave no difference between the prompts."""
     test = design.patches[name]
-    if idle := sum(_idle_pairs(design, test, items, test.named_sites, checkpoint)):
+    if count := sum(idle.in_pairs(design, test, items, test.named_sites, checkpoint)):
         sites = f"the sites of “{name}”" if name else "the sites"
-        yield warning(f"in {idle} of {len(items)} pairs {sites} are idle, so {test.edit.noun} cannot move the answer")
+        yield warning(f"in {count} of {len(items)} pairs {sites} are idle, so {test.edit.noun} cannot move the answer")
     if levelled := sum(_levelled_pairs(design, test, items, test.named_sites, checkpoint)):
         which = "" if levelled == len(items) else f"in {levelled} of {len(items)} pairs "
         yield warning(which + _what_levelling_does(test))

@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from patchstudy.analysis.pairs.effects import CONDITIONS, ROLES
+from patchstudy.analysis.pairs.tasks import CONDITIONS, ROLES
 from patchstudy.analysis.spec.tests import Circuit, Patch
 from patchstudy.analysis.wording.phrases import listed
 
@@ -43,6 +43,8 @@ def _implied(files: dict[str, TextFile]) -> dict[str, Any]:
     study, table = Plan.of(files[STUDY_FILE], files), files[TABLE]
     if study.precision:
         choices["precision"] = study.precision
+    if study.bos is not None:
+        choices["bos"] = study.bos
     if isinstance(table, Converted) or study.text:
         choices["text"] = study.text or "exact"
     if direction := study.direction or (isinstance(table, Converted) and table.direction):
@@ -138,7 +140,7 @@ PAIRS = Kind(
     parse=Design.parse,
     align=check.align,
     first=Stage("development", measure.development, "gate"),
-    optional=("chat", "construction", "direction", "precision", "text"),
+    optional=("bos", "chat", "construction", "direction", "precision", "text"),
     read=_read,
     named_files=named_files,
     implied=_implied,
@@ -154,7 +156,7 @@ PAIRS = Kind(
         exploration=stages.exploration,
         map=stages.patch_map,
         circuit=stages.circuit,
-        with_flags=Design.with_flags,
+        with_flags=lambda design, flags, searched: design.with_flags(flags, searched).frozen(),
         without_tests=Design.without_tests,
         as_requested=Design.as_requested,
         unplanned=deviations.unplanned,
@@ -170,5 +172,6 @@ PAIRS = Kind(
     deviations=deviations.of,
     audit=audit.against_design,
     reading_today=today.changes,
+    code=lambda design: design.code,
     laptop="  --model openai-community/gpt2\n  --model HuggingFaceTB/SmolLM2-135M",
 )

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import xarray as xr
 
 from patchstudy.analysis import deviations
-from patchstudy.analysis.pairs import effects
-from patchstudy.analysis.pairs.effects import CONTROLS, KINDS
+from patchstudy.analysis.pairs import values
+from patchstudy.analysis.pairs.effects import KINDS
 from patchstudy.analysis.runs.registration import FLOAT32
 from patchstudy.analysis.spec.sites import NamedSite, Sweep
 
@@ -18,12 +18,13 @@ from ..measure.cells import Cells
 from ..measure.controls import kinds_in_a_map
 from ..measure.fits.fitted import NO_FITS, Fits
 from ..measure.scorer import Scorer
-from . import fitting, foregone, prompts, queries, screening, sweeps
-from .datasets import BASELINE, baseline_grid, framed, grid, patch_grid, site_tokens, test_attrs, with_effects
+from . import caveats, fitting, foregone, idle, prompts, queries, screening, sweeps
+from .baselines import Baselines
+from .datasets import framed, patch_grid, site_tokens, test_attrs, with_effects
 from .design import Design, regions_of
-from .measure import caveats, patches_of, with_fits
+from .measure import controls_of, patches_of, with_fits, without_a_control
 from .prompts import Item
-from .queries import Patches, by_answer
+from .queries import Patches
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
@@ -66,20 +67,21 @@ def _length(item: Item) -> int:
 
 def patch_map(design: Design, scorer: Scorer, asked: Sweep, fits: Fits = NO_FITS) -> xr.Dataset:
     """Make the map, and give the effects. The patched scores are too many to keep."""
-    test, outcome, checkpoint = design.only_patch, design.outcome, scorer.checkpoint
+    test, checkpoint = design.only_patch, scorer.checkpoint
     regions, kinds = regions_in(design, asked, checkpoint), kinds_of(design, asked)
     items = prompts.build(design, design.side("development"), checkpoint)
     items = [item for item in items if any(item.has_region(region) for region in regions)]
     places = sites.sweep(asked.component, checkpoint)
     windows = sites.windows(places, asked.window)
-    control_names = [name for name in CONTROLS if test.subspace and (asked.controls or name != "placebo")]
-    patches = patches_of(design, "", scorer, fits, kinds, control_names)
+    control_names = [name for name in controls_of(test) if asked.controls or name != "placebo"]
+    no_control = without_a_control(test, [each for _, each in sweeps.at_regions(regions[:1], windows)], checkpoint)
+    patches = patches_of(design, "", scorer, fits, kinds[: 2 if no_control else None], control_names)
+    outcome = patches.outcome
 
     axes = places.axes
     change = patch_grid(design, test, items, kind=kinds, region=regions, **axes)
     controls = patch_grid(design, test, items, control=control_names, region=regions, **axes)
-    margin = grid(items, condition=design.conditions)
-    baseline = baseline_grid(design, items)
+    baselines = Baselines(patches, items, outcome.needs_only_odds)
     every_site = sweeps.at_regions(regions, windows)
     screened: dict[str, xr.DataArray] = {}
     if asked.screen:
@@ -88,21 +90,18 @@ def patch_map(design: Design, scorer: Scorer, asked: Sweep, fits: Fits = NO_FITS
     else:
         wanted = every_site
     # From the receivers' blocks on, a site has no edge to them, and so no effect.
-    unread = {labels["layer"] for labels, each in windows if foregone.has_no_path(test, each, checkpoint)}
+    unread = {labels["layer"] for labels, each in windows if idle.has_no_path(test, each, checkpoint)}
     read = Cells((labels, each) for labels, each in wanted if labels["layer"] not in unread)
     if not asked.screen:
         _forecast(patches, scorer, items, read)
     for item in items:
         present = [*filter(item.has_region, regions)]
-        idle = set(present) - set(sweeps.computed_regions(patches, item, present))
+        unchanged = set(present) - set(sweeps.computed_regions(patches, item, present))
         for each in (change, controls):
             each.set(0.0, pair=[item.pair.number], region=present, layer=unread)
-            each.set(0.0, pair=[item.pair.number], region=idle)
+            each.set(0.0, pair=[item.pair.number], region=unchanged)
     for scores in sweeps.patch(patches, scorer, items, read):
-        if outcome.needs_only_odds:
-            margin.fill(queries.margins(scores))
-        else:
-            baseline.fill(by_answer(scores.having("condition")))
+        baselines.fill(scores)
         changes = queries.changes(scores, outcome)
         change.fill(changes.having("kind"))
         controls.fill(changes.having("control"))
@@ -111,23 +110,19 @@ def patch_map(design: Design, scorer: Scorer, asked: Sweep, fits: Fits = NO_FITS
         for each in (change, controls):
             each.keep_only(screened["measured"])
     by_kind = change.array(outcome.long_name, outcome.units)
-    variables = {
-        outcome.name: by_kind.sel(kind="cross", drop=True),
-        "margin": margin.array(outcome.task.margin, "nats"),
-    }
+    variables = {outcome.name: by_kind.sel(kind="cross", drop=True), **baselines.variables()}
     if len(kinds) > 1:
         variables[outcome.variable("control")] = by_kind.drop_sel(kind="cross")
     variables |= screened
     variables["foregone"] = foregone.in_a_map(design, test, items, regions, windows, checkpoint)
     variables |= site_tokens(items, "region", {region: region for region in regions}, scorer)
     attrs = {"result": "pair_map", "title": "Map", "split": "development", "patched": asked.component}
-    dataset = xr.Dataset(variables, attrs=attrs | test_attrs(design, test) | asked.further)
+    dataset = xr.Dataset(variables, attrs=attrs | test_attrs(design, test) | asked.further | no_control)
     one_at_each_region = [NamedSite(region, places.values[0]) for region in regions]
-    dataset.attrs |= deviations.as_attrs(caveats(patches, items, one_at_each_region))
+    dataset.attrs |= deviations.as_attrs(caveats.of(patches, items, one_at_each_region))
     dataset = framed(design, items, with_fits(dataset, items, patches, controls), scorer)
-    if not outcome.needs_only_odds:  # the margins are then too little to give the share recovered
-        dataset["baseline_logp"] = baseline.array(BASELINE, "nats")
-        dataset["margin"] = effects.margin(dataset)
+    if not outcome.needs_only_odds:
+        dataset["margin"] = values.margin(dataset)
     return with_effects(design, dataset)
 
 
@@ -138,5 +133,5 @@ def _forecast(patches: Patches, scorer: Scorer, items: list[Item], every_site: s
     sample = Cells.join(patches.one_by_one(item, sweeps.computed(patches, item, first_heads)) for item in some)
     times = len(items) / len(some) * len(every_site) / max(1, len(first_heads))
     advice = f"--screen 16 would estimate all {len(every_site):,} sites from one gradient, and patch only 16."
-    can_screen = not patches.test.to and patches.design.precision == FLOAT32
+    can_screen = not patches.test.to and patches.outcome.is_of_logp and patches.design.precision == FLOAT32
     forecast.announce(scorer, sample.values, times, advice if can_screen else "")

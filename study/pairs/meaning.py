@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from patchstudy.analysis.pairs.effects import CONDITIONS
-from patchstudy.analysis.spec import edits
+from patchstudy.analysis.pairs.tasks import CONDITIONS
 from patchstudy.analysis.spec.files import Directions
-from patchstudy.analysis.spec.hypothesis import BASELINE, OF_CIRCUITS, SHARES, Hypothesis
-from patchstudy.analysis.spec.sites import NamedSite
+from patchstudy.analysis.spec.hypothesis import BASELINE, OF_CIRCUITS, Hypothesis
+from patchstudy.analysis.spec.outcomes import Reading
+from patchstudy.analysis.spec.patch import OTHERS
+from patchstudy.analysis.spec.sites import EVERYWHERE, NamedSite
 from patchstudy.analysis.spec.tests import Circuit, Patch, Test
+from patchstudy.traces.job.sites import BY_HEAD
 
-from ..errors import Refusal, refuse_any
+from ..errors import Refusal
 from ..measure.sites import require_site
-from . import orientation
+from . import orientation, testable
 from .circuits import finding
 from .design import Design, regions_of
 from .table.marks import PROMPT
@@ -31,7 +33,7 @@ def require_confirmable(design: Design) -> None:
         if isinstance(test, Circuit) and not test.file:
             finding.require_float32(design.precision)
         if isinstance(test, Patch):
-            require_regions(test.regions, design.side("confirmation") or design.pairs)
+            require_regions([*test.regions, *test.given_regions], design.side("confirmation") or design.pairs)
             require_one_way_round(design, test)
         if test.is_named:
             require_of_table(design, test)
@@ -45,7 +47,9 @@ def require_confirmable(design: Design) -> None:
             return False
         return not test.is_named or hypothesis.estimate in OF_CIRCUITS
 
-    require_of_hypotheses(design, [name for name, each in design.study.hypotheses.items() if not is_left_open(each)])
+    testable.require_hypotheses(
+        design, [name for name, each in design.study.hypotheses.items() if not is_left_open(each)]
+    )
 
 
 def require_two_families(design: Design) -> None:
@@ -68,11 +72,14 @@ def require_regions(regions: Sequence[str], pairs: list[Pair]) -> None:
     """Refuse a region that no pair marks. A faulty row may be the one that marks it, and is refused later."""
     known = list(dict.fromkeys([*regions_of(pairs), PROMPT]))
     named = [
-        re.sub(r"\.(first|all)\Z", "", region) for region in regions if not re.fullmatch("-[1-9][0-9]{0,3}", region)
+        re.sub(r"\.(first|all)\Z", "", region)
+        for region in regions
+        if not re.fullmatch(f"-[1-9][0-9]{{0,3}}|{EVERYWHERE}", region)
     ]
     unknown = [name for name in dict.fromkeys(named) if name not in known]
     if unknown and not any(pair.fault for pair in pairs):
-        raise Refusal(f"{', '.join(unknown)}: not a region of these pairs. Choose from: {', '.join(known)}.")
+        choices = ", ".join(dict.fromkeys([*known, EVERYWHERE]))
+        raise Refusal(f"{', '.join(unknown)}: not a region of these pairs. Choose from: {choices}.")
 
 
 def require_of_table(design: Design, test: Test) -> None:
@@ -81,14 +88,21 @@ def require_of_table(design: Design, test: Test) -> None:
         require_a_source(design)
         return
     subspace = test.fitted_subspace
+    if test.edit.needs_given and not test.given:
+        raise Refusal("There is nothing to restore. Add the edits to undo, as in --given noise:subject.all@embedding.")
+    for patch in (test, *test.given):
+        require_swappable(design, patch, patch.regions)
+        if patch.needs_source and design.conditions != CONDITIONS:
+            remedy = "Add --vector FILE" if patch.dose else "Use the edit zero, mean or noise"
+            raise Refusal(f"The table has no source, so {patch.edit.noun} has no donor. {remedy}.")
     if design.conditions != CONDITIONS:
-        if test.edit.needs_source:
-            raise Refusal(f"The table has no source, so {test.edit.noun} has no donor. Use --edit zero or --edit mean.")
+        if test.outcome.reads is Reading.KL_FROM_DONOR:
+            raise Refusal(f"The table has no source, so {test.outcome} has no donor. Use --outcome kl.")
         if subspace:
             raise Refusal(
                 "The table has no source, so there is no difference to fit. Give --subspace a file of directions."
             )
-    if subspace and subspace.method == "mean" and not subspace.fit_on and test.edit == edits.STEER:
+    if subspace and subspace.method == "mean" and not subspace.fit_on and test.steers_by_mean_difference:
         raise Refusal(
             "Steering already moves along the mean difference, so that subspace changes nothing. Leave it out."
         )
@@ -98,6 +112,16 @@ def require_of_table(design: Design, test: Test) -> None:
         if has_sets or design.candidates != CONDITIONS:
             has = "sets of answers" if has_sets else "one answer for both prompts"
             raise Refusal(f"DAS teaches the donor's own answer, and this table has {has}. Use --subspace mean.")
+
+
+def require_swappable(design: Design, patch: Patch, regions: Sequence[str]) -> None:
+    """Refuse a swap, or DAS, which trains by swapping, at tokens that follow the prompt."""
+    swaps = patch.edit.copies_donor or (patch.fitted_subspace and patch.fitted_subspace.method == "das")
+    if swaps and EVERYWHERE in regions and EVERYWHERE not in design.marked:
+        raise Refusal(
+            f"The region {EVERYWHERE} cannot be swapped, since the donor has no tokens after its prompt. "
+            "Use prompt.all, or another edit."
+        )
 
 
 def require_one_way_round(design: Design, test: Patch) -> None:
@@ -118,10 +142,16 @@ def require_a_source(design: Design) -> None:
 def _require_paths(test: Patch, sites: Sequence[NamedSite], checkpoint: Checkpoint) -> None:
     """Refuse receivers that the model lacks or that no site feeds, and sites that are no senders."""
     graph = checkpoint.graph
-    if others := [site for site in sites if site.place.component not in ("head", "mlp")]:
+    if wrong := [site for site in sites if site.place.component not in ("head", "mlp")]:
         raise Refusal(
-            f"--to confines an edit of heads or MLPs, and {others[0]} is neither. A map needs --component head or mlp."
+            f"--to confines an edit of heads or MLPs, and {wrong[0]} is neither. A map needs --component head or mlp."
         )
+    for site in (site for patch in test.given for site in patch.named_sites):
+        if site.place.component not in ("embedding", "head", "mlp"):
+            raise Refusal(
+                f"A path runs between senders and receivers, so its given edits must be of heads, MLPs or the "
+                f"embedding, and {site} is none of those."
+            )
     for name, receiver in zip(test.to, test.receivers, strict=True):
         if receiver.layer >= graph.blocks or receiver.head >= graph.heads:
             raise Refusal(
@@ -132,7 +162,9 @@ def _require_paths(test: Patch, sites: Sequence[NamedSite], checkpoint: Checkpoi
 
 
 def require_of_model(test: Patch, sites: Sequence[NamedSite], checkpoint: Checkpoint) -> None:
-    """Refuse a site that the model lacks, or whose states are not as wide as the user's directions."""
+    """Refuse a site that the model lacks, or whose states are not as wide as the user's directions or vector."""
+    for patch in test.given:
+        require_of_model(patch, patch.named_sites, checkpoint)
     for site in sites:
         require_site(site, checkpoint)
         if isinstance(test.subspace, Directions) and len(test.subspace.columns) != checkpoint.width(site.place):
@@ -140,51 +172,12 @@ def require_of_model(test: Patch, sites: Sequence[NamedSite], checkpoint: Checkp
                 f"The directions in {test.subspace.name} have {len(test.subspace.columns)} units, and the state at "
                 f"{site} has {checkpoint.width(site.place)}. Give directions for this model and component, in rows."
             )
+        if test.vector and len(test.vector.values) != checkpoint.width(site.place):
+            raise Refusal(
+                f"The vector in {test.vector.name} has {len(test.vector.values)} units, and the state at {site} has "
+                f"{checkpoint.width(site.place)}. Give a vector for this model and component."
+            )
+        if test.control == OTHERS and site.place.component not in BY_HEAD:
+            raise Refusal(f"--control others edits other heads, and {site} is no head. Leave it out.")
     if test.to:
         _require_paths(test, sites, checkpoint)
-
-
-def require_of_hypotheses(design: Design, names: Iterable[str]) -> None:
-    """Refuse a design whose tests cannot give what one of these hypotheses is about."""
-    problems = []
-    for name in names:
-        problems += [f"hypotheses.{name} {problem}" for problem in _problems(design, design.study.hypotheses[name])]
-    refuse_any("These hypotheses cannot be tested, so no confirmation family was scored:", problems)
-
-
-def _problems(design: Design, hypothesis: Hypothesis) -> Iterator[str]:
-    if hypothesis.estimate == BASELINE:
-        if hypothesis.condition != "both" and design.candidates != CONDITIONS:
-            yield "has a condition, but with one answer the margin is between the two prompts"
-        elif hypothesis.condition not in ("both", *design.conditions):
-            yield "is about the source, which the table lacks"
-        return
-    names = [hypothesis.test or next(iter(design.tests)), *filter(None, [hypothesis.minus])]
-    tests = [design.tests[name] for name in names]
-    is_of_circuits = hypothesis.estimate in OF_CIRCUITS
-    if any(isinstance(test, Circuit) != is_of_circuits for test in tests):
-        # A circuit may take the place of a study's sites. Hypotheses about those are then reported as not tested.
-        if is_of_circuits or isinstance(design.planned[names[0]], Circuit) or names[0]:
-            which = "only a circuit has" if is_of_circuits else "a circuit does not have"
-            yield f"is about {hypothesis.estimate}, which {which}"
-        return
-    patches = [test for test in tests if isinstance(test, Patch)]
-    if hypothesis.estimate == "selectivity" and not all(patch.subspace for patch in patches):
-        yield "is about selectivity, which needs a subspace"
-    if hypothesis.estimate in SHARES:
-        are_of_margin = [design.is_share_of_margin(test) for test in tests]
-        if design.conditions != CONDITIONS and not all(are_of_margin):
-            yield "is about a share, which needs a source"
-        if design.candidates != CONDITIONS and len(design.directions) == 1 and any(are_of_margin):
-            yield "is about an ablation's share of the pair's margin, which needs both prompts ablated"
-        if (design.weights().sel(contrast=hypothesis.contrast) < 0).any():
-            yield "is about a share, and its contrast is a difference between constructions"
-    steering = [patch for patch in patches if patch.dose]
-    if hypothesis.dose is not None and not steering:
-        yield "has a dose, but is not about steering"
-    for test in steering:
-        doses = ", ".join(f"{dose:g}" for dose in test.dose)
-        if hypothesis.dose not in test.dose and (hypothesis.dose is not None or len(test.dose) > 1):
-            yield f"needs a dose: choose from {doses}"
-        elif hypothesis.dose == 0:
-            yield "is about a dose of 0, which changes nothing"

@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import xarray as xr
 
 from patchstudy.analysis import deviations
 from patchstudy.analysis.cells import labelled
-from patchstudy.analysis.deviations import Deviation, warning
-from patchstudy.analysis.pairs import effects, several
+from patchstudy.analysis.pairs import effects, several, values
 from patchstudy.analysis.pairs.circuits import measures
-from patchstudy.analysis.pairs.effects import CONDITIONS, CONTROLS, KINDS
+from patchstudy.analysis.pairs.effects import CONTROLS, KINDS
 from patchstudy.analysis.pairs.gate import gate as apply_gate
-from patchstudy.analysis.spec.edits import MEAN
+from patchstudy.analysis.pairs.tasks import CONDITIONS, FACT, ONE_ANSWER
 from patchstudy.analysis.spec.files import Directions
+from patchstudy.analysis.spec.patch import OTHERS
 from patchstudy.analysis.spec.sites import NamedSite
-from patchstudy.analysis.spec.tests import Circuit
+from patchstudy.analysis.spec.tests import Circuit, Patch
 from patchstudy.analysis.stored import circuit_of
 from patchstudy.analysis.subspaces import FOLD, PROJECTION
-from patchstudy.analysis.wording.phrases import listed
 from patchstudy.traces.job.queries import Query
+from patchstudy.traces.job.scores import Score
 
 from ..measure import gate
 from ..measure.cells import Cells, Grid, Labels
@@ -30,7 +30,8 @@ from ..measure.fits.fitted import NO_FITS, Fits, Fitted, Given, Subspaces
 from ..measure.fits.fitting import spelled
 from ..measure.fits.means import Means
 from ..measure.scorer import Scorer
-from . import fitting, foregone, orientation, prompts, queries
+from . import caveats, fitting, foregone, generating, orientation, others, prompts, queries
+from .baselines import Baselines
 from .circuits import testing
 from .datasets import (
     BASELINE,
@@ -44,8 +45,10 @@ from .datasets import (
     with_weights,
 )
 from .design import Design
+from .editor import Editor
+from .jobs import in_jobs, stem_of
 from .prompts import Item
-from .queries import Patches, by_answer, in_jobs, stem_of
+from .queries import Patches, by_answer
 from .table.marks import END
 
 if TYPE_CHECKING:
@@ -57,15 +60,13 @@ _NOISE_PAIRS = 12
 def development(design: Design, scorer: Scorer) -> xr.Dataset:
     """Score the development pairs unpatched, and apply the gate."""
     items = prompts.build(design, design.side("development"), scorer.checkpoint)
-    margins = gate.between_candidates if design.candidates == CONDITIONS else queries.between_prompts
-    scores, rescored = gate.baselines(_unpatched_jobs(items), scorer, stem_of(items, [END]), margins)
-    logp = baseline_grid(design, items)
-    logp.fill(by_answer(scores))
+    margins = queries.between_prompts if design.task is ONE_ANSWER else queries.margins
+    scores, rescored = gate.baselines(_unpatched_jobs(design, items), scorer, stem_of(items, [END]), margins)
     ties = grid(items, condition=design.conditions)
     ties.fill(rescored)
     dataset = xr.Dataset(
         {
-            "baseline_logp": logp.array(BASELINE, "nats"),
+            **_unpatched_variables(design, items, scores),
             "rescored": ties.array("a near tie, re-scored literally").astype(bool),
             "revision": labelled(
                 xr.DataArray(scorer.model.source.revision), "hub commit, or hash of the model's folder"
@@ -77,29 +78,41 @@ def development(design: Design, scorer: Scorer) -> xr.Dataset:
     return dataset.assign(apply_gate(dataset))
 
 
-def _unpatched_jobs(items: list[Item]) -> list[Cells[Query]]:
-    return [Cells.join(map(queries.baselines, job)) for job in in_jobs(items, [END])]
+def _unpatched_jobs(design: Design, items: list[Item]) -> list[Cells[Query]]:
+    return [Cells.join(queries.baselines(design.task, item) for item in job) for job in in_jobs(items, [END])]
+
+
+def _unpatched_variables(design: Design, items: list[Item], scores: Cells[Score]) -> dict[str, xr.DataArray]:
+    """`baseline_logp` and, for facts, the `margin` that it cannot give."""
+    logp = baseline_grid(design, items)
+    logp.fill(by_answer(scores))
+    variables = {"baseline_logp": logp.array(BASELINE, "nats")}
+    if design.task is FACT:
+        margin = grid(items, condition=design.conditions)
+        margin.fill(queries.margins(scores))
+        variables["margin"] = margin.array(FACT.margin, "nats")
+    return variables
 
 
 def noise_sample(design: Design, checkpoint: Checkpoint) -> list[Query]:
     """The unpatched queries of some development pairs, taken evenly from the table."""
     pairs = design.side("development") or design.pairs  # `study.patch` may be given none
     chosen = pairs[:: math.ceil(len(pairs) / _NOISE_PAIRS)]
-    return [query for item in prompts.build(design, chosen, checkpoint) for query in queries.baselines(item).values]
+    items = prompts.build(design, chosen, checkpoint)
+    return [query for item in items for query in queries.baselines(design.task, item).values]
 
 
 def unpatched(design: Design, scorer: Scorer) -> xr.Dataset:
     """Score the confirmation pairs with no patch, for hypotheses that are all about behaviour."""
     items = prompts.build(design, design.side("confirmation"), scorer.checkpoint)
-    logp = baseline_grid(design, items)
-    logp.fill(by_answer(scorer.score(_unpatched_jobs(items), "Pairs, in groups", stem_of(items, [END]))))
+    scores = scorer.score(_unpatched_jobs(design, items), "Pairs, in groups", stem_of(items, [END]))
     attrs = {"result": "pair_baseline", "title": "Confirmation", "split": "confirmation"}
-    return framed(design, items, xr.Dataset({"baseline_logp": logp.array(BASELINE, "nats")}, attrs=attrs), scorer)
+    return framed(design, items, xr.Dataset(_unpatched_variables(design, items, scores), attrs=attrs), scorer)
 
 
 def with_margins(design: Design, scores: xr.Dataset) -> xr.Dataset:
     """What `unpatched` gave, with its margins and the weights of its contrasts."""
-    return with_weights(design, scores.assign(margin=effects.margin(scores)))
+    return with_weights(design, scores.assign(margin=values.margin(scores)))
 
 
 def at_sites(design: Design, scorer: Scorer, title: str, split: str, fits: Fits = NO_FITS) -> xr.Dataset:
@@ -123,29 +136,33 @@ def analysed(design: Design, scores: xr.Dataset) -> xr.Dataset:
     def analyse(of_one_test: xr.Dataset) -> xr.Dataset:
         if circuit_of(of_one_test):
             return of_one_test.assign(measures.of_a_test(of_one_test))
-        return with_effects(design, of_one_test.assign(effects.from_scores(of_one_test, design.outcome)))
+        return with_effects(design, of_one_test.assign(effects.from_scores(of_one_test)))
 
     return several.each_test(scores, analyse)
 
 
 def _one_test(design: Design, name: str, scorer: Scorer, split: str, fits: Fits) -> xr.Dataset:
     """Patch one test's sites together in each pair of `split`."""
-    test, outcome = design.patches[name], design.outcome
+    test = design.patches[name]
     names = [str(site) for site in test.named_sites]
     items = prompts.build(design, fitting.scored(design, split), scorer.checkpoint, test)
-    patches = patches_of(design, name, scorer, fits, KINDS, list(CONTROLS))
+    no_control = without_a_control(test, [test.named_sites], scorer.checkpoint)
+    patches = patches_of(design, name, scorer, fits, KINDS[: 2 if no_control else None], controls_of(test))
+    outcome = patches.outcome
     jobs = in_jobs(items, test.regions)
     groups = (Cells.join(map(patches.together, job)) for job in jobs)
 
-    baseline = baseline_grid(design, items)
+    baselines = Baselines(patches, items, only_odds=False)
+    patched_value = patch_grid(design, test, items, kind=KINDS)
     patched = patch_grid(design, test, items, kind=KINDS, candidate=design.candidates)
     norm = patch_grid(design, test, items, kind=KINDS, site=names)
-    controls = patch_grid(design, test, items, control=CONTROLS)
+    controls = patch_grid(design, test, items, control=controls_of(test))
     fitted = patches.subspaces if isinstance(patches.subspaces, Fitted) else None
     transfers = patch_grid(design, test, items, fitted_on=fitted.fitted_on if fitted else [])
     title = f"Pairs of {name}, in groups" if name else "Pairs, in groups"
-    for scores in scorer.stream(groups, len(jobs), title, stem_of(items, test.regions)):
-        baseline.fill(by_answer(scores.having("condition")))
+    for scores in scorer.stream(groups, len(jobs), title, stem_of(items, [*test.regions, *test.given_regions])):
+        baselines.fill(scores)
+        patched_value.fill(queries.patched_values(scores.having("kind"), outcome))
         patched.fill(by_answer(scores.having("kind")))
         norm.fill(scores.having("kind").spread("site", lambda score: dict(zip(names, score.norms, strict=True))))
         changes = queries.changes(scores, outcome)
@@ -154,26 +171,46 @@ def _one_test(design: Design, name: str, scorer: Scorer, split: str, fits: Fits)
 
     dataset = xr.Dataset(
         {
-            "baseline_logp": baseline.array(BASELINE, "nats"),
+            **baselines.variables(),
             "patched_logp": patched.array("patched log probability of the answer", "nats"),
             "patch_norm": norm.array("L2 norm of the state's change"),
             **site_tokens(items, "site", {str(site): site.region for site in test.named_sites}, scorer),
         },
-        attrs=test_attrs(design, test),
+        attrs=test_attrs(design, test) | no_control,
     )
+    if not outcome.is_of_logp:
+        dataset["patched_value"] = patched_value.array("the outcome's value in the patched pass", outcome.units)
+    if test.generate:
+        dataset["generated"] = generating.generated(patches, scorer, items)
     dataset = dataset.assign_coords(kind=effects.kinds_of(test))
-    warnings = [*foregone.warnings(design, name, items, scorer.checkpoint), *caveats(patches, items, test.named_sites)]
+    warnings = [
+        *foregone.warnings(design, name, items, scorer.checkpoint),
+        *caveats.of(patches, items, test.named_sites),
+    ]
     dataset.attrs |= deviations.as_attrs(warnings)
     dataset = with_fits(dataset, items, patches, controls)
     if fitted:
         projection = grid(items, condition=CONDITIONS, site=names)
         projection.fill(
-            fitted.projections(scorer, fitting.pairs_to_fit(items, patches.turned, test.regions), test.named_sites)
+            fitted.projections(
+                scorer, fitting.pairs_to_fit(items, patches.editor.turned, test.regions), test.named_sites
+            )
         )
         long_name = f"{outcome.name}, with the subspace fitted on one construction or all"
         dataset[outcome.variable("transfer")] = transfers.array(long_name, outcome.units)
         dataset["projection"] = projection.array(PROJECTION)
     return framed(design, items, dataset, scorer)
+
+
+def controls_of(test: Patch) -> list[str]:
+    """The further patches of any subspace. Only an outcome of the answers' log probabilities has arbitrary ones."""
+    return [name for name in CONTROLS if test.subspace and (test.outcome.is_of_logp or name != "arbitrary")]
+
+
+def without_a_control(test: Patch, groups: Sequence[list[NamedSite]], checkpoint: Checkpoint) -> dict[str, str]:
+    """The attribute that says why, if any of these groups of sites has too few other heads for the test's control."""
+    reasons = [others.why_none(test, sites, checkpoint) for sites in groups if test.control == OTHERS]
+    return {effects.NO_CONTROL: max(reasons)} if any(reasons) else {}
 
 
 def patches_of(
@@ -186,8 +223,7 @@ def patches_of(
     test = design.patches[name]
     variants: list[Labels] = [{"kind": kind} for kind in kinds]
     subspaces: Subspaces | None = None
-    if test.subspace:
-        variants += [{"control": control} for control in controls]
+    variants += [{"control": control} for control in controls]
     if isinstance(test.subspace, Directions):
         arbitrary = fitting.arbitrary_answers(design, scorer.checkpoint)
         subspaces = Given(test.subspace, arbitrary, spelled(arbitrary, scorer.checkpoint))
@@ -196,63 +232,30 @@ def patches_of(
         variants += [{"fitted_on": each} for each in fitted.fitted_on if test.sites]
     if test.dose:
         variants = [variant | {"dose": dose} for dose in test.dose for variant in variants]
-    means = Means(fits[fitting.key("means", name)]) if test.edit.needs_means else None
-    turned = orientation.turned(design) if subspaces or test.dose else set()
-    return Patches(design, test, variants, subspaces, means, turned)
-
-
-def caveats(patches: Patches, items: list[Item], sites: Sequence[NamedSite]) -> Iterator[Deviation]:
-    """Warn of what a test does at these sites that a reader might not expect."""
-    design, test = patches.design, patches.test
-    for site in {site.region: site for site in sites if site.is_a_span}.values():
-        having = [item for item in items if item.has_region(site.region)]
-        recipients = [(item.pair, item.tokens[condition]) for item in having for condition in design.recipients]
-        if patches.means and design.takes_means_by_token(test):
-            pooled = [
-                pair.name
-                for pair, tokens in recipients
-                if not patches.means.has_tokens(pair.family, site, len(tokens.at(site.region)))
-            ]
-            if pooled:
-                yield warning(
-                    f"in {len(pooled)} of {len(recipients)} prompts, no fitting prompt has as many tokens in "
-                    f"{site.region}, so the mean over all its tokens stands at each: {listed([*dict.fromkeys(pooled)])}"
-                )
-        to_the_end = [tokens for _, tokens in recipients if tokens.at(site.region)[-1] == tokens.prompt.last]
-        if long := sum(any(len(member) > 1 for member in tokens.every_member) for tokens in to_the_end):
-            yield warning(
-                f"the edit of {site.region} ends with the prompt. After {long} of {len(recipients)} prompts an answer "
-                "has several tokens, and their own states are not edited"
-            )
-    answers = {str(pair.answers["base"]) for pair in design.pairs if "source" not in pair.prompts}
-    if test.edit == MEAN and len(answers) == 1:
-        yield warning(
-            "every prompt has the same answer, so their mean keeps whatever leads to it, and may remove nothing. "
-            "Add prompts that have the rival answer, as rows or as a column source"
-        )
-    if patches.subspaces and not test.uses_mean_difference and (doubt := orientation.doubt(design)):
-        yield warning(
-            "selectivity may be too high, since the arbitrary answers need every pair the same way round, and "
-            f"{doubt}. A column base_type would settle that"
-        )
+    keys = fitting.key("means", name), fitting.key("given_means", name)
+    means, given_means = (Means(fits[key]) if key in fits else None for key in keys)
+    turned = orientation.turned(design) if subspaces or test.uses_mean_difference else set()
+    given = [Editor(design, patch, given_means, turned) for patch in test.given]
+    return Patches(Editor(design, test, means, turned), given, variants, scorer.checkpoint, subspaces)
 
 
 def with_fits(dataset: xr.Dataset, items: list[Item], patches: Patches, controls: Grid) -> xr.Dataset:
     """Add what a subspace or a mean gives a result: any controls' effects, and each pair's fold and orientation."""
-    outcome = patches.design.outcome
+    outcome = patches.outcome
     if patches.subspaces:
         by_control = controls.array("", outcome.units)
         for name in by_control["control"].values:
             change = by_control.sel(control=name, drop=True)
             long_name = CONTROLS[name].format(outcome=outcome.name)
             dataset[outcome.variable(name)] = labelled(change, long_name, outcome.units)
-    if patches.subspaces or patches.test.dose:
+    if patches.subspaces or patches.test.uses_mean_difference:
         dataset["turned"] = labelled(
-            dataset["pair"].isin([*patches.turned]), "its source is like the other pairs' base"
+            dataset["pair"].isin([*patches.editor.turned]), "its source is like the other pairs' base"
         )
-    for fit in (patches.subspaces, patches.means):
+    given_means = next((each.means for each in patches.given), None)
+    for prefix, fit in (("", patches.subspaces), ("", patches.editor.means), ("given_", given_means)):
         if isinstance(fit, Fitted | Means):  # which have the same folds
             dataset["fold"] = labelled(xr.DataArray([fit.folds[item.pair.family] for item in items], dims="pair"), FOLD)
         if fit:
-            dataset = dataset.assign_attrs(fit.attrs)
+            dataset = dataset.assign_attrs({prefix + key: value for key, value in fit.attrs.items()})
     return dataset

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Hashable, Iterator, Sequence
 
-from patchstudy.analysis.pairs.effects import CONDITIONS
+from patchstudy.analysis.pairs.tasks import CONDITIONS
 
 from ..errors import Refusal
 from .design import Design

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from patchstudy.analysis.deviations import Deviation, note
 from patchstudy.analysis.spec import edits
-from patchstudy.analysis.spec.sites import NamedSite
+from patchstudy.analysis.spec.sites import EVERYWHERE, NamedSite
 from patchstudy.analysis.spec.tests import Patch
 from patchstudy.analysis.wording.phrases import listed
 from patchstudy.traces.job.prompts import Prompt, Span
@@ -43,17 +43,24 @@ class Tokens:
     after_bos: int  # the position of the first token that is not the BOS
     candidates: tuple[Candidate | AnyOf, ...]  # the base's answer and the source's, or else the one answer
     is_apart: bool  # a token would have spanned the join, so an answer was tokenized by itself
+    has_everywhere: bool  # as it does, unless its table marks a region of that name
+
+    def is_onward(self, region: str) -> bool:
+        """Whether an edit at the region goes on through the tokens that follow the prompt."""
+        return region == EVERYWHERE and self.has_everywhere
 
     def has(self, region: str) -> bool:
         """Whether it has a site's region, which may end in `.first` or `.all`, or count tokens from the end."""
         if region.startswith("-"):
             return len(self.prompt.tokens) + int(region) >= self.after_bos
-        return region.partition(".")[0] in self.stops
+        return region.partition(".")[0] in self.stops or self.is_onward(region)
 
     def at(self, region: str) -> tuple[int, ...]:
         """The positions that a patch at the region reads or replaces. Raises Misaligned."""
         if region.startswith("-"):
             return (len(self.prompt.tokens) + int(region),)
+        if self.is_onward(region):
+            return tuple(range(self.after_bos, len(self.prompt.tokens)))
         name, _, extent = region.partition(".")
         if not extent:
             return (self.stops[name],)
@@ -109,8 +116,7 @@ def build(design: Design, pairs: Sequence[Pair], checkpoint: Checkpoint, test: P
     if design.presumes_gpt2:
         token_ids.require_gpt2s(design.table, checkpoint)
     bos = checkpoint.tokenizer.bos_token_id
-    encoder = Encoder(checkpoint, () if bos is None else (bos,), design.chat)
-    marks_prompt = any(PROMPT in pair.regions for pair in design.table)
+    encoder = Encoder(checkpoint, (bos,) if design.bos and bos is not None else (), design.chat)
     items, problems = [], []
     at_once = max(1, _AT_ONCE // max([2, *(len(_every_member(pair)) for pair in pairs)]))
     for start in range(0, len(pairs), at_once):
@@ -119,7 +125,7 @@ def build(design: Design, pairs: Sequence[Pair], checkpoint: Checkpoint, test: P
         encoder.prepare(text for pair in chunk for text in _texts_to_encode(pair, given[pair.number]))
         for pair in chunk:
             try:
-                items.append(_item(pair, given[pair.number], encoder, design, marks_prompt))
+                items.append(_item(pair, given[pair.number], encoder, design))
                 if test:
                     _require_sites(items[-1], test)
             except Misaligned as problem:
@@ -196,7 +202,7 @@ def _every_member(pair: Pair) -> list[str]:
     return [member for answer in pair.answers.values() for member in answer.members]
 
 
-def _item(pair: Pair, given: dict[str, Marked], encoder: Encoder, design: Design, marks_prompt: bool) -> Item:
+def _item(pair: Pair, given: dict[str, Marked], encoder: Encoder, design: Design) -> Item:
     """Tokenize one pair, whose prompts are `given`. Raises `Misaligned` with the first reason that it is unusable."""
     if pair.fault:
         raise Misaligned(pair.fault)
@@ -204,7 +210,7 @@ def _item(pair: Pair, given: dict[str, Marked], encoder: Encoder, design: Design
         raise Misaligned("with --chat a prompt needs two lines or more, since its last begins the model's turn")
     if design.text_rule in (Rule.DEFAULT, Rule.WORDS):
         _refuse_markers(pair, encoder)
-    item = Item(pair, {condition: _tokens(prompt, pair, encoder, marks_prompt) for condition, prompt in given.items()})
+    item = Item(pair, {condition: _tokens(prompt, pair, encoder, design.marked) for condition, prompt in given.items()})
     if len({tokens.prompt for tokens in item.tokens.values()}) < len(item.tokens):
         raise Misaligned("its two prompts give identical tokens")
     in_prompts = {token for tokens in item.tokens.values() for token in tokens.prompt.tokens}
@@ -229,18 +235,28 @@ def _require_distinct_answers(tokens: Tokens, encoder: Encoder) -> None:
 
 
 def _require_sites(item: Item, test: Patch) -> None:
-    """Refuse a pair that lacks a site's region, or cannot take the edit there, or in which two sites overlap."""
-    for region in test.regions:
-        if not item.has_region(region):
-            raise Misaligned(f"it has no {'token' if region.startswith('-') else 'region'} {region.partition('.')[0]}")
-        _require_span(item, region, test.edit)
+    """Refuse a pair that lacks a site's region, or cannot take the edit there, or in which two sites overlap.
+
+    A test's site may overlap a given edit's, which comes first.
+    """
+    for patch in (test, *test.given):
+        for region in patch.regions:
+            if not item.has_region(region):
+                name = region.partition(".")[0]
+                raise Misaligned(f"it has no {'token' if region.startswith('-') else 'region'} {name}")
+            _require_span(item, region, patch.edit)
+    _require_apart(item, test.named_sites, "")
+    _require_apart(item, [site for patch in test.given for site in patch.named_sites], "the given edits at ")
+
+
+def _require_apart(item: Item, sites: Sequence[NamedSite], whose: str) -> None:
     for tokens in item.tokens.values():
-        taken: dict[tuple[object, int], NamedSite] = {}  # by place in the model and position in the prompt
-        for site in test.named_sites:
+        taken: dict[tuple[object, int], int] = {}  # by place in the model and position in the prompt
+        for number, site in enumerate(sites):
             for position in tokens.at(site.region):
-                first = taken.setdefault((site.place, position), site)
-                if first != site:
-                    raise Misaligned(f"{first} and {site} are one token in it, so give only one of them")
+                first = taken.setdefault((site.place, position), number)
+                if first != number:
+                    raise Misaligned(f"{whose}{sites[first]} and {site} are one token in it, so give only one of them")
 
 
 def _require_span(item: Item, region: str, edit: edits.Edit) -> None:
@@ -253,14 +269,14 @@ def _require_span(item: Item, region: str, edit: edits.Edit) -> None:
         )
 
 
-def _tokens(prompt: Marked, pair: Pair, encoder: Encoder, marks_prompt: bool) -> Tokens:
+def _tokens(prompt: Marked, pair: Pair, encoder: Encoder, marked: set[str]) -> Tokens:
     """Tokenize one prompt and the answers after it, and find each region's tokens."""
     encoded = encoder.encode(prompt.text)
     if any(stop <= 0 for stop in prompt.stops.values()) and not encoder.lead:
-        raise Misaligned("a region holds only the BOS, and this tokenizer has none")
+        raise Misaligned("a region holds only the BOS, and its prompts are given none")
     last = encoded.prompt.last
     after_bos = int(last > 0 and encoded.prompt.tokens[0] == encoder.tokenizer.bos_token_id)
-    stops = {END: last} if marks_prompt else {END: last, PROMPT: last}
+    stops = {END: last} if PROMPT in marked else {END: last, PROMPT: last}
     starts: dict[str, int | None] = {END: last, PROMPT: after_bos}
     for region, stop in prompt.stops.items():
         if stop == 0:  # it holds only the BOS
@@ -280,7 +296,7 @@ def _tokens(prompt: Marked, pair: Pair, encoder: Encoder, marks_prompt: bool) ->
                 members.append(encoder.continuation_apart(encoded, text))
                 is_apart = True
         candidates.append(AnyOf(name, tuple(members)) if len(members) > 1 else Candidate(name, members[0]))
-    return Tokens(encoded.prompt, stops, starts, after_bos, tuple(candidates), is_apart)
+    return Tokens(encoded.prompt, stops, starts, after_bos, tuple(candidates), is_apart, EVERYWHERE not in marked)
 
 
 def _refuse_markers(pair: Pair, encoder: Encoder) -> None:

@@ -8,23 +8,35 @@ import xarray as xr
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.pairs import screening
 from patchstudy.analysis.runs.registration import FLOAT32
-from patchstudy.analysis.spec.sites import NamedSite, Sweep
+from patchstudy.analysis.spec.sites import EVERYWHERE, NamedSite, Sweep
+from patchstudy.analysis.spec.tests import Patch
 from patchstudy.traces.job.screening import Screen
 from patchstudy.traces.job.sites import Site
 
 from ..errors import Refusal
 from ..measure.cells import Cells
 from ..measure.scorer import Scorer
-from . import foregone
+from . import idle
 from .datasets import patch_grid
+from .design import Design
+from .jobs import in_packed_jobs
 from .prompts import Item
-from .queries import Patches, in_packed_jobs
+from .queries import Patches
 from .sweeps import Sites
 
 
 def require_float32(precision: str) -> None:
     if precision != FLOAT32:
         raise Refusal(f"Gradients cannot be checked in {precision}. Leave out --screen.")
+
+
+def require_served(design: Design, test: Patch, asked: Sweep) -> None:
+    """Refuse a map whose effects a gradient cannot estimate."""
+    require_float32(design.precision)
+    if not test.outcome.is_of_logp:
+        raise Refusal(f"--screen estimates log odds and probabilities, and not {test.outcome.label}. Leave it out.")
+    if EVERYWHERE in (region.strip().lower() for region in asked.regions):
+        raise Refusal(f"--screen does not follow an edit into the answer, as {EVERYWHERE} needs. Use prompt.all.")
 
 
 def screen(
@@ -35,10 +47,10 @@ def screen(
     design = patches.design
     estimates = _by_window(_estimates(patches, scorer, items, regions, places, asked), asked.window)
     units = np.array([design.units[item.pair.family] for item in items])
-    long_name = f"first-order estimate of the {design.outcome.long_name}"
-    estimates = labelled(estimates, long_name, design.outcome.units)
+    long_name = f"first-order estimate of the {patches.outcome.long_name}"
+    estimates = labelled(estimates, long_name, patches.outcome.units)
     assert asked.screen
-    return {design.outcome.variable("estimated"): estimates, **screening.choice(estimates, units, asked.screen)}
+    return {patches.outcome.variable("estimated"): estimates, **screening.choice(estimates, units, asked.screen)}
 
 
 def measured(sites: Sites, is_measured: xr.DataArray) -> Sites:
@@ -57,7 +69,7 @@ def _estimates(
         grid.set(0.0, pair=[item.pair.number], region=filter(item.has_region, regions))
 
     def is_live(item: Item, region: str) -> bool:
-        return item.has_region(region) and not (patches.test.edit.copies_donor and foregone.is_shared(item, region))
+        return item.has_region(region) and not idle.is_unchanged(patches.test, item, region)
 
     def screens(item: Item) -> Cells[Screen]:
         """Tokens share a screen. Regions may overlap, so each has its own."""

@@ -12,11 +12,13 @@ from pydantic import Field
 
 from patchstudy.analysis.pairs.gate import GATE_FRACTION
 from patchstudy.analysis.pairs.hypotheses import ESTIMATES
-from patchstudy.analysis.spec.files import ARRAYS, CircuitFile, Directions, File
+from patchstudy.analysis.spec import parsing
+from patchstudy.analysis.spec.code import NAMED, Code
+from patchstudy.analysis.spec.files import ARRAYS, CircuitFile, Directions, File, VectorFile
 from patchstudy.analysis.spec.hypothesis import BASELINE, Hypothesis
 from patchstudy.analysis.spec.subspace import METHODS
 from patchstudy.analysis.spec.tests import KEYS, Circuit, Patch, Test, from_table
-from patchstudy.analysis.spec.values import FROZEN, IN_ANY_CASE, FrozenDict, Section
+from patchstudy.analysis.spec.values import FROZEN, IN_ANY_CASE, FrozenDict, Section, several
 
 from ..errors import Refusal
 from ..inputs.files import TextFile
@@ -29,6 +31,9 @@ _TEST_NAME = re.compile(r"\w[\w-]{0,39}")
 _FILES = {  # the keys that can name a file, each with its endings, and what else it can be
     "subspace": (ARRAYS, "write mean or das, or put a .npy or .safetensors file"),
     "circuit": ((".json",), "give a number of edges, or put a .json file"),
+    "vector": (ARRAYS, "put a .npy or .safetensors file"),
+    "edit": ((".py",), "put the file"),
+    "outcome": ((".py",), "put the file"),
 }
 
 _Weights = Annotated[dict[str, float], FROZEN]
@@ -48,12 +53,17 @@ class Seeds(Section):
 class Plan(Confirmable):
     """All of a study but its pairs."""
 
-    optional = ("direction", "text")  # recorded only if they are given, so that earlier studies keep their hashes
+    optional = (
+        "direction",
+        "text",
+        "bos",
+    )  # recorded only if they are given, so that earlier studies keep their hashes
 
     name: str = Field(default="Minimal pairs", min_length=1, max_length=100)
     time_limit_minutes: float = Field(default=1440, gt=0, le=10_000)
     precision: Annotated[Literal["float32", "bfloat16"] | None, IN_ANY_CASE] = None
     text: Annotated[Literal["exact", "words"] | None, IN_ANY_CASE] = None
+    bos: bool | None = None
     direction: Annotated[Literal["source_to_base", "base_to_source", "both"] | None, IN_ANY_CASE] = None
     # A test's keys may also stand among these others. They make the test whose name is empty.
     tests: Annotated[dict[str, Annotated[Test, pydantic.PlainValidator(from_table)]], FROZEN] = Field(
@@ -73,24 +83,24 @@ class Plan(Confirmable):
             return others
         earlier = named.get("")  # which `replace` passes on
         if isinstance(earlier, Patch if own.keys() <= Patch.model_fields.keys() else Circuit):
-            own = earlier.given | own
+            own = earlier.set_keys | own
         return others | {"tests": named | {"": own}}
 
     @pydantic.field_validator("tests")
     @classmethod
-    def _without_a_blank_test(cls, by_name: dict[str, Test]) -> dict[str, Test]:
-        return FrozenDict({name: test for name, test in by_name.items() if name or test != Patch()})
+    def _frozen_and_not_blank(cls, by_name: dict[str, Test]) -> dict[str, Test]:
+        kept = {name: test for name, test in by_name.items() if name or test != Patch()}
+        return FrozenDict({name: test.frozen() if isinstance(test, Patch) else test for name, test in kept.items()})
 
     @classmethod
     def of(cls, file: TextFile, files: Mapping[str, TextFile]) -> Self:
         """Read a study file. `files` has any files that it names."""
         keys = read_toml(file)
-        for table, key in _naming_files(file, keys):
-            name = table[key].strip()
+        for table, key in list(_naming_files(file, keys)):
+            name = _file_name(table[key])
             if name not in files:
                 raise Refusal(f"The study names {name}, which was not frozen with it.")
-            data, rules = files[name].data, files[name].rules
-            table[key] = CircuitFile.of(name, data, rules) if key == "circuit" else Directions.of(name, data)
+            table[key] = _read(key, table[key], name, files[name])
         return cls.from_keys(keys, file)
 
     @property
@@ -119,7 +129,12 @@ class Plan(Confirmable):
         settings = self.flat()
         for name, test in self.tests.items():
             if isinstance(test, Patch):
-                lists = {"sites": [*map(str, test.named_sites)], "to": [*test.to], "dose": [*test.dose]}
+                lists = {
+                    "given": [patch.request for patch in test.given],
+                    "sites": [*map(str, test.named_sites)],
+                    "to": [*test.to],
+                    "dose": [*test.dose],
+                }
                 prefix = f"tests.{name}." if name else ""
                 settings |= {prefix + key: each for key, each in lists.items() if prefix + key in settings}
         return settings
@@ -138,7 +153,10 @@ class Plan(Confirmable):
                 yield f"tests.{name:.60}: name a test with up to 40 letters, digits, _ and -"
             if name and not test.is_named:
                 yield f"tests.{name} has no sites, and no circuit"
-        if any(one.name == other.name and one != other for one, other in itertools.combinations(self.files, 2)):
+        if any(
+            one.name == other.name and one.sha256 != other.sha256
+            for one, other in itertools.combinations(self.files, 2)
+        ):
             yield "two of its tests' files have the same name, and a study keeps them in one folder: rename one"
         for name, hypothesis in self.hypotheses.items():
             if hypothesis.estimate not in ESTIMATES:
@@ -160,21 +178,47 @@ class Plan(Confirmable):
 
 
 def named_files(file: TextFile) -> list[str]:
-    """The files of directions, and of circuits, that a study file names."""
-    return [table[key].strip() for table, key in _naming_files(file, read_toml(file))]
+    """The files of directions, vectors, functions and circuits that a study file names."""
+    return [_file_name(table[key]) for table, key in _naming_files(file, read_toml(file))]
+
+
+def _file_name(text: str) -> str:
+    return (parts["file"] if (parts := NAMED.fullmatch(text)) else text).strip()
+
+
+def _read(key: str, text: str, name: str, file: TextFile) -> File:
+    """What the file that a key names holds."""
+    if parts := NAMED.fullmatch(text):
+        return Code.of(name, file.data, parts["function"])
+    if key == "circuit":
+        return CircuitFile.of(name, file.data, file.rules)
+    return VectorFile.of(name, file.data) if key == "vector" else Directions.of(name, file.data)
 
 
 def _naming_files(file: TextFile, keys: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
     """Each table of a study file that names another file, with the key that does. Refuses one in another folder."""
     named = keys["tests"].values() if isinstance(keys.get("tests"), dict) else ()
-    for table in (keys, *(each for each in named if isinstance(each, dict))):
+    tests = [keys, *(each for each in named if isinstance(each, dict))]
+    for table in (*tests, *(each for test in tests for each in _given_tables(test))):
         for key, (endings, remedy) in _FILES.items():
-            name = table.get(key)
-            if not isinstance(name, str) or (key == "subspace" and name.strip().lower() in METHODS):
+            text = table.get(key)
+            if not isinstance(text, str) or (key == "subspace" and text.strip().lower() in METHODS):
                 continue
-            if not name.strip().lower().endswith(endings) or _IN_ANOTHER_FOLDER.search(name):
-                raise Refusal(f"{file.path}: {key} = {name!r:.80}: {remedy} beside this one, and give its name alone.")
+            if key in ("edit", "outcome") and not NAMED.fullmatch(text):
+                continue
+            if not _file_name(text).lower().endswith(endings) or _IN_ANOTHER_FOLDER.search(_file_name(text)):
+                raise Refusal(f"{file.path}: {key} = {text!r:.80}: {remedy} beside this one, and give its name alone.")
             yield table, key
+
+
+def _given_tables(test: dict[str, Any]) -> list[dict[str, Any]]:
+    """A test's given edits. Any that is written as a text is made a table, since it may name a file."""
+    if "given" not in test:
+        return []
+    test["given"] = [
+        parsing.given(each) if isinstance(each, str) and ":" in each else each for each in several(test["given"])
+    ]
+    return [each for each in test["given"] if isinstance(each, dict)]
 
 
 def _recorded(test: Test) -> dict[str, Any]:

@@ -2,27 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from patchstudy.analysis.deviations import Deviation
-from patchstudy.analysis.spec import edits
+from patchstudy.analysis.spec.patch import OTHERS
 from patchstudy.analysis.spec.sites import Sweep
-from patchstudy.analysis.spec.tests import STEPS, Circuit, Patch
+from patchstudy.analysis.spec.tests import Circuit, Patch
 
 from ..errors import Refusal
 from ..measure import sites
 from ..measure.fits.fitted import Fits
 from ..measure.fits.fitting import Groups
 from ..record.kind import Stage
-from ..record.stages import fits
-from . import fitting, foregone, maps, meaning, measure, prompts, screening
+from . import (
+    fit_stages,
+    fitting,
+    foregone,
+    generating,
+    maps,
+    meaning,
+    measure,
+    prompts,
+    screening,
+    testable,
+    trial,
+)
 from .circuits import finding, testing
 from .design import Design, regions_of
 
 if TYPE_CHECKING:
+    from patchstudy.traces.engine import Engine
     from patchstudy.traces.models.checkpoint import Checkpoint
 
 
@@ -50,7 +61,7 @@ def confirmation(design: Design) -> Stage[Design]:
         )
     else:
         stage = at_sites(design, "Confirmation", "confirmation", "confirmatory", [])
-    meaning.require_of_hypotheses(design, design.study.hypotheses)
+    testable.require_hypotheses(design, design.study.hypotheses)
     return stage
 
 
@@ -78,10 +89,11 @@ def at_sites(
         meaning.require_of_table(design, test)
         match test:
             case Patch():
-                meaning.require_regions(test.regions, pairs)
-                before |= _fits(design, name, split, test.request | design.direction_request, partial(_together, test))
+                meaning.require_regions([*test.regions, *test.given_regions], pairs)
+                asked = test.request | design.direction_request
+                before |= fit_stages.of_test(design, name, split, asked, partial(_together, test))
             case Circuit(file=None):
-                before[fitting.key("circuit", name)] = circuit(design, test.steps)
+                before[fitting.key("circuit", name)] = circuit(design, test.steps, test.outcome)
 
     def check(design: Design, checkpoint: Checkpoint) -> None:
         for name, test in design.tests.items():
@@ -92,8 +104,14 @@ def at_sites(
                 continue
             meaning.require_of_model(test, test.named_sites, checkpoint)
             items = prompts.build(design, pairs, checkpoint, test)
+            generating.require_room(test, items, checkpoint)
             if evidence == "confirmatory":
                 foregone.require_a_test(design, name, items, checkpoint)
+                testable.require_controls(design, name, checkpoint)
+
+    def try_code(design: Design, engine: Engine) -> None:
+        for patch in design.patches.values():
+            trial.of_patch(design, patch, patch.named_sites, pairs, engine)
 
     def check_fits(design: Design, checkpoint: Checkpoint, found: Fits) -> None:
         for name, test in design.tests.items():
@@ -110,6 +128,8 @@ def at_sites(
         fits=before,
         check_fits=check_fits,
         attachments=_attachments(design),
+        code=design.code,
+        try_code=try_code,
         analyse=measure.analysed,
     )
 
@@ -127,26 +147,34 @@ def patch_map(design: Design, asked: Sweep) -> Stage[Design]:
         raise Refusal("A map trains DAS for one block at a time, so it has no --window. Use --subspace mean.")
     if asked.screen and test.to:
         raise Refusal("--screen does not estimate paths, as `circuit` does. Leave out --screen or --to.")
-    if asked.screen and asked.window > 1 and asked.component == "residual" and test.edit != edits.STEER:
+    if asked.screen and asked.window > 1 and asked.component == "residual" and not test.dose:
         raise Refusal(
             "In a window of the residual stream each block's patch overwrites the last, so their estimates cannot be "
             "added. Leave out --screen or --window."
         )
     if asked.screen:
-        screening.require_float32(design.precision)
+        screening.require_served(design, test, asked)
+    if test.generate:
+        raise Refusal("A map has too many patches to read their text. Give --generate to `explore --site`.")
+    if test.control == OTHERS and not asked.controls:
+        raise Refusal("A map makes its controls only if it is asked to. Add --controls, or leave out --control.")
     meaning.require_of_table(design, test)
     named = maps.named_regions(design, asked)
-    meaning.require_regions(named, pairs)
+    meaning.require_regions([*named, *test.given_regions], pairs)
+    meaning.require_swappable(design, test, named)
 
     def one_by_one(checkpoint: Checkpoint) -> Groups:
         return sites.one_by_one(maps.regions_in(design, asked, checkpoint), asked.component, checkpoint)
 
     def check(design: Design, checkpoint: Checkpoint) -> None:
         meaning.require_of_model(test, [site for [site] in one_by_one(checkpoint)], checkpoint)
-        items = prompts.build(design, pairs, checkpoint)
+        items = prompts.build(design, pairs, checkpoint, test)
         prompts.require_regions(items, named, test.edit, checkpoint)
         if absent := [region for region in named if not any(item.has_region(region) for item in items)]:
             raise Refusal(f"No development pair has {absent[0]}. Choose from: {', '.join(regions_of(pairs))}.")
+
+    def try_code(design: Design, engine: Engine) -> None:
+        trial.of_patch(design, test, [site for [site] in one_by_one(engine.checkpoint)], pairs, engine)
 
     request: dict[str, Any] = {"regions": named, "kinds": maps.kinds_of(design, asked), "component": asked.component}
     request |= asked.further | test.request | design.direction_request
@@ -158,51 +186,29 @@ def patch_map(design: Design, asked: Sweep) -> Stage[Design]:
         request=request,
         check=check,
         without_gradients="Leave out --screen, or screen on this machine with --local." if asked.screen else "",
-        fits=_fits(design, "", "development", request, one_by_one),
+        fits=fit_stages.of_test(design, "", "development", request, one_by_one),
         attachments=_attachments(design),
+        code=design.code,
+        try_code=try_code,
     )
 
 
-def circuit(design: Design, steps: int | None) -> Stage[Design]:
-    """Score every edge, by default in the steps of the study's first circuit."""
+def circuit(design: Design, steps: int | None, outcome: str | None) -> Stage[Design]:
+    """Score every edge, by default in the steps, and by the margin, of the study's first circuit."""
     meaning.require_a_source(design)
     finding.require_float32(design.precision)
-    planned = [test.steps for test in design.planned.values() if isinstance(test, Circuit) and not test.file]
-    steps = steps or [*planned, STEPS][0]
+    planned = [test for test in design.planned.values() if isinstance(test, Circuit) and not test.file]
+    search = [*planned, Circuit(1)][0]
+    search = search.replace(steps=steps or search.steps, outcome=outcome or search.outcome)
     return Stage(
         "circuit",
-        partial(finding.measure, steps=steps),
+        partial(finding.measure, search=search),
         "exploratory",
-        request={"steps": steps} | design.direction_request,
+        request={"steps": search.steps} | search.margin_request | design.direction_request,
         check=finding.check,
         without_gradients="Find the circuit on this machine, with `circuit --local`. The server can then run it.",
         analyse=finding.analysed,
     )
-
-
-def _fits(
-    design: Design, name: str, split: str, asked: dict[str, Any], groups: Callable[[Checkpoint], Groups]
-) -> dict[str, Stage[Design]]:
-    """The stages that fit the subspace and the means of one test, if it has them. `groups` gives their sites."""
-    test = design.patches[name]
-    if not test.needs_a_fit:
-        return {}
-    folds = fitting.folds(design, split)
-    found: dict[str, Stage[Design]] = {}
-    if test.fitted_subspace:
-        found[fitting.key("subspace", name)] = fits.stage(
-            "subspace", asked, folds, lambda design, model: fitting.subspace(design, test, model, folds, groups(model))
-        )
-    if test.edit.needs_means:
-        regions = test.regions or asked["regions"]
-        by_token = design.takes_means_by_token(test) and any(region.endswith(".all") for region in regions)
-        found[fitting.key("means", name)] = fits.stage(
-            "means",
-            asked | {"by_token": True} if by_token else asked,
-            folds,
-            lambda design, model: fitting.means(design, test, model, folds, groups(model), by_token),
-        )
-    return found
 
 
 def _attachments(design: Design) -> list[bytes]:

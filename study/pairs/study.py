@@ -84,7 +84,7 @@ class Study(Plan):
         """The study in a folder, or a built-in study of pairs by its name: agreement, garden-path or ioi."""
         files = PAIRS.gather(located(Path(folder).expanduser()))
         lineage = files[LINEAGE].data if LINEAGE in files else b""
-        return cls(**Plan.of(files[STUDY_FILE], files).given, pairs=Pairs(files[TABLE].data, lineage, files[TABLE]))
+        return cls(**Plan.of(files[STUDY_FILE], files).set_keys, pairs=Pairs(files[TABLE].data, lineage, files[TABLE]))
 
     def write(self, folder: str | os.PathLike[str]) -> Path:
         """Write the study in a new or empty folder, which `--study` and `Study.read` then take. Returns the folder."""
@@ -112,7 +112,8 @@ class Study(Plan):
     def summary(self) -> dict[str, str]:
         design = self._design()
         rows = {"Study": self.name, "question": self.question, "models": ", ".join(self.models)}
-        rows |= {key: str(self.given.get(key) or "") for key in ("direction", "text", "precision")}
+        rows |= {key: str(self.set_keys.get(key) or "") for key in ("direction", "text", "precision")}
+        rows["BOS"] = "none" if self.bos is False else ""
         rows["pairs"] = f"{len(design.pairs)} in {design.count(design.pairs)} families"
         if len(design.constructions) > 1:
             rows["constructions"] = listed(design.constructions, 12)

@@ -10,9 +10,10 @@ from patchstudy.traces.job.sites import Site
 
 from ..measure.cells import Cells
 from ..measure.scorer import Scorer
-from . import foregone
+from . import idle
+from .jobs import in_jobs, in_packed_jobs, stem_of
 from .prompts import Item
-from .queries import Patches, in_jobs, in_packed_jobs, stem_of
+from .queries import Patches
 from .table.marks import END
 
 Sites = Cells[list[NamedSite]]  # labelled by region, layer and any head. Each has the places of its window.
@@ -29,9 +30,9 @@ def at_regions(regions: Sequence[str], windows: Cells[list[Site]]) -> Sites:
 
 
 def computed_regions(patches: Patches, item: Item, regions: Iterable[str]) -> list[str]:
-    """Those of these regions at which a pair is patched. Without controls, no swap is before the prompts differ."""
-    skips = patches.test.edit.copies_donor and not patches.has_identity
-    return [region for region in filter(item.has_region, regions) if not (skips and foregone.is_shared(item, region))]
+    """Those of these regions at which a pair is patched. Without controls, none where that would change nothing."""
+    present = filter(item.has_region, regions)
+    return [region for region in present if patches.has_identity or not idle.is_unchanged(patches.test, item, region)]
 
 
 def computed(patches: Patches, item: Item, sites: Sites) -> Sites:
@@ -65,7 +66,7 @@ def _packed(patches: Patches, scorer: Scorer, items: list[Item], sites: Sites) -
     for part, start in enumerate(starts, 1):
         some = {number: Cells(each[start : start + at_once]) for number, each in wanted.items()}
         present = [item for item in items if some[item.pair.number] or start == 0]  # every pair has its margin
-        stem = stem_of(present, [END, *_regions_of(Cells.join(some.values()))])
+        stem = stem_of(present, [END, *patches.test.given_regions, *_regions_of(Cells.join(some.values()))])
         jobs = in_packed_jobs(present, stem)
         groups = (Cells.join(patches.one_by_one(item, some[item.pair.number]) for item in job) for job in jobs)
         title = "Pairs, in groups" if len(starts) == 1 else f"Pairs, in groups (part {part} of {len(starts)})"
@@ -78,4 +79,5 @@ def _at_one_region(patches: Patches, scorer: Scorer, items: list[Item], sites: S
     items = [item for item in items if item.has_region(region)]
     jobs = in_jobs(items, [region])
     groups = (Cells.join(patches.one_by_one(item, sites) for item in job) for job in jobs)
-    return scorer.stream(groups, len(jobs), f"Pairs at {region}, in groups", stem_of(items, [region]))
+    stem = stem_of(items, [region, *patches.test.given_regions])
+    return scorer.stream(groups, len(jobs), f"Pairs at {region}, in groups", stem)

@@ -11,6 +11,7 @@ import xarray as xr
 
 from patchstudy.analysis.deviations import Deviation
 from patchstudy.analysis.runs.registration import FLOAT32, Registration
+from patchstudy.analysis.spec.code import Code
 from patchstudy.analysis.spec.sites import Sweep
 from patchstudy.analysis.stamps import FITS
 from patchstudy.analysis.wording.parts import Part
@@ -22,10 +23,13 @@ from ..inputs.flags import Flags
 from ..inputs.settings import Settings
 
 if TYPE_CHECKING:
+    from patchstudy.traces.engine import Engine
     from patchstudy.traces.models.checkpoint import Checkpoint
 
 STUDY_FILE = "study.toml"
 LINEAGE = "lineage.json"
+
+_USUAL = {"precision": FLOAT32, "bos": True}  # of the optional choices. Any other is usually not made.
 
 Families = dict[str, list[str]]  # by name, with the keys by which each is known again
 
@@ -57,6 +61,8 @@ class Stage(Generic[D]):
     fits: Mapping[str, Stage[D]] = field(default_factory=dict)
     check_fits: Callable[[D, Checkpoint, Any], object] = lambda *_: None  # refuses those, before the stage starts
     attachments: Sequence[bytes] = ()  # files that its request names by their hashes, which the run then keeps
+    code: Sequence[Code] = ()  # the user's functions that it runs
+    try_code: Callable[[D, Engine], object] = lambda *_: None  # refuses those, before the stage starts
     without_gradients: str = ""  # if it needs gradients: what a server cannot do then, and the remedy
     # Adds to what `measure` gave all that needs no model. A confirmation's scores are saved in between.
     analyse: Callable[[D, xr.Dataset], xr.Dataset] = lambda _, scores: scores
@@ -95,7 +101,7 @@ class Gated(Generic[D]):
     with_flags: Callable[[D, Flags, Sequence[int]], D]  # the design as these change it: see `flags.overridden`
     rows: Callable[[D], dict[str, Row]]  # of its materials, each under a key of its content
     is_studentised: Callable[[D], bool]  # or else its verdicts use a t interval
-    circuit: Callable[[D, int | None], Stage[D]] | None = None  # which scores the edges, in so many steps
+    circuit: Callable[[D, int | None, str | None], Stage[D]] | None = None  # scores the edges, by steps and outcome
     # The design without what the study file says of its patches, except its subspace if that is to be kept.
     without_tests: Callable[[D, bool], D] = lambda design, _: design
     # The design, as a confirmation's request froze it. The function gives an attachment by its hash.
@@ -136,6 +142,7 @@ class Kind(Generic[D]):
     audit: Callable[[D, str, xr.Dataset], list[str]] | None = None  # holds a named result to the frozen design
     # How today's rules would change a result of an older format.
     reading_today: Callable[[D, xr.Dataset], Iterable[Deviation]] = lambda *_: ()
+    code: Callable[[D], Sequence[Code]] = lambda _: ()  # the user's functions among its files
     laptop: str = ""  # commands that work without the protocol's own models
 
     def gather(
@@ -178,12 +185,14 @@ class Kind(Generic[D]):
     def settled(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The choices to freeze: the given ones, over the defaults.
 
-        An optional choice that is not made leaves no trace, nor does float32, so that runs compare as they should.
+        An optional choice that is not made leaves no trace, nor does a usual one, so that runs compare as they should.
         """
-        chosen = {name: value for name, value in {**self.choices, **given}.items() if value or name in self.choices}
-        if chosen.get("precision") == FLOAT32:
-            del chosen["precision"]
-        return chosen
+        chosen = {**self.choices, **given}
+        return {
+            name: value
+            for name, value in chosen.items()
+            if name in self.choices or (value != _USUAL[name] if name in _USUAL else value)
+        }
 
     def ships(self, file: Path) -> bool:
         """Whether a file belongs to a built-in study."""

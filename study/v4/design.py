@@ -66,7 +66,9 @@ class Design:
                 "This study's site stands in its study file. Leave out --site; to change it, amend the study."
             )
         refuse_for_pairs_only(edit=flags.get("edit", "swap") != "swap")
-        refuse_for_pairs_only(**{key: key in flags for key in ("dose", "direction", "to", "circuit")})
+        refuse_for_pairs_only(
+            **{key: True for key in flags if key not in ("edit", "subspace", "rank", "fit_on", "seed")}
+        )
         patch = overridden(Patch(), flags)
         assert isinstance(patch, Patch)
         subspace = patch.subspace

@@ -165,7 +165,7 @@ class Study(Confirmable):
             return ["V4 forbids binary claims, and gets no verdicts: delete the hypotheses, or give your study a name"]
         problems = self.hypothesis_problems(self.contrasts, ["cross", "cross_minus_lexical", "cross_minus_random"])
         for name, hypothesis in self.hypotheses.items():
-            further = [key for key in hypothesis.given if key in hypothesis.optional]
+            further = [key for key in hypothesis.set_keys if key in hypothesis.optional]
             problems += [f"hypotheses.{name}.{key} is for a study of minimal pairs: delete it" for key in further]
         return problems
 

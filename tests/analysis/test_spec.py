@@ -53,7 +53,7 @@ def test_a_file_is_read_when_the_test_is_built():
         (lambda: Circuit(True), "circuit"),
         (lambda: Circuit(write("edges.json", json.dumps(EDGES)), steps=2), "steps"),
         (lambda: Hypothesis(test="a"), "direction"),
-        (lambda: Hypothesis(direction="positive", condition="base"), "condition"),
+        (lambda: Hypothesis(estimate="necessity", above=0.5, condition="base"), "condition"),
         (lambda: Hypothesis(direction="positive", estimate="baseline", test="a"), "estimate"),
     ],
 )

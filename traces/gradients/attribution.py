@@ -50,7 +50,7 @@ def patched_scores(
         outside.flat[edge] = weight
         queries.append(rewired(comparison.first, donor, comparison.reads, Edges.of(outside)))
     [scores] = engine.score([Job(tuple(queries))], method, float64)
-    margins = np.array([sum(sign * score.totals[read.name] for sign, read in comparison.margin) for score in scores])
+    margins = np.array([comparison.margin_in(score) for score in scores])
     return (margins[0::2] - margins[1::2]) / (2 * step)
 
 

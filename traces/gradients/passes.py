@@ -10,10 +10,11 @@ from collections.abc import Iterable, Sequence
 from ..job.prompts import Span
 from ..job.queries import Query
 from ..job.sites import Site
+from ..plans.on_a_tree import edits_of, give, scores_of
 from ..plans.packing import Places, Windows, packed, places_of
 from ..plans.plan import Answer, Plan, Step, Width
 from ..plans.prefixes import Tree
-from ..plans.tree import edits_of, resumes_after, scores_of
+from ..plans.tree import resumes_after
 from ..plans.wire import Slot
 
 
@@ -40,6 +41,7 @@ class Trunk:
         self.ancestry = self.tree.ancestry()
         every_node = list(range(len(self.ancestry)))
         self.step = self._step(0, [every_node], extends=True, holds=sorted(resumed_after - {-1}))
+        give(self.tree, self.step, {node: node for node in every_node}, self._keep, width)
         for site, span in sources:
             self._keep(site, span)
 
@@ -60,6 +62,7 @@ class Trunk:
 
     def _answer(self, query: Query, step: Step, places: Places) -> Answer:
         """Make a query's edits, and its reads, in a pass."""
+        give(self.tree, step, places, self._keep, self.width)
         answer = scores_of(query, self.tree, lambda node: (step, places[node]))
         answer.norms = edits_of(query, self.tree, step, places, self._keep, self.width)
         return answer

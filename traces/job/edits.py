@@ -6,18 +6,19 @@ Throughout, t is the recipient's state at the site, just before the edit.
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
+from .functions import Function
 from .graph import Edges, Receiver
 from .prompts import Prompt, Span
 from .sites import Site
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from torch import Tensor
 
 
@@ -29,9 +30,11 @@ class Formula:
 
         a Span             as its unpatched states, in the part of the model that is being edited
         a RandomDirection  as the vector that it draws
+        a RandomTokens     as the vector that it draws for each token
         a Vector           as its values
         a Basis            as its columns
         a Formula          as its result
+        a Function         as that function
         a number           as a float
 
     Tensors are (token, unit), and hold the tokens of many edits at once. So `compute` must treat each row by itself,
@@ -39,6 +42,7 @@ class Formula:
     """
 
     compute: ClassVar[Callable[..., Tensor]]
+    mixes_tokens: ClassVar[bool] = False  # if so, `compute` is given one edit's tokens at a time, and all of them
 
     @property
     def operands(self) -> dict[str, Operand]:
@@ -55,6 +59,19 @@ class Formula:
                 spans.extend(operand.sources)
         return tuple(spans)
 
+    @property
+    def is_by_token(self) -> bool:
+        """Whether it gives each token the same, whichever others it is computed with."""
+        inner = (each for each in self.operands.values() if isinstance(each, Formula))
+        return not self.mixes_tokens and all(each.is_by_token for each in inner)
+
+    def with_operands(self, convert: Callable[[Operand], Operand]) -> Self:
+        """A copy with each operand converted, and each of those of any formula in it."""
+        converted: dict[str, Any] = {}
+        for name, each in self.operands.items():
+            converted[name] = each.with_operands(convert) if isinstance(each, Formula) else convert(each)
+        return replace(self, **converted)
+
 
 @dataclass(frozen=True, slots=True)
 class RandomDirection:
@@ -64,6 +81,21 @@ class RandomDirection:
 
     def draw(self, width: int) -> np.ndarray:
         return np.random.default_rng(self.seed).normal(size=width).astype(np.float32)
+
+
+@dataclass(frozen=True, slots=True)
+class RandomTokens:
+    """A seeded standard normal vector for each token, by its index in the prompt."""
+
+    seed: int
+
+    def draw(self, at: tuple[int, ...], width: int) -> np.ndarray:
+        return np.stack([_normal(self.seed, index, width) for index in at])
+
+
+@lru_cache(maxsize=1024)  # a map draws the same for each of its patches
+def _normal(seed: int, index: int, width: int) -> np.ndarray:
+    return np.random.default_rng([seed, index]).normal(size=width).astype(np.float32)
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +135,7 @@ class Toward(Formula):
         return other - recipient
 
 
-Operand = Span | RandomDirection | Vector | Basis | Formula | float
+Operand = Span | RandomDirection | RandomTokens | Vector | Basis | Formula | Function | float | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,9 +192,9 @@ class Replace(Change):
 
 @dataclass(frozen=True, slots=True)
 class Steer(Change):
-    """The new state is t + dose·direction."""
+    """The new state is t + dose·direction. With a random direction for each token, that is noise."""
 
-    direction: Vector
+    direction: Vector | RandomTokens
     dose: float
 
     @staticmethod
@@ -174,6 +206,19 @@ class Steer(Change):
 
     def can_move(self, recipient: Prompt) -> bool:
         return self.dose != 0
+
+
+@dataclass(frozen=True, slots=True)
+class Apply(Change):
+    """The new state is what a function makes of t, and of any donor's states, which may have more tokens or fewer."""
+
+    mixes_tokens = True
+    function: Function
+    donor: Span | None
+
+    @staticmethod
+    def compute(recipient: Tensor, function: Callable[..., Tensor], donor: Tensor | None) -> Tensor:
+        return function(recipient, donor)
 
 
 @dataclass(frozen=True, slots=True)
@@ -258,15 +303,53 @@ class Edit:
 
     `within` a basis U, only the part of the change that lies in its subspace is made: t + U Uᵀ (new − t).
     With receivers `to`, the change in what a head or an MLP sends reaches only those, and is not made at the site.
+    An `onward` edit is also made at every token after its site's last, such as those of an answer.
     """
 
     site: Site
     change: Change
     within: Basis | BasisInTraining | None = None
     to: tuple[Receiver, ...] = ()
+    onward: bool = False
     sources: tuple[Span, ...] = field(init=False, repr=False, compare=False)  # the change's, found once
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "sources", self.change.sources)
-        if any(len(span.at) != len(self.site.at) for span in self.sources):
+        if any(len(span.at) != len(self.site.at) for span in self.sources) and self.change.is_by_token:
             raise ValueError("a site and its donor must cover the same number of tokens")
+
+    def parts(self) -> list[Edit]:
+        """The edit at each of its site's tokens by itself, unless its change mixes them."""
+        if len(self.site.at) == 1 or not self.change.is_by_token:
+            return [self]
+
+        def part(row: int, index: int) -> Edit:
+            def at_one_token(operand: Operand) -> Operand:
+                if isinstance(operand, Span):
+                    return Span(operand.prompt, (operand.at[row],))
+                if isinstance(operand, Vector) and operand.values.ndim == 2:
+                    return Vector.of(operand.values[row])
+                return operand
+
+            return self._at(index, at_one_token)
+
+        return [part(row, index) for row, index in enumerate(self.site.at)]
+
+    def later(self, prompt: Prompt) -> list[Edit]:
+        """If it is `onward`, the edit at each of a prompt's tokens after its site. Any donor is given the same ones."""
+        if not self.onward:
+            return []
+        following = prompt.tokens[self.site.at[-1] + 1 :]
+
+        def part(count: int) -> Edit:
+            def at_one_token(operand: Operand) -> Operand:
+                if isinstance(operand, Span):
+                    return Span(operand.prompt.followed_by(following), (operand.prompt.last + count,))
+                return operand
+
+            return self._at(self.site.at[-1] + count, at_one_token)
+
+        return [part(count) for count in range(1, len(following) + 1)]
+
+    def _at(self, index: int, convert: Callable[[Operand], Operand]) -> Edit:
+        return Edit(replace(self.site, at=(index,)), self.change.with_operands(convert), self.within, self.to)

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .edits import Edit
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    """Token ids with their position ids, which may jump."""
+    """Token ids with their position ids, which may jump.
+
+    Its `given` edits are made in every pass over it, before any others at their sites. So its "unpatched" states and
+    scores, to a baseline or to a donor, are those with these edits in force.
+    """
 
     tokens: tuple[int, ...]
     positions: tuple[int, ...]
+    given: tuple[Edit, ...] = ()
     _hash: int = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         # Hashed once, since a map looks each prompt up thousands of times.
-        object.__setattr__(self, "_hash", hash((self.tokens, self.positions)))
+        object.__setattr__(self, "_hash", hash((self.tokens, self.positions, self.given)))
 
     def __hash__(self) -> int:
         return self._hash
@@ -36,7 +45,16 @@ class Prompt:
     def followed_by(self, tokens: tuple[int, ...]) -> Prompt:
         """This prompt with more tokens, whose position ids count on from its last."""
         start = self.positions[-1] + 1
-        return Prompt(self.tokens + tokens, self.positions + tuple(range(start, start + len(tokens))))
+        return Prompt(self.tokens + tokens, self.positions + tuple(range(start, start + len(tokens))), self.given)
+
+    def under(self, edits: tuple[Edit, ...]) -> Prompt:
+        """This prompt, with these as its given edits."""
+        return replace(self, given=edits)
+
+    @property
+    def given_in_parts(self) -> list[Edit]:
+        """Its given edits at all of its tokens, in parts that a forward can make apart from each other."""
+        return [part for edit in self.given for part in (*edit.parts(), *edit.later(self))]
 
     def without(self, gap: range) -> Prompt:
         """Drop the tokens at these indices; the rest keep their position ids."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from .edits import Edit, Rewire
 from .graph import Edges
 from .prompts import Prompt, Span
-from .reads import AnyOf, Candidate, Capture, Distribution, Read
+from .reads import AnyOf, Candidate, Capture, Distribution, Divergence, Read
 from .sites import Site
 
 
@@ -40,24 +40,47 @@ class Query:
 
     @property
     def sites(self) -> list[Site]:
-        """Those that it edits, and those that it captures."""
+        """Those that it edits or is given edits at, and those that it captures."""
         captures = [read for read in self.reads if isinstance(read, Capture)]
-        return [edit.site for edit in self.edits] + [capture.site for capture in captures]
+        return [edit.site for edit in (*self.prompt.given, *self.edits)] + [capture.site for capture in captures]
+
+    @property
+    def references(self) -> list[Prompt]:
+        """The prompts whose next-token distributions it is compared with."""
+        return [read.reference for read in self.reads if isinstance(read, Divergence)]
+
+    def later_edits(self) -> list[tuple[Prompt, Edit]]:
+        """Its `onward` edits at each later token that is fed to the model, each with a prompt that has that token."""
+        if not any(edit.onward for edit in self.edits):
+            return []
+        wholes = [self.prompt, *(self.prompt.followed_by(candidate.tokens[:-1]) for candidate in self.candidates)]
+        by_token: dict[object, tuple[Prompt, Edit]] = {}  # continuations may begin alike
+        for whole in wholes:
+            for edit in self.edits:
+                for part in edit.later(whole):
+                    by_token.setdefault((part.site, whole.tokens[: part.site.at[0] + 1]), (whole, part))
+        return list(by_token.values())
 
     @property
     def sources(self) -> list[Span]:
         """Every span whose unpatched states its edits need."""
-        return [span for edit in self.edits for span in edit.sources]
+        edits = [*self.edits, *(edit for _, edit in self.later_edits())]
+        return [span for edit in edits for span in edit.sources]
 
     @property
     def prompts(self) -> list[Prompt]:
-        """Its own prompt, and those that its edits take states from."""
-        return [self.prompt, *(span.prompt for span in self.sources)]
+        """Its own prompt, those that any edits take states from, and its references."""
+        of_given = [span for edit in self.prompt.given for span in edit.sources]
+        return [self.prompt, *(span.prompt for span in (*self.sources, *of_given)), *self.references]
 
     @property
     def first_edited(self) -> int:
-        """The index of the first token that it edits."""
-        return min(edit.site.at[0] for edit in self.edits)
+        """The index of the first token that it edits, or of an earlier one that a given edit mixes with that."""
+        first = min(edit.site.at[0] for edit in self.edits)
+        for edit in sorted(self.prompt.given, key=lambda edit: edit.site.at, reverse=True):
+            if edit.site.at[0] < first <= edit.site.at[-1] and not edit.change.is_by_token:
+                first = edit.site.at[0]
+        return first
 
     @property
     def is_identity(self) -> bool:

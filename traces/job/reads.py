@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from .functions import Function
+from .prompts import Prompt
 from .sites import Site
 
 # The log-probability of the prompt's next token (0 after its last), of any token that starts a word, of any other
@@ -17,6 +19,11 @@ class Candidate:
 
     name: str
     tokens: tuple[int, ...]
+
+    @property
+    def members(self) -> tuple[tuple[int, ...], ...]:
+        """As a set has them."""
+        return (self.tokens,)
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +61,36 @@ class Odds:
 
 
 @dataclass(frozen=True, slots=True)
+class Leads:
+    """Read whether greedy decoding would give each of the query's candidates, and each member of its sets.
+
+    A token's lead is its log-probability less that of the likeliest other token. An answer's is the least of its
+    tokens', and so is positive only if each of them is the likeliest.
+    """
+
+    first_only: bool = False  # only an answer's first token counts
+
+
+@dataclass(frozen=True, slots=True)
+class Likeliest:
+    """Read the likeliest token after the prompt."""
+
+
+@dataclass(frozen=True, slots=True)
+class Divergence:
+    """Read KL(the reference's unpatched pass ‖ this pass), over the token after each one's prompt."""
+
+    reference: Prompt
+
+
+@dataclass(frozen=True, slots=True)
+class Measure:
+    """Read the float that a function gives for the next token's log-probabilities, as a tensor of (vocabulary,)."""
+
+    function: Function
+
+
+@dataclass(frozen=True, slots=True)
 class Distribution:
     """Read a summary of the whole next-token distribution after the prompt."""
 
@@ -72,4 +109,4 @@ class Survey:
     start: int
 
 
-Read = Candidate | AnyOf | Probe | Odds | Distribution | Capture | Survey
+Read = Candidate | AnyOf | Probe | Odds | Leads | Likeliest | Divergence | Measure | Distribution | Capture | Survey

@@ -29,6 +29,10 @@ class Score:
     candidates: dict[str, list[float]] = field(default_factory=dict)
     members: dict[str, list[float]] = field(default_factory=dict)  # of each set, whose total is among the candidates
     probes: dict[str, float] = field(default_factory=dict)  # and odds
+    leads: dict[str, list[float]] = field(default_factory=dict)  # of a candidate, or of each member of a set
+    likeliest: tuple[int, float, float] | None = None  # the token, its log-probability and its lead
+    divergence: float | None = None
+    measured: float | None = None
     summary: Summary | None = None
     states: dict[Site, np.ndarray] = field(default_factory=dict)  # each (token, unit)
     survey: list[list[float]] = field(default_factory=list)  # (index, SURVEYED)

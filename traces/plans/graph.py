@@ -18,10 +18,11 @@ from ..job.graph import Receiver, Shape
 from ..job.prompts import Prompt, Span
 from ..job.queries import Job, Query
 from ..job.sites import Site
+from .answers import Location
+from .on_a_tree import edits_of, give, scores_of
 from .packing import Places, Windows, branching, in_window, places_of
-from .plan import Answer, Plan, Step, Width, inputs
+from .plan import Answer, Keep, Plan, Step, Width, inputs
 from .prefixes import Tree
-from .tree import edits_of, scores_of
 from .wire import Attributing, Rewiring, Slot
 
 
@@ -98,7 +99,8 @@ class Planner:
         donors = [self._donors(tree, query) for query in queries]
         unpatched = {node for twins in donors for node in twins.values()}
         unpatched |= {node for query in queries for span in query.sources for node in tree.nodes(span)}
-        row = _Row(tree, unpatched, branches, self.windows)
+        unpatched |= {tree.path(reference)[-1] for query in queries for reference in query.references}
+        row = _Row(tree, unpatched | tree.sources_of_given(), branches, self.windows)
 
         outside: dict[object, int] = {}  # the number of each distinct set of edges
         weights: list[np.ndarray] = []
@@ -125,8 +127,14 @@ class Planner:
             mlp_nodes={},
         )
         step = Step(number, row.inputs, how)
+
+        def keep(site: Site, span: Span) -> list[Slot]:
+            return [step.keep(site, row.trunk[node]) for node in tree.nodes(span)]
+
+        for places in (row.trunk, *row.branches):
+            give(tree, step, places, keep, self.width)
         answers = [
-            self._answer(query, tree, step, places, row.trunk)
+            self._answer(query, tree, step, places, row.trunk, keep)
             for query, places in zip(queries, row.branches, strict=True)
         ]
         if self.tokens and all(donors):
@@ -165,11 +173,11 @@ class Planner:
             weights[[self.shape.receiver(receiver) for receiver in edit.to], self.shape.sender(edit.site)] = 1
         return weights
 
-    def _answer(self, query: Query, tree: Tree, step: Step, places: Places, trunk: Places) -> Answer:
-        def keep(site: Site, span: Span) -> list[Slot]:
-            return [step.keep(site, trunk[node]) for node in tree.nodes(span)]
+    def _answer(self, query: Query, tree: Tree, step: Step, places: Places, trunk: Places, keep: Keep) -> Answer:
+        def locate(node: int) -> Location:
+            return step, places[node] if node in places else trunk[node]
 
-        answer = scores_of(query, tree, lambda node: (step, places[node] if node in places else trunk[node]))
+        answer = scores_of(query, tree, locate, lambda node: (step, trunk[node]))
         if query.edits[0].to:  # a path, all of whose edits have the same receivers. A circuit writes nothing.
             answer.norms = edits_of(query, tree, step, places, keep, self.width)
         return answer
@@ -190,7 +198,15 @@ def attributing(comparisons: Sequence[Comparison], windows: Windows) -> tuple[St
     rewiring = Rewiring(
         branching=row.branching, live=[], donors=[], outside=None, circuit_of=[], skips=False, mlp_nodes={}
     )
-    how = Attributing(rewiring=rewiring, nodes=[], origins=[], toward_donor=[], margin=[])
+    how = Attributing(
+        rewiring=rewiring,
+        nodes=[],
+        origins=[],
+        toward_donor=[],
+        margin=[],
+        of_probabilities=comparisons[0].of_probabilities,
+        divergences=[],
+    )
     step = Step(0, row.inputs, how)
 
     laid_out = iter(row.branches)
@@ -204,7 +220,12 @@ def attributing(comparisons: Sequence[Comparison], windows: Windows) -> tuple[St
             how["nodes"] += [places[point][node] for node in nodes]
             how["origins"] += origins
             how["toward_donor"] += [point % 1] * len(nodes)  # the second prompt's branch has its own tokens
-            if weight:
+            if weight and comparison.reference:
+                last = tree.path(comparison.first)[-1]
+                reference = places[0.0 if comparison.reference == comparison.first else 1.0][last]
+                step.divergence(places[point][last], step.reference(reference))
+                how["divergences"].append(-weight)
+            elif weight:
                 how["margin"] += _margin(comparison, query, tree, step, places[point], weight)
     step.forward["reads"]["normalised"] = not all(each.is_odds for each in comparisons)
     return step, how

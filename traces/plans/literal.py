@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from ..job.edits import Edit
 from ..job.prompts import Prompt, Span
 from ..job.queries import Job, Query
-from ..job.reads import AnyOf, Candidate, Capture, Distribution, Odds, Probe, Survey
+from ..job.reads import Candidate, Capture, Distribution, Survey
 from ..job.sites import Site
-from .plan import Answer, Output, Plan, Step, Width, inputs
+from .answers import Location, scores_of
+from .plan import Answer, Plan, Step, Width, inputs
 from .wire import Prefix, Slot
 
 
@@ -28,10 +30,14 @@ class _Planner:
         if not query.edits:
             self.unpatched.setdefault(query.prompt, steps[0])
 
-        answer = Answer(prefix_errors=[(step.number, "prefix_error") for step in steps])
-        for step in steps:  # each makes the same edits, so any one gives the norms
+        answer = self._add_reads(query, steps)
+        answer.prefix_errors = [(step.number, "prefix_error") for step in steps]
+        for step, fed in zip(steps, _fed(query), strict=True):  # each makes the same edits, so any one gives the norms
             answer.norms = [step.write(edit, list(edit.site.at), self._keep, self.width) for edit in query.edits]
-        self._add_reads(query, steps, answer)
+            for edit in _later(query, fed):
+                step.write(edit, list(edit.site.at), self._keep, self.width)
+            for edit in fed.given_in_parts:
+                step.give(edit, list(edit.site.at), self._keep, self.width)
         self.answers[query] = answer
         return answer
 
@@ -39,9 +45,16 @@ class _Planner:
         """Plan the unpatched forwards that a query's reads compare with, and that its edits take states from."""
         if query.edits and any(isinstance(read, Distribution | Capture) for read in query.reads):
             self.answer(query.unpatched)
-        for span in query.sources:
+        for span in (span for edit in query.edits for span in edit.sources):
             if span.prompt not in self.unpatched:
                 self.answer(Query(span.prompt, tuple(query.candidates[:1])))
+        needed = [prompt for prompt in query.references if query.edits or prompt != query.prompt]
+        for fed in _fed(query):
+            needed += [span.prompt for edit in (*fed.given_in_parts, *_later(query, fed)) for span in edit.sources]
+        for prompt in needed:
+            if prompt not in self.unpatched:
+                # With any candidates that its own baseline will have, so that an identity patch rounds as that does.
+                self.answer(Query(prompt, tuple(query.candidates)))
 
     def _add_forwards(self, query: Query) -> list[Step]:
         """Add a forward for each candidate, or one for the prompt alone.
@@ -58,26 +71,19 @@ class _Planner:
             self.steps.append(Step(len(self.steps), inputs([whole.tokens], [whole.positions], [real]), prefix))
         return self.steps[-len(candidates) :]
 
-    def _add_reads(self, query: Query, steps: list[Step], answer: Answer) -> None:
+    def _add_reads(self, query: Query, steps: list[Step]) -> Answer:
         """Read each candidate from its forward, and all else from the first."""
         first = steps[0]
         last = query.prompt.last
         forward_of = dict(zip(query.candidates, steps, strict=False))
 
-        def targets(candidate: Candidate) -> list[Output]:
+        def predicting(candidate: Candidate) -> list[Location]:
             step = forward_of.get(candidate, first)  # a set's member of one token has no forward of its own
-            return [step.target(index, token) for index, token in enumerate(candidate.tokens, last)]
+            return [(step, last + count) for count in range(len(candidate.tokens))]
 
+        answer = scores_of(query, lambda index: (first, index), predicting, self._last_unpatched)
         for read in query.reads:
             match read:
-                case Candidate(name):
-                    answer.candidates[name] = targets(read)
-                case AnyOf(name, members):
-                    answer.sets[name] = [targets(Candidate(name, tokens)) for tokens in members]
-                case Probe(name, index, token):
-                    answer.probes[name] = first.target(index, token)
-                case Odds(name, token, rival):
-                    answer.odds[name] = first.target(last, token), first.target(last, rival)
                 case Distribution():
                     answer.summary = first.summary(last, self.first[query.unpatched])
                 case Survey(start):
@@ -85,9 +91,22 @@ class _Planner:
                     answer.survey = [first.survey(index, token) for index, token in enumerate(following, start)]
                 case Capture(site):
                     answer.states[site] = [self.first[query.unpatched].send(site, index) for index in site.at]
+        return answer
+
+    def _last_unpatched(self, prompt: Prompt) -> Location:
+        return self.unpatched[prompt], prompt.last
 
     def _keep(self, site: Site, span: Span) -> list[Slot]:
         return [self.unpatched[span.prompt].keep(site, index) for index in span.at]
+
+
+def _fed(query: Query) -> list[Prompt]:
+    """For each of a query's forwards, the tokens whose states are read from."""
+    return [query.prompt.followed_by(candidate.tokens[:-1]) for candidate in query.candidates] or [query.prompt]
+
+
+def _later(query: Query, fed: Prompt) -> list[Edit]:
+    return [part for edit in query.edits for part in edit.later(fed)]
 
 
 def plan(job: Job, width: Width) -> Plan:

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from ..errors import EngineError
-from ..job.edits import Basis, BasisInTraining, Edit, Formula, Operand, RandomDirection, Vector
+from ..job.edits import Basis, BasisInTraining, Edit, Formula, Operand, RandomDirection, RandomTokens, Vector
+from ..job.functions import Function
 from ..job.prompts import Span
 from ..job.scores import Score, Summary
 from ..job.sites import Site
@@ -30,7 +31,18 @@ class Step:
     def __init__(self, number: int, inputs: dict[str, torch.Tensor], how: Any) -> None:
         self.number = number
         self.how = how
-        self.reads = Reads(nodes=[], targets=[], summaries=[], surveyed=False, normalised=False)
+        self.reads = Reads(
+            nodes=[],
+            targets=[],
+            leads=[],
+            likeliest=[],
+            references=[],
+            divergences=[],
+            measures=[],
+            summaries=[],
+            surveyed=False,
+            normalised=False,
+        )
         self.forward = Forward(number=number, inputs=inputs, taps={}, reads=self.reads)
         self._rows: dict[int, int] = {}
         self._kept: set[tuple[Point, int]] = set()
@@ -43,12 +55,36 @@ class Step:
         return self._rows[node]
 
     def _tap(self, site: Site) -> Tap:
-        return self.forward["taps"].setdefault(site.point, Tap(writes=[], keep=[], send=[]))
+        return self.forward["taps"].setdefault(site.point, Tap(given=[], writes=[], keep=[], send=[]))
 
     def target(self, node: int, token: int, normalised: bool = True) -> Output:
         """Score a token after a node. Unless `normalised`, its logit may stand in for its log-probability."""
         self.reads["normalised"] |= normalised
         return self.number, "logp", _append(self.reads["targets"], (self._row(node), token))
+
+    def lead(self, node: int, token: int) -> Output:
+        """Read how far a token leads all others after a node."""
+        self.reads["normalised"] = True
+        return self.number, "leads", _append(self.reads["leads"], (self._row(node), token))
+
+    def likeliest(self, node: int) -> Output:
+        self.reads["normalised"] = True
+        return self.number, "likeliest", _append(self.reads["likeliest"], self._row(node))
+
+    def reference(self, node: int) -> Slot:
+        """Have the kernel keep the distribution after a node, for this forward or a later one to compare with."""
+        self.reads["normalised"] = True
+        if self._row(node) not in self.reads["references"]:
+            self.reads["references"].append(self._row(node))
+        return self.number, node
+
+    def divergence(self, node: int, reference: Slot) -> Output:
+        self.reads["normalised"] = True
+        return self.number, "divergences", _append(self.reads["divergences"], (self._row(node), reference))
+
+    def measure(self, node: int, function: Function) -> Output:
+        self.reads["normalised"] = True
+        return self.number, "measures", _append(self.reads["measures"], (self._row(node), function.call))
 
     def survey(self, node: int, token: int | None) -> tuple[Output | None, Output]:
         """Score the token that follows a node, if one does, and survey the distribution there."""
@@ -80,10 +116,16 @@ class Step:
 
     def write(self, edit: Edit, nodes: list[int], keep: Keep, width: Width) -> Output:
         """Make an edit at these nodes. The output is the norm of its change."""
-        site = edit.site
-        change = _term(edit.change, site, keep, width)
-        write = Write(at=nodes, head=site.head, change=change, within=self._columns(edit.within))
-        return self.number, "norms", site.point, _append(self._tap(site)["writes"], write)
+        write = self._write(edit, nodes, keep, width)
+        return self.number, "norms", edit.site.point, _append(self._tap(edit.site)["writes"], write)
+
+    def give(self, edit: Edit, nodes: list[int], keep: Keep, width: Width) -> None:
+        """Make one of a prompt's given edits at these nodes."""
+        self._tap(edit.site)["given"].append(self._write(edit, nodes, keep, width))
+
+    def _write(self, edit: Edit, nodes: list[int], keep: Keep, width: Width) -> Write:
+        change = _term(edit.change, edit.site, keep, width)
+        return Write(at=nodes, head=edit.site.head, change=change, within=self._columns(edit.within))
 
     def _columns(self, basis: Basis | BasisInTraining | None) -> FixedColumns | TrainedColumns | None:
         """A basis as the kernel takes it."""
@@ -101,17 +143,26 @@ def _term(operand: Operand, site: Site, keep: Keep, width: Width) -> Term:
     match operand:
         case Formula():
             operands = {name: _term(each, site, keep, width) for name, each in operand.operands.items()}
-            return {"kind": "formula", "compute": operand.compute, "operands": operands}
+            return {
+                "kind": "formula",
+                "compute": operand.compute,
+                "operands": operands,
+                "mixes_tokens": operand.mixes_tokens,
+            }
         case Span():
             return {"kind": "states", "slots": keep(site, operand)}
         case RandomDirection():
             return {"kind": "vector", "vector": torch.from_numpy(operand.draw(width(site)))}
+        case RandomTokens():
+            return {"kind": "vector", "vector": torch.from_numpy(operand.draw(site.at, width(site)))}
         case Vector():
             return {"kind": "vector", "vector": torch.from_numpy(operand.values)}
         case Basis():
             return FixedColumns(kind="fixed", key=operand.digest, columns=torch.from_numpy(operand.columns))
+        case Function():
+            return {"kind": "constant", "value": operand.call}
         case _:
-            return {"kind": "number", "number": float(operand)}
+            return {"kind": "constant", "value": None if operand is None else float(operand)}
 
 
 def _append(items: list[Any], item: Any) -> int:
@@ -137,6 +188,10 @@ class Answer:
     sets: dict[str, list[list[Output]]] = field(default_factory=dict)  # each member's tokens
     probes: dict[str, Output] = field(default_factory=dict)
     odds: dict[str, tuple[Output, Output]] = field(default_factory=dict)
+    leads: dict[str, list[list[Output]]] = field(default_factory=dict)  # each member's tokens
+    likeliest: Output | None = None
+    divergence: Output | None = None
+    measured: Output | None = None
     summary: Output | None = None
     states: dict[Site, list[Output]] = field(default_factory=dict)
     survey: list[tuple[Output | None, Output]] = field(default_factory=list)
@@ -161,6 +216,10 @@ class Answer:
             candidates=candidates,
             members=members,
             probes=probes | odds,
+            leads={name: [min(map(get, member)) for member in each] for name, each in self.leads.items()},
+            likeliest=get(self.likeliest) if self.likeliest else None,
+            divergence=get(self.divergence) if self.divergence else None,
+            measured=get(self.measured) if self.measured else None,
             summary=Summary(*get(self.summary)) if self.summary else None,
             states={site: np.stack([*map(get, outputs)]) for site, outputs in self.states.items()},
             survey=[[get(target) if target else 0.0, *get(rest)] for target, rest in self.survey],
@@ -193,5 +252,6 @@ class Plan:
 def _finite(result: Result) -> bool:
     summaries = [(*top_logp, kl) for _, top_logp, kl, _ in result["summaries"]]
     parts: list[Any] = [result["logp"], result["prefix_error"], summaries, result["surveys"]]
+    parts += [result["leads"], result["likeliest"], result["divergences"]]
     parts += [*result["norms"].values(), *result["states"].values()]
     return all(np.isfinite(np.asarray(part)).all() for part in parts)

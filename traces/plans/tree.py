@@ -17,7 +17,7 @@ unpatched, and its patched passes resume from that, with their branches end to e
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -25,10 +25,12 @@ import numpy as np
 
 from ..job.prompts import Span
 from ..job.queries import Job, Query
-from ..job.reads import AnyOf, Candidate, Capture, Distribution, Odds, Probe, Survey
+from ..job.reads import Capture, Distribution, Survey
 from ..job.sites import Site
+from .answers import Location
+from .on_a_tree import edits_of, give, scores_of
 from .packing import Places, Windows, branching, in_rows, in_window, packed, places_of
-from .plan import Answer, Keep, Output, Plan, Step, Width, inputs
+from .plan import Answer, Output, Plan, Step, Width, inputs
 from .prefixes import Key, Tree
 from .wire import Branching, Slot
 
@@ -79,6 +81,7 @@ class _Planner:
         self.steps: list[Step] = []
         self.past: list[int] = []  # nodes whose keys and values the kernel holds, in its order
         self.unpatched: dict[int, tuple[Step, int]] = {}  # the step, and its node, that computes each node unpatched
+        self.earliest: dict[int, Location] = {}  # as `unpatched`, in the first step that computes each
         self.patched: dict[Key, _Patched] = {}
 
     def plan(self) -> Plan:
@@ -107,6 +110,8 @@ class _Planner:
         patches: dict[Key, _Patch] = {}
         for query, key in zip(self.job.queries, keys, strict=True):
             needed |= self.tree.nodes_needed(query)
+            for reference in query.references:
+                needed.update(self.tree.path(reference))
             if not query.edits:
                 continue
             patch = patches.setdefault(key, _Patch(query, set()))
@@ -123,13 +128,18 @@ class _Planner:
         return tuple(np.flatnonzero(self.ancestry[list(nodes)].any(axis=0)).tolist())
 
     def _stem_and_trunk(self, needed: set[int], rows: list[Row]) -> tuple[Row, Row]:
-        """The nodes that run before the branches: those that no row has, and those that a row descends from."""
-        tips = [*needed.difference(*rows), *(self.tree.parents[row[0]] for row in rows)]
+        """The nodes that run before the branches: those that no row has, and those that a row descends from.
+
+        So do any that these, or a given edit, take a state or a distribution from.
+        """
+        tips = needed.difference(*rows) | {self.tree.parents[row[0]] for row in rows} | self.tree.sources_of_given()
+        tips |= {self.tree.path(reference)[-1] for query in self.job.queries for reference in query.references}
         nodes = self._with_ancestors(tip for tip in tips if tip >= 0)
         length = self.job.stem if self.cached else 0
         stem = tuple(self.tree.path(self.job.queries[0].prompt)[:length])
         trunk = nodes[length:]
-        if nodes[: len(stem)] != stem or any(self.tree.parents[node] < length - 1 for node in trunk):
+        is_shared = nodes[: len(stem)] == stem and all(self.tree.parents[node] >= length - 1 for node in trunk)
+        if not is_shared or any(node in self.tree.given for node in stem):
             raise ValueError("a job's stem must be shared by all its prompts and end before every site")
         return stem, trunk
 
@@ -160,9 +170,12 @@ class _Planner:
         how["extends"], how["stem"] = extends, stem
         step = Step(len(self.steps), inputs(tokens, positions, np.ones_like(tokens)), how)
         self.steps.append(step)
-        for number, row in reversed(list(enumerate(rows))):  # so that a node in several rows is read from the first
-            start = number * length * copies
-            self.unpatched.update({node: (step, at) for at, node in enumerate(row, start)})
+        every_place = [_places(row, number * copies * length) for number, row in enumerate(rows)]
+        for places in reversed(every_place):  # so that a node in several rows is read from the first
+            self.unpatched.update({node: (step, at) for node, at in places.items()})
+        self.earliest = self.unpatched | self.earliest
+        for places in every_place:
+            give(self.tree, step, places, self._keep_earliest, self.width)
         if extends:
             self.past.extend(rows[0])
         return step, how
@@ -216,8 +229,7 @@ class _Planner:
                 resuming: Branching = {**how, "resumes": resumes if resumes >= 0 else None}
                 passes[resumes, turn] = Step(len(self.steps), self.branches.forward["inputs"], resuming)
                 self.steps.append(passes[resumes, turn])
-            start = (row_numbers[row] * copies + copy) * length
-            places = {node: at for at, node in enumerate(row, start)}
+            places = _places(row, (row_numbers[row] * copies + copy) * length)
             self.patched[key] = self._write(patch.query, passes[resumes, turn], places)
         how["holds"] = sorted({resumes for resumes, _ in passes} - {-1})
 
@@ -241,10 +253,16 @@ class _Planner:
                     self.patched[key] = self._write(patches[key].query, step, places)
 
     def _write(self, query: Query, step: Step, places: Places) -> _Patched:
+        give(self.tree, step, places, self._keep_earliest, self.width)
         return _Patched(step, places, edits_of(query, self.tree, step, places, self._keep, self.width))
 
     def _keep(self, site: Site, span: Span) -> list[Slot]:
         places = [self.unpatched[node] for node in self.tree.nodes(span)]
+        return [step.keep(site, at) for step, at in places]
+
+    def _keep_earliest(self, site: Site, span: Span) -> list[Slot]:
+        """As `_keep`, so that every step makes a given edit from the very same states."""
+        places = [self.earliest[node] for node in self.tree.nodes(span)]
         return [step.keep(site, at) for step, at in places]
 
     def _answer(self, query: Query, key: Key) -> Answer:
@@ -257,7 +275,7 @@ class _Planner:
                 return patched.step, patched.places[node]
             return self.unpatched[node]
 
-        answer = scores_of(query, self.tree, locate)
+        answer = scores_of(query, self.tree, locate, self.earliest.__getitem__)
         answer.norms = patched.norms if patched else []
         for read in query.reads:
             match read:
@@ -274,35 +292,8 @@ class _Planner:
         return answer
 
 
-def edits_of(query: Query, tree: Tree, step: Step, places: Places, keep: Keep, width: Width) -> list[Output]:
-    """Make a query's edits in a step. Gives the norm of each."""
-    path = tree.path(query.prompt)
-    return [step.write(edit, [places[path[index]] for index in edit.site.at], keep, width) for edit in query.edits]
-
-
-def scores_of(query: Query, tree: Tree, locate: Callable[[int], tuple[Step, int]]) -> Answer:
-    """Ask for a query's candidates, sets, probes and odds. `locate` gives the step, and its node, for a tree's node."""
-    path = tree.path(query.prompt)
-    answer = Answer()
-
-    def target(node: int, token: int, normalised: bool = True) -> Output:
-        step, at = locate(node)
-        return step.target(at, token, normalised)
-
-    def targets(candidate: Candidate) -> list[Output]:
-        return list(map(target, tree.predicting(query.prompt, candidate), candidate.tokens))
-
-    for read in query.reads:
-        match read:
-            case Candidate(name):
-                answer.candidates[name] = targets(read)
-            case AnyOf(name, members):
-                answer.sets[name] = [targets(Candidate(name, tokens)) for tokens in members]
-            case Probe(name, index, token):
-                answer.probes[name] = target(path[index], token)
-            case Odds(name, token, rival):
-                answer.odds[name] = target(path[-1], token, normalised=False), target(path[-1], rival, normalised=False)
-    return answer
+def _places(row: Row, start: int) -> Places:
+    return {node: at for at, node in enumerate(row, start)}
 
 
 def _side_by_side(mask: np.ndarray, context_length: int, copies: int) -> np.ndarray:

@@ -30,9 +30,11 @@ class VectorTerm(TypedDict):
     vector: torch.Tensor
 
 
-class NumberTerm(TypedDict):
-    kind: Literal["number"]
-    number: float
+class ConstantTerm(TypedDict):
+    """What a formula is given as it is."""
+
+    kind: Literal["constant"]
+    value: float | Callable[..., torch.Tensor] | None
 
 
 class FormulaTerm(TypedDict):
@@ -41,6 +43,7 @@ class FormulaTerm(TypedDict):
     kind: Literal["formula"]
     compute: Callable[..., torch.Tensor]
     operands: dict[str, Term]
+    mixes_tokens: bool
 
 
 class FixedColumns(TypedDict):
@@ -49,7 +52,7 @@ class FixedColumns(TypedDict):
     columns: torch.Tensor  # (unit, axis)
 
 
-Term = StatesTerm | VectorTerm | NumberTerm | FixedColumns | FormulaTerm
+Term = StatesTerm | VectorTerm | ConstantTerm | FixedColumns | FormulaTerm
 
 
 class TrainedColumns(TypedDict):
@@ -69,6 +72,7 @@ class Write(TypedDict):
 class Tap(TypedDict):
     """What a forward does at one point."""
 
+    given: list[Write]  # which are made first. What is kept, sent or written there comes after them.
     writes: list[Write]
     keep: list[int]  # nodes whose states later forwards need
     send: list[int]  # nodes whose states go back
@@ -79,6 +83,11 @@ class Reads(TypedDict):
 
     nodes: list[int]
     targets: list[tuple[int, int]]  # (index into nodes, the token scored there)
+    leads: list[tuple[int, int]]  # likewise
+    likeliest: list[int]  # indices into nodes
+    references: list[int]  # likewise, whose distributions are kept for divergences
+    divergences: list[tuple[int, Slot]]  # (index into nodes, its reference)
+    measures: list[tuple[int, Callable[[torch.Tensor], float]]]
     summaries: list[tuple[int, Slot]]  # (index into nodes, the same node in an unpatched forward)
     surveyed: bool  # the last four of `SURVEYED` are wanted, at every node
     normalised: bool  # if not, only differences between targets are used
@@ -116,6 +125,7 @@ class Memory(TypedDict):
     gradients: bool  # whether the forwards record them
     states: dict[Point, dict[Slot, torch.Tensor]]  # unpatched, each (head, unit)
     unpatched_logits: dict[Slot, torch.Tensor]  # with which summaries compare patched ones
+    references: dict[Slot, tuple[torch.Tensor, torch.Tensor, torch.Tensor]]  # see `logit_kernel._divergences`
     # The literal engine's:
     prefix_logits: torch.Tensor | None  # over the prompt, in its first candidate's forward
     # The tree's:
@@ -132,6 +142,10 @@ class Result(TypedDict):
     """What one forward returns."""
 
     logp: list[float]  # for each of `Reads.targets`; mere logits, unless `Reads.normalised`
+    leads: list[float]  # this and the next three have a value for each entry of that name in `Reads`
+    likeliest: list[tuple[int, float, float]]
+    divergences: list[float]
+    measures: list[float]
     summaries: list[tuple]  # the fields of a `Summary`, for each of `Reads.summaries`
     surveys: list[list[float]]  # for each of `Reads.nodes`
     states: dict[Point, torch.Tensor]  # (node of `Tap.send`, head, unit)
@@ -215,3 +229,5 @@ class Attributing(TypedDict):
     origins: list[int]  # for each of those, the index into `live` of the same token in its first prompt
     toward_donor: list[float]  # and how far its input is moved toward the second prompt's
     margin: list[tuple[float, list[list[int]]]]  # weighted sets, whose members are indices into the targets
+    of_probabilities: bool  # the margin sums those sets' probabilities, in place of their logs
+    divergences: list[float]  # or else it sums the forward's `Reads.divergences`, by these weights

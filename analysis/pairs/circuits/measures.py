@@ -9,8 +9,9 @@ import xarray as xr
 from ...cells import ROUNDING_MARGIN, beyond, complete, disagreements, labelled
 from ...stats.intervals import Rule
 from ...stored import circuit_of
-from .. import effects, families, outcomes
-from ..effects import OVERALL, ROLES, directions_of
+from .. import effects, families, values
+from ..effects import OVERALL
+from ..tasks import ONE_ANSWER, ROLES, Task, directions_of, outcome_of, task_of
 from .graph import Graph, largest
 
 PER_MILLE = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)  # of the edges: the sizes on the curve, as in MIB
@@ -58,11 +59,11 @@ def _by_pair(result: xr.Dataset, margins: xr.DataArray) -> xr.DataArray:
 
 def _ratio(result: xr.Dataset, gains: xr.DataArray, wholes: xr.DataArray, contrast: str) -> np.ndarray:
     """The mean of `gains` over that of `wholes`, and its interval over families, as (3, *the other dimensions)."""
-    values = families.in_contrast(result, gains, contrast).to_numpy().T
-    summary = families.no_summary(len(values))
+    by_family = families.in_contrast(result, gains, contrast).to_numpy().T
+    summary = families.no_summary(len(by_family))
     if not (result["contrast_weight"].sel(contrast=contrast) < 0).any():  # a difference is no share of anything
         divisors = families.in_contrast(result, wholes, contrast)[0].to_numpy()
-        summary = families.share_recovered(values, divisors, Rule.of(result.attrs))
+        summary = families.share_recovered(by_family, divisors, Rule.of(result.attrs))
     return summary.reshape(3, *gains.shape[1:])
 
 
@@ -120,10 +121,12 @@ def _differences(tested: xr.Dataset, measure: str) -> tuple[xr.DataArray, xr.Dat
 def accuracy(result: xr.Dataset, margins: xr.DataArray) -> xr.DataArray:
     """The share of prompts that these margins get right, counted as the gate counts them.
 
-    With one answer it is the share of pairs, which is NaN unless both prompts were run.
+    With one answer it is the share of pairs, which is NaN unless both prompts were run. A divergence has none.
     """
+    if outcome_of(result).is_a_distance:
+        margins = margins * np.nan
     prompts = ["pair", "condition"]
-    if outcomes.of(result).task is outcomes.ONE_ANSWER:
+    if task_of(result) is ONE_ANSWER:
         margins, prompts = margins.sum("condition", skipna=False), ["pair"]
     return (margins > 0).where(margins.notnull()).mean(prompts)
 
@@ -170,28 +173,29 @@ def verify_test(tested: xr.Dataset) -> list[str]:
     inside = graph.chosen(tested["edge"].values)
     is_on_a_path = pd.Series(graph.pruned(inside), graph.edges)[tested["edge"].values].to_numpy()
     recomputed = of_a_test(tested).assign(
-        margin=effects.margin(tested), on_a_path=tested["on_a_path"].copy(data=is_on_a_path)
+        margin=values.margin(tested), on_a_path=tested["on_a_path"].copy(data=is_on_a_path)
     )
     full, empty = (tested["circuit_margin"].sel(part=part, drop=True) for part in PARTS[:2])
     return disagreements(tested, recomputed, _RECOMPUTED) + _end_problems(tested, full, empty)
 
 
-def signs(task: outcomes.Task) -> dict[str, float]:
+def signs(task: Task) -> dict[str, float]:
     """Each answer's sign in the base's margin. The source's margin has the opposite ones."""
-    return {"answer": -1.0} if task is outcomes.ONE_ANSWER else {"base": 1.0, "source": -1.0}
+    return {"answer": -1.0} if task is ONE_ANSWER else {"base": 1.0, "source": -1.0}
 
 
 def _end_problems(result: xr.Dataset, full: xr.DataArray, empty: xr.DataArray) -> list[str]:
     """With all edges the model must give each recipient's own margin, and with none, what it gives on the donor."""
-    outcome = outcomes.of(result)
-    logp = effects.unpatched_logp(result, outcome)
-    of_base = sum(sign * logp.sel(candidate=name, drop=True) for name, sign in signs(outcome.task).items())
     limit = ROUNDING_MARGIN * max(result.attrs["tolerance_graph"], result.attrs["graph_error"])
+    logp = values.unpatched_logp(result)
     problems = []
     for direction in directions_of(result.attrs):
         donor, recipient = ROLES[direction]
-        unpatched = xr.DataArray(of_base if recipient == "base" else -of_base)
         for margins, condition, what in ((full, recipient, "all edges"), (empty, donor, "no edges")):
-            error = margins.sel(condition=recipient, drop=True) - unpatched.sel(condition=condition, drop=True)
+            error = margins.sel(condition=recipient, drop=True)  # a divergence from the recipient itself is 0
+            if outcome_of(result).is_of_logp:
+                error = error + values.of_prompts(result, logp, condition == donor).sel(direction=direction, drop=True)
+            elif condition == donor:
+                continue
             problems += beyond(error, limit, f"with {what}, the {recipient} does not give the {condition}'s scores")
     return problems

@@ -9,12 +9,14 @@ import pandas as pd
 import xarray as xr
 
 from ... import stamps
+from ...spec.outcomes import Outcome, Probability
 from ...stats.intervals import Rule
 from ...stored import circuit_of
 from ...wording.parts import Finding, Methods, Notice, Part, Plot, Table, frame, methods_opening, numerical_checks
 from ...wording.phrases import numbers, of_unknown_origin
-from .. import outcomes, words
+from .. import words
 from ..effects import OVERALL
+from ..tasks import outcome_of, task_of
 from .graph import AFTER_NORMS, Graph
 from .measures import (
     CONTROL,
@@ -102,9 +104,7 @@ def _what_it_gives_back(
         clauses.append("gives back next to none of the mean difference between the prompts")
     own, models = (accuracy(cell, margins).item() for margins in (with_the_circuit, with_all))
     if np.isfinite(own):
-        clauses.append(
-            f"is right on {own:.0%} of the {outcomes.of(cell).task.unit}, where the model is on {models:.0%}"
-        )
+        clauses.append(f"is right on {own:.0%} of the {task_of(cell).unit}, where the model is on {models:.0%}")
     return f"The circuit {'. It '.join(clauses)}." if clauses else ""
 
 
@@ -112,8 +112,15 @@ def _not_mibs(attrs: stamps.Attributes) -> list[str]:
     return [NOT_MIBS] if AFTER_NORMS in attrs else []
 
 
-def _graph(attrs: stamps.Attributes) -> str:
-    return " ".join([GRAPH, *_not_mibs(attrs)])
+def what_m_is(outcome: Outcome) -> list[str]:
+    """A sentence on a circuit's margin, unless that is the default."""
+    if outcome.is_a_distance:
+        return ["Here m is −KL(the full model ‖ this pass), over the next token."]
+    return ["Here that margin is in probability, and not in its log."] if isinstance(outcome, Probability) else []
+
+
+def _graph(result: xr.Dataset) -> str:
+    return " ".join([GRAPH, *what_m_is(outcome_of(result)), *_not_mibs(result.attrs)])
 
 
 def _curve(found: xr.Dataset) -> Plot:
@@ -146,7 +153,7 @@ def _edges(result: xr.Dataset, most: int, name: str, folded: bool = False) -> Ta
 
 def scored(found: xr.Dataset, full: bool) -> Iterator[Part]:
     """The result of `circuit`: the curve, the areas and the top edges and, in full, the pictures and the methods."""
-    yield f"{words.size(found)}, run {words.directions(found.attrs)}."
+    yield " ".join([f"{words.size(found)}, run {words.directions(found.attrs)}.", *what_m_is(outcome_of(found))])
     columns = {"edges_on_a_path": "on a path", "faithfulness": "faithfulness", "faithfulness_low": "low"}
     columns |= {"faithfulness_high": "high", "signed_faithfulness": "by signed score", "overlap": "halves' overlap"}
     found = found.assign(accuracy=accuracy(found, found["curve_margin"].sel(ranking=RANKINGS[0], drop=True)))
@@ -171,7 +178,7 @@ def scored(found: xr.Dataset, full: bool) -> Iterator[Part]:
             "Methods: finding the circuit",
             f"On {words.size(found)} (development) we scored every edge by {_method(found.attrs)} (Hanna, Pezzelle and "
             "Belinkov 2024): the sender's value less its value on the other prompt, times the gradient of the margin "
-            f"at the receiver, summed over tokens and averaged over prompts. {_graph(found.attrs)} "
+            f"at the receiver, summed over tokens and averaged over prompts. {_graph(found)} "
             "The analysis is exploratory.",
             (methods_opening(found), words.SCORING),
         )
@@ -241,7 +248,7 @@ def tested(result: xr.Dataset, full: bool) -> Iterator[Part]:
     method = [
         f"We ran {circuit} on {words.size(result)} ({attrs['split']}), {words.directions(attrs)}.{saved}",
         *unknown,
-        f"{_graph(attrs)} {NECESSITY} The control of faithfulness was {RANDOM}.",
+        f"{_graph(result)} {NECESSITY} The control of faithfulness was {RANDOM}.",
         *([OF_THE_INPUT] if CONTROL in result else []),
         f"{Rule.of(attrs).in_words()} A ratio's is by the delta method. No pair was excluded.",
         f"The analysis is {stamps.evidence(attrs)}.",

@@ -1,4 +1,4 @@
-"""The mean state at a site, for an ablation, and the mean difference between a pair's states, for steering."""
+"""The mean state at a site, for an ablation; the states' SD, for noise; and a pair's mean difference, for steering."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ class Averaging:
     folds: Sequence[Fold]
     sites: Sequence[NamedSite]
     by_token: bool  # a span also gets a mean at each of its tokens, for each length that it has
+    with_spread: bool = False  # each site also gets the SD of its states' entries
 
     def _spans(self, pairs: Sequence[Oriented]) -> list[tuple[NamedSite, int]]:
         """Each site that gets a mean at each token, with each length that it has in these pairs."""
@@ -66,6 +67,7 @@ class Averaging:
         axes = {"fold": [fold.name for fold in self.folds], "site": [str(site) for site in self.sites]}
         state, difference = (Grid(**axes, unit=range(widths.max())) for _ in range(2))
         tokens, counts = np.zeros((2, len(self.folds), len(self.sites)), int)
+        squares = np.zeros(tokens.shape)
         for grid in (state, difference):
             grid.data[:, np.arange(widths.max()) < widths[:, None]] = 0  # NaN pads a narrow site
         of_tokens = _TokenMeans(self._spans(pairs), len(self.folds), widths.max())
@@ -79,6 +81,7 @@ class Averaging:
                 number, width = numbers[site], by_prompt.shape[1]
                 state.data[folds, number, :width] += lengths @ by_prompt.astype(float)
                 difference.data[folds, number, :width] += by_prompt[-1].astype(float) - by_prompt[0]
+                squares[folds, number] += sum(np.square(each, dtype=float).mean(axis=1).sum() for each in by_token)
                 tokens[folds, number] += lengths.sum()
                 counts[folds, number] += 1
         state.data /= tokens[..., None]
@@ -89,6 +92,10 @@ class Averaging:
             "pairs_fitted": xr.DataArray(counts, axes, attrs={"long_name": "pairs", "units": "1"}),
             **membership(self.folds, {pair.labels["family"] for pair in pairs}),
         }
+        if self.with_spread:
+            variance = (squares / tokens - np.nanmean(state.data, axis=-1) ** 2).clip(0)
+            spread = xr.DataArray(np.sqrt(variance), axes)
+            variables["state_sd"] = labelled(spread, "SD of the entries of the site's states, over the fitted prompts")
         if of_tokens.rows:
             variables["token_mean_state"] = of_tokens.array()
         if len(pairs[0].conditions) == 2:
@@ -136,6 +143,10 @@ class Means:
         self.attrs = {key: dataset.attrs[key] for key in DESCRIBED if key in dataset.attrs}
         self._vector = cache(self._read)
         self._by_token = cache(self._read_by_token)
+        self._spread = cache(self._read_spread)
+
+    def _read_spread(self, fold: str, site: NamedSite) -> float:
+        return float(self.dataset["state_sd"].sel(fold=fold, site=str(site)))
 
     def _read(self, name: str, fold: str, site: NamedSite) -> Vector:
         values = self.dataset[name].sel(fold=fold, site=str(site)).values
@@ -157,6 +168,10 @@ class Means:
         """The mean at each of a site's `length` tokens if there is one, and otherwise over all its tokens."""
         fold = self.folds[family]
         return self._by_token(fold, site, length) or self._vector("mean_state", fold, site)
+
+    def spread(self, family: str, site: NamedSite) -> float:
+        """The SD of the entries of a site's states."""
+        return self._spread(self.folds[family], site)
 
     def difference(self, family: str, site: NamedSite) -> Vector:
         """From the first prompts' mean to the second's."""

@@ -9,19 +9,21 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xarray as xr
 
-from patchstudy.analysis.pairs import effects
+from patchstudy.analysis.cells import labelled
+from patchstudy.analysis.pairs import directions, values
 from patchstudy.analysis.pairs.circuits.graph import AFTER_NORMS, MAX_EDGES, Graph
-from patchstudy.analysis.pairs.circuits.measures import signs
-from patchstudy.analysis.pairs.effects import ROLES
+from patchstudy.analysis.pairs.tasks import ROLES
+from patchstudy.analysis.spec.outcomes import Outcome
 from patchstudy.study.errors import Refusal
 from patchstudy.study.measure.cells import Cells, Labels
 from patchstudy.study.measure.scorer import Scorer
 from patchstudy.traces.job.graph import Edges
 from patchstudy.traces.job.queries import Query, rewired
 
-from .. import prompts, queries
+from .. import prompts, queries, readings
 from ..datasets import BASELINE, baseline_grid, framed, grid, with_weights
 from ..design import Design
+from ..editor import passes_of
 from ..prompts import Item
 from ..table.rows import Pair
 
@@ -60,14 +62,20 @@ def items_of(design: Design, pairs: Sequence[Pair], checkpoint: Checkpoint) -> l
 
 
 def margins(
-    design: Design, scorer: Scorer, items: list[Item], circuits: Sequence[np.ndarray], title: str, only_odds: bool
+    design: Design,
+    scorer: Scorer,
+    items: list[Item],
+    circuits: Sequence[np.ndarray],
+    title: str,
+    outcome: Outcome,
+    only_odds: bool,
 ) -> tuple[xr.Dataset, np.ndarray]:
     """Run these sets of edges. Gives a result's frame, with its unpatched scores, and the margins.
 
     Those are (pair, condition, circuit), and NaN for a condition that is no recipient. With `only_odds`, the frame
     may lack `baseline_logp`.
     """
-    graph, outcome = graph_of(scorer.checkpoint), design.outcome
+    graph, outcome = graph_of(scorer.checkpoint), design.task.outcome(outcome)
     outsides = [Edges.of(graph.as_matrix(~inside)) for inside in circuits]
     distinct = list(dict.fromkeys(outsides))
     only_odds = only_odds and outcome.needs_only_odds
@@ -75,7 +83,9 @@ def margins(
     def of_pair(item: Item) -> Iterator[tuple[Labels, Query]]:
         for direction, (donor, recipient) in ROLES.items():
             prompt = item.tokens[recipient].prompt
-            reads = queries.answer_reads(item, recipient, only_odds and item.has_one_token_answers)
+            reads = readings.of_answers(item, recipient, only_odds) + readings.of_outcome(
+                outcome, passes_of(item, []), recipient
+            )
             labels = queries.labels_of(item.pair)
             yield labels | {"condition": recipient}, Query(prompt, reads)
             span = item.tokens[donor].prompt.differing_from(prompt)
@@ -93,9 +103,8 @@ def margins(
             baseline.fill(queries.by_answer(scores.having("condition")))
         cells = []
         for labels, score in scores.having("recipient"):
-            logp = queries.answer_logp(score, labels["recipient"])
-            of_base = sum(sign * logp[name] for name, sign in signs(outcome.task).items())
-            cells.append((labels, of_base if labels["recipient"] == "base" else -of_base))
+            # A value rises toward the donor, and a margin toward the recipient.
+            cells.append((labels, -readings.value(outcome, score, directions.to(labels["recipient"]))))
         found.fill(Cells(cells))
 
     attrs = graph.attrs | {"graph_width": scorer.checkpoint.hidden_size}
@@ -103,8 +112,14 @@ def margins(
         attrs[AFTER_NORMS] = 1
     dataset = with_weights(design, framed(design, items, xr.Dataset(attrs=attrs), scorer))
     if only_odds:
-        dataset["margin"] = unpatched.array(outcome.task.margin, "nats")
+        dataset["margin"] = unpatched.array(design.task.margin, "nats")
     else:
         dataset["baseline_logp"] = baseline.array(BASELINE, "nats")
-        dataset["margin"] = effects.margin(dataset)
+        dataset["margin"] = values.margin(dataset)
     return dataset, found.data[..., [distinct.index(each) for each in outsides]]
+
+
+def as_margins(margins: np.ndarray, dims: tuple[str, ...], outcome: Outcome, of: str = "") -> xr.DataArray:
+    """A result's variable for some of what `margins` gave. `of` ends its long name."""
+    what = "−KL(the full model ‖ this pass)" if outcome.is_a_distance else "margin of the recipient's own answer"
+    return labelled(xr.DataArray(margins, dims=("pair", "condition", *dims)), what + of, outcome.units)

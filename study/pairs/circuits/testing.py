@@ -21,12 +21,10 @@ from patchstudy.study.measure.scorer import Scorer
 from ..datasets import test_attrs
 from ..design import Design
 from ..table.rows import Pair
-from .running import graph_of, items_of, margins
+from .running import as_margins, graph_of, items_of, margins
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
-
-_MARGIN = "margin of the recipient's own answer"
 
 
 def check(design: Design, test: Circuit, pairs: Sequence[Pair], checkpoint: Checkpoint) -> None:
@@ -88,7 +86,13 @@ def measure(
     items = items_of(design, pairs, scorer.checkpoint)
     title = f"Circuits of {name}, in groups" if name else "Circuits, in groups"
     dataset, found_margins = margins(
-        design, scorer, items, [*(parts[part] for part in PARTS), *random, without_input], title, only_odds=False
+        design,
+        scorer,
+        items,
+        [*(parts[part] for part in PARTS), *random, without_input],
+        title,
+        test.outcome,
+        only_odds=False,
     )
     of_parts, of_random = np.split(found_margins[..., :-1], [len(PARTS)], axis=-1)
     coords = {"part": PARTS, "random": range(RANDOM_CIRCUITS), "edge": np.array(graph.edges, object)[inside]}
@@ -96,12 +100,10 @@ def measure(
     return (
         dataset.assign_coords(coords)
         .assign(
-            circuit_margin=labelled(xr.DataArray(of_parts, dims=("pair", "condition", "part")), _MARGIN, "nats"),
-            random_margin=labelled(xr.DataArray(of_random, dims=("pair", "condition", "random")), _MARGIN, "nats"),
-            control_margin=labelled(
-                xr.DataArray(found_margins[..., -1], dims=("pair", "condition")),
-                f"{_MARGIN}, without just the circuit's edges from the input",
-                "nats",
+            circuit_margin=as_margins(of_parts, ("part",), test.outcome),
+            random_margin=as_margins(of_random, ("random",), test.outcome),
+            control_margin=as_margins(
+                found_margins[..., -1], (), test.outcome, ", without just the circuit's edges from the input"
             ),
             edge_score=labelled(xr.DataArray(scores[inside], dims="edge"), "the score that it came with, or NaN"),
             on_a_path=labelled(xr.DataArray(on_a_path[inside].astype(np.int8), dims="edge"), "1 if pruning leaves it"),

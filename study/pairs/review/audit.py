@@ -9,9 +9,13 @@ import xarray as xr
 
 from patchstudy.analysis import stamps
 from patchstudy.analysis.cells import disagreements
-from patchstudy.analysis.pairs import outcomes, several
-from patchstudy.analysis.pairs.effects import conditions_of, directions_of
+from patchstudy.analysis.pairs import several
 from patchstudy.analysis.pairs.families import units_of
+from patchstudy.analysis.pairs.tasks import (
+    conditions_of,
+    directions_of,
+    task_of,
+)
 from patchstudy.analysis.spec.tests import Patch, Test
 from patchstudy.analysis.stats.intervals import Rule
 from patchstudy.analysis.stored import SPEC, patch_of, test_of
@@ -54,8 +58,8 @@ def _scored_pairs(design: Design, name: str, dataset: xr.Dataset) -> list[Pair]:
 
 
 def _estimation_problems(design: Design, dataset: xr.Dataset) -> Iterator[str]:
-    if dataset.attrs["result"] in ("pair_patching", "pair_map") and outcomes.of(dataset) != design.outcome:
-        yield "its outcome is not the one that was frozen"
+    if task_of(dataset) is not design.task or ("bos" in dataset.attrs) == design.bos:
+        yield "its answers, or its BOS, are not as they were frozen"
     if units_of(dataset).tolist() != [design.units[family] for family in dataset["family"].values]:
         yield "its families do not count as they do in the frozen study"
     if Rule.of(dataset.attrs) != design.interval_rule:
@@ -80,7 +84,7 @@ def _differences(design: Design, test: Test, result: xr.Dataset) -> Iterator[str
     for key in {*expected, *stored.attrs, "share_of", "span_mean"} - {SPEC}:  # which older results lack
         if result.attrs.get(key) != expected.get(key):
             yield f"attribute {key}"
-    if stored.attrs != test.attrs:
+    if stored.attrs != test.attrs or (SPEC in result.attrs and stored.request != test.request):
         yield "stored test"
     if isinstance(test, Patch):
         if result["site"].values.tolist() != [str(site) for site in test.named_sites]:

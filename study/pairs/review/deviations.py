@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from patchstudy.analysis.deviations import Deviation, note, other_study, warning
 from patchstudy.analysis.pairs.gate import GATE_FRACTION
+from patchstudy.analysis.pairs.tasks import FACT
 from patchstudy.analysis.spec import edits
 from patchstudy.analysis.spec.tests import Circuit, Test
 from patchstudy.analysis.wording.phrases import listed
@@ -27,6 +28,8 @@ def choices(design: Design) -> Iterator[Deviation]:
     study = design.study
     if design.chat:
         yield note("Each prompt is inside the tokenizer's chat template")
+    if not design.bos:
+        yield note("No BOS is put before the prompts")
     if folder := BUILT_IN.get(study.name.casefold()):
         built_in = Plan.parse(TextFile.read(folder / "study.toml"))
         changes = differences(built_in.resolved(), study.replace(precision=None).resolved())
@@ -34,7 +37,9 @@ def choices(design: Design) -> Iterator[Deviation]:
             changes = [*changes, "other pairs"]
         if changes:
             yield other_study(f"Not the built-in study {study.name.casefold()}", changes)
-    if "source" not in design.conditions:
+    if design.task is FACT:
+        yield note("The table has no source and no rival: each row is one prompt, with its answer")
+    elif "source" not in design.conditions:
         yield note("The table has no source: each row is one prompt, with its answer and a rival")
     elif len(design.gated_directions) == 1:
         yield note(f"The study is gated, and patched, in one direction: {design.gated_directions[0]}")
@@ -78,9 +83,16 @@ def _changes(planned: Test, test: Test) -> Iterator[Unplanned]:
         yield Unplanned("The receivers were", planned.path or ("no receivers" if planned.sites else ""))
     if test.named_sites != planned.named_sites:
         yield Unplanned("The sites were", planned.where)
-    if (test.edit, test.dose) != (planned.edit, planned.dose):
+    if (test.edit, test.dose, test.vector) != (planned.edit, planned.dose, planned.vector):
         is_planned = planned.sites or planned.edit != edits.SWAP
         yield Unplanned("The edit was", planned.edit.at(planned.dose) if is_planned else "")
+    for key, subject, as_planned in (
+        ("given", "The given edits were", planned.background or "no given edit"),
+        ("outcome", "The outcome was", f"the outcome {planned.outcome}"),
+        ("control", "The control was", f"the control {planned.control}"),
+    ):
+        if getattr(test, key) != getattr(planned, key):
+            yield Unplanned(subject, as_planned if planned.sites or key in planned.set_keys else "")
     if test.subspace != planned.subspace:
         within = str(planned.subspace or ("the whole state" if planned.sites else ""))
         yield Unplanned("The subspace was" if test.subspace else "The whole state was", within)

@@ -8,7 +8,9 @@ import pandas as pd
 
 from patchstudy.analysis import subspaces
 from patchstudy.analysis.pairs import ablations, words
-from patchstudy.analysis.pairs.circuits.sections import GRAPH, NECESSITY, NOT_MIBS, OF_THE_INPUT, RANDOM
+from patchstudy.analysis.pairs.circuits.sections import GRAPH, NECESSITY, NOT_MIBS, OF_THE_INPUT, RANDOM, what_m_is
+from patchstudy.analysis.spec.edits import Whole
+from patchstudy.analysis.spec.outcomes import Outcome
 from patchstudy.analysis.spec.tests import Circuit, Patch
 from patchstudy.analysis.wording.parts import Heading, Part, Table
 from patchstudy.analysis.wording.phrases import SPACES, listed, of_unknown_origin, with_spaces_shown, with_weights
@@ -43,7 +45,7 @@ def _materials(design: Design) -> Iterator[Part]:
         for condition, prompt in first.prompts.items():
             answer = str(first.answers.get(condition) or first.answers[ONE_ANSWER])
             rows.append((construction, condition, with_spaces_shown(prompt.text), with_spaces_shown(answer)))
-        if "source" not in first.prompts:
+        if "source" not in first.prompts and "source" in first.answers:
             rows.append((construction, "rival answer", "", with_spaces_shown(str(first.answers["source"]))))
     columns = ["construction", "condition", "prompt", "answer"]
     yield Table("examples", f"The first pair of each construction. {SPACES}", pd.DataFrame(rows, columns=columns))
@@ -70,7 +72,7 @@ def _circuit(subject: str, circuit: Circuit) -> str:
         which = f"{circuit}. {of_unknown_origin(str(circuit))}"
     else:
         which = f"{circuit}, which are scored on the development families, and saved and hashed first."
-    return f"{subject} runs {which} {GRAPH} {NOT_MIBS} {NECESSITY}"
+    return " ".join([f"{subject} runs {which}", GRAPH, *what_m_is(circuit.outcome), NOT_MIBS, NECESSITY])
 
 
 def _patch(design: Design, subject: str, test: Patch) -> Iterator[Part]:
@@ -82,19 +84,29 @@ def _patch(design: Design, subject: str, test: Patch) -> Iterator[Part]:
         opening = (
             "No site is named here. The sites will be given to `confirm`, after any search of the development "
             "families, and frozen before any other family is scored. What follows holds unless it is "
-            "also given a subspace, an edit, receivers, a circuit or a single direction that the study file leaves "
-            "open, which its result would disclose."
+            "also given a subspace, an edit, an outcome, receivers, a circuit or a single direction that the study "
+            "file leaves open, which its result would disclose."
         )
     yield f"{opening} The edit is {words.edit(test, design.takes_means_by_token(test))}."
-    if design.is_share_of_margin(test):
+    yield from words.given(test, design.takes_means_by_token(test))
+    if design.share_of(test) is Whole.MARGIN and design.has_a_share(test):
         yield ablations.SHARE_REMOVED
+    if test.generate:
+        yield f"The greedy continuation of {test.generate} tokens is kept to look at, and is not judged."
     if test.to:
         yield words.path(test.path)
     if test.subspace:
         yield f"Only a subspace is patched. {subspaces.method(test)}"
     if test.needs_a_fit:
         fitted = listed(
-            [what for what, has in (("subspace", test.fitted_subspace), ("mean", test.edit.needs_means)) if has]
+            [
+                what
+                for what, has in (
+                    ("subspace", test.fitted_subspace),
+                    ("mean", any(each.needs_means for each in (test, *test.given))),
+                )
+                if has
+            ]
         )
         yield (
             f"Its {fitted} will be fitted on the {'training' if design.side('train') else 'development'} families, "
@@ -107,7 +119,7 @@ def _gate(design: Design) -> Iterator[Part]:
     yield Heading("Gate")
     yield (
         f"In each construction, at least {100 * study.gate.fraction:g}% of the development "
-        f"{words.gated(design.outcome, shape_attrs(design))} must {design.outcome.task.succeed}. Ties fail. "
+        f"{words.gated(design.task, shape_attrs(design))} must {design.task.succeed}. Ties fail. "
         "If no model passes, that is the result, and no confirmation family is scored."
     )
 
@@ -129,12 +141,17 @@ def _analysis(design: Design) -> Iterator[Part]:
     yield Heading("Analysis")
     weights = design.weights().to_dataset(name="contrast_weight")
     if not design.is_about_behaviour and design.patches:
-        yield (
-            f"{words.effect(design.outcome, shape_attrs(design))} It is reported for each kind of patch, and for the "
-            "cross patch less the random one."
-        )
+        names_by_outcome: dict[Outcome, list[str]] = {}
+        for name, patch in design.patches.items():
+            names_by_outcome.setdefault(design.task.outcome(patch.outcome), []).append(f"“{name}”")
+        for outcome, names in names_by_outcome.items():
+            which = f"In {listed(names, len(names))}: " if len(names_by_outcome) > 1 else ""
+            effect = words.effect(outcome, design.task, shape_attrs(design))
+            yield f"{which}{effect} It is reported for each kind of patch, and for the cross patch less the random one."
+            if not outcome.has_a_sign and len(design.directions) > 1:
+                yield "Each direction is also reported. With opposite signs, their mean is never equivalent to zero."
     if any(hypothesis.estimate == "baseline" for hypothesis in design.study.hypotheses.values()):
-        yield f"The baseline is the {design.outcome.task.margin}."
+        yield f"The baseline is the {design.task.margin}."
     yield (
         f"{design.interval_rule.in_words()} The contrasts are "
         f"{'; '.join(with_weights(weights, name) for name in weights['contrast'].values)}."

@@ -8,7 +8,7 @@ import json
 import re
 from dataclasses import dataclass, replace
 
-from patchstudy.analysis.pairs.effects import CONDITIONS
+from patchstudy.analysis.pairs.tasks import CONDITIONS
 from patchstudy.study.inputs import format2
 from patchstudy.study.inputs.joins import begins_with_punctuation, joints
 from patchstudy.study.inputs.text import (

@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from patchstudy.analysis.formats import Rules
-from patchstudy.analysis.pairs.effects import CONDITIONS, OVERALL
+from patchstudy.analysis.pairs.effects import OVERALL
+from patchstudy.analysis.pairs.tasks import CONDITIONS
 from patchstudy.study.errors import refuse_any
 from patchstudy.study.inputs.files import TextFile, readable
 from patchstudy.study.inputs.tables import Sheet, doubled, read_sheet
@@ -20,16 +21,17 @@ from .answers import Answer, read_answers, require_one_reading
 from .marks import Marked, Unusable, unmark, with_changed
 
 COLUMNS = ("family", "base", "source", "base_answer", "source_answer")
-ONE_ANSWER = "answer"  # the column, and the candidate, of a continuation that follows both prompts
+ONE_ANSWER = "answer"  # the column, and the candidate, of a continuation that has no rival
 _TWO_ANSWERS = [
     (f"base_{one}{ids}", f"source_{other}{ids}")
     for ids in ("", "_idx")
     for one, other in itertools.product(("answer", "answers"), repeat=2)
 ]
+_ONE_ANSWER = [(ONE_ANSWER,), ("answers",), ("answer_idx",)]
 # The columns that a table may have. The first that it has are read, and any others are its labels.
 LAYOUTS = [
-    *(("family", *CONDITIONS, *answers) for answers in [*_TWO_ANSWERS, (ONE_ANSWER,), ("answers",), ("answer_idx",)]),
-    *(("family", "base", *answers) for answers in _TWO_ANSWERS),
+    *(("family", *CONDITIONS, *answers) for answers in [*_TWO_ANSWERS, *_ONE_ANSWER]),
+    *(("family", "base", *answers) for answers in [*_TWO_ANSWERS, *_ONE_ANSWER]),
 ]
 MAX_PAIRS = 20_000
 MAX_CELL = 10_000  # characters
@@ -53,6 +55,7 @@ class Pair:
     answers: dict[str, Answer] = field(default_factory=dict)  # by condition, or else the `ONE_ANSWER`
     others: dict[str, str] = field(default_factory=dict)
     fault: str = ""
+    cells: dict[str, str] = field(default_factory=dict)  # its row as it was written, for a user's function
 
     @property
     def name(self) -> str:
@@ -139,8 +142,9 @@ def _pair(number: int, row: int, cells: dict[str, Cell], layout: Sequence[str], 
         answers = read_answers(cells, _answer_columns(layout), prompts, rule)
     except Unusable as fault:
         return Pair(number, row, family, construction, fault=str(fault))
+    written = labels | {name: cells[name].text for name in layout[1:] if rule is Rule.EXACT}
     others = {name: label for name, label in labels.items() if name not in (*layout, "construction", "split")}
-    return Pair(number, row, family, construction, _SPLITS[split], prompts, answers, others)
+    return Pair(number, row, family, construction, _SPLITS[split], prompts, answers, others, cells=written)
 
 
 def _is_empty(name: str, cells: dict[str, Cell], rule: Rule) -> bool:

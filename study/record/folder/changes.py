@@ -69,8 +69,13 @@ def _current_files(
             if (file.parent / name).is_file() and not came_apart:
                 found[name] = file.parent / name
     found |= given
+    functions = {code.name for code in kind.code(kind.design(folder.frozen, folder.registration))}
     for name in origins.keys() - found.keys() - {LINEAGE}:
-        if place := paths.locate(origins[name], folder.path, Path.exists):
+        place = paths.locate(origins[name], folder.path, Path.exists)
+        if place and name in functions:  # a file that the user goes on working in, and that is not read again
+            if kind.file(name, place).data != folder.frozen[name].data:
+                progress.note(f"Your {name} has changed since it was frozen. This run uses its frozen copy.")
+        elif place:
             found[name] = place
         else:
             progress.note(f"Your {name} is no longer where it was, so it was not compared with the frozen copy")

@@ -16,7 +16,7 @@ from patchstudy.analysis.runs.registration import FLOAT32
 from patchstudy.analysis.stats import hypotheses
 from patchstudy.study import progress
 from patchstudy.study.errors import Refusal
-from patchstudy.study.measure import loading, noise, numerics
+from patchstudy.study.measure import code, loading, noise, numerics
 from patchstudy.study.measure.models import Model
 from patchstudy.study.measure.options import Options
 from patchstudy.study.measure.scorer import Scorer, Unsaved, memory_for_a_batch, method_for
@@ -105,6 +105,7 @@ def _check(design: D, stage: Stage[D], model: Model, options: Options) -> None:
     """Refuse a stage that cannot run on this model or with these options. No weights are loaded."""
     if stage.without_gradients and options.remote:
         raise Refusal(f"An NDIF server's sandbox passes no gradients, so no job was sent. {stage.without_gradients}")
+    code.require_runnable(stage.code, options.trust_code, options.remote)
     stage.check(design, model.checkpoint())
 
 
@@ -114,6 +115,9 @@ def _run(run: Opened[D], stage: Stage[D], model: Model, name: str) -> None:
         return
     _require_ready(run, stage, model)
     loading.fetch(model, run.options, run.registration.precision)
+    if stage.code:  # before the attempt, which would freeze a function that a flag names
+        with loading.connect(model, run.options, run.registration.precision, set_waiting=lambda _: None) as engine:
+            stage.try_code(run.design, engine)
     _share_looks(run, stage)
     for data in stage.attachments:
         run.folder.attach(data)
@@ -248,6 +252,8 @@ def unrecorded(
         _check(design, each, model, options)
     loading.fetch(model, options, precision)
     with loading.connect(model, options, precision, set_waiting=lambda _: None) as engine:
+        if stage.code:
+            stage.try_code(design, engine)
         look = recording.notebook_recorder(kind, design, stage, model, engine)
         tolerances = numerics.tolerances(engine, options, precision, design.study.tolerances)
         scorer = Scorer(model, engine, options, tolerances, Unsaved(look))
@@ -257,8 +263,8 @@ def unrecorded(
         if stage.fits:
             fits = {key: verified(each.measure(design, scorer)) for key, each in stage.fits.items()}
             dataset = stage.analyse(design, stage.measure(design, scorer, fits=fits))
-            for fitted in fits.values():
-                dataset = subspaces.with_fit(dataset, fitted)
+            for key, fitted in fits.items():
+                dataset = subspaces.with_fit(dataset, fitted, "given_" if key.startswith("given_") else "")
         else:
             scores = stage.measure(design, scorer)
             dataset = of_one_model(stage.analyse(design, scores))

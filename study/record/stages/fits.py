@@ -18,7 +18,20 @@ from ..kind import D, Stage
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
 
-_ONLY_FOR_SCORING = ("kinds", "edit", "dose", "window", "screen", "to")  # keys of a request that do not change a fit
+# The keys of a request that do not change a fit.
+_ONLY_FOR_SCORING = (
+    "kinds",
+    "edit",
+    "dose",
+    "vector",
+    "window",
+    "screen",
+    "to",
+    "control",
+    "given",
+    "outcome",
+    "generate",
+)
 _DAS_ON_A_SERVER = (
     "DAS cannot be trained there. Use --subspace mean, or --local. A subspace from `confirm --local --fit-only` can be "
     "tested on the server."

@@ -7,6 +7,7 @@ from dataclasses import replace
 from patchstudy.analysis import Run
 from patchstudy.analysis.runs.history import Published
 from patchstudy.analysis.spec.sites import Sweep
+from patchstudy.analysis.spec.tests import from_request
 from patchstudy.study.errors import Refusal
 from patchstudy.study.inputs.flags import Flags
 from patchstudy.study.measure.models import Model
@@ -75,9 +76,10 @@ def explore(run: Opened[D], flags: Flags) -> Run:
     gated, model = _after_gate(run)
     chosen = run.folder.chosen
     if chosen.get("sites") and flags.keys().isdisjoint(["sites", "circuit", "test"]):
-        # Another edit does not take over the confirmation's doses and receivers.
-        how = {} if "edit" in flags else {"edit": "swap"} | chosen
-        flags = {"sites": chosen["sites"], **{key: how[key] for key in ("edit", "dose", "to") if key in how}, **flags}
+        confirmed = from_request(chosen, run.folder.attachment, run.registration.rules)
+        # Another edit does not take over the confirmation's doses, vector and receivers.
+        keys = ["sites", "given", "outcome", "control", *([] if "edit" in flags else ["edit", "dose", "vector", "to"])]
+        flags = {key: getattr(confirmed, key) for key in keys if key in chosen or key == "edit"} | dict(flags)
     run = replace(run, design=gated.with_flags(_as_written(run), flags, _searched(run, model)))
     return drive(run, gated.exploration(run.design), model)
 
@@ -94,10 +96,10 @@ def map_sites(run: Opened[D], flags: Flags, asked: Sweep) -> Run:
     return drive(run, gated.map(run.design, asked), model)
 
 
-def find_circuit(run: Opened[D], flags: Flags, steps: int | None) -> Run:
+def find_circuit(run: Opened[D], flags: Flags, steps: int | None, outcome: str | None) -> Run:
     """Score every edge on the development families, and measure the circuits of the largest."""
     gated, model = _after_gate(run)
     if not gated.circuit:
         raise Refusal("`circuit` is for a study of minimal pairs. Gate one with --pairs or --study.")
     run = replace(run, design=gated.with_flags(_as_written(run), flags, ()))
-    return drive(run, gated.circuit(run.design, steps), model)
+    return drive(run, gated.circuit(run.design, steps, outcome), model)

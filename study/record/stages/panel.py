@@ -10,8 +10,8 @@ from dataclasses import replace
 import xarray as xr
 
 from patchstudy.analysis import Run, stamps
-from patchstudy.analysis.pairs.effects import directions_of
 from patchstudy.analysis.pairs.several import doses_of
+from patchstudy.analysis.pairs.tasks import directions_of
 from patchstudy.analysis.reports.comparison import compared
 from patchstudy.analysis.runs.history import Published
 from patchstudy.analysis.spec.edits import SWAP

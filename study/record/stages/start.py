@@ -14,7 +14,7 @@ from patchstudy.study import progress
 from patchstudy.study.errors import Refusal, refuse_any
 from patchstudy.study.inputs.files import TextFile
 from patchstudy.study.inputs.settings import differences
-from patchstudy.study.measure import loading
+from patchstudy.study.measure import code, loading
 from patchstudy.study.measure.models import Model
 from patchstudy.traces.errors import EngineError
 
@@ -82,6 +82,7 @@ def commit(run: Draft[D], later: Sequence[Stage[D]], runs_here: bool) -> Opened[
     kind = run.kind
     if not isinstance(run, Opened):
         check(run, later, runs_here)
+        code.trust(kind.code(run.design))
         folder = freeze(run.path, run.files, run.registration)
         run = _opened(kind, folder, run.ladder, run.request, hashed=set(run.ladder))
     links = [LATEST, LATEST_GATE] if kind.gated else [LATEST]

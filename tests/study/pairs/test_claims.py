@@ -13,7 +13,7 @@ from scipy import stats
 
 from patchstudy import analysis, study
 from patchstudy.analysis.figures import draw, forest
-from patchstudy.analysis.pairs import findings
+from patchstudy.analysis.pairs import findings, map_findings
 from patchstudy.analysis.reports import export
 from patchstudy.analysis.stats import hypotheses, power
 from patchstudy.analysis.stats.intervals import STUDENTISED, Rule, studentised_interval
@@ -125,7 +125,7 @@ def test_a_map_marks_what_is_foregone_and_headlines_another_cell(weighted):
     assert found["foregone"].sel(region="end", layer=7) == "donor's answer"
     swapped = found["log_odds"].sel(region="end", layer=7)
     assert abs(swapped - found["margin"].sum("condition")).max() < 1e-4
-    finding = findings.patch_map(found)
+    finding = map_findings.patch_map(found)
     assert "the 14 of 24 sites" in finding.sentences[0] and "block 7" not in finding.sentences[0]
     assert sorted(text.get_text() for text in draw(finding.plot).axes[0].texts) == ["=", *"×" * 9]
 

@@ -215,7 +215,7 @@ def test_a_planted_null_difference_keeps_the_stated_error_rate(tested):
         ('test = "nowhere"', "choose from one, two"),
         ("", "needs a test"),
         ('test = "one"\nminus = "one"', "from itself"),
-        ('test = "one"\ncondition = "base"', "is for estimate"),
+        ('test = "one"\ncondition = "base"\nestimate = "necessity"', "not for a circuit"),
         ('test = "one"\nestimate = "baseline"', "takes no test"),
         ('test = "one"\nestimate = "selectivity"', "needs a subspace"),
         ('test = "one"\ndose = 1', "is not about steering"),
