@@ -1,4 +1,4 @@
-"""Time V4's patching stage, maps of heads, of tokens and by screening, a circuit, DAS and surprisal, beside peers."""
+"""Time V4's patching stage, maps, a causal trace, a circuit, DAS and surprisal, beside peers."""
 
 import argparse
 import os
@@ -8,13 +8,15 @@ from pathlib import Path
 import torch
 import transformers
 
-from . import circuit, das, heads, patching, release, screening, surprisal, tokens
+from . import circuit, das, heads, outcomes, patching, release, screening, surprisal, tokens, tracing
 from .timing import processor
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", help=f"time only V4's stage, on a hub id, a folder, or {' or '.join(patching.SHAPES)}")
 parser.add_argument("--heads", action="store_true", help="time only the head map")
 parser.add_argument("--tokens", action="store_true", help="time only the block × token map")
+parser.add_argument("--trace", action="store_true", help="time only the causal trace")
+parser.add_argument("--kl", action="store_true", help="time only the head map by KL, and measure its memory")
 parser.add_argument("--screen", action="store_true", help="time only the screened maps")
 parser.add_argument("--circuit", action="store_true", help="time only the circuit stage")
 parser.add_argument("--tenfold", action="store_true", help="time the circuit stage on ten times the pairs too")
@@ -32,7 +34,7 @@ options = parser.parse_args()
 print(f"{processor()}; torch {torch.__version__}, transformers {transformers.__version__}\n")
 with tempfile.TemporaryDirectory() as scratch:
     os.environ["PATCHSTUDY_LEDGER"] = str(Path(scratch, "ledger.sqlite"))  # a timing uses up none of your families
-    alone = "model", "heads", "tokens", "screen", "circuit", "das", "surprisal", "against"
+    alone = "model", "heads", "tokens", "trace", "kl", "screen", "circuit", "das", "surprisal", "against"
     everything = not any(getattr(options, name) for name in alone)
     if options.against:
         release.measure(options.against, Path(scratch))
@@ -42,6 +44,10 @@ with tempfile.TemporaryDirectory() as scratch:
         heads.measure(options, Path(scratch))
     if everything or options.tokens:
         tokens.measure(options, Path(scratch))
+    if everything or options.trace:
+        tracing.measure(options, Path(scratch))
+    if everything or options.kl:
+        outcomes.measure(options, Path(scratch))
     if everything or options.screen:
         screening.measure(options, Path(scratch))
     if everything or options.circuit:

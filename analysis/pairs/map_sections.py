@@ -31,8 +31,6 @@ def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     to = f", on its path to {patch.path} alone" if patch.to else ""
     each_patch = f"Each patch {patch.edit.in_a_map.format(what_is_patched(dataset))}, at {_where(dataset)}{to}."
     yield f"{words.size(dataset)}. {each_patch} {words.sign(dataset)}"
-    if patch.given:
-        yield f"Both that pass and its baseline were given {words.background(patch)}."
     yield from _partial_regions(dataset)
     share = "share removed" if is_share_of_margin(dataset) else "share recovered"
     columns = EFFECT_HEADINGS | {"share_recovered": share, "interchange_accuracy": "interchange accuracy"}

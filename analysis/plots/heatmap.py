@@ -34,7 +34,8 @@ def heatmaps(dataset: xr.Dataset, means: xr.DataArray, title: str, ax: Where, si
     limit = float(abs(means).fillna(0).max()) or 1.0
     panel_height = min(max(0.17 * means.sizes[row_dim], 0.5), 2.4) + 0.85 + 0.13 * len(legend)
     patched = what_is_patched(dataset)
-    x_label = f"block ({patched})" if patch_of(dataset).subspace else f"block ({patched} patched)"
+    block = "first block" if sweep_of(dataset).window > 1 else "block"
+    x_label = f"{block} ({patched})" if patch_of(dataset).subspace else f"{block} ({patched} patched)"
 
     canvas = Canvas(dataset, ax, size, panels.sizes["panel"], (3, panel_height))
     for index, axis in enumerate(canvas.axes):

@@ -232,8 +232,11 @@ class Patch(Value):
 
     @property
     def background(self) -> str:
-        """Its given edits as text, as in "zero ablation at end@9.9"."""
-        return " and ".join(map(str, self.given))
+        """Its given edits as text, as in "zero ablation in end@9.6 + end@9.9"."""
+        sites_by_edit: dict[str, list[str]] = {}
+        for patch in self.given:
+            sites_by_edit.setdefault(str(patch.replace(sites=())), []).extend(patch.sites)
+        return " and ".join(f"{edit} in {' + '.join(sites)}" for edit, sites in sites_by_edit.items())
 
     @property
     def how(self) -> str:

@@ -242,7 +242,7 @@ def map_methods(patch_map: xr.Dataset, intervals: str, how: str = "in both direc
         )
     return Methods(
         "Methods: the map",
-        f"In the development families we replaced {what_is_patched(patch_map)} at a time, in every block, at {where}. "
+        f"In the development families we patched {what_is_patched(patch_map)} at a time, in every block, at {where}. "
         f"That made {map_size(patch_map)} sites{patched}. {intervals} The analysis is exploratory.",
         [methods_opening(patch_map)],
     )

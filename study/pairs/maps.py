@@ -53,7 +53,7 @@ def regions_in(design: Design, asked: Sweep, checkpoint: Checkpoint) -> list[str
         return named_regions(design, asked)
     scored = design.side("development")
     groups = [scored]
-    if design.only_patch.needs_a_fit:
+    if design.only_patch.needs_means or design.only_patch.fitted_subspace:
         folds = fitting.folds(design, "development")
         groups += [[pair for pair in design.pairs if pair.family in fold.fitted] for fold in folds]
     longest = min(max(map(_length, prompts.build(design, pairs, checkpoint)), default=1) for pairs in groups)

@@ -189,7 +189,9 @@ def _file_name(text: str) -> str:
 def _read(key: str, text: str, name: str, file: TextFile) -> File:
     """What the file that a key names holds."""
     if parts := NAMED.fullmatch(text):
-        return Code.of(name, file.data, parts["function"])
+        code = Code.of(name, file.data, parts["function"])
+        code.require_no_neighbours(file.path.parent)
+        return code
     if key == "circuit":
         return CircuitFile.of(name, file.data, file.rules)
     return VectorFile.of(name, file.data) if key == "vector" else Directions.of(name, file.data)

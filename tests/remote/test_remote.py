@@ -35,6 +35,12 @@ from support import (
 SMALL = "HuggingFaceTB/SmolLM2-135M"
 KEY = "a-secret-key"
 SAID = Path("said.txt")
+QUESTIONS = """
+gate.fraction = 0.1
+tests.trace = { sites = "subject@1", edit = "restore", given = "noise:subject.all@embedding", outcome = "kl" }
+tests.backup = { sites = "end@2.1", to = "logits", given = "zero:everywhere@1.0", outcome = "kl_to_donor" }
+tests.text = { sites = "everywhere@1.1", edit = "zero", control = "others", outcome = "top1", generate = 2 }
+"""
 MECHANISMS = """
 gate.fraction = 0.1
 tests.span = { sites = ["subject.all@embedding", "end@2.1.k"], edit = "zero" }
@@ -184,6 +190,18 @@ def test_spans_edits_paths_and_a_circuit_agree_with_a_local_run(server, client, 
     for variable in ("patched_logp", "circuit_margin", "control_margin", "random_margin"):
         assert_close("here", "there", "confirmation", variable)
     assert events("there", "ended")[-1]["remote_jobs"]
+
+
+def test_outcomes_and_given_edits_agree_with_a_local_run(server, client, model):
+    server.ensure()
+    study = pairs_study(table=EQUAL_PAIRS)
+    write(f"{study}/study.toml", QUESTIONS)
+    steps = "dev-gate", "--study", study, "--model", model(), "--no-bos"
+    here(*steps, "--run", "here", "--then", "confirm")
+    ok(client(*steps, "--run", "there", "--remote", "--then", "confirm"))
+    for variable in ("patched_logp", "patched_value", "baseline_value"):
+        assert_close("here", "there", "confirmation", variable)
+    assert load("here", "confirmation")["generated"].equals(load("there", "confirmation")["generated"])
 
 
 def test_a_mean_direction_and_a_frozen_das_subspace_work_there_and_training_is_refused(server, client, model):

@@ -143,7 +143,9 @@ class Question:
         return score(f"{donor}_answer") - score(f"{recipient}_answer")
 
     def effect(self, outcome, row, recipient, edit):
-        return self.value(outcome, row, recipient, [*self.given, edit]) - self.value(outcome, row, recipient, self.given)
+        return self.value(outcome, row, recipient, [*self.given, edit]) - self.value(
+            outcome, row, recipient, self.given
+        )
 
     def generate(self, row, recipient, edits, count):
         tokens = []

@@ -76,7 +76,9 @@ def seeds_of(name):
     return [f"{name} {number}" for number in range(6 if name in QUICK else 2)]
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in NAMES])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in NAMES]
+)
 def test_any_question_has_the_answer_of_plain_hooks(model, name):
     loaded, hooked = study.load_model(model(name)), reference.Hooked(model(name))
     for seed in seeds_of(name):
