@@ -9,7 +9,16 @@ from matplotlib.figure import Figure
 from .address.figures import depth_curves, transfer_maps
 from .cells import ResultError
 from .pairs.circuits.figures import circuit_graph, circuit_measures, faithfulness_curve
-from .pairs.figures import dose_curve, estimates_and_patches, pair_margins, tests_forest, token_heatmap, unpatched_means
+from .pairs.figures import (
+    block_curves,
+    dose_curve,
+    estimates_and_patches,
+    pair_margins,
+    tests_forest,
+    token_heatmap,
+    unpatched_means,
+)
+from .pairs.reads.figures import attention_pattern, lens_curve, read_heatmap
 from .plots.canvas import Size, Where
 from .plots.forest import forest
 from .plots.subspaces import projections, training_curves, transfer_matrix
@@ -27,6 +36,8 @@ from .v4.figures import effects_by_cell, gate_grid, gate_margins, map_heatmaps
 from .wording.parts import Plot
 
 __all__ = [
+    "attention_pattern",
+    "block_curves",
     "circuit_graph",
     "circuit_measures",
     "depth_curves",
@@ -38,12 +49,14 @@ __all__ = [
     "garden_path_cost",
     "gate_grid",
     "gate_margins",
+    "lens_curve",
     "main_figure",
     "map_heatmaps",
     "maps_by_depth",
     "pair_margins",
     "paradigm_accuracy",
     "projections",
+    "read_heatmap",
     "region_surprisal",
     "runs_forest",
     "surprisal_by_word",

@@ -15,6 +15,7 @@ from .address import sections as address_sections
 from .address import summary as address_summary
 from .cells import ResultError, is_noisy
 from .pairs import findings as pair_findings
+from .pairs import gate_sections as pair_gate_sections
 from .pairs import hypotheses as pair_hypotheses
 from .pairs import map_findings as pair_map_findings
 from .pairs import map_sections as pair_map_sections
@@ -23,6 +24,9 @@ from .pairs import several
 from .pairs import verify as pair_verify
 from .pairs.circuits import measures as circuit_measures
 from .pairs.circuits import sections as circuit_sections
+from .pairs.reads import measures as read_measures
+from .pairs.reads import sections as read_sections
+from .spec.reads import READS
 from .stats import hypotheses
 from .stats.intervals import Rule
 from .surprisal import findings as surprisal_findings
@@ -61,6 +65,7 @@ def _with_subspace(sections: Sections) -> Sections:
 _PATCHED = ("baseline_logp", "patched_logp", "family_effect", "projection")
 _GATED = ("baseline_logp", "margin")
 _VALUES = ("unedited_logp", "baseline_value", "reference_value")
+_OF_READS = (*READS, "family_read")
 _OF_CIRCUITS = ("circuit_margin", "control_margin", "random_margin", "random_faithfulness")
 RESULTS = {
     "development": ResultType(
@@ -75,23 +80,33 @@ RESULTS = {
     ),
     "map": ResultType(_with_subspace(v4_sections.patch_map), v4_verify.patching, _PATCHED, v4_findings.patch_map),
     "pair_development": ResultType(
-        pair_sections.development, pair_verify.development, _GATED, pair_findings.development, is_gate=True
+        pair_gate_sections.development, pair_verify.development, _GATED, pair_findings.development, is_gate=True
     ),
     "pair_patching": ResultType(
         pair_sections.patching,
         pair_verify.patching,
-        (*_PATCHED, *_VALUES, "patched_value", "generated", *_OF_CIRCUITS),
+        (*_PATCHED, *_VALUES, "patched_value", "generated", *_OF_READS, *_OF_CIRCUITS),
         pair_findings.patching,
         several.effects_of_patches,
         sample=pair_hypotheses.sample,
         named_by_tests=several.outcome_variables,
     ),
     "pair_circuit": ResultType(
-        pair_sections.circuits,
+        pair_sections.without_patches,
         pair_verify.patching,
-        ("baseline_logp", *_OF_CIRCUITS),
-        pair_findings.circuits,
+        ("baseline_logp", *_OF_READS, *_OF_CIRCUITS),
+        pair_findings.without_patches,
         sample=pair_hypotheses.sample,
+    ),
+    "pair_read": ResultType(
+        pair_sections.without_patches,
+        pair_verify.patching,
+        ("baseline_logp", *_OF_READS),
+        pair_findings.without_patches,
+        sample=pair_hypotheses.sample,
+    ),
+    "read_map": ResultType(
+        read_sections.map_sections, read_measures.verify, (*READS, "read_mean"), read_sections.map_finding
     ),
     "circuit": ResultType(
         circuit_sections.scored,

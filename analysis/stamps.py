@@ -8,7 +8,7 @@ from typing import Any
 import xarray as xr
 
 from . import deviations
-from .spec.tests import Circuit, from_request
+from .spec.tests import Circuit, Patch, from_request
 from .stored import test_of
 
 SHOWN = ("protocol", "model", "evidence", "deviations")  # beside every table and figure
@@ -33,11 +33,12 @@ def site(attrs: Attributes) -> str:
 
 
 def site_or_circuit(result: xr.Dataset) -> str:
-    """A result's sites with any receivers, as in "end@9.9 to logits", or else its circuit."""
+    """A result's sites with any receivers and given edits, as in "end@9.9 to logits", or else its circuit."""
     test = test_of(result)
     if isinstance(test, Circuit):
         return str(test)
-    return site(result.attrs) + (f" to {test.path}" if test.to else "")
+    path = f" to {test.path}" if isinstance(test, Patch) and test.to else ""
+    return site(result.attrs) + path + (f", given {result.attrs['given']}" if result.attrs.get("given") else "")
 
 
 def request_in_words(request: Mapping[str, Any]) -> str:

@@ -16,7 +16,7 @@ from .spec.edits import EDITS, Whole
 from .spec.outcomes import OUTCOMES
 from .spec.sites import Sweep
 from .spec.subspace import ALL, RECIPE
-from .spec.tests import Circuit, Patch, Test, from_request
+from .spec.tests import Circuit, Patch, Read, Test, from_request
 
 SPEC = "test_spec"  # the attribute that holds a result's test
 LAYOUT = "test_layout"  # and the one that holds each of several tests' attributes, variables and labels
@@ -55,7 +55,7 @@ def test_of(result: xr.Dataset) -> Test:
 
 
 def patch_of(result: xr.Dataset) -> Patch:
-    """As `test_of`, where a circuit says nothing either."""
+    """As `test_of`, where a read or a circuit says nothing either."""
     test = test_of(result)
     return test if isinstance(test, Patch) else _BLANK
 
@@ -64,6 +64,12 @@ def circuit_of(result: xr.Dataset) -> Circuit | None:
     """The circuit that a result tested, if that is its one test."""
     test = test_of(result)
     return test if isinstance(test, Circuit) else None
+
+
+def read_of(result: xr.Dataset) -> Read | None:
+    """The read that a result made, if that is its one test."""
+    test = test_of(result)
+    return test if isinstance(test, Read) else None
 
 
 def sweep_of(patch_map: xr.Dataset) -> Sweep:
@@ -108,7 +114,12 @@ def _request(said: dict[str, Any], doses: list[float]) -> dict[str, Any]:
     # Runs of several tests that were combined may have no layout in common, only their list of "sites (name)".
     lists = [key for key in ("sites", "to") if key in said and not said[key].endswith(")")]
     request: dict[str, Any] = {key: said[key].split(" + ") for key in lists}
-    if said.get("edit") in EDITS:  # runs that were combined may share the user's own, but not its spec
+    # Runs that were combined may share an edit, and not its function or its keys.
+    if (
+        said.get("edit") in EDITS
+        and not EDITS[said["edit"]].needs_keys
+        and not any("pattern" in each for each in request.get("sites", ()))
+    ):
         request |= {"edit": said["edit"], "dose": doses if said["edit"] == "steer" else []}
     if said.get("outcome") in OUTCOMES:
         request["outcome"] = said["outcome"]

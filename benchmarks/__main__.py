@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from . import circuit, das, heads, outcomes, patching, release, screening, surprisal, tokens, tracing
+from . import attention, circuit, das, heads, outcomes, patching, release, screening, surprisal, tokens, tracing
 from .timing import processor
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -17,6 +17,7 @@ parser.add_argument("--heads", action="store_true", help="time only the head map
 parser.add_argument("--tokens", action="store_true", help="time only the block × token map")
 parser.add_argument("--trace", action="store_true", help="time only the causal trace")
 parser.add_argument("--kl", action="store_true", help="time only the head map by KL, and measure its memory")
+parser.add_argument("--patterns", action="store_true", help="time only the maps of patterns and of reads")
 parser.add_argument("--screen", action="store_true", help="time only the screened maps")
 parser.add_argument("--circuit", action="store_true", help="time only the circuit stage")
 parser.add_argument("--tenfold", action="store_true", help="time the circuit stage on ten times the pairs too")
@@ -34,7 +35,7 @@ options = parser.parse_args()
 print(f"{processor()}; torch {torch.__version__}, transformers {transformers.__version__}\n")
 with tempfile.TemporaryDirectory() as scratch:
     os.environ["PATCHSTUDY_LEDGER"] = str(Path(scratch, "ledger.sqlite"))  # a timing uses up none of your families
-    alone = "model", "heads", "tokens", "trace", "kl", "screen", "circuit", "das", "surprisal", "against"
+    alone = "model", "heads", "tokens", "trace", "kl", "patterns", "screen", "circuit", "das", "surprisal", "against"
     everything = not any(getattr(options, name) for name in alone)
     if options.against:
         release.measure(options.against, Path(scratch))
@@ -48,6 +49,8 @@ with tempfile.TemporaryDirectory() as scratch:
         tracing.measure(options, Path(scratch))
     if everything or options.kl:
         outcomes.measure(options, Path(scratch))
+    if everything or options.patterns:
+        attention.measure(options, Path(scratch))
     if everything or options.screen:
         screening.measure(options, Path(scratch))
     if everything or options.circuit:

@@ -64,18 +64,22 @@ def with_nnsight(model: Any) -> Peer:
     return prepare
 
 
-def with_transformer_lens(device: str) -> Peer:
-    """Its own map of heads by position, asked only for the last position."""
+def with_transformer_lens(device: str, of_patterns: bool = False) -> Peer:
+    """Its own map of heads' outputs, or of their patterns, by position, asked only for the last position."""
     from transformer_lens import patching
     from transformer_lens.model_bridge import TransformerBridge
 
     bridge = TransformerBridge.boot_transformers(GPT2, device=device, dtype=torch.float32)
 
     cells = pd.DataFrame([(layer, -1, head) for layer, head in SAMPLE], columns=["layer", "pos", "head"])
-    patch = partial(patching.get_act_patch_attn_head_out_by_pos, index_axis_names=None, index_df=cells, reduce="none")
+    function, hook = patching.get_act_patch_attn_head_out_by_pos, "hook_z"
+    if of_patterns:
+        function, hook = patching.get_act_patch_attn_head_pattern_by_pos, "hook_pattern"
+        cells = cells[["layer", "head", "pos"]].rename(columns={"head": "head_index", "pos": "dest_pos"})
+    patch = partial(function, index_axis_names=None, index_df=cells, reduce="none")
 
     def prepare(recipients: torch.Tensor, donors: torch.Tensor, odds: Any) -> Any:
-        _, cache = bridge.run_with_cache(donors, names_filter=lambda name: name.endswith("hook_z"))
+        _, cache = bridge.run_with_cache(donors, names_filter=lambda name: name.endswith(hook))
         before = odds(bridge(recipients))
         return lambda: patch(bridge, recipients, cache, odds).values - before
 
@@ -83,7 +87,7 @@ def with_transformer_lens(device: str) -> Peer:
 
 
 @torch.no_grad()
-def _compare(peer: Peer, items: list[prompts.Item], log_odds: Any, device: str) -> Row:
+def compare(peer: Peer, items: list[prompts.Item], log_odds: Any, device: str) -> Row:
     by_length: dict[int, list[Any]] = {}
     for item in items:
         for donor, recipient in (("source", "base"), ("base", "source")):
@@ -119,8 +123,8 @@ def measure(options: argparse.Namespace, scratch: Path) -> None:
     row, log_odds = thrice(tree, engine)
     rows = {TREE: row}
     if not options.tree_only:
-        rows["hand-batched nnsight"] = _compare(with_nnsight(backend.model), items, log_odds, device)
+        rows["hand-batched nnsight"] = compare(with_nnsight(backend.model), items, log_odds, device)
         if importlib.util.find_spec("transformer_lens"):
-            rows["TransformerLens"] = _compare(with_transformer_lens(device), items, log_odds, device)
+            rows["TransformerLens"] = compare(with_transformer_lens(device), items, log_odds, device)
     print(f"The head map of {GPT2} on {len(items)} pairs, in both directions; {backend.hardware()}\n")
     show(rows)

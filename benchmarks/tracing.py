@@ -19,7 +19,7 @@ import torch
 from patchstudy.analysis.spec.sites import Sweep
 from patchstudy.study.measure.fits.means import Means
 from patchstudy.study.measure.models import Model
-from patchstudy.study.pairs import editor, prompts, stages
+from patchstudy.study.pairs import editor, map_stages, prompts
 from patchstudy.study.pairs.design import TABLE
 from patchstudy.study.pairs.kind import PAIRS
 from patchstudy.traces import devices
@@ -80,7 +80,7 @@ def measure(options: argparse.Namespace, scratch: Path) -> None:
     files, device = PAIRS.gather(given={TABLE: FACTS}), devices.choose_device(options.device)
     design, checkpoint = PAIRS.parse(files, {}).with_flags(TRACE), Model.named(GPT2).checkpoint()
     backend = local.Local.load(checkpoint, device)
-    engine, stage = Engine(checkpoint, backend), stages.patch_map(design, Sweep(tokens=True))
+    engine, stage = Engine(checkpoint, backend), map_stages.stage(design, Sweep(tokens=True))
 
     def tree() -> Any:
         scorer = saving_scorer(PAIRS, files, engine, options.batch_size, scratch)

@@ -9,7 +9,7 @@ from .errors import Refusal
 
 if TYPE_CHECKING:
     from patchstudy.analysis.spec.hypothesis import Hypothesis
-    from patchstudy.analysis.spec.tests import Circuit, Patch
+    from patchstudy.analysis.spec.tests import Circuit, Patch, Read
 
     from .api.continuing import confirm, explore, find_circuit, map_sites
     from .api.editing import amend, init
@@ -22,6 +22,7 @@ __all__ = [
     "Circuit",
     "Hypothesis",
     "Patch",
+    "Read",
     "Refusal",
     "Study",
     "amend",
@@ -55,7 +56,7 @@ def __getattr__(name: str) -> Any:
         from .api import calls, continuing, editing, notebooks, results, starting
         from .pairs.study import Study
 
-        for value in (Study, tests.Patch, tests.Circuit, hypothesis.Hypothesis):
+        for value in (Study, tests.Patch, tests.Read, tests.Circuit, hypothesis.Hypothesis):
             if value.__name__ == name:
                 return value
         for module in (starting, continuing, editing, results, notebooks):

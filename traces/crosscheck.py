@@ -57,6 +57,7 @@ def sample(answers: dict[Query, Score], blocks: int, seed: int, least_move: floa
     rng = random.Random(seed)
     chosen = rng.choice(pool)
     if not chosen.edits:
+        pool = [query for query in pool if answers[query].readings] or pool
         return Job(tuple(rng.sample(pool, min(3, len(pool))))), False
     if own := baseline_of(chosen):
         baselines[chosen.prompt] = own
@@ -139,6 +140,16 @@ def _likeliest_gaps(one: tuple[int, float, float] | None, other: tuple[int, floa
             yield lead
 
 
+def _lens_token_gaps(one: list[tuple[int, float, float]], other: list[tuple[int, float, float]]) -> Iterator[float]:
+    for ours, theirs in zip(one, other, strict=False):
+        yield from _likeliest_gaps(ours, theirs)
+
+
+def _reading_gaps(one: list[list[list[float]]], other: list[list[list[float]]]) -> Iterator[float]:
+    for ours, theirs in zip(one, other, strict=False):  # a prompt's other queries have none
+        yield from (np.concatenate(ours) - np.concatenate(theirs)).tolist()
+
+
 def _divergence_gaps(one: float | None, other: float | None) -> Iterator[float]:
     if one is not None and other is not None:
         yield one - other
@@ -191,6 +202,8 @@ COMPARISONS: dict[str, dict[Scale, Callable[[Any, Any], Iterator[float]]]] = {
     "likeliest": {Scale.NATS: _likeliest_gaps},
     "divergence": {Scale.NATS: _divergence_gaps},
     "measured": {Scale.RELATIVE: _measured_gaps},
+    "readings": {Scale.NATS: _reading_gaps},
+    "lens_tokens": {Scale.NATS: _lens_token_gaps},
     "summary": {Scale.NATS: _distribution_gaps, Scale.RELATIVE: _logit_change_gaps},
     "states": {Scale.RELATIVE: _state_gaps},
     "survey": {Scale.NATS: _survey_gaps},

@@ -201,10 +201,10 @@ class Engine:
             )
         if self._is_spread_on_server:
             components = {edit.site.component for query in queries for edit in (*query.prompt.given, *query.edits)}
-            if components & {"attention", "mlp", *PROJECTED}:
+            if components & {"attention", "pattern", "mlp", *PROJECTED}:
                 raise EngineError(
-                    "NDIF cannot patch an attention, its q, k or v, or an MLP in a model on several cards. "
-                    "Patch heads or blocks, or run the model locally."
+                    "NDIF cannot patch an attention, its pattern, its q, k or v, or an MLP in a model on several "
+                    "cards. Patch heads or blocks, or run the model locally."
                 )
 
 

@@ -3,7 +3,7 @@
 Like `kernel.py`, this travels to servers as source. A forward is one row. A receiver reads the model's own residual
 stream, plus the changes that reach it from earlier senders. A change is a sender's other value less its own.
 
-A head's query, key and value are projected from its own three inputs, in one of two ways. If `_by_weights`,
+A head's query, key and value are projected from its own three inputs, in one of two ways. If `by_weights`,
 each head takes its slice of the weights. Otherwise the whole projection is called for each head, which costs more, and
 needs no access to any weight. Heads that would share keys then attend in separate replicas of the row.
 """
@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from .head_kernel import after_norm, by_weights, gains, head_values, weight_of, wide
 from .job.sites import COMPONENTS, PROJECTED
 from .kernel import EMBEDDING, empty_memory, enter_tree, trace
 from .logit_kernel import logits_at, read_scores, target_scores
@@ -122,7 +123,7 @@ def _blocks(model: Any, layout: Layout, run: Pass) -> None:
         stream = block.input[0]  # (node, unit)
         if layer == 0:
             size = len(how["live"]), len(blocks) * (layout["heads"] + 1) + 1, stream.shape[-1]
-            run["changes"] = _wide(stream).new_empty(size)
+            run["changes"] = wide(stream).new_empty(size)
             _send(run, _differences(run, stream)[:, None])
         senders_before = run["senders"]
         added = _attention(model, layout, layer, stream, run)
@@ -137,14 +138,9 @@ def _blocks(model: Any, layout: Layout, run: Pass) -> None:
         blocks[-1].output = with_hidden(output, inputs.transpose(0, 1))
 
 
-def _wide(states: torch.Tensor) -> torch.Tensor:
-    """The states with no gradient, in float32 or wider."""
-    return states.detach().to(torch.promote_types(states.dtype, torch.float32))
-
-
 def _differences(run: Pass, values: torch.Tensor) -> torch.Tensor:
     """From (node, unit) values, the donor's less its own at each live node."""
-    values = _wide(values)
+    values = wide(values)
     return values[run["how"]["donors"]] - values[run["how"]["live"]]
 
 
@@ -178,11 +174,6 @@ def _receive(run: Pass, stream: torch.Tensor, count: int, senders: int) -> torch
     return inputs.to(stream)
 
 
-def _applied(block: Any, path: str, states: torch.Tensor) -> torch.Tensor:
-    """The states after a block's norm, if it has one there."""
-    return block.get(path)(states) if path else states
-
-
 def _attention(model: Any, layout: Layout, layer: int, stream: torch.Tensor, run: Pass) -> torch.Tensor:
     """Run a block's attention on its heads' own inputs, and send their changes. Gives what it adds to the stream."""
     wiring, heads = layout["wiring"], layout["heads"]
@@ -193,8 +184,8 @@ def _attention(model: Any, layout: Layout, layer: int, stream: torch.Tensor, run
         mixed = by_the_model = mixer.input
     else:
         projections = [layout["places"][layer, component] for component in QKV]
-        normed = _applied(block, wiring["attention_norm"], inputs).unflatten(1, (3, heads))
-        replicas = heads // projections[1]["heads"] if _by_weights(layout) else heads
+        normed = after_norm(block, wiring["attention_norm"], inputs).unflatten(1, (3, heads))
+        replicas = heads // projections[1]["heads"] if by_weights(layout) else heads
         outputs = _projected(model, layout, projections, normed, replicas)
         _replicate(attention, replicas)
         for path, output in outputs.items():
@@ -208,32 +199,21 @@ def _attention(model: Any, layout: Layout, layer: int, stream: torch.Tensor, run
 
     written = apply_tap(mixed, heads, (layer, HEAD), run["forward"], run["memory"], run["out"])
     total = hidden_of(attention.output)[0]
-    added = wiring["multiplier"] * _applied(block, wiring["after_attention"], total)
+    added = wiring["multiplier"] * after_norm(block, wiring["after_attention"], total)
     if not _is_read(run, heads):
         _send(run, None, heads)
         return added
 
     live, donors = run["how"]["live"], run["how"]["donors"]
-    own, edited = (_wide(each[0]).unflatten(-1, (heads, -1)) for each in (mixed, written))
+    own, edited = (wide(each[0]).unflatten(-1, (heads, -1)) for each in (mixed, written))
     if not wiring["after_attention"]:  # then a head's value is linear in its output, and any bias cancels
-        changes = _head_values(
-            mixer, layout, (edited[donors] - own[live]) * wiring["multiplier"], total, has_bias=False
-        )
+        changes = head_values(mixer, layout, (edited[donors] - own[live]) * wiring["multiplier"], total, has_bias=False)
     else:
-        gains = _gains(block.get(wiring["after_attention"]), total, added)[:, None]
-        theirs = gains[donors] * _head_values(mixer, layout, edited[donors], total, has_bias=True)
-        changes = theirs - gains[live] * _head_values(mixer, layout, own[live], total, has_bias=True)
+        scales = gains(block.get(wiring["after_attention"]), total, added)[:, None]
+        theirs = scales[donors] * head_values(mixer, layout, edited[donors], total, has_bias=True)
+        changes = theirs - scales[live] * head_values(mixer, layout, own[live], total, has_bias=True)
     _send(run, changes)
     return added
-
-
-def _by_weights(layout: Layout) -> bool:
-    return layout["reads_weights"] and not layout["wiring"]["mixes_heads"]
-
-
-def _weight(linear: Any, layout: Layout) -> torch.Tensor:
-    """A layer's weight, as (output, input)."""
-    return linear.weight.T if layout["wiring"]["transposed"] else linear.weight
 
 
 def _projected(
@@ -247,8 +227,8 @@ def _projected(
     for projection, inputs in zip(projections, normed.unbind(1), strict=True):
         module, groups = model.get(projection["module"]), projection["groups"]
         ours = slice(projection["start"], projection["stop"])
-        if _by_weights(layout):
-            weight = _weight(module, layout).unflatten(0, (groups, -1))[:, ours]
+        if by_weights(layout):
+            weight = weight_of(module, layout).unflatten(0, (groups, -1))[:, ours]
             weight = weight.reshape(projection["heads"], -1, inputs.shape[-1])
             # Query heads that share a slice of the weights go to different replicas.
             by_slice = inputs.unflatten(1, (projection["heads"], -1)).permute(1, 2, 0, 3)
@@ -273,29 +253,6 @@ def _replicate(attention: Any, replicas: int) -> None:
         attention.inputs = (args, {**kwargs, "hidden_states": kwargs["hidden_states"].expand(replicas, -1, -1)})
 
 
-def _head_values(mixer: Any, layout: Layout, outputs: torch.Tensor, like: torch.Tensor, has_bias: bool) -> torch.Tensor:
-    """Take each head's output, as (node, head, unit), to the model's width. With `has_bias`, they share it."""
-    nodes, heads, _ = outputs.shape
-    if _by_weights(layout):
-        weight = _weight(mixer, layout).unflatten(1, (heads, -1)).permute(1, 2, 0).to(outputs)
-        values, bias = (outputs.transpose(0, 1) @ weight).transpose(0, 1), mixer.bias
-    else:
-        # A row for each head by itself, and a last one of zeros, which gives the bias.
-        alone = torch.eye(heads + 1, heads).to(outputs)[None, :, :, None] * outputs[:, None]
-        with_bias = _wide(mixer(alone.reshape(nodes, heads + 1, -1).to(like)))
-        bias = with_bias[:, -1:]
-        values = with_bias[:, :-1] - bias
-    return values + bias / heads if has_bias and bias is not None else values
-
-
-def _gains(norm: Any, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
-    """What an RMS norm multiplied its (node, unit) states by: its weights, times the node's own scale."""
-    weights = _wide(norm(torch.ones_like(before[:1])))
-    weighted = weights * _wide(before)
-    squares = weighted.square().sum(dim=-1, keepdim=True).clamp_min(torch.finfo(weighted.dtype).tiny)
-    return weights * (weighted * _wide(after)).sum(dim=-1, keepdim=True) / squares
-
-
 def _mlp(block: Any, layout: Layout, layer: int, stream: torch.Tensor, run: Pass, senders: int) -> None:
     """Run a block's MLP on its own input, which so many senders feed, and send its change."""
     wiring = layout["wiring"]
@@ -303,7 +260,7 @@ def _mlp(block: Any, layout: Layout, layer: int, stream: torch.Tensor, run: Pass
     computed, taken_from = run["how"]["mlp_nodes"].get(layer, (slice(None), None))
     if inputs is not None:
         entry = block.get(wiring["mlp_entry"])
-        normed = _applied(block, wiring["mlp_norm"], inputs[computed])
+        normed = after_norm(block, wiring["mlp_norm"], inputs[computed])
         entry.input = normed.reshape(*entry.input.shape[:-2], -1, stream.shape[-1])
     mlp = block.get(layout["mlp"])
     output = hidden_of(mlp.output)
@@ -319,5 +276,7 @@ def _mlp(block: Any, layout: Layout, layer: int, stream: torch.Tensor, run: Pass
         _send(run, None)
         return
     live, donors = run["how"]["live"], run["how"]["donors"]
-    own, other = (_applied(block, wiring["after_mlp"], each.detach()) for each in (output[0, live], written[0, donors]))
-    _send(run, wiring["multiplier"] * (_wide(other) - _wide(own))[:, None])
+    own, other = (
+        after_norm(block, wiring["after_mlp"], each.detach()) for each in (output[0, live], written[0, donors])
+    )
+    _send(run, wiring["multiplier"] * (wide(other) - wide(own))[:, None])

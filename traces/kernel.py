@@ -17,6 +17,7 @@ import torch
 from transformers import DynamicCache
 
 from .job.sites import COMPONENTS
+from .lens_kernel import read_states
 from .logit_kernel import logits_at, read_logits, read_scores
 from .plans.wire import Branching, Forward, KeysAndValues, Layout, Memory, Prefix, Result
 from .tap_kernel import apply_tap, visit
@@ -118,6 +119,8 @@ def empty_memory() -> Memory:
         "states": {},
         "unpatched_logits": {},
         "references": {},
+        "patterns": {},
+        "values": torch.empty(0),
         "prefix_logits": None,
         "past": [],
         "held": {},
@@ -137,6 +140,10 @@ def _empty_result() -> Result:
         "summaries": [],
         "surveys": [],
         "states": {},
+        "attention": {},
+        "patterns": {},
+        "lenses": [],
+        "direct": [],
         "norms": {},
         "prefix_error": 0.0,
     }
@@ -148,6 +155,7 @@ def trace(model: Any, body: Any, layout: Layout, forward: Forward, memory: Memor
     with torch.set_grad_enabled(memory["gradients"]), model.trace(**forward["inputs"], use_cache=False):
         body(model, layout, forward, memory, out, *more)
         model.output = ()  # a sandbox would be sent it, cache and all; tracer.stop() there breaks the next trace
+    read_states(model, layout, forward, memory, out)
     return out
 
 
@@ -196,7 +204,7 @@ def _tree_blocks(model: Any, layout: Layout, forward: Forward, memory: Memory, o
             blocks[layer].skip((output, None) if layout["tuples"] else output)
 
     for point in points:
-        hidden = visit(model, layout, point, forward, memory, out)
+        hidden = visit(model, layout, point, forward, memory, out, how["context"])
         if point in holds:
             memory["held"][point[0]] = hidden.clone()
 

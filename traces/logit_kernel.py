@@ -46,7 +46,7 @@ def some_logits(model: Any, layout: Layout, reads: Reads) -> torch.Tensor:
     head = model.get(layout["head"])
     tokens = sorted({token for _, token in reads["targets"]})
     hidden = head.input.flatten(0, 1)[reads["nodes"]][None].to(head.weight.device)
-    head.skip(torch.nn.functional.linear(hidden, *_rows_of(head.weight, head.bias, tokens, hidden.dtype)))
+    head.skip(torch.nn.functional.linear(hidden, *rows_of(head.weight, head.bias, tokens, hidden.dtype)))
     column_of = {token: column for column, token in enumerate(tokens)}
     rows = [row for row, _ in reads["targets"]]
     columns = [column_of[token] for _, token in reads["targets"]]
@@ -61,7 +61,7 @@ def target_scores(model: Any, layout: Layout, reads: Reads) -> torch.Tensor:
     return logp[[row for row, _ in reads["targets"]], [token for _, token in reads["targets"]]]
 
 
-def _rows_of(weight: torch.Tensor, bias: torch.Tensor | None, rows: Any, dtype: torch.dtype) -> tuple[Any, Any]:
+def rows_of(weight: torch.Tensor, bias: torch.Tensor | None, rows: Any, dtype: torch.dtype) -> tuple[Any, Any]:
     """Some rows of the head's weight and bias, in the precision of its input, which may be wider than theirs."""
     return weight[rows].to(dtype), None if bias is None else bias[rows].to(dtype)
 
@@ -154,7 +154,7 @@ def _logits_in_slices(model: Any, layout: Layout, nodes: list[int]) -> Iterator[
     width = _slice_width(hidden)
     for start in range(0, len(weight), width):
         part = slice(start, start + width)
-        yield linear(hidden, *_rows_of(weight, bias, part, hidden.dtype)).float()
+        yield linear(hidden, *rows_of(weight, bias, part, hidden.dtype)).float()
 
 
 def _survey(slices: Iterable[torch.Tensor], layout: Layout, reads: Reads, out: Result) -> None:

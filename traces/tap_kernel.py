@@ -10,8 +10,11 @@ from typing import Any
 import torch
 
 from .job.edits import Confined
+from .job.sites import COMPONENTS
+from .pattern_kernel import knock_out, read_weights, swapped, with_context
 from .plans.wire import Forward, Layout, Memory, Point, Result, Slot, Term, Write
 
+PATTERN, V, HEAD, ATTENTION = map(COMPONENTS.index, ("pattern", "v", "head", "attention"))
 _confined = Confined.compute  # so that the function travels without its class
 
 
@@ -25,17 +28,40 @@ def with_hidden(output: Any, hidden: torch.Tensor) -> Any:
     return (hidden, *output[1:]) if isinstance(output, tuple | list) else hidden
 
 
-def visit(model: Any, layout: Layout, point: Point, forward: Forward, memory: Memory, out: Result) -> torch.Tensor:
-    """Tap one point, and hand the model the states if they were patched. Gives those states, as (row, token, unit)."""
+def visit(
+    model: Any,
+    layout: Layout,
+    point: Point,
+    forward: Forward,
+    memory: Memory,
+    out: Result,
+    context: torch.Tensor | None = None,
+) -> Any:
+    """Tap one point, and hand the model the states if they were patched. Gives those states, as (row, token, unit).
+
+    `context` is a tree's, as in `Branching`. A pattern has no states: its knockouts are made here, and the rest of what
+    is done to it at the points that follow.
+    """
     place = layout["places"][point]
     module = model.get(place["module"])
+    if point[1] == PATTERN:
+        knock_out(module, layout, forward, point[0], is_a_tree=context is not None)
+        return None
     held = getattr(module, place["side"])
     ours = slice(place["start"], place["stop"])
     grouped = hidden_of(held).unflatten(-1, (place["groups"], -1))  # (row, token, group, unit)
-    hidden = apply_given(grouped[..., ours].flatten(-2), place["heads"], point, forward, memory)
+    hidden = own = grouped[..., ours].flatten(-2)
+    layer, component = point
+    patterns = forward["patterns"].get(layer)
+    if patterns and component == HEAD and patterns["swaps"]:
+        hidden = swapped(hidden, memory["values"], place["heads"], forward, layer, memory)
+    if patterns and component == ATTENTION:
+        read_weights(held[1], forward, layer, memory, out)
+    hidden = apply_given(hidden, place["heads"], point, forward, memory)
     hidden = apply_tap(hidden, place["heads"], point, forward, memory, out)
-    tap = forward["taps"].get(point)
-    if tap and (tap["given"] or tap["writes"]):
+    if patterns and component == V and patterns["swaps"]:
+        memory["values"] = with_context(hidden, place["heads"], memory, layer, context)
+    if hidden is not own:
         whole = hidden
         if place["stop"] is not None:  # the rest of a fused projection's output stays as it is
             grouped = grouped.clone()
@@ -84,8 +110,8 @@ def apply_tap(
             return patched.view(hidden.shape)
         share = states.new_zeros(*states.shape[:2], 1).requires_grad_()
         memory["shares"][forward["number"], point] = share
-        states = states + share * (patched - states).detach()
-    return states.view(hidden.shape)
+        return (states + share * (patched - states).detach()).view(hidden.shape)
+    return hidden
 
 
 def _patch(

@@ -15,6 +15,7 @@ from ..wording.phrases import (
     numbers,
     units_of,
 )
+from . import words
 from .effects import NO_CONTROL, OVERALL
 from .tasks import outcome_of
 
@@ -43,6 +44,8 @@ def sentence(cell: xr.Dataset) -> str:
         return why_none(cell)
     is_of_others = patch_of(cell).control == OTHERS
     control = "the same edit of other heads" if is_of_others else "a random patch of the same size"
+    if words.has_patterns(patch_of(cell)) and not is_of_others:
+        control = "a knockout of other tokens" if patch_of(cell).keys else "the same weights in a random order"
     control += f" gave {of('random')}."
     other = "changing to the other prompt" if patch_of(cell).edit.is_ablation else "the donor's whole prompt"
     cross = cell.sel(estimate="cross")

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from .. import foregone
 from ..cells import ResultError
 from ..plots.canvas import Canvas, Size, Where, allow_for_outliers, style
-from ..plots.fonts import labels, plain
+from ..plots.fonts import labels, plain, token_label
 from ..plots.forest import forest
 from ..plots.heatmap import NOT_PATCHED, one_dose
 from ..spec.edits import SWAP
@@ -82,7 +82,7 @@ def token_heatmap(
     shown = range(len(regions) - 1, -1, -label_every)
     tokens = words.example_tokens(patch_map)
     above = axis.secondary_xaxis("top")
-    above.set_xticks(shown, [_token_label(tokens[regions[column]]) for column in shown], rotation=90)
+    above.set_xticks(shown, [token_label(tokens[regions[column]]) for column in shown], rotation=90)
     above.tick_params(labelsize=8, length=2)
     numbered = shown[:: 1 if len(shown) * 5 < canvas.letters else 2]
     axis.set_xticks(numbered, [regions[column].replace("-", "−") for column in numbered])
@@ -100,13 +100,22 @@ def token_heatmap(
     return canvas.done()
 
 
-def _token_label(text: str) -> str:
-    """A token, or the base's and the source's, without the spaces before them. White space alone is shown."""
-    pieces = (
-        [piece.strip() or repr(piece)[1:-1].replace(" ", "·") for piece in text.split("/")] if text != "/" else [text]
-    )
-    joined = "/".join(pieces)
-    return plain(joined if len(joined) <= 18 else f"{joined[:17]}…", 80, 1)
+def block_curves(patch_map: xr.Dataset, contrast: str = OVERALL, *, ax: Where = None, size: Size = None) -> Figure:
+    """A map's effect and any random control by block, with 95% intervals, and a panel for each region."""
+    if sweep_of(patch_map).has_heads:
+        raise ResultError("block_curves draws blocks. For heads, use map_heatmaps.")
+    means = [one_dose(patch_map[name].sel(contrast=contrast, drop=True)) for name in EFFECT]
+    canvas = Canvas(patch_map, ax, size, patch_map.sizes["region"], (3, 2.2), sharey=True)
+    block = "first block" if sweep_of(patch_map).window > 1 else "block"
+    for index, (axis, region) in enumerate(zip(canvas.axes, patch_map["region"].values, strict=True)):
+        _draw_curves(axis, xr.merge(means).sel(region=region).assign_attrs(patch_map.attrs), along="layer")
+        keys = f", to {patch_of(patch_map).keys}" if patch_of(patch_map).keys else ""
+        axis.set_title(labels([f"at {region}{keys}"], canvas.letters - 10)[0])
+        axis.set_xlabel(plain(f"{block} ({what_is_patched(patch_map)})", canvas.letters - 8))
+        axis.set_ylabel("" if index % canvas.columns else effect_label(patch_map))
+        axis.locator_params(axis="x", integer=True, min_n_ticks=1)
+    canvas.legend()
+    return canvas.done()
 
 
 def estimates_and_patches(patch_map: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
@@ -157,13 +166,13 @@ def _distinct_contrasts(result: xr.Dataset) -> list[str]:
     return contrasts[:1] if result.sizes.get("stratum") == 1 and contrasts[0] == OVERALL else contrasts
 
 
-def _draw_curves(axis: Axes, curve: xr.Dataset) -> None:
+def _draw_curves(axis: Axes, curve: xr.Dataset, along: str = "dose") -> None:
     axis.axhline(0, color="grey", linewidth=0.8)
     for estimate in (name for name in _DRAWN if name in curve["estimate"]):
         mean, low, high = (curve[name].sel(estimate=estimate) for name in EFFECT)
         look = style(estimate)
-        axis.fill_between(curve["dose"], low, high, color=look["color"], alpha=0.15, linewidth=0)
-        axis.plot(curve["dose"], mean, markersize=3.5, linewidth=1.2, label=estimate_label(curve, estimate), **look)
+        axis.fill_between(curve[along], low, high, color=look["color"], alpha=0.15, linewidth=0)
+        axis.plot(curve[along], mean, markersize=3.5, linewidth=1.2, label=estimate_label(curve, estimate), **look)
 
 
 def tests_forest(patching: xr.Dataset, contrast: str = OVERALL, *, ax: Where = None, size: Size = None) -> Figure:

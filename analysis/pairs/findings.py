@@ -9,7 +9,7 @@ import xarray as xr
 from .. import behaviour
 from ..stats import hypotheses
 from ..stats.intervals import Rule
-from ..stored import patch_of
+from ..stored import circuit_of, patch_of
 from ..wording.parts import Finding, Plot, frame
 from ..wording.phrases import (
     amount,
@@ -23,6 +23,7 @@ from .circuits import sections as circuit_sections
 from .effects import CONTROLS, EFFECT, NO_CONTROL, OVERALL
 from .gate import gated_conditions
 from .hypotheses import baselines
+from .reads import sections as read_sections
 from .tasks import task_of
 
 _MOST_DRAWN = 6
@@ -80,18 +81,21 @@ def patching(dataset: xr.Dataset) -> Finding:
         notes = sentences
     else:
         groups = several.by_outcome(dataset)
-        sentences = [*(each for group in groups for each in _of_tests(group, count)), *_of_circuits(dataset)]
+        sentences = [*(each for group in groups for each in _of_tests(group, count)), *_of_others(dataset)]
         notes = [words.what_an_effect_is(dataset)] if len(groups) == 1 else []
-        plot = None if several.circuits(dataset) or len(groups) > 1 else tests_plot(dataset)
+        plot = None if len(by_test) < dataset.sizes["test"] or len(groups) > 1 else tests_plot(dataset)
     return _with_estimates(dataset, Finding(sentences, plot, warnings, notes=notes), count)
 
 
-def circuits(dataset: xr.Dataset) -> Finding:
-    """The faithfulness and the necessity of each tested circuit, and any verdicts."""
+def without_patches(dataset: xr.Dataset) -> Finding:
+    """Each read's mean, each tested circuit's faithfulness and necessity, and any verdicts."""
     count = dataset["families"].sel(contrast=OVERALL).item()
-    first, *others = several.circuits(dataset).values()
-    picture = circuit_sections.picture(first) if circuit_sections.can_be_drawn(first) and not others else None
-    finding = Finding(_of_circuits(dataset), picture, Rule.of(dataset.attrs).too_narrow(count))
+    [first, *others], picture = several.split(dataset).values(), None
+    if circuit_of(first) and circuit_sections.can_be_drawn(first) and not others:
+        picture = circuit_sections.picture(first)
+    if "pattern" in first and not others:
+        picture = read_sections.patterns(first)
+    finding = Finding(_of_others(dataset), picture, Rule.of(dataset.attrs).too_narrow(count))
     return _with_estimates(dataset, finding, count)
 
 
@@ -127,10 +131,12 @@ def _caveats(dataset: xr.Dataset) -> list[str]:
     return behaviour.sentences(dataset.attrs, margins, unit, dataset.attrs["gate_fraction"])
 
 
-def _of_circuits(dataset: xr.Dataset) -> list[str]:
-    return [
-        each for name, result in several.circuits(dataset).items() for each in circuit_sections.sentences(name, result)
-    ]
+def _of_others(dataset: xr.Dataset) -> list[str]:
+    """The sentences of those of its tests that are no patches."""
+    sentences = [read_sections.sentence(name, result) for name, result in several.reads(dataset).items()]
+    for name, result in several.circuits(dataset).items():
+        sentences += circuit_sections.sentences(name, result)
+    return sentences
 
 
 def _at_largest_dose(result: xr.Dataset) -> tuple[str, xr.Dataset]:

@@ -11,9 +11,10 @@ import xarray as xr
 from ..spec.hypothesis import BASELINE, OF_CIRCUITS, SHARES, Hypothesis
 from ..stats.hypotheses import Sample
 from ..stats.intervals import Rule, pseudo_values
-from ..stored import circuit_of, patch_of, share_of
+from ..stored import circuit_of, patch_of, read_of, share_of
 from . import directions, effects, families, several, values
 from .circuits import measures
+from .reads import measures as read_measures
 from .tasks import CONDITIONS
 
 ESTIMATES = ("cross", "cross_minus_random", "selectivity", *SHARES, BASELINE)  # that a hypothesis can be about
@@ -40,7 +41,7 @@ def sample(confirmation: xr.Dataset, hypothesis: Hypothesis) -> Sample:
 
 def _cancels(test: xr.Dataset, by_test: dict[str, xr.Dataset], hypothesis: Hypothesis) -> bool:
     """Whether a hypothesis is about the mean of two directions that may cancel, and that do have opposite signs."""
-    if hypothesis.condition != "both" or circuit_of(test) or not directions.may_cancel(test):
+    if hypothesis.condition != "both" or circuit_of(test) or read_of(test) or not directions.may_cancel(test):
         return False
     base, source = (_sample(test, by_test, hypothesis.replace(condition=each)).values for each in CONDITIONS)
     return bool(len(base)) and base.mean() * source.mean() < 0
@@ -53,6 +54,9 @@ def _sample(test: xr.Dataset, by_test: dict[str, xr.Dataset], hypothesis: Hypoth
     if bool(circuit_of(test)) != (hypothesis.estimate in _OF_CIRCUITS):
         return Sample(np.empty(0), is_tested=False)
     terms = [(1, test), (-1, by_test[hypothesis.minus])] if hypothesis.minus else [(1, test)]
+    if read_of(test):
+        reads = [sign * read_measures.family_values(each, contrast, hypothesis.condition) for sign, each in terms]
+        return Sample(sum(reads[1:], reads[0]).to_numpy(), len(terms))
     if hypothesis.condition != "both":
         terms = [(sign, _in_one_direction(result, hypothesis.condition)) for sign, result in terms]
     gains = [sign * _effects(result, hypothesis) for sign, result in terms]

@@ -8,6 +8,7 @@ import xarray as xr
 
 from .. import foregone
 from ..spec.edits import SWAP
+from ..spec.sites import BLOCK_PATTERNS
 from ..stored import patch_of, sweep_of
 from ..wording.parts import Finding, Plot
 from ..wording.phrases import (
@@ -15,6 +16,7 @@ from ..wording.phrases import (
     amount,
     in_words,
     peak,
+    region_in_words,
     rounding_noise,
     site_name,
 )
@@ -36,6 +38,8 @@ def _of_a_map(dataset: xr.Dataset, at_dose: str) -> Finding:
     site = in_words(site_name(dataset, *(at[dim] for dim in sweep.dims if dim in at)))
     if sweep.tokens and (example := words.example_tokens(dataset)[at["region"]]) != "…":
         site += f" (such as “{example.strip().replace('/ ', '/')}”)"
+    if patch.keys:
+        site = f"knocking {region_in_words(patch.keys)} out of {site}"
     if patch.to:
         site += f", on its path to {patch.path},"
     among = "those" if sweep.screen else foregone.count(candidates)
@@ -43,7 +47,7 @@ def _of_a_map(dataset: xr.Dataset, at_dose: str) -> Finding:
         among += " whose outcome is not foregone"
     sentences = [screening.sentence(dataset)] if sweep.screen else []
     if patch.given:
-        sentences.append(f"Every pass was given {words.background(patch)}.")
+        sentences.append(f"Each patched pass, and its baseline, was given {words.background(patch)}.")
     if directions.has_losses(dataset):
         cost = ablations.cost(dataset.sel(at))
         sentences.append(f"Of {among}, {site} had the largest effect: it cost the answer {cost}.")
@@ -66,4 +70,6 @@ def map_plot(dataset: xr.Dataset, at_dose: str, of: str = "") -> Plot:
     if sweep.tokens and not sweep.has_heads:
         caption = f"The effect of {edit}{at_dose} by block and token, under the tokens of one pair."
         return Plot("token_heatmap", caption, dataset, of)
+    if sweep.component == BLOCK_PATTERNS:
+        return Plot("block_curves", f"The overall effect of {edit}{at_dose}, with 95% intervals.", dataset, of)
     return Plot("map_heatmaps", f"The effect of {edit}{at_dose}, block by block.", dataset, of)

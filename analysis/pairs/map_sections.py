@@ -11,6 +11,7 @@ import xarray as xr
 from .. import foregone, subspaces
 from ..spec.edits import SWAP
 from ..spec.outcomes import LOG_ODDS
+from ..spec.sites import EVERYWHERE
 from ..stats.intervals import Rule
 from ..stored import has_means_by_token, is_share_of_margin, patch_of, sweep_of
 from ..wording.parts import Notice, Part, Plot, Table, frame, map_methods, numerical_checks, what_is_patched
@@ -61,7 +62,7 @@ def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
 def _where(dataset: xr.Dataset) -> str:
     if sweep_of(dataset).tokens:
         return "one token, counted from the prompt's end"
-    has_spans = any("." in region for region in dataset["region"].values)
+    has_spans = any("." in region or region == EVERYWHERE for region in dataset["region"].values)
     return "a region's tokens" if has_spans else "a region's last token"
 
 
@@ -73,7 +74,7 @@ def _how(dataset: xr.Dataset) -> str:
         how += f", by {words.edit(patch, has_means_by_token(dataset))}"
     how += "".join(f". {each.removesuffix('.')}" for each in words.given(patch, has_means_by_token(dataset)))
     if any(each.needs_means for each in (patch, *patch.given)):
-        how += f". The mean is over {subspaces.fitted_on(dataset)}"
+        how += f". The {words.fitted(patch)} is over {subspaces.fitted_on(dataset)}"
     if patch.outcome != LOG_ODDS:
         how += f". {words.effect(outcome_of(dataset), task_of(dataset), dataset.attrs).removesuffix('.')}"
     if patch.to:

@@ -1,11 +1,10 @@
-"""The gate and the results at named sites, in words and tables. With `full` false, only what suits a terminal."""
+"""The results at named sites, in words and tables. With `full` false, only what suits a terminal."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
 import pandas as pd
 import xarray as xr
 
@@ -16,66 +15,21 @@ from ..spec.patch import OTHERS
 from ..stats.intervals import Rule, supplementary
 from ..stored import has_means_by_token, is_share_of_margin, patch_of, share_of
 from ..wording.parts import Methods, Notice, Part, Plot, Table, frame, methods_opening, numerical_checks
-from ..wording.phrases import SPACES, rounding_noise, units_of, with_spaces_shown
+from ..wording.phrases import rounding_noise, units_of
 from . import ablations, controls, directions, families, generated, hypotheses, several, unpatched, words
 from .circuits import sections as circuit_sections
 from .effects import ACCURACY, SHARE
-from .findings import margins_plot, plot_of_a_test, tests_plot
-from .gate import gated_conditions
-from .tasks import CONDITIONS, FACT, ONE_ANSWER, ROLES, directions_of, outcome_of, task_of
+from .findings import plot_of_a_test, tests_plot
+from .gate_sections import examples
+from .reads import sections as read_sections
+from .tasks import CONDITIONS, ROLES, directions_of, outcome_of, task_of
 from .words import EFFECT_HEADINGS, SCORING
 
-_MOST_ROWS = 2_000  # in a folded table
 _MOST_FOR_SUPPLEMENT = 200  # families
 _MOST_PANELS = 24
-_MOST_EXAMPLES = 6  # pairs
-_LONGEST_EXAMPLE = 400  # characters
 # Each variable's heading in a table.
 _SHARE = dict(zip(SHARE, ("share", "low", "high"), strict=True))
 _ACCURACY = dict(zip(ACCURACY, ("accuracy", "low", "high"), strict=True))
-
-
-def development(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
-    """The gate: each model's counts and, in full, examples, the margins and the methods."""
-    for number, model in enumerate(dataset["model"].values, 1):
-        yield from _gate_of_model(dataset.sel(model=model, drop=True), model, number, full)
-    if full:
-        task = task_of(dataset)
-        yield _examples(dataset)
-        yield margins_plot(dataset)
-        yield numerical_checks(dataset)
-        yield Methods(
-            "Methods: the gate",
-            f"The gate used {words.size(dataset)} set aside for development, and required "
-            f"{dataset.attrs['gate_fraction']:.0%} of each construction's {words.gated(task, dataset.attrs)} to "
-            f"{task.succeed}; ties failed.",
-            (methods_opening(dataset), SCORING),
-        )
-
-
-def _gate_of_model(scores: xr.Dataset, model: str, number: int, full: bool) -> Iterator[Part]:
-    """One model's counts by construction and, in full, the prompts that it got wrong. `number` names its tables."""
-    task = task_of(scores)
-    counts = {"prompts": task.unit, "prompts_correct": "right", "prompts_required": "needed"}
-    table = words.table(scores, counts, "stratum").rename(columns={"stratum": "construction"})
-    table["gate"] = np.where(scores["stratum_passed"], "pass", "FAIL")
-    verdict = "PASSED" if scores["passed"] else "FAILED"
-    counted = f"{words.gated(task, scores.attrs).capitalize()} that {task.succeed}"
-    yield Table(f"gate-{number}", f"Gate {verdict} for {model}. {counted}.", table)
-    if task is ONE_ANSWER:
-        yield f"After the source, the answer was likelier by a mean of {scores['margin'].mean().item():.2f} nats."
-    elif task is FACT:
-        yield f"The answer had a median probability of {np.exp(scores['baseline_logp'].median().item()):.1%}."
-    else:
-        mass = xr.apply_ufunc(np.exp, scores["baseline_logp"]).sum("candidate").median().item()
-        right = (scores["margin"] > 0).mean("pair").to_series()
-        shares = " and ".join(f"{share:.0%} of {condition} prompts" for condition, share in right.items())
-        yield f"{shares} were answered rightly. The two answers held a median {mass:.1%} of the probability."
-    gated = scores.sel(condition=gated_conditions(scores))
-    wrong = words.table(gated, {"prompt": "prompt", "margin": "margin"}, "pair", "condition").query("margin <= 0")
-    if full and len(wrong):
-        caption = f"The {min(len(wrong), _MOST_ROWS)} {task.unit} that {model} got most wrong (nats)"
-        yield Table(f"wrong-{number}", caption, wrong.nsmallest(_MOST_ROWS, "margin"), folded=True)
 
 
 def baseline(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
@@ -90,7 +44,7 @@ def baseline(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     yield numerical_checks(dataset)
     if full:
         yield from unpatched.sections(dataset)
-        yield _examples(dataset)
+        yield examples(dataset)
         yield Methods(
             "Methods: the confirmation",
             f"We scored {words.size(dataset)} (confirmation) with no patch. The margin is the {margin}, averaged over "
@@ -110,7 +64,7 @@ def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     if "" not in by_test:
         yield "“cross” is each test's own edit."
     elif (edit := patch_of(dataset).edit) != SWAP:
-        yield f"“cross” is the {edit.noun} itself."
+        yield f"“cross” is the {edit.label} itself."
     for number, group in enumerate(groups, 1):
         effects = _of_all(several.patches(group), {"families": "families"} | EFFECT_HEADINGS)
         caption = f"Effects in {words.shared_outcome(group).units}, with 95% intervals over families"
@@ -141,25 +95,31 @@ def patching(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
     if full:
         yield from unpatched.sections(dataset)
         yield from _supplement(dataset, by_test)
-        yield _examples(dataset)
+        yield examples(dataset)
         yield from _patching_methods(dataset, by_test)
     for name, result in by_test.items():
         yield from _of_test(name, subspaces.beside(result, full))
+    yield from _of_others(dataset, full)
+
+
+def _of_others(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
+    """The sections of those of a result's tests that are no patches."""
+    for name, result in several.reads(dataset).items():
+        yield from _of_test(name, read_sections.tested(result, full))
     for name, result in several.circuits(dataset).items():
         yield from _of_test(name, circuit_sections.tested(result, full))
 
 
-def circuits(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
-    """A result whose tests are all circuits."""
-    yield f"{words.size(dataset)}, run {words.directions(dataset.attrs)}."
-    for name, result in several.circuits(dataset).items():
-        yield from _of_test(name, circuit_sections.tested(result, full))
+def without_patches(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
+    """A result whose tests are all reads or circuits."""
+    yield words.size(dataset) + (f", run {words.directions(dataset.attrs)}." if several.circuits(dataset) else ".")
+    yield from _of_others(dataset, full)
     yield from rounding_noise(dataset)
     yield from _too_few(dataset)
     yield numerical_checks(dataset)
     if full:
         yield from unpatched.sections(dataset)
-        yield _examples(dataset)
+        yield examples(dataset)
 
 
 def _labelled(by_test: dict[str, pd.DataFrame]) -> pd.DataFrame:
@@ -288,7 +248,7 @@ def _test_methods(name: str, result: xr.Dataset) -> str:
     patch = patch_of(result)
     text = f"In the test “{name}”, the" if name else "The"
     text += f" edit at {patch.where} was {words.edit(patch, has_means_by_token(result))}."
-    if is_share_of_margin(result):
+    if is_share_of_margin(result) and result["share_recovered"].notnull().any():
         text += f" {ablations.SHARE_REMOVED}"
     if patch.to:
         text += f" {words.path(patch.path)}"
@@ -296,33 +256,9 @@ def _test_methods(name: str, result: xr.Dataset) -> str:
     if name and patch.outcome != LOG_ODDS:
         text += f" It was measured by {patch.outcome.label}."
     if fits := [f"{result.attrs[key]}.nc" for key in ("means_result", "given_means_result") if key in result.attrs]:
-        text += f" The mean is over {subspaces.fitted_on(result)}."
+        text += f" The {words.fitted(patch)} is over {subspaces.fitted_on(result)}."
         text += f" It is in {' and '.join(fits)}, whose SHA256 was recorded before this scoring began."
     return f"{text} Controls were the identity, and {words.controls(patch, 'placebo' in result['estimate'])}."
-
-
-def _examples(dataset: xr.Dataset) -> Table:
-    """A table of the first pair of each construction, and of the pairs after them if that makes fewer than three."""
-    constructions = pd.Series(dataset["construction"].values)
-    place_in_construction = constructions.groupby(constructions).cumcount()
-    count = min(max(constructions.nunique(), 3), _MOST_EXAMPLES)
-    shown = place_in_construction.sort_values(kind="stable").index[:count]
-    rows = []
-    for index in sorted(shown):
-        pair = dataset.isel(pair=index)
-        for condition in dataset["condition"].values:
-            prompt = pair["prompt"].sel(condition=condition).item()
-            answer = pair["answer"].sel(candidate=condition if condition in pair["candidate"] else "answer").item()
-            rows.append((pair["pair"].item(), condition, _shortened(prompt), _shortened(answer)))
-    table = pd.DataFrame(rows, columns=["pair", "condition", "prompt", "answer"])
-    return Table("examples", f"Some pairs, as the model read them. {SPACES}", table)
-
-
-def _shortened(text: str) -> str:
-    """A text with its spaces shown, and without its middle if it is long."""
-    if len(text) > _LONGEST_EXAMPLE:
-        text = f"{text[: _LONGEST_EXAMPLE // 2]}…{text[-_LONGEST_EXAMPLE // 2 :]}"
-    return with_spaces_shown(text)
 
 
 def _supplement(dataset: xr.Dataset, by_test: dict[str, xr.Dataset]) -> Iterator[Part]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,16 +17,17 @@ import xarray as xr
 from .. import deviations, means, subspaces
 from ..cells import ResultError
 from ..spec.outcomes import Outcome
-from ..spec.tests import Patch
-from ..stored import LAYOUT, SPEC, circuit_of, layout_of, patch_of, test_of
+from ..spec.tests import Circuit, Patch, Read, Test
+from ..stored import LAYOUT, SPEC, circuit_of, layout_of, patch_of, read_of, test_of
 from . import directions, effects
 from .effects import CONTROLS, KINDS, NO_CONTROL, kinds_of
+from .reads import measures as read_measures
 from .tasks import outcome_of
 
 _SHARED = ("prompt", "answer", "answer_idx", "contrast_weight", "families", "fold", "turned")  # alike in every test
 _RAGGED = ("site", "dose", "estimate", "fitted_on", "edge")  # dimensions whose labels differ between tests
 _OF_ONE_TEST = (  # attributes
-    *(SPEC, "sites", "edit", "share_of", "span_mean", "to", "control", NO_CONTROL, "given", "outcome"),
+    *(SPEC, "sites", "edit", "share_of", "span_mean", "to", "control", NO_CONTROL, "read", "keys", "given", "outcome"),
     *("edit_sha256", "outcome_sha256", "vector", "vector_sha256", "given_means_result", "given_means_sha256"),
     *("circuit", "circuit_result", "circuit_sha256", "circuit_file_sha256"),
     *subspaces.DESCRIBED,
@@ -34,6 +35,7 @@ _OF_ONE_TEST = (  # attributes
 )
 _BLANKS = {"f": np.nan, "i": -1}  # by kind of dtype. Any other is text.
 _BY_TEST = {"long_name": "as each test has it: see run.tests", "units": "each test's own units"}
+_RESULTS: dict[type, str] = {Patch: "pair_patching", Circuit: "pair_circuit", Read: "pair_read"}
 WHOLE_DOSE = 1.0
 
 
@@ -57,10 +59,20 @@ def joined(by_test: Mapping[str, xr.Dataset]) -> xr.Dataset:
         )
     coords = {
         "test": list(by_test),
-        "edit": ("test", ["circuit" if circuit_of(result) else str(patch_of(result).edit) for result in results]),
-        "test_sites": ("test", [patch_of(result).where for result in results]),
+        "edit": ("test", [_edit_label(test_of(result)) for result in results]),
+        "test_sites": ("test", [result.attrs.get("sites", "") for result in results]),
     }
     return xr.Dataset(variables, attrs=_joint_attrs(by_test, variables)).assign_coords(coords)
+
+
+def _edit_label(test: Test) -> str:
+    return str(test.edit) if isinstance(test, Patch) else type(test).__name__.lower()
+
+
+def result_name(tests: Iterable[Test]) -> str:
+    """The `result` attribute of a result that has these tests."""
+    types = set(map(type, tests))
+    return next(name for kind, name in _RESULTS.items() if kind in types)
 
 
 def _ragged_labels(data: xr.Dataset | xr.DataArray) -> dict[str, list[Any]]:
@@ -104,10 +116,10 @@ def _joint_attrs(by_test: Mapping[str, xr.Dataset], stacked: Mapping[Any, xr.Dat
     sites = []
     for name, result in by_test.items():
         test = test_of(result)
-        sites.append(f"{test.where}{test.how} ({name})" if isinstance(test, Patch) else f"{test} ({name})")
+        sites.append(f"{test.where}{test.how} ({name})" if not isinstance(test, Circuit) else f"{test} ({name})")
     return {
         **{key: value for attrs in every for key, value in attrs.items() if key not in _OF_ONE_TEST},
-        "result": "pair_circuit" if all(map(circuit_of, by_test.values())) else "pair_patching",
+        "result": result_name(map(test_of, by_test.values())),
         **deviations.as_attrs(deviation for attrs in every for deviation in deviations.of(attrs)),
         "sites": "; ".join(sites),
         LAYOUT: json.dumps(layout, default=np.generic.item, ensure_ascii=False),
@@ -135,8 +147,8 @@ def split(dataset: xr.Dataset) -> dict[str, xr.Dataset]:
         result.attrs = shared | own["attrs"]
         described = own.get("described", {})
         result = result.assign({key: result[key].assign_attrs(described[key]) for key in described if key in result})
-        if circuit_of(result):
-            by_test[name] = result.assign_attrs(result="pair_circuit")
+        if not isinstance(test_of(result), Patch):
+            by_test[name] = result.assign_attrs(result=result_name([test_of(result)]))
         else:
             by_test[name] = result.assign_coords(kind=kinds_of(patch_of(result))) if "kind" in result.dims else result
     return by_test
@@ -144,7 +156,12 @@ def split(dataset: xr.Dataset) -> dict[str, xr.Dataset]:
 
 def patches(dataset: xr.Dataset) -> dict[str, xr.Dataset]:
     """Those of a result's tests that patch sites."""
-    return {name: result for name, result in split(dataset).items() if not circuit_of(result)}
+    return {name: result for name, result in split(dataset).items() if isinstance(test_of(result), Patch)}
+
+
+def reads(dataset: xr.Dataset) -> dict[str, xr.Dataset]:
+    """Those of a result's tests that make a read."""
+    return {name: result for name, result in split(dataset).items() if read_of(result)}
 
 
 def circuits(dataset: xr.Dataset) -> dict[str, xr.Dataset]:
@@ -160,8 +177,10 @@ def each_test(dataset: xr.Dataset, function: Callable[[xr.Dataset], xr.Dataset])
 def contrasts(dataset: xr.Dataset) -> xr.Dataset:
     """`effects.contrasts`, for a result of one test or of several."""
     by_test = patches(dataset)
+    if not by_test and "" in reads(dataset):
+        return read_measures.contrasts(dataset)
     if not by_test:
-        raise ResultError("This result is of a circuit, so it has faithfulness and necessity, and no effects.")
+        raise ResultError("This result has no patch, and so no effects: a circuit has faithfulness, and a read a mean.")
     found = {name: effects.contrasts(result) for name, result in by_test.items()}
     if "" in by_test or not dataset["test"].ndim:
         return next(iter(found.values()))

@@ -13,11 +13,12 @@ from ..spec.hypothesis import BASELINE, OF_CIRCUITS, Hypothesis
 from ..spec.outcomes import LOG_ODDS
 from ..spec.patch import OTHERS
 from ..stats import hypotheses
-from ..stored import circuit_of, patch_of, share_of
+from ..stored import circuit_of, patch_of, read_of, share_of
 from ..wording.estimates import Estimate
 from ..wording.phrases import numbers, weights_in_words
 from . import ablations, directions, several, words
 from .effects import NO_CONTROL, OVERALL
+from .reads import sections as read_sections
 from .tasks import FACT, ONE_ANSWER, ROLES, directions_of, task_of
 
 # Each estimate in words, around the test that it is of.
@@ -44,6 +45,10 @@ def estimates(result: xr.Dataset) -> list[Estimate]:
 
 
 def _of_a_test(name: str, result: xr.Dataset) -> Iterator[Estimate]:
+    if read := read_of(result):
+        measure = _capitalised(read_sections.subject(read).removesuffix(","))
+        yield Estimate.of(read_sections.overall(result), "read", name or read.read, measure)
+        return
     shown = several.at_largest_dose(result)
     for at_dose, each in shown.items():
         _, recipient = ROLES[directions_of(each.attrs)[0]]
@@ -78,8 +83,9 @@ def _control(result: xr.Dataset, value: float) -> str:
 
 def _in_words(result: xr.Dataset, at_dose: str) -> str:
     """What one test did, as in "patching block 2's output at “subject”"."""
-    if circuit_of(result):
-        return f"a circuit of {result.sizes['edge']:,} edges"
+    if circuit := circuit_of(result):
+        margin = "" if circuit.outcome == LOG_ODDS else f", measured by {circuit.outcome.label},"
+        return f"a circuit of {result.sizes['edge']:,} edges{margin}"
     patch = patch_of(result)
     action = words.action(patch, at_dose).removesuffix(",")
     return (
@@ -92,6 +98,9 @@ def _measure(by_test: dict[str, xr.Dataset], hypothesis: Hypothesis) -> str:
     test = by_test[hypothesis.test or next(iter(by_test))]
 
     def of(result: xr.Dataset) -> str:
+        where = "" if hypothesis.condition == "both" else f" in the {hypothesis.condition} prompts"
+        if read := read_of(result):
+            return (read_sections.subject(read) + where).removesuffix(",")
         doses = patch_of(result).dose
         dose = doses[0] if doses and hypothesis.dose is None else hypothesis.dose
         measure = _MEASURES[hypothesis.estimate]
@@ -99,7 +108,6 @@ def _measure(by_test: dict[str, xr.Dataset], hypothesis: Hypothesis) -> str:
             measure = _SHARES.get(share_of(result), measure)
         if patch_of(result).control == OTHERS:
             measure = measure.replace("a random control", "the same edit of other heads")
-        where = "" if hypothesis.condition == "both" else f" in the {hypothesis.condition} prompts"
         return measure.format(_in_words(result, (f" at the dose {dose:g}" if doses else "") + where))
 
     if hypothesis.estimate == BASELINE:

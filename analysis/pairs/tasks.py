@@ -8,7 +8,8 @@ from typing import Any
 
 import xarray as xr
 
-from ..spec.outcomes import Outcome
+from ..spec.outcomes import LOG_ODDS, Outcome
+from ..spec.tests import Read
 from ..stored import test_of
 
 CONDITIONS = ["base", "source"]
@@ -68,7 +69,8 @@ def task_of(result: xr.Dataset) -> Task:
 
 def outcome_of(result: xr.Dataset) -> Outcome:
     """The outcome of a result's one test."""
-    return task_of(result).outcome(test_of(result).outcome)
+    test = test_of(result)
+    return task_of(result).outcome(LOG_ODDS if isinstance(test, Read) else test.outcome)
 
 
 def conditions_of(attrs: Mapping[Any, Any]) -> list[str]:

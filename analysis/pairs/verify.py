@@ -6,13 +6,15 @@ import xarray as xr
 
 from ..cells import beyond, disagreements
 from ..patches import norm_problems, recipient
-from ..stored import circuit_of, sweep_of
+from ..stored import circuit_of, patch_of, read_of, sweep_of
 from . import screening, several
 from .circuits import measures
 from .effects import contrasts, from_scores, kinds_scored
 from .gate import gate
+from .reads import measures as read_measures
 from .tasks import directions_of, outcome_of
 from .values import margin, of_prompts, stores_values
+from .words import has_patterns
 
 _RECOMPUTED = "the value recomputed from the raw scores"
 
@@ -37,16 +39,19 @@ def _one_test(dataset: xr.Dataset) -> list[str]:
     """Recompute the effects and their contrasts, and check the identity patch and the size of the random one."""
     if circuit_of(dataset):
         return measures.verify_test(dataset)
+    if read_of(dataset):
+        return read_measures.verify(dataset)
     recomputed = from_scores(dataset).assign(contrasts(dataset))
     problems = disagreements(dataset, recomputed, _RECOMPUTED)
     unpatched = recipient(dataset["baseline_logp"], directions_of(dataset.attrs))
     moved = dataset["patched_logp"].sel(kind="identity") - unpatched
-    # At a later site the recipient's state, and so the norm, depends on the kind of patch made before it.
-    norm = dataset["patch_norm"].isel(site=0).sel(kind=kinds_scored(dataset))
+    if not has_patterns(patch_of(dataset)):
+        # At a later site the recipient's state, and so the norm, depends on the kind of patch made before it.
+        problems += norm_problems(dataset["patch_norm"].isel(site=0).sel(kind=kinds_scored(dataset)), dataset)
     if stores_values(dataset) and outcome_of(dataset).is_of_logp:
         of_logp = xr.Dataset({"baseline_value": of_prompts(dataset, dataset["baseline_logp"])})
         problems += disagreements(dataset, of_logp, _RECOMPUTED)
-    return problems + _identity_problems(dataset, moved) + norm_problems(norm, dataset)
+    return problems + _identity_problems(dataset, moved)
 
 
 def patch_map(dataset: xr.Dataset) -> list[str]:

@@ -16,7 +16,7 @@ from ..spec.tests import Patch
 from ..stamps import Attributes
 from ..stored import tests_of
 from ..wording.parts import frame
-from ..wording.phrases import in_words, listed, weights_in_words
+from ..wording.phrases import in_words, listed, region_in_words, weights_in_words
 from .effects import EFFECT
 from .families import units_of
 from .tasks import (
@@ -50,7 +50,8 @@ def edit(patch: Patch, has_means_by_token: bool) -> str:
             f"the dose times {patch.vector} (SHA256 {patch.vector.sha256:.12}), as it is, is added to the base's "
             "state, and subtracted from any source's"
         )
-    return f"{patch.edit.at(patch.dose)}: {meaning}"
+    keys = f" of the keys {patch.keys}" if patch.keys else ""
+    return f"{patch.edit.at(patch.dose)}{keys}: {meaning}"
 
 
 def given(patch: Patch, has_means_by_token: bool) -> list[str]:
@@ -60,7 +61,7 @@ def given(patch: Patch, has_means_by_token: bool) -> list[str]:
     meanings = dict.fromkeys(edit(each, has_means_by_token) for each in patch.given)
     return [
         f"In force in both the patched pass and its baseline: {patch.background} ({'; '.join(meanings)}).",
-        "A given ablation is made in the donor's pass too, and any other given edit only in the recipient's. "
+        "A given ablation or knockout is made in the donor's pass too, and any other edit only in the recipient's. "
         "Means are fitted with no edit.",
     ]
 
@@ -73,6 +74,8 @@ def action(patch: Patch, at_dose: str = "") -> str:
         patched = steered if patch.steers_by_mean_difference else f"{patch.subspace}, in {patched},"
     if patch.to:
         patched = f"{patched.removesuffix(',')}, on its path to {patch.path} alone,"
+    if patch.keys:
+        patched = f"the attention to {region_in_words(patch.keys)} in {patched}"
     if patch.vector:
         patched = f"{patched} by {patch.vector}"
     if patch.given:
@@ -84,7 +87,8 @@ def background(patch: Patch) -> str:
     """A patch's given edits, as in "noise in the embeddings at every token of “subject”"."""
     by_edit: dict[str, list[str]] = {}
     for each in patch.given:
-        by_edit.setdefault(each.edit.at(each.dose), []).extend(each.sites)
+        keys = f" of {region_in_words(each.keys)}" if each.keys else ""
+        by_edit.setdefault(each.edit.at(each.dose) + keys, []).extend(each.sites)
     return listed([f"{edit} in {in_words(*sites)}" for edit, sites in by_edit.items()])
 
 
@@ -113,7 +117,10 @@ def what_a_site_is(sites: Sequence[str]) -> str:
     further = {
         (".first@", ".all@"): " After a region, .first is its first token, and .all is every one.",
         ("-",): " A range of blocks is patched together, and a negative number counts tokens from the end.",
-        (f"{EVERYWHERE}@",): " The region everywhere is every token after the BOS, the answer's included.",
+        (f"{EVERYWHERE}@",): " The region everywhere is every token but any BOS, the answer's included.",
+        (
+            ".pattern",
+        ): " A pattern is the weights with which a head attends or, after a block alone, with which all do.",
         ("@embedding",): " The embedding is the token's, without any of its position.",
         (
             ".q",
@@ -134,6 +141,16 @@ def path(receivers: str) -> str:
     )
 
 
+def fitted(patch: Patch) -> str:
+    """What its edit and its given ones take from other families: "mean", "SD" or both."""
+    needs = ("SD" if each.edit.needs_spread else "mean" for each in (patch, *patch.given) if each.needs_means)
+    return " and ".join(dict.fromkeys(needs))
+
+
+def has_patterns(patch: Patch) -> bool:
+    return any(site.place.component == "pattern" for site in patch.named_sites)
+
+
 def control_name(patch: Patch) -> str:
     return "control of other heads" if patch.control == OTHERS else "random control"
 
@@ -142,6 +159,10 @@ def controls(patch: Patch, has_placebo: bool = True) -> str:
     """A test's controls other than the identity. A stored subspace may have no placebo."""
     if patch.control == OTHERS:
         return "the same edit of as many other heads, in the same blocks and at the same tokens, seeded by the family"
+    if patch.keys:
+        return "a knockout of as many other tokens, seeded, and never the BOS or the site's own"
+    if has_patterns(patch):
+        return "the same pattern with its weights in a seeded order, but for the BOS's"
     if not patch.subspace:
         return "a seeded random direction, matched at each token to the L2 norm of the edit's change"
     placebo = "a random change as large as the subspace's (the placebo), " if has_placebo else ""

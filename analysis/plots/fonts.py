@@ -54,3 +54,12 @@ def plain(text: Any, width: int = 28, lines: int | None = 3) -> str:
 def labels(values: Iterable[Any], width: int = 28) -> list[str]:
     """Make names into a figure's labels, with spaces for their underscores."""
     return [plain(str(value).replace("_", " "), width) for value in values]
+
+
+def token_label(text: str) -> str:
+    """A token, or the base's and the source's, without the spaces before them. White space alone is shown."""
+    pieces = (
+        [piece.strip() or repr(piece)[1:-1].replace(" ", "·") for piece in text.split("/")] if text != "/" else [text]
+    )
+    joined = "/".join(pieces)
+    return plain(joined if len(joined) <= 18 else f"{joined[:17]}…", 80, 1)

@@ -48,7 +48,7 @@ def heatmaps(dataset: xr.Dataset, means: xr.DataArray, title: str, ax: Where, si
             [contrast] = panel["panel"].item()
             heading = with_weights(dataset, contrast)
             region_of_each_row = panel["region"].values
-        image = _draw_cells(axis, panel, limit)
+        image = draw_cells(axis, panel, limit)
         if sweep_of(dataset).screen:
             axis.set_facecolor(NOT_PATCHED)
         _mark_foregone(axis, foregone.of(dataset).sel(region=region_of_each_row), is_dark=abs(panel) > limit / 2)
@@ -66,7 +66,7 @@ def one_dose(means: xr.DataArray) -> xr.DataArray:
     return means.isel(dose=0, drop=True, missing_dims="ignore")
 
 
-def _draw_cells(axis: Axes, means: xr.DataArray, limit: float) -> Any:
+def draw_cells(axis: Axes, means: xr.DataArray, limit: float) -> Any:
     """Colour one panel's cells, on a diverging scale from −`limit` to `limit`, and return the image."""
     row_dim, rows = means.dims[0], means.shape[0]
     # Edges, since matplotlib gives a lone centre no width, and stretches cells over the blocks that are left out.

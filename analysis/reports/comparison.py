@@ -319,7 +319,7 @@ def _comparable_maps(run: Run) -> list[xr.Dataset]:
     A screened map has too few sites to make a curve.
     """
     maps = [run[name] for name in run.results if name.startswith("map") and name not in run.superseded()]
-    return list(filter(_is_comparable, maps))
+    return [each for each in maps if "effect_mean" in each and _is_comparable(each)]
 
 
 def _is_comparable(patch_map: xr.Dataset) -> bool:

@@ -12,6 +12,7 @@ import xarray as xr
 
 from ..cells import ResultError
 from ..columns import prefixed, unprefixed
+from ..spec.tests import Read
 from ..stored import tests_of
 from ..surprisal.layout import lacks_grids, without_grid
 from .run import Run
@@ -104,8 +105,10 @@ def _require_same_outcomes(datasets: list[xr.Dataset]) -> None:
     """Refuse results that would put effects in different outcomes in one cell."""
     by_test: dict[str, set[str]] = {}
     for dataset in datasets:
-        for name, test in tests_of(dataset).items() if {"effect_mean", "faithfulness"} & set(dataset) else ():
-            by_test.setdefault(name, set()).add(test.outcome)
+        for name, test in (
+            tests_of(dataset).items() if {"effect_mean", "faithfulness", "read_mean"} & set(dataset) else ()
+        ):
+            by_test.setdefault(name, set()).add(test.read if isinstance(test, Read) else test.outcome)
     for outcomes in by_test.values():
         if len(outcomes) > 1:
             raise ResultError(

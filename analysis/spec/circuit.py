@@ -67,6 +67,9 @@ class Circuit(Value):
     def files(self) -> list[File]:
         return [self.file] if self.file else []
 
+    def frozen(self) -> Circuit:
+        return self
+
     def as_written(self) -> dict[str, Any]:
         keys = self.set_keys | {"circuit": self.file.name if self.file else self.circuit}
         return {key: str(value) if key == "outcome" else value for key, value in keys.items()}

@@ -65,7 +65,7 @@ class Code(File):
         """As a run keeps it: only its source. Refuses a function that has none."""
         if self.why_unfrozen:
             raise Refusal(
-                f"The function {self.function} cannot be frozen with a run, since {self.why_unfrozen}. Write it with "
+                f"“{self.function}” cannot be frozen with a run, since {self.why_unfrozen}. Write it with "
                 "def, and put its imports and constants inside it, or give it as mine.py:name. study.patch takes any."
             )
         return replace(self, live=None)

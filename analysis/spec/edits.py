@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import StrEnum
+from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar
 
 if TYPE_CHECKING:
@@ -32,6 +33,8 @@ class Edit(str):
     copies_donor: ClassVar[bool] = False  # token for token, so a span must be as long in both prompts
     needs_means: ClassVar[bool] = False  # which are fitted first, on other families
     needs_spread: ClassVar[bool] = False  # the states' SD, which is fitted with the means
+    needs_keys: ClassVar[bool] = False  # the tokens that a pattern may not attend to
+    of_patterns: ClassVar[bool] = False  # it can be made in an attention pattern
     needs_given: ClassVar[bool] = False  # it undoes given edits, and so is idle where they have not reached
     default_dose: ClassVar[float | None] = None  # if it has doses
     is_ablation: ClassVar[bool] = False  # it leaves nothing of the state
@@ -43,7 +46,7 @@ class Edit(str):
         """Its label along a result's `kind`, beside the controls."""
         return str(self)
 
-    @property
+    @cached_property
     def label(self) -> str:
         """What a figure calls it."""
         return self.noun
@@ -62,6 +65,7 @@ class Swap(Edit):
     meaning = "the recipient's state is replaced by the other prompt's unpatched state"
     needs_source = True
     copies_donor = True
+    of_patterns = True
     kind = "cross"
     label = "patch"
 
@@ -123,7 +127,20 @@ class Restore(Edit):
     in_a_map = "restored {}"
     meaning = "the recipient's state is replaced by its own from a pass with no edit at all"
     needs_given = True
+    of_patterns = True
     share_of = Whole.GIVEN
+
+
+class Knockout(Edit):
+    noun = "a knockout"
+    verb = "Knocking out"
+    in_a_map = "knocked the keys out of {}"
+    meaning = "the attention's scores from the site's tokens to the keys are −∞ before the softmax"
+    label = "knockout"
+    needs_keys = True
+    of_patterns = True
+    changes_the_model = True
+    share_of = Whole.MARGIN
 
 
 class OwnEdit(Edit):
@@ -137,7 +154,8 @@ class OwnEdit(Edit):
         edit = cls(str(code))
         edit.code = code
         vars(edit).update(
-            noun=f"the edit {code.function}",
+            noun=f"the function {code.function}",
+            label=f"function {code.function}",
             verb=f"Applying {code.function} to",
             in_a_map=f"applied {code.function} to {{}}",
             meaning=f"the recipient's state is replaced by what {code.described} makes of it and of any donor's",
@@ -158,4 +176,6 @@ SWAP = Swap("swap")
 ZERO = Zero("zero")
 MEAN = Mean("mean")
 STEER = Steer("steer")
-EDITS: dict[str, Edit] = {str(edit): edit for edit in (SWAP, ZERO, MEAN, STEER, Noise("noise"), Restore("restore"))}
+EDITS: dict[str, Edit] = {
+    str(edit): edit for edit in (SWAP, ZERO, MEAN, STEER, Noise("noise"), Restore("restore"), Knockout("knockout"))
+}

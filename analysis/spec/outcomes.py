@@ -196,8 +196,9 @@ OUTCOMES: dict[str, Outcome] = {
 _OURS = re.compile(
     r"""
       (?: answer|arbitrary|baseline|circuit|column|contrast|control|direction|edge|effect|estimated?|faithfulness
-        | family|fit|fitted|given|hypothesis|interchange|kl|mean|necessity|own|patch|patched|placebo|random|reference
-        | share|site|state|test|token|transfer|unedited|verdict|whole ) (?:_\w+)?
+        | direct|family|fit|fitted|given|hypothesis|interchange|kl|lens|mean|necessity|own|patch|patched|placebo
+        | random|read|reference|share|site|state|test|token|transfer|unedited|verdict|whole ) (?:_\w+)?
+    | attention|key|pattern|query
     | answers|axis|basis|candidate|condition|construction|deviations|dose|edit|evidence|families|fold|foregone|generated
     | head|kind|layer|log_odds|logp_change|loss|margin|measured|model|on_a_path|pair|part|predicted_direction
     | probability|projection|prompt|protocol|region|smallest_effect|step|stratum|top1|turned|unit

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +11,8 @@ from ..errors import Refusal
 from .code import Code
 from .edits import EDITS, Edit, OwnEdit
 from .files import ARRAYS, Directions, VectorFile, read_named
-from .outcomes import OUTCOMES, Outcome, OwnOutcome
+from .outcomes import LOG_ODDS, OUTCOMES, Outcome, OwnOutcome
+from .sites import REGION
 from .subspace import METHODS, Subspace
 from .values import plain
 
@@ -33,7 +35,10 @@ def edit(given: Any) -> Edit:
 def outcome(given: Any) -> Outcome:
     if isinstance(given, Outcome):
         return given
-    return OUTCOMES.get(str(given).strip().lower()) or OwnOutcome.of(_code(given, OUTCOMES))
+    name = str(given).strip().lower()
+    if name == LOG_ODDS.with_one_answer:
+        return LOG_ODDS
+    return OUTCOMES.get(name) or OwnOutcome.of(_code(given, OUTCOMES))
 
 
 def _code(given: Any, built_in: Mapping[str, object]) -> Code:
@@ -44,6 +49,13 @@ def _code(given: Any, built_in: Mapping[str, object]) -> Code:
     if code := Code.named(str(given)):
         return code
     raise ValueError(f"choose from {', '.join(built_in)}, or give your own function as mine.py:name")
+
+
+def keys(given: Any) -> str:
+    region = "".join(str("" if given is None else given).lower().split())
+    if region and not (isinstance(given, str | int) and re.fullmatch(REGION, region)):
+        raise ValueError("give one region, as in a site, such as subject.all; or bos")
+    return region
 
 
 def vector(given: Any) -> VectorFile | None:
@@ -78,4 +90,6 @@ def given(edit: Any) -> dict[str, Any]:
     name, colon, site = str(edit).rpartition(":")
     if not (isinstance(edit, str) and colon):
         raise ValueError("give an edit with its site, as in zero:end@9.9 or, with more keys, as a Patch or a table")
+    if name.strip().lower() == "knockout":
+        raise ValueError("a given knockout needs its keys, so give it as a Patch or, in a study file, as a table")
     return {"sites": site, "edit": name}

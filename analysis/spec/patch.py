@@ -30,9 +30,10 @@ class Patch(Value):
     """What an edit changes, such as `Patch("subject@2")` or `Patch(["end@9.9", "end@9.6"], edit="mean")`.
 
     sites     one or several, which are patched together: REGION@BLOCK, with any .attention, .mlp or .HEAD
-    edit      "swap", "zero", "mean", "steer", "noise", "restore", or your function(state, donor), or "mine.py:name"
+    edit      "swap", "zero", "mean", "steer", "noise", "restore", "knockout", or your function(state, donor)
     dose      one or several, for steering or noise
     vector    your own, to steer by, as a file or an array
+    keys      for a knockout at a .pattern: the region that it may not attend to, or "bos"
     subspace  "mean", "das", a dict such as {"method": "das", "rank": 2}, or your own directions, as a file or an array
     to        the receivers that alone get the change: "logits", "BLOCK.mlp", or "BLOCK.HEAD.q", .k or .v
     control   "random", a change of the same size, or "others", the same edit of as many other heads
@@ -45,6 +46,7 @@ class Patch(Value):
     edit: Annotated[Edit, pydantic.PlainValidator(parsing.edit)] = SWAP
     dose: Annotated[tuple[float, ...], ONE_OR_SEVERAL] = Field(default=(), validate_default=True)
     vector: Annotated[VectorFile | None, pydantic.PlainValidator(parsing.vector)] = None
+    keys: Annotated[str, pydantic.PlainValidator(parsing.keys)] = ""
     subspace: Annotated[Subspace | Directions | None, pydantic.PlainValidator(parsing.subspace)] = None
     to: Annotated[tuple[str, ...], ONE_OR_SEVERAL] = ()
     control: Annotated[Literal["random", "others"], IN_ANY_CASE] = "random"
@@ -93,6 +95,11 @@ class Patch(Value):
             yield f"dose is for steering or noise, not for {self.edit.noun}: add the edit steer"
         if self.vector and self.edit != STEER:
             yield f"vector is for steering, not for {self.edit.noun}: add the edit steer"
+        if bool(self.keys) != self.edit.needs_keys:
+            yield "keys: a knockout needs them, and no other edit takes them"
+        yield from dict.fromkeys(filter(None, map(self.why_not_at, self.named_sites)))
+        if len({site.place.component == "pattern" for site in self.named_sites}) > 1:
+            yield "sites: patterns and states have different controls, so make one of the two a given edit or a test"
         if self.control == OTHERS and self.subspace:
             yield "control: a subspace's is a random subspace, so it takes no others"
         for patch in self.given:
@@ -102,12 +109,22 @@ class Patch(Value):
                 yield f"given: an edit that is given takes no {further[0]}"
             if len(patch.dose) > 1:
                 yield "given: each takes one dose"
+            if not patch.keys and any(site.place.component == "pattern" for site in patch.named_sites):
+                yield "given: a given edit of a pattern must be a knockout"
             if patch.fitted_subspace:
                 yield "given: a subspace cannot be fitted for one, so give its directions as a file or an array"
         if self.given and all(patch.edit.needs_given for patch in self.given):
             yield "given: a restoration needs another edit to undo"
         if self.given and self.fitted_subspace and self.fitted_subspace.method == "das":
             yield "given: DAS trains with no other edit in force, so use the subspace mean, or your own directions"
+
+    def why_not_at(self, site: NamedSite) -> str:
+        """Why it cannot be made in this site's component, or "" if it can."""
+        if site.place.component != "pattern":
+            return "a knockout is made at a pattern, such as end@9.9.pattern" if self.edit.needs_keys else ""
+        if self.subspace or self.to:
+            return "a pattern is no state, so it has no subspace and no receivers"
+        return "" if self.edit.of_patterns else "a pattern can be swapped, restored or knocked out, and no more"
 
     @property
     def is_named(self) -> bool:
@@ -184,6 +201,7 @@ class Patch(Value):
         further = {
             "subspace": isinstance(self.subspace, File) and self.subspace.name,
             "vector": self.vector and self.vector.name,
+            "keys": self.keys,
             "given": [patch.as_written() for patch in self.given],
             "generate": self.generate,
         }
@@ -195,6 +213,7 @@ class Patch(Value):
             "edit": "" if self.edit == SWAP else str(self.edit),
             "dose": list(self.dose),
             "vector": self.vector and self.vector.request,
+            "keys": self.keys,
             "subspace": self.subspace and self.subspace.request,
             "to": list(self.to),
             "control": "" if self.control == RANDOM else self.control,
@@ -213,6 +232,7 @@ class Patch(Value):
             "to": self.path,
             "vector": self.vector and self.vector.name,
             "vector_sha256": self.vector and self.vector.sha256,
+            "keys": self.keys,
             "control": "" if self.control == RANDOM else self.control,
             "given": self.background,
             "outcome": "" if self.outcome == LOG_ODDS else str(self.outcome),
@@ -243,6 +263,7 @@ class Patch(Value):
         """What follows its sites in a heading, as in ", by zero ablation, to logits". A plain swap has nothing."""
         clauses = {
             "by": "" if self.edit == SWAP else self.edit.noun,
+            "of the keys": self.keys,
             "to": self.path,
             "with": self.subspace,
             "given": self.background,
@@ -254,6 +275,7 @@ class Patch(Value):
         where = f" at {self.where}" if self.sites else ""
         clauses = {
             "by {}": self.vector,
+            "of the keys {}": self.keys,
             "to {} alone": self.path,
             "within {}": self.subspace,
             "given {}": self.background,

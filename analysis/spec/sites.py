@@ -8,17 +8,20 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from patchstudy.traces.job.graph import Receiver
-from patchstudy.traces.job.sites import BY_HEAD, Site
+from patchstudy.traces.job.sites import BY_HEAD, EVERY_HEAD, Site
 
 from ..errors import Refusal
 
 EVERYWHERE = "everywhere"  # the region of every token after the BOS, with those that follow the prompt
+BOS = "bos"  # as keys
+BLOCK_PATTERNS = "patterns"  # the component of a map that edits all of a block's heads' together
+REGION = r"\w+(?:\.first|\.all)?|-[1-9][0-9]{0,3}"
 _SITE = re.compile(
+    f"(?P<region>{REGION})@"
     r"""
-    (?P<region> \w+(?:\.first|\.all)? | -[1-9][0-9]{0,3} ) @
     (?: embedding
       | (?P<layer>[0-9]{1,4}) (?: -(?P<last>[0-9]{1,4}) )?
-        (?: \.(?P<module>attention|mlp) | \.(?P<head>[0-9]{1,4}) (?: \.(?P<projected>[qkv]) )? )?
+        (?: \.(?P<module>attention|mlp|pattern) | \.(?P<head>[0-9]{1,4}) (?: \.(?P<projected>[qkv]|pattern) )? )?
     )
     """,
     re.VERBOSE,
@@ -55,7 +58,7 @@ def parse(text: str) -> list[NamedSite]:
         raise Refusal(
             f"{text!r:.60} is not a site. Write REGION@BLOCK for a block's output, or add .attention, .mlp or "
             ".HEAD, as in end@9.9. All count from 0. "
-            "Other forms: subject.first@3, subject.all@3-7, subject@embedding and end@9.9.q."
+            "Other forms: subject.first@3, subject.all@3-7, subject@embedding, end@9.9.q and end@9.9.pattern."
         )
     if not parts["layer"]:
         return [NamedSite(parts["region"], Site(0, (), "embedding"))]
@@ -63,7 +66,8 @@ def parse(text: str) -> list[NamedSite]:
     if not layers:
         raise Refusal(f"{text!r:.60}: write a range of blocks from the lower to the higher.")
     component = parts["module"] or parts["projected"] or ("head" if parts["head"] else "residual")
-    return [NamedSite(parts["region"], Site(layer, (), component, int(parts["head"] or 0))) for layer in layers]
+    head = EVERY_HEAD if parts["module"] == "pattern" else int(parts["head"] or 0)
+    return [NamedSite(parts["region"], Site(layer, (), component, head)) for layer in layers]
 
 
 def written(sites: list[NamedSite]) -> str:
@@ -72,7 +76,7 @@ def written(sites: list[NamedSite]) -> str:
     if place.component == "embedding":
         return f"{region}@embedding"
     parts = [f"{place.layer}-{sites[-1].place.layer}" if len(sites) > 1 else str(place.layer)]
-    if place.component in BY_HEAD:
+    if place.component in BY_HEAD and place.head != EVERY_HEAD:
         parts.append(str(place.head))
     if place.component not in ("head", "residual"):
         parts.append(place.component)

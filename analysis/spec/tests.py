@@ -1,4 +1,4 @@
-"""A test: a patch at some sites, or a circuit.
+"""A test: a patch at some sites, a read, or a circuit.
 
 Each has three outward forms: its table in a study file (`as_written`), its JSON in a run's history and in its result
 (`request`), and the plain attributes that a user reads off that result (`attrs`). A new field must join all three.
@@ -16,19 +16,24 @@ from .circuit import Circuit
 from .code import Code
 from .files import CircuitFile, Directions, VectorFile
 from .patch import Patch
+from .read import Read
 
-__all__ = ["KEYS", "Circuit", "Patch", "Test", "from_request", "from_table"]
+__all__ = ["KEYS", "Circuit", "Patch", "Read", "Test", "from_request", "from_table"]
 
-Test = Patch | Circuit
-KEYS = (*Patch.model_fields, *Circuit.model_fields)  # of a test's table
+Test = Patch | Read | Circuit
+KEYS = (*Patch.model_fields, *Read.model_fields, *Circuit.model_fields)  # of a test's table
 
 
 def from_table(keys: Any) -> Test:
     """The test that a table of keys describes."""
-    if isinstance(keys, Patch | Circuit):
+    if isinstance(keys, Test):
         return keys
     if not isinstance(keys, dict):
-        raise ValueError("give a Patch or a Circuit or, in a study file, a table of its keys")
+        raise ValueError("give a Patch, a Read or a Circuit or, in a study file, a table of its keys")
+    if "read" in keys:
+        if foreign := keys.keys() & set(KEYS) - Read.model_fields.keys():
+            raise ValueError(f"a read makes no edit, and so takes no {min(foreign)}: give that to another test")
+        return Read(**keys)
     if "circuit" not in keys:
         return Patch(**keys)
     of_a_patch = {key: keys[key] for key in keys.keys() & Patch.model_fields.keys() - Circuit.model_fields.keys()}
@@ -61,4 +66,4 @@ def from_request(
             keys[key] = Code(*file(keys[key]), keys[key]["function"])
     if "given" in keys:
         keys["given"] = [from_request(each, attachment, rules) for each in keys["given"]]
-    return Patch(**keys)
+    return Read(read=request["read"], **keys) if "read" in request else Patch(**keys)

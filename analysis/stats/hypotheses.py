@@ -14,7 +14,7 @@ from ..cells import NOISE, disagreements, is_noisy, labelled
 from ..spec.hypothesis import BASELINE, SHARES, Hypothesis
 from ..wording.estimates import SHARE, Estimate
 from ..wording.parts import Part, Plot, Table, frame
-from ..wording.phrases import amount, listed, units_of, units_of_test, weights_in_words
+from ..wording.phrases import amount, listed, units_of_test, weights_in_words
 from .intervals import WIDER_END, Rule, studentised_interval, t_interval
 
 ALPHA = 0.05  # the chance of any wrong verdict in a study
@@ -143,7 +143,9 @@ def verdicts(dataset: xr.Dataset, sampler: Sampler = family_effects) -> xr.Datas
 
 
 def _units(dataset: xr.Dataset) -> str:
-    units, estimates = units_of(dataset), dataset["hypothesis_estimate"]
+    estimates = dataset["hypothesis_estimate"]
+    every = {units_of_test(dataset, each.test) for each in read(dataset).values() if each.estimate != BASELINE}
+    units = " or ".join(sorted(every)) or "nats"
     if units != "nats" and (estimates == BASELINE).any():
         units += ", or nats for a baseline"
     return f"{units}, but a share has no units" if estimates.isin(SHARES).any() else units
@@ -199,7 +201,7 @@ def with_verdicts(
     if not hypotheses:
         return dataset
     dataset = dataset.assign(stated(hypotheses))
-    dataset["smallest_effect"].attrs["units"] = units_of(dataset)
+    dataset["smallest_effect"].attrs["units"] = _units(dataset).partition(",")[0]
     return dataset.assign(verdicts(dataset, sampler))
 
 

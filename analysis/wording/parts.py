@@ -14,6 +14,7 @@ import xarray as xr
 from .. import deviations, stamps
 from ..cells import CHECKS, GRAPH_CHECKS
 from ..deviations import Code
+from ..spec.sites import BLOCK_PATTERNS, EVERYWHERE
 from ..stored import patch_of, sweep_of, tests_of
 from .estimates import Estimate, as_frame
 from .phrases import listed
@@ -133,7 +134,7 @@ def title(result: xr.Dataset) -> str:
     opening, tests = result.attrs["title"], tests_of(result)
     if "" not in tests:
         return f"{opening} of the test{'s' if len(tests) > 1 else ''} {listed([f'“{name}”' for name in tests])}"
-    if result.attrs["result"] in ("map", "pair_map"):
+    if result.attrs["result"] in ("map", "pair_map", "read_map"):
         where = "each token" if sweep_of(result).tokens else listed(result["region"].values.tolist())
         return f"{opening} of {what_is_patched(result)} at {where}{tests[''].how}"
     site = stamps.site(result.attrs)
@@ -209,10 +210,12 @@ def what_is_patched(patch_map: xr.Dataset) -> str:
     """Say what each of a map's patches replaces, as in "one MLP's output"."""
     sweep = sweep_of(patch_map)
     part, window = sweep.component, sweep.window
-    of_a_head = {"head": "output", "q": "query", "k": "key", "v": "value"}
+    of_a_head = {"head": "output", "q": "query", "k": "key", "v": "value", "pattern": "pattern"}
     module = {"attention": "attention", "mlp": "MLP"}.get(part, "block")
     if part in of_a_head:
         output = f"one head's {of_a_head[part]}" + (f" in {window} blocks" if window > 1 else "")
+    elif part == BLOCK_PATTERNS:
+        output = f"{window} blocks' patterns" if window > 1 else "one block's patterns"
     else:
         output = f"{window} {module}s' outputs" if window > 1 else f"one {module}'s output"
     return f"a subspace of {output}" if patch_of(patch_map).subspace else output
@@ -229,8 +232,8 @@ def map_methods(patch_map: xr.Dataset, intervals: str, how: str = "in both direc
     sweep = sweep_of(patch_map)
     if sweep.tokens:
         where = "each token, counted from the prompt's end"
-    elif any("." in region for region in regions):
-        where = f"each of these regions (its last token, unless it ends in .first or .all): {', '.join(regions)}"
+    elif any("." in region or region == EVERYWHERE for region in regions):
+        where = f"each of these regions (its last token, but for .first, .all and everywhere): {', '.join(regions)}"
     else:
         where = f"the last token of each of these regions: {', '.join(regions)}"
     patched = f", each patched {how}"

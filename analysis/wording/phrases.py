@@ -12,8 +12,8 @@ import xarray as xr
 from ..cells import NOISE, is_noisy
 from ..spec.outcomes import LOG_ODDS
 from ..spec.patch import OTHERS
-from ..spec.sites import EVERYWHERE
-from ..spec.tests import Patch
+from ..spec.sites import BLOCK_PATTERNS, BOS, EVERYWHERE
+from ..spec.tests import Patch, Read
 from ..stored import layout_of, sweep_of, tests_of
 
 PEAK = "A peak picked from many cells overstates its effect, and its interval makes no allowance for the search."
@@ -79,6 +79,10 @@ def units_of(result: xr.Dataset, name: str = "effect") -> str:
 
 def units_of_test(result: xr.Dataset, test: str) -> str:
     """The units of one of a result's tests, which may differ from the others'."""
+    tests = tests_of(result)
+    test = test or next(iter(tests))
+    if isinstance(read := tests[test], Read):
+        return read.read.units
     own = layout_of(result).get(test, {}).get("described", {})
     return str(own["effect_mean"]["units"]) if "effect_mean" in own else units_of(result)
 
@@ -126,7 +130,7 @@ def site_name(patch_map: xr.Dataset, region: str, *place: int) -> str:
     last = min(layer + sweep.window - 1, patch_map["layer"].values.max())
     parts = [f"{layer}-{last}" if last > layer else layer, *head]
     if sweep.component not in ("residual", "head"):
-        parts.append(sweep.component)
+        parts.append("pattern" if sweep.component == BLOCK_PATTERNS else sweep.component)
     return f"{region}@{'.'.join(map(str, parts))}"
 
 
@@ -136,7 +140,7 @@ def in_words(*sites: str) -> str:
     for site in sites:
         region, _, place = site.rpartition("@")
         by_region.setdefault(region, []).append(_place_in_words(place))
-    return listed([f"{listed(parts)} at {_region_in_words(region)}" for region, parts in by_region.items()])
+    return listed([f"{listed(parts)} at {region_in_words(region)}" for region, parts in by_region.items()])
 
 
 def _place_in_words(place: str) -> str:
@@ -146,18 +150,20 @@ def _place_in_words(place: str) -> str:
     blocks = f"blocks {block.replace('-', ' to ')}"
     if parts and parts[0].isdigit():
         head = f"head {parts[0]} of {blocks}" if "-" in block else f"head {block}.{parts[0]}"
-        projected = {"q": "query", "k": "key", "v": "value"}.get(parts[-1])
+        projected = {"q": "query", "k": "key", "v": "value", "pattern": "pattern"}.get(parts[-1])
         return f"the {projected} of {head}" if projected else head
+    if parts == ["pattern"]:
+        return f"the patterns of {blocks if '-' in block else f'block {block}'}"
     component = parts[0].replace("mlp", "MLP") if parts else "output"
     return f"the {component}s of {blocks}" if "-" in block else f"block {block}'s {component}"
 
 
-def _region_in_words(region: str) -> str:
+def region_in_words(region: str) -> str:
     name, _, extent = region.partition(".")
     if name.startswith("-"):
         return f"token {name}"
-    if region == EVERYWHERE:
-        return "every token"
+    if region in (EVERYWHERE, BOS):
+        return "every token" if region == EVERYWHERE else "the BOS"
     return {"first": "the first token of ", "all": "every token of ", "": ""}[extent] + f"“{name}”"
 
 
@@ -182,7 +188,9 @@ def estimate_label(dataset: xr.Dataset, estimate: str) -> str:
     edit = edits.pop() if len(edits) == 1 else "the test's edit"
     label = _ESTIMATES.get(estimate, estimate).format(edit)
     controls = {test.control for test in tests_of(dataset).values() if isinstance(test, Patch)}
-    return re.sub("random( control)?$", "other heads", label) if controls == {OTHERS} else label
+    if OTHERS in controls:
+        return re.sub("random( control)?$", "other heads" if len(controls) == 1 else "the test's control", label)
+    return label
 
 
 def first_few(dataset: xr.Dataset, dim: str, most: int) -> tuple[xr.Dataset, str]:

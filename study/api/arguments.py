@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from patchstudy.analysis import Run
-from patchstudy.analysis.spec.tests import Circuit, Patch
+from patchstudy.analysis.spec.tests import Test
 from patchstudy.analysis.spec.values import several
 
 from ..errors import Refusal
@@ -122,7 +122,7 @@ def test_flags(
     options: dict[str, Any], sites: Any = None, circuit: int | Place | None = None, steps: int | None = None
 ) -> Flags:
     """Take the options that describe a test. `sites` may be a whole test."""
-    where = {"test": sites} if isinstance(sites, Patch | Circuit) else {"sites": several(sites)}
+    where = {"test": sites} if isinstance(sites, Test) else {"sites": several(sites)}
     flags = _taken(options, option.PATCH) | _given(where | {"circuit": _circuit(circuit), "steps": steps})
     flags = {key: value for key, value in flags.items() if value not in ([], ())}
     if "steps" in flags and not isinstance(flags.get("circuit"), int):

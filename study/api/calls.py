@@ -13,7 +13,7 @@ from pydantic import InstanceOf
 from xarray import Dataset
 
 from patchstudy.analysis import ResultError, Run
-from patchstudy.analysis.spec.tests import Circuit, Patch
+from patchstudy.analysis.spec.tests import Circuit, Patch, Read
 from patchstudy.analysis.spec.values import plain
 from patchstudy.analysis.wording.parts import Heading, Notice, Part
 from patchstudy.traces.errors import EngineError
@@ -37,7 +37,7 @@ class Findings:
 # The signatures name these types in quotes, because importing them would slow `patchstudy --help`.
 _QUOTED_TYPES: dict[str, Any] = {each.__name__: each for each in (Run, Findings, LoadedModel, Dataset, DataFrame)}
 # Or else pydantic would try to build one from any dict.
-_QUOTED_TYPES |= {"Study": InstanceOf[Study], "Test": InstanceOf[Patch] | InstanceOf[Circuit]}
+_QUOTED_TYPES |= {"Study": InstanceOf[Study], "Test": InstanceOf[Patch] | InstanceOf[Read] | InstanceOf[Circuit]}
 
 
 @functools.cache
@@ -99,7 +99,7 @@ def _wrong_arguments(function_name: str, error: pydantic.ValidationError) -> str
     for fault in reversed(error.errors()):
         argument = fault["loc"][0]
         faults[argument] = f"argument {argument} = {fault['input']!r:.60}: {fault['msg']}"
-        if isinstance(fault["input"], Study | Patch | Circuit):
+        if isinstance(fault["input"], Study | Patch | Read | Circuit):
             faults[argument] = f"argument {argument} takes no such value: give a Study as study=, and a test as site="
     return f"{function_name}: {'; '.join(faults.values())}. See help(study.{function_name})."
 

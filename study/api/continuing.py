@@ -61,7 +61,7 @@ def map_sites(
     *,
     region: option.Regions = None,
     tokens: option.Tokens = False,
-    window: option.Blocks = 1,
+    window: option.Blocks = None,
     screen: option.Screen = None,
     component: option.Component = "residual",
     controls: option.Controls = False,
@@ -73,7 +73,7 @@ def map_sites(
 
     Returns the run. The map is `run.map`.
     """
-    from patchstudy.analysis.spec.sites import Sweep
+    from patchstudy.analysis.spec.sites import BLOCK_PATTERNS, Sweep
     from patchstudy.analysis.spec.values import several
 
     from ..record.stages import gated
@@ -81,7 +81,8 @@ def map_sites(
 
     flags = arguments.test_flags(options)
     opened = lookup.reopen(arguments.request(run, model, study, options))
-    asked = Sweep(several(region), component, controls, tokens, window, screen)
+    swept = BLOCK_PATTERNS if component == "pattern" and window else component
+    asked = Sweep(several(region), swept, controls, tokens, window or 1, screen)
     return gated.map_sites(opened, flags, asked)
 
 

@@ -56,8 +56,9 @@ def patch(
 ) -> "Dataset":
     """Patch these sites together in every pair, with controls. Exploratory: no score is saved.
 
-    `sites` may be a Patch or a Circuit. `pairs` is a table's path, a CausalGym folder, a DataFrame, or a list with a
-    dict for each pair. The ledger notes which families it scores, so those can no longer confirm a study on this model.
+    `sites` may be a Patch, a Read or a Circuit. `pairs` is a table's path, a CausalGym folder, a DataFrame, or a list
+    with a dict for each pair. The ledger notes which families it scores, so those can no longer confirm a study on this
+    model.
     """
     from .. import progress
     from ..measure.models import Model

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, Union
 
 from patchstudy.analysis.spec.edits import EDITS
 from patchstudy.analysis.spec.outcomes import OUTCOMES
+from patchstudy.analysis.spec.reads import READS
 
 from ..measure.options import Option
 
@@ -87,17 +88,23 @@ Precision = Annotated[
 Sites = Annotated[
     Union[str, Sequence[str], "Test", None],
     Option(
-        "For minimal pairs: REGION[.first|.all]@BLOCK[-BLOCK][.attention|.mlp|.HEAD[.q|.k|.v]], or @embedding. "
-        "Repeat to patch several together."
+        "For minimal pairs: REGION[.first|.all]@BLOCK[-BLOCK][.attention|.mlp|.pattern|.HEAD[.q|.k|.v|.pattern]], "
+        "or @embedding. Repeat to patch several together."
     ),
 ]
 Regions = Annotated[str | Sequence[str] | None, Option("Repeatable. By default all; in V4, all after the gap.")]
 Component = Annotated[
-    Literal["residual", "attention", "mlp", "head", "q", "k", "v"], Option("What to patch in each block.")
+    Literal["residual", "attention", "mlp", "head", "q", "k", "v", "pattern"],
+    Option("What to patch, or to read, in each block."),
 ]
 Tokens = Annotated[bool, Option("For minimal pairs: map every token, counted from the end, in place of regions.")]
 Blocks = Annotated[
-    int, Option("For minimal pairs: patch this many blocks together, from each one up.", min=1, max=1000)
+    int | None,
+    Option(
+        "For minimal pairs: patch this many blocks together, from each one up, and all their patterns.",
+        min=1,
+        max=1000,
+    ),
 ]
 Screen = Annotated[
     int | None,
@@ -131,6 +138,13 @@ Outcome = Annotated[
         command_line_type=str,
         only_once=True,
     ),
+]
+Read = Annotated[
+    Literal[*READS] | None,  # type: ignore[valid-type]
+    Option("For minimal pairs: make no edit, and read the attention to --keys, the logit lens or direct attribution."),
+]
+Keys = Annotated[
+    str | None, Option("The region that is attended to, or bos: for a knockout or a read.", only_once=True)
 ]
 Control = Annotated[
     Literal["random", "others"] | None,
@@ -262,7 +276,7 @@ CHOICES = {
 }
 SUBSPACE = {"subspace": Subspace, "rank": Rank, "fit_on": FitOn, "seed": Seed}
 PATCH = {"edit": Edit, "dose": Dose, "vector": Vector, "direction": Direction, "to": To, **SUBSPACE}
-PATCH |= {"control": Control, "given": Given, "outcome": Outcome, "generate": Generate}
+PATCH |= {"control": Control, "given": Given, "outcome": Outcome, "generate": Generate, "read": Read, "keys": Keys}
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
 from patchstudy.analysis import ResultError, Run
 from patchstudy.analysis.stats import hypotheses, power
@@ -91,11 +92,14 @@ def _family_effects(run: Run, contrast: str | None, estimate: str) -> dict[str, 
     if "family_effect" not in run.patching:
         raise Refusal("This run has no patch at a site, so it has no effects. Give its families' values with --values.")
     effects = run.patching["family_effect"]
+    if "direction_family_effect" in run.patching:  # whose mean may cancel
+        by_direction = run.patching["direction_family_effect"]
+        effects = xr.concat([effects.expand_dims(direction=["both"]), by_direction], "direction", coords="minimal")
     for dim, label in (("contrast", contrast), ("estimate", estimate)):
         if label and label not in effects[dim]:
             raise Refusal(f"There is no {dim} {label}. Choose from: {', '.join(effects[dim].values)}.")
     effects = effects.sel(estimate=estimate, contrast=[contrast] if contrast else slice(None))
-    dims = [dim for dim in ("test", "dose", "contrast") if dim in effects.dims]
+    dims = [dim for dim in ("test", "dose", "direction", "contrast") if dim in effects.dims]
     by_label = {}
     for labels in itertools.product(*(effects[dim].values.tolist() for dim in dims)):
         cell = dict(zip(dims, labels, strict=True))

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from patchstudy.analysis.spec import parsing
 from patchstudy.analysis.spec.circuit import STEPS
 from patchstudy.analysis.spec.sites import in_order
 from patchstudy.analysis.spec.subspace import METHODS, Subspace
-from patchstudy.analysis.spec.tests import Circuit, Patch, Test
+from patchstudy.analysis.spec.tests import Circuit, Patch, Read, Test
 
 from ..errors import Refusal
 
@@ -22,27 +23,34 @@ _OF_A_PATCH = (*Patch.model_fields, *_OF_A_FIT)
 
 def has_a_test(flags: Flags) -> bool:
     """Whether any says what is done, and not only in which direction."""
-    return not {*_OF_A_PATCH, "circuit", "test"}.isdisjoint(flags)
+    return not {*_OF_A_PATCH, "read", "circuit", "test"}.isdisjoint(flags)
 
 
 def overridden(planned: Test, flags: Flags, searched: Sequence[int] = ()) -> Test:
     """The test, as these flags change it. `searched` has the steps of each `circuit` that the run has finished."""
     if "test" in flags:
         if flags.keys() - {"test", "direction"}:
-            raise Refusal("A Patch or a Circuit says all of its test. Give edit=, subspace= and the like to it.")
+            raise Refusal(
+                "A Patch, a Read or a Circuit says all of its test. Give edit=, subspace= and the like to it."
+            )
         return flags["test"]
     if "circuit" in flags:
         return _circuit(planned, flags, searched)
+    if "read" in flags or (isinstance(planned, Read) and flags.keys() <= {*Read.model_fields, "direction"}):
+        return _read(planned, flags)
     if isinstance(planned, Circuit) and flags.keys() <= {"outcome", "direction"}:
         return planned.replace(outcome=flags["outcome"])
 
     patch = planned if isinstance(planned, Patch) else Patch()
     changes = {key: flags[key] for key in Patch.model_fields if key in flags}
-    edit = Patch(edit=flags.get("edit", patch.edit)).edit
+    try:
+        edit = changes["edit"] = parsing.edit(flags.get("edit", patch.edit))
+    except ValueError as fault:
+        raise Refusal(f"There is no edit {flags['edit']!r:.60}: {fault}.") from None
     if "dose" in flags and not edit.default_dose:
         raise Refusal("--dose is for steering or noise. Add --edit steer.")
-    if edit != patch.edit:  # whose doses and vector mean nothing to another
-        changes = {"dose": (), "vector": None} | changes
+    if edit != patch.edit:  # whose doses, vector and keys mean nothing to another
+        changes = {"dose": (), "vector": None, "keys": ""} | changes
     if in_order(flags.get("sites", ())) == patch.named_sites:  # the same, if in another spelling
         changes["sites"] = patch.sites
     return patch.replace(**changes | {"subspace": _subspace(patch, flags)})
@@ -62,9 +70,18 @@ def _subspace(planned: Patch, flags: Flags) -> Any:
     return given
 
 
+def _read(planned: Test, flags: Flags) -> Read:
+    """The read. It keeps what the study file says of a read of the same quantity, and the flags leave alone."""
+    if foreign := [key for key in flags if key not in (*Read.model_fields, "direction")]:
+        raise Refusal(f"A read makes no edit, and so takes no --{foreign[0].replace('_', '-')}. Leave it out.")
+    keys = {key: flags[key] for key in Read.model_fields if key in flags}
+    is_as_planned = isinstance(planned, Read) and flags.get("read", planned.read) == planned.read
+    return planned.replace(**keys) if isinstance(planned, Read) and is_as_planned else Read(**keys)
+
+
 def _circuit(planned: Test, flags: Flags, searched: Sequence[int]) -> Circuit:
     """The circuit. Its steps are the flag's, or else the study file's, or else those of the run's one search."""
-    if flags.keys() & set(_OF_A_PATCH) - Circuit.model_fields.keys():
+    if flags.keys() & {*_OF_A_PATCH, "read"} - Circuit.model_fields.keys():
         raise Refusal("A circuit takes no --site, --edit, --subspace, --to or --given. Give those to another test.")
     circuit = Circuit(**{key: flags[key] for key in Circuit.model_fields if key in flags})
     if isinstance(planned, Circuit) and "outcome" not in flags:

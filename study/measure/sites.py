@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from patchstudy.analysis.spec.sites import NamedSite
-from patchstudy.traces.job.sites import BY_HEAD, PROJECTED, Site
+from patchstudy.analysis.spec.sites import BLOCK_PATTERNS, NamedSite
+from patchstudy.traces.job.sites import BY_HEAD, EVERY_HEAD, PROJECTED, Site
 
 from ..errors import Refusal
 from .cells import Cells
@@ -38,6 +38,8 @@ def require_component(component: str, checkpoint: Checkpoint) -> None:
             f"patchstudy does not know where a {checkpoint.architecture} model keeps its {component}. "
             "Patch blocks' outputs, or use an architecture listed in docs/models.md."
         )
+    if component == "pattern" and checkpoint.layout["window_is_built_in"] and checkpoint.heads == 2:
+        raise Refusal(f"{model} has two heads, so a mask for each could not be told from its two kinds of mask.")
     if component == "mlp" and not checkpoint.has_mlp:
         raise Refusal(
             f"{model} has no one mlp: each block adds routed experts to a dense MLP. "
@@ -51,7 +53,9 @@ def require_component(component: str, checkpoint: Checkpoint) -> None:
 
 def sweep(component: str, checkpoint: Checkpoint) -> Cells[Site]:
     """That component in every block that has it, labelled by `layer` and, for heads, by `head`."""
-    require_component(component, checkpoint)
+    require_component("pattern" if component == BLOCK_PATTERNS else component, checkpoint)
+    if component == BLOCK_PATTERNS:
+        return Cells(({"layer": layer}, Site(layer, (), "pattern", EVERY_HEAD)) for layer in range(checkpoint.blocks))
     places = [Site(layer, (), component) for layer in range(checkpoint.blocks)]
     layers = Cells(({"layer": place.layer}, place) for place in places if checkpoint.heads_at(place))
     if component not in BY_HEAD:

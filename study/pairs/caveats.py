@@ -19,14 +19,18 @@ def of(patches: Patches, items: list[Item], sites: Sequence[NamedSite]) -> Itera
     """The warnings of a test at these sites, and of its given edits."""
     test = patches.test
     yield from _of_edit(patches.editor, items, sites)
-    for editor in patches.given:
-        yield from _of_edit(editor, items, editor.patch.named_sites)
+    yield from of_given(patches, items)
     has_selectivity = patches.subspaces and patches.outcome.is_of_logp
     if has_selectivity and not test.uses_mean_difference and (doubt := orientation.doubt(patches.design)):
         yield warning(
             "selectivity may be too high, since the arbitrary answers need every pair the same way round, and "
             f"{doubt}. A column base_type would settle that"
         )
+
+
+def of_given(patches: Patches, items: list[Item]) -> Iterator[Deviation]:
+    for editor in patches.given:
+        yield from _of_edit(editor, items, editor.patch.named_sites)
 
 
 def _of_edit(editor: Editor, items: list[Item], sites: Sequence[NamedSite]) -> Iterator[Deviation]:

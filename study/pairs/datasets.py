@@ -15,7 +15,7 @@ from patchstudy.analysis.pairs import effects
 from patchstudy.analysis.pairs.tasks import CONDITIONS
 from patchstudy.analysis.spec.edits import Whole
 from patchstudy.analysis.spec.outcomes import LOG_ODDS
-from patchstudy.analysis.spec.tests import Patch, Test
+from patchstudy.analysis.spec.tests import Patch, Read, Test
 
 from ..measure.cells import Grid
 from ..measure.scorer import Scorer
@@ -135,7 +135,8 @@ def test_attrs(design: Design, test: Test) -> dict[str, Any]:
     attrs = stored.as_attrs(test)
     if design.share_of(test) is not Whole.DONOR:
         attrs["share_of"] = str(design.share_of(test))
-    if isinstance(test, Patch) and design.takes_means_by_token(test):
+    patch = test.setting if isinstance(test, Read) else test
+    if isinstance(patch, Patch) and design.takes_means_by_token(patch):
         attrs["span_mean"] = "by token"
     return attrs
 

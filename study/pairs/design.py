@@ -21,7 +21,7 @@ from patchstudy.analysis.runs.registration import FLOAT32
 from patchstudy.analysis.spec import edits
 from patchstudy.analysis.spec.code import Code
 from patchstudy.analysis.spec.hypothesis import BASELINE
-from patchstudy.analysis.spec.tests import Circuit, Patch, Test, from_request
+from patchstudy.analysis.spec.tests import Patch, Read, Test, from_request
 from patchstudy.analysis.stats import intervals
 
 from ..errors import Refusal, refuse_any
@@ -137,6 +137,11 @@ class Design:
         return {region for pair in self.table for region in pair.regions}
 
     @property
+    def attachments(self) -> list[bytes]:
+        """The files that its tests name."""
+        return [file.data for test in self.tests.values() for file in test.files]
+
+    @property
     def code(self) -> list[Code]:
         """The user's functions that its tests run."""
         return [file for test in self.tests.values() for file in test.files if isinstance(file, Code)]
@@ -147,8 +152,11 @@ class Design:
 
     @property
     def patches(self) -> dict[str, Patch]:
-        """Those of its tests that are not circuits."""
         return {name: test for name, test in self.tests.items() if isinstance(test, Patch)}
+
+    @property
+    def reads(self) -> dict[str, Read]:
+        return {name: test for name, test in self.tests.items() if isinstance(test, Read)}
 
     @property
     def only_patch(self) -> Patch:
@@ -168,11 +176,11 @@ class Design:
 
     def share_of(self, test: Test) -> edits.Whole:
         """What a test's share is of. In older runs, an ablation's is of what the donor's whole prompt does."""
-        if isinstance(test, Circuit) or (test.edit.is_ablation and not self.rules.shares_of_margin):
+        if not isinstance(test, Patch) or (test.edit.is_ablation and not self.rules.shares_of_margin):
             return edits.Whole.DONOR
         return test.edit.share_of
 
-    def has_a_share(self, test: Test) -> bool:
+    def has_a_share(self, test: Patch) -> bool:
         shape = self.conditions, self.candidates, self.directions
         return values.has_a_whole(test.outcome, self.share_of(test), *shape)
 
@@ -187,7 +195,7 @@ class Design:
 
     def frozen(self) -> Design:
         """As a run keeps it, with only the source of the user's functions."""
-        return replace(self, tests=self.tests | {name: patch.frozen() for name, patch in self.patches.items()})
+        return replace(self, tests={name: test.frozen() for name, test in self.tests.items()})
 
     def without_tests(self, keeps_subspace: bool = False) -> Design:
         subspace = self.patches.get("", Patch()).fitted_subspace if keeps_subspace else None

@@ -9,7 +9,19 @@ from patchstudy.analysis.spec import edits
 from patchstudy.analysis.spec.files import Directions, VectorFile
 from patchstudy.analysis.spec.sites import NamedSite
 from patchstudy.analysis.spec.tests import Patch
-from patchstudy.traces.job.edits import Apply, Basis, Change, Edit, RandomTokens, Replace, Steer, Swap, Vector, Zero
+from patchstudy.traces.job.edits import (
+    Apply,
+    Basis,
+    Change,
+    Edit,
+    Knockout,
+    RandomTokens,
+    Replace,
+    Steer,
+    Swap,
+    Vector,
+    Zero,
+)
 from patchstudy.traces.job.prompts import Prompt, Span
 
 from ..measure import code
@@ -55,6 +67,8 @@ class Editor:
                 return Swap(passes.donor(recipient, site.region))
             case edits.Restore():
                 return Swap(tokens.span(site.region))
+            case edits.Knockout():
+                return Knockout(tokens.at(self.patch.keys))
             case edits.Zero():
                 return Zero()
             case edits.Mean() if self.means:

@@ -22,10 +22,9 @@ if TYPE_CHECKING:
 
 
 def of_test(
-    design: Design, name: str, split: str, asked: dict[str, Any], groups: Callable[[Checkpoint], Groups]
+    design: Design, name: str, test: Patch, split: str, asked: dict[str, Any], groups: Callable[[Checkpoint], Groups]
 ) -> dict[str, Stage[Design]]:
     """Any fits of one test, by their keys. `asked` is its stage's request, and `groups` gives its sites."""
-    test = design.patches[name]
     if not test.needs_a_fit:
         return {}
     folds = fitting.folds(design, split)

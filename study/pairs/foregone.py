@@ -24,6 +24,7 @@ from ..measure.cells import Cells
 from . import idle, levelling
 from .design import Design
 from .prompts import Item
+from .testable import cannot_fail_on_a_distance
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
@@ -45,15 +46,18 @@ def _levelled_pairs(
 ) -> Iterator[bool]:
     """For each pair, whether edits at these sites leave nothing of how its prompts differ, or of its given edits."""
     replaces_the_state = _known_result(test) != foregone.OPEN and not (test.subspace or test.to)
-    if test.given:  # which may come after these sites, and part the prompts again
-        given = [site for patch in test.given for site in patch.named_sites]
-        undoes = (test.edit.needs_given and all(idle.covers(item, sites, site) for site in given) for item in items)
-        ends = (levelling.replaces_the_output(item, sites, checkpoint) for item in items)
-        return (replaces_the_state and any(either) for either in zip(undoes, ends, strict=True))
-    # Ablations make two prompts alike, which fixes only the sum of their losses.
-    is_of_the_pair = test.edit.copies_donor or len(design.directions) == 2
-    is_levelled = levelling.leaves_no_difference if is_of_the_pair else levelling.replaces_the_output
-    return (replaces_the_state and is_levelled(item, sites, checkpoint) for item in items)
+    given = [site for patch in test.given for site in patch.named_sites]
+
+    def is_levelled(item: Item) -> bool:
+        if test.edit.needs_given:
+            is_covered = all(idle.covers(item, sites, site) for site in given)  # as single heads may be
+            return is_covered or levelling.undoes(item, sites, test.given, checkpoint)
+        # Ablations make two prompts alike, which fixes only the sum of their losses.
+        if test.edit.copies_donor or len(design.directions) == 2:
+            return levelling.leaves_no_difference(item, sites, test.given, checkpoint)
+        return levelling.replaces_the_output(item, sites, checkpoint)
+
+    return (replaces_the_state and is_levelled(item) for item in items)
 
 
 def in_a_map(
@@ -93,6 +97,7 @@ def require_a_test(design: Design, name: str, items: Sequence[Item], checkpoint:
         if all(idle.in_pairs(design, test, items, sites, checkpoint)):
             reason = idle.why_idle(design, test, items, sites[0], checkpoint)[0]
             raise Refusal(f"{written} is idle: {edit} there cannot move the answer, since {reason}. {_REMEDY}")
+    _require_given_to_matter(design, name, items, checkpoint)
     is_idle = idle.in_pairs(design, test, items, test.named_sites, checkpoint)
     about = _pairs_of_hypotheses(design, name, items)
     for title, indices in about.items():
@@ -119,6 +124,20 @@ def require_a_test(design: Design, name: str, items: Sequence[Item], checkpoint:
                 f"The hypothesis {title} is no test: in {levelled} of its {len(indices)} pairs, "
                 f"{_what_levelling_does(test)}. {_REMEDY}"
             )
+
+
+def _require_given_to_matter(design: Design, name: str, items: Sequence[Item], checkpoint: Checkpoint) -> None:
+    """Refuse a hypothesis that a distance will rise, if no given edit lets it fall."""
+    test = design.patches[name]
+    if not (test.given and test.outcome.is_a_distance):
+        return
+    if all(all(idle.in_pairs(design, each, items, each.named_sites, checkpoint)) for each in test.given):
+        for title in _pairs_of_hypotheses(design, name, items):
+            if cannot_fail_on_a_distance(design.study.hypotheses[title]):
+                raise Refusal(
+                    f"The hypothesis {title} could not fail: its given edits are idle, so any edit raises "
+                    f"{test.outcome.label}. {_REMEDY}"
+                )
 
 
 def _pairs_of_hypotheses(design: Design, name: str, items: Sequence[Item]) -> dict[str, list[int]]:

@@ -11,6 +11,7 @@ from patchstudy.analysis.spec.sites import NamedSite
 from patchstudy.analysis.spec.tests import Patch
 from patchstudy.traces.job.sites import PROJECTED, Site
 
+from . import levelling
 from .design import Design
 from .prompts import Item, Tokens
 
@@ -23,6 +24,8 @@ _SAME_IN_ALL = "every prompt has the same state there"
 _TOO_LATE = "no later block carries it to the last token"
 _NO_EDGE = "it comes before none of the receivers"
 _NOT_REACHED = "no given edit comes before it"
+_KEYS_LATER = "its keys come after it"
+_MADE_ALIKE = "the given edits leave no difference between the prompts"
 _NO_DOSE = "its only dose is 0"
 
 
@@ -40,13 +43,15 @@ def is_shared(item: Item, region: str) -> bool:
 
 def is_unchanged(test: Patch, item: Item, region: str) -> bool:
     """Whether, in any block, the test's edit at this region would write back the states that are there."""
+    if test.keys:
+        return not _comes_by(item, test.keys, region)
     if test.edit.needs_given:
         return not any(_comes_by(item, each, region) for each in test.given_regions)
     return test.edit.copies_donor and is_shared(item, region) and not _given_parts_them(test, item, region)
 
 
 def _comes_by(item: Item, given_region: str, region: str) -> bool:
-    """Whether, in either prompt, a given edit's region begins before this one ends."""
+    """Whether, in either prompt, one region begins before another ends."""
     return any(tokens.at(given_region)[0] <= tokens.at(region)[-1] for tokens in item.tokens.values())
 
 
@@ -55,12 +60,12 @@ def _given_parts_them(test: Patch, item: Item, region: str) -> bool:
     return any(
         not (patch.edit.changes_the_model and len({tokens.at(each) for tokens in item.tokens.values()}) == 1)
         for patch in test.given
-        for each in patch.regions
+        for each in (*patch.regions, *filter(None, [patch.keys]))
         if _comes_by(item, each, region)
     )
 
 
-def _is_reached_by_given(test: Patch, item: Item, site: NamedSite) -> bool:
+def is_reached_by_given(test: Patch, item: Item, site: NamedSite) -> bool:
     """Whether any given edit is made early enough, in the model and in the prompt, to change the state at a site."""
     every = (each for patch in test.given for each in patch.named_sites)
     return any(each.place.point <= site.place.point and _comes_by(item, each.region, site.region) for each in every)
@@ -79,6 +84,7 @@ def covers(item: Item, sites: Sequence[NamedSite], site: NamedSite) -> bool:
 def is_made_already(test: Patch, items: Sequence[Item], sites: Sequence[NamedSite]) -> bool:
     """Whether a given ablation has these sites already, so that to repeat it, or to swap them, changes nothing."""
     ablations = [patch for patch in test.given if patch.edit.is_ablation and not patch.subspace]
+    ablations += [patch for patch in test.given if patch.keys and patch.keys == test.keys]
     made = [
         site for patch in ablations if test.edit.copies_donor or patch.edit == test.edit for site in patch.named_sites
     ]
@@ -100,14 +106,19 @@ def why_idle(design: Design, test: Patch, items: Sequence[Item], site: NamedSite
     if test.dose == (0,):
         return [_NO_DOSE] * len(items)
     reasons = [""] * len(items)
-    if test.edit.needs_given:
-        reasons = ["" if _is_reached_by_given(test, item, site) else _NOT_REACHED for item in items]
+    if test.keys:
+        reasons = ["" if _comes_by(item, test.keys, site.region) else _KEYS_LATER for item in items]
+    elif test.edit.needs_given:
+        reasons = ["" if is_reached_by_given(test, item, site) else _NOT_REACHED for item in items]
     elif test.edit.copies_donor:
         reasons = ["" if _given_parts_them(test, item, site.region) else _why_alike(item, site) for item in items]
+        if test.given:
+            are_alike = (levelling.leaves_no_difference(item, (), test.given, checkpoint) for item in items)
+            reasons = [_MADE_ALIKE if alike else reason for reason, alike in zip(reasons, are_alike, strict=True)]
     elif test.needs_source:  # steering takes its direction from other pairs
         alike = [_why_alike(item, site) for item in items]
         reasons = alike if all(alike) else reasons
-    elif test.edit == edits.MEAN and not any(_is_reached_by_given(test, item, site) for item in items):
+    elif test.edit == edits.MEAN and not any(is_reached_by_given(test, item, site) for item in items):
         prompts = [tokens for item in items for tokens in item.tokens.values()]
         span, *other_spans = {tokens.at(site.region) for tokens in prompts}
         is_its_own_mean = not other_spans and (len(span) == 1 or design.takes_means_by_token(test))

@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from patchstudy.analysis.pairs.tasks import CONDITIONS, ROLES
-from patchstudy.analysis.spec.tests import Circuit, Patch
+from patchstudy.analysis.spec.tests import Circuit
 from patchstudy.analysis.wording.phrases import listed
 
 from ..errors import Refusal
@@ -19,7 +19,7 @@ from ..inputs import keys
 from ..inputs.files import MAX_LARGE_BYTES, TextFile
 from ..inputs.tables import column_name
 from ..record.kind import STUDY_FILE, Gated, Kind, Row, Stage
-from . import measure, stages
+from . import map_stages, measure, stages
 from .design import SHIPPED, TABLE, Design
 from .review import audit, check, deviations, today
 from .review.plan import plan
@@ -110,7 +110,7 @@ def _what_is_patched(design: Design, _blocks: int | None) -> list[object]:
     patched: list[object] = []
     for test in design.tests.values():
         if test.is_named:
-            patched += map(str, test.named_sites if isinstance(test, Patch) else ())
+            patched += map(str, () if isinstance(test, Circuit) else test.named_sites)
             patched += [value for key, value in test.request.items() if key != "sites"]
     if patched and design.directions != design.gated_directions:
         patched.append(design.direction_request)
@@ -154,7 +154,7 @@ PAIRS = Kind(
         warnings=lambda _: [],
         confirmation=stages.confirmation,
         exploration=stages.exploration,
-        map=stages.patch_map,
+        map=map_stages.stage,
         circuit=stages.circuit,
         with_flags=lambda design, flags, searched: design.with_flags(flags, searched).frozen(),
         without_tests=Design.without_tests,

@@ -53,7 +53,7 @@ def regions_in(design: Design, asked: Sweep, checkpoint: Checkpoint) -> list[str
         return named_regions(design, asked)
     scored = design.side("development")
     groups = [scored]
-    if design.only_patch.needs_means or design.only_patch.fitted_subspace:
+    if any(patch.needs_means or patch.fitted_subspace for patch in design.patches.values()):
         folds = fitting.folds(design, "development")
         groups += [[pair for pair in design.pairs if pair.family in fold.fitted] for fold in folds]
     longest = min(max(map(_length, prompts.build(design, pairs, checkpoint)), default=1) for pairs in groups)
@@ -74,8 +74,10 @@ def patch_map(design: Design, scorer: Scorer, asked: Sweep, fits: Fits = NO_FITS
     places = sites.sweep(asked.component, checkpoint)
     windows = sites.windows(places, asked.window)
     control_names = [name for name in controls_of(test) if asked.controls or name != "placebo"]
-    no_control = without_a_control(test, [each for _, each in sweeps.at_regions(regions[:1], windows)], checkpoint)
-    patches = patches_of(design, "", scorer, fits, kinds[: 2 if no_control else None], control_names)
+    no_control = without_a_control(
+        test, [each for _, each in sweeps.at_regions(regions, windows) if asked.controls], items, checkpoint
+    )
+    patches = patches_of(design, "", test, scorer, fits, kinds[: 2 if no_control else None], control_names)
     outcome = patches.outcome
 
     axes = places.axes
@@ -133,5 +135,8 @@ def _forecast(patches: Patches, scorer: Scorer, items: list[Item], every_site: s
     sample = Cells.join(patches.one_by_one(item, sweeps.computed(patches, item, first_heads)) for item in some)
     times = len(items) / len(some) * len(every_site) / max(1, len(first_heads))
     advice = f"--screen 16 would estimate all {len(every_site):,} sites from one gradient, and patch only 16."
-    can_screen = not patches.test.to and patches.outcome.is_of_logp and patches.design.precision == FLOAT32
+    has_patterns = any(site.place.component == "pattern" for each in every_site.values for site in each)
+    can_screen = (
+        not (patches.test.to or has_patterns) and patches.outcome.is_of_logp and patches.design.precision == FLOAT32
+    )
     forecast.announce(scorer, sample.values, times, advice if can_screen else "")

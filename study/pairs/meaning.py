@@ -8,48 +8,21 @@ from typing import TYPE_CHECKING
 
 from patchstudy.analysis.pairs.tasks import CONDITIONS
 from patchstudy.analysis.spec.files import Directions
-from patchstudy.analysis.spec.hypothesis import BASELINE, OF_CIRCUITS, Hypothesis
 from patchstudy.analysis.spec.outcomes import Reading
 from patchstudy.analysis.spec.patch import OTHERS
-from patchstudy.analysis.spec.sites import EVERYWHERE, NamedSite
-from patchstudy.analysis.spec.tests import Circuit, Patch, Test
+from patchstudy.analysis.spec.sites import BOS, EVERYWHERE, NamedSite
+from patchstudy.analysis.spec.tests import Circuit, Patch
 from patchstudy.traces.job.sites import BY_HEAD
 
 from ..errors import Refusal
 from ..measure.sites import require_site
-from . import orientation, testable
-from .circuits import finding
+from . import orientation, patterns
 from .design import Design, regions_of
 from .table.marks import PROMPT
 from .table.rows import Pair
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
-
-
-def require_confirmable(design: Design) -> None:
-    """Refuse a new study that `confirm` would refuse as it stands, as far as that can be told without a model."""
-    for test in design.planned.values():
-        if isinstance(test, Circuit) and not test.file:
-            finding.require_float32(design.precision)
-        if isinstance(test, Patch):
-            require_regions([*test.regions, *test.given_regions], design.side("confirmation") or design.pairs)
-            require_one_way_round(design, test)
-        if test.is_named:
-            require_of_table(design, test)
-    if design.study.hypotheses or design.derivation:  # any other small table may be meant only for exploring
-        require_two_families(design)
-
-    def is_left_open(hypothesis: Hypothesis) -> bool:
-        """Whether it waits for flags: `confirm` may name sites if the study does not, or else a circuit for them."""
-        test = design.patches.get("")
-        if test is None or hypothesis.estimate == BASELINE:
-            return False
-        return not test.is_named or hypothesis.estimate in OF_CIRCUITS
-
-    testable.require_hypotheses(
-        design, [name for name, each in design.study.hypotheses.items() if not is_left_open(each)]
-    )
 
 
 def require_two_families(design: Design) -> None:
@@ -82,7 +55,17 @@ def require_regions(regions: Sequence[str], pairs: list[Pair]) -> None:
         raise Refusal(f"{', '.join(unknown)}: not a region of these pairs. Choose from: {choices}.")
 
 
-def require_of_table(design: Design, test: Test) -> None:
+def require_keys(design: Design, keys: str) -> None:
+    """Refuse keys that are no region of the table."""
+    if keys == EVERYWHERE and keys not in design.marked:
+        raise Refusal(f"Keys lie in the prompt, so they cannot be {EVERYWHERE}. Use prompt.all.")
+    if keys == BOS and not design.bos and keys not in design.marked:
+        raise Refusal("This study's prompts have no BOS to attend to. Choose other keys.")
+    if keys not in ("", BOS):
+        require_regions([keys], design.pairs)
+
+
+def require_of_table(design: Design, test: Patch | Circuit) -> None:
     """Refuse a circuit, an edit or a subspace that needs what the table lacks."""
     if isinstance(test, Circuit):
         require_a_source(design)
@@ -92,6 +75,7 @@ def require_of_table(design: Design, test: Test) -> None:
         raise Refusal("There is nothing to restore. Add the edits to undo, as in --given noise:subject.all@embedding.")
     for patch in (test, *test.given):
         require_swappable(design, patch, patch.regions)
+        require_keys(design, patch.keys)
         if patch.needs_source and design.conditions != CONDITIONS:
             remedy = "Add --vector FILE" if patch.dose else "Use the edit zero, mean or noise"
             raise Refusal(f"The table has no source, so {patch.edit.noun} has no donor. {remedy}.")
@@ -167,6 +151,8 @@ def require_of_model(test: Patch, sites: Sequence[NamedSite], checkpoint: Checkp
         require_of_model(patch, patch.named_sites, checkpoint)
     for site in sites:
         require_site(site, checkpoint)
+        if problem := test.why_not_at(site):
+            raise Refusal(f"{site} cannot take this patch: {problem}.")
         if isinstance(test.subspace, Directions) and len(test.subspace.columns) != checkpoint.width(site.place):
             raise Refusal(
                 f"The directions in {test.subspace.name} have {len(test.subspace.columns)} units, and the state at "
@@ -179,5 +165,6 @@ def require_of_model(test: Patch, sites: Sequence[NamedSite], checkpoint: Checkp
             )
         if test.control == OTHERS and site.place.component not in BY_HEAD:
             raise Refusal(f"--control others edits other heads, and {site} is no head. Leave it out.")
+    patterns.require_of_model(test, sites, checkpoint)
     if test.to:
         _require_paths(test, sites, checkpoint)

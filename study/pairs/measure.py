@@ -10,29 +10,26 @@ import xarray as xr
 
 from patchstudy.analysis import deviations
 from patchstudy.analysis.cells import labelled
-from patchstudy.analysis.pairs import effects, several, values
-from patchstudy.analysis.pairs.circuits import measures
+from patchstudy.analysis.pairs import effects, values
 from patchstudy.analysis.pairs.effects import CONTROLS, KINDS
 from patchstudy.analysis.pairs.gate import gate as apply_gate
 from patchstudy.analysis.pairs.tasks import CONDITIONS, FACT, ONE_ANSWER
+from patchstudy.analysis.pairs.words import has_patterns
 from patchstudy.analysis.spec.files import Directions
-from patchstudy.analysis.spec.patch import OTHERS
 from patchstudy.analysis.spec.sites import NamedSite
-from patchstudy.analysis.spec.tests import Circuit, Patch
-from patchstudy.analysis.stored import circuit_of
+from patchstudy.analysis.spec.tests import Patch
 from patchstudy.analysis.subspaces import FOLD, PROJECTION
 from patchstudy.traces.job.queries import Query
 from patchstudy.traces.job.scores import Score
 
 from ..measure import gate
 from ..measure.cells import Cells, Grid, Labels
-from ..measure.fits.fitted import NO_FITS, Fits, Fitted, Given, Subspaces
+from ..measure.fits.fitted import Fits, Fitted, Given, Subspaces
 from ..measure.fits.fitting import spelled
 from ..measure.fits.means import Means
 from ..measure.scorer import Scorer
 from . import caveats, fitting, foregone, generating, orientation, others, prompts, queries
 from .baselines import Baselines
-from .circuits import testing
 from .datasets import (
     BASELINE,
     baseline_grid,
@@ -41,7 +38,6 @@ from .datasets import (
     patch_grid,
     site_tokens,
     test_attrs,
-    with_effects,
     with_weights,
 )
 from .design import Design
@@ -115,39 +111,13 @@ def with_margins(design: Design, scores: xr.Dataset) -> xr.Dataset:
     return with_weights(design, scores.assign(margin=values.margin(scores)))
 
 
-def at_sites(design: Design, scorer: Scorer, title: str, split: str, fits: Fits = NO_FITS) -> xr.Dataset:
-    """Make each of the design's tests in each pair of `split`, and give the scores. `analysed` adds the effects."""
-    by_test = {}
-    for name, test in design.tests.items():
-        if isinstance(test, Circuit):
-            found = fits.get(fitting.key("circuit", name))
-            result = testing.measure(design, name, test, scorer, fitting.scored(design, split), found)
-        else:
-            result = _one_test(design, name, scorer, split, fits)
-        by_test[name] = result.assign_attrs(
-            result="pair_circuit" if isinstance(test, Circuit) else "pair_patching", title=title, split=split
-        )
-    return several.joined(by_test)
-
-
-def analysed(design: Design, scores: xr.Dataset) -> xr.Dataset:
-    """What `at_sites` gave, with its effects and their intervals."""
-
-    def analyse(of_one_test: xr.Dataset) -> xr.Dataset:
-        if circuit_of(of_one_test):
-            return of_one_test.assign(measures.of_a_test(of_one_test))
-        return with_effects(design, of_one_test.assign(effects.from_scores(of_one_test)))
-
-    return several.each_test(scores, analyse)
-
-
-def _one_test(design: Design, name: str, scorer: Scorer, split: str, fits: Fits) -> xr.Dataset:
+def at_sites(design: Design, name: str, scorer: Scorer, split: str, fits: Fits) -> xr.Dataset:
     """Patch one test's sites together in each pair of `split`."""
     test = design.patches[name]
     names = [str(site) for site in test.named_sites]
     items = prompts.build(design, fitting.scored(design, split), scorer.checkpoint, test)
-    no_control = without_a_control(test, [test.named_sites], scorer.checkpoint)
-    patches = patches_of(design, name, scorer, fits, KINDS[: 2 if no_control else None], controls_of(test))
+    no_control = without_a_control(test, [test.named_sites], items, scorer.checkpoint)
+    patches = patches_of(design, name, test, scorer, fits, KINDS[: 2 if no_control else None], controls_of(test))
     outcome = patches.outcome
     jobs = in_jobs(items, test.regions)
     groups = (Cells.join(map(patches.together, job)) for job in jobs)
@@ -164,7 +134,7 @@ def _one_test(design: Design, name: str, scorer: Scorer, split: str, fits: Fits)
         baselines.fill(scores)
         patched_value.fill(queries.patched_values(scores.having("kind"), outcome))
         patched.fill(by_answer(scores.having("kind")))
-        norm.fill(scores.having("kind").spread("site", lambda score: dict(zip(names, score.norms, strict=True))))
+        norm.fill(scores.having("kind").spread("site", lambda score: dict(zip(names, score.norms, strict=False))))
         changes = queries.changes(scores, outcome)
         controls.fill(changes.having("control"))
         transfers.fill(changes.having("fitted_on"))
@@ -173,11 +143,12 @@ def _one_test(design: Design, name: str, scorer: Scorer, split: str, fits: Fits)
         {
             **baselines.variables(),
             "patched_logp": patched.array("patched log probability of the answer", "nats"),
-            "patch_norm": norm.array("L2 norm of the state's change"),
             **site_tokens(items, "site", {str(site): site.region for site in test.named_sites}, scorer),
         },
         attrs=test_attrs(design, test) | no_control,
     )
+    if not has_patterns(test):
+        dataset["patch_norm"] = norm.array("L2 norm of the state's change")
     if not outcome.is_of_logp:
         dataset["patched_value"] = patched_value.array("the outcome's value in the patched pass", outcome.units)
     if test.generate:
@@ -207,20 +178,21 @@ def controls_of(test: Patch) -> list[str]:
     return [name for name in CONTROLS if test.subspace and (test.outcome.is_of_logp or name != "arbitrary")]
 
 
-def without_a_control(test: Patch, groups: Sequence[list[NamedSite]], checkpoint: Checkpoint) -> dict[str, str]:
-    """The attribute that says why, if any of these groups of sites has too few other heads for the test's control."""
-    reasons = [others.why_none(test, sites, checkpoint) for sites in groups if test.control == OTHERS]
+def without_a_control(
+    test: Patch, groups: Sequence[list[NamedSite]], items: list[Item], checkpoint: Checkpoint
+) -> dict[str, str]:
+    """The attribute that says why, if any of these groups of sites has too few others for the test's control."""
+    reasons = [others.why_no_control(test, sites, items, checkpoint) for sites in groups]
     return {effects.NO_CONTROL: max(reasons)} if any(reasons) else {}
 
 
 def patches_of(
-    design: Design, name: str, scorer: Scorer, fits: Fits, kinds: Sequence[str], controls: Sequence[str]
+    design: Design, name: str, test: Patch, scorer: Scorer, fits: Fits, kinds: Sequence[str], controls: Sequence[str]
 ) -> Patches:
     """A test's patches of these kinds, at each dose.
 
     A subspace adds these `controls`. At named sites it also adds a cross patch for each of its fits.
     """
-    test = design.patches[name]
     variants: list[Labels] = [{"kind": kind} for kind in kinds]
     subspaces: Subspaces | None = None
     variants += [{"control": control} for control in controls]
@@ -239,10 +211,10 @@ def patches_of(
     return Patches(Editor(design, test, means, turned), given, variants, scorer.checkpoint, subspaces)
 
 
-def with_fits(dataset: xr.Dataset, items: list[Item], patches: Patches, controls: Grid) -> xr.Dataset:
+def with_fits(dataset: xr.Dataset, items: list[Item], patches: Patches, controls: Grid | None = None) -> xr.Dataset:
     """Add what a subspace or a mean gives a result: any controls' effects, and each pair's fold and orientation."""
     outcome = patches.outcome
-    if patches.subspaces:
+    if patches.subspaces and controls:
         by_control = controls.array("", outcome.units)
         for name in by_control["control"].values:
             change = by_control.sel(control=name, drop=True)

@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from patchstudy.analysis.spec.patch import OTHERS
 from patchstudy.analysis.spec.sites import NamedSite
 from patchstudy.analysis.spec.tests import Patch
-from patchstudy.traces.job.sites import Site
+from patchstudy.traces.job.sites import EVERY_HEAD, Site
 
 from ..measure.controls import random_seed
+from . import patterns
+from .prompts import Item
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
@@ -29,8 +32,12 @@ def _pools(test: Patch, sites: Sequence[NamedSite], checkpoint: Checkpoint) -> d
     return pools
 
 
-def why_none(test: Patch, sites: Sequence[NamedSite], checkpoint: Checkpoint) -> str:
-    """Why these sites can have no such control, or "" if they can."""
+def why_no_control(test: Patch, sites: Sequence[NamedSite], items: Sequence[Item], checkpoint: Checkpoint) -> str:
+    """Why a test has too few other heads or, in a knockout, other tokens for its control. Empty if it has enough."""
+    if test.control != OTHERS:
+        return patterns.why_no_control(test, sites, items, checkpoint)
+    if whole := [site for site in sites if site.place.head == EVERY_HEAD]:
+        return f"it edits every head of block {whole[0].place.layer}"
     for block, (own, free) in _pools(test, sites, checkpoint).items():
         if len(free) < len(own):
             return f"it edits {len(own)} heads of block {block.layer}, which has {len(free)} others"

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING
 
 from patchstudy.analysis.deviations import Deviation, note
 from patchstudy.analysis.spec import edits
-from patchstudy.analysis.spec.sites import EVERYWHERE, NamedSite
+from patchstudy.analysis.spec.sites import BOS, EVERYWHERE, NamedSite
 from patchstudy.analysis.spec.tests import Patch
 from patchstudy.analysis.wording.phrases import listed
 from patchstudy.traces.job.prompts import Prompt, Span
 from patchstudy.traces.job.reads import AnyOf, Candidate
+from patchstudy.traces.job.sites import EVERY_HEAD
 
 from ..errors import refuse_any
 from ..inputs.text import MARKER, Rule
@@ -53,6 +54,8 @@ class Tokens:
         """Whether it has a site's region, which may end in `.first` or `.all`, or count tokens from the end."""
         if region.startswith("-"):
             return len(self.prompt.tokens) + int(region) >= self.after_bos
+        if region == BOS and BOS not in self.stops:
+            return self.after_bos > 0
         return region.partition(".")[0] in self.stops or self.is_onward(region)
 
     def at(self, region: str) -> tuple[int, ...]:
@@ -61,6 +64,8 @@ class Tokens:
             return (len(self.prompt.tokens) + int(region),)
         if self.is_onward(region):
             return tuple(range(self.after_bos, len(self.prompt.tokens)))
+        if region == BOS and BOS not in self.stops:
+            return (0,)
         name, _, extent = region.partition(".")
         if not extent:
             return (self.stops[name],)
@@ -245,16 +250,24 @@ def _require_sites(item: Item, test: Patch) -> None:
                 name = region.partition(".")[0]
                 raise Misaligned(f"it has no {'token' if region.startswith('-') else 'region'} {name}")
             _require_span(item, region, patch.edit)
+        if patch.keys:
+            if not item.has_region(patch.keys):
+                raise Misaligned(f"it has no {patch.keys} to knock out")
+            _require_span(item, patch.keys, patch.edit)
     _require_apart(item, test.named_sites, "")
-    _require_apart(item, [site for patch in test.given for site in patch.named_sites], "the given edits at ")
+    _require_apart(
+        item, [site for patch in test.given for site in patch.named_sites if not patch.keys], "the given edits at "
+    )
 
 
 def _require_apart(item: Item, sites: Sequence[NamedSite], whose: str) -> None:
+    whole = {site.place.layer for site in sites if site.place.head == EVERY_HEAD}  # blocks that have all their patterns
     for tokens in item.tokens.values():
         taken: dict[tuple[object, int], int] = {}  # by place in the model and position in the prompt
         for number, site in enumerate(sites):
             for position in tokens.at(site.region):
-                first = taken.setdefault((site.place, position), number)
+                place = site.place.layer if site.place.layer in whole else site.place
+                first = taken.setdefault((place, position), number)
                 if first != number:
                     raise Misaligned(f"{whose}{sites[first]} and {site} are one token in it, so give only one of them")
 

@@ -28,7 +28,7 @@ from patchstudy.traces.job.screening import Screen
 from ..measure import controls
 from ..measure.cells import Cells, Labels
 from ..measure.fits.fitted import Subspaces
-from . import others, readings
+from . import others, patterns, readings
 from .design import Design
 from .editor import OTHER, Editor, Passes, passes_of
 from .prompts import Item
@@ -160,6 +160,8 @@ class Patches:
         # A site's random control is seeded by these. After the first, its name joins them, so that no two match.
         parts = seed, family, patch["direction"]
         seeds = [controls.random_seed(*parts), *(controls.random_seed(*parts, site) for site in sites[1:])]
+        if self.test.keys:  # a knockout has the same keys at all its sites, and so has its control
+            seeds = seeds[:1] * len(sites)
         return tuple(self._edit(passes, patch, site, each) for site, each in zip(sites, seeds, strict=True))
 
     def _edit(self, passes: Passes, patch: Labels, site: NamedSite, seed: int) -> Edit:
@@ -167,7 +169,13 @@ class Patches:
         span = passes.recipient(recipient, site.region)
         change = self.editor.change(passes, recipient, site, patch.get("dose", 0))
         kind = patch.get("kind") or patch.get("control", "cross")
-        if not self.subspaces:
+        if site.place.component == "pattern":
+            if kind == "identity":
+                change = patterns.identity(change, span)
+            elif kind == "random":
+                change = patterns.control(self.test, change, passes.item.tokens[recipient], site, seed, self.checkpoint)
+            edit = controls.edit("cross", site.place, span, change, seed)
+        elif not self.subspaces:
             edit = controls.edit(kind, site.place, span, change, seed)
         else:
             fitted_on = patch.get("fitted_on", "")

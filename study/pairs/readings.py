@@ -48,8 +48,11 @@ def of_outcome(outcome: Outcome, passes: Passes, recipient: str) -> tuple[Read, 
 def function_of(outcome: OwnOutcome, item: Item, recipient: str) -> Function:
     """The user's function, with the row that it is given."""
     pair, tokens = item.pair, item.tokens[recipient]
-    answer_tokens = {name: list(tokens.answer(name)) for name in pair.answers}
-    row = {"answer_tokens": answer_tokens, **pair.cells, "recipient": recipient}
+    members = {name: [list(member) for member in tokens.members(name)] for name in pair.answers}
+    row: dict[str, Any] = {"member_tokens": members}
+    if all(len(each) == 1 for each in members.values()):  # or else a function might take a set's first member for it
+        row["answer_tokens"] = {name: each for name, [each] in members.items()}
+    row |= {**pair.cells, "recipient": recipient}
     return code.outcome(outcome.code, row, f"{pair.number} {recipient}", f"the {recipient} of {pair.name}")
 
 

@@ -8,7 +8,7 @@ import xarray as xr
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.pairs import screening
 from patchstudy.analysis.runs.registration import FLOAT32
-from patchstudy.analysis.spec.sites import EVERYWHERE, NamedSite, Sweep
+from patchstudy.analysis.spec.sites import BLOCK_PATTERNS, EVERYWHERE, NamedSite, Sweep
 from patchstudy.analysis.spec.tests import Patch
 from patchstudy.traces.job.screening import Screen
 from patchstudy.traces.job.sites import Site
@@ -35,6 +35,8 @@ def require_served(design: Design, test: Patch, asked: Sweep) -> None:
     require_float32(design.precision)
     if not test.outcome.is_of_logp:
         raise Refusal(f"--screen estimates log odds and probabilities, and not {test.outcome.label}. Leave it out.")
+    if asked.component in ("pattern", BLOCK_PATTERNS):
+        raise Refusal("--screen estimates edits of states, and not of patterns. Leave it out.")
     if EVERYWHERE in (region.strip().lower() for region in asked.regions):
         raise Refusal(f"--screen does not follow an edit into the answer, as {EVERYWHERE} needs. Use prompt.all.")
 

@@ -17,7 +17,7 @@ from patchstudy.analysis.spec.code import NAMED, Code
 from patchstudy.analysis.spec.files import ARRAYS, CircuitFile, Directions, File, VectorFile
 from patchstudy.analysis.spec.hypothesis import BASELINE, Hypothesis
 from patchstudy.analysis.spec.subspace import METHODS
-from patchstudy.analysis.spec.tests import KEYS, Circuit, Patch, Test, from_table
+from patchstudy.analysis.spec.tests import KEYS, Patch, Read, Test, from_table
 from patchstudy.analysis.spec.values import FROZEN, IN_ANY_CASE, FrozenDict, Section, several
 
 from ..errors import Refusal
@@ -82,15 +82,15 @@ class Plan(Confirmable):
         if not own or not isinstance(named, dict):
             return others
         earlier = named.get("")  # which `replace` passes on
-        if isinstance(earlier, Patch if own.keys() <= Patch.model_fields.keys() else Circuit):
-            own = earlier.set_keys | own
+        if isinstance(earlier, Test) and own.keys() <= type(earlier).model_fields.keys():
+            own = earlier.set_keys | ({"read": earlier.read} if isinstance(earlier, Read) else {}) | own
         return others | {"tests": named | {"": own}}
 
     @pydantic.field_validator("tests")
     @classmethod
     def _frozen_and_not_blank(cls, by_name: dict[str, Test]) -> dict[str, Test]:
         kept = {name: test for name, test in by_name.items() if name or test != Patch()}
-        return FrozenDict({name: test.frozen() if isinstance(test, Patch) else test for name, test in kept.items()})
+        return FrozenDict({name: test.frozen() for name, test in kept.items()})
 
     @classmethod
     def of(cls, file: TextFile, files: Mapping[str, TextFile]) -> Self:

@@ -1,40 +1,80 @@
-"""The stages that patch minimal pairs: at named sites, or as a map. Each refuses a bad request before weights load."""
+"""The stages that make named tests, and that find a circuit. Each refuses a bad request before weights load."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from patchstudy.analysis.deviations import Deviation
-from patchstudy.analysis.spec.patch import OTHERS
-from patchstudy.analysis.spec.sites import Sweep
-from patchstudy.analysis.spec.tests import Circuit, Patch
+from patchstudy.analysis.spec.hypothesis import BASELINE, OF_CIRCUITS, Hypothesis
+from patchstudy.analysis.spec.tests import Circuit, Patch, Read, Test
 
 from ..errors import Refusal
-from ..measure import sites
 from ..measure.fits.fitted import Fits
 from ..measure.fits.fitting import Groups
 from ..record.kind import Stage
 from . import (
+    battery,
     fit_stages,
     fitting,
     foregone,
     generating,
-    maps,
     meaning,
     measure,
+    patterns,
     prompts,
-    screening,
+    readable,
     testable,
     trial,
 )
 from .circuits import finding, testing
-from .design import Design, regions_of
+from .design import Design
+from .table.rows import Pair
 
 if TYPE_CHECKING:
     from patchstudy.traces.engine import Engine
     from patchstudy.traces.models.checkpoint import Checkpoint
+
+
+def require_confirmable(design: Design) -> None:
+    """Refuse a new study that `confirm` would refuse as it stands, as far as that can be told without a model."""
+    for test in design.planned.values():
+        if isinstance(test, Circuit) and not test.file:
+            finding.require_float32(design.precision)
+        if isinstance(test, Patch):
+            meaning.require_one_way_round(design, test)
+        if test.is_named:
+            _require_of_table(design, test, design.side("confirmation") or design.pairs)
+    if design.study.hypotheses or design.derivation:  # any other small table may be meant only for exploring
+        meaning.require_two_families(design)
+
+    def is_left_open(hypothesis: Hypothesis) -> bool:
+        """Whether it waits for flags: `confirm` may name sites if the study does not, or else a circuit for them."""
+        test = design.patches.get("")
+        if test is None or hypothesis.estimate == BASELINE:
+            return False
+        return not test.is_named or hypothesis.estimate in OF_CIRCUITS
+
+    stated = design.study.hypotheses
+    testable.require_hypotheses(design, [name for name, each in stated.items() if not is_left_open(each)])
+
+
+def _require_of_table(design: Design, test: Test, pairs: list[Pair]) -> None:
+    """Refuse a test that needs what these pairs, or their table, lack."""
+    if patch := _as_a_patch(test):
+        meaning.require_regions([*patch.regions, *patch.given_regions], pairs)
+    if isinstance(test, Read):
+        readable.require_of_table(design, test)
+    else:
+        meaning.require_of_table(design, test)
+
+
+def _as_a_patch(test: Test) -> Patch | None:
+    """What has a test's sites and given edits. A circuit has none."""
+    if isinstance(test, Circuit):
+        return None
+    return test.setting if isinstance(test, Read) else test
 
 
 def confirmation(design: Design) -> Stage[Design]:
@@ -86,31 +126,19 @@ def at_sites(
     pairs = fitting.scored(design, split)
     before: dict[str, Stage[Design]] = {}
     for name, test in design.tests.items():
-        meaning.require_of_table(design, test)
-        match test:
-            case Patch():
-                meaning.require_regions([*test.regions, *test.given_regions], pairs)
-                asked = test.request | design.direction_request
-                before |= fit_stages.of_test(design, name, split, asked, partial(_together, test))
-            case Circuit(file=None):
-                before[fitting.key("circuit", name)] = circuit(design, test.steps, test.outcome)
+        _require_of_table(design, test, pairs)
+        if patch := _as_a_patch(test):
+            asked = test.request | design.direction_request
+            before |= fit_stages.of_test(design, name, patch, split, asked, partial(_together, patch))
+        elif isinstance(test, Circuit) and not test.file:
+            before[fitting.key("circuit", name)] = circuit(design, test.steps, test.outcome)
 
     def check(design: Design, checkpoint: Checkpoint) -> None:
-        for name, test in design.tests.items():
-            if isinstance(test, Circuit):
-                testing.check(design, test, pairs, checkpoint)
-                if evidence == "confirmatory":
-                    testing.require_a_test(test, checkpoint)
-                continue
-            meaning.require_of_model(test, test.named_sites, checkpoint)
-            items = prompts.build(design, pairs, checkpoint, test)
-            generating.require_room(test, items, checkpoint)
-            if evidence == "confirmatory":
-                foregone.require_a_test(design, name, items, checkpoint)
-                testable.require_controls(design, name, checkpoint)
+        for name in design.tests:
+            _check(design, name, pairs, checkpoint, is_confirmatory=evidence == "confirmatory")
 
     def try_code(design: Design, engine: Engine) -> None:
-        for patch in design.patches.values():
+        for patch in filter(None, map(_as_a_patch, design.tests.values())):
             trial.of_patch(design, patch, patch.named_sites, pairs, engine)
 
     def check_fits(design: Design, checkpoint: Checkpoint, found: Fits) -> None:
@@ -120,77 +148,44 @@ def at_sites(
 
     return Stage(
         title.lower(),
-        partial(measure.at_sites, title=title, split=split),
+        partial(battery.scored, title=title, split=split),
         evidence,
         disclosed,
         request=design.request,
         check=check,
         fits=before,
         check_fits=check_fits,
-        attachments=_attachments(design),
+        attachments=design.attachments,
         code=design.code,
         try_code=try_code,
-        analyse=measure.analysed,
+        analyse=battery.analysed,
     )
+
+
+def _check(design: Design, name: str, pairs: list[Pair], checkpoint: Checkpoint, is_confirmatory: bool) -> None:
+    """Refuse a test that this model cannot make in these pairs or, in a confirmation, that could not fail."""
+    match test := design.tests[name]:
+        case Circuit():
+            testing.check(design, test, pairs, checkpoint)
+            if is_confirmatory:
+                testing.require_a_test(test, checkpoint)
+        case Read():
+            items = prompts.build(design, pairs, checkpoint, test.setting)
+            readable.require_of_model(test, test.named_sites, items, checkpoint)
+            if is_confirmatory:
+                readable.require_a_test(test, items, checkpoint)
+        case Patch():
+            meaning.require_of_model(test, test.named_sites, checkpoint)
+            items = prompts.build(design, pairs, checkpoint, test)
+            patterns.require_of_pairs(test, test.named_sites, items, checkpoint)
+            generating.require_room(test, items, checkpoint)
+            if is_confirmatory:
+                foregone.require_a_test(design, name, items, checkpoint)
+                testable.require_controls(design, name, items, checkpoint)
 
 
 def _together(patch: Patch, _: Checkpoint) -> Groups:
     return [patch.named_sites]
-
-
-def patch_map(design: Design, asked: Sweep) -> Stage[Design]:
-    """Patch one component of each block in turn, in the development families."""
-    test, pairs = design.only_patch, design.side("development")
-    if asked.tokens and asked.regions:
-        raise Refusal("--tokens maps every token, in place of regions. Leave out --region.")
-    if asked.window > 1 and test.fitted_subspace and test.fitted_subspace.method == "das":
-        raise Refusal("A map trains DAS for one block at a time, so it has no --window. Use --subspace mean.")
-    if asked.screen and test.to:
-        raise Refusal("--screen does not estimate paths, as `circuit` does. Leave out --screen or --to.")
-    if asked.screen and asked.window > 1 and asked.component == "residual" and not test.dose:
-        raise Refusal(
-            "In a window of the residual stream each block's patch overwrites the last, so their estimates cannot be "
-            "added. Leave out --screen or --window."
-        )
-    if asked.screen:
-        screening.require_served(design, test, asked)
-    if test.generate:
-        raise Refusal("A map has too many patches to read their text. Give --generate to `explore --site`.")
-    if test.control == OTHERS and not asked.controls:
-        raise Refusal("A map makes its controls only if it is asked to. Add --controls, or leave out --control.")
-    meaning.require_of_table(design, test)
-    named = maps.named_regions(design, asked)
-    meaning.require_regions([*named, *test.given_regions], pairs)
-    meaning.require_swappable(design, test, named)
-
-    def one_by_one(checkpoint: Checkpoint) -> Groups:
-        return sites.one_by_one(maps.regions_in(design, asked, checkpoint), asked.component, checkpoint)
-
-    def check(design: Design, checkpoint: Checkpoint) -> None:
-        meaning.require_of_model(test, [site for [site] in one_by_one(checkpoint)], checkpoint)
-        items = prompts.build(design, pairs, checkpoint, test)
-        prompts.require_regions(items, named, test.edit, checkpoint)
-        if absent := [region for region in named if not any(item.has_region(region) for item in items)]:
-            raise Refusal(f"No development pair has {absent[0]}. Choose from: {', '.join(regions_of(pairs))}.")
-
-    def try_code(design: Design, engine: Engine) -> None:
-        trial.of_patch(design, test, [site for [site] in one_by_one(engine.checkpoint)], pairs, engine)
-
-    request: dict[str, Any] = {"regions": named, "kinds": maps.kinds_of(design, asked), "component": asked.component}
-    request |= asked.further | test.request | design.direction_request
-    del request["sites"]
-    return Stage(
-        "map",
-        partial(maps.patch_map, asked=asked),
-        "exploratory",
-        request=request,
-        check=check,
-        without_gradients="Leave out --screen, or screen on this machine with --local." if asked.screen else "",
-        fits=fit_stages.of_test(design, "", "development", request, one_by_one),
-        attachments=_attachments(design),
-        code=design.code,
-        try_code=try_code,
-    )
 
 
 def circuit(design: Design, steps: int | None, outcome: str | None) -> Stage[Design]:
@@ -209,7 +204,3 @@ def circuit(design: Design, steps: int | None, outcome: str | None) -> Stage[Des
         without_gradients="Find the circuit on this machine, with `circuit --local`. The server can then run it.",
         analyse=finding.analysed,
     )
-
-
-def _attachments(design: Design) -> list[bytes]:
-    return [file.data for test in design.tests.values() for file in test.files]

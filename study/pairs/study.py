@@ -17,7 +17,7 @@ from ..errors import Refusal, refuse_any
 from ..inputs.files import TextFile
 from ..record.folder import storage
 from ..record.kind import LINEAGE, STUDY_FILE, lineage_beside
-from . import meaning
+from . import stages
 from .design import TABLE, Design, located
 from .kind import PAIRS, table_of
 from .settings import Plan
@@ -52,7 +52,7 @@ class Study(Plan):
     """A study of minimal pairs, for `study=`. It has every key of the study file, and `pairs`.
 
     pairs       a table's path, a DataFrame, or a list with a dict for each pair
-    tests       a Patch or a Circuit for each name
+    tests       a Patch, a Read or a Circuit for each name
     hypotheses  a Hypothesis for each name
     models      hub ids or folders. Each is tried only if the one before fails the gate.
 
@@ -68,7 +68,7 @@ class Study(Plan):
         design = self._design()
         faults = [f"{pair.name}: {pair.fault}" for pair in design.pairs if pair.fault]
         refuse_any(f"{self.pairs.file.path} cannot be used:", faults)
-        meaning.require_confirmable(design)
+        stages.require_confirmable(design)
 
     @pydantic.model_validator(mode="before")
     @classmethod

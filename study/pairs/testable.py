@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -12,27 +12,27 @@ from patchstudy.analysis.runs.registration import FLOAT32
 from patchstudy.analysis.spec import edits
 from patchstudy.analysis.spec.hypothesis import BASELINE, OF_CIRCUITS, SHARES, Hypothesis
 from patchstudy.analysis.spec.outcomes import OfAnswers, Reading
-from patchstudy.analysis.spec.patch import OTHERS
-from patchstudy.analysis.spec.tests import Circuit, Patch
+from patchstudy.analysis.spec.tests import Circuit, Patch, Read, Test
 
 from ..errors import Refusal, refuse_any
 from . import others
 from .design import Design
+from .prompts import Item
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
 
 
-def require_controls(design: Design, name: str, checkpoint: Checkpoint) -> None:
-    """Refuse a hypothesis that subtracts a test's control, if this model has too few other heads for that."""
+def require_controls(design: Design, name: str, items: Sequence[Item], checkpoint: Checkpoint) -> None:
+    """Refuse a hypothesis that subtracts a test's control, if there are too few other heads or tokens for that."""
     test = design.patches[name]
-    reason = others.why_none(test, test.named_sites, checkpoint) if test.control == OTHERS else ""
+    reason = others.why_no_control(test, test.named_sites, items, checkpoint)
     for title, hypothesis in design.study.hypotheses.items():
         is_of_this_test = len(design.tests) == 1 or name in (hypothesis.test, hypothesis.minus)
         if reason and is_of_this_test and hypothesis.estimate == "cross_minus_random":
             raise Refusal(
                 f"The hypothesis {title} needs a control that its test cannot have, since {reason}. "
-                "No confirmation family was scored. Take fewer heads, or the control random."
+                "No confirmation family was scored. Take fewer heads or keys, or another control."
             )
 
 
@@ -53,6 +53,11 @@ def _problems(design: Design, hypothesis: Hypothesis) -> Iterator[str]:
         return
     names = [hypothesis.test or next(iter(design.tests)), *filter(None, [hypothesis.minus])]
     tests = [design.tests[name] for name in names]
+    if hypothesis.condition not in ("both", *design.recipients):
+        yield f"is about the {hypothesis.condition}, which is no recipient"
+    if any(isinstance(test, Read) for test in tests):
+        yield from _read_problems(hypothesis, tests)
+        return
     is_of_circuits = hypothesis.estimate in OF_CIRCUITS
     if any(isinstance(test, Circuit) != is_of_circuits for test in tests):
         # A circuit may take the place of a study's sites. Hypotheses about those are then reported as not tested.
@@ -61,10 +66,8 @@ def _problems(design: Design, hypothesis: Hypothesis) -> Iterator[str]:
             yield f"is about {hypothesis.estimate}, which {which}"
         return
     patches = [test for test in tests if isinstance(test, Patch)]
-    if len({test.outcome for test in tests}) > 1:
+    if len({test.outcome for test in tests if not isinstance(test, Read)}) > 1:
         yield "subtracts one test from another, and they have different outcomes"
-    if hypothesis.condition not in ("both", *design.recipients):
-        yield f"is about the {hypothesis.condition}, which is not patched"
     for patch in patches:
         yield from _outcome_problems(design, hypothesis, patch)
     if hypothesis.estimate == "selectivity" and not all(patch.subspace for patch in patches):
@@ -89,18 +92,34 @@ def _problems(design: Design, hypothesis: Hypothesis) -> Iterator[str]:
             yield "is about a dose of 0, which changes nothing"
 
 
+def cannot_fail_on_a_distance(hypothesis: Hypothesis) -> bool:
+    """Whether it would be foregone if it were about what cannot be negative."""
+    return hypothesis.estimate == "cross" and hypothesis.above <= 0 and not hypothesis.minus
+
+
 def _outcome_problems(design: Design, hypothesis: Hypothesis, patch: Patch) -> Iterator[str]:
     outcome = patch.outcome
     if hypothesis.estimate == "selectivity" and not outcome.is_of_logp:
         yield f"is about selectivity, which {outcome.label} does not have"
-    cannot_be_negative = outcome.is_a_distance and not patch.given and hypothesis.estimate == "cross"
-    if cannot_be_negative and hypothesis.above <= 0 and not hypothesis.minus:
+    if outcome.is_a_distance and not patch.given and cannot_fail_on_a_distance(hypothesis):
         yield (
-            f"is about {outcome.label}, which any edit raises, so it could not fail: give it `above`, `minus` or "
-            "the estimate cross_minus_random"
+            f"is about {outcome.label}, which any edit raises, so it could not fail: give it an `above` over 0, "
+            "a `minus`, or the estimate cross_minus_random"
         )
     if design.precision != FLOAT32 and outcome.reads in (Reading.LEADS, Reading.FUNCTION):
         yield f"is about {outcome.label}, and the noise of {design.precision} is known only in nats: use float32"
+
+
+def _read_problems(hypothesis: Hypothesis, tests: list[Test]) -> Iterator[str]:
+    reads = [test for test in tests if isinstance(test, Read)]
+    if len(reads) < len(tests) or len({test.read for test in reads}) > 1:
+        yield "subtracts one test from another, and they do not read the same"
+    if hypothesis.estimate != "cross" or hypothesis.dose is not None:
+        yield "is about a read, and so takes no estimate and no dose"
+    if any(test.keeps_patterns for test in reads):
+        yield "is about attention, and so needs a test with keys"
+    elif not reads[0].read.is_a_margin and cannot_fail_on_a_distance(hypothesis):
+        yield "is about attention, which cannot be negative, so it could not fail: give it `minus`, or `above` over 0"
 
 
 def _why_no_share(design: Design, patch: Patch) -> str:

@@ -14,7 +14,7 @@ import xarray as xr
 from patchstudy.analysis.cells import disagreements
 from patchstudy.analysis.deviations import Deviation, note, warning
 from patchstudy.analysis.formats import TODAY
-from patchstudy.analysis.spec.sites import Sweep
+from patchstudy.analysis.spec.sites import BLOCK_PATTERNS, Sweep
 from patchstudy.analysis.stats import hypotheses
 from patchstudy.analysis.stats.intervals import Rule
 from patchstudy.analysis.v4.contrasts import contrasts
@@ -46,6 +46,8 @@ if TYPE_CHECKING:
 
 def _map(design: Design, asked: Sweep) -> Stage[Design]:
     """The stage for `map`, given its flags."""
+    if asked.component in ("pattern", BLOCK_PATTERNS):
+        raise Refusal("--component pattern is for a study of minimal pairs. Choose another.")
     refuse_for_pairs_only(tokens=asked.tokens, window=asked.window > 1, screen=asked.screen)
     study, controls, component = design.study, asked.controls, asked.component
     regions = list(dict.fromkeys(asked.regions)) or study.regions_after_gap

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 import subprocess
 import time
@@ -40,6 +41,12 @@ gate.fraction = 0.1
 tests.trace = { sites = "subject@1", edit = "restore", given = "noise:subject.all@embedding", outcome = "kl" }
 tests.backup = { sites = "end@2.1", to = "logits", given = "zero:everywhere@1.0", outcome = "kl_to_donor" }
 tests.text = { sites = "everywhere@1.1", edit = "zero", control = "others", outcome = "top1", generate = 2 }
+tests.swapped = { sites = ["end@1.2.pattern", "end@3.pattern"] }
+tests.blocked = { sites = "everywhere@1-2.pattern", edit = "knockout", keys = "subject" }
+tests.attends = { sites = "end@2.1", read = "attention", keys = "subject.all", given = "swap:subject@0" }
+tests.pattern = { sites = "prompt.all@2.1", read = "attention" }
+tests.lens = { sites = "end@2", read = "lens" }
+tests.direct = { sites = ["end@2.1", "end@3.mlp", "end@embedding"], read = "direct" }
 """
 MECHANISMS = """
 gate.fraction = 0.1
@@ -192,14 +199,14 @@ def test_spans_edits_paths_and_a_circuit_agree_with_a_local_run(server, client, 
     assert events("there", "ended")[-1]["remote_jobs"]
 
 
-def test_outcomes_and_given_edits_agree_with_a_local_run(server, client, model):
+def test_outcomes_given_edits_and_reads_agree_with_a_local_run(server, client, model):
     server.ensure()
-    study = pairs_study(table=EQUAL_PAIRS)
+    study = pairs_study(table=re.sub(r",[a-z]+,[a-z ]+$", ",a poet,the", EQUAL_PAIRS, flags=re.M))
     write(f"{study}/study.toml", QUESTIONS)
     steps = "dev-gate", "--study", study, "--model", model(), "--no-bos"
     here(*steps, "--run", "here", "--then", "confirm")
     ok(client(*steps, "--run", "there", "--remote", "--then", "confirm"))
-    for variable in ("patched_logp", "patched_value", "baseline_value"):
+    for variable in ("patched_logp", "patched_value", "baseline_value", "attention", "pattern", "lens", "direct"):
         assert_close("here", "there", "confirmation", variable)
     assert load("here", "confirmation")["generated"].equals(load("there", "confirmation")["generated"])
 

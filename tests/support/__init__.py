@@ -106,7 +106,7 @@ def places_in(checkpoint, layer):
     """Each component that a model has in this block, at its last head."""
     from patchstudy.traces.job.sites import COMPONENTS, Site
 
-    has = dict.fromkeys(COMPONENTS, checkpoint.heads) | {"residual": True, "mlp": checkpoint.has_mlp}
+    has = dict.fromkeys(COMPONENTS, checkpoint.heads) | {"pattern": False, "residual": True, "mlp": checkpoint.has_mlp}
     has["embedding"] = layer == 0 and checkpoint.embedding_width
     heads = {part: checkpoint.heads_at(Site(layer, (), part)) for part in COMPONENTS if has[part]}
     return [Site(layer, (), part, count - 1) for part, count in heads.items() if count]

@@ -31,6 +31,7 @@ def engine(model):
 
 # Three token ids, so that prompts often share prefixes.
 tokens = st.lists(st.integers(5, 7), min_size=1, max_size=11).map(tuple)
+STATES = [component for component in COMPONENTS if component != "pattern"]
 STEM = (9, 8, 9)
 
 
@@ -46,7 +47,7 @@ def indices(prompt, size):
 
 @st.composite
 def sites(draw, prompt):
-    component, at = draw(st.sampled_from(COMPONENTS)), draw(indices(prompt, draw(st.integers(1, 2))))
+    component, at = draw(st.sampled_from(STATES)), draw(indices(prompt, draw(st.integers(1, 2))))
     head = draw(st.integers(0, {"head": 3, "q": 3, "k": 1, "v": 1}.get(component, 0)))
     return Site(0 if component == "embedding" else draw(st.integers(0, 7)), at, component, head)
 
@@ -110,7 +111,7 @@ def test_any_job_scores_in_both_engines_as_under_plain_hooks(engine, model, monk
 
     alike()
     kinds = {"Swap", "Toward", "RandomDirection", "Basis", "NoneType"}
-    assert reached == {"trim", "capture", *kinds, "several blocks", *COMPONENTS}
+    assert reached == {"trim", "capture", *kinds, "several blocks", *STATES}
 
 
 @pytest.mark.parametrize("name", sorted({*ARCHITECTURES, *tiny.CONFIGS, "gemma3"}))

@@ -32,6 +32,9 @@ def _attend(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     if attention_mask is None or attention_mask.shape[1] != len(MASKS):
         return original(query, key, value, attention_mask)
-    scores = query.float() @ key.float().transpose(-1, -2) + attention_mask[:, [which]]
+    mask = (
+        attention_mask[:, which] if attention_mask.ndim == 5 else attention_mask[:, [which]]
+    )  # a knockout's is by head
+    scores = query.float() @ key.float().transpose(-1, -2) + mask
     weights = scores.softmax(dim=-1).to(value.dtype)
     return weights @ value, weights

@@ -78,8 +78,9 @@ def attention(
         # The softmax ignores what all keys share. In Pythia that takes scores to 1e5, where float32's step is 0.01.
         scores = grouped @ (key - key[:, :, :1].detach()).transpose(2, 3)
     scores.view(rows, heads, length, -1).add_(attention_mask)
-    mixed = torch.softmax(scores, -1, out=None if scores.requires_grad else scores) @ value
-    return mixed.view(rows, heads, length, -1).transpose(1, 2).contiguous(), None
+    weights = torch.softmax(scores, -1, out=None if scores.requires_grad else scores)
+    mixed = (weights @ value).view(rows, heads, length, -1)
+    return mixed.transpose(1, 2).contiguous(), weights.view(rows, heads, length, -1)
 
 
 transformers.AttentionInterface.register(ATTENTION, attention)

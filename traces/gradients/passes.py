@@ -81,4 +81,6 @@ class Trunk:
         how["origins"] = [node for branch in branches for node in branch]
         how["holds"] = holds
         how["extends"] = extends
-        return Step(number, arguments, how)
+        step = Step(number, arguments, how)
+        step.past = range(len(self.ancestry))
+        return step

@@ -16,7 +16,7 @@ import numpy as np
 from .functions import Function
 from .graph import Edges, Receiver
 from .prompts import Prompt, Span
-from .sites import Site
+from .sites import Site, Window
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -135,7 +135,9 @@ class Toward(Formula):
         return other - recipient
 
 
-Operand = Span | RandomDirection | RandomTokens | Vector | Basis | Formula | Function | float | None
+Operand = (
+    Span | RandomDirection | RandomTokens | Vector | Basis | Formula | Function | float | None
+)  # a pattern's changes also have others
 
 
 @dataclass(frozen=True, slots=True)
@@ -277,6 +279,41 @@ class NormMatched(Change):
 
     def can_move(self, recipient: Prompt) -> bool:
         return self.change.can_move(recipient)
+
+
+@dataclass(frozen=True, slots=True)
+class Knockout(Change):
+    """At a pattern: the scores for the tokens at these indices are −∞ before the softmax."""
+
+    keys: tuple[int, ...]
+
+    def is_identity(self, recipient: Span) -> bool:
+        return not self.keys
+
+    def can_move(self, recipient: Prompt) -> bool:
+        return bool(self.keys)
+
+
+@dataclass(frozen=True, slots=True)
+class Shuffled(Change):
+    """A control for the swap of a pattern: the donor's weights, in a seeded order among the tokens that can be seen.
+
+    `lead` counts the opening tokens that keep theirs, such as a BOS.
+    """
+
+    is_control = True
+    donor: Span
+    seed: int
+    lead: int
+    window: Window
+
+    def order(self, index: int) -> list[int]:
+        """For each of the weights of the token at this index, the token that gets it."""
+        first = min(max(self.lead, self.window.first_seen(index)), index + 1)
+        return [
+            *range(first),
+            *(first + np.random.default_rng([self.seed, index]).permutation(index + 1 - first)).tolist(),
+        ]
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from .edits import Edit, Rewire
 from .graph import Edges
 from .prompts import Prompt, Span
-from .reads import AnyOf, Candidate, Capture, Distribution, Divergence, Read
+from .reads import AnyOf, Attention, Candidate, Capture, Distribution, Divergence, Lens, Pattern, Read
 from .sites import Site
 
 
@@ -40,9 +40,9 @@ class Query:
 
     @property
     def sites(self) -> list[Site]:
-        """Those that it edits or is given edits at, and those that it captures."""
-        captures = [read for read in self.reads if isinstance(read, Capture)]
-        return [edit.site for edit in (*self.prompt.given, *self.edits)] + [capture.site for capture in captures]
+        """Those that it edits or is given edits at, and those whose states or patterns it reads."""
+        read = [each.site for each in self.reads if isinstance(each, Capture | Attention | Pattern | Lens)]
+        return [edit.site for edit in (*self.prompt.given, *self.edits)] + read
 
     @property
     def references(self) -> list[Prompt]:

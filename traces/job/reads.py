@@ -103,10 +103,54 @@ class Capture:
 
 
 @dataclass(frozen=True, slots=True)
+class Attention:
+    """Read the weight that a pattern gives to the tokens at these indices, as (token of the site, head).
+
+    This and the next three are of an unpatched pass, and their answers are among `Score.readings`.
+    """
+
+    site: Site
+    keys: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Pattern:
+    """Read one head's weights, as (token of the site, each token up to that one)."""
+
+    site: Site
+
+
+@dataclass(frozen=True, slots=True)
+class Lens:
+    """Read a token's logit less its rival's, if a block's output went through the final norm and the head.
+
+    It is (token of the site, 1). With no rival, that is the likeliest other token.
+    """
+
+    site: Site
+    token: int
+    rival: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Direct:
+    """Read what senders add to a token's logit less its rival's after the prompt, under the pass's own final scale.
+
+    It is (sender, head), after a first row for the biases of the final norm and the head.
+    """
+
+    senders: tuple[Site, ...]
+    token: int
+    rival: int
+    final: Site  # the last block's output
+
+
+@dataclass(frozen=True, slots=True)
 class Survey:
     """Read `SURVEYED` after each index of the prompt, from `start` on."""
 
     start: int
 
 
-Read = Candidate | AnyOf | Probe | Odds | Leads | Likeliest | Divergence | Measure | Distribution | Capture | Survey
+OfLogits = Candidate | AnyOf | Probe | Odds | Leads | Likeliest | Divergence | Measure | Distribution | Survey
+Read = OfLogits | Capture | Attention | Pattern | Lens | Direct

@@ -33,10 +33,18 @@ class Score:
     likeliest: tuple[int, float, float] | None = None  # the token, its log-probability and its lead
     divergence: float | None = None
     measured: float | None = None
+    readings: list[list[list[float]]] = field(
+        default_factory=list
+    )  # each Attention, Pattern, Lens and Direct, in order
+    lens_tokens: list[tuple[int, float, float]] = field(
+        default_factory=list
+    )  # as `likeliest`, at each Lens's last token
     summary: Summary | None = None
     states: dict[Site, np.ndarray] = field(default_factory=dict)  # each (token, unit)
     survey: list[list[float]] = field(default_factory=list)  # (index, SURVEYED)
-    norms: list[float] = field(default_factory=list)  # ‖new state − recipient's state‖ for each edit, in float32
+    norms: list[float] = field(
+        default_factory=list
+    )  # ‖new state − recipient's state‖ for each edit of a state, in float32
     prefix_error: float = 0.0  # literal engine: the largest prompt-logit difference between candidates
 
     @property

@@ -9,6 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from ..job.sites import Window
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -25,6 +27,7 @@ class Architecture:
     plain_mlp: bool = True  # `mlp` is all of it and gives one tensor, so the last can run on the scored tokens alone
     no_mlp_if: str | None = None  # a setting under which no one module is the MLP
     after_head: str | None = None  # a setting by which the model scales or caps the head's output
+    plain_values: bool = True  # nothing lies between the values' projection and the attention
     tuples: bool = False  # a block's output is the first of a tuple
     literal_if: str | None = None  # a setting that a tree cannot express
     # For paths and circuits. `wiring.py` finds the rest.
@@ -50,6 +53,7 @@ ARCHITECTURES = {
     "gemma3_text": Architecture("Gemma 3", norms_after=_AFTER, window="by type", after_head="final_logit_softcapping"),
     "gemma4_text": Architecture(
         "Gemma 4",
+        plain_values=False,
         no_graph="its blocks scale the residual stream, and add further inputs to it",
         window="by type",
         no_mlp_if="enable_moe_block",
@@ -111,6 +115,25 @@ def windows(row: Architecture | None, config: Any) -> dict[str, int | None]:
             return {"global": None, "local": config.window_size}
         case _:
             return {"full_attention": None}
+
+
+def block_windows(row: Architecture | None, config: Any) -> tuple[Window, ...]:
+    """Each block's window."""
+    sizes = windows(row, config)
+    kinds = list(sizes) * config.num_hidden_layers
+    if row and row.window in ("by type", "built in"):
+        kinds = config.layer_types if row.window == "by type" else config.attention_layers
+    return tuple(Window(sizes[kind], kind == "chunked_attention") for kind in kinds)
+
+
+def logit_scale(row: Architecture | None, config: Any) -> float:
+    """What the model multiplies its head's output by, leaving aside any soft cap."""
+    match row and row.after_head:
+        case "logit_scale":
+            return float(config.logit_scale)
+        case "logits_scaling":
+            return 1 / float(config.logits_scaling)
+    return 1.0
 
 
 if __name__ == "__main__":  # for docs/models.md

@@ -13,11 +13,11 @@ from transformers.utils import find_adapter_config_file
 
 from ..errors import EngineError
 from ..job.graph import Shape
-from ..job.sites import BY_HEAD, Site
+from ..job.sites import BY_HEAD, Site, Window
 from ..plans.limits import Limits
 from ..plans.wire import Layout
 from . import places, wiring
-from .architectures import Architecture, architecture_of, windows
+from .architectures import Architecture, architecture_of, block_windows, logit_scale, windows
 from .source import Source, adapter_refusal, quiet_hub
 from .weights import auto_class
 
@@ -40,6 +40,8 @@ class Checkpoint:
     context: int | None  # the most positions that it was built for
     parameters: int
     windows: dict[str, int | None]
+    block_windows: tuple[Window, ...]
+    values_are_projected: bool  # a head mixes just what the `v` site holds, so that its pattern can be swapped
     limits: Limits
     why_no_graph: str  # empty if it can run paths and circuits
     layout: Layout
@@ -167,6 +169,8 @@ def of_module(source: Source, module: Any, tokenizer: Any) -> Checkpoint:
         context=getattr(text, "max_position_embeddings", None),
         parameters=sum(parameter.numel() for parameter in module.parameters()),
         windows=windows(row, text),
+        block_windows=block_windows(row, text),
+        values_are_projected=bool(row and row.qkv and row.plain_values and not getattr(text, "clip_qkv", None)),
         limits=Limits.of(text),
         why_no_graph=wiring.why_no_graph(row, text),
         layout=layout,
@@ -177,6 +181,13 @@ def _skippable_blocks(text: Any) -> int:
     """How many blocks a patched pass may skip: those before the first whose keys and values a later block reuses."""
     modes = list(getattr(text, "kv_sharing_modes", None) or ())
     return modes.index("store") if "store" in modes else text.num_hidden_layers
+
+
+def _final_norm(decoder: Any, blocks: Any) -> Any:
+    """The norm after the last block, or None unless that is all that lies before the head."""
+    parent = next(module for module in decoder.modules() if any(child is blocks for child in module.children()))
+    norms = [child for child in parent.children() if "norm" in type(child).__name__.lower()]
+    return norms[0] if len(norms) == 1 and getattr(parent, "project_out", None) is None else None
 
 
 def _layout(module: Any, text: Any, row: Architecture | None) -> Layout:
@@ -208,5 +219,7 @@ def _layout(module: Any, text: Any, row: Architecture | None) -> Layout:
         window_is_built_in=bool(row and row.window == "built in"),
         skippable=_skippable_blocks(text),
         trim=bool(row and row.plain_mlp),
+        final_norm=paths.get(_final_norm(decoder, blocks), ""),
+        logit_scale=logit_scale(row, text),
         head_is_last=bool(row and getattr(text, row.after_head or "", None) is None),
     )

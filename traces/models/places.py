@@ -18,6 +18,7 @@ def of_block(block: Any, path: str, row: Architecture | None, heads: int) -> dic
     if not row:
         return {"residual": whole(path)}
     return _projections(block, path, row, heads) | {
+        "pattern": whole(f"{path}.{row.attention}", heads=heads),
         "head": whole(f"{path}.{row.attention}.{row.projection}", "input", heads),
         "attention": whole(f"{path}.{row.attention}"),
         "mlp": whole(f"{path}.{row.mlp}"),

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 from ..job.edits import Edit
 from ..job.prompts import Prompt, Span
 from ..job.queries import Job, Query
 from ..job.reads import Candidate, Capture, Distribution, Survey
 from ..job.sites import Site
+from . import patterns
 from .answers import Location, scores_of
-from .plan import Answer, Plan, Step, Width, inputs
+from .plan import Answer, Output, Plan, Step, Width, inputs
 from .wire import Prefix, Slot
 
 
@@ -33,13 +37,20 @@ class _Planner:
         answer = self._add_reads(query, steps)
         answer.prefix_errors = [(step.number, "prefix_error") for step in steps]
         for step, fed in zip(steps, _fed(query), strict=True):  # each makes the same edits, so any one gives the norms
-            answer.norms = [step.write(edit, list(edit.site.at), self._keep, self.width) for edit in query.edits]
+            answer.norms = [norm for edit in query.edits for norm in self._write(step, edit, step.write)]
             for edit in _later(query, fed):
-                step.write(edit, list(edit.site.at), self._keep, self.width)
+                self._write(step, edit, step.write)
             for edit in fed.given_in_parts:
-                step.give(edit, list(edit.site.at), self._keep, self.width)
+                self._write(step, edit, step.give)
         self.answers[query] = answer
         return answer
+
+    def _write(self, step: Step, edit: Edit, of_a_state: Callable[..., Any]) -> list[Output]:
+        """Make an edit, and give its norm if it has one."""
+        if edit.site.component != "pattern":
+            return [of_a_state(edit, list(edit.site.at), self._keep, self.width)]
+        patterns.write(edit, _attending(step), self._keep)
+        return []
 
     def _plan_prerequisites(self, query: Query) -> None:
         """Plan the unpatched forwards that a query's reads compare with, and that its edits take states from."""
@@ -91,13 +102,20 @@ class _Planner:
                     answer.survey = [first.survey(index, token) for index, token in enumerate(following, start)]
                 case Capture(site):
                     answer.states[site] = [self.first[query.unpatched].send(site, index) for index in site.at]
+        patterns.add_reads(query, answer, _attending(first))
         return answer
 
     def _last_unpatched(self, prompt: Prompt) -> Location:
         return self.unpatched[prompt], prompt.last
 
     def _keep(self, site: Site, span: Span) -> list[Slot]:
+        if site.component == "pattern":
+            return [patterns.keep(site, _attending(self.unpatched[span.prompt]), index) for index in span.at]
         return [self.unpatched[span.prompt].keep(site, index) for index in span.at]
+
+
+def _attending(step: Step) -> patterns.Attending:
+    return lambda index: (step, index, list(range(index + 1)))
 
 
 def _fed(query: Query) -> list[Prompt]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,7 +43,10 @@ class Step:
             surveyed=False,
             normalised=False,
         )
-        self.forward = Forward(number=number, inputs=inputs, taps={}, reads=self.reads)
+        self.forward = Forward(
+            number=number, inputs=inputs, taps={}, reads=self.reads, patterns={}, lenses=[], attributions=[]
+        )
+        self.past: Sequence[int] = ()  # in a tree, the nodes that `Branching.context` has indices into
         self._rows: dict[int, int] = {}
         self._kept: set[tuple[Point, int]] = set()
         self._bases: dict[Basis, FixedColumns] = {}  # so that each travels once
@@ -54,7 +57,8 @@ class Step:
             self._rows[node] = _append(self.reads["nodes"], node)
         return self._rows[node]
 
-    def _tap(self, site: Site) -> Tap:
+    def tap(self, site: Site) -> Tap:
+        """Have the kernel visit a site's point."""
         return self.forward["taps"].setdefault(site.point, Tap(given=[], writes=[], keep=[], send=[]))
 
     def target(self, node: int, token: int, normalised: bool = True) -> Output:
@@ -105,23 +109,28 @@ class Step:
 
     def keep(self, site: Site, node: int) -> Slot:
         """Have the kernel keep a node's unpatched state, for an edit to use."""
-        if (site.point, node) not in self._kept:
-            self._kept.add((site.point, node))
-            self._tap(site)["keep"].append(node)
+        if self.is_new(site, node):
+            self.tap(site)["keep"].append(node)
         return self.number, node
+
+    def is_new(self, site: Site, node: int) -> bool:
+        """Note that a node is kept at a site's point, and say whether it was not yet."""
+        count = len(self._kept)
+        self._kept.add((site.point, node))
+        return len(self._kept) > count
 
     def send(self, site: Site, node: int) -> Output:
         """Have the kernel send a node's state back."""
-        return self.number, "states", site.point, _append(self._tap(site)["send"], node), site.head
+        return self.number, "states", site.point, _append(self.tap(site)["send"], node), site.head
 
     def write(self, edit: Edit, nodes: list[int], keep: Keep, width: Width) -> Output:
         """Make an edit at these nodes. The output is the norm of its change."""
         write = self._write(edit, nodes, keep, width)
-        return self.number, "norms", edit.site.point, _append(self._tap(edit.site)["writes"], write)
+        return self.number, "norms", edit.site.point, _append(self.tap(edit.site)["writes"], write)
 
     def give(self, edit: Edit, nodes: list[int], keep: Keep, width: Width) -> None:
         """Make one of a prompt's given edits at these nodes."""
-        self._tap(edit.site)["given"].append(self._write(edit, nodes, keep, width))
+        self.tap(edit.site)["given"].append(self._write(edit, nodes, keep, width))
 
     def _write(self, edit: Edit, nodes: list[int], keep: Keep, width: Width) -> Write:
         change = _term(edit.change, edit.site, keep, width)
@@ -192,6 +201,8 @@ class Answer:
     likeliest: Output | None = None
     divergence: Output | None = None
     measured: Output | None = None
+    readings: list[list[Output]] = field(default_factory=list)
+    lens_tokens: list[Output] = field(default_factory=list)
     summary: Output | None = None
     states: dict[Site, list[Output]] = field(default_factory=dict)
     survey: list[tuple[Output | None, Output]] = field(default_factory=list)
@@ -220,6 +231,8 @@ class Answer:
             likeliest=get(self.likeliest) if self.likeliest else None,
             divergence=get(self.divergence) if self.divergence else None,
             measured=get(self.measured) if self.measured else None,
+            readings=[[list(get(row)) for row in rows] for rows in self.readings],
+            lens_tokens=[*map(get, self.lens_tokens)],
             summary=Summary(*get(self.summary)) if self.summary else None,
             states={site: np.stack([*map(get, outputs)]) for site, outputs in self.states.items()},
             survey=[[get(target) if target else 0.0, *get(rest)] for target, rest in self.survey],
@@ -252,6 +265,8 @@ class Plan:
 def _finite(result: Result) -> bool:
     summaries = [(*top_logp, kl) for _, top_logp, kl, _ in result["summaries"]]
     parts: list[Any] = [result["logp"], result["prefix_error"], summaries, result["surveys"]]
-    parts += [result["leads"], result["likeliest"], result["divergences"]]
+    parts += [result["leads"], result["likeliest"], result["divergences"], result["lenses"]]
+    for by_block in (result["attention"].values(), result["patterns"].values(), result["direct"]):
+        parts += [np.concatenate(rows) for rows in by_block if rows]
     parts += [*result["norms"].values(), *result["states"].values()]
     return all(np.isfinite(np.asarray(part)).all() for part in parts)

@@ -23,12 +23,13 @@ from functools import cache, partial
 
 import numpy as np
 
-from ..job.prompts import Span
+from ..job.prompts import Prompt, Span
 from ..job.queries import Job, Query
 from ..job.reads import Capture, Distribution, Survey
 from ..job.sites import Site
+from . import patterns
 from .answers import Location
-from .on_a_tree import edits_of, give, scores_of
+from .on_a_tree import attending, edits_of, give, scores_of
 from .packing import Places, Windows, branching, in_rows, in_window, packed, places_of
 from .plan import Answer, Output, Plan, Step, Width, inputs
 from .prefixes import Key, Tree
@@ -81,6 +82,7 @@ class _Planner:
         self.steps: list[Step] = []
         self.past: list[int] = []  # nodes whose keys and values the kernel holds, in its order
         self.unpatched: dict[int, tuple[Step, int]] = {}  # the step, and its node, that computes each node unpatched
+        self.branch_of: dict[int, Places] = {}  # the row that it is read from there
         self.earliest: dict[int, Location] = {}  # as `unpatched`, in the first step that computes each
         self.patched: dict[Key, _Patched] = {}
 
@@ -169,16 +171,21 @@ class _Planner:
         how = branching(self._masks(rows, contexts, copies), context)
         how["extends"], how["stem"] = extends, stem
         step = Step(len(self.steps), inputs(tokens, positions, np.ones_like(tokens)), how)
-        self.steps.append(step)
+        self._append(step)
         every_place = [_places(row, number * copies * length) for number, row in enumerate(rows)]
         for places in reversed(every_place):  # so that a node in several rows is read from the first
             self.unpatched.update({node: (step, at) for node, at in places.items()})
+            self.branch_of.update(dict.fromkeys(places, places))
         self.earliest = self.unpatched | self.earliest
         for places in every_place:
             give(self.tree, step, places, self._keep_earliest, self.width)
         if extends:
             self.past.extend(rows[0])
         return step, how
+
+    def _append(self, step: Step) -> None:
+        step.past = self.past
+        self.steps.append(step)
 
     def _contexts(self, rows: list[Row]) -> list[np.ndarray]:
         """For each row, its ancestors in earlier steps, as indices into `past`."""
@@ -228,7 +235,7 @@ class _Planner:
             if (resumes, turn) not in passes:
                 resuming: Branching = {**how, "resumes": resumes if resumes >= 0 else None}
                 passes[resumes, turn] = Step(len(self.steps), self.branches.forward["inputs"], resuming)
-                self.steps.append(passes[resumes, turn])
+                self._append(passes[resumes, turn])
             places = _places(row, (row_numbers[row] * copies + copy) * length)
             self.patched[key] = self._write(patch.query, passes[resumes, turn], places)
         how["holds"] = sorted({resumes for resumes, _ in passes} - {-1})
@@ -248,7 +255,7 @@ class _Planner:
                 origins = [self.unpatched[node][1] for row in rows for node in row]
                 resuming: Branching = {**how, "resumes": resumes if resumes >= 0 else None, "origins": origins}
                 step = Step(len(self.steps), arguments, resuming)
-                self.steps.append(step)
+                self._append(step)
                 for key, places in zip(keys, places_of(rows), strict=True):
                     self.patched[key] = self._write(patches[key].query, step, places)
 
@@ -257,8 +264,17 @@ class _Planner:
         return _Patched(step, places, edits_of(query, self.tree, step, places, self._keep, self.width))
 
     def _keep(self, site: Site, span: Span) -> list[Slot]:
+        if site.component == "pattern":
+            return [patterns.keep(site, self._attending(span.prompt), index) for index in span.at]
         places = [self.unpatched[node] for node in self.tree.nodes(span)]
         return [step.keep(site, at) for step, at in places]
+
+    def _attending(self, prompt: Prompt) -> patterns.Attending:
+        """For a prompt's tokens, unpatched."""
+        path = self.tree.path(prompt)
+        return lambda index: attending(
+            self.tree, self.unpatched[path[index]][0], self.branch_of[path[index]], path[index]
+        )
 
     def _keep_earliest(self, site: Site, span: Span) -> list[Slot]:
         """As `_keep`, so that every step makes a given edit from the very same states."""
@@ -289,6 +305,8 @@ class _Planner:
                 case Capture(site):
                     places = [self.unpatched[path[index]] for index in site.at]
                     answer.states[site] = [step.send(site, at) for step, at in places]
+        if not query.edits:
+            patterns.add_reads(query, answer, self._attending(query.prompt))
         return answer
 
 

@@ -93,11 +93,37 @@ class Reads(TypedDict):
     normalised: bool  # if not, only differences between targets are used
 
 
+Heads = tuple[int, int]  # the ends of a slice
+
+
+class PatternTap(TypedDict):
+    """What a forward does with one block's attention. A column is one of its keys: a row's context, then its tokens."""
+
+    knockouts: list[tuple[int, Heads, list[int]]]  # (node, heads, the columns that they may not attend to)
+    swaps: list[
+        tuple[int, Heads, list[int], Slot]
+    ]  # (node, heads, the columns that get a kept pattern's weights, that)
+    keep: list[tuple[int, list[int]]]  # (node, the column of each token up to it)
+    sums: list[tuple[int, Heads, list[int]]]  # (node, heads, the columns whose weights are summed)
+    send: list[tuple[int, int, list[int]]]  # (node, head, the columns whose weights go back)
+
+
+class Attribution(TypedDict):
+    """One `Direct`. The states that it needs are kept."""
+
+    node: int
+    tokens: tuple[int, int]
+    senders: list[tuple[int, int, Heads]]  # each after its point
+
+
 class Forward(TypedDict):
     number: int
     inputs: dict[str, torch.Tensor]  # the model's arguments
     taps: dict[Point, Tap]
     reads: Reads
+    patterns: dict[int, PatternTap]  # by block
+    lenses: list[tuple[int, int, int, int | None]]  # (block, node, token, rival), whose states are kept
+    attributions: list[Attribution]
 
 
 class Prefix(TypedDict):
@@ -126,6 +152,8 @@ class Memory(TypedDict):
     states: dict[Point, dict[Slot, torch.Tensor]]  # unpatched, each (head, unit)
     unpatched_logits: dict[Slot, torch.Tensor]  # with which summaries compare patched ones
     references: dict[Slot, tuple[torch.Tensor, torch.Tensor, torch.Tensor]]  # see `logit_kernel._divergences`
+    patterns: dict[tuple[int, Slot], torch.Tensor]  # unpatched, by block and node, each (head, token up to that node)
+    values: torch.Tensor  # of the block whose patterns are being swapped, as (row, column, head, unit)
     # The literal engine's:
     prefix_logits: torch.Tensor | None  # over the prompt, in its first candidate's forward
     # The tree's:
@@ -149,6 +177,10 @@ class Result(TypedDict):
     summaries: list[tuple]  # the fields of a `Summary`, for each of `Reads.summaries`
     surveys: list[list[float]]  # for each of `Reads.nodes`
     states: dict[Point, torch.Tensor]  # (node of `Tap.send`, head, unit)
+    attention: dict[int, list[list[float]]]  # by block, for each of `PatternTap.sums`
+    patterns: dict[int, list[list[float]]]  # and of `PatternTap.send`
+    lenses: list[tuple[float, int, float, float]]  # the margin, and then the likeliest token as `likeliest` has it
+    direct: list[list[list[float]]]
     norms: dict[Point, list[float]]  # of the change that each write made
     prefix_error: float
 
@@ -186,6 +218,8 @@ class Layout(TypedDict):
     skippable: int  # how many blocks a patched pass may skip
     trim: bool  # the last MLP may run only where a score is read
     head_is_last: bool  # nothing scales or caps the head's output
+    final_norm: str  # or empty, if anything else lies between the last block and the head
+    logit_scale: float  # by which the head's output is multiplied
     # `Engine.call` adds these:
     dtype: NotRequired[str]
     reads_weights: NotRequired[bool]  # the kernel may multiply by parts of a weight, in place of calling its module

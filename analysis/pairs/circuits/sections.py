@@ -165,7 +165,7 @@ def scored(found: xr.Dataset, full: bool) -> Iterator[Part]:
     cpr, cmd = numbers(found["cpr"].item(), found["cmd"].item())
     yield (
         f"MIB's areas are CPR {cpr} and CMD {cmd}. They put 85% of their weight on circuits of a fifth of the edges or "
-        "more, so read them with the curve."
+        "more, so read them with the curve." + ("" if outcome_of(found).is_of_logp else " MIB's own are not by KL.")
     )
     yield _edges(found, _TOP_EDGES, "top-edges")
     if full:

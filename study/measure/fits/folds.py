@@ -33,7 +33,7 @@ def two_folds(families: Families, strata: Mapping[str, Collection[str]]) -> list
     """Two halves, each scored with the other's fit. Families that have the same `strata` are dealt out evenly."""
     if len(families) < 2:
         raise Refusal(
-            "A subspace or a mean never scores a family that it was fitted on, so it needs two. Add families."
+            "A subspace, a mean or an SD never scores a family that it was fitted on, so it needs two. Add families."
         )
     dealt = sorted(families, key=lambda name: (sorted(strata.get(name, ())), random_seed("fold", name)))
     one = {name: families[name] for name in dealt[0::2]}

@@ -16,7 +16,7 @@ from patchstudy.analysis.pairs.tasks import (
     directions_of,
     task_of,
 )
-from patchstudy.analysis.spec.tests import Patch, Test
+from patchstudy.analysis.spec.tests import Circuit, Patch, Test
 from patchstudy.analysis.stats.intervals import Rule
 from patchstudy.analysis.stored import SPEC, patch_of, test_of
 
@@ -48,7 +48,7 @@ def against_design(design: Design, name: str, dataset: xr.Dataset) -> list[str]:
 def _scored_pairs(design: Design, name: str, dataset: xr.Dataset) -> list[Pair]:
     """The pairs that the result should hold. A map has only those that mark one of its regions."""
     pairs = design.side("confirmation" if name == "confirmation" else "development")
-    if dataset.attrs["result"] != "pair_map":
+    if dataset.attrs["result"] not in ("pair_map", "read_map"):
         return pairs
     mapped = {region.partition(".")[0] for region in dataset["region"].values}
     if not mapped <= set(regions_of(design.table)):  # the whole prompt, or tokens, which every pair has at its end
@@ -86,8 +86,7 @@ def _differences(design: Design, test: Test, result: xr.Dataset) -> Iterator[str
             yield f"attribute {key}"
     if stored.attrs != test.attrs or (SPEC in result.attrs and stored.request != test.request):
         yield "stored test"
-    if isinstance(test, Patch):
-        if result["site"].values.tolist() != [str(site) for site in test.named_sites]:
-            yield "list of sites"
-        if not several.doses_of(result) == list(patch_of(result).dose) == list(test.dose):
-            yield "list of doses"
+    if not isinstance(test, Circuit) and result["site"].values.tolist() != [str(site) for site in test.named_sites]:
+        yield "list of sites"
+    if isinstance(test, Patch) and not several.doses_of(result) == list(patch_of(result).dose) == list(test.dose):
+        yield "list of doses"

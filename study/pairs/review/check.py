@@ -12,7 +12,7 @@ from patchstudy.study.errors import Refusal
 from patchstudy.study.inputs.split import SIDES
 from patchstudy.study.inputs.tokens import pieces
 
-from .. import meaning, prompts, stages
+from .. import prompts, stages
 from ..circuits.running import graph_of
 from ..design import Design, regions_of
 from ..prompts import Item
@@ -46,7 +46,7 @@ def align(design: Design, checkpoint: Checkpoint) -> Iterator[Part]:
     """Tokenize every pair, refusing those that cannot be used. Show each construction's first, and any warnings."""
     items = prompts.build(design, design.pairs, checkpoint)
     if design.rules.refuses_unconfirmable:
-        meaning.require_confirmable(replace(design, tests=design.planned))
+        stages.require_confirmable(replace(design, tests=design.planned))
     if not design.side("development"):
         raise Refusal("No family is on the development side, so there is nothing to gate. Add families.")
     yield f"| separates tokens, and {{name:token}} is a region's site. {SPACES}\n"

@@ -9,7 +9,7 @@ from patchstudy.analysis.deviations import Deviation, note, other_study, warning
 from patchstudy.analysis.pairs.gate import GATE_FRACTION
 from patchstudy.analysis.pairs.tasks import FACT
 from patchstudy.analysis.spec import edits
-from patchstudy.analysis.spec.tests import Circuit, Test
+from patchstudy.analysis.spec.tests import Patch, Test
 from patchstudy.analysis.wording.phrases import listed
 from patchstudy.study.inputs.files import TextFile
 from patchstudy.study.inputs.settings import differences
@@ -74,16 +74,16 @@ def unplanned(design: Design) -> Iterator[Unplanned]:
 
 def _changes(planned: Test, test: Test) -> Iterator[Unplanned]:
     """Where a test departs from the planned one. A study file that names sites also means its default edit there."""
-    if isinstance(test, Circuit) or isinstance(planned, Circuit):
+    if not (isinstance(test, Patch) and isinstance(planned, Patch)):
         if test != planned:
-            subject = "The circuit was" if isinstance(test, Circuit) else "The sites were"
-            yield Unplanned(subject, str(planned) if isinstance(planned, Circuit) else planned.where)
+            subject = "The sites were" if isinstance(test, Patch) else f"The {type(test).__name__.lower()} was"
+            yield Unplanned(subject, planned.where if isinstance(planned, Patch) else str(planned))
         return
     if test.to != planned.to:
         yield Unplanned("The receivers were", planned.path or ("no receivers" if planned.sites else ""))
     if test.named_sites != planned.named_sites:
         yield Unplanned("The sites were", planned.where)
-    if (test.edit, test.dose, test.vector) != (planned.edit, planned.dose, planned.vector):
+    if any(getattr(test, key) != getattr(planned, key) for key in ("edit", "dose", "vector", "keys")):
         is_planned = planned.sites or planned.edit != edits.SWAP
         yield Unplanned("The edit was", planned.edit.at(planned.dose) if is_planned else "")
     for key, subject, as_planned in (

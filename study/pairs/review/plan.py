@@ -9,9 +9,10 @@ import pandas as pd
 from patchstudy.analysis import subspaces
 from patchstudy.analysis.pairs import ablations, words
 from patchstudy.analysis.pairs.circuits.sections import GRAPH, NECESSITY, NOT_MIBS, OF_THE_INPUT, RANDOM, what_m_is
+from patchstudy.analysis.pairs.reads import sections as read_sections
 from patchstudy.analysis.spec.edits import Whole
 from patchstudy.analysis.spec.outcomes import Outcome
-from patchstudy.analysis.spec.tests import Circuit, Patch
+from patchstudy.analysis.spec.tests import Circuit, Patch, Read
 from patchstudy.analysis.wording.parts import Heading, Part, Table
 from patchstudy.analysis.wording.phrases import SPACES, listed, of_unknown_origin, with_spaces_shown, with_weights
 
@@ -25,7 +26,7 @@ def plan(design: Design, _blocks: Mapping[str, int]) -> Iterator[Part]:
     yield from _materials(design)
     yield from _sites(design)
     yield from _gate(design)
-    if not design.is_about_behaviour:
+    if not design.is_about_behaviour and len(design.reads) < len(design.tests):
         yield from _controls(design)
     yield from _analysis(design)
 
@@ -58,12 +59,25 @@ def _sites(design: Design) -> Iterator[Part]:
         return
     for name, test in design.tests.items():
         subject = f"The test “{name}”" if name else "The confirmation"
-        yield from [_circuit(subject, test)] if isinstance(test, Circuit) else _patch(design, subject, test)
+        match test:
+            case Patch():
+                yield from _patch(design, subject, test)
+            case Read():
+                method = read_sections.method(test, design.takes_means_by_token(test.setting))
+                where = listed(test.sites, len(test.sites)) or "sites that will be given to `confirm`"
+                yield f"{subject} reads the {test.what} at {where}. {method}"
+            case Circuit():
+                yield _circuit(subject, test)
     if len(design.tests) > 1:
         yield "All the tests are frozen together, and scored in one look at the confirmation families."
-    if design.patches:
-        yield words.what_a_site_is([site for patch in design.patches.values() for site in patch.sites])
-    yield f"Patches go {words.directions(shape_attrs(design))}."
+    if at_sites := [*design.patches.values(), *(test.setting for test in design.reads.values())]:
+        yield words.what_a_site_is(
+            [site for patch in at_sites for each in (patch, *patch.given) for site in each.sites]
+        )
+    if design.reads:
+        yield f"Reads are of the {' and the '.join(design.recipients)} prompts."
+    if len(design.reads) < len(design.tests):
+        yield f"Patches go {words.directions(shape_attrs(design))}."
 
 
 def _circuit(subject: str, circuit: Circuit) -> str:
@@ -98,16 +112,7 @@ def _patch(design: Design, subject: str, test: Patch) -> Iterator[Part]:
     if test.subspace:
         yield f"Only a subspace is patched. {subspaces.method(test)}"
     if test.needs_a_fit:
-        fitted = listed(
-            [
-                what
-                for what, has in (
-                    ("subspace", test.fitted_subspace),
-                    ("mean", any(each.needs_means for each in (test, *test.given))),
-                )
-                if has
-            ]
-        )
+        fitted = " and ".join(filter(None, ["subspace" if test.fitted_subspace else "", words.fitted(test)]))
         yield (
             f"Its {fitted} will be fitted on the {'training' if design.side('train') else 'development'} families, "
             "and saved and hashed before any confirmation family is scored."
@@ -127,11 +132,13 @@ def _gate(design: Design) -> Iterator[Part]:
 def _controls(design: Design) -> Iterator[Part]:
     study = design.study
     yield Heading("Controls")
-    if any(isinstance(test, Circuit) or test.to for test in design.tests.values()):
+    if any(isinstance(test, Circuit) or (isinstance(test, Patch) and test.to) for test in design.tests.values()):
         yield "With no edges the model's graph must give the donor's scores, and with all, the recipient's."
     if design.patches:
         yield f"The identity patch must move no score by more than {study.tolerances.identity:g} nats."
     for name, test in design.tests.items():
+        if isinstance(test, Read):
+            continue
         subject = f"“{name}”" if name else "The test"
         controls = f"{RANDOM}. {OF_THE_INPUT}" if isinstance(test, Circuit) else f"{words.controls(test)}."
         yield f"{subject} also has {controls}"

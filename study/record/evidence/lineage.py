@@ -164,7 +164,9 @@ def _difference(lineage: Lineage, design: Design, ladder: list[Model]) -> list[s
     if lineage.version == 1:
         hashes = {name: digest(content) for name, content in lineage.materials.items()}
     lines = differences(lineage.study, design.study.flat())
-    lines += [f"other {name}" for name, content in design.materials.items() if hashes.get(name) != digest(content)]
+    for name, content in design.materials.items():
+        if hashes.get(name) != digest(content):
+            lines.append(f"other {name}" + (f", among {', '.join(content)}" if name == "files" else ""))
     lines += differences({"model": lineage.models}, {"model": [model.name for model in ladder]})
     return lines
 

@@ -6,7 +6,7 @@ import xarray as xr
 
 from patchstudy.analysis import stamps
 from patchstudy.analysis.deviations import Code, Deviation, note
-from patchstudy.analysis.stored import circuit_of, patch_of, sweep_of
+from patchstudy.analysis.stored import circuit_of, patch_of, read_of, sweep_of
 from patchstudy.analysis.wording.parts import map_size, what_is_patched
 
 from ..folder.opened import Opened
@@ -23,7 +23,8 @@ def of_run(folder: RunFolder) -> list[Deviation]:
         if command and has_scored(folder, attempt):
             sites = _sites_of(folder[attempt.stage]) if attempt.published else "without finishing"
             day = attempt.started.time[:10]
-            lines[attempt.stage] = note(f"An earlier `{command}` patched the development families {sites}, on {day}")
+            verb = "read" if "read" in (attempt.started.request or {}) else "patched"
+            lines[attempt.stage] = note(f"An earlier `{command}` {verb} the development families {sites}, on {day}")
     return [*lines.values()]
 
 
@@ -33,6 +34,8 @@ def _sites_of(result: xr.Dataset) -> str:
         return f"in circuits of {result.sizes['size']} sizes"
     if circuit := circuit_of(result):
         return f"with {circuit}"
+    if read := read_of(result):
+        return f"at {stamps.site(result.attrs) or f'{map_size(result)} sites'}{read.how}"
     patch = patch_of(result)
     if result.attrs["result"] not in ("map", "pair_map"):
         return f"at {stamps.site(result.attrs)}{patch.how}"

@@ -31,6 +31,7 @@ _ONLY_FOR_SCORING = (
     "given",
     "outcome",
     "generate",
+    "keys",
 )
 _DAS_ON_A_SERVER = (
     "DAS cannot be trained there. Use --subspace mean, or --local. A subspace from `confirm --local --fit-only` can be "

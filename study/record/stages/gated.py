@@ -78,7 +78,16 @@ def explore(run: Opened[D], flags: Flags) -> Run:
     if chosen.get("sites") and flags.keys().isdisjoint(["sites", "circuit", "test"]):
         confirmed = from_request(chosen, run.folder.attachment, run.registration.rules)
         # Another edit does not take over the confirmation's doses, vector and receivers.
-        keys = ["sites", "given", "outcome", "control", *([] if "edit" in flags else ["edit", "dose", "vector", "to"])]
+        keys = [
+            "sites",
+            "given",
+            "outcome",
+            "control",
+            *([] if "edit" in flags else ["edit", "dose", "vector", "keys", "to"]),
+        ]
+        if "read" in flags or "read" in chosen:
+            is_the_same = "edit" not in flags and flags.get("read", chosen.get("read")) == chosen.get("read")
+            keys = ["sites", "given", *(["read", "keys"] if is_the_same else [])]
         flags = {key: getattr(confirmed, key) for key in keys if key in chosen or key == "edit"} | dict(flags)
     run = replace(run, design=gated.with_flags(_as_written(run), flags, _searched(run, model)))
     return drive(run, gated.exploration(run.design), model)

@@ -14,6 +14,7 @@ from patchstudy.analysis.pairs.several import doses_of
 from patchstudy.analysis.pairs.tasks import directions_of
 from patchstudy.analysis.reports.comparison import compared
 from patchstudy.analysis.runs.history import Published
+from patchstudy.analysis.spec.code import Code
 from patchstudy.analysis.spec.edits import SWAP
 from patchstudy.analysis.spec.sites import Sweep
 from patchstudy.analysis.stored import circuit_of, patch_of, test_of
@@ -127,7 +128,11 @@ def _what_is_changed(result: xr.Dataset) -> str:
     patch, directions = patch_of(result), directions_of(result.attrs)
     further = [] if patch.edit == SWAP else [str(patch.edit)]
     further += directions if len(directions) == 1 else []
-    further += [f"{file.sha256:.40}" for file in patch.files]
+    further += [
+        f"{file.name}, {file.sha256:.40}" if isinstance(file, Code) else f"{file.sha256:.40}" for file in patch.files
+    ]
+    further += [f"{key} {result.attrs[key]}" for key in ("read", "keys", "outcome", "control") if key in result.attrs]
+    further += [f"given {_without_blocks(result.attrs['given'])}"] if "given" in result.attrs else []
     further += [f"to {re.sub('[0-9]+', 'n', patch.path)}"] if patch.to else []
     further += ["a circuit"] if circuit_of(result) else []
     further += [f"dose {dose:g}" for dose in doses_of(result)]
@@ -137,5 +142,8 @@ def _what_is_changed(result: xr.Dataset) -> str:
 
 def _without_numbers(sites: str) -> set[str]:
     """The sites without their blocks and heads: "subject@2 + end@4.1" gives "subject@" and "end@.head"."""
-    without_blocks = re.sub(r"@[\d-]+", "@", sites)
-    return {re.sub(r"@\.\d+", "@.head", site) for site in without_blocks.split(" + ")}
+    return set(_without_blocks(sites).split(" + "))
+
+
+def _without_blocks(text: str) -> str:
+    return re.sub(r"@\.\d+", "@.head", re.sub(r"@[\d-]+", "@", text))

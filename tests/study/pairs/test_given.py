@@ -126,6 +126,9 @@ def test_a_baseline_hypothesis_is_of_the_unedited_prompts_whatever_the_first_tes
     [
         (Patch("subject.all@embedding", edit="restore", given=NOISE), "undoes the given edits"),
         (Patch("end@3", edit="restore", given=NOISE), "undoes the given edits"),
+        (Patch("prompt.all@1", edit="restore", given=NOISE), "undoes the given edits"),
+        (Patch("subject.all@embedding", given="zero:end@2.1"), "gives the donor's answer"),
+        (Patch("end@1", given="zero:subject.all@embedding"), "leave no difference"),
         (Patch("subject@0", edit="restore", given="noise:subject@2"), "no given edit comes before it"),
         (Patch("end@1.1", given="zero:prompt.all@1.1"), "ablated it already"),
         (Patch("end@1", edit="restore"), "nothing to restore"),
@@ -137,6 +140,22 @@ def test_a_baseline_hypothesis_is_of_the_unedited_prompts_whatever_the_first_tes
 def test_a_test_that_could_not_fail_or_has_no_meaning_is_refused(shallow_model, test, cause):
     with pytest.raises(Refusal, match=cause):
         confirmed(shallow_model(), {"one": test}, {})
+
+
+def test_a_given_edit_lets_kl_fall_only_if_it_can_move_the_answer(shallow_model):
+    rises = {"rises": Hypothesis(direction="positive")}
+    with pytest.raises(Refusal, match="given edits are idle"):
+        confirmed(shallow_model(), {"one": Patch("subject@1", outcome="kl", given="zero:subject@3")}, rises)
+    late_noise = Patch("subject.all@embedding", outcome="kl", given="noise:subject@1")  # so the swap is not foregone
+    assert len(confirmed(shallow_model(), {"one": late_noise}, rises).verdicts) == 1
+
+
+def test_runs_that_differ_in_their_given_edits_are_not_compared(shallow_model):
+    runs = [study.dev_gate(run=name, model=shallow_model(), pairs=ROWS) for name in ("one", "other")]
+    for run, given in zip(runs, (None, "zero:end@2.1"), strict=True):
+        study.explore(run, site="subject@1", given=given)
+    with pytest.raises(Refusal, match="given zero ablation"):
+        study.compare(["one", "other"])
 
 
 def test_the_audit_recomputes_a_baselines_value(shallow_model):

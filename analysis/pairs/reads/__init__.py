@@ -1,0 +1,1 @@
+"""Reads: attention, the logit lens and direct attribution."""
