@@ -23,7 +23,7 @@ def of_run(folder: RunFolder) -> list[Deviation]:
         if command and has_scored(folder, attempt):
             sites = _sites_of(folder[attempt.stage]) if attempt.published else "without finishing"
             day = attempt.started.time[:10]
-            verb = "read" if "read" in (attempt.started.request or {}) else "patched"
+            verb = "looked at" if "read" in (attempt.started.request or {}) else "patched"
             lines[attempt.stage] = note(f"An earlier `{command}` {verb} the development families {sites}, on {day}")
     return [*lines.values()]
 

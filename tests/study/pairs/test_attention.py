@@ -42,7 +42,7 @@ ROWS = [
 GPT2 = "openai-community/gpt2"
 DEVELOPMENT = [row | {"split": "dev"} for row in ROWS[:2]]
 NAMES = sorted({*ARCHITECTURES, *tiny.CONFIGS, "gemma3"} - {"bloom"})
-QUICK = {"gemma3_text", "gpt2", "gpt_neo", "gpt_neox", "gpt_oss"}
+QUICK = {"gemma3_text", "gpt_neo"}
 EVERY = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in NAMES]
 
 

@@ -28,7 +28,7 @@ TABLES = {
     ],
 }
 NAMES = sorted({*ARCHITECTURES, *tiny.CONFIGS, "gemma3"})
-QUICK = {"gemma3_text", "gpt2", "gpt_neox"}
+QUICK = {"gemma3_text", "gpt2"}
 
 
 def blend(state, donor):
