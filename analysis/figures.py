@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 from .address.figures import depth_curves, transfer_maps
 from .cells import ResultError
 from .pairs.circuits.figures import circuit_graph, circuit_measures, faithfulness_curve
-from .pairs.figures import (
+from .pairs.reads.figures import attention_pattern, lens_curve, read_heatmap
+from .pairs.shown.figures import (
     block_curves,
     dose_curve,
     estimates_and_patches,
@@ -18,7 +19,6 @@ from .pairs.figures import (
     token_heatmap,
     unpatched_means,
 )
-from .pairs.reads.figures import attention_pattern, lens_curve, read_heatmap
 from .plots.canvas import Size, Where
 from .plots.forest import forest
 from .plots.subspaces import projections, training_curves, transfer_matrix

@@ -14,18 +14,18 @@ from .address import findings as address_findings
 from .address import sections as address_sections
 from .address import summary as address_summary
 from .cells import ResultError, is_noisy
-from .pairs import findings as pair_findings
-from .pairs import gate_sections as pair_gate_sections
 from .pairs import hypotheses as pair_hypotheses
-from .pairs import map_findings as pair_map_findings
-from .pairs import map_sections as pair_map_sections
-from .pairs import sections as pair_sections
 from .pairs import several
 from .pairs import verify as pair_verify
 from .pairs.circuits import measures as circuit_measures
 from .pairs.circuits import sections as circuit_sections
 from .pairs.reads import measures as read_measures
 from .pairs.reads import sections as read_sections
+from .pairs.shown import findings as pair_findings
+from .pairs.shown import gate_sections as pair_gate_sections
+from .pairs.shown import map_findings as pair_map_findings
+from .pairs.shown import map_sections as pair_map_sections
+from .pairs.shown import sections as pair_sections
 from .spec.reads import READS
 from .stats import hypotheses
 from .stats.intervals import Rule

@@ -16,9 +16,9 @@ import transformers
 
 from patchstudy.analysis.spec.sites import Sweep
 from patchstudy.study.measure.models import Model
-from patchstudy.study.pairs import maps
 from patchstudy.study.pairs.design import BUILT_IN, TABLE
 from patchstudy.study.pairs.kind import PAIRS
+from patchstudy.study.pairs.mapping import maps
 from patchstudy.traces import devices
 from patchstudy.traces.backends import local
 from patchstudy.traces.engine import Engine

@@ -17,10 +17,11 @@ from patchstudy.study.measure import sites
 from patchstudy.study.measure.cells import Cells
 from patchstudy.study.measure.models import Model
 from patchstudy.study.measure.scorer import Scorer
-from patchstudy.study.pairs import maps, prompts, sweeps
+from patchstudy.study.pairs import prompts
 from patchstudy.study.pairs.design import BUILT_IN, Design
 from patchstudy.study.pairs.kind import PAIRS
-from patchstudy.study.pairs.queries import Patches
+from patchstudy.study.pairs.mapping import maps, sweeps
+from patchstudy.study.pairs.passes.queries import Patches
 from patchstudy.traces import devices
 from patchstudy.traces.backends import local
 from patchstudy.traces.engine import Engine

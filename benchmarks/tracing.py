@@ -19,9 +19,10 @@ import torch
 from patchstudy.analysis.spec.sites import Sweep
 from patchstudy.study.measure.fits.means import Means
 from patchstudy.study.measure.models import Model
-from patchstudy.study.pairs import editor, map_stages, prompts
+from patchstudy.study.pairs import map_stages, prompts
 from patchstudy.study.pairs.design import TABLE
 from patchstudy.study.pairs.kind import PAIRS
+from patchstudy.study.pairs.passes import editor
 from patchstudy.traces import devices
 from patchstudy.traces.backends import local
 from patchstudy.traces.engine import Engine

@@ -21,7 +21,7 @@ class Whole(StrEnum):
 class Edit(str):
     """An edit is its name, as users type it. Its class holds its wording, what it needs, and where it is idle.
 
-    `Editor.change`, in study/pairs/editor.py, turns it into the arithmetic that `traces` runs.
+    `Editor.change`, in study/pairs/passes/editor.py, turns it into the arithmetic that `traces` runs.
     """
 
     noun: ClassVar[str]

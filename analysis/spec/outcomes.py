@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Reading(Enum):
-    """What an outcome needs of a pass. `study/pairs/readings.py` asks the model for each."""
+    """What an outcome needs of a pass. `study/pairs/passes/readings.py` asks the model for each."""
 
     ODDS = auto()  # each answer's log probability, but for a constant. A map can then skip the softmax.
     LOGP = auto()  # each answer's log probability

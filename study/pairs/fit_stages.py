@@ -14,8 +14,9 @@ from ..measure.fits.folds import Fold
 from ..measure.fits.means import Averaging
 from ..record.kind import Stage
 from ..record.stages import fits
-from . import fitting, others
+from . import fitting
 from .design import Design
+from .passes import others
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint

@@ -18,8 +18,8 @@ from ..measure.fits.means import Averaging
 from ..measure.fits.states import Oriented
 from . import orientation, prompts
 from .design import Design
+from .passes.queries import labels_of
 from .prompts import Item
-from .queries import labels_of
 from .table.rows import Pair
 
 if TYPE_CHECKING:

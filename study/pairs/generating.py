@@ -18,9 +18,9 @@ from ..errors import Refusal
 from ..measure.cells import Cells, Labels
 from ..measure.scorer import Scorer
 from .datasets import patch_grid
-from .jobs import in_jobs, stem_of
+from .passes.jobs import in_jobs, stem_of
+from .passes.queries import Patches
 from .prompts import Item
-from .queries import Patches
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint

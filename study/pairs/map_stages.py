@@ -15,18 +15,11 @@ from ..errors import Refusal
 from ..measure import sites
 from ..measure.fits.fitting import Groups
 from ..record.kind import Stage
-from . import (
-    fit_stages,
-    maps,
-    meaning,
-    patterns,
-    prompts,
-    readable,
-    reading,
-    screening,
-    trial,
-)
+from . import fit_stages, prompts, reading
+from .checks import meaning, readable, trial
 from .design import Design, regions_of
+from .mapping import maps, screening
+from .passes import patterns
 from .prompts import Item
 from .table.marks import END
 from .table.rows import Pair

@@ -28,8 +28,8 @@ from ..measure.fits.fitted import Fits, Fitted, Given, Subspaces
 from ..measure.fits.fitting import spelled
 from ..measure.fits.means import Means
 from ..measure.scorer import Scorer
-from . import caveats, fitting, foregone, generating, orientation, others, prompts, queries
-from .baselines import Baselines
+from . import fitting, generating, orientation, prompts
+from .checks import caveats, foregone
 from .datasets import (
     BASELINE,
     baseline_grid,
@@ -41,10 +41,12 @@ from .datasets import (
     with_weights,
 )
 from .design import Design
-from .editor import Editor
-from .jobs import in_jobs, stem_of
+from .passes import others, queries
+from .passes.baselines import Baselines
+from .passes.editor import Editor
+from .passes.jobs import in_jobs, stem_of
+from .passes.queries import Patches, by_answer
 from .prompts import Item
-from .queries import Patches, by_answer
 from .table.marks import END
 
 if TYPE_CHECKING:

@@ -325,3 +325,8 @@ def _without_bos(text: str, encoder: Encoder) -> str:
         if bos and text.startswith(bos):
             return text.removeprefix(bos)
     return text
+
+
+def longest(items: Sequence[Item]) -> int:
+    """The most tokens in any prompt."""
+    return max(len(tokens.prompt.tokens) for item in items for tokens in item.tokens.values())

@@ -26,15 +26,17 @@ from ..measure import sites as model_sites
 from ..measure.cells import Cells, Labels
 from ..measure.fits.fitted import NO_FITS, Fits
 from ..measure.scorer import Scorer
-from . import caveats, fitting, maps, prompts
-from .baselines import Baselines
+from . import fitting, prompts
+from .checks import caveats
 from .datasets import framed, grid, site_tokens, test_attrs, with_weights
 from .design import Design
-from .editor import OTHER
-from .jobs import in_packed_jobs, stem_of
+from .mapping import maps
 from .measure import patches_of, with_fits
+from .passes.baselines import Baselines
+from .passes.editor import OTHER
+from .passes.jobs import in_packed_jobs, stem_of
+from .passes.queries import Patches
 from .prompts import Item, Tokens
-from .queries import Patches
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
@@ -117,7 +119,7 @@ def at_sites(design: Design, name: str, scorer: Scorer, split: str, fits: Fits) 
     baselines = Baselines(setting, items, only_odds=False)
     read, bias = (grid(items, condition=design.conditions) for _ in range(2))
     likeliest = grid(items, condition=design.conditions, site=names)
-    indices = range(longest(items) if test.keeps_patterns else 0)
+    indices = range(prompts.longest(items) if test.keeps_patterns else 0)
     patterns = grid(items, condition=design.conditions, site=names, query=indices, key=indices)
     for each in _scored(test, setting, scorer, items, sites, baselines):
         rows = [row for by_token in each.by_site.values() for row in by_token]
@@ -138,10 +140,6 @@ def at_sites(design: Design, name: str, scorer: Scorer, split: str, fits: Fits) 
         variables["token_text"] = _token_texts(items, design, scorer.checkpoint)
     variables |= site_tokens(items, "site", {str(site): site.region for site in sites}, scorer)
     return _result(test, setting, scorer, items, variables, baselines)
-
-
-def longest(items: Sequence[Item]) -> int:
-    return max(len(tokens.prompt.tokens) for item in items for tokens in item.tokens.values())
 
 
 def read_map(design: Design, scorer: Scorer, asked: Sweep, fits: Fits = NO_FITS) -> xr.Dataset:
@@ -192,7 +190,7 @@ def _spelled(token: int, checkpoint: Checkpoint) -> str:
 
 
 def _token_texts(items: list[Item], design: Design, checkpoint: Checkpoint) -> xr.DataArray:
-    cells = grid(items, condition=design.conditions, key=range(longest(items))).array("")
+    cells = grid(items, condition=design.conditions, key=range(prompts.longest(items))).array("")
     texts = np.full(cells.shape, "", object)
     for row, item in enumerate(items):
         for side, tokens in enumerate(item.tokens.values()):

@@ -14,22 +14,11 @@ from ..errors import Refusal
 from ..measure.fits.fitted import Fits
 from ..measure.fits.fitting import Groups
 from ..record.kind import Stage
-from . import (
-    battery,
-    fit_stages,
-    fitting,
-    foregone,
-    generating,
-    meaning,
-    measure,
-    patterns,
-    prompts,
-    readable,
-    testable,
-    trial,
-)
+from . import battery, fit_stages, fitting, generating, measure, prompts
+from .checks import foregone, meaning, readable, testable, trial
 from .circuits import finding, testing
 from .design import Design
+from .passes import patterns
 from .table.rows import Pair
 
 if TYPE_CHECKING:

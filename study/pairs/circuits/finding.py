@@ -22,8 +22,8 @@ from patchstudy.study.measure.scorer import Scorer
 from patchstudy.traces.job.attribution import Comparison
 
 from ..design import Design
+from ..passes.queries import labels_of
 from ..prompts import Item
-from ..queries import labels_of
 from .running import as_margins, graph_of, items_of, margins
 
 if TYPE_CHECKING:

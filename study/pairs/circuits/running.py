@@ -20,10 +20,11 @@ from patchstudy.study.measure.scorer import Scorer
 from patchstudy.traces.job.graph import Edges
 from patchstudy.traces.job.queries import Query, rewired
 
-from .. import prompts, queries, readings
+from .. import prompts
 from ..datasets import BASELINE, baseline_grid, framed, grid, with_weights
 from ..design import Design
-from ..editor import passes_of
+from ..passes import queries, readings
+from ..passes.editor import passes_of
 from ..prompts import Item
 from ..table.rows import Pair
 

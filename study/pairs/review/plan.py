@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping
 import pandas as pd
 
 from patchstudy.analysis import subspaces
-from patchstudy.analysis.pairs import ablations, words
+from patchstudy.analysis.pairs import words
 from patchstudy.analysis.pairs.circuits.sections import GRAPH, NECESSITY, NOT_MIBS, OF_THE_INPUT, RANDOM, what_m_is
 from patchstudy.analysis.pairs.reads import sections as read_sections
+from patchstudy.analysis.pairs.shown import ablations
 from patchstudy.analysis.spec.edits import Whole
 from patchstudy.analysis.spec.outcomes import Outcome
 from patchstudy.analysis.spec.tests import Circuit, Patch, Read

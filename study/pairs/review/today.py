@@ -9,10 +9,11 @@ import xarray as xr
 
 from patchstudy.analysis.deviations import Deviation, note, warning
 from patchstudy.analysis.formats import TODAY
-from patchstudy.analysis.pairs import ablations, effects, several
+from patchstudy.analysis.pairs import effects, several
 from patchstudy.analysis.pairs.circuits.measures import CONTROL
 from patchstudy.analysis.pairs.effects import OVERALL
 from patchstudy.analysis.pairs.hypotheses import sample
+from patchstudy.analysis.pairs.shown import ablations
 from patchstudy.analysis.spec.edits import MEAN
 from patchstudy.analysis.stats import hypotheses
 from patchstudy.analysis.stored import patch_of

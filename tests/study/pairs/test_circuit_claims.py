@@ -6,9 +6,10 @@ import pandas as pd
 import pytest
 
 from patchstudy import analysis, study
-from patchstudy.analysis.pairs import findings, several
+from patchstudy.analysis.pairs import several
 from patchstudy.analysis.pairs.circuits import measures, sections
 from patchstudy.analysis.pairs.circuits.graph import Graph
+from patchstudy.analysis.pairs.shown import findings
 from patchstudy.analysis.reports.answer import answer
 from patchstudy.analysis.wording.parts import Methods
 from support import EQUAL_PAIRS, graph, ok, reference, tiny, write

@@ -13,7 +13,7 @@ from scipy import stats
 
 from patchstudy import analysis, study
 from patchstudy.analysis.figures import draw, forest
-from patchstudy.analysis.pairs import findings, map_findings
+from patchstudy.analysis.pairs.shown import findings, map_findings
 from patchstudy.analysis.reports import export
 from patchstudy.analysis.stats import hypotheses, power
 from patchstudy.analysis.stats.intervals import STUDENTISED, Rule, studentised_interval

@@ -10,7 +10,7 @@ import pytest
 from patchstudy import analysis, study
 from patchstudy.study import Hypothesis, Patch, Refusal, Study
 from patchstudy.study.measure import code
-from patchstudy.study.pairs import jobs
+from patchstudy.study.pairs.passes import jobs
 from support import EQUAL_PAIRS, append, edit, events, ok, pairs_study, refused, rows, write
 
 ROWS = rows(EQUAL_PAIRS)

@@ -14,12 +14,13 @@ from patchstudy.analysis.spec.sites import BOS, EVERYWHERE, NamedSite
 from patchstudy.analysis.spec.tests import Circuit, Patch
 from patchstudy.traces.job.sites import BY_HEAD
 
-from ..errors import Refusal
-from ..measure.sites import require_site
-from . import orientation, patterns
-from .design import Design, regions_of
-from .table.marks import PROMPT
-from .table.rows import Pair
+from ...errors import Refusal
+from ...measure.sites import require_site
+from .. import orientation
+from ..design import Design, regions_of
+from ..passes import patterns
+from ..table.marks import PROMPT
+from ..table.rows import Pair
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint

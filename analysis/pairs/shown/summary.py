@@ -8,18 +8,19 @@ from functools import partial
 
 import xarray as xr
 
-from ..spec.edits import Whole
-from ..spec.hypothesis import BASELINE, OF_CIRCUITS, Hypothesis
-from ..spec.outcomes import LOG_ODDS
-from ..spec.patch import OTHERS
-from ..stats import hypotheses
-from ..stored import circuit_of, patch_of, read_of, share_of
-from ..wording.estimates import Estimate
-from ..wording.phrases import numbers, weights_in_words
-from . import ablations, directions, several, words
-from .effects import NO_CONTROL, OVERALL
-from .reads import sections as read_sections
-from .tasks import FACT, ONE_ANSWER, ROLES, directions_of, task_of
+from ...spec.edits import Whole
+from ...spec.hypothesis import BASELINE, OF_CIRCUITS, Hypothesis
+from ...spec.outcomes import LOG_ODDS
+from ...spec.patch import OTHERS
+from ...stats import hypotheses
+from ...stored import circuit_of, patch_of, read_of, share_of
+from ...wording.estimates import Estimate
+from ...wording.phrases import numbers, weights_in_words
+from .. import directions, several, words
+from ..effects import NO_CONTROL, OVERALL
+from ..reads import sections as read_sections
+from ..tasks import FACT, ONE_ANSWER, ROLES, directions_of, task_of
+from . import ablations
 
 # Each estimate in words, around the test that it is of.
 _MEASURES = {

@@ -14,10 +14,10 @@ from patchstudy.analysis.spec.hypothesis import BASELINE, OF_CIRCUITS, SHARES, H
 from patchstudy.analysis.spec.outcomes import OfAnswers, Reading
 from patchstudy.analysis.spec.tests import Circuit, Patch, Read, Test
 
-from ..errors import Refusal, refuse_any
-from . import others
-from .design import Design
-from .prompts import Item
+from ...errors import Refusal, refuse_any
+from ..design import Design
+from ..passes import others
+from ..prompts import Item
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint

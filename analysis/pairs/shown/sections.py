@@ -8,22 +8,23 @@ from dataclasses import replace
 import pandas as pd
 import xarray as xr
 
-from .. import stamps, subspaces
-from ..spec.edits import SWAP, Whole
-from ..spec.outcomes import LOG_ODDS
-from ..spec.patch import OTHERS
-from ..stats.intervals import Rule, supplementary
-from ..stored import has_means_by_token, is_share_of_margin, patch_of, share_of
-from ..wording.parts import Methods, Notice, Part, Plot, Table, frame, methods_opening, numerical_checks
-from ..wording.phrases import rounding_noise, units_of
-from . import ablations, controls, directions, families, generated, hypotheses, several, unpatched, words
-from .circuits import sections as circuit_sections
-from .effects import ACCURACY, SHARE
+from ... import stamps, subspaces
+from ...spec.edits import SWAP, Whole
+from ...spec.outcomes import LOG_ODDS
+from ...spec.patch import OTHERS
+from ...stats.intervals import Rule, supplementary
+from ...stored import has_means_by_token, is_share_of_margin, patch_of, share_of
+from ...wording.parts import Methods, Notice, Part, Plot, Table, frame, methods_opening, numerical_checks
+from ...wording.phrases import rounding_noise, units_of
+from .. import directions, families, generated, hypotheses, several, unpatched, words
+from ..circuits import sections as circuit_sections
+from ..effects import ACCURACY, SHARE
+from ..reads import sections as read_sections
+from ..tasks import CONDITIONS, ROLES, directions_of, outcome_of, task_of
+from ..words import EFFECT_HEADINGS, SCORING
+from . import ablations, controls
 from .findings import plot_of_a_test, tests_plot
 from .gate_sections import examples
-from .reads import sections as read_sections
-from .tasks import CONDITIONS, ROLES, directions_of, outcome_of, task_of
-from .words import EFFECT_HEADINGS, SCORING
 
 _MOST_FOR_SUPPLEMENT = 200  # families
 _MOST_PANELS = 24

@@ -5,19 +5,14 @@ from __future__ import annotations
 import numpy as np
 import xarray as xr
 
-from ..spec.edits import Whole
-from ..spec.patch import OTHERS
-from ..stats.intervals import Rule
-from ..stored import patch_of, share_of
-from ..wording.phrases import (
-    amount,
-    listed,
-    numbers,
-    units_of,
-)
-from . import words
-from .effects import NO_CONTROL, OVERALL
-from .tasks import outcome_of
+from ...spec.edits import Whole
+from ...spec.patch import OTHERS
+from ...stats.intervals import Rule
+from ...stored import patch_of, share_of
+from ...wording.phrases import amount, listed, numbers, units_of
+from .. import words
+from ..effects import NO_CONTROL, OVERALL
+from ..tasks import outcome_of
 
 
 def why_none(result: xr.Dataset) -> str:

@@ -19,11 +19,11 @@ from patchstudy.analysis.spec.sites import NamedSite, parse
 from patchstudy.analysis.spec.tests import Patch
 from patchstudy.traces.job.sites import Site
 
-from ..errors import Refusal
-from ..measure.cells import Cells
+from ...errors import Refusal
+from ...measure.cells import Cells
+from ..design import Design
+from ..prompts import Item
 from . import idle, levelling
-from .design import Design
-from .prompts import Item
 from .testable import cannot_fail_on_a_distance
 
 if TYPE_CHECKING:

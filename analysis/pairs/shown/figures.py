@@ -10,20 +10,20 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .. import foregone
-from ..cells import ResultError
-from ..plots.canvas import Canvas, Size, Where, allow_for_outliers, style
-from ..plots.fonts import labels, plain, token_label
-from ..plots.forest import forest
-from ..plots.heatmap import NOT_PATCHED, one_dose
-from ..spec.edits import SWAP
-from ..stored import patch_of, sweep_of
-from ..wording.parts import what_is_patched
-from ..wording.phrases import effect_label, estimate_label, with_weights
-from . import screening, several, unpatched, words
-from .effects import CONTROLS, EFFECT, OVERALL
-from .gate import gated_conditions
-from .tasks import FACT, ONE_ANSWER, TWO_ANSWERS, outcome_of, task_of
+from ... import foregone
+from ...cells import ResultError
+from ...plots.canvas import Canvas, Size, Where, allow_for_outliers, style
+from ...plots.fonts import labels, plain, token_label
+from ...plots.forest import forest
+from ...plots.heatmap import NOT_PATCHED, one_dose
+from ...spec.edits import SWAP
+from ...stored import patch_of, sweep_of
+from ...wording.parts import what_is_patched
+from ...wording.phrases import effect_label, estimate_label, with_weights
+from .. import screening, several, unpatched, words
+from ..effects import CONTROLS, EFFECT, OVERALL
+from ..gate import gated_conditions
+from ..tasks import FACT, ONE_ANSWER, TWO_ANSWERS, outcome_of, task_of
 
 _LETTERS_PER_TOKEN = 2.2  # the width of an upright label, in letters
 _MARGINS = {

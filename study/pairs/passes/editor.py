@@ -24,11 +24,11 @@ from patchstudy.traces.job.edits import (
 )
 from patchstudy.traces.job.prompts import Prompt, Span
 
-from ..measure import code
-from ..measure.controls import random_seed
-from ..measure.fits.means import Means
-from .design import Design
-from .prompts import Item
+from ...measure import code
+from ...measure.controls import random_seed
+from ...measure.fits.means import Means
+from ..design import Design
+from ..prompts import Item
 
 OTHER = {"base": "source", "source": "base"}
 

@@ -12,12 +12,14 @@ from patchstudy.analysis.spec.tests import Read
 from patchstudy.traces.job.reads import AnyOf
 from patchstudy.traces.job.sites import EVERY_HEAD
 
-from ..errors import Refusal
-from ..measure.fits.fitting import MOST_NUMBERS
-from ..measure.sites import require_component, require_site
-from . import idle, meaning, patterns, prompts, reading
-from .design import Design
-from .prompts import Item
+from ...errors import Refusal
+from ...measure.fits.fitting import MOST_NUMBERS
+from ...measure.sites import require_component, require_site
+from .. import prompts
+from ..design import Design
+from ..passes import patterns
+from ..prompts import Item
+from . import idle, meaning
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
@@ -84,7 +86,7 @@ def _problem(test: Read, item: Item) -> str:
 def _require_room_for_patterns(sites: Sequence[NamedSite], items: Sequence[Item]) -> None:
     if any(site.place.head == EVERY_HEAD for site in sites):
         raise Refusal("Without --keys each head's whole pattern is kept, so name each head, as in prompt.all@9.9.")
-    if len(items) * len(items[0].tokens) * len(sites) * reading.longest(items) ** 2 > MOST_NUMBERS:
+    if len(items) * len(items[0].tokens) * len(sites) * prompts.longest(items) ** 2 > MOST_NUMBERS:
         raise Refusal(
             f"These patterns would pass the limit of {MOST_NUMBERS:,} numbers. Add --keys, or take fewer heads."
         )

@@ -11,9 +11,9 @@ from patchstudy.traces.job.functions import Function
 from patchstudy.traces.job.reads import Divergence, Leads, Measure, Odds, Read
 from patchstudy.traces.job.scores import Score
 
-from ..measure import code
+from ...measure import code
+from ..prompts import Item
 from .editor import OTHER, Passes
-from .prompts import Item
 
 _ANSWER_ODDS = "own"  # the read of the odds of a prompt's own answer against the other's
 

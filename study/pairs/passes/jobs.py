@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from .prompts import Item
+from ..prompts import Item
 
 # The most in one job. More tokens make larger products, which are faster, but attention grows as their square.
 PROMPT_TOKENS = 256

@@ -8,19 +8,19 @@ from dataclasses import replace
 import pandas as pd
 import xarray as xr
 
-from .. import foregone, subspaces
-from ..spec.edits import SWAP
-from ..spec.outcomes import LOG_ODDS
-from ..spec.sites import EVERYWHERE
-from ..stats.intervals import Rule
-from ..stored import has_means_by_token, is_share_of_margin, patch_of, sweep_of
-from ..wording.parts import Notice, Part, Plot, Table, frame, map_methods, numerical_checks, what_is_patched
-from ..wording.phrases import PEAK, peak, rounding_noise, site_name, with_spaces_shown
-from . import screening, several, words
-from .effects import OVERALL
+from ... import foregone, subspaces
+from ...spec.edits import SWAP
+from ...spec.outcomes import LOG_ODDS
+from ...spec.sites import EVERYWHERE
+from ...stats.intervals import Rule
+from ...stored import has_means_by_token, is_share_of_margin, patch_of, sweep_of
+from ...wording.parts import Notice, Part, Plot, Table, frame, map_methods, numerical_checks, what_is_patched
+from ...wording.phrases import PEAK, peak, rounding_noise, site_name, with_spaces_shown
+from .. import screening, several, words
+from ..effects import OVERALL
+from ..tasks import outcome_of, task_of
+from ..words import EFFECT_HEADINGS
 from .map_findings import map_plot
-from .tasks import outcome_of, task_of
-from .words import EFFECT_HEADINGS
 
 _MOST_ROWS = 2_000  # in a folded table
 _MOST_TOKEN_SITES = 12

@@ -8,10 +8,10 @@ from patchstudy.analysis.pairs import directions, values
 from patchstudy.analysis.pairs.tasks import FACT
 from patchstudy.traces.job.scores import Score
 
-from ..measure.cells import Cells
+from ...measure.cells import Cells
+from ..datasets import BASELINE, baseline_grid, grid
+from ..prompts import Item
 from . import readings
-from .datasets import BASELINE, baseline_grid, grid
-from .prompts import Item
 from .queries import Patches, by_answer, margins
 
 

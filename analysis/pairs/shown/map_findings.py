@@ -6,22 +6,15 @@ from dataclasses import replace
 
 import xarray as xr
 
-from .. import foregone
-from ..spec.edits import SWAP
-from ..spec.sites import BLOCK_PATTERNS
-from ..stored import patch_of, sweep_of
-from ..wording.parts import Finding, Plot
-from ..wording.phrases import (
-    PEAK,
-    amount,
-    in_words,
-    peak,
-    region_in_words,
-    rounding_noise,
-    site_name,
-)
-from . import ablations, controls, directions, screening, several, words
-from .effects import EFFECT, OVERALL
+from ... import foregone
+from ...spec.edits import SWAP
+from ...spec.sites import BLOCK_PATTERNS
+from ...stored import patch_of, sweep_of
+from ...wording.parts import Finding, Plot
+from ...wording.phrases import PEAK, amount, in_words, peak, region_in_words, rounding_noise, site_name
+from .. import directions, screening, several, words
+from ..effects import EFFECT, OVERALL
+from . import ablations, controls
 
 
 def patch_map(dataset: xr.Dataset) -> Finding:

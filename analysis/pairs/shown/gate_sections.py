@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ..wording.parts import Methods, Part, Table, methods_opening, numerical_checks
-from ..wording.phrases import SPACES, with_spaces_shown
-from . import words
+from ...wording.parts import Methods, Part, Table, methods_opening, numerical_checks
+from ...wording.phrases import SPACES, with_spaces_shown
+from .. import words
+from ..gate import gated_conditions
+from ..tasks import FACT, ONE_ANSWER, task_of
+from ..words import SCORING
 from .findings import margins_plot
-from .gate import gated_conditions
-from .tasks import FACT, ONE_ANSWER, task_of
-from .words import SCORING
 
 _MOST_ROWS = 2_000  # in a folded table
 _MOST_EXAMPLES = 6  # pairs

@@ -11,9 +11,9 @@ from patchstudy.analysis.spec.sites import NamedSite
 from patchstudy.analysis.spec.tests import Patch
 from patchstudy.traces.job.sites import PROJECTED, Site
 
+from ..design import Design
+from ..prompts import Item, Tokens
 from . import levelling
-from .design import Design
-from .prompts import Item, Tokens
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint

@@ -12,9 +12,9 @@ from patchstudy.analysis.spec.tests import Patch
 from patchstudy.traces.job.edits import Change, Knockout, Shuffled, Swap
 from patchstudy.traces.job.prompts import Span
 
-from ..errors import Refusal
-from . import prompts
-from .prompts import Item, Tokens
+from ...errors import Refusal
+from .. import prompts
+from ..prompts import Item, Tokens
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint

@@ -9,10 +9,10 @@ from patchstudy.analysis.spec.edits import MEAN
 from patchstudy.analysis.spec.sites import NamedSite
 from patchstudy.analysis.wording.phrases import listed
 
-from . import orientation
-from .editor import Editor
-from .prompts import Item
-from .queries import Patches
+from .. import orientation
+from ..passes.editor import Editor
+from ..passes.queries import Patches
+from ..prompts import Item
 
 
 def of(patches: Patches, items: list[Item], sites: Sequence[NamedSite]) -> Iterator[Deviation]:

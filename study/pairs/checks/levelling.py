@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from patchstudy.analysis.spec.sites import NamedSite
 from patchstudy.analysis.spec.tests import Patch
 
-from .prompts import Item, Tokens
+from ..prompts import Item, Tokens
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint

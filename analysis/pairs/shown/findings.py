@@ -6,25 +6,20 @@ from dataclasses import replace
 
 import xarray as xr
 
-from .. import behaviour
-from ..stats import hypotheses
-from ..stats.intervals import Rule
-from ..stored import circuit_of, patch_of
-from ..wording.parts import Finding, Plot, frame
-from ..wording.phrases import (
-    amount,
-    first_few,
-    listed,
-    numbers,
-    rounding_noise,
-)
-from . import ablations, controls, directions, families, several, summary, words
-from .circuits import sections as circuit_sections
-from .effects import CONTROLS, EFFECT, NO_CONTROL, OVERALL
-from .gate import gated_conditions
-from .hypotheses import baselines
-from .reads import sections as read_sections
-from .tasks import task_of
+from ... import behaviour
+from ...stats import hypotheses
+from ...stats.intervals import Rule
+from ...stored import circuit_of, patch_of
+from ...wording.parts import Finding, Plot, frame
+from ...wording.phrases import amount, first_few, listed, numbers, rounding_noise
+from .. import directions, families, several, words
+from ..circuits import sections as circuit_sections
+from ..effects import CONTROLS, EFFECT, NO_CONTROL, OVERALL
+from ..gate import gated_conditions
+from ..hypotheses import baselines
+from ..reads import sections as read_sections
+from ..tasks import task_of
+from . import ablations, controls, summary
 
 _MOST_DRAWN = 6
 

@@ -13,18 +13,21 @@ from patchstudy.analysis.pairs.effects import KINDS
 from patchstudy.analysis.runs.registration import FLOAT32
 from patchstudy.analysis.spec.sites import NamedSite, Sweep
 
-from ..measure import forecast, sites
-from ..measure.cells import Cells
-from ..measure.controls import kinds_in_a_map
-from ..measure.fits.fitted import NO_FITS, Fits
-from ..measure.scorer import Scorer
-from . import caveats, fitting, foregone, idle, prompts, queries, screening, sweeps
-from .baselines import Baselines
-from .datasets import framed, patch_grid, site_tokens, test_attrs, with_effects
-from .design import Design, regions_of
-from .measure import controls_of, patches_of, with_fits, without_a_control
-from .prompts import Item
-from .queries import Patches
+from ...measure import forecast, sites
+from ...measure.cells import Cells
+from ...measure.controls import kinds_in_a_map
+from ...measure.fits.fitted import NO_FITS, Fits
+from ...measure.scorer import Scorer
+from .. import fitting, prompts
+from ..checks import caveats, foregone, idle
+from ..datasets import framed, patch_grid, site_tokens, test_attrs, with_effects
+from ..design import Design, regions_of
+from ..measure import controls_of, patches_of, with_fits, without_a_control
+from ..passes import queries
+from ..passes.baselines import Baselines
+from ..passes.queries import Patches
+from ..prompts import Item
+from . import screening, sweeps
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint

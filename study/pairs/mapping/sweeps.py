@@ -8,13 +8,13 @@ from patchstudy.analysis.spec.sites import NamedSite
 from patchstudy.traces.job.scores import Score
 from patchstudy.traces.job.sites import Site
 
-from ..measure.cells import Cells
-from ..measure.scorer import Scorer
-from . import idle
-from .jobs import in_jobs, in_packed_jobs, stem_of
-from .prompts import Item
-from .queries import Patches
-from .table.marks import END
+from ...measure.cells import Cells
+from ...measure.scorer import Scorer
+from ..checks import idle
+from ..passes.jobs import in_jobs, in_packed_jobs, stem_of
+from ..passes.queries import Patches
+from ..prompts import Item
+from ..table.marks import END
 
 Sites = Cells[list[NamedSite]]  # labelled by region, layer and any head. Each has the places of its window.
 _SITES_AT_ONCE = 400  # patches of one prompt in a job that has several regions

@@ -20,12 +20,13 @@ from patchstudy.traces.job.queries import Job, Query
 from patchstudy.traces.job.reads import Capture, Measure, Read
 from patchstudy.traces.job.scores import Score
 
-from ..measure import code
-from . import prompts, readings
-from .design import Design
-from .editor import OTHER
-from .prompts import Item
-from .table.rows import Pair
+from ...measure import code
+from .. import prompts
+from ..design import Design
+from ..passes import readings
+from ..passes.editor import OTHER
+from ..prompts import Item
+from ..table.rows import Pair
 
 if TYPE_CHECKING:
     from patchstudy.traces.engine import Engine

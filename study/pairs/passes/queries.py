@@ -25,14 +25,14 @@ from patchstudy.traces.job.reads import Odds, Probe, Read
 from patchstudy.traces.job.scores import Score
 from patchstudy.traces.job.screening import Screen
 
-from ..measure import controls
-from ..measure.cells import Cells, Labels
-from ..measure.fits.fitted import Subspaces
+from ...measure import controls
+from ...measure.cells import Cells, Labels
+from ...measure.fits.fitted import Subspaces
+from ..design import Design
+from ..prompts import Item
+from ..table.rows import Pair
 from . import others, patterns, readings
-from .design import Design
 from .editor import OTHER, Editor, Passes, passes_of
-from .prompts import Item
-from .table.rows import Pair
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint

@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ..spec.edits import Whole
-from ..stats.intervals import Rule
-from ..stored import patch_of, share_of
-from ..wording.phrases import amount, listed
-from . import families
-from .effects import EFFECT, OVERALL, SHARE
-from .tasks import ONE_ANSWER, ROLES, directions_of, outcome_of, task_of
+from ...spec.edits import Whole
+from ...stats.intervals import Rule
+from ...stored import patch_of, share_of
+from ...wording.phrases import amount, listed
+from .. import families
+from ..effects import EFFECT, OVERALL, SHARE
+from ..tasks import ONE_ANSWER, ROLES, directions_of, outcome_of, task_of
 
 SHARE_REMOVED = "An ablation's share is the mean loss of margin over the mean unpatched margin, so a knock-out is 1."
 

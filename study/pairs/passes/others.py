@@ -13,9 +13,9 @@ from patchstudy.analysis.spec.sites import NamedSite
 from patchstudy.analysis.spec.tests import Patch
 from patchstudy.traces.job.sites import EVERY_HEAD, Site
 
-from ..measure.controls import random_seed
+from ...measure.controls import random_seed
+from ..prompts import Item
 from . import patterns
-from .prompts import Item
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint

@@ -13,15 +13,15 @@ from patchstudy.analysis.spec.tests import Patch
 from patchstudy.traces.job.screening import Screen
 from patchstudy.traces.job.sites import Site
 
-from ..errors import Refusal
-from ..measure.cells import Cells
-from ..measure.scorer import Scorer
-from . import idle
-from .datasets import patch_grid
-from .design import Design
-from .jobs import in_packed_jobs
-from .prompts import Item
-from .queries import Patches
+from ...errors import Refusal
+from ...measure.cells import Cells
+from ...measure.scorer import Scorer
+from ..checks import idle
+from ..datasets import patch_grid
+from ..design import Design
+from ..passes.jobs import in_packed_jobs
+from ..passes.queries import Patches
+from ..prompts import Item
 from .sweeps import Sites
 
 

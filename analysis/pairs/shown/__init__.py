@@ -1,0 +1,1 @@
+"""Results on minimal pairs as sentences, tables and figures."""

@@ -1,0 +1,1 @@
+"""What is refused, or disclosed, before a test is scored."""

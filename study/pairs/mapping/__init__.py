@@ -1,0 +1,1 @@
+"""The map of a patch over the development pairs."""
