@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from .address.figures import depth_curves, transfer_maps
 from .cells import ResultError
-from .pairs.circuits.figures import circuit_graph, circuit_measures, faithfulness_curve
+from .pairs.circuits.figures import circuit_graph, circuit_measures, faithfulness_curve, units_by_block
 from .pairs.reads.figures import attention_pattern, lens_curve, read_heatmap
 from .pairs.shown.figures import (
     block_curves,
@@ -66,6 +66,7 @@ __all__ = [
     "training_curves",
     "transfer_maps",
     "transfer_matrix",
+    "units_by_block",
     "unpatched_means",
 ]
 

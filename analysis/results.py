@@ -111,7 +111,7 @@ RESULTS = {
     "circuit": ResultType(
         circuit_sections.scored,
         circuit_measures.verify_curve,
-        ("edge_score", "curve_margin", "empty_margin"),
+        ("edge_score", "unit_score", "curve_margin", "empty_margin"),
         circuit_sections.finding,
     ),
     "pair_baseline": ResultType(

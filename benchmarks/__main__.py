@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from . import attention, circuit, das, heads, outcomes, patching, release, screening, surprisal, tokens, tracing
+from . import attention, circuit, das, heads, outcomes, patching, release, screening, surprisal, tokens, tracing, units
 from .timing import processor
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -20,6 +20,7 @@ parser.add_argument("--kl", action="store_true", help="time only the head map by
 parser.add_argument("--patterns", action="store_true", help="time only the maps of patterns and of reads")
 parser.add_argument("--screen", action="store_true", help="time only the screened maps")
 parser.add_argument("--circuit", action="store_true", help="time only the circuit stage")
+parser.add_argument("--units", action="store_true", help="time only a circuit of neurons, and a dictionary's memory")
 parser.add_argument("--tenfold", action="store_true", help="time the circuit stage on ten times the pairs too")
 parser.add_argument("--surprisal", action="store_true", help="time only surprisal")
 parser.add_argument("--das", action="store_true", help="time only the DAS map")
@@ -35,7 +36,7 @@ options = parser.parse_args()
 print(f"{processor()}; torch {torch.__version__}, transformers {transformers.__version__}\n")
 with tempfile.TemporaryDirectory() as scratch:
     os.environ["PATCHSTUDY_LEDGER"] = str(Path(scratch, "ledger.sqlite"))  # a timing uses up none of your families
-    alone = "model", "heads", "tokens", "trace", "kl", "patterns", "screen", "circuit", "das", "surprisal", "against"
+    alone = "model", "heads", "tokens", "trace", "kl", "patterns", "screen", "circuit", "units", "das", "surprisal", "against"
     everything = not any(getattr(options, name) for name in alone)
     if options.against:
         release.measure(options.against, Path(scratch))
@@ -55,6 +56,9 @@ with tempfile.TemporaryDirectory() as scratch:
         screening.measure(options, Path(scratch))
     if everything or options.circuit:
         circuit.measure(options, Path(scratch))
+    if everything or options.units:
+        units.measure(options, Path(scratch))
+        units.measure_memory(Path(scratch))
     if everything or options.das:
         das.measure(options, Path(scratch))
     if everything or options.surprisal:

@@ -19,6 +19,7 @@ import xarray as xr
 from torch.nn import functional
 
 from patchstudy.analysis.pairs.circuits.graph import Graph, largest
+from patchstudy.analysis.spec.tests import Circuit
 from patchstudy.study.inputs.files import TextFile
 from patchstudy.study.measure.models import Model
 from patchstudy.study.pairs import prompts
@@ -132,7 +133,7 @@ def measure(options: argparse.Namespace, scratch: Path) -> None:
 
     def stage(files: dict[str, TextFile]) -> xr.Dataset:
         design, scorer = PAIRS.parse(files, {}), saving_scorer(PAIRS, files, engine, options.batch_size, scratch)
-        return finding.analysed(design, finding.measure(design, scorer, STEPS))
+        return finding.analysed(design, finding.measure(design, scorer, Circuit(1, steps=STEPS)))
 
     row, found = thrice(partial(stage, files), engine)
     print(f"The circuit stage of {GPT2} on {found.sizes['pair']} pairs, in both directions; {backend.hardware()}")

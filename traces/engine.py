@@ -17,7 +17,7 @@ from .job.reads import Survey
 from .job.scores import Score
 from .job.sites import PROJECTED
 from .models.checkpoint import Checkpoint
-from .plans import graph, literal, tree
+from .plans import dictionaries, graph, literal, tree
 from .plans.plan import Plan, Step
 
 if TYPE_CHECKING:
@@ -89,7 +89,8 @@ class Engine:
         checkpoint = self.checkpoint
         if method == "literal":
             return literal.plan(job, checkpoint.width)
-        return tree.plan(job, checkpoint.width, checkpoint.windows, not self._is_spread_on_server, self.pass_tokens)
+        tokens = dictionaries.tokens_that_fit(job.dictionaries, self.pass_tokens)
+        return tree.plan(job, checkpoint.width, checkpoint.windows, not self._is_spread_on_server, tokens)
 
     @property
     def pass_tokens(self) -> int:
@@ -100,6 +101,8 @@ class Engine:
         """How many jobs like this one a tree can hold in `room` bytes: at least 1, and at most `most`."""
         itemsize = 4 if self.numerics.dtype == "float32" else 2
         if any(query.is_on_graph for query in job.queries):  # whose rows are as long as they can be already
+            return 1
+        if job.dictionaries:  # whose activations are far wider than any state
             return 1
         return memory.jobs_that_fit(self.plan(job, "tree"), self.checkpoint, itemsize, room, most)
 
@@ -201,7 +204,7 @@ class Engine:
             )
         if self._is_spread_on_server:
             components = {edit.site.component for query in queries for edit in (*query.prompt.given, *query.edits)}
-            if components & {"attention", "pattern", "mlp", *PROJECTED}:
+            if components & {"attention", "pattern", "mlp", "attention.feature", "mlp.feature", *PROJECTED}:
                 raise EngineError(
                     "NDIF cannot patch an attention, its pattern, its q, k or v, or an MLP in a model on several "
                     "cards. Patch heads or blocks, or run the model locally."

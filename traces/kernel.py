@@ -127,6 +127,7 @@ def empty_memory() -> Memory:
         "trim_from": math.inf,
         "trained_bases": {},
         "shares": None,
+        "by_unit": [],
     }
 
 

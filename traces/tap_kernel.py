@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .feature_kernel import decode, encode, move
 from .job.edits import Confined
 from .job.sites import COMPONENTS
 from .pattern_kernel import knock_out, read_weights, swapped, with_context
@@ -57,8 +58,11 @@ def visit(
         hidden = swapped(hidden, memory["values"], place["heads"], forward, layer, memory)
     if patterns and component == ATTENTION:
         read_weights(held[1], forward, layer, memory, out)
-    hidden = apply_given(hidden, place["heads"], point, forward, memory)
-    hidden = apply_tap(hidden, place["heads"], point, forward, memory, out)
+    if "coder" in forward["taps"].get(point, ()):
+        hidden = _through_features(hidden, point, forward, memory, out)
+    else:
+        hidden = apply_given(hidden, place["heads"], point, forward, memory)
+        hidden = apply_tap(hidden, place["heads"], point, forward, memory, out)
     if patterns and component == V and patterns["swaps"]:
         memory["values"] = with_context(hidden, place["heads"], memory, layer, context)
     if hidden is not own:
@@ -69,6 +73,18 @@ def visit(
             whole = grouped.flatten(-2)
         setattr(module, place["side"], with_hidden(held, whole))
     return hidden
+
+
+def _through_features(
+    hidden: torch.Tensor, point: Point, forward: Forward, memory: Memory, out: Result
+) -> torch.Tensor:
+    """Tap a dictionary's features of `hidden`. Only their change is decoded, so the dictionary's error is kept."""
+    coder = forward["taps"][point]["coder"]
+    move(coder, hidden.device)
+    # An estimate's change is fixed, so no gradient need pass through the encoder.
+    features = encode(coder, hidden if memory["shares"] is None or forward["taps"][point]["given"] else hidden.detach())
+    edited = apply_tap(apply_given(features, 1, point, forward, memory), 1, point, forward, memory, out)
+    return hidden if edited is features else (hidden + decode(coder, edited - features)).to(hidden.dtype)
 
 
 def apply_given(hidden: torch.Tensor, heads: int, point: Point, forward: Forward, memory: Memory) -> torch.Tensor:
@@ -106,9 +122,9 @@ def apply_tap(
         out["states"][point] = states[tap["send"]].float().cpu()
     if tap["writes"]:
         patched, out["norms"][point] = _patch(states, tap["writes"], kept, memory["trained_bases"])
-        if memory["shares"] is None:
+        if memory["shares"] is None or (memory["by_unit"] and point not in memory["by_unit"]):
             return patched.view(hidden.shape)
-        share = states.new_zeros(*states.shape[:2], 1).requires_grad_()
+        share = states.new_zeros(states.shape if memory["by_unit"] else (*states.shape[:2], 1)).requires_grad_()
         memory["shares"][forward["number"], point] = share
         return (states + share * (patched - states).detach()).view(hidden.shape)
     return hidden
@@ -117,7 +133,25 @@ def apply_tap(
 def _patch(
     states: torch.Tensor, writes: list[Write], kept: dict[Slot, torch.Tensor], trained_bases: dict[int, torch.Tensor]
 ) -> tuple[torch.Tensor, list[float]]:
-    """Make the writes in a copy of `states`, which is (node, head, unit). Gives it, and the norm of each change.
+    """Make the writes in a copy of `states`, which is (node, head, unit). Gives it, and the norm of each change."""
+    by_units: dict[tuple[int, ...], list[int]] = {}
+    for index, write in enumerate(writes):
+        by_units.setdefault(write["units"], []).append(index)
+    if list(by_units) == [()]:
+        return _patch_whole(states, writes, kept, trained_bases)
+    patched = states.clone(memory_format=torch.contiguous_format)
+    norms: dict[int, float] = {}
+    for units, indices in by_units.items():
+        chosen, alike = list(units) or slice(None), [writes[index] for index in indices]
+        patched[..., chosen], moved = _patch_whole(patched[..., chosen], alike, kept, trained_bases)
+        norms.update(zip(indices, moved, strict=True))
+    return patched, [norms[index] for index in range(len(writes))]
+
+
+def _patch_whole(
+    states: torch.Tensor, writes: list[Write], kept: dict[Slot, torch.Tensor], trained_bases: dict[int, torch.Tensor]
+) -> tuple[torch.Tensor, list[float]]:
+    """As `_patch`, where `states` has just the units that all these writes have.
 
     A map has hundreds of writes at one point, so they are made together: each token of each is a row of one matrix.
     """
@@ -178,6 +212,8 @@ def _evaluate(terms: list[Any], writes: list[Write], recipient: torch.Tensor, ke
         return torch.cat(vectors).to(recipient.device)
     if first["kind"] == "states":
         with_all_heads = torch.stack([kept[slot] for term in terms for slot in term["slots"]])
+        if writes[0]["units"]:
+            with_all_heads = with_all_heads[..., list(writes[0]["units"])]
         heads = [write["head"] for term, write in zip(terms, writes, strict=True) for _ in term["slots"]]
         return with_all_heads[range(len(heads)), heads].float()
     if first["mixes_tokens"] and len(terms) > 1:

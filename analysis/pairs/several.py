@@ -25,11 +25,12 @@ from .reads import measures as read_measures
 from .tasks import outcome_of
 
 _SHARED = ("prompt", "answer", "answer_idx", "contrast_weight", "families", "fold", "turned")  # alike in every test
-_RAGGED = ("site", "dose", "estimate", "fitted_on", "edge")  # dimensions whose labels differ between tests
+_RAGGED = ("site", "dose", "estimate", "fitted_on", "edge", "unit")  # dimensions whose labels differ between tests
 _OF_ONE_TEST = (  # attributes
     *(SPEC, "sites", "edit", "share_of", "span_mean", "to", "control", NO_CONTROL, "read", "keys", "given", "outcome"),
     *("edit_sha256", "outcome_sha256", "vector", "vector_sha256", "given_means_result", "given_means_sha256"),
     *("circuit", "circuit_result", "circuit_sha256", "circuit_file_sha256"),
+    *("of", "region", "replacement", "unit_count", "unit_pool", "dictionary", "dictionary_sha256"),
     *subspaces.DESCRIBED,
     *means.DESCRIBED,
 )

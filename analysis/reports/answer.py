@@ -26,7 +26,7 @@ _KINDS = {
     "address": "At what depth do two phrasings of a fact become interchangeable?",
     "surprisal": "How surprising are these sentences to the model, word by word?",
 }
-_OF_A_CIRCUIT = "Which edges of the model carry the difference between the prompts of a pair?"
+_OF_A_CIRCUIT = "Which parts of the model carry the difference between the prompts of a pair?"
 _AFTER_A_FAILED_GATE = [
     "`patchstudy dev-gate --model ID` tries another model.",
     "`patchstudy amend` changes the study, and keeps its lineage.",

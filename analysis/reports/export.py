@@ -14,7 +14,8 @@ from .. import columns, deviations, stamps
 from ..deviations import Deviation
 from ..figures import draw
 from ..pairs import several
-from ..pairs.circuits import mib
+from ..pairs.circuits import measures, mib
+from ..pairs.circuits.graph import largest
 from ..results import describe, result_type
 from ..runs.run import Run
 from ..wording.markup import latex, markdown, without_ticks
@@ -81,7 +82,10 @@ def told_apart(named: Iterable[tuple[str, bytes]]) -> dict[str, bytes]:
 
 
 def _circuits(run: Run) -> Iterator[tuple[str, bytes]]:
-    """Each circuit in MIB's JSON. The main result's first, or else the newest, is circuit.json."""
+    """Each circuit in MIB's JSON. The main result's first, or else the newest, is circuit.json.
+
+    A circuit of units is a text file, with a name on each line.
+    """
     found = {name: run[name] for name in run.results if run[name].attrs["result"] == "circuit"}
     circuits: dict[str, xr.Dataset] = {}
     newest_first = list(reversed(run.results))
@@ -89,7 +93,12 @@ def _circuits(run: Run) -> Iterator[tuple[str, bytes]]:
         by_test = {"": run[name]} if name in found else several.circuits(run[name])
         circuits |= {"-".join(filter(None, [name, test, "circuit"])): result for test, result in by_test.items()}
     for number, (name, result) in enumerate(circuits.items()):
-        yield f"{name}.json" if number else "circuit.json", mib.written(result, found)
+        stem = name if number else "circuit"
+        if measures.dim_of(result) == "edge":
+            yield f"{stem}.json", mib.written(result, found)
+        else:
+            inside = largest(abs(result["unit_score"].fillna(0).values), measures.size_to_show(result))
+            yield f"{stem}.txt", "".join(f"{unit}\n" for unit in result["unit"].values[inside]).encode()
 
 
 def _table_note(attrs: stamps.Attributes) -> str:

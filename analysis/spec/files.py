@@ -177,12 +177,20 @@ class CircuitFile(File):
     @classmethod
     def of(cls, name: str, data: bytes, rules: Rules = TODAY) -> CircuitFile:
         file = cls(hashlib.sha256(data).hexdigest(), name, data)
-        edges = file.content.edges
-        if rules.refuses_unclear_inputs:
+        if file.content.edges and rules.refuses_unclear_inputs:
             _require_whole_edges(name, data)
-        if not any(edge.in_graph for edge in edges.values()):
-            raise Refusal(f"No edge of {name} has in_graph true, so its circuit is empty. Mark those that are in it.")
         return file
+
+    def require_edges(self, size: int | None) -> None:
+        """Refuse a file that marks no edge or, with a size, has scores for fewer."""
+        edges = self.content.edges.values()
+        if size and (scored := sum(bool(edge.score) for edge in edges)) < size:
+            raise Refusal(f"{self.name} has scores other than 0 for {scored:,} edges, so it cannot rank {size:,}.")
+        if not size and not any(edge.in_graph for edge in edges):
+            raise Refusal(
+                f"No edge of {self.name} has in_graph true, so its circuit is empty. Mark those that are in it, "
+                "or add --size, to take so many of largest score."
+            )
 
     @cached_property
     def content(self) -> MibCircuit:

@@ -198,7 +198,7 @@ _OURS = re.compile(
       (?: answer|arbitrary|baseline|circuit|column|contrast|control|direction|edge|effect|estimated?|faithfulness
         | direct|family|fit|fitted|given|hypothesis|interchange|kl|lens|mean|necessity|own|patch|patched|placebo
         | random|read|reference|share|site|state|test|token|transfer|unedited|verdict|whole ) (?:_\w+)?
-    | attention|key|pattern|query
+    | activation|attention|carried|key|pattern|query
     | answers|axis|basis|candidate|condition|construction|deviations|dose|edit|evidence|families|fold|foregone|generated
     | head|kind|layer|log_odds|logp_change|loss|margin|measured|model|on_a_path|pair|part|predicted_direction
     | probability|projection|prompt|protocol|region|smallest_effect|step|stratum|top1|turned|unit

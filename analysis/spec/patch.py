@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import Field
 
 from patchstudy.traces.job.graph import Receiver
+from patchstudy.traces.job.sites import FEATURES
 
-from . import parsing
+from ..errors import Refusal
+from . import dictionaries, parsing
 from . import sites as site_names
 from .code import Code
+from .dictionaries import DictionaryFile
 from .edits import STEER, SWAP, Edit, OwnEdit
 from .files import Directions, File, VectorFile
 from .outcomes import LOG_ODDS, Outcome, OwnOutcome
@@ -29,7 +33,8 @@ _NOT_GIVEN = ("to", "control", "given", "outcome", "generate")  # the keys that 
 class Patch(Value):
     """What an edit changes, such as `Patch("subject@2")` or `Patch(["end@9.9", "end@9.6"], edit="mean")`.
 
-    sites     one or several, which are patched together: REGION@BLOCK, with any .attention, .mlp or .HEAD
+    sites     one or several, which are patched together: REGION@BLOCK, with any .attention, .mlp, .HEAD,
+              .neuron.N or .feature.N
     edit      "swap", "zero", "mean", "steer", "noise", "restore", "knockout", or your function(state, donor)
     dose      one or several, for steering or noise
     vector    your own, to steer by, as a file or an array
@@ -40,6 +45,7 @@ class Patch(Value):
     given     edits that hold in both the patched pass and its baseline: a Patch, "zero:end@9.9", or a list of those
     outcome   "log_odds", "probability", "top1", "kl", "kl_to_donor", or your function(logp, pair), or "mine.py:name"
     generate  how many tokens of the greedy continuation to keep, to look at
+    dictionary  for features: one or several folders that SAELens saved, or its RELEASE:ID
     """
 
     sites: Annotated[tuple[str, ...], ONE_OR_SEVERAL] = ()
@@ -50,6 +56,7 @@ class Patch(Value):
     subspace: Annotated[Subspace | Directions | None, pydantic.PlainValidator(parsing.subspace)] = None
     to: Annotated[tuple[str, ...], ONE_OR_SEVERAL] = ()
     control: Annotated[Literal["random", "others"], IN_ANY_CASE] = "random"
+    dictionary: Annotated[tuple[DictionaryFile, ...], pydantic.PlainValidator(dictionaries.parsed)] = ()
     given: tuple[Patch, ...] = ()
     outcome: Annotated[Outcome, pydantic.PlainValidator(parsing.outcome)] = LOG_ODDS
     generate: int = Field(default=0, ge=0, le=MAX_GENERATED)
@@ -79,13 +86,14 @@ class Patch(Value):
 
     @pydantic.field_validator("given", mode="plain")
     @classmethod
-    def _as_patches(cls, edits: Any) -> tuple[Patch, ...]:
+    def _as_patches(cls, edits: Any, info: pydantic.ValidationInfo) -> tuple[Patch, ...]:
         """Each once, and in one order, since they may not overlap and so their order means nothing."""
         if len(several(edits)) > MAX_GIVEN:
             raise ValueError(f"give up to {MAX_GIVEN}: one may have many sites")
         patches: list[Patch] = []
         for each in several(edits):
             patch = each if isinstance(each, Patch) else Patch(**parsing.given(each))
+            patch = patch.with_dictionary(info.data.get("dictionary", ()))
             if patch not in patches:
                 patches.append(patch)
         return tuple(sorted(patches, key=lambda patch: ([site.order for site in patch.named_sites], str(patch))))
@@ -113,6 +121,8 @@ class Patch(Value):
                 yield "given: a given edit of a pattern must be a knockout"
             if patch.fitted_subspace:
                 yield "given: a subspace cannot be fitted for one, so give its directions as a file or an array"
+        if len({file.where for file in self._every_dictionary}) < len(self._every_dictionary):
+            yield "dictionary: a test and its given edits must have the same one at a site"
         if self.given and all(patch.edit.needs_given for patch in self.given):
             yield "given: a restoration needs another edit to undo"
         if self.given and self.fitted_subspace and self.fitted_subspace.method == "das":
@@ -134,7 +144,40 @@ class Patch(Value):
     @property
     def named_sites(self) -> list[NamedSite]:
         """Its sites, with one for each block of a range, in the order in which a forward reaches them."""
-        return site_names.in_order(self.sites)
+        sites = site_names.in_order(self.sites)
+        if not self.dictionary:
+            return sites
+        bound = {file.place.point: file.place.dictionary for file in self.dictionary}
+        return [replace(site, place=replace(site.place, dictionary=bound.get(site.place.point))) for site in sites]
+
+    @property
+    def feature_sites(self) -> list[NamedSite]:
+        return [site for site in self.named_sites if site.place.component in FEATURES]
+
+    @property
+    def uses_features(self) -> bool:
+        return any(patch.feature_sites for patch in (self, *self.given))
+
+    @property
+    def _every_dictionary(self) -> list[DictionaryFile]:
+        return list(dict.fromkeys(file for patch in (self, *self.given) for file in patch.dictionary))
+
+    @property
+    def used_dictionaries(self) -> list[DictionaryFile]:
+        """Those that it and its given edits use. Refuses a feature that has none."""
+        used = []
+        for patch in (self, *self.given):
+            by_point = {file.place.point: file for file in patch.dictionary}
+            for site in patch.feature_sites:
+                if site.place.point not in by_point:
+                    has = "".join(f" {file.name} is of {file.where}." for file in patch.dictionary)
+                    raise Refusal(f"{site} has no dictionary.{has} Add --dictionary FOLDER, or that key.")
+                used.append(by_point[site.place.point])
+        return list(dict.fromkeys(used))
+
+    def with_dictionary(self, files: tuple[DictionaryFile, ...]) -> Patch:
+        """With a study's dictionaries, if it needs some and has none."""
+        return self.replace(dictionary=files) if files and self.uses_features and not self.dictionary else self
 
     @property
     def regions(self) -> list[str]:
@@ -178,7 +221,7 @@ class Patch(Value):
     @property
     def files(self) -> list[File]:
         """Those that it and its given edits name, with any functions of the user's."""
-        own = [self.subspace, self.vector, *self._own_code.values()]
+        own = [self.subspace, self.vector, *self.dictionary, *self._own_code.values()]
         return [*(each for each in own if isinstance(each, File)), *(f for patch in self.given for f in patch.files)]
 
     @property
@@ -202,6 +245,7 @@ class Patch(Value):
             "subspace": isinstance(self.subspace, File) and self.subspace.name,
             "vector": self.vector and self.vector.name,
             "keys": self.keys,
+            "dictionary": [file.name for file in self.dictionary],
             "given": [patch.as_written() for patch in self.given],
             "generate": self.generate,
         }
@@ -217,6 +261,7 @@ class Patch(Value):
             "subspace": self.subspace and self.subspace.request,
             "to": list(self.to),
             "control": "" if self.control == RANDOM else self.control,
+            "dictionary": [file.request for file in self.dictionary],
             "given": [patch.request for patch in self.given],
             "outcome": "" if self.outcome == LOG_ODDS else str(self.outcome),
             "generate": self.generate,
@@ -236,6 +281,7 @@ class Patch(Value):
             "control": "" if self.control == RANDOM else self.control,
             "given": self.background,
             "outcome": "" if self.outcome == LOG_ODDS else str(self.outcome),
+            **dictionaries.as_attrs(tuple(self._every_dictionary)),
             **{f"{key}_sha256": code.request["sha256"] for key, code in self._own_code.items()},
         }
         return {key: value for key, value in keys.items() if value} | (self.subspace.attrs if self.subspace else {})

@@ -12,12 +12,14 @@ import pydantic
 from patchstudy.traces.job.sites import EVERY_HEAD
 
 from . import parsing
+from . import sites as site_names
+from .dictionaries import DictionaryFile
 from .edits import ZERO
 from .files import File
 from .patch import Patch
 from .reads import ATTENTION, DIRECT, READS, Quantity
 from .sites import NamedSite
-from .values import ONE_OR_SEVERAL, Value
+from .values import ONE_OR_SEVERAL, Value, several
 
 
 class Read(Value):
@@ -40,8 +42,10 @@ class Read(Value):
     @pydantic.field_validator("sites", "given", mode="plain")
     @classmethod
     def _as_a_patch_has_them(cls, given: Any, info: pydantic.ValidationInfo) -> Any:
-        key = str(info.field_name)
-        return getattr(Patch(**{key: given}), key)
+        if info.field_name == "given":
+            return Patch(given=given).given
+        with parsing.as_a_fault():
+            return site_names.tidied(map(str, several(given)))
 
     @pydantic.field_validator("read", mode="plain")
     @classmethod
@@ -76,7 +80,7 @@ class Read(Value):
 
     @property
     def named_sites(self) -> list[NamedSite]:
-        return Patch(self.sites).named_sites
+        return site_names.in_order(self.sites)
 
     @property
     def keeps_patterns(self) -> bool:
@@ -85,6 +89,14 @@ class Read(Value):
     @property
     def files(self) -> list[File]:
         return self.setting.files
+
+    @property
+    def used_dictionaries(self) -> list[DictionaryFile]:
+        return self.setting.used_dictionaries
+
+    def with_dictionary(self, files: tuple[DictionaryFile, ...]) -> Read:
+        """With a study's dictionaries, in any given edit that needs some and has none."""
+        return self.replace(given=self.setting.with_dictionary(files).given) if self.given else self
 
     def frozen(self) -> Read:
         """As a run keeps it: see `Patch.frozen`."""
@@ -103,6 +115,7 @@ class Read(Value):
     @property
     def attrs(self) -> dict[str, Any]:
         keys = {"sites": self.where, "read": str(self.read), "keys": self.keys, "given": self.setting.background}
+        keys |= {key: value for key, value in self.setting.attrs.items() if key.startswith("dictionary")}
         return {key: value for key, value in keys.items() if value}
 
     @property

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from patchstudy.traces.job.graph import Receiver
 from patchstudy.traces.job.sites import BY_HEAD, EVERY_HEAD, Site
 
 from ..errors import Refusal
+from .units import PART
 
 EVERYWHERE = "everywhere"  # the region of every token after the BOS, with those that follow the prompt
 BOS = "bos"  # as keys
@@ -20,10 +21,11 @@ _SITE = re.compile(
     f"(?P<region>{REGION})@"
     r"""
     (?: embedding
+      | (?P<block>[0-9]{1,4}) \.(?P<part>PART) (?: \.(?P<units>[0-9]{1,8} (?: ,[0-9]{1,8} )*) )?
       | (?P<layer>[0-9]{1,4}) (?: -(?P<last>[0-9]{1,4}) )?
         (?: \.(?P<module>attention|mlp|pattern) | \.(?P<head>[0-9]{1,4}) (?: \.(?P<projected>[qkv]|pattern) )? )?
     )
-    """,
+    """.replace("PART", PART),
     re.VERBOSE,
 )
 _RECEIVER = re.compile(r"logits|(?P<layer>[0-9]{1,4})\.(?:mlp|(?P<head>[0-9]{1,4})\.(?P<part>[qkv]))")
@@ -47,7 +49,7 @@ class NamedSite:
     @property
     def order(self) -> tuple[object, ...]:
         """Sorts sites as a forward reaches them."""
-        return self.place.point, self.place.head, self.region
+        return self.place.point, self.place.head, self.region, self.place.units
 
 
 @lru_cache(maxsize=4096)
@@ -58,8 +60,12 @@ def parse(text: str) -> list[NamedSite]:
         raise Refusal(
             f"{text!r:.60} is not a site. Write REGION@BLOCK for a block's output, or add .attention, .mlp or "
             ".HEAD, as in end@9.9. All count from 0. "
-            "Other forms: subject.first@3, subject.all@3-7, subject@embedding, end@9.9.q and end@9.9.pattern."
+            "Other forms: subject.first@3, subject.all@3-7, subject@embedding, end@9.9.q, end@9.9.pattern, "
+            "end@3.neuron.12,40 and end@3.feature.12."
         )
+    if parts["part"]:
+        units = sorted(set(map(int, parts["units"].split(",")))) if parts["units"] else []
+        return [NamedSite(parts["region"], Site(int(parts["block"]), (), parts["part"], units=tuple(units)))]
     if not parts["layer"]:
         return [NamedSite(parts["region"], Site(0, (), "embedding"))]
     layers = range(int(parts["layer"]), int(parts["last"] or parts["layer"]) + 1)
@@ -80,6 +86,8 @@ def written(sites: list[NamedSite]) -> str:
         parts.append(str(place.head))
     if place.component not in ("head", "residual"):
         parts.append(place.component)
+    if place.units:
+        parts.append(",".join(map(str, place.units)))
     return f"{region}@{'.'.join(parts)}"
 
 
@@ -94,8 +102,14 @@ def _in_order(texts: tuple[str, ...]) -> list[NamedSite]:
 
 
 def tidied(texts: Iterable[str]) -> tuple[str, ...]:
-    """These sites, each once, in one spelling and in that order. A range stays a range."""
-    ranges = sorted(map(parse, texts), key=lambda sites: (sites[0].order, len(sites)))
+    """These sites, each once, in one spelling and in that order. A range stays a range, and a block's units join."""
+    every = list(map(parse, texts))
+    units: dict[NamedSite, set[int]] = {}
+    for site in (sites[0] for sites in every if sites[0].place.units):
+        units.setdefault(NamedSite(site.region, site.place.whole), set()).update(site.place.units)
+    ranges = [sites for sites in every if not sites[0].place.units]
+    ranges += [[replace(site, place=replace(site.place, units=tuple(sorted(each))))] for site, each in units.items()]
+    ranges.sort(key=lambda sites: (sites[0].order, len(sites)))
     return tuple(dict.fromkeys(map(written, ranges)))
 
 

@@ -12,8 +12,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..formats import TODAY, Rules
+from . import dictionaries
 from .circuit import Circuit
 from .code import Code
+from .dictionaries import DictionaryFile
 from .files import CircuitFile, Directions, VectorFile
 from .patch import Patch
 from .read import Read
@@ -30,6 +32,9 @@ def from_table(keys: Any) -> Test:
         return keys
     if not isinstance(keys, dict):
         raise ValueError("give a Patch, a Read or a Circuit or, in a study file, a table of its keys")
+    if "read" in keys and "dictionary" in keys:
+        others = {key: value for key, value in keys.items() if key != "dictionary"}
+        return from_table(others).with_dictionary(dictionaries.parsed(keys["dictionary"]))
     if "read" in keys:
         if foreign := keys.keys() & set(KEYS) - Read.model_fields.keys():
             raise ValueError(f"a read makes no edit, and so takes no {min(foreign)}: give that to another test")
@@ -38,7 +43,7 @@ def from_table(keys: Any) -> Test:
         return Patch(**keys)
     of_a_patch = {key: keys[key] for key in keys.keys() & Patch.model_fields.keys() - Circuit.model_fields.keys()}
     if Patch(**of_a_patch) != Patch():  # a blank key, such as `sites = []`, may stand beside it
-        raise ValueError("a circuit takes no sites, edit, subspace, receivers or given: give those to another test")
+        raise ValueError("a circuit takes no sites, subspace, receivers or given: give those to another test")
     return Circuit(**{key: value for key, value in keys.items() if key not in of_a_patch})
 
 
@@ -50,12 +55,22 @@ def from_request(
     def file(named: Mapping[str, Any]) -> tuple[str, str, bytes]:
         return named["sha256"], named["file"], attachment(named["sha256"]) if attachment else b""
 
+    if "dictionary" in request:
+        cards = request["dictionary"]
+        request = {
+            **request,
+            "dictionary": [
+                DictionaryFile(*file(card), card["layer"], card["component"], card["size"]) for card in cards
+            ],
+        }
     if circuit := request.get("circuit"):
-        margin = {key: request[key] for key in request.keys() & {"outcome"}}
-        if "size" in circuit:
-            return Circuit(circuit["size"], steps=circuit["steps"], **margin)
+        setting = {key: request[key] for key in request.keys() & {"outcome", "of", "region", "edit", "dictionary"}}
+        if "file" not in circuit:
+            steps = {key: circuit[key] for key in circuit.keys() & {"steps"}}
+            return Circuit(circuit.get("units") or circuit["size"], **steps, **setting)
         sha256, name, data = file(circuit)
-        return Circuit(CircuitFile.of(name, data, rules) if attachment else CircuitFile(sha256, name, data), **margin)
+        edges = CircuitFile.of(name, data, rules) if attachment else CircuitFile(sha256, name, data)
+        return Circuit(edges, **{key: circuit[key] for key in circuit.keys() & {"size"}}, **setting)
     keys = {key: value for key, value in request.items() if key in Patch.model_fields}
     if "file" in (within := request.get("subspace", {})):
         keys["subspace"] = Directions(*file(within), within["rank"])

@@ -15,7 +15,7 @@ from .. import deviations, stamps
 from ..cells import CHECKS, GRAPH_CHECKS
 from ..deviations import Code
 from ..spec.sites import BLOCK_PATTERNS, EVERYWHERE
-from ..stored import patch_of, sweep_of, tests_of
+from ..stored import patch_of, read_of, sweep_of, tests_of
 from .estimates import Estimate, as_frame
 from .phrases import listed
 
@@ -210,6 +210,8 @@ def what_is_patched(patch_map: xr.Dataset) -> str:
     """Say what each of a map's patches replaces, as in "one MLP's output"."""
     sweep = sweep_of(patch_map)
     part, window = sweep.component, sweep.window
+    if (read := read_of(patch_map)) and read.keys:
+        return f"each head's {read.what}"
     of_a_head = {"head": "output", "q": "query", "k": "key", "v": "value", "pattern": "pattern"}
     module = {"attention": "attention", "mlp": "MLP"}.get(part, "block")
     if part in of_a_head:

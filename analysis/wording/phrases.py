@@ -152,6 +152,14 @@ def _place_in_words(place: str) -> str:
         head = f"head {parts[0]} of {blocks}" if "-" in block else f"head {block}.{parts[0]}"
         projected = {"q": "query", "k": "key", "v": "value", "pattern": "pattern"}.get(parts[-1])
         return f"the {projected} of {head}" if projected else head
+    if "neuron" in parts or "feature" in parts:
+        units = parts.pop().split(",") if parts[-1][0].isdigit() else []
+        owner = f"block {block}" + (f"'s {parts[0].replace('mlp', 'MLP')}" if len(parts) > 1 else "")
+        return (
+            f"{parts[-1]}{'s' * (len(units) != 1)} {listed(units)} of {owner}"
+            if units
+            else f"all {parts[-1]}s of {owner}"
+        )
     if parts == ["pattern"]:
         return f"the patterns of {blocks if '-' in block else f'block {block}'}"
     component = parts[0].replace("mlp", "MLP") if parts else "output"

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from patchstudy.analysis import Run
+from patchstudy.analysis.spec import units
 from patchstudy.analysis.spec.tests import Test
-from patchstudy.analysis.spec.values import several
+from patchstudy.analysis.spec.values import plain, several
 
 from ..errors import Refusal
 from ..inputs.files import TextFile
@@ -118,25 +119,26 @@ def gated_choices(options: dict[str, Any]) -> dict[str, Any]:
     return choices | {"construction": constructions or None}
 
 
-def test_flags(
-    options: dict[str, Any], sites: Any = None, circuit: int | Place | None = None, steps: int | None = None
-) -> Flags:
+def test_flags(options: dict[str, Any], sites: Any = None, circuit: Any = None, steps: int | None = None) -> Flags:
     """Take the options that describe a test. `sites` may be a whole test."""
     where = {"test": sites} if isinstance(sites, Test) else {"sites": several(sites)}
-    flags = _taken(options, option.PATCH) | _given(where | {"circuit": _circuit(circuit), "steps": steps})
-    flags = {key: value for key, value in flags.items() if value not in ([], ())}
+    flags = _taken(options, option.PATCH | option.CIRCUIT)
+    flags |= _given(where | {"circuit": _circuit(plain(circuit), flags.get("of")), "steps": steps})
+    flags = {key: value for key, value in flags.items() if key == "circuit" or value not in ([], ())}
     if "steps" in flags and not isinstance(flags.get("circuit"), int):
         raise Refusal("--steps is for a circuit that is given by its size. Add --circuit N, or leave it out.")
     return flags
 
 
-def _circuit(given: int | Place | None) -> int | Place | None:
-    """Read `circuit=` as a number of edges, if it is typed as one."""
+def _circuit(given: Any, of: str | None) -> Any:
+    """Read `circuit=` as a size, if it is typed as one. A lone head looks like a mistyped size, unless `of` says so."""
     if isinstance(given, str) and re.fullmatch(r"-?[0-9]{1,9}", given.strip()):
         return int(given)
+    if isinstance(given, str) and units.are_names(given) and (of == units.HEADS or given.count(".") > 1):
+        return given
     if isinstance(given, str) and re.fullmatch(r"[0-9.,e_ ]+[%k]?", given.strip()) and not path(given).exists():
         raise Refusal(
-            f"--circuit is {given!r:.40}. Give a whole number of edges, such as 324, or a .json file. "
-            "`patchstudy check` says how many edges the model has."
+            f"--circuit is {given!r:.40}. Give a whole number of edges, such as 324, a .json file, or one "
+            "head with --of heads. `patchstudy check` says how many edges the model has."
         )
     return given

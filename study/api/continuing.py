@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from patchstudy.analysis import Run
 
 
-@option.takes(option.PATCH, option.MATERIALS)
+@option.takes(option.PATCH, option.CIRCUIT, option.MATERIALS)
 def confirm(
     run: option.GatedRun = None,
     *,
@@ -33,7 +33,7 @@ def confirm(
     return gated.confirm(lookup.reopen(arguments.gated_request(run, model, study, options)), flags, fit_only)
 
 
-@option.takes(option.PATCH)
+@option.takes(option.PATCH, option.CIRCUIT)
 def explore(
     run: option.GatedRun = None,
     *,
@@ -89,6 +89,10 @@ def map_sites(
 def find_circuit(
     run: option.GatedRun = None,
     *,
+    of: option.Of = None,
+    region: option.UnitRegion = None,
+    edit: option.Replacement = None,
+    dictionary: option.Dictionary = None,
     steps: option.Steps = None,
     outcome: option.Margin = None,
     direction: option.Direction = None,
@@ -96,7 +100,7 @@ def find_circuit(
     study: option.StudyFile = None,
     **options: Any,
 ) -> "Run":
-    """Score every edge on the development families, and measure the circuits of the largest. Exploratory.
+    """Score every edge or unit on the development families, and measure circuits of the largest. Exploratory.
 
     Returns the run. The scores and the faithfulness curve are `run.circuit`.
     """
@@ -104,4 +108,6 @@ def find_circuit(
     from . import arguments, lookup
 
     opened = lookup.reopen(arguments.request(run, model, study, options))
-    return gated.find_circuit(opened, arguments.test_flags({"direction": direction}), steps, outcome)
+    search = {"of": of, "region": region, "edit": edit, "dictionary": dictionary, "steps": steps, "outcome": outcome}
+    search = {key: value for key, value in search.items() if value}
+    return gated.find_circuit(opened, arguments.test_flags({"direction": direction}), search)

@@ -45,7 +45,7 @@ def load_model(
     return loading.borrow(model, tokenizer)
 
 
-@option.takes(option.PATCH, option.CHOICES)
+@option.takes(option.PATCH, option.CIRCUIT, option.CHOICES)
 def patch(
     model: Any,
     pairs: Any,

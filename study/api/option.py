@@ -89,7 +89,7 @@ Sites = Annotated[
     Union[str, Sequence[str], "Test", None],
     Option(
         "For minimal pairs: REGION[.first|.all]@BLOCK[-BLOCK][.attention|.mlp|.pattern|.HEAD[.q|.k|.v|.pattern]], "
-        "or @embedding. Repeat to patch several together."
+        "or @embedding, @BLOCK.neuron.N or @BLOCK.feature.N. Repeat to patch several together."
     ),
 ]
 Regions = Annotated[str | Sequence[str] | None, Option("Repeatable. By default all; in V4, all after the gap.")]
@@ -166,15 +166,31 @@ To = Annotated[
     Option("Let only this receiver get the change: logits, BLOCK.mlp, or BLOCK.HEAD.q, .k or .v. Repeatable."),
 ]
 Circuit = Annotated[
-    int | Place | None,
-    Option("Test a circuit: so many edges of largest score, or a file in MIB's JSON.", command_line_type=str),
+    Any,  # from Python, also a list of units
+    Option(
+        "Test a circuit: so many of largest score, units as in 9.9,9.6, or a file in MIB's JSON.", command_line_type=str
+    ),
+]
+Of = Annotated[
+    Literal["edges", "heads", "neurons", "features"] | None, Option("What a circuit is made of. By default edges.")
+]
+UnitRegion = Annotated[
+    str | None, Option("The tokens at which a circuit's units count. By default prompt.all.", only_once=True)
+]
+Replacement = Annotated[
+    Literal["swap", "mean", "zero"] | None, Option("What replaces the units outside a set. By default swap.")
+]
+Size = Annotated[int | None, Option("Take so many edges of largest score from a circuit's file.", min=1)]
+Dictionary = Annotated[
+    Any,
+    Option("For features: a folder that SAELens saved, or its RELEASE:ID. Repeatable.", command_line_type=list[str]),
 ]
 Margin = Annotated[
     Literal["log_odds", "probability", "kl"] | None,
-    Option("The margin that the edges are scored by. By default log_odds."),
+    Option("The margin that edges or units are scored by. By default log_odds."),
 ]
 Steps = Annotated[
-    int | None, Option("Steps of EAP-IG for the edges' scores, by default 5. With 1 it is EAP.", min=1, max=100)
+    int | None, Option("Steps of EAP-IG for a circuit's scores, by default 5. With 1 it is EAP.", min=1, max=100)
 ]
 
 # Subspaces
@@ -277,6 +293,8 @@ CHOICES = {
 SUBSPACE = {"subspace": Subspace, "rank": Rank, "fit_on": FitOn, "seed": Seed}
 PATCH = {"edit": Edit, "dose": Dose, "vector": Vector, "direction": Direction, "to": To, **SUBSPACE}
 PATCH |= {"control": Control, "given": Given, "outcome": Outcome, "generate": Generate, "read": Read, "keys": Keys}
+PATCH |= {"dictionary": Dictionary}
+CIRCUIT = {"of": Of, "region": UnitRegion, "size": Size}
 
 F = TypeVar("F", bound=Callable[..., Any])
 

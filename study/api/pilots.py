@@ -10,8 +10,10 @@ import numpy as np
 import xarray as xr
 
 from patchstudy.analysis import ResultError, Run
+from patchstudy.analysis.spec.tests import Patch
 from patchstudy.analysis.stats import hypotheses, power
 from patchstudy.analysis.stats.intervals import Rule
+from patchstudy.analysis.stored import tests_of
 from patchstudy.analysis.wording.phrases import units_of
 
 from ..errors import Refusal
@@ -65,6 +67,8 @@ def families_needed(
             if len(pilots) == 1:
                 raise
             yield f"  {name}: {error}"
+    if run and (others := [name for name, test in tests_of(run.patching).items() if not isinstance(test, Patch)]):
+        yield f"Only patches are planned for, and so not {', '.join(others)}. Give those with --values."
     if count == 1:
         yield "That is for one hypothesis. Several need more families: give their number with --hypotheses."
     else:
@@ -90,7 +94,9 @@ def _numbers(given: Any) -> list[float]:
 def _family_effects(run: Run, contrast: str | None, estimate: str) -> dict[str, np.ndarray]:
     """Give the effects in the families that have this contrast, or each contrast, under a label to print."""
     if "family_effect" not in run.patching:
-        raise Refusal("This run has no patch at a site, so it has no effects. Give its families' values with --values.")
+        raise Refusal(
+            "This run has no patch at a site, and `power` plans only for those. Give its families' values with --values."
+        )
     effects = run.patching["family_effect"]
     if "direction_family_effect" in run.patching:  # whose mean may cancel
         by_direction = run.patching["direction_family_effect"]

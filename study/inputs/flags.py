@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from patchstudy.analysis.spec import parsing
-from patchstudy.analysis.spec.circuit import STEPS
+from patchstudy.analysis.spec import dictionaries, parsing
 from patchstudy.analysis.spec.sites import in_order
 from patchstudy.analysis.spec.subspace import METHODS, Subspace
 from patchstudy.analysis.spec.tests import Circuit, Patch, Read, Test
@@ -19,15 +18,17 @@ Flags = Mapping[str, Any]
 
 _OF_A_FIT = ("rank", "fit_on", "seed")
 _OF_A_PATCH = (*Patch.model_fields, *_OF_A_FIT)
+_OF_A_READ = (*Read.model_fields, "dictionary", "direction")
+_OF_A_SEARCH = ("of", "region", "edit", "dictionary", "steps")
 
 
 def has_a_test(flags: Flags) -> bool:
     """Whether any says what is done, and not only in which direction."""
-    return not {*_OF_A_PATCH, "read", "circuit", "test"}.isdisjoint(flags)
+    return not {*_OF_A_PATCH, *Circuit.model_fields, "read", "test"}.isdisjoint(flags)
 
 
-def overridden(planned: Test, flags: Flags, searched: Sequence[int] = ()) -> Test:
-    """The test, as these flags change it. `searched` has the steps of each `circuit` that the run has finished."""
+def overridden(planned: Test, flags: Flags, searched: Sequence[Circuit] = ()) -> Test:
+    """The test, as these flags change it. `searched` has each `circuit` that the run has finished."""
     if "test" in flags:
         if flags.keys() - {"test", "direction"}:
             raise Refusal(
@@ -36,11 +37,18 @@ def overridden(planned: Test, flags: Flags, searched: Sequence[int] = ()) -> Tes
         return flags["test"]
     if "circuit" in flags:
         return _circuit(planned, flags, searched)
-    if "read" in flags or (isinstance(planned, Read) and flags.keys() <= {*Read.model_fields, "direction"}):
-        return _read(planned, flags)
-    if isinstance(planned, Circuit) and flags.keys() <= {"outcome", "direction"}:
-        return planned.replace(outcome=flags["outcome"])
+    if isinstance(planned, Circuit) and flags.keys() <= {*Circuit.model_fields, "direction"}:
+        return planned.replace(**{key: value for key, value in flags.items() if key != "direction"})
+    if foreign := [key for key in flags if key in Circuit.model_fields.keys() - Patch.model_fields.keys()]:
+        raise Refusal(f"--{foreign[0]} is for a circuit. Add --circuit, or leave it out.")
+    is_a_read = "read" in flags or (isinstance(planned, Read) and flags.keys() <= {*_OF_A_READ})
+    test = _read(planned, flags) if is_a_read else _patch(planned, flags)
+    if "dictionary" in flags and not test.used_dictionaries:
+        raise Refusal("--dictionary is for features. Add a site such as end@3.feature.12, or leave it out.")
+    return test
 
+
+def _patch(planned: Test, flags: Flags) -> Patch:
     patch = planned if isinstance(planned, Patch) else Patch()
     changes = {key: flags[key] for key in Patch.model_fields if key in flags}
     try:
@@ -72,30 +80,62 @@ def _subspace(planned: Patch, flags: Flags) -> Any:
 
 def _read(planned: Test, flags: Flags) -> Read:
     """The read. It keeps what the study file says of a read of the same quantity, and the flags leave alone."""
-    if foreign := [key for key in flags if key not in (*Read.model_fields, "direction")]:
+    if foreign := [key for key in flags if key not in _OF_A_READ]:
         raise Refusal(f"A read makes no edit, and so takes no --{foreign[0].replace('_', '-')}. Leave it out.")
     keys = {key: flags[key] for key in Read.model_fields if key in flags}
     is_as_planned = isinstance(planned, Read) and flags.get("read", planned.read) == planned.read
-    return planned.replace(**keys) if isinstance(planned, Read) and is_as_planned else Read(**keys)
+    read = planned.replace(**keys) if isinstance(planned, Read) and is_as_planned else Read(**keys)
+    return read.with_dictionary(dictionaries.parsed(flags.get("dictionary")))
 
 
-def _circuit(planned: Test, flags: Flags, searched: Sequence[int]) -> Circuit:
-    """The circuit. Its steps are the flag's, or else the study file's, or else those of the run's one search."""
+def _circuit(planned: Test, flags: Flags, searched: Sequence[Circuit]) -> Circuit:
+    """The circuit. What the flags leave open is as in the study file's, or else as in the run's one search."""
     if flags.keys() & {*_OF_A_PATCH, "read"} - Circuit.model_fields.keys():
-        raise Refusal("A circuit takes no --site, --edit, --subspace, --to or --given. Give those to another test.")
-    circuit = Circuit(**{key: flags[key] for key in Circuit.model_fields if key in flags})
-    if isinstance(planned, Circuit) and "outcome" not in flags:
-        circuit = circuit.replace(outcome=planned.outcome)
-    if circuit.file or "steps" in flags:
-        return circuit
-    if isinstance(planned, Circuit) and not planned.file:
-        return circuit.replace(steps=planned.steps)
-    if len(searched) > 1:
-        raise Refusal(
-            f"This run has edges' scores in {' and in '.join(map(str, searched))} steps. "
-            "Add --steps, to say which the circuit is taken from."
-        )
-    return circuit.replace(steps=searched[0] if searched else STEPS)
+        raise Refusal("A circuit takes no --site, --subspace, --to or --given. Give those to another test.")
+    keys = {key: flags[key] for key in Circuit.model_fields if key in flags}
+    if isinstance(planned, Circuit):
+        keys = {"outcome": planned.outcome} | keys
+    if not isinstance(keys["circuit"], int):
+        named = Circuit(keys["circuit"], **({"size": keys["size"]} if "size" in keys else {}))
+        is_alike = isinstance(planned, Circuit) and planned.of == named.of
+        return Circuit(**(_search_keys(planned, "steps") if is_alike else {}) | keys)
+    if isinstance(planned, Circuit) and planned.is_found and keys.get("of", planned.of) == planned.of:
+        return Circuit(**_search_keys(planned, "steps" if "edit" in keys else "") | keys)
+
+    def is_as_asked(search: Circuit) -> bool:
+        asked = {key: str(keys[key]).strip().lower() for key in _OF_A_SEARCH if key in keys and key != "dictionary"}
+        return all(str(getattr(search, key)) == value for key, value in asked.items())
+
+    if "dictionary" in keys:
+        keys["dictionary"] = dictionaries.parsed(keys["dictionary"])
+        searched = [search for search in searched if search.dictionary == keys["dictionary"]]
+    possible = [search for search in searched if is_as_asked(search)]
+    for key in _OF_A_SEARCH:
+        if (
+            len(
+                values := {
+                    str(search.dictionary_names if key == "dictionary" else getattr(search, key)) for search in possible
+                }
+            )
+            > 1
+        ):
+            raise Refusal(
+                f"This run has scores with --{key} {' and '.join(sorted(values))}. "
+                f"Add --{key}, to say which the circuit is taken from."
+            )
+    return Circuit(**(_search_keys(possible[0]) if possible else {}) | keys)
+
+
+def _search_keys(circuit: Test, but: str = "") -> dict[str, Any]:
+    """How a circuit's members are scored and replaced."""
+    return {key: getattr(circuit, key) for key in _OF_A_SEARCH if key != but}
+
+
+def search_of(planned: Iterable[Test], flags: Flags) -> Circuit:
+    """What `circuit` scores: by default, what the study's first circuit of that kind is taken from."""
+    sizes = [test for test in planned if isinstance(test, Circuit) and test.is_found]
+    alike = [test for test in sizes if flags.get("of", test.of) == test.of]
+    return _circuit(alike[0] if alike else Patch(), {"circuit": 1, **flags}, ())
 
 
 def refuse_for_pairs_only(**given: object) -> None:

@@ -13,13 +13,14 @@ import numpy as np
 from patchstudy.analysis.cells import ROUNDING_MARGIN
 from patchstudy.traces import crosscheck
 from patchstudy.traces.job.attribution import Comparison
-from patchstudy.traces.job.edits import Rewire
+from patchstudy.traces.job.edits import Masked, Rewire, Vector
 from patchstudy.traces.job.graph import Edges
 from patchstudy.traces.job.prompts import Prompt, Span
 from patchstudy.traces.job.queries import Job, Query, rewired
 from patchstudy.traces.job.reads import Divergence, Measure
 from patchstudy.traces.job.scores import Score
 from patchstudy.traces.job.screening import Screen
+from patchstudy.traces.job.sites import Site
 
 from ..errors import Refusal
 from .noise import Noise
@@ -147,6 +148,22 @@ class Checks:
         self._of_gradients(
             estimates[chosen], partial(screening.patched, self.engine, method, [edits[i] for i in chosen])
         )
+
+    def of_units(self, screen: Screen, places: Sequence[Site], method: str) -> bool:
+        """Hold a few seeded scores, on a screen's own prompt, to small real patches. Gives whether any is not 0."""
+        from patchstudy.traces.gradients import screening, units
+
+        edits = screen.query.edits[-len(places) :]
+        screen = replace(screen, query=replace(screen.query, edits=edits))
+        scores = units.scores(self.engine, method, [screen], places)
+        chosen, patches = _some_strong(scores), []
+        ends = np.cumsum([self.engine.checkpoint.width(place) for place in places])
+        for index in chosen:
+            number = int(np.searchsorted(ends, index, side="right"))
+            mask = np.split(np.arange(len(scores)) == index, ends)[number]
+            patches.append((screen, replace(edits[number], change=Masked(edits[number].change, Vector.of(mask)))))
+        self._of_gradients(scores[chosen], partial(screening.patched, self.engine, method, patches))
+        return bool(scores.any())
 
     def _of_gradients(self, estimates: np.ndarray, patched: Callable[[float, bool], np.ndarray]) -> None:
         """`patched(step, float64)` measures what the estimates stand for."""

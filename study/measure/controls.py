@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -32,7 +33,7 @@ def edit(kind: str, place: Site, recipient: Span, change: Change, seed: int, lex
     random    moves as far as `cross`, in a direction drawn with `seed`
     lexical   moves as far as `cross`, toward the state at `lexical`
     """
-    site = Site(place.layer, recipient.at, place.component, place.head)
+    site = replace(place, at=recipient.at)
     match kind:
         case "cross":
             return Edit(site, change)

@@ -18,6 +18,7 @@ from patchstudy.traces.job.fits import Fit
 from patchstudy.traces.job.queries import Job, Query
 from patchstudy.traces.job.scores import Score
 from patchstudy.traces.job.screening import Screen
+from patchstudy.traces.job.sites import Site
 
 from .. import progress
 from ..errors import AGAIN
@@ -235,6 +236,23 @@ class Scorer:
                     self.store.between_batches()
                     scores = attribution.edge_scores(self.engine, self.method, group.values)
                     saved = {"scores": scores.astype("float32")}
+                    self.store.keep(group.values, self.method, saved, families_in(group))
+                advance(1)
+                yield saved["scores"]
+
+    def score_units(self, groups: Iterable[Cells[Screen]], count: int, places: Sequence[Site]) -> Iterator[np.ndarray]:
+        """For each of `count` groups, what `gradients.units.scores` gives. Each is saved as it ends."""
+        from patchstudy.traces.gradients import units
+
+        needs_a_check = True
+        with progress.bar("Units' scores, in groups", count) as advance:
+            for group in groups:
+                if needs_a_check:  # until some score has been other than 0
+                    needs_a_check = not self.checks.of_units(group.values[0], places, self.method)
+                saved = self.store.recall(group.values, self.method)
+                if not saved:
+                    self.store.between_batches()
+                    saved = {"scores": units.scores(self.engine, self.method, group.values, places).astype("float32")}
                     self.store.keep(group.values, self.method, saved, families_in(group))
                 advance(1)
                 yield saved["scores"]

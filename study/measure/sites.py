@@ -22,6 +22,10 @@ def require_site(site: NamedSite, checkpoint: Checkpoint) -> None:
     require_component(place.component, checkpoint)
     if place.layer >= checkpoint.blocks:
         raise Refusal(f"{site}: the blocks of {model} run from 0 to {checkpoint.blocks - 1}.")
+    if place.component == "neuron" and not checkpoint.neurons[place.layer]:
+        raise Refusal(f"{site}: block {place.layer} of {model} has routed experts, and so no one set of neurons.")
+    if place.units and place.units[-1] >= (count := checkpoint.width(place.whole)):
+        raise Refusal(f"{site}: the {place.component.rpartition('.')[2]}s there run from 0 to {count - 1:,}.")
     heads = checkpoint.heads_at(place)
     if not heads:
         raise Refusal(f"{site}: block {place.layer} of {model} has no {place.component} of its own to patch.")
@@ -33,14 +37,14 @@ def require_site(site: NamedSite, checkpoint: Checkpoint) -> None:
 def require_component(component: str, checkpoint: Checkpoint) -> None:
     """Refuse a component that the model lacks. One whose architecture is not in the table has no part of a block."""
     model = checkpoint.source.location
-    if component not in ("residual", "embedding") and not checkpoint.heads:
+    if component not in ("residual", "feature", "embedding") and not checkpoint.heads:
         raise Refusal(
             f"patchstudy does not know where a {checkpoint.architecture} model keeps its {component}. "
             "Patch blocks' outputs, or use an architecture listed in docs/models.md."
         )
     if component == "pattern" and checkpoint.layout["window_is_built_in"] and checkpoint.heads == 2:
         raise Refusal(f"{model} has two heads, so a mask for each could not be told from its two kinds of mask.")
-    if component == "mlp" and not checkpoint.has_mlp:
+    if component in ("mlp", "mlp.feature") and not checkpoint.has_mlp:
         raise Refusal(
             f"{model} has no one mlp: each block adds routed experts to a dense MLP. "
             "Patch its heads, its attention or its blocks' outputs."

@@ -7,12 +7,13 @@ import xarray as xr
 from patchstudy.analysis.pairs import effects, several
 from patchstudy.analysis.pairs.circuits import measures
 from patchstudy.analysis.spec.tests import Circuit, Patch, Read
+from patchstudy.analysis.spec.units import EDGES
 from patchstudy.analysis.stored import test_of
 
 from ..measure.fits.fitted import NO_FITS, Fits
 from ..measure.scorer import Scorer
 from . import fitting, measure, reading
-from .circuits import testing
+from .circuits import testing, unit_testing
 from .datasets import with_effects
 from .design import Design
 
@@ -26,6 +27,8 @@ def scored(design: Design, scorer: Scorer, title: str, split: str, fits: Fits = 
                 result = measure.at_sites(design, name, scorer, split, fits)
             case Read():
                 result = reading.at_sites(design, name, scorer, split, fits)
+            case Circuit() if test.of != EDGES:
+                result = unit_testing.measure(design, name, test, scorer, fitting.scored(design, split), fits)
             case Circuit():
                 found = fits.get(fitting.key("circuit", name))
                 result = testing.measure(design, name, test, scorer, fitting.scored(design, split), found)

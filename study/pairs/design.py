@@ -21,7 +21,7 @@ from patchstudy.analysis.runs.registration import FLOAT32
 from patchstudy.analysis.spec import edits
 from patchstudy.analysis.spec.code import Code
 from patchstudy.analysis.spec.hypothesis import BASELINE
-from patchstudy.analysis.spec.tests import Patch, Read, Test, from_request
+from patchstudy.analysis.spec.tests import Circuit, Patch, Read, Test, from_request
 from patchstudy.analysis.stats import intervals
 
 from ..errors import Refusal, refuse_any
@@ -184,7 +184,7 @@ class Design:
         shape = self.conditions, self.candidates, self.directions
         return values.has_a_whole(test.outcome, self.share_of(test), *shape)
 
-    def with_flags(self, flags: Flags, searched: Sequence[int] = ()) -> Design:
+    def with_flags(self, flags: Flags, searched: Sequence[Circuit] = ()) -> Design:
         """The design, as a command's flags change it. Flags that describe a test stand in for any named tests."""
         tests = self.tests
         if has_a_test(flags):

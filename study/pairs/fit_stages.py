@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from patchstudy.analysis.spec.patch import OTHERS
-from patchstudy.analysis.spec.sites import NamedSite, in_order, tidied
+from patchstudy.analysis.spec.sites import NamedSite, tidied
 from patchstudy.analysis.spec.tests import Patch
 
 from ..measure.fits.fitting import Groups
@@ -45,9 +45,10 @@ def of_test(
     if given := [patch for patch in test.given if patch.needs_means]:
         texts = tidied(site for patch in given for site in patch.sites)
         request = {"sites": list(texts), **design.direction_request}
-        stages[fitting.key("given_means", name)] = _means(
-            design, test, given, request, folds, lambda _: in_order(texts)
-        )
+        if files := list(dict.fromkeys(file for patch in given for file in patch.used_dictionaries)):
+            request["dictionary"] = [file.request for file in files]
+        bound = Patch(texts, dictionary=files).named_sites
+        stages[fitting.key("given_means", name)] = _means(design, test, given, request, folds, lambda _: bound)
     return stages
 
 

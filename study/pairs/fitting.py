@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from patchstudy.analysis.spec import edits
-from patchstudy.analysis.spec.tests import Patch
+from patchstudy.analysis.spec.tests import Circuit, Patch
 from patchstudy.traces.job.prompts import Span
 
 from ..errors import Refusal
@@ -39,6 +39,7 @@ def scored(design: Design, split: str) -> list[Pair]:
     if split != "all":
         return design.side(split)
     fits = any(patch.needs_a_fit for patch in design.patches.values())
+    fits |= any(isinstance(test, Circuit) and test.edit.needs_means for test in design.tests.values())
     return [pair for pair in design.pairs if not (fits and design.sides[pair.family] == "train")]
 
 

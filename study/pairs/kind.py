@@ -82,8 +82,10 @@ def _as_a_cell(answer: Any, are_ids: bool) -> Any:
 
 def patch(design: Design) -> Stage[Design]:
     """The stage for `study.patch`, which patches the design's sites in every pair of the table."""
-    if any(isinstance(test, Circuit) and not test.file for test in design.tests.values()):
-        raise Refusal("A circuit's size needs the scores of `find_circuit`, and so a run. Give circuit= a file.")
+    if any(isinstance(test, Circuit) and test.is_found for test in design.tests.values()):
+        raise Refusal(
+            "A circuit's size needs the scores of `find_circuit`, and so a run. Give circuit= a file or units."
+        )
     disclosed = [*deviations.choices(design), *deviations.copies(design)]
     return stages.at_sites(design, "Patch", "all", "exploratory", disclosed)
 
@@ -160,6 +162,7 @@ PAIRS = Kind(
         without_tests=Design.without_tests,
         as_requested=Design.as_requested,
         unplanned=deviations.unplanned,
+        reads_margins=lambda design: any(test.read.is_a_margin for test in design.reads.values()),
         rows=_rows,
         is_studentised=lambda design: design.interval_rule.is_studentised,
     ),

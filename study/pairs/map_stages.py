@@ -15,7 +15,7 @@ from ..errors import Refusal
 from ..measure import sites
 from ..measure.fits.fitting import Groups
 from ..record.kind import Stage
-from . import fit_stages, prompts, reading
+from . import dictionaries, fit_stages, prompts, reading
 from .checks import meaning, readable, trial
 from .design import Design, regions_of
 from .mapping import maps, screening
@@ -32,7 +32,8 @@ if TYPE_CHECKING:
 def stage(design: Design, asked: Sweep) -> Stage[Design]:
     if asked.tokens and asked.regions:
         raise Refusal("--tokens maps every token, in place of regions. Leave out --region.")
-    return _read_map(design, asked) if design.reads else _patch_map(design, asked)
+    chosen = _read_map(design, asked) if design.reads else _patch_map(design, asked)
+    return dictionaries.checked(chosen, design.tests.values())
 
 
 def _read_map(design: Design, asked: Sweep) -> Stage[Design]:
@@ -71,7 +72,7 @@ def _read_map(design: Design, asked: Sweep) -> Stage[Design]:
         fits=fit_stages.of_test(design, "", test.setting, "development", request, lambda _: []),
         attachments=design.attachments,
         code=design.code,
-        try_code=lambda design, engine: trial.of_patch(design, test.setting, [], pairs, engine),
+        trial=lambda design, engine: trial.of_patch(design, test.setting, [], pairs, engine),
     )
 
 
@@ -132,5 +133,5 @@ def _patch_map(design: Design, asked: Sweep) -> Stage[Design]:
         fits=fit_stages.of_test(design, "", test, "development", request, one_by_one),
         attachments=design.attachments,
         code=design.code,
-        try_code=try_code,
+        trial=try_code,
     )

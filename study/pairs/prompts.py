@@ -16,7 +16,7 @@ from patchstudy.analysis.spec.tests import Patch
 from patchstudy.analysis.wording.phrases import listed
 from patchstudy.traces.job.prompts import Prompt, Span
 from patchstudy.traces.job.reads import AnyOf, Candidate
-from patchstudy.traces.job.sites import EVERY_HEAD
+from patchstudy.traces.job.sites import EVERY_HEAD, FEATURES
 
 from ..errors import refuse_any
 from ..inputs.text import MARKER, Rule
@@ -266,7 +266,9 @@ def _require_apart(item: Item, sites: Sequence[NamedSite], whose: str) -> None:
         taken: dict[tuple[object, int], int] = {}  # by place in the model and position in the prompt
         for number, site in enumerate(sites):
             for position in tokens.at(site.region):
-                place = site.place.layer if site.place.layer in whole else site.place
+                if position < tokens.after_bos and site.place.component in FEATURES:
+                    raise Misaligned(f"{site} has the BOS, whose state no dictionary stands for")
+                place = site.place.layer if site.place.layer in whole else site.place.whole
                 first = taken.setdefault((place, position), number)
                 if first != number:
                     raise Misaligned(f"{whose}{sites[first]} and {site} are one token in it, so give only one of them")

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from patchstudy.analysis.pairs.gate import GATE_FRACTION
 from patchstudy.analysis.pairs.hypotheses import ESTIMATES
-from patchstudy.analysis.spec import parsing
+from patchstudy.analysis.spec import dictionaries, parsing
 from patchstudy.analysis.spec.code import NAMED, Code
 from patchstudy.analysis.spec.files import ARRAYS, CircuitFile, Directions, File, VectorFile
 from patchstudy.analysis.spec.hypothesis import BASELINE, Hypothesis
@@ -30,7 +30,8 @@ _IN_ANOTHER_FOLDER = re.compile(r"[/\\:\0]")
 _TEST_NAME = re.compile(r"\w[\w-]{0,39}")
 _FILES = {  # the keys that can name a file, each with its endings, and what else it can be
     "subspace": (ARRAYS, "write mean or das, or put a .npy or .safetensors file"),
-    "circuit": ((".json",), "give a number of edges, or put a .json file"),
+    "circuit": ((".json",), "give a number or a list of units, or put a .json file"),
+    "dictionary": (("",), "put its folder, or a link to that,"),
     "vector": (ARRAYS, "put a .npy or .safetensors file"),
     "edit": ((".py",), "put the file"),
     "outcome": ((".py",), "put the file"),
@@ -79,6 +80,9 @@ class Plan(Confirmable):
         own = {key: value for key, value in keys.items() if key in KEYS}
         others = {key: value for key, value in keys.items() if key not in own}
         named = keys.get("tests", {})
+        if own.keys() == {"dictionary"} and named and isinstance(named, dict):  # which all its tests share
+            shared = dictionaries.parsed(own["dictionary"])
+            return others | {"tests": {name: _with_dictionary(test, shared) for name, test in named.items()}}
         if not own or not isinstance(named, dict):
             return others
         earlier = named.get("")  # which `replace` passes on
@@ -96,11 +100,11 @@ class Plan(Confirmable):
     def of(cls, file: TextFile, files: Mapping[str, TextFile]) -> Self:
         """Read a study file. `files` has any files that it names."""
         keys = read_toml(file)
-        for table, key in list(_naming_files(file, keys)):
-            name = _file_name(table[key])
+        for key, holder, slot in list(_naming_files(file, keys)):
+            name = _file_name(holder[slot])
             if name not in files:
                 raise Refusal(f"The study names {name}, which was not frozen with it.")
-            table[key] = _read(key, table[key], name, files[name])
+            holder[slot] = _read(key, holder[slot], name, files[name])
         return cls.from_keys(keys, file)
 
     @property
@@ -177,9 +181,16 @@ class Plan(Confirmable):
             yield " takes a test from itself: give minus another"
 
 
+def _with_dictionary(test: Any, files: tuple[dictionaries.DictionaryFile, ...]) -> Any:
+    try:
+        return from_table(test).with_dictionary(files)
+    except ValueError:  # which is then reported under the test's name
+        return test
+
+
 def named_files(file: TextFile) -> list[str]:
-    """The files of directions, vectors, functions and circuits that a study file names."""
-    return [_file_name(table[key]) for table, key in _naming_files(file, read_toml(file))]
+    """The files of directions, vectors, functions and circuits, and the dictionaries, that a study file names."""
+    return [_file_name(holder[slot]) for _, holder, slot in _naming_files(file, read_toml(file))]
 
 
 def _file_name(text: str) -> str:
@@ -192,25 +203,36 @@ def _read(key: str, text: str, name: str, file: TextFile) -> File:
         code = Code.of(name, file.data, parts["function"])
         code.require_no_neighbours(file.path.parent)
         return code
+    if key == "dictionary":
+        return dictionaries.DictionaryFile.of(name, file.data)
     if key == "circuit":
         return CircuitFile.of(name, file.data, file.rules)
     return VectorFile.of(name, file.data) if key == "vector" else Directions.of(name, file.data)
 
 
-def _naming_files(file: TextFile, keys: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
-    """Each table of a study file that names another file, with the key that does. Refuses one in another folder."""
+def _naming_files(file: TextFile, keys: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """Each key of a study file that names another file, with the table or list that holds the name, and its slot there.
+
+    Refuses a file in another folder.
+    """
     named = keys["tests"].values() if isinstance(keys.get("tests"), dict) else ()
     tests = [keys, *(each for each in named if isinstance(each, dict))]
     for table in (*tests, *(each for test in tests for each in _given_tables(test))):
-        for key, (endings, remedy) in _FILES.items():
-            text = table.get(key)
+        slots: list[tuple[str, Any, Any]] = [
+            (key, table, key) for key in _FILES if key in table and key != "dictionary"
+        ]
+        if "dictionary" in table:
+            table["dictionary"] = list(map(str, several(table["dictionary"])))
+            slots += [("dictionary", table["dictionary"], index) for index in range(len(table["dictionary"]))]
+        for key, holder, slot in slots:
+            text, (endings, remedy) = holder[slot], _FILES[key]
             if not isinstance(text, str) or (key == "subspace" and text.strip().lower() in METHODS):
                 continue
             if key in ("edit", "outcome") and not NAMED.fullmatch(text):
                 continue
             if not _file_name(text).lower().endswith(endings) or _IN_ANOTHER_FOLDER.search(_file_name(text)):
                 raise Refusal(f"{file.path}: {key} = {text!r:.80}: {remedy} beside this one, and give its name alone.")
-            yield table, key
+            yield key, holder, slot
 
 
 def _given_tables(test: dict[str, Any]) -> list[dict[str, Any]]:

@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Literal
 from patchstudy.analysis.deviations import Deviation
 from patchstudy.analysis.spec.hypothesis import BASELINE, OF_CIRCUITS, Hypothesis
 from patchstudy.analysis.spec.tests import Circuit, Patch, Read, Test
+from patchstudy.analysis.spec.units import EDGES
 
 from ..errors import Refusal
+from ..inputs.flags import Flags, search_of
 from ..measure.fits.fitted import Fits
 from ..measure.fits.fitting import Groups
 from ..record.kind import Stage
-from . import battery, fit_stages, fitting, generating, measure, prompts
-from .checks import foregone, meaning, readable, testable, trial
-from .circuits import finding, testing
+from . import battery, dictionaries, fit_stages, fitting, generating, measure, prompts
+from .checks import foregone, foregone_reads, meaning, readable, testable, trial
+from .circuits import finding, testing, unit_finding, unit_testing, units
 from .design import Design
 from .passes import patterns
 from .table.rows import Pair
@@ -29,11 +31,12 @@ if TYPE_CHECKING:
 def require_confirmable(design: Design) -> None:
     """Refuse a new study that `confirm` would refuse as it stands, as far as that can be told without a model."""
     for test in design.planned.values():
-        if isinstance(test, Circuit) and not test.file:
+        if isinstance(test, Circuit) and test.is_found:
             finding.require_float32(design.precision)
         if isinstance(test, Patch):
             meaning.require_one_way_round(design, test)
         if test.is_named:
+            dictionaries.used_by([test])
             _require_of_table(design, test, design.side("confirmation") or design.pairs)
     if design.study.hypotheses or design.derivation:  # any other small table may be meant only for exploring
         meaning.require_two_families(design)
@@ -119,8 +122,10 @@ def at_sites(
         if patch := _as_a_patch(test):
             asked = test.request | design.direction_request
             before |= fit_stages.of_test(design, name, patch, split, asked, partial(_together, patch))
-        elif isinstance(test, Circuit) and not test.file:
-            before[fitting.key("circuit", name)] = circuit(design, test.steps, test.outcome)
+        elif isinstance(test, Circuit):
+            before |= _means(design, name, test, split)
+            if test.is_found:
+                before[fitting.key("circuit", name)] = _search(design, test)
 
     def check(design: Design, checkpoint: Checkpoint) -> None:
         for name in design.tests:
@@ -132,10 +137,12 @@ def at_sites(
 
     def check_fits(design: Design, checkpoint: Checkpoint, found: Fits) -> None:
         for name, test in design.tests.items():
-            if isinstance(test, Circuit) and not test.file:
+            if isinstance(test, Circuit) and test.is_found and test.of == EDGES:
                 testing.require_a_path(test, checkpoint, found[fitting.key("circuit", name)])
+            elif isinstance(test, Circuit) and test.is_found:
+                unit_testing.require_scores(test, found[fitting.key("circuit", name)])
 
-    return Stage(
+    stage: Stage[Design] = Stage(
         title.lower(),
         partial(battery.scored, title=title, split=split),
         evidence,
@@ -146,14 +153,17 @@ def at_sites(
         check_fits=check_fits,
         attachments=design.attachments,
         code=design.code,
-        try_code=try_code,
+        trial=try_code,
         analyse=battery.analysed,
     )
+    return dictionaries.checked(stage, design.tests.values())
 
 
 def _check(design: Design, name: str, pairs: list[Pair], checkpoint: Checkpoint, is_confirmatory: bool) -> None:
     """Refuse a test that this model cannot make in these pairs or, in a confirmation, that could not fail."""
     match test := design.tests[name]:
+        case Circuit() if test.of != EDGES:
+            unit_testing.check(design, test, pairs, checkpoint)
         case Circuit():
             testing.check(design, test, pairs, checkpoint)
             if is_confirmatory:
@@ -162,7 +172,7 @@ def _check(design: Design, name: str, pairs: list[Pair], checkpoint: Checkpoint,
             items = prompts.build(design, pairs, checkpoint, test.setting)
             readable.require_of_model(test, test.named_sites, items, checkpoint)
             if is_confirmatory:
-                readable.require_a_test(test, items, checkpoint)
+                foregone_reads.require_a_test(design, name, items, checkpoint)
         case Patch():
             meaning.require_of_model(test, test.named_sites, checkpoint)
             items = prompts.build(design, pairs, checkpoint, test)
@@ -177,19 +187,32 @@ def _together(patch: Patch, _: Checkpoint) -> Groups:
     return [patch.named_sites]
 
 
-def circuit(design: Design, steps: int | None, outcome: str | None) -> Stage[Design]:
-    """Score every edge, by default in the steps, and by the margin, of the study's first circuit."""
-    meaning.require_a_source(design)
+def circuit(design: Design, flags: Flags) -> Stage[Design]:
+    """Score every edge or unit, by default as the study's first circuit of that kind needs."""
+    return _search(design, search_of(design.planned.values(), flags))
+
+
+def _search(design: Design, search: Circuit) -> Stage[Design]:
+    meaning.require_of_table(design, search)
     finding.require_float32(design.precision)
-    planned = [test for test in design.planned.values() if isinstance(test, Circuit) and not test.file]
-    search = [*planned, Circuit(1)][0]
-    search = search.replace(steps=steps or search.steps, outcome=outcome or search.outcome)
-    return Stage(
+    of_edges = search.of == EDGES
+    stage: Stage[Design] = Stage(
         "circuit",
-        partial(finding.measure, search=search),
+        partial(finding.measure if of_edges else unit_finding.measure, search=search),
         "exploratory",
-        request={"steps": search.steps} | search.margin_request | design.direction_request,
-        check=finding.check,
+        request={"steps": search.steps} | search.setting_request | design.direction_request,
+        check=finding.check if of_edges else partial(unit_finding.check, search=search),
+        fits=_means(design, "", search, "development"),
+        attachments=[file.data for file in search.dictionary],
         without_gradients="Find the circuit on this machine, with `circuit --local`. The server can then run it.",
         analyse=finding.analysed,
     )
+    return dictionaries.checked(stage, [search])
+
+
+def _means(design: Design, name: str, test: Circuit, split: str) -> dict[str, Stage[Design]]:
+    """The fit of any means that replace the units outside a set."""
+    asked = {key: value for key, value in test.setting_request.items() if key != "region"}
+    asked |= {"regions": [test.region], **design.direction_request}
+    patch = Patch(edit=test.edit)
+    return fit_stages.of_test(design, name, patch, split, asked, lambda model: [units.sites_of(test, model)])

@@ -11,8 +11,10 @@ import xarray as xr
 
 from patchstudy.analysis.deviations import Deviation
 from patchstudy.analysis.runs.registration import FLOAT32, Registration
+from patchstudy.analysis.spec import dictionaries
 from patchstudy.analysis.spec.code import Code
 from patchstudy.analysis.spec.sites import Sweep
+from patchstudy.analysis.spec.tests import Circuit
 from patchstudy.analysis.stamps import FITS
 from patchstudy.analysis.wording.parts import Part
 from patchstudy.traces.job.queries import Query
@@ -62,7 +64,8 @@ class Stage(Generic[D]):
     check_fits: Callable[[D, Checkpoint, Any], object] = lambda *_: None  # refuses those, before the stage starts
     attachments: Sequence[bytes] = ()  # files that its request names by their hashes, which the run then keeps
     code: Sequence[Code] = ()  # the user's functions that it runs
-    try_code: Callable[[D, Engine], object] = lambda *_: None  # refuses those, before the stage starts
+    needs_a_trial: bool = False  # though it has none of those
+    trial: Callable[[D, Engine], object] = lambda *_: None  # refuses what only the model can show, before it starts
     without_gradients: str = ""  # if it needs gradients: what a server cannot do then, and the remedy
     # Adds to what `measure` gave all that needs no model. A confirmation's scores are saved in between.
     analyse: Callable[[D, xr.Dataset], xr.Dataset] = lambda _, scores: scores
@@ -98,14 +101,15 @@ class Gated(Generic[D]):
     confirmation: Callable[[D], Stage[D]]
     exploration: Callable[[D], Stage[D]]
     map: Callable[[D, Sweep], Stage[D]]
-    with_flags: Callable[[D, Flags, Sequence[int]], D]  # the design as these change it: see `flags.overridden`
+    with_flags: Callable[[D, Flags, Sequence[Circuit]], D]  # the design as these change it: see `flags.overridden`
     rows: Callable[[D], dict[str, Row]]  # of its materials, each under a key of its content
     is_studentised: Callable[[D], bool]  # or else its verdicts use a t interval
-    circuit: Callable[[D, int | None, str | None], Stage[D]] | None = None  # scores the edges, by steps and outcome
+    circuit: Callable[[D, Flags], Stage[D]] | None = None  # scores the edges or the units
     # The design without what the study file says of its patches, except its subspace if that is to be kept.
     without_tests: Callable[[D, bool], D] = lambda design, _: design
     # The design, as a confirmation's request froze it. The function gives an attachment by its hash.
     as_requested: Callable[[D, dict[str, Any], Callable[[str], bytes]], D] = lambda design, *_: design
+    reads_margins: Callable[[D], bool] = lambda _: False  # so that a look at its prompts, unpatched, may foretell it
     unplanned: Callable[[D], Iterable[Unplanned]] = lambda _: ()
 
 
@@ -165,7 +169,12 @@ class Kind(Generic[D]):
         """Read one of a study's files, unless Python made it: a material in this kind's way, and any other as text."""
         if isinstance(place, TextFile):
             return place
-        return self.read(place) if name in self.materials else TextFile.read(place, MAX_LARGE_BYTES)
+        if name in self.materials:
+            return self.read(place)
+        is_a_dictionary = (place / dictionaries.CONFIG).exists()
+        return (
+            TextFile(place, dictionaries.card_of(place)) if is_a_dictionary else TextFile.read(place, MAX_LARGE_BYTES)
+        )
 
     def design(self, files: dict[str, TextFile], registration: Registration) -> D:
         """Parse a run's files with its frozen choices. In an amendment, families keep the sides that they had."""

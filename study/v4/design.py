@@ -59,7 +59,7 @@ class Design:
                 )
         return replace(self, sides=sides)
 
-    def with_flags(self, flags: Flags, _searched: Sequence[int] = ()) -> Design:
+    def with_flags(self, flags: Flags, _searched: Sequence[object] = ()) -> Design:
         """Give the design with the subspace that the flags ask for, if any."""
         if "sites" in flags or "test" in flags:
             raise Refusal(

@@ -7,9 +7,9 @@ An estimate is (new − t) · the gradient of the effect at the site. The kernel
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -20,24 +20,31 @@ from ..errors import EngineError
 from ..job.edits import Edit, Partway, Steer
 from ..job.queries import Job
 from ..job.screening import Screen
+from ..plans.dictionaries import tokens_that_fit
 from ..plans.packing import in_rows
 from ..plans.plan import Answer, Output, Plan
 from ..plans.tree import PACKED_TOKENS
 from ..plans.wire import Forward, Layout, Memory, Point, Result
 from .passes import Trunk
 
+NOT_FINITE = "A gradient is not a finite number, so nothing was saved. Check that the weights are intact."
+T = TypeVar("T")
+
 
 def estimates(engine: Engine, method: str, screens: Sequence[Screen]) -> list[np.ndarray]:
     """For each screen, the estimate of each of its query's edits."""
-    found = _on_a_tree(engine, screens) if method == "tree" else None
-    if found is None:
-        found = []
-        for screen in screens:
-            plan = engine.plan(Job((screen.query,)), "literal")
-            found += engine.call("literal", _run, plan, [screen], None)
+    found = [each for of_a_pass in in_passes(engine, method, screens, _estimates) for each in of_a_pass]
     if not all(np.isfinite(each).all() for each in found):
-        raise EngineError("A gradient is not a finite number, so nothing was saved. Check that the weights are intact.")
+        raise EngineError(NOT_FINITE)
     return found
+
+
+def in_passes(engine: Engine, method: str, screens: Sequence[Screen], run: Callable[..., T]) -> list[T]:
+    """What `run` gives for each pass. It is given the model, its layout, a plan, that one's screens and any trunk."""
+    found = _on_a_tree(engine, screens, run) if method == "tree" else None
+    if found is not None:
+        return found
+    return [engine.call("literal", run, engine.plan(Job((each.query,)), "literal"), [each], None) for each in screens]
 
 
 def patched(
@@ -61,36 +68,43 @@ def patched(
     return np.array(differences) / (2 * np.array(shares))
 
 
-def _on_a_tree(engine: Engine, screens: Sequence[Screen]) -> list[np.ndarray] | None:
-    """The estimates, from passes that share one trunk, or None if those would pass the model's limits."""
+def _on_a_tree(engine: Engine, screens: Sequence[Screen], run: Callable[..., T]) -> list[T] | None:
+    """As `in_passes`, for passes that share one trunk, or None if those would pass the model's limits."""
     checkpoint = engine.checkpoint
     if not all(checkpoint.limits.fits_a_tree(screen.query) for screen in screens):
         return None
     trunk = Trunk([screen.query for screen in screens], checkpoint.width, checkpoint.windows)
     # The length of a row bounds the memory of its backward pass.
-    rows = in_rows(screens, lambda screen: len(trunk.branch(screen.query)), PACKED_TOKENS)
+    tokens = tokens_that_fit(Job(tuple(screen.query for screen in screens)).dictionaries, PACKED_TOKENS)
+    rows = in_rows(screens, lambda screen: len(trunk.branch(screen.query)), tokens)
     passes = [(some, trunk.plan([screen.query for screen in some])) for some in rows]
     if any(map(checkpoint.limits.is_too_wide, [trunk.step, *(step for _, plan in passes for step in plan.steps)])):
         return None
     memory = engine.call("tree", kernel.run_trunk, trunk.step.forward, trunk.step.how)
-    return [each for some, plan in passes for each in engine.call("tree", _run, plan, some, memory)]
+    return [engine.call("tree", run, plan, some, memory) for some, plan in passes]
 
 
-def _run(model: Any, layout: Layout, plan: Plan, screens: Sequence[Screen], trunk: Memory | None) -> list[np.ndarray]:
-    """Run a plan forward and backward, and give its screens' estimates. Without a trunk it is one literal query's."""
+def gradients(
+    model: Any, layout: Layout, plan: Plan, screens: Sequence[Screen], trunk: Memory | None, by_unit: list[Point]
+) -> dict[tuple[int, Point], torch.Tensor]:
+    """Run a plan forward and backward, and give the gradients in `Memory.shares`. Without a trunk it is literal."""
     memory = trunk.copy() if trunk else kernel.empty_memory()
     memory["gradients"] = True
     shares: dict[tuple[int, Point], torch.Tensor] = {}
-    memory["shares"] = shares
+    memory["shares"], memory["by_unit"] = shares, by_unit
     targets: list[torch.Tensor] = []
     for step in plan.steps:
         kernel.trace(model, _forward, layout, step.forward, memory, step.how if trunk else None, targets)
     with torch.enable_grad():
         total = sum(screen.value(_reads(answer, targets)) for screen, answer in zip(screens, plan.answers, strict=True))
-    gradients = torch.autograd.grad(total, list(shares.values()), materialize_grads=True)
+    return dict(zip(shares, torch.autograd.grad(total, list(shares.values()), materialize_grads=True), strict=True))
 
+
+def _estimates(
+    model: Any, layout: Layout, plan: Plan, screens: Sequence[Screen], trunk: Memory | None
+) -> list[np.ndarray]:
     by_write: dict[Output, float] = defaultdict(float)
-    for (number, point), gradient in zip(shares, gradients, strict=True):
+    for (number, point), gradient in gradients(model, layout, plan, screens, trunk, []).items():
         by_node = gradient[..., 0].tolist()
         # A literal query makes the same writes in each candidate's forward, and its answer names only the last.
         named = number if trunk else plan.steps[-1].number

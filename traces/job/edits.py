@@ -251,6 +251,33 @@ class Partway(Change):
 
 
 @dataclass(frozen=True, slots=True)
+class Masked(Change):
+    """Another change, made only in the units where `mask` is 1."""
+
+    change: Change
+    mask: Vector
+
+    @staticmethod
+    def compute(recipient: Tensor, change: Tensor, mask: Tensor) -> Tensor:
+        return change.where(mask > 0, recipient)
+
+    def can_move(self, recipient: Prompt) -> bool:
+        return bool(self.mask.values.any()) and self.change.can_move(recipient)
+
+
+@dataclass(frozen=True, slots=True)
+class Excess(Change):
+    """The new state is t + (own − replacement). Its estimate is a unit's score."""
+
+    own: Span
+    replacement: Change
+
+    @staticmethod
+    def compute(recipient: Tensor, own: Tensor, replacement: Tensor) -> Tensor:
+        return recipient + (own - replacement)
+
+
+@dataclass(frozen=True, slots=True)
 class Jitter(Change):
     """Each unit is moved by about as much as bfloat16 rounds it: t·(1 + d/512). All later rounding then falls anew."""
 

@@ -8,7 +8,7 @@ from .edits import Edit, Rewire
 from .graph import Edges
 from .prompts import Prompt, Span
 from .reads import AnyOf, Attention, Candidate, Capture, Distribution, Divergence, Lens, Pattern, Read
-from .sites import Site
+from .sites import Dictionary, Site
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +21,8 @@ class Query:
 
     def __post_init__(self) -> None:
         if len(self.edits) > 1:
-            places = [(each.site.point, each.site.head, index) for each in self.edits for index in each.site.at]
+            sites = [edit.site for edit in self.edits]
+            places = [(each.point, each.head, each.units, index) for each in sites for index in each.at]
             if len(set(places)) < len(places):
                 raise ValueError("a query's edits must not overlap")
             if len({edit.to for edit in self.edits}) > 1:
@@ -117,6 +118,10 @@ class Job:
     patches_per_row: int = 1  # how many patches of one prompt a tree makes side by side in one forward
     # For a map's many sites. A patched pass then rounds unlike its baseline: see `Query.must_round_alike`.
     packed: bool = False
+
+    @property
+    def dictionaries(self) -> set[Dictionary]:
+        return {site.dictionary for query in self.queries for site in query.sites if site.dictionary}
 
 
 def rewired(prompt: Prompt, donor: Span, reads: tuple[Read, ...], outside: Edges) -> Query:

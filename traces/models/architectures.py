@@ -30,7 +30,7 @@ class Architecture:
     plain_values: bool = True  # nothing lies between the values' projection and the attention
     tuples: bool = False  # a block's output is the first of a tuple
     literal_if: str | None = None  # a setting that a tree cannot express
-    # For paths and circuits. `wiring.py` finds the rest.
+    # For paths, circuits and features. `wiring.py` finds the rest.
     norms_after: tuple[str, str] | None = None  # of the attention's output, and of the MLP's
     mlp_entry: str | None = None  # the module that takes the MLP's input, if that is not `mlp`
     mixes_heads: bool = False  # a norm of the queries or keys spans all the heads
@@ -54,6 +54,7 @@ ARCHITECTURES = {
     "gemma4_text": Architecture(
         "Gemma 4",
         plain_values=False,
+        norms_after=_AFTER,
         no_graph="its blocks scale the residual stream, and add further inputs to it",
         window="by type",
         no_mlp_if="enable_moe_block",

@@ -34,6 +34,7 @@ class Checkpoint:
     hidden_size: int
     embedding_width: int  # 0 if tokens also enter by a second table, so that no one module is the embeddings
     head_widths: tuple[int, ...]  # in each block
+    neurons: tuple[int, ...]  # in each block's MLP, or 0 where that has routed experts
     key_width: int  # of a token's keys in one block, at most
     last_mixing_block: int  # later blocks, if there are any, reuse earlier ones' keys and values
     vocabulary: int
@@ -48,8 +49,14 @@ class Checkpoint:
 
     def width(self, site: Site) -> int:
         """How many units the state at a site has."""
-        if site.component in BY_HEAD:
-            return self.head_widths[site.layer]
+        if site.units:
+            return len(site.units)
+        if site.dictionary:
+            return site.dictionary.size
+        if site.component == "neuron":
+            return self.neurons[site.layer]
+        if site.component in (*BY_HEAD, "heads"):
+            return self.head_widths[site.layer] * (self.heads if site.component == "heads" else 1)
         return self.embedding_width if site.component == "embedding" else self.hidden_size
 
     def heads_at(self, site: Site) -> int:
@@ -151,6 +158,7 @@ def of_module(source: Source, module: Any, tokenizer: Any) -> Checkpoint:
     if row and not wiring.why_no_graph(row, text):
         layout["wiring"] = wiring.find(blocks[0], row, text)
     key_heads = int(text.to_dict().get("num_key_value_heads") or layout["heads"])  # Gemma 4 has it only in its dict
+    has_mlp = row is not None and not getattr(text, row.no_mlp_if or "", False)
     has_second_table = getattr(text, "hidden_size_per_layer_input", 0)
     return Checkpoint(
         source=source,
@@ -159,10 +167,11 @@ def of_module(source: Source, module: Any, tokenizer: Any) -> Checkpoint:
         runs_as_tree=row is not None,
         blocks=text.num_hidden_layers,
         heads=layout["heads"],
-        has_mlp=row is not None and not getattr(text, row.no_mlp_if or "", False),
+        has_mlp=has_mlp,
         hidden_size=text.hidden_size,
         embedding_width=0 if has_second_table else module.get_input_embeddings().weight.shape[1],
         head_widths=head_widths,
+        neurons=tuple(places.neurons(block, row) if row and has_mlp else 0 for block in blocks),
         key_width=max(head_widths, default=0) * key_heads,
         last_mixing_block=text.num_hidden_layers - getattr(text, "num_kv_shared_layers", 0) - 1,
         vocabulary=text.vocab_size,

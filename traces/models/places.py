@@ -8,6 +8,8 @@ from ..job.sites import PROJECTED
 from ..plans.wire import Place
 from .architectures import Architecture
 
+_LAST_PROJECTIONS = ("down_proj", "c_proj", "dense_4h_to_h", "fc_out", "fc2")
+
 
 def whole(module: str, side: Literal["input", "output"] = "output", heads: int = 1) -> Place:
     return Place(module=module, side=side, heads=heads, groups=1, start=0, stop=None)
@@ -16,20 +18,45 @@ def whole(module: str, side: Literal["input", "output"] = "output", heads: int =
 def of_block(block: Any, path: str, row: Architecture | None, heads: int) -> dict[str, Place]:
     """The place of each component that the block at this path has."""
     if not row:
-        return {"residual": whole(path)}
-    return _projections(block, path, row, heads) | {
-        "pattern": whole(f"{path}.{row.attention}", heads=heads),
-        "head": whole(f"{path}.{row.attention}.{row.projection}", "input", heads),
-        "attention": whole(f"{path}.{row.attention}"),
-        "mlp": whole(f"{path}.{row.mlp}"),
-        "residual": whole(path),
-    }
+        return {"feature": whole(path), "residual": whole(path)}
+    adds_attention, adds_mlp = row.norms_after or (row.attention, row.mlp)
+    last = last_projection(block, row)
+    return (
+        _projections(block, path, row, heads)
+        | ({"neuron": whole(f"{path}.{last}", "input")} if last else {})
+        | {
+            "heads": whole(f"{path}.{row.attention}.{row.projection}", "input"),
+            "attention.feature": whole(f"{path}.{adds_attention}"),
+            "mlp.feature": whole(f"{path}.{adds_mlp}"),
+            "feature": whole(path),
+            "pattern": whole(f"{path}.{row.attention}", heads=heads),
+            "head": whole(f"{path}.{row.attention}.{row.projection}", "input", heads),
+            "attention": whole(f"{path}.{row.attention}"),
+            "mlp": whole(f"{path}.{row.mlp}"),
+            "residual": whole(path),
+        }
+    )
+
+
+def last_projection(block: Any, row: Architecture) -> str:
+    """The path, within a block, of the projection that takes its MLP's neurons. Routed experts have none."""
+    modules = dict(block.named_modules())
+    paths = [row.mlp] if row.mlp_entry else [f"{row.mlp}.{name}" for name in _LAST_PROJECTIONS]
+    return next((path for path in paths if path in modules), "")
+
+
+def neurons(block: Any, row: Architecture) -> int:
+    path = last_projection(block, row)
+    return _inputs(block.get_submodule(path)) if path else 0
 
 
 def head_width(block: Any, row: Architecture, heads: int) -> int:
-    """The width of one head. GPT-2's Conv1D has names of its own for its widths."""
-    linear = block.get_submodule(f"{row.attention}.{row.projection}")
-    return int(getattr(linear, "in_features", None) or linear.nx) // heads
+    return _inputs(block.get_submodule(f"{row.attention}.{row.projection}")) // heads
+
+
+def _inputs(linear: Any) -> int:
+    """GPT-2's Conv1D has names of its own for its widths."""
+    return int(getattr(linear, "in_features", None) or linear.nx)
 
 
 def _projections(block: Any, path: str, row: Architecture, heads: int) -> dict[str, Place]:

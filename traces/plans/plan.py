@@ -15,6 +15,7 @@ from ..job.functions import Function
 from ..job.prompts import Span
 from ..job.scores import Score, Summary
 from ..job.sites import Site
+from .dictionaries import coder
 from .wire import FixedColumns, Forward, Point, Reads, Result, Slot, Tap, Term, TrainedColumns, Write
 
 Output = tuple[Any, ...]  # the keys that lead to one value in the kernel's results
@@ -59,7 +60,10 @@ class Step:
 
     def tap(self, site: Site) -> Tap:
         """Have the kernel visit a site's point."""
-        return self.forward["taps"].setdefault(site.point, Tap(given=[], writes=[], keep=[], send=[]))
+        tap = self.forward["taps"].setdefault(site.point, Tap(given=[], writes=[], keep=[], send=[]))
+        if site.dictionary:
+            tap["coder"] = coder(site.dictionary)
+        return tap
 
     def target(self, node: int, token: int, normalised: bool = True) -> Output:
         """Score a token after a node. Unless `normalised`, its logit may stand in for its log-probability."""
@@ -121,7 +125,8 @@ class Step:
 
     def send(self, site: Site, node: int) -> Output:
         """Have the kernel send a node's state back."""
-        return self.number, "states", site.point, _append(self.tap(site)["send"], node), site.head
+        whole = self.number, "states", site.point, _append(self.tap(site)["send"], node), site.head
+        return (*whole, list(site.units)) if site.units else whole
 
     def write(self, edit: Edit, nodes: list[int], keep: Keep, width: Width) -> Output:
         """Make an edit at these nodes. The output is the norm of its change."""
@@ -134,7 +139,9 @@ class Step:
 
     def _write(self, edit: Edit, nodes: list[int], keep: Keep, width: Width) -> Write:
         change = _term(edit.change, edit.site, keep, width)
-        return Write(at=nodes, head=edit.site.head, change=change, within=self._columns(edit.within))
+        return Write(
+            at=nodes, head=edit.site.head, units=edit.site.units, change=change, within=self._columns(edit.within)
+        )
 
     def _columns(self, basis: Basis | BasisInTraining | None) -> FixedColumns | TrainedColumns | None:
         """A basis as the kernel takes it."""

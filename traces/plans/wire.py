@@ -65,13 +65,24 @@ class Write(TypedDict):
 
     at: list[int]  # nodes
     head: int
+    units: tuple[int, ...]  # or empty, for all
     change: Term
     within: FixedColumns | TrainedColumns | None
+
+
+class Coder(TypedDict):
+    """A `Dictionary`, with its weights under SAELens's names."""
+
+    weights: dict[str, torch.Tensor]
+    top_k: int
+    is_centred: bool
+    subtracts_bias: bool
 
 
 class Tap(TypedDict):
     """What a forward does at one point."""
 
+    coder: NotRequired[Coder]  # whose features are then the states
     given: list[Write]  # which are made first. What is kept, sent or written there comes after them.
     writes: list[Write]
     keep: list[int]  # nodes whose states later forwards need
@@ -164,6 +175,7 @@ class Memory(TypedDict):
     trained_bases: dict[int, torch.Tensor]  # each (unit, axis)
     # Screening's. If it is not None, each write is made only by a share of 0, whose gradient estimates its effect.
     shares: dict[tuple[int, Point], torch.Tensor] | None  # by the forward's number and the point: (node, head, 1)
+    by_unit: list[Point]  # if there are any, only these points have shares, and one for each unit
 
 
 class Result(TypedDict):

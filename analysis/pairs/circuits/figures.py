@@ -10,13 +10,15 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import FancyArrowPatch
+from matplotlib.ticker import MaxNLocator
 
 from ...cells import ResultError
 from ...plots.canvas import COLOURS, Canvas, Size, Where, dots, style
 from ...plots.fonts import labels
+from ...spec import units as unit_names
 from .. import several
 from .graph import INPUT, LOGITS, Graph, largest
-from .measures import MOST_DRAWN, RATIO_NAMES, has_scores, ratios_of, size_to_show
+from .measures import MOST_DRAWN, RATIO_NAMES, dim_of, has_scores, kind_of, ratios_of, size_to_show
 
 _POSITIVE, _NEGATIVE, _UNSCORED = COLOURS[1], COLOURS[0], "0.45"
 _ROW = 0.24  # inches
@@ -33,6 +35,8 @@ def _only_circuit(result: xr.Dataset) -> xr.Dataset:
 def circuit_graph(result: xr.Dataset, edges: int | None = None, *, ax: Where = None, size: Size = None) -> Figure:
     """A circuit from the input, at the bottom, to the logits: a tested one, or so many `edges` of largest score."""
     result = _only_circuit(result)
+    if dim_of(result) == "unit":
+        raise ResultError(f"A circuit of {kind_of(result)} has no graph. Draw it with units_by_block.")
     graph = Graph.of(result.attrs)
     scores = result["edge_score"].to_series()
     if has_scores(result):
@@ -123,8 +127,33 @@ def _draw_links(axis: Axes, links: pd.Series, places: dict[str, tuple[float, int
         )
 
 
+def units_by_block(result: xr.Dataset, units: int | None = None, *, ax: Where = None, size: Size = None) -> Figure:
+    """How many of a circuit's units each block has: of a tested one, or of so many `units` of largest score."""
+    result = _only_circuit(result)
+    if dim_of(result) == "edge":
+        raise ResultError("This circuit is of edges. Draw it with circuit_graph.")
+    scores = result["unit_score"].to_series()
+    scores = scores[largest(scores.abs().fillna(0).to_numpy(), units or size_to_show(result))]
+    layers = np.array([unit_names.parse(name)[0].layer for name in scores.index])
+    blocks = np.arange(layers.max() + 1)
+    canvas = Canvas(result, ax, size, 1, (3, 2.1))
+    [axis] = canvas.axes
+    below = np.zeros(len(blocks))
+    groups = [(scores >= 0, _POSITIVE, "for the answer"), (scores < 0, _NEGATIVE, "against it")]
+    for chosen, colour, label in groups if has_scores(result) else [(scores.isna(), _UNSCORED, "")]:
+        counts = np.bincount(layers[chosen.to_numpy()], minlength=len(blocks))
+        axis.bar(blocks, counts, bottom=below, color=colour, label=label)
+        below = below + counts
+    for each in (axis.xaxis, axis.yaxis):
+        each.set_major_locator(MaxNLocator(integer=True))
+    axis.set(xlabel="block", ylabel=f"{kind_of(result)} in the circuit", ylim=(0, 1.05 * below.max()))
+    if has_scores(result):
+        canvas.legend()
+    return canvas.done()
+
+
 def faithfulness_curve(found: xr.Dataset, *, ax: Where = None, size: Size = None) -> Figure:
-    """Faithfulness by the number of edges, with its 95% band, for edges ranked by absolute and by signed score."""
+    """Faithfulness by the circuit's size, with its 95% band, for members ranked by absolute and by signed score."""
     found = found.sel(size=found["size"] > 0)
     canvas = Canvas(found, ax, size, 1, (3, 2.3))
     [axis] = canvas.axes
@@ -138,7 +167,7 @@ def faithfulness_curve(found: xr.Dataset, *, ax: Where = None, size: Size = None
             found["size"], found[f"{name}_low"], found[f"{name}_high"], color=look["color"], alpha=0.2, linewidth=0
         )
         axis.plot(found["size"], found[name], markersize=3, linewidth=1.2, label=label, **look)
-    axis.set(xscale="log", xlabel="edges in the circuit", ylabel="faithfulness")
+    axis.set(xscale="log", xlabel=f"{kind_of(found)} in the circuit", ylabel="faithfulness")
     canvas.legend()
     return canvas.done()
 

@@ -7,6 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from ...cells import ROUNDING_MARGIN, beyond, complete, disagreements, labelled
+from ...spec.units import EDGES
 from ...stats.intervals import Rule
 from ...stored import circuit_of
 from .. import effects, families, values
@@ -19,6 +20,8 @@ RANKINGS = ["absolute", "signed"]
 PARTS = ["full", "empty", "circuit", "complement"]
 RANDOM_CIRCUITS = 20
 MOST_DRAWN = 350  # edges
+_FAITHFUL = 0.9
+_CARRIED = "(m(full) − m(empty)) over the whole difference between the prompts"
 CONTROL = "necessity_control"
 RATIO_NAMES = {"faithfulness": "faithfulness", "necessity": "necessity", CONTROL: "necessity's control"}
 _RATIOS = {  # each one's numerator, as one part's margin less another's
@@ -29,22 +32,42 @@ _RATIOS = {  # each one's numerator, as one part's margin less another's
 _RECOMPUTED = "the value recomputed from the raw scores"
 
 
-def sizes_of(graph: Graph) -> list[int]:
-    """The number of edges at each share, rounded down. In a small graph some are the same."""
-    return [graph.size * share // 1000 for share in PER_MILLE]
+def dim_of(result: xr.Dataset) -> str:
+    """The dimension of a circuit's members."""
+    return "unit" if "unit_score" in result else "edge"
+
+
+def kind_of(result: xr.Dataset) -> str:
+    """What its members are, as in "neurons"."""
+    return result.attrs["of"] if dim_of(result) == "unit" else EDGES
+
+
+def scores_of(result: xr.Dataset) -> xr.DataArray:
+    return result[f"{dim_of(result)}_score"]
+
+
+def sizes_of(count: int) -> list[int]:
+    """How many of so many edges or units each share is, rounded down. Of a few, some are the same."""
+    return [count * share // 1000 for share in PER_MILLE]
 
 
 def size_to_show(found: xr.Dataset) -> int:
-    """A tested circuit's size. Of a curve's sizes, the largest that can be drawn whole, or else the smallest."""
+    """A tested circuit's size, or one of a curve's.
+
+    Of edges it is the largest that can be drawn whole, or else the smallest. Of units it is the smallest with a
+    faithfulness of 0.9, or else the largest.
+    """
     if circuit_of(found):
-        return found.sizes["edge"]
+        return found.sizes[dim_of(found)]
     sizes = [int(size) for size in found["size"].values if size > 0]
+    if dim_of(found) == "unit":
+        return next((size for size in sizes if found["faithfulness"].sel(size=size) >= _FAITHFUL), max(sizes))
     return max((size for size in sizes if size <= MOST_DRAWN), default=min(sizes))
 
 
 def has_scores(result: xr.Dataset) -> bool:
-    """Whether its edges can be ranked. A circuit's file may have no scores, or only zeros."""
-    return not circuit_of(result) or bool(result["edge_score"].fillna(0).any())
+    """Whether its members can be ranked. A circuit's file may have no scores, or only zeros."""
+    return not circuit_of(result) or bool(scores_of(result).fillna(0).any())
 
 
 def ranked(scores: np.ndarray, ranking: str) -> np.ndarray:
@@ -73,29 +96,43 @@ def _with_ends(name: str, summary: np.ndarray, dim: str, long_name: str) -> dict
 
 def curve(found: xr.Dataset) -> xr.Dataset:
     """From the result of `circuit`: faithfulness by size, MIB's two areas, and how far the two halves agree."""
-    graph, sizes = Graph.of(found.attrs), found["size"].values.tolist()
+    dim, kind, sizes = dim_of(found), kind_of(found), found["size"].values.tolist()
     gains = _by_pair(found, found["curve_margin"] - found["empty_margin"]).transpose("pair", "ranking", "size")
-    wholes = gains.sel(ranking=RANKINGS[0], size=graph.size)
+    wholes = gains.sel(ranking=RANKINGS[0], size=found.sizes[dim])
     absolute, signed = _ratio(found, gains.sel(ranking=RANKINGS), wholes, OVERALL).swapaxes(0, 1)
-    shares, at_shares = np.array(PER_MILLE) / 1000, [sizes.index(size) for size in sizes_of(graph)]
+    shares, at_shares = np.array(PER_MILLE) / 1000, [sizes.index(size) for size in sizes_of(found.sizes[dim])]
 
-    scores, halves = abs(found["edge_score"].values), abs(found["half_score"].transpose("half", "edge").values)
-    on_a_path = [graph.pruned(largest(scores, size)).sum() for size in sizes]
+    scores, halves = abs(scores_of(found).values), abs(found["half_score"].transpose("half", dim).values)
+    if dim == "edge":
+        graph = Graph.of(found.attrs)
+        on_a_path = [graph.pruned(largest(scores, size)).sum() for size in sizes]
+        further = {"edges_on_a_path": labelled(xr.DataArray(on_a_path, dims="size"), "edges left by pruning")}
+    else:
+        further = {"carried": labelled(xr.DataArray(_carried(found, wholes, OVERALL)), _CARRIED)}
     overlap = [(largest(halves[0], size) & largest(halves[1], size)).sum() / size if size else np.nan for size in sizes]
     described = "(m(circuit) − m(empty)) / (m(full) − m(empty))"
     return xr.Dataset(
         {
-            **_with_ends("faithfulness", absolute, "size", f"{described}, for the edges of largest absolute score"),
-            **_with_ends("signed_faithfulness", signed, "size", f"{described}, for the edges of largest signed score"),
+            **_with_ends("faithfulness", absolute, "size", f"{described}, for the {kind} of largest absolute score"),
+            **_with_ends("signed_faithfulness", signed, "size", f"{described}, for the {kind} of largest signed score"),
             "cpr": labelled(xr.DataArray(np.trapezoid(signed[0, at_shares], shares)), "area under signed_faithfulness"),
             "cmd": labelled(
                 xr.DataArray(np.trapezoid(abs(1 - absolute[0, at_shares]), shares)), "area under |1 − faithfulness|"
             ),
-            "edges_on_a_path": labelled(xr.DataArray(on_a_path, dims="size"), "edges left by pruning"),
-            "overlap": labelled(xr.DataArray(overlap, dims="size"), "share of the edges that both halves choose"),
+            **further,
+            "overlap": labelled(xr.DataArray(overlap, dims="size"), f"share of the {kind} that both halves choose"),
         },
         {"size": sizes},
     )
+
+
+def _carried(result: xr.Dataset, wholes: xr.DataArray, contrast: str) -> float:
+    """The share of the difference between the prompts that all the units carry. A divergence has none."""
+    if not outcome_of(result).is_of_logp:
+        return np.nan
+    logp = values.unpatched_logp(result)
+    between = values.of_prompts(result, logp, of_donor=True) - values.of_prompts(result, logp)
+    return float(_ratio(result, wholes.reset_coords(drop=True), between.mean("direction"), contrast)[0])
 
 
 def family_values(tested: xr.Dataset, measure: str, contrast: str) -> tuple[pd.Series, pd.Series]:
@@ -105,7 +142,7 @@ def family_values(tested: xr.Dataset, measure: str, contrast: str) -> tuple[pd.S
 
 
 def ratios_of(tested: xr.Dataset) -> list[str]:
-    """The ratios that a tested circuit has. In format 3 its necessity has no control."""
+    """The ratios that a tested circuit has. Only that of edges has a control of necessity, and not in format 3."""
     return [name for name in _RATIOS if name != CONTROL or "control_margin" in tested]
 
 
@@ -150,6 +187,9 @@ def of_a_test(tested: xr.Dataset) -> xr.Dataset:
     gains = _by_pair(tested, tested["random_margin"] - tested["circuit_margin"].sel(part="empty", drop=True))
     random = np.stack([_ratio(tested, gains, wholes, each)[0] for each in contrasts], axis=-1)
     counts = [len(families.in_contrast(tested, wholes, each)) for each in contrasts]
+    if dim_of(tested) == "unit":
+        carried = [_carried(tested, wholes, each) for each in contrasts]
+        variables["carried"] = labelled(xr.DataArray(carried, dims="contrast"), _CARRIED).variable
     return xr.Dataset(variables, {"contrast": contrasts}).assign(
         random_faithfulness=labelled(
             xr.DataArray(random, dims=("random", "contrast")), "faithfulness of a random circuit"
@@ -160,21 +200,23 @@ def of_a_test(tested: xr.Dataset) -> xr.Dataset:
 
 def verify_curve(found: xr.Dataset) -> list[str]:
     """Recompute the curve, and hold its two ends to the unpatched prompts."""
-    graph = Graph.of(found.attrs)
-    if found["edge"].values.tolist() != graph.edges:
+    if dim_of(found) == "edge" and found["edge"].values.tolist() != Graph.of(found.attrs).edges:
         return ["its edges are not those of its graph"]
-    full = found["curve_margin"].sel(size=graph.size, ranking=RANKINGS[0], drop=True)
+    full = found["curve_margin"].sel(size=found.sizes[dim_of(found)], ranking=RANKINGS[0], drop=True)
     return disagreements(found, curve(found), _RECOMPUTED) + _end_problems(found, full, found["empty_margin"])
 
 
 def verify_test(tested: xr.Dataset) -> list[str]:
     """Recompute a tested circuit's measures, and hold its full and empty margins to the unpatched prompts."""
-    graph = Graph.of(tested.attrs)
-    inside = graph.chosen(tested["edge"].values)
-    is_on_a_path = pd.Series(graph.pruned(inside), graph.edges)[tested["edge"].values].to_numpy()
-    recomputed = of_a_test(tested).assign(
-        margin=values.margin(tested), on_a_path=tested["on_a_path"].copy(data=is_on_a_path)
-    )
+    recomputed = of_a_test(tested).assign(margin=values.margin(tested))
+    circuit = circuit_of(tested)
+    if dim_of(tested) == "edge":
+        graph = Graph.of(tested.attrs)
+        inside = graph.chosen(tested["edge"].values)
+        is_on_a_path = pd.Series(graph.pruned(inside), graph.edges)[tested["edge"].values].to_numpy()
+        recomputed["on_a_path"] = tested["on_a_path"].copy(data=is_on_a_path)
+    elif circuit and circuit.circuit not in (tested.sizes["unit"], tuple(tested["unit"].values)):
+        return ["its units are not those of its test"]
     full, empty = (tested["circuit_margin"].sel(part=part, drop=True) for part in PARTS[:2])
     return disagreements(tested, recomputed, _RECOMPUTED) + _end_problems(tested, full, empty)
 
@@ -185,13 +227,19 @@ def signs(task: Task) -> dict[str, float]:
 
 
 def _end_problems(result: xr.Dataset, full: xr.DataArray, empty: xr.DataArray) -> list[str]:
-    """With all edges the model must give each recipient's own margin, and with none, what it gives on the donor."""
-    limit = ROUNDING_MARGIN * max(result.attrs["tolerance_graph"], result.attrs["graph_error"])
+    """With all edges the model must give each recipient's own margin, and with none, what it gives on the donor.
+
+    Units are not all of the model, so with none of them its margin is not known.
+    """
+    of_edges = dim_of(result) == "edge"
+    keys = ("tolerance_graph", "graph_error") if of_edges else ("tolerance_engines", "engine_difference")
+    limit = ROUNDING_MARGIN * np.nanmax([result.attrs[key] for key in keys])
     logp = values.unpatched_logp(result)
     problems = []
     for direction in directions_of(result.attrs):
         donor, recipient = ROLES[direction]
-        for margins, condition, what in ((full, recipient, "all edges"), (empty, donor, "no edges")):
+        ends = [(full, recipient, f"all {kind_of(result)}"), *([(empty, donor, "no edges")] if of_edges else [])]
+        for margins, condition, what in ends:
             error = margins.sel(condition=recipient, drop=True)  # a divergence from the recipient itself is 0
             if outcome_of(result).is_of_logp:
                 error = error + values.of_prompts(result, logp, condition == donor).sel(direction=direction, drop=True)

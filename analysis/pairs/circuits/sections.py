@@ -5,54 +5,43 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
 from ... import stamps
-from ...spec.outcomes import Outcome, Probability
 from ...stats.intervals import Rule
 from ...stored import circuit_of
-from ...wording.parts import Finding, Methods, Notice, Part, Plot, Table, frame, methods_opening, numerical_checks
+from ...wording.parts import Finding, Methods, Notice, Part, Plot, methods_opening, numerical_checks
 from ...wording.phrases import numbers, of_unknown_origin
 from .. import words
 from ..effects import OVERALL
 from ..tasks import outcome_of, task_of
+from . import shared, unit_sections
 from .graph import AFTER_NORMS, Graph
 from .measures import (
     CONTROL,
     MOST_DRAWN,
     RANDOM_CIRCUITS,
     RANKINGS,
-    RATIO_NAMES,
     accuracy,
+    dim_of,
     has_scores,
-    ratios_of,
+    kind_of,
     size_to_show,
 )
 
-_TOP_EDGES = 15
-_MOST_ROWS = 2_000  # in a folded table
 _OVERSHOOTS, _NEGLIGIBLE = 1.05, 0.05  # of faithfulness
 GRAPH = (
     "The graph has the nodes and edges of MIB (Mueller et al. 2025). To run a circuit, each edge outside it carries "
-    "its sender's value on the pair's other prompt. With m the margin of the recipient's own answer, faithfulness is "
-    "(m(circuit) − m(empty)) / (m(full) − m(empty)), a ratio of means over families."
+    f"its sender's value on the pair's other prompt. {shared.FAITHFULNESS}"
 )
 NOT_MIBS = (
     "For a model that normalises its attention's output, as Gemma does, the graph is not MIB's, and their figures "
     "cannot be compared: a head's value is its share after that norm, and MIB takes it before."
 )
-NECESSITY = "Necessity is (m(full) − m(complement)) over the same."
 RANDOM = f"{RANDOM_CIRCUITS} seeded random circuits of whole paths, each with as many edges as lie on the circuit's"
 OF_THE_INPUT = (
     "Necessity's control is the necessity of just the circuit's edges from the input. Where that would be found "
     "necessary too, a hypothesis of necessity is inconclusive."
-)
-_LIMITS = (
-    "Faithfulness is the share of the mean difference between the prompts of these pairs that the edges give back, "
-    "with all else taken from the other prompt. A high one does not show that the circuit is the only one or the "
-    "smallest, that it holds for single prompts, or what its parts compute. Whatever both prompts need alike is left "
-    "out of it. A circuit that omits edges which work against the answer can exceed 1."
 )
 
 
@@ -64,25 +53,21 @@ def ratio_in_words(cell: xr.Dataset, name: str, first: bool = False) -> str:
     return f"{mean} (no interval)" if low == "nan" else f"{mean} ({'95% interval ' if first else ''}{low} to {high})"
 
 
-def _method(attrs: stamps.Attributes) -> str:
-    steps = attrs["steps"]
-    return "EAP" if steps == 1 else f"EAP-IG over the inputs, in {steps} steps"
-
-
 def finding(found: xr.Dataset) -> Finding:
     """The faithfulness of the circuit that is drawn, and how far two halves of the families agree on it."""
     at = found.sel(size=size_to_show(found))
-    full = found["curve_margin"].sel(ranking=RANKINGS[0], size=found.sizes["edge"])
+    count, kind = found.sizes[dim_of(found)], kind_of(found)
+    full = found["curve_margin"].sel(ranking=RANKINGS[0], size=count)
     sentences = [
-        f"Of {found.sizes['edge']:,} edges, the {at['size'].item():,} of largest score by {_method(found.attrs)} had a "
+        f"Of {count:,} {kind}, the {at['size'].item():,} of largest score by {shared.method(found.attrs)} had a "
         f"faithfulness of {ratio_in_words(at, 'faithfulness', first=True)}, on the families that chose them.",
         _what_it_gives_back(at, at["curve_margin"].sel(ranking=RANKINGS[0]), full),
-        f"Two halves of those families chose {at['overlap'].item():.0%} of the same edges.",
+        f"Two halves of those families chose {at['overlap'].item():.0%} of the same {kind}.",
     ]
     warning = (
         "Faithfulness on the families that chose a circuit overstates it. `confirm --circuit` tests one on others."
     )
-    return Finding([*filter(None, sentences)], _curve(found), [warning])
+    return Finding([*filter(None, sentences)], shared.curve(found), [warning])
 
 
 def _what_it_gives_back(
@@ -93,47 +78,41 @@ def _what_it_gives_back(
     `briefly` leaves out a faithfulness that neither overshoots nor is negligible.
     """
     faithfulness = cell["faithfulness"].item()
+    of_units = dim_of(cell) == "unit"
+    whole = f"what all the {kind_of(cell)} carry" if of_units else "the mean difference between the prompts"
     clauses = []
     if faithfulness > _OVERSHOOTS:
         clauses.append(
-            f"overshoots the model by {faithfulness - 1:.0%}, so it omits edges that work against the answer"
+            f"overshoots the model by {faithfulness - 1:.0%}, so it omits {kind_of(cell)} that work against the answer"
         )
     elif faithfulness >= _NEGLIGIBLE and not briefly:
-        clauses.append(f"gives back {faithfulness:.0%} of the mean difference between the prompts")
+        clauses.append(f"gives back {faithfulness:.0%} of {whole}")
     elif faithfulness < _NEGLIGIBLE:
-        clauses.append("gives back next to none of the mean difference between the prompts")
+        clauses.append(f"gives back next to none of {whole}")
     own, models = (accuracy(cell, margins).item() for margins in (with_the_circuit, with_all))
     if np.isfinite(own):
         clauses.append(f"is right on {own:.0%} of the {task_of(cell).unit}, where the model is on {models:.0%}")
-    return f"The circuit {'. It '.join(clauses)}." if clauses else ""
+    said = f"The circuit {'. It '.join(clauses)}." if clauses else ""
+    return f"{said} {unit_sections.what_all_carry(cell)}".strip() if of_units else said
 
 
 def _not_mibs(attrs: stamps.Attributes) -> list[str]:
     return [NOT_MIBS] if AFTER_NORMS in attrs else []
 
 
-def what_m_is(outcome: Outcome) -> list[str]:
-    """A sentence on a circuit's margin, unless that is the default."""
-    if outcome.is_a_distance:
-        return ["Here m is −KL(the full model ‖ this pass), over the next token."]
-    return ["Here that margin is in probability, and not in its log."] if isinstance(outcome, Probability) else []
-
-
 def _graph(result: xr.Dataset) -> str:
-    return " ".join([GRAPH, *what_m_is(outcome_of(result)), *_not_mibs(result.attrs)])
-
-
-def _curve(found: xr.Dataset) -> Plot:
-    return Plot("faithfulness_curve", "Faithfulness by the circuit's size, with 95% intervals over families.", found)
+    return " ".join([GRAPH, *shared.what_m_is(outcome_of(result)), *_not_mibs(result.attrs)])
 
 
 def can_be_drawn(tested: xr.Dataset) -> bool:
     """Whether a circuit is small enough to draw whole, or has scores by which to choose among its edges."""
-    return has_scores(tested) or tested["on_a_path"].sum().item() <= MOST_DRAWN
+    return dim_of(tested) == "unit" or has_scores(tested) or tested["on_a_path"].sum().item() <= MOST_DRAWN
 
 
 def picture(result: xr.Dataset) -> Plot:
     """The plot of a tested circuit, or of the one that stands for a result of `circuit`."""
+    if dim_of(result) == "unit":
+        return unit_sections.picture(result)
     size = size_to_show(result)
     is_scored = has_scores(result)
     is_cut = is_scored and size > MOST_DRAWN
@@ -144,45 +123,35 @@ def picture(result: xr.Dataset) -> Plot:
     return Plot("circuit_graph", caption, result)
 
 
-def _edges(result: xr.Dataset, most: int, name: str, folded: bool = False) -> Table:
-    """The edges of largest absolute score."""
-    rows = frame(result["edge_score"].rename("estimated score"), "edge")
-    rows = rows.sort_values("estimated score", key=abs, ascending=False, kind="stable").head(most)
-    return Table(name, f"The {len(rows):,} largest edges. A score is an estimate, not a measured effect", rows, folded)
-
-
 def scored(found: xr.Dataset, full: bool) -> Iterator[Part]:
     """The result of `circuit`: the curve, the areas and the top edges and, in full, the pictures and the methods."""
-    yield " ".join([f"{words.size(found)}, run {words.directions(found.attrs)}.", *what_m_is(outcome_of(found))])
-    columns = {"edges_on_a_path": "on a path", "faithfulness": "faithfulness", "faithfulness_low": "low"}
-    columns |= {"faithfulness_high": "high", "signed_faithfulness": "by signed score", "overlap": "halves' overlap"}
-    found = found.assign(accuracy=accuracy(found, found["curve_margin"].sel(ranking=RANKINGS[0], drop=True)))
-    if found["accuracy"].notnull().all():
-        columns["accuracy"] = "accuracy"
-    caption = "Faithfulness of the edges of largest absolute score, with 95% intervals over families"
-    yield Table("curve", caption, words.table(found, columns, "size").rename(columns={"size": "edges"}))
+    if dim_of(found) == "unit":
+        yield from unit_sections.scored(found, full)
+        return
+    yield " ".join([f"{words.size(found)}, run {words.directions(found.attrs)}.", *shared.what_m_is(outcome_of(found))])
+    yield shared.curve_table(found, {"edges_on_a_path": "on a path"})
     yield from map(Notice, _not_mibs(found.attrs))
     cpr, cmd = numbers(found["cpr"].item(), found["cmd"].item())
     yield (
         f"MIB's areas are CPR {cpr} and CMD {cmd}. They put 85% of their weight on circuits of a fifth of the edges or "
         "more, so read them with the curve." + ("" if outcome_of(found).is_of_logp else " MIB's own are not by KL.")
     )
-    yield _edges(found, _TOP_EDGES, "top-edges")
+    yield shared.largest(found, shared.TOP, "top-edges")
     if full:
-        yield _curve(found)
+        yield shared.curve(found)
         yield picture(found)
-        yield _edges(found, _MOST_ROWS, "edges", folded=True)
+        yield shared.largest(found, shared.MOST_ROWS, "edges", folded=True)
     yield numerical_checks(found)
     if full:
         yield Methods(
             "Methods: finding the circuit",
-            f"On {words.size(found)} (development) we scored every edge by {_method(found.attrs)} (Hanna, Pezzelle and "
-            "Belinkov 2024): the sender's value less its value on the other prompt, times the gradient of the margin "
-            f"at the receiver, summed over tokens and averaged over prompts. {_graph(found)} "
+            f"On {words.size(found)} (development) we scored every edge by {shared.method(found.attrs)} (Hanna, "
+            "Pezzelle and Belinkov 2024): the sender's value less its value on the other prompt, times the gradient "
+            f"of the margin at the receiver, summed over tokens and averaged over prompts. {_graph(found)} "
             "The analysis is exploratory.",
             (methods_opening(found), words.SCORING),
         )
-        yield Methods("Limits of a circuit", _LIMITS)
+        yield Methods("Limits of a circuit", shared.limits(found))
 
 
 def sentences(name: str, result: xr.Dataset) -> list[str]:
@@ -215,6 +184,9 @@ def accuracy_in_words(name: str, result: xr.Dataset) -> str:
 
 def tested(result: xr.Dataset, full: bool) -> Iterator[Part]:
     """A tested circuit: its measures by contrast and, in full, its pictures, its edges and the methods."""
+    if dim_of(result) == "unit":
+        yield from unit_sections.tested(result, full)
+        return
     attrs, circuit = result.attrs, circuit_of(result)
     assert circuit
     on_a_path = int(result["on_a_path"].sum())
@@ -223,32 +195,23 @@ def tested(result: xr.Dataset, full: bool) -> Iterator[Part]:
         f"{on_a_path:,} lie on a path from the input to the logits. Each random circuit has {on_a_path:,}."
     )
     if attrs["split"] == "development" and not circuit.file:
-        yield Notice("These are the families that chose the circuit, so they overstate its faithfulness.")
+        yield Notice(shared.OVERSTATED)
     unknown = [of_unknown_origin(str(circuit))] if circuit.file else []
     yield from map(Notice, unknown)
     yield from map(Notice, _not_mibs(attrs))
-    tables = []
-    for measure in ratios_of(result):
-        columns = {"families": "families", measure: "mean", f"{measure}_low": "low", f"{measure}_high": "high"}
-        tables.append(words.table(result, columns, "contrast").assign(measure=RATIO_NAMES[measure]))
-    table = pd.concat(tables, ignore_index=True).dropna(subset="mean")
-    yield Table("circuit", "The circuit, with 95% intervals over families", table[["measure", *table.columns[:-1]]])
+    yield shared.ratios_table(result)
     if not full:
         return
-    caption = "The circuit, with 95% intervals. Dots are random circuits. A contrast that has no ratio is left out."
-    yield Plot("circuit_measures", caption, result)
+    yield shared.ratios_plot(result)
     if can_be_drawn(result):
         yield picture(result)
     else:
         yield "The circuit is too large to draw, and has no scores to choose by."
-    yield _edges(result, _MOST_ROWS, "edges", folded=True)
-    saved = ""
-    if not circuit.file:
-        saved = f" Its scores are in {attrs['circuit_result']}.nc, whose SHA256 was recorded before this scoring began."
+    yield shared.largest(result, shared.MOST_ROWS, "edges", folded=True)
     method = [
-        f"We ran {circuit} on {words.size(result)} ({attrs['split']}), {words.directions(attrs)}.{saved}",
+        shared.what_was_run(result),
         *unknown,
-        f"{_graph(result)} {NECESSITY} The control of faithfulness was {RANDOM}.",
+        f"{_graph(result)} {shared.NECESSITY} The control of faithfulness was {RANDOM}.",
         *([OF_THE_INPUT] if CONTROL in result else []),
         f"{Rule.of(attrs).in_words()} A ratio's is by the delta method. No pair was excluded.",
         f"The analysis is {stamps.evidence(attrs)}.",
@@ -258,4 +221,4 @@ def tested(result: xr.Dataset, full: bool) -> Iterator[Part]:
         " ".join(method),
         (methods_opening(result), words.SCORING),
     )
-    yield Methods("Limits of a circuit", _LIMITS)
+    yield Methods("Limits of a circuit", shared.limits(result))

@@ -15,6 +15,7 @@ from ...wording.parts import Finding, Methods, Part, Plot, Table, map_size, meth
 from ...wording.phrases import PEAK, amount, first_few, in_words, peak, region_in_words, site_name
 from .. import words
 from ..effects import OVERALL
+from ..tasks import FACT, task_of
 from .measures import BOTH, SUMMARY, test_of
 
 _HEADINGS = dict(zip(SUMMARY, ("mean", "low", "high"), strict=True))
@@ -36,7 +37,10 @@ def method(test: Read, has_means_by_token: bool) -> str:
     """How a read is defined, with any given edits."""
     given = [f"In force as it is read: {test.setting.background}."] if test.given else []
     meanings = dict.fromkeys(words.edit(each, has_means_by_token) for each in test.given)
-    return " ".join([f"The read is {test.read.meaning}.", *given, *(f"That is {each}." for each in meanings)])
+    if test.keys:
+        given.insert(0, f"The keys are {region_in_words(test.keys)}.")
+    meaning = "each head's whole attention pattern" if test.keeps_patterns else test.read.meaning
+    return " ".join([f"The read is {meaning}.", *given, *(f"That is {each}." for each in meanings)])
 
 
 def overall(result: xr.Dataset) -> xr.Dataset:
@@ -48,6 +52,8 @@ def sentence(name: str, result: xr.Dataset) -> str:
     """A read's overall mean. `name` is its test's."""
     what, count = subject(test_of(result)), result["families"].sel(contrast=OVERALL).item()
     opening = f"In “{name}”, {what}" if name else what[0].upper() + what[1:]
+    if test_of(result).keeps_patterns:
+        return f"{opening} is kept whole, for each prompt of {count} families."
     return f"{opening} was {amount(overall(result), 'read', first=True)}, over {count} families."
 
 
@@ -56,7 +62,8 @@ def tested(result: xr.Dataset, full: bool) -> Iterator[Part]:
     test, attrs = test_of(result), result.attrs
     table = words.table(result, {"families": "families"} | _HEADINGS, "contrast", "read_in")
     caption = f"The {test.what} ({test.read.units}), with 95% intervals over families"
-    yield Table("read", caption, table.rename(columns={"read_in": "prompts"}))
+    if not test.keeps_patterns:  # whose weights sum to 1
+        yield Table("read", caption, table.rename(columns={"read_in": "prompts"}))
     if not full:
         return
     if test.keeps_patterns:
@@ -82,16 +89,22 @@ def _method(result: xr.Dataset) -> str:
         if "fold" in result
         else ""
     )
-    return method(test_of(result), has_means_by_token(result)) + fitted
+    rival = " A fact's margin is against the likeliest other token." * (
+        test_of(result).read == LENS and task_of(result) is FACT
+    )
+    return method(test_of(result), has_means_by_token(result)) + rival + fitted
 
 
 def map_finding(read_map: xr.Dataset) -> Finding:
     """The site with the largest overall read."""
     means = overall(read_map)
-    at = peak(means["read_mean"])
+    is_a_lens = test_of(read_map).read == LENS  # whose early blocks may lie far below 0
+    at = peak(means["read_mean"] - is_a_lens * means["read_mean"].min())
     what = subject(test_of(read_map), site_name(read_map, *(at[dim] for dim in sweep_of(read_map).dims)))
     largest = amount(means.sel(at), "read", first=True)
-    sentence = f"Of {map_size(read_map):,} sites, {what} was the largest in size: {largest}."
+    sentence = (
+        f"Of {map_size(read_map):,} sites, {what} was the {'highest' if is_a_lens else 'largest in size'}: {largest}."
+    )
     return Finding([sentence], _plot(read_map, at["region"]), [PEAK])
 
 
@@ -117,7 +130,7 @@ def map_sections(read_map: xr.Dataset, full: bool) -> Iterator[Part]:
     if test.read == DIRECT:
         total, bias = cells["mean"].sum(), read_map["direct_bias"].mean().item()
         yield f"Together these sites add {total:z.2f} nats to the margin, and the last biases {bias:z.2f}."
-    yield f"{PEAK} To test a site, give it to `confirm --site` with the same --read."
+    yield f"{PEAK} To test a site, give it to `confirm --site` with the same --read{' and --keys' * bool(test.keys)}."
     if full:
         regions = read_map["region"].values.tolist()
         has_a_figure_each = (sweep.has_heads or test.read == LENS) and not sweep.tokens

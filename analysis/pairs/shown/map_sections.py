@@ -46,7 +46,7 @@ def patch_map(dataset: xr.Dataset, full: bool) -> Iterator[Part]:
         yield Notice("The outcome at each of these sites is known beforehand, so the table says nothing of the model.")
     elif foregone.of(dataset).isin([*foregone.MARKS]).any():
         yield "Sites whose outcome is known beforehand are left out of that table, and are marked in the figure."
-    yield f"{PEAK} To test a site, give it to `confirm --site`, which scores unseen families."
+    yield f"{PEAK} To test a site, give it to `confirm --site`, with the same edit. That scores unseen families."
     if full:
         yield from _plots(dataset)
         shown = dataset

@@ -12,11 +12,13 @@ from ...spec.edits import Whole
 from ...spec.hypothesis import BASELINE, OF_CIRCUITS, Hypothesis
 from ...spec.outcomes import LOG_ODDS
 from ...spec.patch import OTHERS
+from ...spec.units import EDGES
 from ...stats import hypotheses
 from ...stored import circuit_of, patch_of, read_of, share_of
 from ...wording.estimates import Estimate
 from ...wording.phrases import numbers, weights_in_words
 from .. import directions, several, words
+from ..circuits.measures import size_to_show
 from ..effects import NO_CONTROL, OVERALL
 from ..reads import sections as read_sections
 from ..tasks import FACT, ONE_ANSWER, ROLES, directions_of, task_of
@@ -48,7 +50,8 @@ def estimates(result: xr.Dataset) -> list[Estimate]:
 def _of_a_test(name: str, result: xr.Dataset) -> Iterator[Estimate]:
     if read := read_of(result):
         measure = _capitalised(read_sections.subject(read).removesuffix(","))
-        yield Estimate.of(read_sections.overall(result), "read", name or read.read, measure)
+        if not read.keeps_patterns:  # whose weights sum to 1
+            yield Estimate.of(read_sections.overall(result), "read", name or read.read, measure)
         return
     shown = several.at_largest_dose(result)
     for at_dose, each in shown.items():
@@ -62,7 +65,7 @@ def _at_one_dose(name: str, at_dose: str, result: xr.Dataset) -> Iterator[Estima
     overall, what = result.sel(contrast=OVERALL), _in_words(result, at_dose)
     if circuit_of(result):
         [random] = numbers(overall["random_faithfulness"].mean().item())
-        measure = _capitalised(_MEASURES["faithfulness"].format(what))
+        measure = _capitalised(_measure_of(result, "faithfulness").format(what))
         yield Estimate.of(overall, "faithfulness", name or "circuit", measure, control=f"random circuits: {random}")
     elif directions.has_losses(result):  # its effect would hide a loss that both prompts have
         random_losses = ablations.losses(result, "random")["effect_mean"]
@@ -76,6 +79,14 @@ def _at_one_dose(name: str, at_dose: str, result: xr.Dataset) -> Iterator[Estima
         yield Estimate.of(overall.sel(estimate="cross"), "effect", name, _capitalised(what), control=control)
 
 
+def _measure_of(result: xr.Dataset, estimate: str) -> str:
+    """A set of units has a share of what all those of its kind carry, which may be far less than the whole."""
+    circuit = circuit_of(result)
+    if circuit and circuit.of != EDGES:
+        return _MEASURES[estimate].replace("the prompts' difference", f"all the {circuit.of}' effect")
+    return _MEASURES[estimate]
+
+
 def _control(result: xr.Dataset, value: float) -> str:
     if NO_CONTROL in result.attrs:
         return "none"
@@ -86,7 +97,7 @@ def _in_words(result: xr.Dataset, at_dose: str) -> str:
     """What one test did, as in "patching block 2's output at “subject”"."""
     if circuit := circuit_of(result):
         margin = "" if circuit.outcome == LOG_ODDS else f", measured by {circuit.outcome.label},"
-        return f"a circuit of {result.sizes['edge']:,} edges{margin}"
+        return f"a circuit of {size_to_show(result):,} {circuit.of}{margin}"
     patch = patch_of(result)
     action = words.action(patch, at_dose).removesuffix(",")
     return (
@@ -104,7 +115,7 @@ def _measure(by_test: dict[str, xr.Dataset], hypothesis: Hypothesis) -> str:
             return (read_sections.subject(read) + where).removesuffix(",")
         doses = patch_of(result).dose
         dose = doses[0] if doses and hypothesis.dose is None else hypothesis.dose
-        measure = _MEASURES[hypothesis.estimate]
+        measure = _measure_of(result, hypothesis.estimate)
         if hypothesis.estimate == "share_recovered":
             measure = _SHARES.get(share_of(result), measure)
         if patch_of(result).control == OTHERS:

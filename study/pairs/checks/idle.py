@@ -73,7 +73,12 @@ def is_reached_by_given(test: Patch, item: Item, site: NamedSite) -> bool:
 
 def covers(item: Item, sites: Sequence[NamedSite], site: NamedSite) -> bool:
     """Whether, in both prompts, these sites have every token of another, in its part of the model."""
-    regions = [each.region for each in sites if each.place == site.place]
+    ours = set(site.place.units)
+    regions = [
+        each.region
+        for each in sites
+        if each.place.whole == site.place.whole and (not each.place.units or (ours and ours <= set(each.place.units)))
+    ]
     return all(
         set(tokens.at(site.region)) <= {index for region in regions for index in tokens.at(region)}
         and (any(map(tokens.is_onward, regions)) or not tokens.is_onward(site.region))

@@ -94,8 +94,9 @@ def _still_differing(
         in_keys_or_values = at(layer, "k", stream) | at(layer, "v", stream)
         reading_those = set(range(min(in_keys_or_values), length + 1)) if in_keys_or_values else set()
         heads = at(layer, "head", reading_those | at(layer, "q", stream) | parted[layer, "pattern"])
-        stream |= at(layer, "attention", heads)
-        stream = at(layer, "residual", stream | at(layer, "mlp", set()))  # an MLP carries nothing to another position
+        stream |= at(layer, "attention", heads) | parted[layer, "attention.feature"]
+        stream |= at(layer, "mlp", at(layer, "neuron", set()))  # an MLP carries nothing to another position
+        stream = at(layer, "residual", stream | parted[layer, "mlp.feature"] | parted[layer, "feature"])
     return stream
 
 
@@ -111,7 +112,7 @@ def _edited(item: Item, sites: Sequence[NamedSite], checkpoint: Checkpoint) -> d
     for site in sites:
         place = site.place
         is_in_one_place = all(tokens.at(site.region) == first.at(site.region) for tokens in others)
-        for position in _positions(first, site) if is_in_one_place else ():
+        for position in _positions(first, site) if is_in_one_place and not place.units else ():
             heads[place.layer, place.component, position].add(place.head)
             if len(heads[place.layer, place.component, position]) == checkpoint.heads_at(place):
                 edited[place.layer, place.component].add(position)

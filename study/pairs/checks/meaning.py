@@ -69,7 +69,10 @@ def require_keys(design: Design, keys: str) -> None:
 def require_of_table(design: Design, test: Patch | Circuit) -> None:
     """Refuse a circuit, an edit or a subspace that needs what the table lacks."""
     if isinstance(test, Circuit):
-        require_a_source(design)
+        require_a_source(design, test.of)
+        if test.region == EVERYWHERE and EVERYWHERE not in design.marked:
+            raise Refusal(f"A circuit's units count within the prompt, and so not {EVERYWHERE}. Use prompt.all.")
+        require_regions([test.region], design.pairs)
         return
     subspace = test.fitted_subspace
     if test.edit.needs_given and not test.given:
@@ -78,7 +81,9 @@ def require_of_table(design: Design, test: Patch | Circuit) -> None:
         require_swappable(design, patch, patch.regions)
         require_keys(design, patch.keys)
         if patch.needs_source and design.conditions != CONDITIONS:
-            remedy = "Add --vector FILE" if patch.dose else "Use the edit zero, mean or noise"
+            remedy = (
+                "Add --vector FILE" if patch.dose else "Use the edit zero, mean or noise or, at a pattern, knockout"
+            )
             raise Refusal(f"The table has no source, so {patch.edit.noun} has no donor. {remedy}.")
     if design.conditions != CONDITIONS:
         if test.outcome.reads is Reading.KL_FROM_DONOR:
@@ -119,9 +124,9 @@ def require_one_way_round(design: Design, test: Patch) -> None:
         )
 
 
-def require_a_source(design: Design) -> None:
+def require_a_source(design: Design, of: str) -> None:
     if design.conditions != CONDITIONS:
-        raise Refusal("The table has no source, so the edges outside a circuit have nothing to carry. Add one.")
+        raise Refusal(f"The table has no source, and a circuit of {of} is of the difference between two prompts.")
 
 
 def _require_paths(test: Patch, sites: Sequence[NamedSite], checkpoint: Checkpoint) -> None:

@@ -10,7 +10,7 @@ from patchstudy.analysis.spec import reads
 from patchstudy.analysis.spec.sites import NamedSite
 from patchstudy.analysis.spec.tests import Read
 from patchstudy.traces.job.reads import AnyOf
-from patchstudy.traces.job.sites import EVERY_HEAD
+from patchstudy.traces.job.sites import EVERY_HEAD, FEATURES
 
 from ...errors import Refusal
 from ...measure.fits.fitting import MOST_NUMBERS
@@ -19,12 +19,10 @@ from .. import prompts
 from ..design import Design
 from ..passes import patterns
 from ..prompts import Item
-from . import idle, meaning
+from . import meaning
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
-
-_REMEDY = "No confirmation family was scored."
 
 
 def require_of_table(design: Design, test: Read) -> None:
@@ -36,7 +34,7 @@ def require_of_table(design: Design, test: Read) -> None:
     if test.read != reads.DIRECT:
         return
     for site in (site for patch in test.given for site in patch.named_sites):
-        if site.place.component in ("residual", "attention"):
+        if site.place.component in ("residual", "attention", *FEATURES):
             raise Refusal(
                 f"A given edit of {site} replaces what earlier senders added, so they have no direct attribution. "
                 "Give edits of heads or MLPs."
@@ -89,25 +87,4 @@ def _require_room_for_patterns(sites: Sequence[NamedSite], items: Sequence[Item]
     if len(items) * len(items[0].tokens) * len(sites) * prompts.longest(items) ** 2 > MOST_NUMBERS:
         raise Refusal(
             f"These patterns would pass the limit of {MOST_NUMBERS:,} numbers. Add --keys, or take fewer heads."
-        )
-
-
-def require_a_test(test: Read, items: Sequence[Item], checkpoint: Checkpoint) -> None:
-    """Refuse to confirm a read that no given edit reaches, or attention that must be 0 or 1."""
-    pairs_and_sites = [(item, site) for item in items for site in test.named_sites]
-    if test.given and not any(idle.is_reached_by_given(test.setting, item, site) for item, site in pairs_and_sites):
-        raise Refusal(f"No given edit comes before {test.where}, so none could change what is read there. {_REMEDY}")
-    if not test.keys:
-        return
-    shares = set()
-    for item, site in pairs_and_sites:
-        window = checkpoint.block_windows[site.place.layer]
-        for tokens in item.tokens.values():
-            for index in tokens.at(site.region):
-                seen = set(range(window.first_seen(index), index + 1))
-                shares.add(len(seen.intersection(tokens.at(test.keys))) / len(seen))
-    if shares in ({0}, {1}):
-        which = "none" if shares == {0} else "all"
-        raise Refusal(
-            f"This test cannot fail: {test.keys} has {which} of the tokens that {test.where} can see. {_REMEDY}"
         )

@@ -120,6 +120,8 @@ def _read_problems(hypothesis: Hypothesis, tests: list[Test]) -> Iterator[str]:
         yield "is about attention, and so needs a test with keys"
     elif not reads[0].read.is_a_margin and cannot_fail_on_a_distance(hypothesis):
         yield "is about attention, which cannot be negative, so it could not fail: give it `minus`, or `above` over 0"
+    elif not reads[0].read.is_a_margin and abs(hypothesis.above) >= 1:
+        yield f"is about attention, which lies between 0 and 1, so `above` = {hypothesis.above:g} decides it beforehand"
 
 
 def _why_no_share(design: Design, patch: Patch) -> str:

@@ -21,7 +21,7 @@ from patchstudy.study.measure.scorer import Scorer
 from ..datasets import test_attrs
 from ..design import Design
 from ..table.rows import Pair
-from .running import as_margins, graph_of, items_of, margins
+from .running import EdgeSet, as_margins, graph_of, items_of, margins
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
@@ -45,8 +45,10 @@ def _edges(test: Circuit, checkpoint: Checkpoint, found: xr.Dataset | None) -> t
     graph = graph_of(checkpoint)
     if isinstance(test.circuit, CircuitFile):
         inside, scores = mib.in_model(test.circuit, graph, checkpoint.hidden_size)
+        if test.size:
+            inside = largest(np.nan_to_num(abs(scores), nan=-1), test.size)
     else:
-        assert found is not None
+        assert found is not None and isinstance(test.circuit, int)
         scores = found["edge_score"].sel(edge=graph.edges).values
         inside = largest(abs(scores), test.circuit)
     if not graph.pruned(inside).any():
@@ -89,9 +91,9 @@ def measure(
         design,
         scorer,
         items,
-        [*(parts[part] for part in PARTS), *random, without_input],
+        [EdgeSet.of(graph, each) for each in (*(parts[part] for part in PARTS), *random, without_input)],
         title,
-        test.outcome,
+        test,
         only_odds=False,
     )
     of_parts, of_random = np.split(found_margins[..., :-1], [len(PARTS)], axis=-1)

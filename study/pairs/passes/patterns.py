@@ -106,5 +106,5 @@ def why_no_control(patch: Patch, sites: Sequence[NamedSite], items: Sequence[Ite
             for tokens in item.tokens.values():
                 count, others = _other_tokens(patch, tokens, site, checkpoint)
                 if len(others) < count:
-                    return f"it blocks {count} tokens in {item.pair.name}, which has {len(others)} others"
+                    return f"in {item.pair.name} it blocks {count} of the tokens, and the others number {len(others)}"
     return ""

@@ -88,6 +88,7 @@ def _changes(planned: Test, test: Test) -> Iterator[Unplanned]:
         yield Unplanned("The edit was", planned.edit.at(planned.dose) if is_planned else "")
     for key, subject, as_planned in (
         ("given", "The given edits were", planned.background or "no given edit"),
+        ("dictionary", "The dictionary was", " + ".join(file.name for file in planned.dictionary) or "no dictionary"),
         ("outcome", "The outcome was", f"the outcome {planned.outcome}"),
         ("control", "The control was", f"the control {planned.control}"),
     ):

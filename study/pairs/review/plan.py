@@ -8,12 +8,15 @@ import pandas as pd
 
 from patchstudy.analysis import subspaces
 from patchstudy.analysis.pairs import words
-from patchstudy.analysis.pairs.circuits.sections import GRAPH, NECESSITY, NOT_MIBS, OF_THE_INPUT, RANDOM, what_m_is
+from patchstudy.analysis.pairs.circuits.sections import GRAPH, NOT_MIBS, OF_THE_INPUT, RANDOM
+from patchstudy.analysis.pairs.circuits.shared import NECESSITY, what_m_is
+from patchstudy.analysis.pairs.circuits.unit_sections import how_sets_run, random_sets
 from patchstudy.analysis.pairs.reads import sections as read_sections
 from patchstudy.analysis.pairs.shown import ablations
 from patchstudy.analysis.spec.edits import Whole
 from patchstudy.analysis.spec.outcomes import Outcome
 from patchstudy.analysis.spec.tests import Circuit, Patch, Read
+from patchstudy.analysis.spec.units import EDGES
 from patchstudy.analysis.wording.parts import Heading, Part, Table
 from patchstudy.analysis.wording.phrases import SPACES, listed, of_unknown_origin, with_spaces_shown, with_weights
 
@@ -66,7 +69,7 @@ def _sites(design: Design) -> Iterator[Part]:
             case Read():
                 method = read_sections.method(test, design.takes_means_by_token(test.setting))
                 where = listed(test.sites, len(test.sites)) or "sites that will be given to `confirm`"
-                yield f"{subject} reads the {test.what} at {where}. {method}"
+                yield f"{subject} reads the {test.what} at {where}. {method} That is its cross estimate."
             case Circuit():
                 yield _circuit(subject, test)
     if len(design.tests) > 1:
@@ -83,10 +86,14 @@ def _sites(design: Design) -> Iterator[Part]:
 
 def _circuit(subject: str, circuit: Circuit) -> str:
     """Which circuit a test runs, and how."""
-    if circuit.file:
-        which = f"{circuit}. {of_unknown_origin(str(circuit))}"
+    if not circuit.is_found:
+        which = f"{circuit}. {of_unknown_origin(str(circuit) if circuit.file else 'that set')}"
     else:
         which = f"{circuit}, which are scored on the development families, and saved and hashed first."
+    if circuit.of != EDGES:
+        how = how_sets_run(circuit.of, circuit.region, str(circuit.edit))
+        named = [f"They are {', '.join(circuit.units)}."] if circuit.units else []
+        return " ".join([f"{subject} runs {which}", *named, how, *what_m_is(circuit.outcome), NECESSITY])
     return " ".join([f"{subject} runs {which}", GRAPH, *what_m_is(circuit.outcome), NOT_MIBS, NECESSITY])
 
 
@@ -133,7 +140,8 @@ def _gate(design: Design) -> Iterator[Part]:
 def _controls(design: Design) -> Iterator[Part]:
     study = design.study
     yield Heading("Controls")
-    if any(isinstance(test, Circuit) or (isinstance(test, Patch) and test.to) for test in design.tests.values()):
+    has_edges = any(isinstance(test, Circuit) and test.of == EDGES for test in design.tests.values())
+    if has_edges or any(patch.to for patch in design.patches.values()):
         yield "With no edges the model's graph must give the donor's scores, and with all, the recipient's."
     if design.patches:
         yield f"The identity patch must move no score by more than {study.tolerances.identity:g} nats."
@@ -141,7 +149,10 @@ def _controls(design: Design) -> Iterator[Part]:
         if isinstance(test, Read):
             continue
         subject = f"“{name}”" if name else "The test"
-        controls = f"{RANDOM}. {OF_THE_INPUT}" if isinstance(test, Circuit) else f"{words.controls(test)}."
+        if isinstance(test, Circuit):
+            controls = f"{RANDOM}. {OF_THE_INPUT}" if test.of == EDGES else f"{random_sets(test.of)}."
+        else:
+            controls = f"{words.controls(test)}."
         yield f"{subject} also has {controls}"
 
 

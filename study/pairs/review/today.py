@@ -57,7 +57,7 @@ def _necessity(stored: xr.Dataset) -> Iterator[Deviation]:
     """Say of each circuit whose necessity has no control that it shows little. A verdict on that gets a warning."""
     has_a_verdict = any(each.estimate == "necessity" for each in hypotheses.read(stored).values())
     for name, result in several.circuits(stored).items():
-        if CONTROL not in result:
+        if CONTROL not in result and "edge" in result.dims:
             said = (
                 f"the necessity of {_called(name, result)} has no control. Any circuit that cuts off the input has one "
                 "near 1, so a new run may find it inconclusive"

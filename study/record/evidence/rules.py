@@ -82,7 +82,8 @@ def weigh(run: Draft[D], model: Model, judged: Collection[str] = ()) -> Verdict:
         development=run.kind.gated.families(run.design, "development"),
         prompts=run.kind.prompts(run.design),
         sentences=run.kind.sentences(run.design),
-        has_baseline=any(each.estimate == BASELINE for each in run.design.study.stated.values()),
+        has_baseline=any(each.estimate == BASELINE for each in run.design.study.stated.values())
+        or run.kind.gated.reads_margins(run.design),
         ancestors=set(run.registration.ancestors.values()),
         model=model.name,
         revision=model.source.revision,

@@ -31,7 +31,9 @@ def of_run(folder: RunFolder) -> list[Deviation]:
 def _sites_of(result: xr.Dataset) -> str:
     """Say where a map or an exploration patched, as in "at subject@3"."""
     if result.attrs["result"] == "circuit":
-        return f"in circuits of {result.sizes['size']} sizes"
+        return f"in circuits of {result.sizes['size']} sizes" + (
+            f", of {result.attrs['of']}" if "of" in result.attrs else ""
+        )
     if circuit := circuit_of(result):
         return f"with {circuit}"
     if read := read_of(result):

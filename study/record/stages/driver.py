@@ -115,9 +115,9 @@ def _run(run: Opened[D], stage: Stage[D], model: Model, name: str) -> None:
         return
     _require_ready(run, stage, model)
     loading.fetch(model, run.options, run.registration.precision)
-    if stage.code:  # before the attempt, which would freeze a function that a flag names
+    if stage.code or stage.needs_a_trial:  # before the attempt, which would freeze what a flag names
         with loading.connect(model, run.options, run.registration.precision, set_waiting=lambda _: None) as engine:
-            stage.try_code(run.design, engine)
+            stage.trial(run.design, engine)
     _share_looks(run, stage)
     for data in stage.attachments:
         run.folder.attach(data)
@@ -252,8 +252,8 @@ def unrecorded(
         _check(design, each, model, options)
     loading.fetch(model, options, precision)
     with loading.connect(model, options, precision, set_waiting=lambda _: None) as engine:
-        if stage.code:
-            stage.try_code(design, engine)
+        if stage.code or stage.needs_a_trial:
+            stage.trial(design, engine)
         look = recording.notebook_recorder(kind, design, stage, model, engine)
         tolerances = numerics.tolerances(engine, options, precision, design.study.tolerances)
         scorer = Scorer(model, engine, options, tolerances, Unsaved(look))

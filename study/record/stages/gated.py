@@ -7,7 +7,7 @@ from dataclasses import replace
 from patchstudy.analysis import Run
 from patchstudy.analysis.runs.history import Published
 from patchstudy.analysis.spec.sites import Sweep
-from patchstudy.analysis.spec.tests import from_request
+from patchstudy.analysis.spec.tests import Circuit, from_request
 from patchstudy.study.errors import Refusal
 from patchstudy.study.inputs.flags import Flags
 from patchstudy.study.measure.models import Model
@@ -30,11 +30,16 @@ def _as_written(run: Opened[D]) -> D:
     return run.kind.design(run.files, run.registration)
 
 
-def _searched(run: Opened[D], model: Model) -> list[int]:
-    """The steps of each finished `circuit` on this model, from whose scores a size can be taken."""
+def _searched(run: Opened[D], model: Model) -> list[Circuit]:
+    """How each finished `circuit` on this model scored, leaving aside its margin. A size can be taken from any."""
     finished = [each for each in run.folder.events.attempts() if each.published and each.model == model.name]
-    requests = [each.started.request or {} for each in finished if each.stage.startswith("circuit")]
-    return sorted({request["steps"] for request in requests})
+    found: list[Circuit] = []
+    for request in (each.started.request or {} for each in finished if each.stage.startswith("circuit")):
+        keys = {key: value for key, value in request.items() if key != "outcome"}
+        search = from_request(keys | {"circuit": {"size": 1, "steps": request["steps"]}}, run.folder.attachment)
+        if isinstance(search, Circuit) and search not in found:
+            found.append(search)
+    return found
 
 
 def confirm(run: Opened[D], flags: Flags, fit_only: bool = False) -> Run:
@@ -83,6 +88,7 @@ def explore(run: Opened[D], flags: Flags) -> Run:
             "given",
             "outcome",
             "control",
+            "dictionary",
             *([] if "edit" in flags else ["edit", "dose", "vector", "keys", "to"]),
         ]
         if "read" in flags or "read" in chosen:
@@ -105,10 +111,10 @@ def map_sites(run: Opened[D], flags: Flags, asked: Sweep) -> Run:
     return drive(run, gated.map(run.design, asked), model)
 
 
-def find_circuit(run: Opened[D], flags: Flags, steps: int | None, outcome: str | None) -> Run:
-    """Score every edge on the development families, and measure the circuits of the largest."""
+def find_circuit(run: Opened[D], flags: Flags, search: Flags) -> Run:
+    """Score every edge, or every unit, on the development families, and measure the circuits of the largest."""
     gated, model = _after_gate(run)
     if not gated.circuit:
         raise Refusal("`circuit` is for a study of minimal pairs. Gate one with --pairs or --study.")
     run = replace(run, design=gated.with_flags(_as_written(run), flags, ()))
-    return drive(run, gated.circuit(run.design, steps, outcome), model)
+    return drive(run, gated.circuit(run.design, search), model)

@@ -285,6 +285,30 @@ def test_a_read_is_a_look_at_its_families(shallow_model):
     assert study.confirm(study.dev_gate(study=mine, model=shallow_model())).patching.attrs["evidence"] == "exploratory"
 
 
+def test_a_lens_is_exploratory_on_prompts_whose_margins_were_seen(shallow_model):
+    seen = [
+        row | {"family": f"x{index}", "split": "dev", "source": "A " + row["source"]} for index, row in enumerate(ROWS)
+    ]
+    study.dev_gate(run="seen", pairs=seen, model=shallow_model())
+    mine = Study(pairs=ROWS, gate={"fraction": 0.01}, sites="end@3", read="lens", hypotheses={"h": Hypothesis(above=0)})
+    assert study.confirm(study.dev_gate(study=mine, model=shallow_model())).patching.attrs["evidence"] == "exploratory"
+
+
+def test_a_pattern_alone_or_attention_to_more_keys_is_not_confirmed(shallow_model):
+    gate = study.dev_gate(study=Study(pairs=ROWS, gate={"fraction": 0.01}), model=shallow_model())
+    with pytest.raises(Refusal, match="nothing to confirm"):
+        study.confirm(gate, site="end@1.1", read="attention")
+    tests = {keys: Read(["end@1.1", "end@2.pattern"], keys=f"{keys}.all") for keys in ("prompt", "subject")}
+    hypotheses = {"h": Hypothesis(test="prompt", minus="subject", direction="positive")}
+    mine = Study(pairs=ROWS, gate={"fraction": 0.01}, tests=tests, hypotheses=hypotheses)
+    with pytest.raises(Refusal, match="always gets as much"):
+        study.confirm(study.dev_gate(run="other", study=mine, model=shallow_model()))
+
+
+def blind_to(keys):
+    return Patch("end@1.1.pattern", edit="knockout", keys=keys)
+
+
 @pytest.mark.parametrize(
     "test, hypothesis, cause",
     [
@@ -293,6 +317,14 @@ def test_a_read_is_a_look_at_its_families(shallow_model):
         (Read("end@1", read="lens"), {"estimate": "share_recovered", "above": 0.5}, "takes no estimate"),
         (Read("subject@1.1", keys="end"), {"above": 0.5}, "cannot fail"),
         (Read("subject@1", read="lens", given="zero:end@0"), {"above": 0}, "No given edit comes before"),
+        (Read("end@1.1", keys="subject", given="zero:end@1.2"), {"above": 0.5}, "No given edit comes before"),
+        (Read("end@1", read="lens", given="zero:subject@1.mlp"), {"above": 0}, "No given edit comes before"),
+        (Read("end@2.1", keys="subject", given="swap:det@0"), {"above": 0.5}, "No given edit comes before"),
+        (Read("end@1.1", keys="subject", given=blind_to("subject")), {"above": 0.5}, "has none of the tokens"),
+        (Read("end@1.1", keys="prompt.all", given=blind_to("bos")), {"above": 0.5}, "has all of the tokens"),
+        (Read("end@1.1", keys="subject"), {"above": 1, "direction": "negative"}, "between 0 and 1"),
+        (Read("det@1", read="lens"), {"above": 0}, "their mean is 0"),
+        (Read("end@1.mlp", read="direct", given="zero:end@1.mlp"), {"above": 0}, "the very state"),
         (Read("end@1.1", read="direct", given="zero:end@2"), {"above": 0}, "no direct attribution"),
         (Read(["end@1.1", "end@1.attention"], read="direct"), {"above": 0}, "count twice"),
         (Patch("subject@1.pattern", edit="knockout", keys="end"), {"above": 0}, "keys come after"),
@@ -311,7 +343,10 @@ def test_a_read_is_a_look_at_its_families(shallow_model):
 )
 def test_what_could_not_fail_or_has_no_meaning_is_refused(shallow_model, test, hypothesis, cause):
     with pytest.raises(Refusal, match=cause):
-        mine = Study(pairs=ROWS, gate={"fraction": 0.01}, tests={"a": test}, hypotheses={"h": Hypothesis(**hypothesis)})
+        marked = [row | {key: "{det:So} " + row[key] for key in ("base", "source")} for row in ROWS]
+        mine = Study(
+            pairs=marked, gate={"fraction": 0.01}, tests={"a": test}, hypotheses={"h": Hypothesis(**hypothesis)}
+        )
         study.confirm(study.dev_gate(study=mine, model=shallow_model()))
 
 

@@ -1,0 +1,153 @@
+"""A model's heads, neurons or features, and the queries that run a set of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import xarray as xr
+
+from patchstudy.analysis.cells import labelled
+from patchstudy.analysis.spec import edits
+from patchstudy.analysis.spec import units as unit_names
+from patchstudy.analysis.spec.sites import NamedSite
+from patchstudy.analysis.spec.tests import Circuit, Patch
+from patchstudy.analysis.subspaces import FOLD
+from patchstudy.study.errors import Refusal
+from patchstudy.study.measure.fits.fitted import Fits
+from patchstudy.study.measure.fits.means import Means
+from patchstudy.study.measure.sites import require_site
+from patchstudy.traces.job.edits import Edit, Masked, Swap, Vector
+from patchstudy.traces.job.queries import Query
+from patchstudy.traces.job.reads import Read
+from patchstudy.traces.job.sites import Site
+
+from .. import fitting, prompts
+from ..design import Design
+from ..passes.editor import OTHER, Editor, passes_of
+from ..prompts import Item
+from ..table.rows import Pair
+from .running import require_aligned
+
+if TYPE_CHECKING:
+    from patchstudy.traces.models.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class Units:
+    """All of one kind. A set of them is a boolean array, in the order of `names`."""
+
+    places: tuple[Site, ...]  # each has a block's units side by side
+    counts: tuple[int, ...]
+    widths: tuple[int, ...]  # of one unit at each place: a head has several entries
+
+    @classmethod
+    def of(cls, test: Circuit, checkpoint: Checkpoint) -> Units:
+        """Those that a circuit is chosen from. Refuses a model that lacks them."""
+        component = "heads" if test.of == unit_names.HEADS else "neuron"
+        places = [file.place for file in test.used_dictionaries] or [
+            Site(layer, (), component) for layer in range(checkpoint.blocks)
+        ]
+        for place in places:
+            require_site(NamedSite(test.region, place), checkpoint)
+        counts = [checkpoint.heads if test.of == unit_names.HEADS else checkpoint.width(place) for place in places]
+        widths = [checkpoint.width(place) // count for place, count in zip(places, counts, strict=True)]
+        return cls(tuple(places), tuple(counts), tuple(widths))
+
+    @property
+    def size(self) -> int:
+        return sum(self.counts)
+
+    @cached_property
+    def names(self) -> list[str]:
+        blocks = zip(self.places, self.counts, strict=True)
+        return [unit_names.name(place, index) for place, count in blocks for index in range(count)]
+
+    def chosen(self, names: Sequence[str]) -> np.ndarray:
+        """The set of these. Refuses one that the model, or its dictionaries, lack."""
+        if unknown := sorted(set(names) - set(self.names)):
+            raise Refusal(f"There is no unit {unknown[0]}. They run from {self.names[0]} to {self.names[-1]}.")
+        return np.isin(self.names, names)
+
+    def by_place(self, values: np.ndarray) -> list[np.ndarray]:
+        return np.split(values, np.cumsum(self.counts)[:-1])
+
+    def summed(self, entries: np.ndarray) -> np.ndarray:
+        """From a value for each entry of each place, end to end, to each unit's sum."""
+        widths = np.repeat(self.widths, self.counts)
+        return np.add.reduceat(entries, np.cumsum(widths) - widths)
+
+    def random_set(self, inside: np.ndarray, pool: np.ndarray, seed: int) -> np.ndarray:
+        """A seeded set from `pool`, with as many units as this one in each block."""
+        generator, drawn = np.random.default_rng(seed), np.zeros(self.size, bool)
+        for ours, allowed, theirs in zip(*map(self.by_place, (inside, pool, drawn)), strict=True):
+            theirs[generator.choice(np.flatnonzero(allowed), ours.sum(), replace=False)] = True
+        return drawn
+
+
+def sites_of(test: Circuit, checkpoint: Checkpoint) -> list[NamedSite]:
+    return [NamedSite(test.region, place) for place in Units.of(test, checkpoint).places]
+
+
+def items_of(design: Design, test: Circuit, pairs: Sequence[Pair], checkpoint: Checkpoint) -> list[Item]:
+    """Tokenize these pairs, and refuse any in which the units outside a set cannot be replaced."""
+    # Any one site at the region is enough to check the tokens.
+    part = "feature" if test.of == unit_names.FEATURES else "mlp"
+    items = prompts.build(design, pairs, checkpoint, Patch(f"{test.region}@0.{part}", edit=test.edit))
+    if test.edit == edits.SWAP:
+        require_aligned(items, checkpoint, test.region)
+    return items
+
+
+class Replacer:
+    """Gives what replaces a test's units, and the tokens at which that can change anything."""
+
+    def __init__(self, design: Design, name: str, test: Circuit, checkpoint: Checkpoint, fits: Fits) -> None:
+        self.test = test
+        self.units = Units.of(test, checkpoint)
+        key = fitting.key("means", name)
+        self._editor = Editor(design, Patch(edit=test.edit), Means(fits[key]) if key in fits else None)
+        self._latest: tuple[object, list[Edit]] = None, []  # since many sets in a row ask for one prompt's
+
+    def of_all(self, item: Item, recipient: str) -> list[Edit]:
+        """For each place, the edit that replaces all its units."""
+        if self._latest[0] != (item.pair.number, recipient):
+            self._latest = (item.pair.number, recipient), self._edits(item, recipient)
+        return self._latest[1]
+
+    def _edits(self, item: Item, recipient: str) -> list[Edit]:
+        tokens, region, passes = item.tokens[recipient], self.test.region, passes_of(item, [])
+        at, places = tokens.at(region), self.units.places
+        if self.test.edit != edits.SWAP:
+            changes = (self._editor.change(passes, recipient, NamedSite(region, place)) for place in places)
+            return [Edit(replace(place, at=at), change) for place, change in zip(places, changes, strict=True)]
+        # Before the prompts differ, a swap writes back what is there.
+        differing = item.tokens[OTHER[recipient]].prompt.differing_from(tokens.prompt)
+        donor = replace(differing, at=tuple(index for index in differing.at if index in at) or at[-1:])
+        return [Edit(replace(place, at=donor.at), Swap(donor)) for place in places]
+
+    def folds(self, items: Sequence[Item]) -> dict[str, xr.DataArray]:
+        """With means, the variable that says whose fit each pair got."""
+        if not (means := self._editor.means):
+            return {}
+        return {"fold": labelled(xr.DataArray([means.folds[item.pair.family] for item in items], dims="pair"), FOLD)}
+
+    def set_of(self, inside: np.ndarray) -> UnitSet:
+        by_place = zip(self.units.by_place(~inside), self.units.widths, strict=True)
+        return UnitSet(self, tuple(Vector.of(outside.repeat(width)) for outside, width in by_place))
+
+
+@dataclass(frozen=True)
+class UnitSet:
+    """Runs one set."""
+
+    replacer: Replacer
+    outside: tuple[Vector, ...]  # by place
+
+    def __call__(self, item: Item, recipient: str, reads: tuple[Read, ...]) -> Query:
+        masked = zip(self.replacer.of_all(item, recipient), self.outside, strict=True)
+        made = tuple(Edit(edit.site, Masked(edit.change, mask)) for edit, mask in masked)
+        return Query(item.tokens[recipient].prompt, reads, made)
