@@ -36,7 +36,20 @@ options = parser.parse_args()
 print(f"{processor()}; torch {torch.__version__}, transformers {transformers.__version__}\n")
 with tempfile.TemporaryDirectory() as scratch:
     os.environ["PATCHSTUDY_LEDGER"] = str(Path(scratch, "ledger.sqlite"))  # a timing uses up none of your families
-    alone = "model", "heads", "tokens", "trace", "kl", "patterns", "screen", "circuit", "units", "das", "surprisal", "against"
+    alone = (
+        "model",
+        "heads",
+        "tokens",
+        "trace",
+        "kl",
+        "patterns",
+        "screen",
+        "circuit",
+        "units",
+        "das",
+        "surprisal",
+        "against",
+    )
     everything = not any(getattr(options, name) for name in alone)
     if options.against:
         release.measure(options.against, Path(scratch))

@@ -1,6 +1,6 @@
 """Time the search for GPT-2's agreement neurons beside plain hooks, and measure what a large dictionary holds.
 
-The hooks score the neurons in five steps, and run the same sets. They are timed a prompt at a time, on a sample, and
+It takes every third pair. The hooks score the neurons in five steps, and run the same sets. They are timed a prompt at a time, on a sample, and
 with the prompts of one length in batches.
 """
 
@@ -11,6 +11,7 @@ import json
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ from patchstudy.analysis.pairs.circuits.measures import RANKINGS, ranked
 from patchstudy.study.measure.models import Model
 from patchstudy.study.pairs import prompts
 from patchstudy.study.pairs.circuits import unit_finding
+from patchstudy.study.pairs.circuits.units import is_aligned
 from patchstudy.study.pairs.design import BUILT_IN, TABLE
 from patchstudy.study.pairs.kind import PAIRS
 from patchstudy.traces import devices
@@ -122,7 +124,9 @@ def measure_memory(scratch: Path) -> None:
         size = pool.submit(_large_dictionary, scratch / "large").result()
         features = {"of": "features", "dictionary": scratch / "large"}
         searches = [(4, {"of": "heads"}), (4, features), (16, features)]
-        peaks = [pool.submit(_peak_of_a_search, scratch / f"peak-{n}", *each).result() for n, each in enumerate(searches)]
+        peaks = [
+            pool.submit(_peak_of_a_search, scratch / f"peak-{n}", *each).result() for n, each in enumerate(searches)
+        ]
     print(f"A search of heads peaks at {peaks[0]:.2f} GB. With {FEATURES:,} features, of {size:.2f} GB, it peaks at")
     print(f"{peaks[1]:.2f} GB, and at {peaks[2]:.2f} GB with four times the pairs.\n")
 
@@ -130,6 +134,10 @@ def measure_memory(scratch: Path) -> None:
 def measure(options: argparse.Namespace, scratch: Path) -> None:
     files, device = PAIRS.gather(BUILT_IN["agreement"]), devices.choose_device(options.device)
     checkpoint, design = Model.named(GPT2).checkpoint(), PAIRS.parse(files, {})
+    items = prompts.build(design, design.pairs, checkpoint)
+    design = replace(
+        design, pairs=[item.pair for item in items if item.pair.number % 3 == 0 and is_aligned(item, "end")]
+    )  # as the hooks need
     scorer = saving_scorer(PAIRS, files, Engine(checkpoint, local.Local.load(checkpoint, device)), None, scratch)
     seconds, found = timed(partial(unit_finding.measure, design, scorer, study.Circuit(1, of="neurons")))
     print(f"Finding the neurons of {GPT2} on {found.sizes['pair']} pairs, in both directions, takes {seconds:.1f} s.")

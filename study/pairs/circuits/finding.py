@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -122,14 +122,14 @@ def in_groups(halves: list[list[Item]]) -> Iterator[tuple[int, list[Item]]]:
             yield number, half[start : start + _PAIRS_IN_A_GROUP]
 
 
-def points_of(design: Design, steps: int) -> tuple[tuple[float, float], ...]:
+def points_of(recipients: Sequence[str], steps: int) -> tuple[tuple[float, float], ...]:
     """How far from the base toward the source each gradient is taken, and its weight in the sum over recipients.
 
     For the source, both the difference and the margin are the base's negated. So it gives the base's product, at its
     own points, and the two directions share all their points but the ends.
     """
     weights: Counter[float] = Counter()
-    for recipient in design.recipients:
+    for recipient in recipients:
         # As steps from the donor to the recipient. A single step is EAP, whose gradient is on the recipient itself.
         for taken in [1] if steps == 1 else range(steps):
             weights[(steps - taken if recipient == "base" else taken) / steps] += 1
@@ -146,5 +146,5 @@ def _comparisons(design: Design, item: Item, search: Circuit) -> list[Comparison
         return [Comparison(own, donor, (), points, reference=own) for own, donor in ends]
     signs = measures.signs(design.task)
     margin = tuple((signs[read.name], read) for read in base.candidates)
-    points = points_of(design, steps)
+    points = points_of(design.recipients, steps)
     return [Comparison(base.prompt, source.prompt, margin, points, isinstance(search.outcome, Probability))]

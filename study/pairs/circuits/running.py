@@ -30,7 +30,6 @@ from ..design import Design
 from ..passes import queries, readings
 from ..passes.editor import OTHER, passes_of
 from ..prompts import Item
-from ..table.marks import END
 from ..table.rows import Pair
 
 if TYPE_CHECKING:
@@ -56,12 +55,6 @@ def items_of(design: Design, pairs: Sequence[Pair], checkpoint: Checkpoint) -> l
     """Tokenize these pairs, and refuse any whose two prompts cannot exchange their edges token for token."""
     graph_of(checkpoint)
     items = prompts.build(design, pairs, checkpoint)
-    require_aligned(items, checkpoint)
-    return items
-
-
-def require_aligned(items: Sequence[Item], checkpoint: Checkpoint, region: str = END) -> None:
-    """Refuse pairs whose two prompts do not match token for token, in their lengths, answers and a region."""
     problems = []
     for item in items:
         base, source = item.tokens.values()
@@ -70,9 +63,8 @@ def require_aligned(items: Sequence[Item], checkpoint: Checkpoint, region: str =
             problems.append(f"{item.pair.name}: a circuit needs as many tokens in both prompts, and it has {lengths}")
         elif base.candidates != source.candidates:
             problems.append(f"{item.pair.name}: a circuit needs an answer to be the same tokens after both prompts")
-        elif base.at(region) != source.at(region):
-            problems.append(f"{item.pair.name}: a circuit needs {region} to be at the same place in both prompts")
     prompts.refuse(problems, len(items), checkpoint)
+    return items
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ from patchstudy.analysis.pairs import directions
 from patchstudy.analysis.pairs.tasks import ROLES
 from patchstudy.analysis.spec import edits
 from patchstudy.analysis.spec import units as unit_names
+from patchstudy.analysis.spec.circuit import WHOLE_PROMPT
 from patchstudy.analysis.spec.outcomes import Outcome
 from patchstudy.analysis.spec.tests import Circuit
 from patchstudy.study.measure.cells import Cells
@@ -32,7 +33,7 @@ from ..passes import readings
 from ..passes.queries import labels_of
 from ..prompts import Item
 from . import finding
-from .units import Replacer, Units, items_of
+from .units import Replacer, Units, is_aligned, items_of, matched
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
@@ -62,19 +63,19 @@ def measure(design: Design, scorer: Scorer, search: Circuit, fits: Fits = NO_FIT
     for (half, _), scores in zip(groups, scorer.score_units(screens, len(groups), units.places), strict=True):
         sums[half] += units.summed(scores)
     found = finding.with_curve(design, scorer, search, halves, items, sums, units.names, replacer.set_of)
-    found = found.assign(replacer.folds(items))
+    found = replacer.disclosed(found, items)
     if search.of == unit_names.HEADS:
         return found
     return found.assign(_leading(found["unit_score"], search.region, units, items, scorer))
 
 
 def _screens(design: Design, replacer: Replacer, item: Item) -> Iterator[Screen]:
-    """A pair's part in the scores. In a swap, the base's prompt serves both directions: see `finding.points_of`."""
+    """A pair's part in the scores. If its prompts match, the base serves both: see `finding.points_of`."""
     search = replacer.test
     outcome = design.task.outcome(search.outcome)
-    by_recipient: dict[str, Sequence[tuple[float, float]]] = {each: [(0, 1)] for each in design.recipients}
-    if search.edit == edits.SWAP:
-        by_recipient = {"base": finding.points_of(design, search.steps)}
+    by_recipient = {recipient: finding.points_of(["base"], search.steps) for recipient in design.recipients}
+    if search.edit == edits.SWAP and is_aligned(item, search.region):
+        by_recipient = {"base": finding.points_of(design.recipients, search.steps)}
     for recipient, points in by_recipient.items():
         prompt = item.tokens[recipient].prompt
         reads = readings.of_answers(item, recipient, outcome.needs_only_odds)
@@ -85,8 +86,8 @@ def _screens(design: Design, replacer: Replacer, item: Item) -> Iterator[Screen]
         for point, weight in points:
             moved: tuple[Edit, ...] = ()
             if point:
-                source = item.tokens["source"].prompt.differing_from(prompt)
-                moved = (Edit(Site(0, source.at, "embedding"), Partway(Swap(source), point)),)
+                at, donor = matched(item, recipient, WHOLE_PROMPT)
+                moved = (Edit(Site(0, at, "embedding"), Partway(Swap(donor), point)),)
             yield Screen(Query(prompt, reads, moved + excesses), partial(_margin, outcome, recipient, weight))
 
 

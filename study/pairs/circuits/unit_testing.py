@@ -76,8 +76,8 @@ def measure(design: Design, name: str, test: Circuit, scorer: Scorer, pairs: Seq
     coords = {"part": PARTS, "random": range(RANDOM_CIRCUITS), "unit": np.array(units.names, object)[inside]}
     named = {} if found is None else {key: found.attrs[key] for key in ("circuit_result", "circuit_sha256")}
     return (
-        dataset.assign_coords(coords)
-        .assign(replacer.folds(items))
+        replacer.disclosed(dataset, items)
+        .assign_coords(coords)
         .assign(
             circuit_margin=as_margins(of_parts, ("part",), test.outcome),
             random_margin=as_margins(of_random, ("random",), test.outcome),

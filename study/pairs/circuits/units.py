@@ -10,17 +10,20 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xarray as xr
 
+from patchstudy.analysis import deviations
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.spec import edits
 from patchstudy.analysis.spec import units as unit_names
 from patchstudy.analysis.spec.sites import NamedSite
 from patchstudy.analysis.spec.tests import Circuit, Patch
 from patchstudy.analysis.subspaces import FOLD
+from patchstudy.analysis.wording.phrases import listed
 from patchstudy.study.errors import Refusal
 from patchstudy.study.measure.fits.fitted import Fits
 from patchstudy.study.measure.fits.means import Means
 from patchstudy.study.measure.sites import require_site
 from patchstudy.traces.job.edits import Edit, Masked, Swap, Vector
+from patchstudy.traces.job.prompts import Span
 from patchstudy.traces.job.queries import Query
 from patchstudy.traces.job.reads import Read
 from patchstudy.traces.job.sites import Site
@@ -30,7 +33,6 @@ from ..design import Design
 from ..passes.editor import OTHER, Editor, passes_of
 from ..prompts import Item
 from ..table.rows import Pair
-from .running import require_aligned
 
 if TYPE_CHECKING:
     from patchstudy.traces.models.checkpoint import Checkpoint
@@ -93,13 +95,28 @@ def sites_of(test: Circuit, checkpoint: Checkpoint) -> list[NamedSite]:
 
 
 def items_of(design: Design, test: Circuit, pairs: Sequence[Pair], checkpoint: Checkpoint) -> list[Item]:
-    """Tokenize these pairs, and refuse any in which the units outside a set cannot be replaced."""
-    # Any one site at the region is enough to check the tokens.
+    """Tokenize these pairs, and refuse any that lack the region."""
+    # Any one site there is enough to check its tokens.
     part = "feature" if test.of == unit_names.FEATURES else "mlp"
-    items = prompts.build(design, pairs, checkpoint, Patch(f"{test.region}@0.{part}", edit=test.edit))
-    if test.edit == edits.SWAP:
-        require_aligned(items, checkpoint, test.region)
-    return items
+    return prompts.build(design, pairs, checkpoint, Patch(f"{test.region}@0.{part}", edit=edits.ZERO))
+
+
+def matched(item: Item, recipient: str, region: str) -> tuple[tuple[int, ...], Span]:
+    """The region's tokens that a swap can change, and the donor's token for each.
+
+    They are matched from the region's end. Where the recipient has more, those take the donor's first differing token.
+    """
+    ours, theirs = item.tokens[recipient], item.tokens[OTHER[recipient]]
+    at, donors = ours.at(region), theirs.at(region)
+    while min(len(at), len(donors)) > 1 and ours.prompt.tokens[: at[0] + 1] == theirs.prompt.tokens[: donors[0] + 1]:
+        at, donors = at[1:], donors[1:]
+    return at, Span(theirs.prompt, (donors[:1] * len(at) + donors)[-len(at) :])
+
+
+def is_aligned(item: Item, region: str) -> bool:
+    """Whether a pair's prompts match token for token, in their lengths, their answers and a region."""
+    base, source = ((each.prompt.last, each.candidates, each.at(region)) for each in item.tokens.values())
+    return base == source
 
 
 class Replacer:
@@ -119,21 +136,28 @@ class Replacer:
         return self._latest[1]
 
     def _edits(self, item: Item, recipient: str) -> list[Edit]:
-        tokens, region, passes = item.tokens[recipient], self.test.region, passes_of(item, [])
-        at, places = tokens.at(region), self.units.places
-        if self.test.edit != edits.SWAP:
-            changes = (self._editor.change(passes, recipient, NamedSite(region, place)) for place in places)
-            return [Edit(replace(place, at=at), change) for place, change in zip(places, changes, strict=True)]
-        # Before the prompts differ, a swap writes back what is there.
-        differing = item.tokens[OTHER[recipient]].prompt.differing_from(tokens.prompt)
-        donor = replace(differing, at=tuple(index for index in differing.at if index in at) or at[-1:])
-        return [Edit(replace(place, at=donor.at), Swap(donor)) for place in places]
+        region, places = self.test.region, self.units.places
+        if self.test.edit == edits.SWAP:
+            at, donor = matched(item, recipient, region)
+            return [Edit(replace(place, at=at), Swap(donor)) for place in places]
+        at, passes = item.tokens[recipient].at(region), passes_of(item, [])
+        changes = (self._editor.change(passes, recipient, NamedSite(region, place)) for place in places)
+        return [Edit(replace(place, at=at), change) for place, change in zip(places, changes, strict=True)]
 
-    def folds(self, items: Sequence[Item]) -> dict[str, xr.DataArray]:
-        """With means, the variable that says whose fit each pair got."""
-        if not (means := self._editor.means):
-            return {}
-        return {"fold": labelled(xr.DataArray([means.folds[item.pair.family] for item in items], dims="pair"), FOLD)}
+    def disclosed(self, result: xr.Dataset, items: Sequence[Item]) -> xr.Dataset:
+        """The result, with whose means each pair got, or a note of any pairs whose tokens were matched unevenly."""
+        if means := self._editor.means:
+            folds = xr.DataArray([means.folds[item.pair.family] for item in items], dims="pair")
+            return result.assign(fold=labelled(folds, FOLD))
+        region = self.test.region
+        uneven = [item.pair.name for item in items if len({len(each.at(region)) for each in item.tokens.values()}) > 1]
+        if not uneven or self.test.edit != edits.SWAP:
+            return result
+        note = deviations.note(
+            f"In {len(uneven)} of {len(items)} pairs the prompts have unequal numbers of tokens in {region}, so those "
+            f"were matched from its end: {listed(uneven)}"
+        )
+        return result.assign_attrs(deviations.as_attrs([*deviations.of(result.attrs), note]))
 
     def set_of(self, inside: np.ndarray) -> UnitSet:
         by_place = zip(self.units.by_place(~inside), self.units.widths, strict=True)

@@ -1,7 +1,6 @@
 """Neurons and features as sites, and circuits of heads, neurons and features."""
 
 import json
-import shutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -164,6 +163,25 @@ def test_some_units_take_any_edit_as_both_engines_and_their_whole_site_do(shallo
     assert found["patch_norm"].isel(kind=0).max(["pair", "direction"]).min() > 0
 
 
+def test_prompts_of_unequal_length_are_matched_from_their_ends(shallow_model):
+    hooked = reference.Hooked(shallow_model())
+    table = [row | {"source": row["source"].replace("subject:", "subject:very ")} for row in SPLIT]
+    gate = study.dev_gate(model=shallow_model(), pairs=table)
+    found = study.find_circuit(gate, of="neurons", steps=1).circuit
+    scores = []
+    for number, plain in enumerate(plain_pairs(hooked, [(layer, "neuron") for layer in range(4)], table[:2])):
+        shared = next(index for index, each in enumerate(plain.own) if each != plain.donor[index])
+        shift = len(plain.donor) - len(plain.own)
+        order = [index if index < shared else max(shared, index + shift) for index in range(len(plain.own))]
+        donor = [each[order] for each in plain.states(plain.donor)]
+        empty = plain.with_only([torch.tensor(False)] * 4, donor, slice(None))
+        assert shift and found["empty_margin"].values.ravel()[number] == pytest.approx(empty, abs=1e-4)
+        plain.donor = [plain.donor[index] for index in order]
+        scores.append(plain.scores(donor, slice(None), 1))
+    assert found["unit_score"].values == pytest.approx(torch.stack(scores).mean(0).numpy(), abs=1e-4)
+    assert "matched from its end" in found.attrs["deviations"]
+
+
 def planted_units(folder):
     """As `tiny.planted`, but that the number reaches the answer only through block 0's neurons 3 and 7."""
     direction, table = tiny.planted(folder)
@@ -234,11 +252,13 @@ def test_a_dictionary_that_changed_or_does_not_fit_is_refused_and_spends_nothing
     write("study/study.toml", 'models = ["model"]\nsites = ["subject@0.feature.1,65"]\ndictionary = "sae"\n')
     Path("study/sae").symlink_to(Path(sae).absolute())
     ok("dev-gate", "--run", "run", "--study", "study")
+    earlier = Patch("subject@0.feature.1", dictionary=sae)
     frozen, good = Path(sae, "sae_weights.safetensors").read_bytes(), units.fair_weights(64)
     units.save_dictionary(sae, "blocks.0.hook_resid_post", good)
     assert "differs from" in refused("confirm", "--run", "run")
-    shutil.rmtree("study")
-    assert "has changed since it was frozen" in refused("confirm", "--run", "run")
+    with pytest.raises(Refusal, match="has changed since it was frozen"):
+        study.patch("model", table[:1], earlier)
+    Path(sae, "sae_weights.safetensors").write_bytes(frozen)
     for hook_name, weights, cause in [
         ("blocks.0.hook_resid_post", good | {"W_dec": -good["W_dec"]}, "worse than the states' mean"),
         ("blocks.0.hook_resid_post", units.fair_weights(8), "reads 8 units"),
@@ -253,7 +273,6 @@ def test_a_dictionary_that_changed_or_does_not_fit_is_refused_and_spends_nothing
     for config in ({"normalize_activations": "layer_norm"}, {"architecture": "gated"}, {"activation_fn": "topk"}):
         units.save_dictionary("bad", "blocks.0.hook_resid_post", good, **config)
         assert next(iter(config)) in refused("confirm", "--run", "run", "--dictionary", "bad")
-    Path(sae, "sae_weights.safetensors").write_bytes(frozen)
     assert study.confirm("run").patching.attrs["evidence"] == "confirmatory"
 
 
