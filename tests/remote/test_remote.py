@@ -30,6 +30,7 @@ from support import (
     pairs_study,
     small_study,
     tiny,
+    units,
     write,
 )
 
@@ -209,6 +210,32 @@ def test_outcomes_given_edits_and_reads_agree_with_a_local_run(server, client, m
     for variable in ("patched_logp", "patched_value", "baseline_value", "attention", "pattern", "lens", "direct"):
         assert_close("here", "there", "confirmation", variable)
     assert load("here", "confirmation")["generated"].equals(load("there", "confirmation")["generated"])
+
+
+UNITS = """
+dictionary = "sae"
+[gate]
+fraction = 0.01
+[tests.sites]
+sites = ["subject@1.neuron.3,9", "end@1.feature.0,1,2,3"]
+[tests.heads]
+circuit = ["1.1", "2.0"]
+region = "end"
+edit = "zero"
+"""
+
+
+def test_units_agree_with_a_local_run(server, client, model):
+    server.ensure()
+    study = pairs_study(table=EQUAL_PAIRS)
+    write(f"{study}/study.toml", UNITS)
+    width = json.loads((model() / "config.json").read_text())["hidden_size"]
+    units.save_dictionary(f"{study}/sae", "blocks.1.hook_resid_post", units.fair_weights(width))
+    steps = "dev-gate", "--study", study, "--model", model()
+    here(*steps, "--run", "here", "--then", "confirm")
+    ok(client(*steps, "--run", "there", "--remote", "--then", "confirm"))
+    for variable in ("patched_logp", "circuit_margin", "random_margin"):
+        assert_close("here", "there", "confirmation", variable)
 
 
 def test_a_mean_direction_and_a_frozen_das_subspace_work_there_and_training_is_refused(server, client, model):

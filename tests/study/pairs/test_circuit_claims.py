@@ -73,7 +73,7 @@ def test_faithfulness_is_worded_by_its_value(run, scale, words):
     result = several.split(run.patching)["idle"].copy(deep=True)
     full, empty = (result["circuit_margin"].sel(part=part, drop=True) for part in ("full", "empty"))
     result["circuit_margin"].loc[{"part": "circuit"}] = empty + scale * (full - empty)
-    assert words in findings.circuits(result.assign(measures.of_a_test(result))).sentences[1]
+    assert words in findings.without_patches(result.assign(measures.of_a_test(result))).sentences[1]
 
 
 def test_the_control_is_the_written_out_graphs_and_gemmas_graph_is_not_mibs(model):

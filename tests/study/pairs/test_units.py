@@ -276,6 +276,19 @@ def test_a_dictionary_that_changed_or_does_not_fit_is_refused_and_spends_nothing
     assert study.confirm("run").patching.attrs["evidence"] == "confirmatory"
 
 
+@pytest.mark.slow
+def test_units_reads_and_outcomes_run_in_bfloat16(tmp_path):
+    table, sae = planted_units(tmp_path / "model")
+    for test, variable in [
+        (Circuit("0.neuron.3,7"), "circuit_margin"),
+        (Patch("subject@0.feature.1,65", dictionary=sae, outcome="probability"), "probability"),
+        (Read("end@1", read="lens", given="mean:subject@0.neuron.3"), "lens"),
+        (Read("end@1.0", keys="subject"), "attention"),
+    ]:
+        exact, rounded = (study.patch("model", table[:8], test, precision=each) for each in ("float32", "bfloat16"))
+        assert abs(rounded[variable] - exact[variable]).max() < 0.05 * abs(exact[variable]).max()
+
+
 def test_a_release_is_fetched_once_and_only_whole(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setitem(sys.modules, "sae_lens", None)
