@@ -1,7 +1,7 @@
 """Time the search for GPT-2's agreement neurons beside plain hooks, and measure what a large dictionary holds.
 
-It takes every third pair. The hooks score the neurons in five steps, and run the same sets. They are timed a prompt at a time, on a sample, and
-with the prompts of one length in batches.
+It takes every third pair. The hooks score the neurons in five steps, and run the same sets. They are timed a prompt at
+a time, on a sample, and with the prompts of one length in batches.
 """
 
 from __future__ import annotations

@@ -79,7 +79,8 @@ def _in_one_direction(result: xr.Dataset, recipient: str) -> xr.Dataset:
 def _wholes(first: xr.Dataset, test: xr.Dataset, hypothesis: Hypothesis) -> pd.Series:
     """Each family's divisor of the share that `test` has. Two tests with the same baselines use the `first` one's."""
     if hypothesis.estimate in _OF_CIRCUITS:
-        return measures.family_values(first, hypothesis.estimate, hypothesis.contrast)[1]
+        are_of_edges = measures.dim_of(first) == measures.dim_of(test) == "edge"
+        return measures.family_values(first if are_of_edges else test, hypothesis.estimate, hypothesis.contrast)[1]
     if values.stores_values(first) or values.stores_values(test):
         by_pair = effects.pair_values(test)["whole"]
     else:

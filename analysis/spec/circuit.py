@@ -148,10 +148,6 @@ class Circuit(Value):
             raise Refusal("A circuit of features needs their dictionary. Add --dictionary FOLDER, or that key.")
         return [*self.dictionary]
 
-    @property
-    def dictionary_names(self) -> str:
-        return " + ".join(file.name for file in self.dictionary)
-
     def with_dictionary(self, files: tuple[DictionaryFile, ...]) -> Circuit:
         """With a study's dictionaries, if it needs some and has none."""
         return self.replace(dictionary=files) if self.of == FEATURES and not self.dictionary else self
@@ -203,7 +199,7 @@ class Circuit(Value):
 
     def __str__(self) -> str:
         clauses = {
-            "of {}": self.dictionary_names,
+            "of {}": " and ".join(file.name for file in self.dictionary),
             "at {}": "" if self.region == WHOLE_PROMPT else self.region,
             "with {} of the rest": "" if self.edit == SWAP else self.edit.noun,
             "by {}": "" if self.outcome == LOG_ODDS else self.outcome,

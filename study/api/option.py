@@ -172,7 +172,8 @@ Circuit = Annotated[
     ),
 ]
 Of = Annotated[
-    Literal["edges", "heads", "neurons", "features"] | None, Option("What a circuit is made of. By default edges.")
+    Literal["edges", "heads", "neurons", "features"] | None,
+    Option("What a circuit is made of. By default as in the study or the only search, or else edges."),
 ]
 UnitRegion = Annotated[
     str | None, Option("The tokens at which a circuit's units count. By default prompt.all.", only_once=True)

@@ -68,7 +68,7 @@ def families_needed(
                 raise
             yield f"  {name}: {error}"
     if run and (others := [name for name, test in tests_of(run.patching).items() if not isinstance(test, Patch)]):
-        yield f"That is for patches alone, and not {', '.join(others)}. Give those with --values."
+        yield f"That leaves out {', '.join(others)}. For a read or a circuit, use --values."
     if count == 1:
         yield "That is for one hypothesis. Several need more families: give their number with --hypotheses."
     else:

@@ -93,48 +93,38 @@ def _circuit(planned: Test, flags: Flags, searched: Sequence[Circuit]) -> Circui
     if flags.keys() & {*_OF_A_PATCH, "read"} - Circuit.model_fields.keys():
         raise Refusal("A circuit takes no --site, --subspace, --to or --given. Give those to another test.")
     keys = {key: flags[key] for key in Circuit.model_fields if key in flags}
-    if isinstance(planned, Circuit):
-        keys = {"outcome": planned.outcome} | keys
-    if not isinstance(keys["circuit"], int):
-        named = Circuit(keys["circuit"], **({"size": keys["size"]} if "size" in keys else {}))
-        is_alike = isinstance(planned, Circuit) and planned.of == named.of
-        return Circuit(**(_search_keys(planned, "steps") if is_alike else {}) | keys)
-    if isinstance(planned, Circuit) and planned.is_found and keys.get("of", planned.of) == planned.of:
-        return Circuit(**_search_keys(planned, "steps" if "edit" in keys else "") | keys)
-
-    def is_as_asked(search: Circuit) -> bool:
-        asked = {key: str(keys[key]).strip().lower() for key in _OF_A_SEARCH if key in keys and key != "dictionary"}
-        return all(str(getattr(search, key)) == value for key, value in asked.items())
-
     if "dictionary" in keys:
         keys["dictionary"] = dictionaries.parsed(keys["dictionary"])
-        searched = [search for search in searched if search.dictionary == keys["dictionary"]]
-    possible = [search for search in searched if is_as_asked(search)]
+    members = Circuit(keys["circuit"], **{key: keys[key] for key in keys.keys() & {"size"}})
+    kind = keys.get("of") if members.is_found else members.of
+    possible = [search for search in searched if kind in (None, search.of)]
+    if isinstance(planned, Circuit):
+        keys = {"outcome": planned.outcome} | keys
+        possible = [planned] if kind in (None, planned.of) and not planned.file else possible
+    for key in _OF_A_SEARCH:  # a flag chooses among the searches or, if none has its value, just replaces theirs
+        possible = [each for each in possible if getattr(each, key) == keys.get(key)] or possible
     for key in _OF_A_SEARCH:
-        if (
-            len(
-                values := {
-                    str(search.dictionary_names if key == "dictionary" else getattr(search, key)) for search in possible
-                }
-            )
-            > 1
-        ):
+        if key in keys or not possible:
+            continue
+        # Steps belong to scores, and to one edit.
+        if key == "steps" and not (members.is_found and keys["edit"] == possible[0].edit):
+            continue
+        if len(values := {getattr(each, key) for each in possible}) > 1:
+            which = "several" if key == "dictionary" else " and ".join(sorted(map(str, values)))
             raise Refusal(
-                f"This run has scores with --{key} {' and '.join(sorted(values))}. "
-                f"Add --{key}, to say which the circuit is taken from."
+                f"This run has scores with --{key} {which}. Add --{key}, to say which the circuit is to have."
             )
-    return Circuit(**(_search_keys(possible[0]) if possible else {}) | keys)
-
-
-def _search_keys(circuit: Test, but: str = "") -> dict[str, Any]:
-    """How a circuit's members are scored and replaced."""
-    return {key: getattr(circuit, key) for key in _OF_A_SEARCH if key != but}
+        keys[key] = values.pop()
+    circuit = Circuit(**keys)
+    return circuit.with_dictionary(planned.dictionary) if isinstance(planned, Patch) else circuit
 
 
 def search_of(planned: Iterable[Test], flags: Flags) -> Circuit:
     """What `circuit` scores: by default, what the study's first circuit of that kind is taken from."""
-    sizes = [test for test in planned if isinstance(test, Circuit) and test.is_found]
-    alike = [test for test in sizes if flags.get("of", test.of) == test.of]
+    tests = list(planned)
+    sizes = [test for test in tests if isinstance(test, Circuit) and test.is_found]
+    alike: list[Test] = [test for test in sizes if flags.get("of", test.of) == test.of]
+    alike += [test for test in tests if isinstance(test, Patch) and test.dictionary]
     return _circuit(alike[0] if alike else Patch(), {"circuit": 1, **flags}, ())
 
 

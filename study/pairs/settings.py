@@ -82,7 +82,7 @@ class Plan(Confirmable):
         named = keys.get("tests", {})
         if own.keys() == {"dictionary"} and named and isinstance(named, dict):  # which all its tests share
             shared = dictionaries.parsed(own["dictionary"])
-            return others | {"tests": {name: _with_dictionary(test, shared) for name, test in named.items()}}
+            return others | {"tests": _sharing(named, shared)}
         if not own or not isinstance(named, dict):
             return others
         earlier = named.get("")  # which `replace` passes on
@@ -181,11 +181,15 @@ class Plan(Confirmable):
             yield " takes a test from itself: give minus another"
 
 
-def _with_dictionary(test: Any, files: tuple[dictionaries.DictionaryFile, ...]) -> Any:
+def _sharing(named: dict[str, Any], files: tuple[dictionaries.DictionaryFile, ...]) -> dict[str, Any]:
+    """The tests, each with the study's dictionaries if it needs some and has none. Refuses if none then has them."""
     try:
-        return from_table(test).with_dictionary(files)
-    except ValueError:  # which is then reported under the test's name
-        return test
+        tests = {name: from_table(test).with_dictionary(files) for name, test in named.items()}
+    except ValueError:  # which is then reported under its test's name
+        return named
+    if files and not any(file in test.files for file in files for test in tests.values()):
+        raise Refusal("No test would use the study's dictionary: each has its own, or no features. Give it to a test.")
+    return tests
 
 
 def named_files(file: TextFile) -> list[str]:

@@ -39,16 +39,7 @@ def _of_edit(editor: Editor, items: list[Item], sites: Sequence[NamedSite]) -> I
         having = [item for item in items if item.has_region(site.region)]
         recipients = [(item.pair, item.tokens[condition]) for item in having for condition in design.recipients]
         if editor.means and test.edit == MEAN and design.takes_means_by_token(test):
-            pooled = [
-                pair.name
-                for pair, tokens in recipients
-                if not editor.means.has_tokens(pair.family, site, len(tokens.at(site.region)))
-            ]
-            if pooled:
-                yield warning(
-                    f"in {len(pooled)} of {len(recipients)} prompts, no fitting prompt has as many tokens in "
-                    f"{site.region}, so the mean over all its tokens stands at each: {listed([*dict.fromkeys(pooled)])}"
-                )
+            yield from of_pooled_means(editor, having, site)
         to_the_end = [tokens for _, tokens in recipients if tokens.at(site.region)[-1] == tokens.prompt.last]
         if long := sum(any(len(member) > 1 for member in tokens.every_member) for tokens in to_the_end):
             yield warning(
@@ -60,4 +51,20 @@ def _of_edit(editor: Editor, items: list[Item], sites: Sequence[NamedSite]) -> I
         yield warning(
             "every prompt has the same answer, so their mean keeps whatever leads to it, and may remove nothing. "
             "Add prompts that have the rival answer, as rows or as a column source"
+        )
+
+
+def of_pooled_means(editor: Editor, items: Sequence[Item], site: NamedSite) -> Iterator[Deviation]:
+    """Warn of prompts in which a span has no mean for each of its tokens."""
+    assert editor.means
+    recipients = [(item.pair, item.tokens[condition]) for item in items for condition in editor.design.recipients]
+    pooled = [
+        pair.name
+        for pair, tokens in recipients
+        if not editor.means.has_tokens(pair.family, site, len(tokens.at(site.region)))
+    ]
+    if pooled:
+        yield warning(
+            f"in {len(pooled)} of {len(recipients)} prompts, no fitting prompt has as many tokens in "
+            f"{site.region}, so the mean over all its tokens stands at each: {listed([*dict.fromkeys(pooled)])}"
         )

@@ -37,9 +37,16 @@ _REMEDY = "No family was scored with it."
 def check(design: Design, test: Circuit, pairs: Sequence[Pair], checkpoint: Checkpoint) -> None:
     """Refuse pairs that cannot run the set, and a set whose faithfulness is known beforehand."""
     units, items = Units.of(test, checkpoint), items_of(design, test, pairs, checkpoint)
-    count = test.circuit if isinstance(test.circuit, int) else units.chosen(test.units).sum()
-    if count >= units.size:
-        raise Refusal(f"There are {units.size:,} {test.of}, so a circuit of them all cannot fail. Give fewer.")
+    has_the_end = any(each.at(test.region)[-1] == each.prompt.last for item in items for each in item.tokens.values())
+    live = np.repeat([has_the_end or checkpoint.reaches_later_tokens(place) for place in units.places], units.counts)
+    count = test.circuit if isinstance(test.circuit, int) else (units.chosen(test.units) & live).sum()
+    if not (count and live.any()):
+        raise Refusal(f"No later block carries these {test.of} from {test.region} to the last token. {_REMEDY}")
+    if count >= live.sum():
+        raise Refusal(
+            f"From {test.region}, {live.sum():,} {test.of} can reach the answer, so a circuit of them all cannot fail. "
+            "Give fewer."
+        )
     if test.edit == edits.SWAP and all(idle.is_shared(item, test.region) for item in items):
         raise Refusal(f"The prompts do not differ until after {test.region}, so a swap there is idle. {_REMEDY}")
 

@@ -29,6 +29,7 @@ from patchstudy.traces.job.reads import Read
 from patchstudy.traces.job.sites import Site
 
 from .. import fitting, prompts
+from ..checks import caveats
 from ..design import Design
 from ..passes.editor import OTHER, Editor, passes_of
 from ..prompts import Item
@@ -148,7 +149,10 @@ class Replacer:
         """The result, with whose means each pair got, or a note of any pairs whose tokens were matched unevenly."""
         if means := self._editor.means:
             folds = xr.DataArray([means.folds[item.pair.family] for item in items], dims="pair")
-            return result.assign(fold=labelled(folds, FOLD))
+            site = NamedSite(self.test.region, self.units.places[0])
+            pooled = [*caveats.of_pooled_means(self._editor, items, site)] if site.is_a_span else []
+            disclosed = deviations.as_attrs([*deviations.of(result.attrs), *pooled])
+            return result.assign(fold=labelled(folds, FOLD)).assign_attrs(disclosed)
         region = self.test.region
         uneven = [item.pair.name for item in items if len({len(each.at(region)) for each in item.tokens.values()}) > 1]
         if not uneven or self.test.edit != edits.SWAP:

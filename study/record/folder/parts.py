@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import json
 from collections.abc import Callable, Collection
-from dataclasses import asdict, astuple, fields
+from dataclasses import asdict, fields
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -107,7 +107,10 @@ def _packed(scores: list[Score]) -> Arrays:
     for score in scores:
         record = {field.name: getattr(score, field.name) for field in fields(score)}
         record["summary"] = asdict(score.summary) if score.summary else None
-        record["states"] = [(astuple(site), state.shape[1]) for site, state in score.states.items()]
+        record["states"] = [
+            ((site.layer, site.at, site.component, site.head, *site.units), state.shape[1])
+            for site, state in score.states.items()
+        ]
         records.append(record)
         states += [state.ravel() for state in score.states.values()]
     return {
@@ -122,9 +125,10 @@ def _unpacked(arrays: Arrays) -> list[Score]:
     start = 0
     for record in json.loads(arrays["scores"].tobytes()):
         states = {}
-        for (layer, at, component, head), width in record["states"]:
+        for (layer, at, component, head, *units), width in record["states"]:
             stop = start + len(at) * width
-            states[Site(layer, tuple(at), component, head)] = arrays["states"][start:stop].reshape(-1, width)
+            site = Site(layer, tuple(at), component, head, tuple(units))
+            states[site] = arrays["states"][start:stop].reshape(-1, width)
             start = stop
         summary = Summary(**record["summary"]) if record["summary"] else None
         scores.append(Score(**record | {"states": states, "summary": summary}))

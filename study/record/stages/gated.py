@@ -88,7 +88,7 @@ def explore(run: Opened[D], flags: Flags) -> Run:
             "given",
             "outcome",
             "control",
-            "dictionary",
+            *(["dictionary"] if "given" not in flags or ".feature" in " ".join(chosen["sites"]) else []),
             *([] if "edit" in flags else ["edit", "dose", "vector", "keys", "to"]),
         ]
         if "read" in flags or "read" in chosen:

@@ -13,10 +13,26 @@ import transformers
 from patchstudy import study
 from patchstudy.analysis import figures
 from patchstudy.study import Circuit, Hypothesis, Patch, Read, Refusal, Study
+from patchstudy.study.inputs.flags import overridden
+from patchstudy.study.record.stages import driver
 from patchstudy.traces.models.architectures import ARCHITECTURES
 from patchstudy.traces.models.checkpoint import read_checkpoint
 from patchstudy.traces.models.source import resolve
-from support import EQUAL_PAIRS, Page, load, ok, reference, refused, rows, tiny, units, write
+from support import (
+    EQUAL_PAIRS,
+    Page,
+    events,
+    fail_on_call,
+    load,
+    ok,
+    reference,
+    refused,
+    rows,
+    throw,
+    tiny,
+    units,
+    write,
+)
 from support.questions import Question
 
 ROWS = [row | {"base_answer": "a", "source_answer": "the"} for row in rows(EQUAL_PAIRS)]
@@ -207,20 +223,26 @@ def test_planted_units_are_found_registered_and_confirmed(tmp_path):
         "neurons": Circuit(2, of="neurons", region="subject"),
         "features": Circuit(2, of="features"),
         "null": Circuit(["0.neuron.1,2"]),
+        "zeroed": Circuit("0.neuron.3,7", edit="zero"),
         "edges": Circuit(8),
         "one": Patch("subject@0.feature.1,65"),
         "lens": Read("end@1", read="lens", given="zero:subject@0.feature.1,65"),
     }
     hypotheses = {name: Hypothesis(test=name, estimate="faithfulness", above=0.8) for name in list(tests)[:3]}
+    hypotheses["less"] = Hypothesis(test="neurons", minus="zeroed", estimate="faithfulness", direction="positive")
     mine = Study(pairs=table, models=["model"], tests=tests, hypotheses=hypotheses, dictionary=sae)
     assert Study.read(mine.write("written")) == mine
+    with pytest.raises(Refusal, match="each has its own"):
+        mine.replace(dictionary=units.save_dictionary("other", "blocks.0.hook_resid_post", units.fair_weights(64)))
     ok("register", "--run", "run", "--study", "written")
     ok("dev-gate", "--run", "run")
     said = ok("confirm", "--run", "run")
     run = study.confirm("run")
     assert run.tests["neurons"]["unit"].values.tolist() == ["0.neuron.3", "0.neuron.7"]
     assert run.tests["features"]["unit"].values.tolist() == ["0.feature.1", "0.feature.65"]
-    assert run.verdicts["verdict"].tolist() == ["supported", "supported", "contradicted"]
+    one, other = (run.tests[name]["faithfulness"].sel(contrast="overall").item() for name in ("neurons", "zeroed"))
+    assert run.verdicts["mean"]["less"] == pytest.approx(one - other, abs=1e-6)
+    assert run.verdicts["verdict"].tolist()[:3] == ["supported", "supported", "contradicted"]
     null = run.tests["null"].sel(contrast="overall")
     assert null["faithfulness"] <= null["random_faithfulness"].max() and abs(null["faithfulness"]) < 0.05
     full, empty = (run.tests["neurons"]["circuit_margin"].sel(part=part).mean().item() for part in ("full", "empty"))
@@ -324,6 +346,30 @@ def test_a_files_scores_take_a_size(shallow_model):
     assert sized["edge"].values.tolist() == found["edge"].values.tolist() and "audit passed" in ok("audit", "run")
 
 
+def test_what_the_flags_leave_open_is_as_in_the_one_search_of_that_kind():
+    search = Circuit(1, of="neurons", region="subject", edit="mean")
+
+    def asked(*others, **flags):
+        return overridden(Patch(), flags, [search, *others])
+
+    assert asked(circuit=5) == asked(Circuit(1), circuit=5, of="neurons") == search.replace(circuit=5)
+    assert asked(circuit=5, edit="swap", steps=2) == Circuit(5, of="neurons", region="subject", steps=2)
+    assert asked(circuit="3.neuron.1") == search.replace(circuit="3.neuron.1")
+    assert asked(circuit=5, of="heads") == Circuit(5, of="heads")
+    with pytest.raises(Refusal, match="--of edges and neurons"):
+        asked(Circuit(1), circuit=5)
+
+
+def test_a_fit_of_units_means_resumes(shallow_model, monkeypatch):
+    gate = study.dev_gate(run="run", model=shallow_model(), pairs=SPLIT)
+    keys = {"site": "end@1.neuron.2,5", "edit": "mean"}
+    with monkeypatch.context() as patch, pytest.raises(Refusal):
+        fail_on_call(patch, driver, "_analyse_and_publish", [1], throw(Refusal("stopped")))
+        study.explore(gate, **keys)
+    assert study.explore(gate, **keys)["means"].sizes["unit"] == 2
+    assert len([each for each in events("run", "saved") if each["stage"] == "means"]) == 1
+
+
 def test_what_has_no_meaning_is_refused_by_name(shallow_model):
     folder, _ = dictionary(reference.Hooked(shallow_model()))
     study.dev_gate(run="run", model=shallow_model(), pairs=SPLIT)
@@ -334,6 +380,8 @@ def test_what_has_no_meaning_is_refused_by_name(shallow_model):
         ("--site end@1 --of neurons", "is for a circuit"),
         ("--circuit 5 --of features", "needs their dictionary"),
         ("--circuit 16 --of heads", "cannot fail"),
+        ("--circuit 12 --of heads --region subject", "cannot fail"),
+        ("--circuit 3.1,3.2 --region subject", "No later block"),
         ("--circuit 1.1,9.1", "no unit 9.1"),
         ("--circuit 1.1,1.neuron.2", "one kind"),
         ("--circuit 5 --edit mean", "of edges takes no edit"),
