@@ -95,7 +95,7 @@ def _family_effects(run: Run, contrast: str | None, estimate: str) -> dict[str, 
     """Give the effects in the families that have this contrast, or each contrast, under a label to print."""
     if "family_effect" not in run.patching:
         raise Refusal(
-            "This run has no patch at a site, and `power` plans only for those. Give its families' values with --values."
+            "This run has no patch at a site, and only those are planned for. Give its families' values with --values."
         )
     effects = run.patching["family_effect"]
     if "direction_family_effect" in run.patching:  # whose mean may cancel

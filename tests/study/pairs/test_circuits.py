@@ -144,7 +144,7 @@ def test_a_fault_in_both_engines_trips_the_checks(model, monkeypatch, name, word
 
 def test_of_two_searches_one_must_be_named_and_its_circuit_is_a_second_look(planted):
     study.find_circuit(planted / "found", steps=1)
-    assert "scores in 1 and in 5 steps. Add --steps" in refused("confirm", "--run", planted / "found", "--circuit", 8)
+    assert "scores with --steps 1 and 5. Add --steps" in refused("confirm", "--run", planted / "found", "--circuit", 8)
     assert "given by its size" in refused("confirm", "--run", planted / "found", "--steps", 1)
     tested = study.confirm(planted / "found", circuit=8, steps=1).patching
     assert (tested.attrs["circuit_result"], tested.attrs["evidence"]) == ("circuit-2", "exploratory")
