@@ -102,13 +102,17 @@ def engine_for(folder, device="cpu"):
     return Engine(checkpoint, Local.load(checkpoint, device))
 
 
+# The components that `reference.hook` knows. Patterns and units have references of their own.
+STATES = ["embedding", "q", "k", "v", "head", "attention", "mlp", "residual"]
+
+
 def places_in(checkpoint, layer):
     """Each component that a model has in this block, at its last head."""
-    from patchstudy.traces.job.sites import COMPONENTS, Site
+    from patchstudy.traces.job.sites import Site
 
-    has = dict.fromkeys(COMPONENTS, checkpoint.heads) | {"pattern": False, "residual": True, "mlp": checkpoint.has_mlp}
+    has = dict.fromkeys(STATES, checkpoint.heads) | {"residual": True, "mlp": checkpoint.has_mlp}
     has["embedding"] = layer == 0 and checkpoint.embedding_width
-    heads = {part: checkpoint.heads_at(Site(layer, (), part)) for part in COMPONENTS if has[part]}
+    heads = {part: checkpoint.heads_at(Site(layer, (), part)) for part in STATES if has[part]}
     return [Site(layer, (), part, count - 1) for part, count in heads.items() if count]
 
 

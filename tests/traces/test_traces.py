@@ -18,10 +18,10 @@ from patchstudy.traces.job.edits import Edit, NormMatched, RandomDirection, Swap
 from patchstudy.traces.job.prompts import Prompt, Span
 from patchstudy.traces.job.queries import Job, Query
 from patchstudy.traces.job.reads import AnyOf, Candidate, Capture, Distribution, Odds, Probe
-from patchstudy.traces.job.sites import BY_HEAD, COMPONENTS, Site
+from patchstudy.traces.job.sites import BY_HEAD, Site
 from patchstudy.traces.models.architectures import ARCHITECTURES
 from patchstudy.traces.plans import tree
-from support import edit, engine_for, load, ok, outcomes, places_in, reference, refused, tiny
+from support import STATES, edit, engine_for, load, ok, outcomes, places_in, reference, refused, tiny
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,6 @@ def engine(model):
 
 # Three token ids, so that prompts often share prefixes.
 tokens = st.lists(st.integers(5, 7), min_size=1, max_size=11).map(tuple)
-STATES = [component for component in COMPONENTS if component != "pattern"]
 STEM = (9, 8, 9)
 
 
