@@ -155,10 +155,6 @@ class Patch(Value):
         return [site for site in self.named_sites if site.place.component in FEATURES]
 
     @property
-    def uses_features(self) -> bool:
-        return any(patch.feature_sites for patch in (self, *self.given))
-
-    @property
     def _every_dictionary(self) -> list[DictionaryFile]:
         return list(dict.fromkeys(file for patch in (self, *self.given) for file in patch.dictionary))
 
@@ -177,7 +173,8 @@ class Patch(Value):
 
     def with_dictionary(self, files: tuple[DictionaryFile, ...]) -> Patch:
         """With a study's dictionaries, if it needs some and has none."""
-        return self.replace(dictionary=files) if files and self.uses_features and not self.dictionary else self
+        lacks_one = any(patch.feature_sites and not patch.dictionary for patch in (self, *self.given))
+        return self.replace(dictionary=files) if files and lacks_one and not self.dictionary else self
 
     @property
     def regions(self) -> list[str]:

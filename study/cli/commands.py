@@ -47,8 +47,9 @@ class _Command(help.Command):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Refuse two files under one flag, since typer would drop the first without a word."""
         given = [word.partition("=")[0] for word in args]
+        repeatable = {flag for each in self.params if each.multiple for flag in each.opts}
         for flag in map(flags.spelled, _ONLY_ONCE):
-            if given.count(flag) > 1:
+            if given.count(flag) > 1 and flag not in repeatable:
                 print(f"patchstudy: {flag} is given twice. A run takes one: start a run for each.", file=sys.stderr)
                 raise typer.Exit(1)
         return super().parse_args(ctx, args)

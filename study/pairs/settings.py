@@ -184,9 +184,10 @@ class Plan(Confirmable):
 def _sharing(named: dict[str, Any], files: tuple[dictionaries.DictionaryFile, ...]) -> dict[str, Any]:
     """The tests, each with the study's dictionaries if it needs some and has none. Refuses if none then has them."""
     try:
-        tests = {name: from_table(test).with_dictionary(files) for name, test in named.items()}
+        tests = {name: from_table(test) for name, test in named.items()}
     except ValueError:  # which is then reported under its test's name
         return named
+    tests = {name: test.with_dictionary(files) for name, test in tests.items()}
     if files and not any(file in test.files for file in files for test in tests.values()):
         raise Refusal("No test would use the study's dictionary: each has its own, or no features. Give it to a test.")
     return tests

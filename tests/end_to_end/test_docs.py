@@ -67,5 +67,5 @@ def test_links_between_the_docs_lead_somewhere():
 
 
 def test_the_manual_lists_the_table_of_architectures(capsys):
-    runpy.run_path(architectures.__file__, run_name="__main__")
+    runpy.run_module(architectures.__name__, run_name="__main__")
     assert capsys.readouterr().out in (ROOT / "docs" / "models.md").read_text()

@@ -43,7 +43,17 @@ def test_a_commands_flags_are_its_functions_keywords_with_the_same_defaults(comm
 
 def test_only_the_notebooks_functions_have_no_command():
     without = set(study.__all__) - set(map(function_name, COMMANDS))
-    assert without == {"Refusal", "Study", "Patch", "Circuit", "Hypothesis", "load_model", "patch", "word_surprisal"}
+    assert without == {
+        "Refusal",
+        "Study",
+        "Patch",
+        "Read",
+        "Circuit",
+        "Hypothesis",
+        "load_model",
+        "patch",
+        "word_surprisal",
+    }
 
 
 def test_an_option_has_one_name_and_one_default_in_every_command():

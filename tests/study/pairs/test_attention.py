@@ -249,6 +249,7 @@ def test_only_one_blocks_patterns_are_held_at_a_time(gated, monkeypatch):
     assert len(most) >= 8 and max(most) == 1
 
 
+@pytest.mark.slow
 def test_reads_are_registered_and_confirmed_beside_patches_and_circuits(tmp_path):
     _, table = tiny.planted(tmp_path / "model")
     tests = {

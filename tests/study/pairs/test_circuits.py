@@ -128,7 +128,7 @@ def one_answer_study():
 
 @pytest.mark.parametrize(
     ("name", "words"),
-    [("run_attribution", "gradient differs"), ("_differences", "graph differs"), ("_head_values", "graph differs")],
+    [("run_attribution", "gradient differs"), ("_differences", "graph differs"), ("head_values", "graph differs")],
 )
 def test_a_fault_in_both_engines_trips_the_checks(model, monkeypatch, name, words):
     one_answer_study()

@@ -138,6 +138,7 @@ def test_with_too_few_other_heads_the_control_is_missing_and_no_hypothesis_may_n
     assert "It has no control" in Page(run.path).text and "audit passed" in ok("audit", run.path)
 
 
+@pytest.mark.slow
 def test_tests_with_different_outcomes_keep_their_own_units_and_verdicts(planted):
     model, table = planted
     tests = {name: Patch("end@1.0", outcome=name, generate=1) for name in ("log_odds", "probability", "top1", "kl")}

@@ -78,6 +78,7 @@ def test_a_notebooks_outcome_is_registered_and_then_confirmed_from_the_command_l
     assert mine.files[0].sha256[:12] in Path("run/preregistration.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_changed_file_changes_nothing_and_no_reader_imports_it(shallow_model):
     folder = gated(shallow_model())
     ok("check", "--run", "run")

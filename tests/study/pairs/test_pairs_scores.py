@@ -136,6 +136,7 @@ def test_a_chat_template_keeps_each_site_on_its_word(tmp_path):
     assert "chat template" in found.attrs["deviations"]
 
 
+@pytest.mark.slow
 def test_causalgyms_sample_gives_its_figures_on_pythia():
     folder, name = outside("causalgym"), "EleutherAI/pythia-70m"
     try:

@@ -217,6 +217,7 @@ def planted_units(folder):
     return rows(table)[:24], sae
 
 
+@pytest.mark.slow
 def test_planted_units_are_found_registered_and_confirmed(tmp_path):
     table, sae = planted_units(tmp_path / "model")
     tests = {
