@@ -13,11 +13,11 @@ import xarray as xr
 from patchstudy.analysis.cells import labelled
 from patchstudy.analysis.pairs import directions
 from patchstudy.analysis.pairs.tasks import ROLES
-from patchstudy.analysis.spec import edits
 from patchstudy.analysis.spec import units as unit_names
 from patchstudy.analysis.spec.circuit import WHOLE_PROMPT
 from patchstudy.analysis.spec.outcomes import Outcome
 from patchstudy.analysis.spec.tests import Circuit
+from patchstudy.study.errors import Refusal
 from patchstudy.study.measure.cells import Cells
 from patchstudy.study.measure.fits.fitted import NO_FITS, Fits
 from patchstudy.study.measure.scorer import Scorer
@@ -43,6 +43,11 @@ _LEADING, _TOKENS = 15, 5  # so many units are described, each by so many tokens
 
 def check(design: Design, checkpoint: Checkpoint, search: Circuit) -> None:
     Units.of(search, checkpoint)
+    if search.steps > 1 and not checkpoint.embedding_width:
+        raise Refusal(
+            f"Each block of {checkpoint.source.location} also looks up the token, so its input cannot be moved part of "
+            "the way to another prompt. Add --steps 1."
+        )
     items_of(design, search, design.side("development"), checkpoint)
     finding.require_two_families(design)
 
@@ -74,7 +79,7 @@ def _screens(design: Design, replacer: Replacer, item: Item) -> Iterator[Screen]
     search = replacer.test
     outcome = design.task.outcome(search.outcome)
     by_recipient = {recipient: finding.points_of(["base"], search.steps) for recipient in design.recipients}
-    if search.edit == edits.SWAP and is_aligned(item, search.region):
+    if search.steps > 1 and is_aligned(item, search.region):
         by_recipient = {"base": finding.points_of(design.recipients, search.steps)}
     for recipient, points in by_recipient.items():
         prompt = item.tokens[recipient].prompt

@@ -83,8 +83,12 @@ def test_neurons_their_sets_and_their_scores_agree_with_plain_pytorch(model, nam
         found = study.patch(loaded, SPLIT[:1], "prompt.all@1.neuron.1,5", engine=engine)
         assert patched_margin(found) == pytest.approx(expected, abs=1e-4)
 
-    found = study.find_circuit(study.dev_gate(model=loaded, pairs=SPLIT), of="neurons", steps=2).circuit
-    scores = torch.stack([each.scores(each.states(each.donor), at, 2) for each in every]).mean(0).numpy()
+    gate, steps = study.dev_gate(model=loaded, pairs=SPLIT), 2 if checkpoint.embedding_width else 1
+    if steps == 1:
+        with pytest.raises(Refusal, match="--steps 1"):
+            study.find_circuit(gate, of="neurons")
+    found = study.find_circuit(gate, of="neurons", steps=steps).circuit
+    scores = torch.stack([each.scores(each.states(each.donor), at, steps) for each in every]).mean(0).numpy()
     assert found["unit_score"].values == pytest.approx(scores, abs=1e-4)
     size = found["size"].values[-3]
     inside = only(len(scores), *np.argsort(-abs(found["unit_score"].values), kind="stable")[:size])
