@@ -96,6 +96,14 @@ def test_minimal_pairs_killed_at_seeded_points():
     )
 
 
+@pytest.mark.slow
+def test_given_edits_and_reads_killed_at_seeded_points():
+    gate = ["dev-gate", "--model", "rehearsal", "--study", pairs_study()]
+    read = ["map", "--read", "attention", "--keys", "subject", "--region", "end", "--given", "mean:end@0.mlp"]
+    restoration = ["--edit", "restore", "--given", "noise:subject.all@embedding", "--outcome", "kl"]
+    assert_survives([gate, read, ["confirm", "--site", "end@1.0", *restoration]], 10, 28)
+
+
 @pytest.mark.parametrize(
     ("error", "words", "outcome"),
     [
