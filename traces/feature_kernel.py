@@ -23,8 +23,7 @@ def encode(coder: Coder, states: torch.Tensor) -> torch.Tensor:
     weights, states = coder["weights"], as_it_is_read(coder, states)
     if coder["subtracts_bias"]:
         states = states - weights["b_dec"]
-    with torch.autocast(states.device.type, enabled=False):  # which a server may have switched on
-        excitation = states @ weights["W_enc"] + weights["b_enc"]
+    excitation = states @ weights["W_enc"] + weights["b_enc"]
     if "norms" in weights:
         excitation = excitation * weights["norms"]
     if coder["top_k"]:
@@ -40,5 +39,4 @@ def decode(coder: Coder, features: torch.Tensor) -> torch.Tensor:
     weights = coder["weights"]
     if "norms" in weights:
         features = features / weights["norms"].where(weights["norms"] > 0, 1)
-    with torch.autocast(features.device.type, enabled=False):
-        return features @ weights["W_dec"]
+    return features @ weights["W_dec"]

@@ -45,7 +45,11 @@ def run_attribution(model: Any, layout: Layout, forward: Forward, how: Attributi
 
     def contract(gradient: torch.Tensor, start: int, senders: int) -> None:
         by_token = changes.new_zeros(len(changes), *gradient.shape[1:])
-        by_token.index_add_(0, origins, gradient[nodes.to(gradient.device)].to(changes))
+        at_nodes = gradient[nodes.to(gradient.device)].to(changes)
+        if by_token.is_cuda:  # each of these two sums in a fixed order only on its own kind of device
+            by_token.index_put_((origins,), at_nodes, accumulate=True)
+        else:
+            by_token.index_add_(0, origins, at_nodes)
         scores[start : start + gradient.shape[1], :senders] = -(by_token @ changes[:, :senders].mT).sum(dim=0)
 
     # Each block's gradients are contracted as the backward pass reaches them, so that they need not all be held.
@@ -120,7 +124,7 @@ def _blocks(model: Any, layout: Layout, run: Pass) -> None:
     blocks = model.get(layout["blocks"])
     wiring, how = layout["wiring"], run["how"]
     for layer, block in enumerate(blocks):
-        stream = block.input[0]  # (node, unit)
+        stream = _stream(block, layout)
         if layer == 0:
             size = len(how["live"]), len(blocks) * (layout["heads"] + 1) + 1, stream.shape[-1]
             run["changes"] = wide(stream).new_empty(size)
@@ -138,6 +142,14 @@ def _blocks(model: Any, layout: Layout, run: Pass) -> None:
         blocks[-1].output = with_hidden(output, inputs.transpose(0, 1))
 
 
+def _stream(block: Any, layout: Layout) -> torch.Tensor:
+    """A block's input, as (node, unit), on the block's own card. `block.input` may still lie on the one before."""
+    if norm := layout["wiring"]["attention_norm"]:
+        return block.get(norm).input[0]
+    args, kwargs = block.get(layout["attention"]).inputs
+    return (args[0] if args else kwargs["hidden_states"])[0]
+
+
 def _differences(run: Pass, values: torch.Tensor) -> torch.Tensor:
     """From (node, unit) values, the donor's less its own at each live node."""
     values = wide(values)
@@ -147,7 +159,8 @@ def _differences(run: Pass, values: torch.Tensor) -> torch.Tensor:
 def _send(run: Pass, changes: torch.Tensor | None, count: int = 1) -> None:
     """Record the changes of the next senders, as (live node, sender, unit). None is `count` that no edge reads."""
     count = count if changes is None else changes.shape[1]
-    run["changes"][:, run["senders"] : run["senders"] + count] = 0 if changes is None else changes
+    sent = run["changes"]
+    sent[:, run["senders"] : run["senders"] + count] = 0 if changes is None else changes.to(sent.device)
     run["senders"] += count
 
 

@@ -32,8 +32,17 @@ TRIM_FROM = 256  # tokens in a forward; below that, trimming saves nothing
 def on_server(model: Any, backend: Any, function: Any, arguments: tuple[Any, ...]) -> Any:
     """Run a kernel's function as a single remote job."""
     with model.session(backend=backend):
-        result = nnsight.save({"value": function(model, *arguments)})
+        result = nnsight.save({"value": without_autocast(model, function, arguments)})
     return result["value"]
+
+
+def without_autocast(model: Any, function: Any, arguments: tuple[Any, ...]) -> Any:
+    """Keep our own float32 arithmetic in float32, though a server on a GPU runs each job under autocast.
+
+    A sandbox still runs the model's layers under it, so a norm may give float32 where the stream is narrower.
+    """
+    with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
+        return function(model, *arguments)
 
 
 def run_literal(model: Any, layout: Layout, plans: list[list[tuple[Forward, Prefix | None]]]) -> list[list[Result]]:
@@ -264,8 +273,9 @@ def _trim(mlp: Any, nodes: list[int]) -> None:
     """Run the last block's MLP only at the nodes where a score is read. Nothing attends to its output."""
     whole = mlp.input  # (row, token, unit)
     mlp.input = whole.flatten(0, 1)[nodes][None]
-    output = torch.zeros_like(whole).flatten(0, 1)  # not the input itself, which in OLMo 2 is the residual stream
-    output[nodes] = mlp.output[0]
+    trimmed = mlp.output[0]  # under a server's autocast, or a device map, its dtype or its card is not the input's
+    output = trimmed.new_zeros(whole.shape).flatten(0, 1)
+    output[nodes] = trimmed
     mlp.output = output.view(whole.shape)
 
 

@@ -1,7 +1,9 @@
 """Simulated devices. Every tensor stays on the CPU, but says that it lies elsewhere and must not be mixed."""
 
+from functools import partial
+
 import torch
-from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from accelerate import dispatch_model
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -23,7 +25,14 @@ class Cards(TorchFunctionMode):
         if function == torch.Tensor.device.__get__:
             return place(args[0])
         if name in ("to", "cpu"):
-            return self.move(args[0], [*args[1:], *kwargs.values()] if name == "to" else [CPU])
+            how = {key: kwargs.pop(key) for key in ("copy", "memory_format") if key in kwargs}
+            return self.move(args[0], [*args[1:], *kwargs.values()] if name == "to" else [CPU], **how)
+        if function is torch.device and type(args[0]) is int:
+            return torch.device("cuda", args[0])
+        if function is torch.autograd.grad:  # a gradient lies where its tensor does
+            return tuple(put(each, place(of)) for each, of in zip(function(*args, **kwargs), args[1], strict=True))
+        if function is torch.Tensor.register_hook:
+            return function(args[0], partial(self.hooked, args[1], place(args[0])))
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
         if name in ("__getitem__", "__setitem__"):  # an index may lie on the CPU
             indices = [id(each) for each in tree_leaves(args[1])]
@@ -38,27 +47,32 @@ class Cards(TorchFunctionMode):
                 put(each, device)
         return result
 
-    def move(self, tensor, targets):
+    def hooked(self, hook, device, gradient):
+        with self:
+            return hook(put(gradient.clone(), device))
+
+    def move(self, tensor, targets, copy=False, **how):
         device, dtype = place(tensor), tensor.dtype
         for target in targets:
             if isinstance(target, torch.Tensor):
                 device, dtype = place(target), target.dtype
             elif isinstance(target, str | torch.device):
                 device = torch.device(target)
+            elif type(target) is int:
+                device = torch.device("cuda", target)
             elif isinstance(target, torch.dtype):
                 dtype = target
-        return put(tensor.to(dtype, copy=device != place(tensor)), device)
+        return put(tensor.to(dtype, copy=copy or device != place(tensor), **how), device)
 
 
 def spread(module):
-    """As accelerate does: the later half of a Llama-like model goes on a second card, and a cache is not moved."""
-    body = module.model
-    parts = [body.embed_tokens, body.rotary_emb, *body.layers, body.norm, module.lm_head]
-    for index, part in enumerate(parts):
-        device = torch.device("cuda", int(index >= len(parts) / 2))
-        for tensor in (*part.parameters(), *part.buffers()):
-            put(tensor, device)
-        hook = AlignDevicesHook(skip_keys=module._skip_keys_device_placement)
-        add_hook_to_module(part, hook)
-        hook.execution_device = device
-    return module
+    """By accelerate itself: the embeddings and the earlier blocks on one card, and the rest on a second."""
+    [(path, blocks)] = [(path, each) for path, each in module.named_modules() if isinstance(each, torch.nn.ModuleList)]
+    parent, _, _ = path.rpartition(".")
+    device_map = {f"{path}.{index}": int(index >= len(blocks) / 2) for index in range(len(blocks))}
+    for name, _ in module.get_submodule(parent).named_children():
+        if f"{parent}.{name}" != path:
+            device_map[f"{parent}.{name}"] = int("norm" in name or name == "ln_f")
+    device_map |= {name: 1 for name, _ in module.named_children() if name != parent}
+    with Cards():
+        return dispatch_model(module, device_map, skip_keys=module._skip_keys_device_placement)
