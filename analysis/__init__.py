@@ -4,12 +4,16 @@ The names in `__all__`, and those of `patchstudy.analysis.figures`, are the publ
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .cells import ResultError as ResultError
     from .runs.run import Run as Run
     from .surprisal.words import word_table as word_table
+
+# HDF5 could neither read nor write where a file system has no locks. It needs none, since a result is replaced whole.
+os.environ.setdefault("HDF5_USE_FILE_LOCKING", "FALSE")
 
 _MODULES = {
     "ResultError": "cells",

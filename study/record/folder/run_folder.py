@@ -12,7 +12,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import filelock
 import xarray as xr
 
 from patchstudy.analysis import columns
@@ -26,6 +25,7 @@ from patchstudy.traces.models.source import Source
 
 from ..kind import D, Kind
 from . import paths, source, storage
+from .lock import Lock
 from .source import digest
 
 _FREEZING = ".freezing"  # lies in a folder until its record does, so that what a kill left is known to be ours
@@ -63,17 +63,6 @@ def _has_hash(path: Path, expected: str) -> bool:
     return storage.as_hashed(path, expected) is not None
 
 
-@contextmanager
-def _lock(path: Path) -> Iterator[None]:
-    """Hold a folder for this process. Refuses at once if another holds it."""
-    try:
-        held = filelock.FileLock(path / ".lock").acquire(timeout=0)
-    except filelock.Timeout:
-        raise Refusal(f"Another patchstudy process is working in {path}. Wait for it, or use another folder.") from None
-    with held:
-        yield
-
-
 def is_run(path: Path) -> bool:
     """Whether a folder holds a run.
 
@@ -90,7 +79,7 @@ def freeze(path: Path, files: dict[str, TextFile], registration: Registration) -
     if path.exists() and not path.is_dir():
         raise Refusal(f"{path} is a file. --run needs a folder.")
     path.mkdir(parents=True, exist_ok=True)
-    with _lock(path):
+    with Lock(path):
         if is_run(path):
             raise Refusal(f"Another patchstudy process has just started a run in {path}. Use another folder.")
         if not (path / _FREEZING).exists():
@@ -113,6 +102,8 @@ def freeze(path: Path, files: dict[str, TextFile], registration: Registration) -
 
 class RunFolder(Run):
     """A run that can be added to. Its results have the user's columns apart from our own names."""
+
+    _lock: Lock | None = None
 
     def __getitem__(self, name: str) -> xr.Dataset:
         return columns.prefixed(super().__getitem__(name))
@@ -171,7 +162,7 @@ class RunFolder(Run):
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Hold the folder for this process, after mending what a kill may have left in its history."""
-        with _lock(self.path):
+        with Lock(self.path) as self._lock:
             self.events = self.read_events()  # another process may have added to it
             if self.events.is_torn:
                 storage.write(self.path / HISTORY, _as_text(self.events.lines))
@@ -180,8 +171,13 @@ class RunFolder(Run):
                 self.append(Ended(stage=attempts[-1].stage, outcome="killed"))
             yield
 
+    def _require_lock(self) -> None:
+        if self._lock:
+            self._lock.require_held()
+
     def append(self, event: Event) -> None:
         """Add an event to the history, on disk and in memory."""
+        self._require_lock()
         line = _chained(self.events.lines[-1]["hash"], event)
         try:
             storage.append(self.path / HISTORY, _as_text([line]))
@@ -209,6 +205,7 @@ class RunFolder(Run):
 
     def publish(self, stage: str, dataset: xr.Dataset, model: str, final: bool, passed: bool | None) -> None:
         """Write a stage's result and record its hash. A final one has no more need of its saved parts."""
+        self._require_lock()
         path = self.path / f"{stage}.nc"
         storage.write_dataset(path, columns.unprefixed(dataset))
         self.append(Published(stage=stage, sha256=sha256(path.read_bytes()), final=final, passed=passed, model=model))
