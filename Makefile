@@ -1,4 +1,4 @@
-# Settings: RUN=folder  MODEL="id ..."  STUDY=file  PAIRS=file  REMOTE=1  DISCLOSE="reason"  ARGS="other flags"
+# Settings: RUN=folder  MODEL="id ..."  STUDY=file  PAIRS=file  REMOTE=1  WORKERS=n  DISCLOSE="reason"  ARGS="other flags"
 PYTHON ?= python3
 BIN := .venv/bin
 PATCHSTUDY := $(BIN)/patchstudy
@@ -10,10 +10,10 @@ SMALL := HuggingFaceTB/SmolLM2-135M
 quote = '$(subst ','\'',$(1))'
 given = $(if $(filter command line,$(origin $(1))),$(value $(1)))
 flag = $(if $(call given,$(2)),$(1) $(call quote,$(call given,$(2))))
-unexport RUN MODEL STUDY PAIRS DISCLOSE
+unexport RUN MODEL STUDY PAIRS WORKERS DISCLOSE
 models = $(if $(shell test -d $(call quote,$(call given,MODEL)) && echo folder),$(call flag,--model,MODEL),\
 	$(foreach name,$(call given,MODEL),--model $(call quote,$(name))))
-where = $(call flag,--run,RUN) $(if $(filter-out 0,$(REMOTE)),--remote) $(call flag,--disclose,DISCLOSE)
+where = $(call flag,--run,RUN) $(if $(filter-out 0,$(REMOTE)),--remote) $(call flag,--workers,WORKERS) $(call flag,--disclose,DISCLOSE)
 flags = $(strip $(models) $(call flag,--study,STUDY) $(call flag,--pairs,PAIRS)) $(where) $(ARGS)
 folder = $(call quote,$(or $(call given,RUN),runs/latest))
 

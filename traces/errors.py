@@ -1,6 +1,10 @@
-"""The one error that an engine raises."""
+"""The one error that an engine raises, and how others' errors are known."""
 
 from __future__ import annotations
+
+# As torch, CUDA, cuBLAS, cuDNN and the C library say it, in any letter case.
+OUT_OF_MEMORY = r"out of memory|can(no|')t allocate memory|_ALLOC(ATION)?_FAILED"
+TIMED_OUT = "job timed out"  # an outcome
 
 
 class EngineError(Exception):

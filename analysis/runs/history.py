@@ -131,7 +131,8 @@ class Ended(StageEvent):
     seconds: float | None = None
     peak_bytes: int | None = None
     devices: list[str] | None = None
-    threads: int | None = None
+    processes: int | None = None
+    threads: int | None = None  # this and the next two are of the first process
     gpus: list[str] | None = None
     peak_gpu_bytes: int | None = None
     remote_jobs: int | None = None

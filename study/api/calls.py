@@ -18,7 +18,7 @@ from patchstudy.analysis.spec.values import plain
 from patchstudy.analysis.wording.parts import Heading, Notice, Part
 from patchstudy.traces.errors import EngineError
 
-from ..errors import AGAIN, Refusal, TimeLimit, is_disk_full
+from ..errors import AGAIN, ProcessLost, Refusal, TimeLimit, is_disk_full
 from ..measure.models import LoadedModel
 from ..measure.options import Options, declaration, type_to_check
 from ..pairs.study import Study
@@ -58,7 +58,7 @@ def public(function: Callable[..., Any]) -> Callable[..., Any]:
             raise Refusal(_wrong_arguments(function.__name__, error)) from None
         except BrokenPipeError:
             raise
-        except (EngineError, ResultError, TimeLimit, MemoryError, OSError) as error:
+        except (EngineError, ResultError, TimeLimit, ProcessLost, MemoryError, OSError) as error:
             cause = error if os.environ.get("PATCHSTUDY_DEBUG") else None
             raise Refusal(_message(error)) from cause
 
@@ -106,7 +106,7 @@ def _wrong_arguments(function_name: str, error: pydantic.ValidationError) -> str
 
 def _message(error: BaseException) -> str:
     """Word a known failure, with its remedy."""
-    if isinstance(error, TimeLimit):
+    if isinstance(error, TimeLimit | ProcessLost):
         return f"{error} {AGAIN}"
     if isinstance(error, MemoryError):
         return f"Out of memory. Use --device-map auto, --remote or a larger machine. {AGAIN}"

@@ -7,7 +7,8 @@ import sys
 
 import typer
 
-from ..errors import Refusal
+from ..errors import ProcessLost, Refusal
+from ..measure.processes.launch import Torchrun
 from . import chain, commands, help
 
 app = typer.Typer(
@@ -29,7 +30,23 @@ def main() -> None:
     # Importing torch makes a million objects, which full collections would scan again and again, and once more at exit.
     gc.set_threshold(20_000, 10, 200)
     atexit.register(gc.freeze)
-    run(sys.argv[1:])
+    if torchrun := Torchrun.found():
+        _run_under(torchrun, sys.argv[1:])
+    else:
+        run(sys.argv[1:])
+
+
+def _run_under(torchrun: Torchrun, words: list[str]) -> None:
+    """Run the command line in torchrun's first process. Each other process only scores what that one sends it."""
+    from ..measure.processes import teams, worker
+
+    if torchrun.rank:
+        worker.serve(torchrun.store, torchrun.rank, torchrun.local_rank, is_local=False)
+    try:
+        with teams.under(torchrun):
+            run(words)
+    except ProcessLost as error:
+        sys.exit(f"patchstudy: {error}")
 
 
 def run(words: list[str]) -> None:

@@ -14,6 +14,7 @@ from .. import progress
 from ..errors import Refusal
 from .models import LoadedModel, Model
 from .options import Options
+from .processes import teams
 
 if TYPE_CHECKING:
     from patchstudy.traces.backends.local import Local
@@ -37,20 +38,26 @@ _KEPT: ContextVar[_Kept | None] = ContextVar("kept", default=None)
 
 @contextmanager
 def keeping() -> Iterator[None]:
-    """Within this block, a stage leaves its model loaded for the next, until one needs another."""
+    """Within this block, a stage leaves its model loaded, and its workers running, until one needs others."""
     if _KEPT.get():
         yield
         return
     token = _KEPT.set(_Kept())
     try:
-        yield
+        with teams.keeping():
+            yield
     finally:
         release()
         _KEPT.reset(token)
 
 
 def release() -> None:
-    """Free any model that is being kept."""
+    """Free any model that is being kept, with the workers that have copies of it."""
+    teams.release()
+    _release_weights()
+
+
+def _release_weights() -> None:
     if (kept := _KEPT.get()) and kept.backend:
         kept.backend.close()
         kept.backend = None
@@ -61,7 +68,7 @@ def _kept(model: Model, options: Options, precision: str) -> _Kept:
     kept = _KEPT.get() or _Kept()
     asked = model.source, precision, options.remote, options.device, options.device_map, options.max_memory
     if kept.asked != asked:
-        release()
+        _release_weights()
         kept.asked = asked
     return kept
 
@@ -72,21 +79,28 @@ def memory(model: Model, options: Options, precision: str) -> tuple[bool, str]:
     from patchstudy.traces import devices
 
     options.limits()  # which refuses placements that contradict one another
-    if _kept(model, options, precision).backend or LoadedModel.find(model, options, precision):
+    teams.require_possible(model, options)
+    is_loaded = bool(_kept(model, options, precision).backend or LoadedModel.find(model, options, precision))
+    if is_loaded and not teams.are_yet_to_load(options):
         return True, f"{model.name} is already loaded."
     need = f"{checkpoint.source.location} needs about {checkpoint.memory(precision) / 1e9:.1f} GB in {precision}"
     if options.remote or options.device_map:
         return True, f"{need}, {'on the server' if options.remote else 'to be spread by the device map'}."
     device = devices.choose_device(options.device)
     free = devices.free_memory(device)
-    return checkpoint.memory(precision) <= free, f"{need}, and {device} has {free / 1e9:.1f} GB free."
+    processes = teams.on_this_machine(options) if device == "cpu" else 1
+    if processes > 1:
+        need += f" in each of {processes} processes"
+    fits = (processes - is_loaded) * checkpoint.memory(precision) <= free
+    return fits, f"{need}, and {device} has {free / 1e9:.1f} GB free."
 
 
 def require_memory(model: Model, options: Options, precision: str) -> None:
     """Refuse a model that does not fit where it is to run."""
     fits, sentence = memory(model, options, precision)
     if not fits:
-        raise EngineError(f"{sentence} Use a larger machine, --remote, --device-map auto or a smaller model.")
+        fewer = "fewer processes, " if teams.on_this_machine(options) > 1 else ""
+        raise EngineError(f"{sentence} Use {fewer}a larger machine, --remote, --device-map auto or a smaller model.")
 
 
 def fetch(model: Model, options: Options, precision: str) -> None:

@@ -78,9 +78,13 @@ MaxMemory = Annotated[list[str] | None, Option("A device map's limit, as 0=70GiB
 BatchSize = Annotated[
     int | None, Option("Families in one forward, or one remote job. By default, as memory allows.", min=1, max=64)
 ]
+Workers = Annotated[
+    int | None, Option("Share the work among so many processes, each with a GPU or some cores.", min=1, max=64)
+]
 AllowReducedPrecision = Annotated[bool | None, Option("Go on below the frozen precision, stamped exploratory.")]
 TrustCode = Annotated[bool | None, Option("Run a study's own Python functions, which someone else froze.")]
 Disclose = Annotated[str | None, Option("Why patchstudy's source changed since the run was frozen.")]
+_NOT_INHERITED = ("workers", "disclose", "trust_code")  # each holds only for the command that it is given to
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +97,7 @@ class Options:
     device_map: DeviceMap = None
     max_memory: MaxMemory = None
     batch_size: BatchSize = None
+    workers: Workers = None
     allow_reduced_precision: AllowReducedPrecision = None
     disclose: Disclose = None
     trust_code: TrustCode = None
@@ -104,15 +109,15 @@ class Options:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The options that were given, as a run records them. A disclosure is recorded apart, and trust never is."""
+        """The options that were given, as a run records them for its later stages."""
         given = {name: value for name, value in asdict(self).items() if value is not None}
-        return {name: value for name, value in given.items() if name not in ("disclose", "trust_code")}
+        return {name: value for name, value in given.items() if name not in _NOT_INHERITED}
 
     def over(self, recorded: dict[str, Any]) -> "Options":
         """Fill in what was not given from a run's recorded settings."""
         if self.device or self.device_map or self.remote:  # one placement replaces another whole
             recorded = recorded | dict.fromkeys(["remote", "device", "device_map", "max_memory"])
-        return Options.checked(recorded | self.settings | {"disclose": self.disclose, "trust_code": self.trust_code})
+        return Options.checked(recorded | self.settings | {name: getattr(self, name) for name in _NOT_INHERITED})
 
     def limits(self) -> dict[Any, str] | None:
         """Give a device map's limits, as accelerate takes them. Refuses placements that contradict one another."""

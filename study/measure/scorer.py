@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from patchstudy.traces.errors import EngineError
 from patchstudy.traces.job.attribution import Comparison
 from patchstudy.traces.job.fits import Fit
 from patchstudy.traces.job.queries import Job, Query
@@ -21,22 +18,22 @@ from patchstudy.traces.job.screening import Screen
 from patchstudy.traces.job.sites import Site
 
 from .. import progress
-from ..errors import AGAIN
+from . import batches
 from .cells import Cells, T
 from .checks import Answers, Checks
 from .models import Model
 from .options import Options
+from .processes import sharing
+from .processes.sharing import Task
+from .processes.team import Team
 
 if TYPE_CHECKING:
     from patchstudy.traces.engine import Engine
 
-REMOTE_JOBS = 4  # by default a stage's scoring is split into at most this many
-CPU_BATCH = 2  # in a tree, two families were 5% faster than one, and six no faster
-GPU_BATCH = 16  # past which attention over the trunk, which grows as its square, would outweigh the products
-LONG_PROMPT = 512  # tokens, past which jobs in one tree would mostly add to the square of its attention
 SAVED_STEPS = 10  # of training, between saves
 
 Arrays = dict[str, Any]
+Batch = list[Cells[Score]]
 Look = Callable[[Collection[str]], None]  # is told of families as they are scored
 
 
@@ -86,18 +83,10 @@ def method_for(engine: Engine, options: Options) -> str:
     return options.engine or "tree"
 
 
-def memory_for_a_batch(engine: Engine, earlier: int | None = None) -> int | None:
-    """Half of the free bytes, or None on a server. What an `earlier` attempt had is kept, if that much is free."""
-    free = engine.backend.free_memory()
-    if free is None:
-        return None
-    return earlier if earlier and earlier <= free else free // 2
-
-
 class Scorer:
     """What a kind of study measures with. `checkpoint` has the model's tokenizer and sizes.
 
-    `batch_bytes` is the memory that a batch may take on this machine. By default it is `memory_for_a_batch`.
+    `batch_bytes` is the memory that a batch may take on this machine. `team` has any other processes that score.
     """
 
     def __init__(
@@ -108,6 +97,7 @@ class Scorer:
         tolerances: dict[str, float],
         store: Store,
         batch_bytes: int | None = None,
+        team: Team | None = None,
     ) -> None:
         self.model = model
         self.engine = engine
@@ -116,7 +106,8 @@ class Scorer:
         self.checks = Checks(engine, tolerances)
         self.store = store
         self.method = method_for(engine, options)
-        self.batch_bytes = batch_bytes or memory_for_a_batch(engine)
+        self.batch_bytes = batch_bytes or batches.memory(engine, options)
+        self.team = team or Team()
         self.largest_batch = 0
         self.past_limits = 0  # queries that ran literally, because they fit no tree of this model
 
@@ -155,42 +146,55 @@ class Scorer:
         job_of = partial(Job, stem=stem, patches_per_row=patches_per_row, packed=packed)
         groups = iter(groups)
         first = list(itertools.islice(groups, 1))
-        batch_size = self._batch_size(job_of(tuple(first[0].values)), count, method) if first else 1
+        batch_size = self.options.batch_size or 1
+        if first and not self.options.batch_size:
+            job = job_of(tuple(first[0].values))
+            batch_size = batches.size(self.engine, job, count, method, self.batch_bytes, self.team.size)
         groups = itertools.chain(first, groups)
         needs_cross_check = method == "tree"
         resumed = 0
-        with progress.bar(title, count) as advance:
+
+        def accept(batch: list[Cells[Query]], jobs: list[Job], is_new: bool, scores: list[list[Score]]) -> Batch:
+            nonlocal needs_cross_check, resumed
+            found = list(map(_relabelled, batch, scores))
+            # Each batch is cross-checked before it is saved, until a patch has been seen to move its score.
+            answers = dict(zip(Cells.join(batch).values, Cells.join(found).values, strict=True))
+            needs_cross_check = self._check(jobs, answers, method, needs_cross_check)
+            if is_new:
+                for job, labelled in zip(jobs, found, strict=True):
+                    self.store.save(job, method, labelled)
+            else:
+                resumed += len(batch)
+            advance(len(batch))
+            return found
+
+        def tasks() -> Iterator[Task[Batch]]:
             # A resumed run forms the same batches as an unbroken one, so that it rounds alike.
             while batch := list(itertools.islice(groups, batch_size)):
                 jobs = [job_of(tuple(group.values)) for group in batch]
                 self.largest_batch = max(len(jobs), self.largest_batch)
-                scores = [saved for job in jobs if (saved := self.store.load(job, method))]
-                is_new = len(scores) < len(jobs)
-                if is_new:
-                    self.store.between_batches()
-                    scores = self._run(jobs, method)
-                found = list(map(_relabelled, batch, scores))
+                saved = [scores for job in jobs if (scores := self.store.load(job, method))]
+                is_new = len(saved) < len(jobs)
+                compute = partial(batches.score, jobs=jobs, method=method)
+                yield Task(compute, partial(accept, batch, jobs, is_new), None if is_new else saved)
 
-                # Each batch is cross-checked before it is saved, until a patch has been seen to move its score.
-                answers = dict(zip(Cells.join(batch).values, Cells.join(found).values, strict=True))
-                in_tree = self._in_tree(answers) if method == "tree" else {}
-                if needs_cross_check and in_tree:
-                    has_moved = self.checks.across_engines(in_tree, partial(self._in_float64, jobs))
-                    needs_cross_check = not has_moved and any(query.can_move for query in answers)
-                on_graph = next((query for query in answers if query.is_on_graph), None)
-                if on_graph and "graph" not in self.checks.largest:
-                    self.checks.of_graph(on_graph, method)
-                self.checks.in_one_engine(answers, method if len(in_tree) == len(answers) else "literal")
-
-                if is_new:
-                    for job, labelled in zip(jobs, found, strict=True):
-                        self.store.save(job, method, labelled)
-                else:
-                    resumed += len(batch)
-                advance(len(batch))
+        with progress.bar(title, count) as advance:
+            for found in self._share(tasks()):
                 yield from found
         if resumed:
             progress.note(f"{title}: {resumed} of {count} had been saved earlier")
+
+    def _check(self, jobs: list[Job], answers: Answers, method: str, needs_cross_check: bool) -> bool:
+        """Make the checks of one batch. Gives whether the next still needs a cross-check."""
+        in_tree = self._in_tree(answers) if method == "tree" else {}
+        if needs_cross_check and in_tree:
+            has_moved = self.checks.across_engines(in_tree, partial(self._in_float64, jobs))
+            needs_cross_check = not has_moved and any(query.can_move for query in answers)
+        on_graph = next((query for query in answers if query.is_on_graph), None)
+        if on_graph and "graph" not in self.checks.largest:
+            self.checks.of_graph(on_graph, method)
+        self.checks.in_one_engine(answers, method if len(in_tree) == len(answers) else "literal")
+        return needs_cross_check
 
     def train(self, fits: Sequence[Fit], rate: float, families: Collection[str]) -> tuple[list[list[Any]], Any]:
         """Train subspaces by DAS, resuming from the latest save.
@@ -229,56 +233,69 @@ class Scorer:
         from patchstudy.traces.gradients import attribution
 
         self.checks.of_edges(groups[0].values[0], self.method)
-        with progress.bar(title, len(groups)) as advance:
-            for group in groups:
-                saved = self.store.recall(group.values, self.method)
-                if not saved:
-                    self.store.between_batches()
-                    scores = attribution.edge_scores(self.engine, self.method, group.values)
-                    saved = {"scores": scores.astype("float32")}
-                    self.store.keep(group.values, self.method, saved, families_in(group))
-                advance(1)
-                yield saved["scores"]
+        compute = partial(attribution.edge_scores, method=self.method)
+        arrays = self._arrays(groups, len(groups), title, lambda group: partial(compute, comparisons=group.values))
+        return (scores for _, scores in arrays)
 
     def score_units(self, groups: Iterable[Cells[Screen]], count: int, places: Sequence[Site]) -> Iterator[np.ndarray]:
         """For each of `count` groups, what `gradients.units.scores` gives. Each is saved as it ends."""
         from patchstudy.traces.gradients import units
 
-        needs_a_check = True
-        with progress.bar("Units' scores, in groups", count) as advance:
-            for group in groups:
-                if needs_a_check:  # until some score has been other than 0
-                    needs_a_check = not self.checks.of_units(group.values[0], places, self.method)
-                saved = self.store.recall(group.values, self.method)
-                if not saved:
-                    self.store.between_batches()
-                    saved = {"scores": units.scores(self.engine, self.method, group.values, places).astype("float32")}
-                    self.store.keep(group.values, self.method, saved, families_in(group))
-                advance(1)
-                yield saved["scores"]
+        def check(group: Cells[Screen], _: np.ndarray) -> bool:
+            return self.checks.of_units(group.values[0], places, self.method)
+
+        compute = partial(units.scores, method=self.method, places=places)
+        title = "Units' scores, in groups"
+        arrays = self._arrays(groups, count, title, lambda group: partial(compute, screens=group.values), check)
+        return (scores for _, scores in arrays)
 
     def screen(self, groups: Iterable[Cells[Screen]], count: int, title: str) -> Iterator[Cells[np.ndarray]]:
         """For each of `count` groups, the estimates of each screen's edits. Each group is saved as it ends."""
         from patchstudy.traces.gradients import screening
 
-        needs_a_check = True
+        def check(group: Cells[Screen], estimates: np.ndarray) -> bool:
+            self.checks.of_estimates(group.values, estimates, self.method)
+            return bool(estimates.any())
+
+        compute = partial(screening.estimates, method=self.method)
+        for group, found in self._arrays(
+            groups, count, title, lambda each: partial(compute, screens=each.values), check
+        ):
+            ends = np.cumsum([len(screen.query.edits) for screen in group.values])
+            yield _relabelled(group, np.split(found, ends[:-1]))
+
+    def _arrays(
+        self,
+        groups: Iterable[Cells[T]],
+        count: int,
+        title: str,
+        compute_for: Callable[[Cells[T]], Callable[[Engine], np.ndarray]],
+        check: Callable[[Cells[T], np.ndarray], bool] = lambda *_: True,
+    ) -> Iterator[tuple[Cells[T], np.ndarray]]:
+        """Give each group with its array of gradients' estimates, in float32.
+
+        Each is checked before it is saved, until `check` says that it has seen one other than 0.
+        """
+        is_checked = False
+
+        def accept(group: Cells[T], is_new: bool, found: np.ndarray) -> tuple[Cells[T], np.ndarray]:
+            nonlocal is_checked
+            found = found.astype("float32")
+            is_checked = is_checked or check(group, found)
+            if is_new:
+                self.store.keep(group.values, self.method, {"scores": found}, families_in(group))
+            advance(1)
+            return group, found
+
+        def task(group: Cells[T]) -> Task[tuple[Cells[T], np.ndarray]]:
+            saved = self.store.recall(group.values, self.method)
+            return Task(compute_for(group), partial(accept, group, not saved), saved["scores"] if saved else None)
+
         with progress.bar(title, count) as advance:
-            for group in groups:
-                screens = group.values
-                if saved := self.store.recall(screens, self.method):
-                    found = saved["estimates"]
-                else:
-                    self.store.between_batches()
-                    found = np.concatenate(screening.estimates(self.engine, self.method, screens))
-                # Each group is checked before it is saved, until some estimate has been other than 0.
-                if needs_a_check:
-                    self.checks.of_estimates(screens, found, self.method)
-                    needs_a_check = not found.any()
-                if not saved:
-                    self.store.keep(screens, self.method, {"estimates": found}, families_in(group))
-                advance(1)
-                ends = np.cumsum([len(screen.query.edits) for screen in screens])
-                yield _relabelled(group, np.split(found, ends[:-1]))
+            yield from self._share(map(task, groups))
+
+    def _share(self, tasks: Iterable[Task[T]]) -> Iterator[T]:
+        return sharing.in_order(tasks, self.team, self.engine, self.store.between_batches)
 
     def _in_tree(self, answers: Answers) -> Answers:
         """Those of the tree engine's answers that came from a tree. The others are counted."""
@@ -289,40 +306,10 @@ class Scorer:
         self.past_limits += len(answers) - len(in_tree)
         return in_tree
 
-    def _batch_size(self, first: Job, count: int, method: str) -> int:
-        """How many of a stage's `count` jobs to run at once, judged by the first."""
-        if self.options.batch_size:
-            return self.options.batch_size
-        if self.batch_bytes is None:
-            return min(math.ceil(count / REMOTE_JOBS), 64)
-        if method == "literal":
-            return 1
-        most = GPU_BATCH if "cuda" in self.engine.numerics.device else CPU_BATCH
-        return self.engine.jobs_that_fit(first, self.batch_bytes, most)
-
     def _in_float64(self, jobs: list[Job]) -> Answers:
         """Score a batch on the tree again, in float64."""
         queries = [query for job in jobs for query in job.queries]
-        return dict(zip(queries, itertools.chain(*self._run(jobs, "tree", float64=True)), strict=True))
-
-    def _run(self, jobs: list[Job], method: str, float64: bool = False) -> list[list[Score]]:
-        """Score a batch. If memory runs out, and a smaller batch would help, say which."""
-        try:
-            return self._merged(jobs, method, float64)
-        except MemoryError as error:
-            if len(jobs) == 1:
-                raise
-            problem = f"Out of memory with a batch of {len(jobs)}. Add --batch-size {len(jobs) // 2}. {AGAIN}"
-            raise EngineError(problem, "out of memory") from error
-
-    def _merged(self, jobs: list[Job], method: str, float64: bool) -> list[list[Score]]:
-        """Score a batch: as one request to a server, or on this machine as one merged job, if its prompts are short."""
-        longest = max(len(query.prompt.tokens) - job.stem for job in jobs for query in job.queries)
-        if self.options.remote or longest > LONG_PROMPT:
-            return self.engine.score(jobs, method, float64=float64)
-        merged = replace(jobs[0], queries=tuple(query for job in jobs for query in job.queries))
-        scores = iter(self.engine.score([merged], method, float64=float64)[0])
-        return [list(itertools.islice(scores, len(job.queries))) for job in jobs]
+        return dict(zip(queries, itertools.chain(*batches.score(self.engine, jobs, "tree", float64=True)), strict=True))
 
 
 def families_in(cells: Cells[Any]) -> set[str]:

@@ -15,7 +15,7 @@ from nnsight.intervention.backends.remote import RemoteBackend, RemoteError
 from nnsight.modeling import huggingface
 
 from .. import kernel, probe_kernel
-from ..errors import EngineError
+from ..errors import OUT_OF_MEMORY, TIMED_OUT, EngineError
 from ..models.checkpoint import Checkpoint
 
 _AGAIN = "Finished jobs are saved, and the same command continues."
@@ -23,12 +23,14 @@ _AGAIN = "Finished jobs are saved, and the same command continues."
 _FAILURES = [
     (r"api.?key|unauthorized|\b40[13] forbidden", "key rejected",
      "The NDIF server rejected your key. Set NDIF_API_KEY to a valid one."),
+    (r"(nnsight|python) version", "client too old",
+     "The NDIF server needs a later nnsight or Python than this one. Upgrade that, and run the same command again."),
     (r"runner (socket|process)", "server lost",
      f"The NDIF server could not start a sandbox for the job, as when it is overloaded. {_AGAIN}"),
-    (r"timed? ?out|execution.{0,20}exceed", "job timed out",
-     f"A job ran past the server's time limit. Lower --batch-size. {_AGAIN}"),
-    (r"out of memory", "server out of memory",
-     f"The server ran out of memory. Lower --batch-size. {_AGAIN}"),
+    (r"timed? ?out|execution.{0,20}exceed", TIMED_OUT,
+     f"A job ran past the server's time limit. Use a server that allows longer, or --local. {_AGAIN}"),
+    (OUT_OF_MEMORY, "server out of memory",
+     f"The server ran out of memory. Try when it is less busy, or use another, or --local. {_AGAIN}"),
     (r"provision|hotswap|starting model|(not|to) deploy", "model not deployed",
      "The NDIF server has not deployed {model}, and could not. "
      "`nnsight.status()` lists what it has; docs/remote.md shows how to host your own."),

@@ -31,10 +31,10 @@ NOT_FINITE = "A gradient is not a finite number, so nothing was saved. Check tha
 T = TypeVar("T")
 
 
-def estimates(engine: Engine, method: str, screens: Sequence[Screen]) -> list[np.ndarray]:
-    """For each screen, the estimate of each of its query's edits."""
-    found = [each for of_a_pass in in_passes(engine, method, screens, _estimates) for each in of_a_pass]
-    if not all(np.isfinite(each).all() for each in found):
+def estimates(engine: Engine, method: str, screens: Sequence[Screen]) -> np.ndarray:
+    """The estimate of each edit of each screen's query, end to end."""
+    found = np.concatenate([each for of_a_pass in in_passes(engine, method, screens, _estimates) for each in of_a_pass])
+    if not np.isfinite(found).all():
         raise EngineError(NOT_FINITE)
     return found
 

@@ -29,6 +29,10 @@ class Prompt:
     def __hash__(self) -> int:
         return self._hash
 
+    def __reduce__(self) -> tuple[type[Prompt], tuple[object, ...]]:
+        """Have another process hash it afresh, since each hashes text in its own way."""
+        return Prompt, (self.tokens, self.positions, self.given)
+
     @classmethod
     def of(cls, tokens: tuple[int, ...]) -> Prompt:
         return cls(tokens, tuple(range(len(tokens))))

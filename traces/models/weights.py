@@ -19,7 +19,7 @@ from transformers.utils import cached_file
 from transformers.utils.hub import get_checkpoint_shard_files
 
 from .. import devices
-from ..errors import EngineError
+from ..errors import OUT_OF_MEMORY, EngineError
 from .source import Source, adapter_refusal, quiet_hub
 
 _FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -62,7 +62,7 @@ def download(source: Source, say: Callable[[str], None]) -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    said = re.search("can(no|')t allocate memory", str(error), re.IGNORECASE)
+    said = re.search(OUT_OF_MEMORY, str(error), re.IGNORECASE)
     return bool(said) or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 

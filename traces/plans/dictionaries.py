@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
 from functools import cache
+from pathlib import Path
 
 import safetensors.torch
 
+from ..errors import EngineError
 from ..job.sites import Dictionary
 from .wire import Coder
 
@@ -15,6 +18,9 @@ _ACTIVATIONS = 2**21  # in one forward. An edit holds some ten copies of them.
 @cache
 def coder(dictionary: Dictionary) -> Coder:
     """Read a dictionary's file, once. `coder.cache_clear()` lets go of the weights."""
+    with Path(dictionary.file).open("rb") as file:  # which on another node may be another file
+        if hashlib.file_digest(file, "sha256").hexdigest() != dictionary.sha256:
+            raise EngineError(f"{dictionary.file} is not the dictionary that was frozen. Restore it, on every node.")
     weights = {name: weight.float() for name, weight in safetensors.torch.load_file(dictionary.file).items()}
     if dictionary.scales_by_norms:
         weights["norms"] = weights["W_dec"].norm(dim=-1)

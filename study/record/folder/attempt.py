@@ -14,7 +14,7 @@ from importlib import metadata
 from typing import Any
 
 from patchstudy.analysis.runs.history import Ended, Started
-from patchstudy.study.errors import Refusal, TimeLimit, is_disk_full
+from patchstudy.study.errors import ProcessLost, Refusal, TimeLimit, is_disk_full
 from patchstudy.study.measure.options import Options
 from patchstudy.traces.errors import EngineError
 
@@ -65,5 +65,10 @@ def _outcome(error: BaseException) -> str:
         return "refused: " + str(error).split(". ")[0]
     if is_disk_full(error):
         return "disk full"
-    names = {KeyboardInterrupt: "interrupted", TimeLimit: "time limit", MemoryError: "out of memory"}
+    names = {
+        KeyboardInterrupt: "interrupted",
+        TimeLimit: "time limit",
+        ProcessLost: "process lost",
+        MemoryError: "out of memory",
+    }
     return names.get(type(error), f"error: {type(error).__name__}")

@@ -16,10 +16,12 @@ from patchstudy.analysis.runs.registration import FLOAT32
 from patchstudy.analysis.stats import hypotheses
 from patchstudy.study import progress
 from patchstudy.study.errors import Refusal
-from patchstudy.study.measure import code, loading, noise, numerics
+from patchstudy.study.measure import batches, code, loading, noise, numerics
 from patchstudy.study.measure.models import Model
 from patchstudy.study.measure.options import Options
-from patchstudy.study.measure.scorer import Scorer, Unsaved, memory_for_a_batch, method_for
+from patchstudy.study.measure.processes import teams
+from patchstudy.study.measure.processes.team import Team
+from patchstudy.study.measure.scorer import Scorer, Unsaved, method_for
 
 from ..evidence import ledger, recording, rules
 from ..evidence.relatives import tell_ancestors
@@ -27,6 +29,7 @@ from ..folder import older, parts
 from ..folder.attempt import attempt
 from ..folder.opened import Opened
 from ..kind import D, Kind, Stage
+from . import workers
 from .limit import time_limit
 from .publishing import FailedChecks, of_one_model, publish, verified
 from .requests import has_result, naming, require_as_chosen, result_name
@@ -113,6 +116,7 @@ def _run(run: Opened[D], stage: Stage[D], model: Model, name: str) -> None:
     """Make one attempt at a stage, whose result is to have this name. The caller holds the folder's lock."""
     if _finish_from_scores(run, stage, model, name):
         return
+    teams.start(run.options)
     _require_ready(run, stage, model)
     loading.fetch(model, run.options, run.registration.precision)
     if stage.code or stage.needs_a_trial:  # before the attempt, which would freeze what a flag names
@@ -163,6 +167,7 @@ def _scoring(run: Opened[D], stage: Stage[D], model: Model, name: str) -> Iterat
     study = run.design.study
     precision = run.registration.precision
     scorer = None
+    team, loads = teams.loading(model, run.options, precision)
     with (
         attempt(run.folder, name, model.name, stage.request, run.options) as hardware,
         time_limit(study.time_limit_minutes) as clock,
@@ -171,14 +176,16 @@ def _scoring(run: Opened[D], stage: Stage[D], model: Model, name: str) -> Iterat
         try:
             tolerances = numerics.tolerances(engine, run.options, precision, study.tolerances)
             observed = _observe(run, model, name, engine)
+            workers.require_alike(team, loads, engine, observed.products)
             run.folder.append(observed)
             look = recording.recorder(run, stage, model)
             store = parts.Parts(run.folder, name, engine, clock.stop_if_late, look)
-            scorer = Scorer(model, engine, run.options, tolerances, store, observed.batch_bytes)
+            scorer = Scorer(model, engine, run.options, tolerances, store, observed.batch_bytes, team)
             _allow_for_noise(run.kind, run.design, scorer, precision)
             yield scorer, look
         finally:
-            hardware.update(engine.backend.hardware(), batch_size=scorer.largest_batch if scorer else None)
+            hardware.update(engine.backend.hardware(), processes=team.size)
+            hardware.update(batch_size=scorer.largest_batch if scorer else None)
 
 
 def _allow_for_noise(kind: Kind[D], design: D, scorer: Scorer, precision: str) -> None:
@@ -207,7 +214,7 @@ def _observe(run: Opened[D], model: Model, name: str, engine: Engine) -> Observe
         blocks=engine.checkpoint.blocks,
         weights=weights,
         products=products,
-        batch_bytes=memory_for_a_batch(engine, earlier.batch_bytes if earlier else None),
+        batch_bytes=batches.memory(engine, run.options, earlier.batch_bytes if earlier else None),
         reduced=numerics.is_reduced(engine, run.options, precision),
         deviations=deviations.texts(findings),
         deviation_codes=deviations.codes(findings),
@@ -231,7 +238,8 @@ def _measure_and_stamp(run: Opened[D], stage: Stage[D], name: str, scorer: Score
     judged = rules.already_judged(run.folder)
     if deviations.spoil(rules.judge(run, stage, model, judged)):
         progress.note(rules.forecast(run, model))
-    scores = stage.measure(run.design, scorer)
+    with scorer.team.watched():
+        scores = stage.measure(run.design, scorer)
     disclosed = rules.judge(run, stage, model, judged)  # another run may have looked meanwhile
     disclosed += [*look.disclosures, *older.text_warnings(run.kind, run.folder)]
     return stamp(scores, run.folder, name, scorer, stage.evidence, disclosed)
@@ -244,6 +252,18 @@ def _analyse_and_publish(run: Opened[D], stage: Stage[D], model: Model, name: st
     publish(run, name, model, hypotheses.with_verdicts(dataset, stated, result_type(dataset).sample))
 
 
+@contextmanager
+def _connected(model: Model, options: Options, precision: str) -> Iterator[tuple[Engine, Team]]:
+    """Load the model for a stage with no folder, here and in any workers."""
+    with teams.keeping():
+        team, loads = teams.loading(model, options, precision)
+        with loading.connect(model, options, precision, set_waiting=lambda _: None) as engine:
+            products = engine.backend.products() if method_for(engine, options) == "tree" else None
+            workers.require_alike(team, loads, engine, products)
+            with team.watched():
+                yield engine, team
+
+
 def unrecorded(
     kind: Kind[D], design: D, stage: Stage[D], model: Model, options: Options, precision: str = FLOAT32
 ) -> xr.Dataset:
@@ -251,12 +271,12 @@ def unrecorded(
     for each in (stage, *stage.fits.values()):
         _check(design, each, model, options)
     loading.fetch(model, options, precision)
-    with loading.connect(model, options, precision, set_waiting=lambda _: None) as engine:
+    with _connected(model, options, precision) as (engine, team):
         if stage.code or stage.needs_a_trial:
             stage.trial(design, engine)
         look = recording.notebook_recorder(kind, design, stage, model, engine)
         tolerances = numerics.tolerances(engine, options, precision, design.study.tolerances)
-        scorer = Scorer(model, engine, options, tolerances, Unsaved(look))
+        scorer = Scorer(model, engine, options, tolerances, Unsaved(look), team=team)
         _allow_for_noise(kind, design, scorer, precision)
         disclosed = [deviations.REHEARSAL] if model.is_rehearsal else []
         disclosed += [*stage.deviations, *numerics.deviations(engine, options, precision)]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from patchstudy.study.errors import TimeLimit
+from patchstudy.study.errors import TimeLimit, is_stopping
 
 GRACE_SECONDS = 60  # work in hand at the time limit gets this long to finish and be saved
 
@@ -47,9 +47,14 @@ def time_limit(minutes: float) -> Iterator[Clock]:
         return
 
     def alarm(*_: Any) -> None:
-        clock.stop_if_late(GRACE_SECONDS)
+        if not is_stopping():
+            clock.stop_if_late(GRACE_SECONDS)
 
-    handlers = {signal.SIGALRM: alarm, signal.SIGTERM: signal.default_int_handler}
+    def terminate(*_: Any) -> None:
+        if not is_stopping():
+            raise KeyboardInterrupt
+
+    handlers = {signal.SIGALRM: alarm, signal.SIGTERM: terminate}
     previous = {number: signal.signal(number, handler) for number, handler in handlers.items()}
     signal.setitimer(signal.ITIMER_REAL, 60 * minutes + GRACE_SECONDS, 5)  # and again, since waiting defers it
     try:
