@@ -102,7 +102,7 @@ class Engine:
         itemsize = 4 if self.numerics.dtype == "float32" else 2
         if any(query.is_on_graph for query in job.queries):  # whose rows are as long as they can be already
             return 1
-        if job.dictionaries:  # whose activations are far wider than any state
+        if most == 1 or job.dictionaries:  # whose activations are far wider than any state
             return 1
         return memory.jobs_that_fit(self.plan(job, "tree"), self.checkpoint, itemsize, room, most)
 

@@ -41,9 +41,10 @@ def size(engine: Engine, first: Job, count: int, method: str, room: int | None, 
     """How many of a stage's `count` jobs to run at once in `room` bytes, judged by the first."""
     if room is None:
         return min(math.ceil(count / REMOTE_JOBS), 64)
-    if method == "literal":
+    is_on_gpu = "cuda" in engine.numerics.device
+    if method == "literal" or (first.packed and not is_on_gpu):  # whose passes are as large in any batch
         return 1
-    most = GPU_BATCH if "cuda" in engine.numerics.device else CPU_BATCH
+    most = GPU_BATCH if is_on_gpu else CPU_BATCH
     return engine.jobs_that_fit(first, room, min(most, math.ceil(count / processes)))
 
 

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import functools
 import gc
+import sys
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -59,14 +62,23 @@ def _rehearsal() -> Source:
 
 @functools.lru_cache(maxsize=4)
 def _checkpoint(source: Source) -> Checkpoint:
-    """Read a model's tokenizer and config. This is where torch is first imported."""
-    # The collector would rescan the million objects that these imports make, again and again.
-    gc.disable()
-    try:
+    """Read a model's tokenizer and config."""
+    with importing():
         from patchstudy.traces.models.checkpoint import read_checkpoint
 
         return read_checkpoint(source)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Spare the collector the million objects that torch and transformers make as they load, now and from then on."""
+    is_first = "transformers.modeling_utils" not in sys.modules  # so the user can hold no model that this would pin
+    gc.disable()
+    try:
+        yield
     finally:
+        if is_first:
+            gc.freeze()
         gc.enable()
 
 

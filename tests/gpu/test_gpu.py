@@ -1,19 +1,24 @@
 """What only a real GPU can show. `make test-gpu` runs these, with no download."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from huggingface_hub import constants
 
 from patchstudy.study.measure.controls import random_basis
+from patchstudy.study.measure.processes import teams
 from patchstudy.traces.gradients import das
 from patchstudy.traces.job.fits import Example, Fit
 from patchstudy.traces.job.prompts import Prompt, Span
 from patchstudy.traces.job.sites import Site
-from support import engine_for, events, load, ok, pairs_study, refused, tiny
+from support import engine_for, events, every_kind, load, ok, pairs_study, refused, tiny
 from support.v4 import distance, explore, one_construction
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device here")
 DEVICE = "cuda"
+two_cards = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="this needs two cards")
 
 
 @pytest.mark.parametrize("engine", ["tree", "literal"])
@@ -82,3 +87,47 @@ def test_gradients_are_those_of_the_cpu(model, name, method):
 def test_a_gpu_gets_all_of_a_small_stage_at_once():
     ok("dev-gate", "--run", "run", "--model", "rehearsal", "--device", DEVICE)
     assert load("run", "development").attrs["batch_size"] == 6
+
+
+def assert_every_kind_is_as_on_the_cpu(folder, *flags):
+    every_kind.prepare()
+    expected = every_kind.results("cpu", folder, every_kind.KINDS, "--device", "cpu")
+    for kind, result in every_kind.results("gpu", folder, every_kind.KINDS, *flags).items():
+        assert "cuda" in result.attrs["numerics"]
+        assert every_kind.gap(result, expected[kind]) < 1e-4, kind
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_every_kind_of_test(shallow_model, name):
+    assert_every_kind_is_as_on_the_cpu(shallow_model(name), "--device", DEVICE)
+
+
+@two_cards
+def test_every_kind_of_test_in_a_process_on_each_card(shallow_model):
+    with teams.keeping():
+        assert_every_kind_is_as_on_the_cpu(shallow_model(), "--device", DEVICE, "--workers", 2)
+    assert {event["processes"] for event in events("gpu", "ended")} == {2}
+
+
+@two_cards
+def test_every_kind_of_test_on_a_model_that_is_spread(tmp_path):
+    folder = tiny.save(tiny.build("llama", num_hidden_layers=4), tmp_path / "model")
+    share = int(0.7 * (folder / "model.safetensors").stat().st_size / 1000)
+    assert_every_kind_is_as_on_the_cpu(folder, "--device-map", "auto", "--max-memory", f"0={share}KB")
+    assert len(events("gpu", "ended")[-1]["devices"]) > 1
+
+
+@two_cards
+def test_torchrun_confirms_as_one_process_does(tiny_passed, tiny_confirmed):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = ["--nproc-per-node=2", "-m", "--", "patchstudy.study", "confirm", "--run", tiny_passed]
+    subprocess.run([*torchrun, *command], check=True)
+    one, two = (load(run, "confirmation").sel(kind="cross") for run in (tiny_confirmed, tiny_passed))
+    assert abs(one["patched_logp"] - two["patched_logp"]).max() < 1e-4
+    assert events(tiny_passed, "ended")[-1]["processes"] == 2
+
+
+def test_edges_scores_repeat_exactly(shallow_model):
+    every_kind.prepare()
+    one, other = (every_kind.results(run, shallow_model(), ["circuit"], "--device", DEVICE) for run in "ab")
+    assert one["circuit"]["edge_score"].equals(other["circuit"]["edge_score"])

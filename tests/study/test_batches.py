@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from patchstudy.traces import memory
+from patchstudy.traces import kernel, memory
 from patchstudy.traces.backends.local import Local
 from patchstudy.traces.engine import Engine
 from patchstudy.traces.job.edits import Edit, Swap
@@ -74,3 +74,11 @@ def test_the_estimate_covers_the_keys_and_values_of_a_large_model():
     fitting = [memory.jobs_that_fit(plan, large, size, 5 * keys_and_values, 16) for size in (4, 2)]
     assert fitting == [4, 9]
     assert large.memory("bfloat16") < 0.7 * large.memory()
+
+
+@pytest.mark.parametrize("said", ["CUDA error: out of memory", "CUDA error: CUBLAS_STATUS_ALLOC_FAILED"])
+@pytest.mark.parametrize("engine", ["tree", "literal"])
+def test_a_smaller_batch_is_advised_only_where_it_needs_less_memory(said, engine, monkeypatch):
+    fail_on_call(monkeypatch, kernel, f"run_{engine}", [1], throw(RuntimeError(said)))
+    message = refused("dev-gate", "--model", "rehearsal", "--engine", engine, "--batch-size", 4)
+    assert message.startswith("Out of memory") and ("--batch-size" in message) == (engine == "tree")

@@ -57,9 +57,13 @@ def prepare(is_parallel=False):
     write("study/study.toml", STUDY)
     write("mine.py", FUNCTIONS)
     units.save_dictionary("dictionary", "blocks.2.hook_resid_post", units.fair_weights(32))
+    write("edges.json", edges(is_parallel))
+
+
+def edges(is_parallel=False):
     edges = dict.fromkeys(["input->m0", "m0->a2.h1<v>", "a2.h1->m3", "m3->logits", "m0->logits"], {"in_graph": True})
     shape = {"n_layers": 4, "n_heads": 4, "d_model": 32, "parallel_attn_mlp": is_parallel}
-    write("edges.json", json.dumps({"cfg": shape, "edges": edges}))
+    return json.dumps({"cfg": shape, "edges": edges})
 
 
 def results(run, model, kinds, *flags, first=()):

@@ -7,7 +7,7 @@ import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -145,24 +145,28 @@ def fingerprint(module: Any) -> str | None:
 
     By the second, a model is known in either precision.
     """
-    exact = checksum(module)
-    return f"{exact} {checksum(module, torch.bfloat16)}" if exact else None
+    return checksum(module, (torch.float32, torch.bfloat16))
 
 
-def checksum(module: Any, dtype: torch.dtype = torch.float32) -> str | None:
-    """A hash of the weights as `dtype` holds them, which is the same on any device. None if some are offloaded.
+def checksum(module: Any, dtypes: Sequence[torch.dtype] = (torch.float32,)) -> str | None:
+    """A hash of the weights as each of `dtypes` holds them, the same on any device. None if some are offloaded.
 
-    It hashes the exact sums of each row's and column's bits, so no weight has to leave a GPU.
+    It hashes the exact sums of each row's and column's bits, so no weight has to leave a GPU. Each is read once.
     """
-    digest = hashlib.sha256()
+    digests = {dtype: hashlib.sha256() for dtype in dtypes}
     for weight in module.parameters():
         if weight.is_meta:
             return None
         rows = torch.atleast_2d(weight.detach()).flatten(0, -2)
-        parts = (_bits(part.to(dtype)) for part in rows.split(max(1, _AT_ONCE // rows.shape[1])))
-        by_column, by_row = zip(*((bits.sum(0), bits.sum(1)) for bits in parts), strict=True)
-        digest.update(torch.cat([sum(by_column), *by_row]).cpu().numpy().tobytes())
-    return digest.hexdigest()
+        sums: dict[torch.dtype, list[Any]] = {dtype: [] for dtype in dtypes}
+        for part in rows.split(max(1, _AT_ONCE // rows.shape[1])):
+            for dtype in dtypes:
+                bits = _bits(part.to(dtype))
+                sums[dtype].append((bits.sum(0), bits.sum(1)))
+        for dtype, digest in digests.items():
+            by_column, by_row = zip(*sums[dtype], strict=True)
+            digest.update(torch.cat([sum(by_column), *by_row]).cpu().numpy().tobytes())
+    return " ".join(digest.hexdigest() for digest in digests.values())
 
 
 def _bits(rows: torch.Tensor) -> torch.Tensor:

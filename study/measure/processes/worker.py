@@ -21,7 +21,7 @@ import cloudpickle
 from patchstudy.traces.models.source import Source
 
 from ...errors import AGAIN
-from ..models import Model
+from ..models import Model, importing
 
 if TYPE_CHECKING:
     from patchstudy.traces.engine import Engine
@@ -96,10 +96,8 @@ def serve(open_store: Callable[[], Any], rank: int, local_rank: int, is_local: b
     for number in (signal.SIGINT, signal.SIGTERM):
         # Slurm signals every process. The first must be the one to stop, or it would report this one as lost.
         signal.signal(number, lambda *_: threading.Timer(_GRACE_SECONDS, os._exit, [130]).start())
-    gc.disable()  # as in `Model.checkpoint`
-    from .link import Link
-
-    gc.enable()
+    with importing():
+        from .link import Link
 
     def end(said_goodbye: bool) -> NoReturn:
         if not said_goodbye and rank == 1:  # one message, however many workers there are

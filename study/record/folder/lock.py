@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -21,7 +22,7 @@ class Lock:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._held: filelock.BaseFileLock = filelock.FileLock(folder / ".lock", fallback_to_soft=False)
-        self._is_lost = False
+        self._claim: bytes | None = None  # what this process wrote in its lease, if it has one
 
     def __enter__(self) -> Self:
         """Refuses if another process holds the folder."""
@@ -35,6 +36,7 @@ class Lock:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._claim = None
         self._held.release()
 
     def _acquire(self) -> None:
@@ -46,13 +48,16 @@ class Lock:
             lease = self.folder / ".lease"
             if lease.exists():
                 progress.note(f"Waiting up to {LEASE_SECONDS:g} seconds, to see whether {lease} is still renewed")
-            self._held = filelock.SoftFileLease(lease, lease_duration=LEASE_SECONDS, on_compromise=self._on_loss)
+            self._held = filelock.SoftFileLease(lease, lease_duration=LEASE_SECONDS)
             self._held.acquire(timeout=1.2 * LEASE_SECONDS)
+            self._claim = self._lease_on_disk()
 
-    def _on_loss(self, _: object) -> None:
-        self._is_lost = True
+    def _lease_on_disk(self) -> bytes | None:
+        with suppress(FileNotFoundError):
+            return Path(self._held.lock_file).read_bytes()
+        return None
 
     def require_held(self) -> None:
         """Refuse to write once another process has taken the lease, as it may while this one is suspended."""
-        if self._is_lost:
+        if self._claim and self._claim != self._lease_on_disk():
             raise Refusal(f"This process has lost its hold on {self.folder} to another, and so writes no more.")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, Generic
 
@@ -12,7 +14,7 @@ from patchstudy.analysis.runs.registration import Registration
 from patchstudy.study.errors import Refusal
 from patchstudy.study.inputs.chat import chat_frame
 from patchstudy.study.inputs.files import TextFile
-from patchstudy.study.measure.models import LoadedModel, Model
+from patchstudy.study.measure.models import LoadedModel, Model, importing
 from patchstudy.study.measure.options import Options
 
 from ..kind import D, Kind
@@ -68,7 +70,11 @@ class Opened(Draft[D]):
         Hashing a large folder is slow, so this waits until a stage is about to use the model.
         """
         if model not in self.hashed:
-            changes.require_same_files(model, self.path)
+            with ThreadPool(1) as pool:  # hashing needs no interpreter, so it overlaps the imports
+                hashing = pool.apply_async(changes.require_same_files, (model, self.path))
+                with importing():
+                    importlib.import_module("patchstudy.traces.models.checkpoint")
+                hashing.get()
             self.hashed.add(model)
         [frozen] = (each for each in self.registration.models if each.name == model.name)
         if frozen.chat_template and frozen.chat_template != changes.chat_template(model):

@@ -19,14 +19,13 @@ from support import (
     REHEARSAL,
     V4,
     edit,
+    engine_for,
     events,
-    fail_on_call,
     load,
     ok,
     outcomes,
     refused,
     stored_runs,
-    throw,
     tiny,
     tiny_study,
     write,
@@ -116,17 +115,34 @@ def test_a_key_and_a_host_that_an_error_repeats_stay_out_of_the_run(monkeypatch,
 
 
 @pytest.mark.parametrize(
-    ("said", "outcome"),
-    [("timed out waiting for the runner socket", "server lost"), ("the job timed out", "job timed out")],
+    ("said", "outcome", "batch", "advised"),
+    [
+        ("timed out waiting for the runner socket", "server lost", 4, False),
+        ("the job timed out", "job timed out", 4, True),
+        ("the job timed out", "job timed out", 1, False),
+        ("CUDA error: out of memory", "server out of memory", 4, False),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate", "server out of memory", 4, False),
+        ("Failed to send request: Client nnsight version 0.8.1 is below the minimum", "client too old", 4, False),
+        ("Failed to send request: Client python version 3.11 is below the minimum", "client too old", 4, False),
+    ],
 )
-def test_a_smaller_batch_is_advised_only_where_the_job_itself_ran_too_long(monkeypatch, said, outcome):
+def test_a_servers_failure_is_named_and_a_smaller_batch_advised_only_if_it_helps(
+    monkeypatch, said, outcome, batch, advised
+):
     from nnsight.intervention.backends.remote import RemoteError
 
     from patchstudy.traces import kernel
 
-    fail_on_call(monkeypatch, kernel, "on_server", [1], throw(RemoteError(said)))
-    message = refused("dev-gate", "--run", "run", "--model", "rehearsal", "--remote")
-    assert outcomes("run") == [outcome] and ("--batch-size" in message) == (outcome == "job timed out")
+    here = engine_for(REHEARSAL).backend
+
+    def on_server(_model, _backend, function, arguments):
+        if function is kernel.run_tree:
+            raise RemoteError(said)
+        return here.call(function, *arguments)
+
+    monkeypatch.setattr(kernel, "on_server", on_server)
+    message = refused("dev-gate", "--run", "run", "--model", "rehearsal", "--remote", "--batch-size", batch)
+    assert outcomes("run") == [outcome] and ("--batch-size 2" in message) == ("--batch-size" in message) == advised
 
 
 def change(run, name, value, **cell):
