@@ -19,6 +19,8 @@ from patchstudy.analysis.spec.code import Code
 from patchstudy.traces.job.functions import Function
 
 from ..errors import Refusal
+from .options import Options
+from .processes import teams
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -45,12 +47,17 @@ def trust(functions: Iterable[Code]) -> None:
             _note_of(code).touch()
 
 
-def require_runnable(functions: Iterable[Code], trust_code: bool | None, remote: bool | None) -> None:
-    """Refuse code on a server, and code that the user has neither given nor trusted."""
+def require_runnable(functions: Iterable[Code], options: Options) -> None:
+    """Refuse code that cannot run where it is asked to, and code that the user has neither given nor trusted."""
     for code in functions:
-        if remote:
+        if options.remote:
             raise Refusal(f"Your function {code.function} cannot run on a server, so no job was sent. Add --local.")
-        if code.is_the_callers or trust_code:
+        if code.live and teams.are_several(options):  # another process would import its module afresh
+            raise Refusal(
+                f"Other processes cannot be sure to run your function {code.function} as it is here. "
+                "Name it in its file, as mine.py:name, or leave out workers=."
+            )
+        if code.is_the_callers or options.trust_code:
             trust([code])
         elif not _note_of(code).exists():
             raise Refusal(

@@ -47,7 +47,7 @@ def keeping() -> Iterator[None]:
         with teams.keeping():
             yield
     finally:
-        release()
+        _release_weights()
         _KEPT.reset(token)
 
 
@@ -59,6 +59,7 @@ def release() -> None:
 
 def _release_weights() -> None:
     if (kept := _KEPT.get()) and kept.backend:
+        teams.unload()
         kept.backend.close()
         kept.backend = None
 
@@ -81,7 +82,7 @@ def memory(model: Model, options: Options, precision: str) -> tuple[bool, str]:
     options.limits()  # which refuses placements that contradict one another
     teams.require_possible(model, options)
     is_loaded = bool(_kept(model, options, precision).backend or LoadedModel.find(model, options, precision))
-    if is_loaded and not teams.are_yet_to_load(options):
+    if not teams.are_yet_to_load(options) and is_loaded:
         return True, f"{model.name} is already loaded."
     need = f"{checkpoint.source.location} needs about {checkpoint.memory(precision) / 1e9:.1f} GB in {precision}"
     if options.remote or options.device_map:

@@ -61,9 +61,9 @@ def prepare(is_parallel=False):
 
 
 def edges(is_parallel=False):
-    edges = dict.fromkeys(["input->m0", "m0->a2.h1<v>", "a2.h1->m3", "m3->logits", "m0->logits"], {"in_graph": True})
+    names = "input->m0", "m0->a2.h1<v>", "a2.h1->m3", "m3->logits", "m0->logits"
     shape = {"n_layers": 4, "n_heads": 4, "d_model": 32, "parallel_attn_mlp": is_parallel}
-    return json.dumps({"cfg": shape, "edges": edges})
+    return json.dumps({"cfg": shape, "edges": {name: {"in_graph": True} for name in names}})
 
 
 def results(run, model, kinds, *flags, first=()):

@@ -5,6 +5,7 @@ It uses gloo even between GPUs. Jobs and scores are small and lie in main memory
 
 from __future__ import annotations
 
+import math
 import queue
 import threading
 import time
@@ -17,7 +18,7 @@ import torch
 from torch import distributed
 
 SILENCE = timedelta(seconds=40)  # after which the other process counts as dead, as when its node has failed
-JOINING = timedelta(minutes=10)  # that a process may take to import its libraries, from a cluster's slow disks
+_JOINING_SECONDS = 600  # that a process on another node may take to import its libraries, from a cluster's slow disks
 _BEAT_SECONDS = 2
 _BEAT, _GOODBYE = 0, -1  # sent in place of a message's length
 
@@ -40,17 +41,18 @@ class Link:
         store = distributed.PrefixStore(f"patchstudy/{rank}", store)
         ours, theirs = ("first", "worker") if is_first else ("worker", "first")
         store.set(ours, "here")
-        deadline = time.monotonic() + JOINING.total_seconds()
-        while not store.check([theirs]):  # the store's own wait cannot be interrupted
-            if not is_alive() or time.monotonic() > deadline:
-                return None
+        deadline = math.inf if is_local else time.monotonic() + _JOINING_SECONDS
+        # The store's own wait could not be interrupted.
+        while not store.check([theirs]) and is_alive() and time.monotonic() < deadline:
             time.sleep(0.02)
+        if not (store.check([theirs]) and is_alive()):
+            return None
         gloo, place = distributed.ProcessGroupGloo, int(not is_first)
         if not is_local:
-            return cls(gloo(store, place, 2, JOINING))
+            return cls(gloo(store, place, 2, SILENCE))
         options = gloo._Options()  # noqa: SLF001
         options._devices = [gloo.create_device(hostname="127.0.0.1")]  # noqa: SLF001
-        options._timeout = JOINING  # noqa: SLF001
+        options._timeout = SILENCE  # noqa: SLF001
         return cls(gloo(store, place, 2, options))
 
     def listen(self, on_message: Callable[[bytes], None], on_end: Callable[[bool], None]) -> None:

@@ -66,7 +66,7 @@ def in_order(tasks: Iterable[Task[T]], team: Team, engine: Engine, may_stop: Cal
                 team.wait_until(lambda: bool(ready()))
     except STOPS:
         team.withdraw()
-        for work in ready() if has_accepted else ():  # so that only unfinished work is lost
+        for work in [work for work in to_accept if work.is_done and not work.error]:  # only unfinished work is lost
             accept(work)
         raise
     finally:

@@ -114,6 +114,7 @@ class Team:
         previous = signal.signal(_LOST, self._interrupt)
         self._is_watching = True
         try:
+            self._require_all()
             yield
         finally:
             self._is_watching = False

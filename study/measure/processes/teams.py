@@ -5,7 +5,7 @@ from __future__ import annotations
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -52,10 +52,6 @@ class _Started:
         torch.set_num_threads(max(1, self._threads // self.processes))
         return self._team
 
-    @property
-    def has_joined(self) -> bool:
-        return self._threads is not None
-
     def close(self) -> None:
         for child in self._children.values():
             child.kill()  # they hold nothing that could be lost
@@ -79,6 +75,8 @@ class _Kept:
     started: _Started | None = None
     torchrun: Torchrun | None = None
     joined: Team | None = None  # torchrun's
+    loaded: Team | None = None  # whichever has been told to load a model, and not yet to free it
+    freeing: Callable[[], object] = lambda: None  # waits until it has
 
 
 _KEPT: ContextVar[_Kept] = ContextVar("workers")
@@ -102,7 +100,14 @@ def release() -> None:
     """End any workers that this process started."""
     if (kept := _KEPT.get(None)) and kept.started:
         kept.started.close()
-        kept.started = None
+        kept.started, kept.loaded, kept.freeing = None, None, lambda: None
+
+
+def unload() -> None:
+    """Have the workers free their copies of a model."""
+    if (kept := _KEPT.get(None)) and kept.loaded:
+        kept.freeing = partial(kept.loaded.answers, kept.loaded.ask_each(None))
+        kept.loaded = None
 
 
 @contextmanager
@@ -127,10 +132,15 @@ def on_this_machine(options: Options) -> int:
     return torchrun.local_processes if torchrun else options.workers or 1
 
 
+def are_several(options: Options) -> bool:
+    return bool(_KEPT.get(_Kept()).torchrun) or (options.workers or 1) > 1
+
+
 def are_yet_to_load(options: Options) -> bool:
-    """Whether workers are asked for that no earlier stage has left running with a model."""
+    """Whether there are to be workers that have no model yet. Any that are freeing one are waited for."""
     kept = _KEPT.get(_Kept())
-    return (options.workers or 1) > 1 and not (kept.torchrun or (kept.started and kept.started.has_joined))
+    kept.freeing()
+    return are_several(options) and not kept.loaded
 
 
 def require_possible(model: Model, options: Options) -> None:
@@ -138,7 +148,7 @@ def require_possible(model: Model, options: Options) -> None:
     torchrun = _KEPT.get(_Kept()).torchrun
     if torchrun and options.workers not in (None, torchrun.processes):
         raise Refusal(f"torchrun has started {torchrun.processes} processes. Leave out --workers.")
-    if not torchrun and (options.workers or 1) == 1:
+    if not are_several(options):
         return
     if options.remote:
         raise Refusal("A server does the work of --remote, so more processes here would not help. Use one, or --local.")
@@ -191,4 +201,5 @@ def loading(model: Model, options: Options, precision: str) -> tuple[Team, list[
 
     on_gpu = devices.choose_device(options.device) != "cpu"
     threads = torch.get_num_threads() if kept.started else None  # torchrun sets its own
+    kept.loaded = team
     return team, team.ask_each(worker.Load(model.source, precision, on_gpu, threads))

@@ -31,7 +31,7 @@ _GRACE_SECONDS = 5
 
 @dataclass(frozen=True)
 class Load:
-    """Tells a worker which model to score with."""
+    """Tells a worker which model to score with. None in its place tells it to free the one that it has."""
 
     source: Source
     precision: str
@@ -49,26 +49,30 @@ class _Worker:
         """Carry out a `Load`, or a function of the engine. Gives its result, or else its error."""
         try:
             request = pickle.loads(message)
-            if isinstance(request, Load):
+            if request is None or isinstance(request, Load):
                 self._load(request)
                 return pickle.dumps((None, None))
             return pickle.dumps((request(self.engine), None))
         except Exception as error:
             return _pickled_error(error)
 
-    def _load(self, asked: Load) -> None:
+    def _load(self, asked: Load | None) -> None:
         import torch
 
         from patchstudy.traces import devices
         from patchstudy.traces.backends.local import Local
         from patchstudy.traces.engine import Engine
         from patchstudy.traces.models import weights
+        from patchstudy.traces.plans import dictionaries
 
+        dictionaries.coder.cache_clear()  # of earlier stages
         if asked == self.loaded:
             return
         if self.engine:
             self.engine.backend.close()
             self.engine = self.loaded = None
+        if asked is None:
+            return
         if asked.threads:
             torch.set_num_threads(asked.threads)
         device = devices.choose_device(f"cuda:{self.local_rank}" if asked.on_gpu else "cpu")

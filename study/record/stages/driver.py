@@ -108,7 +108,7 @@ def _check(design: D, stage: Stage[D], model: Model, options: Options) -> None:
     """Refuse a stage that cannot run on this model or with these options. No weights are loaded."""
     if stage.without_gradients and options.remote:
         raise Refusal(f"An NDIF server's sandbox passes no gradients, so no job was sent. {stage.without_gradients}")
-    code.require_runnable(stage.code, options.trust_code, options.remote)
+    code.require_runnable(stage.code, options)
     stage.check(design, model.checkpoint())
 
 
@@ -171,6 +171,7 @@ def _scoring(run: Opened[D], stage: Stage[D], model: Model, name: str) -> Iterat
     with (
         attempt(run.folder, name, model.name, stage.request, run.options) as hardware,
         time_limit(study.time_limit_minutes) as clock,
+        team.watched(),
         loading.connect(model, run.options, precision, clock.set_waiting) as engine,
     ):
         try:
@@ -238,8 +239,7 @@ def _measure_and_stamp(run: Opened[D], stage: Stage[D], name: str, scorer: Score
     judged = rules.already_judged(run.folder)
     if deviations.spoil(rules.judge(run, stage, model, judged)):
         progress.note(rules.forecast(run, model))
-    with scorer.team.watched():
-        scores = stage.measure(run.design, scorer)
+    scores = stage.measure(run.design, scorer)
     disclosed = rules.judge(run, stage, model, judged)  # another run may have looked meanwhile
     disclosed += [*look.disclosures, *older.text_warnings(run.kind, run.folder)]
     return stamp(scores, run.folder, name, scorer, stage.evidence, disclosed)
@@ -257,11 +257,10 @@ def _connected(model: Model, options: Options, precision: str) -> Iterator[tuple
     """Load the model for a stage with no folder, here and in any workers."""
     with teams.keeping():
         team, loads = teams.loading(model, options, precision)
-        with loading.connect(model, options, precision, set_waiting=lambda _: None) as engine:
+        with team.watched(), loading.connect(model, options, precision, set_waiting=lambda _: None) as engine:
             products = engine.backend.products() if method_for(engine, options) == "tree" else None
             workers.require_alike(team, loads, engine, products)
-            with team.watched():
-                yield engine, team
+            yield engine, team
 
 
 def unrecorded(

@@ -35,12 +35,12 @@ def _setting(engine: Engine, products: str | None) -> dict[str, Any]:
 
     backend, numerics = engine.backend, engine.numerics
     assert isinstance(backend, Local)
-    if products:
-        backend.products(products)
     return {
         "another version of patchstudy": source.current(),
         **{f"another version of {name}": version(name) for name in ("nnsight", "torch", "transformers")},
         "another model": borrowed.identify(backend.module, engine.checkpoint.tokenizer).revision,
         "another precision": (numerics.dtype, numerics.true_float32, numerics.float32_head),
+        "another kind of device": numerics.device.partition(":")[0],
+        "other matrix products": products and backend.products(products),
         "other kernels": (numerics.eager_attention, numerics.swapped_kernels),
     }

@@ -13,7 +13,7 @@ from patchstudy.study.measure.processes.team import Team
 from patchstudy.study.record.evidence import ledger
 from patchstudy.study.record.folder import source
 from patchstudy.traces import devices
-from support import events, every_kind, fail_on_call, load, ok, refused, tiny, tiny_study, write
+from support import EQUAL_PAIRS, events, every_kind, fail_on_call, load, ok, refused, rows, tiny, tiny_study, write
 
 SEVERAL = """
 gate.fraction = 0.1
@@ -74,6 +74,8 @@ def test_what_several_processes_cannot_do_is_refused(monkeypatch):
     own = study.load_model(tiny.build("llama"), tiny.rehearsal_tokenizer())
     with pytest.raises(study.Refusal, match="Other processes cannot load"):
         study.dev_gate(model=own, workers=2)
+    with pytest.raises(study.Refusal, match="Name it in its file"):
+        study.patch("rehearsal", rows(EQUAL_PAIRS), "subject@1", outcome=lambda logp, _: logp[0], workers=2)
     monkeypatch.setattr(devices, "free_memory", lambda _: 2.5e9)
     assert "in each of 3 processes" in refused(*command)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)

@@ -8,7 +8,6 @@ import stat
 import subprocess
 import sys
 
-import filelock
 import pytest
 
 from patchstudy.analysis.runs.history import Disclosed
@@ -40,8 +39,11 @@ def test_a_live_process_holds_its_run_and_one_killed_on_another_node_does_not(ti
 def test_a_process_whose_lease_was_taken_writes_no_more(tiny_passed):
     folder = RunFolder(tiny_passed)
     with folder.locked():
-        (tiny_passed / ".lease").unlink()
-        with filelock.SoftFileLease(tiny_passed / ".lease"), pytest.raises(Refusal, match="lost its hold"):
+        lease = tiny_passed / ".lease"
+        taken = lease.read_text().replace(os.uname().nodename, "another-node")
+        lease.unlink()
+        write(lease, taken)
+        with pytest.raises(Refusal, match="lost its hold"):
             folder.append(Disclosed(reason="too late", source=""))
     assert not events(tiny_passed, "disclosed")
 
