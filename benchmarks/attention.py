@@ -18,7 +18,7 @@ from patchstudy.traces.backends import local
 from patchstudy.traces.engine import Engine
 
 from .heads import GPT2, compare, with_transformer_lens
-from .timing import TREE, saving_scorer, show, thrice
+from .timing import TREE, median, saving_scorer, show
 
 READS = [{"read": "attention", "keys": "repeated"}, {"read": "lens"}, {"read": "direct"}]
 
@@ -34,12 +34,12 @@ def measure(options: argparse.Namespace, scratch: Path) -> None:
         stage = map_stages.stage(asked, Sweep(["end"], component))
         return stage.measure(asked, saving_scorer(PAIRS, files, engine, options.batch_size, scratch))
 
-    row, patterns = thrice(partial(tree, {}, "pattern"), engine)
+    row, patterns = median(partial(tree, {}, "pattern"), engine)
     rows = {TREE: row}
     if not options.tree_only and importlib.util.find_spec("transformer_lens"):
         peer = with_transformer_lens(device, of_patterns=True)
         rows["TransformerLens"] = compare(peer, items, patterns["log_odds"], device)
     for flags in READS:
-        rows[f"our map by --read {flags['read']}"], _ = thrice(partial(tree, flags, "residual"), engine)
+        rows[f"our map by --read {flags['read']}"], _ = median(partial(tree, flags, "residual"), engine)
     print(f"The pattern map of {GPT2} on {len(items)} pairs, in both directions; {backend.hardware()}\n")
     show(rows)

@@ -30,7 +30,7 @@ from patchstudy.traces import devices
 from patchstudy.traces.backends import local
 from patchstudy.traces.engine import Engine
 
-from .timing import TREE, Row, peak, saving_scorer, show, thrice, timed
+from .timing import TREE, Row, median, peak, saving_scorer, show, timed
 from .tokens import GPT2, tenfold
 
 STEPS, HEADS, WIDTH = 5, 12, 64
@@ -135,9 +135,9 @@ def measure(options: argparse.Namespace, scratch: Path) -> None:
         design, scorer = PAIRS.parse(files, {}), saving_scorer(PAIRS, files, engine, options.batch_size, scratch)
         return finding.analysed(design, finding.measure(design, scorer, Circuit(1, steps=STEPS)))
 
-    row, found = thrice(partial(stage, files), engine)
+    row, found = median(partial(stage, files), engine)
     print(f"The circuit stage of {GPT2} on {found.sizes['pair']} pairs, in both directions; {backend.hardware()}")
-    if options.tenfold:
+    if options.memory:
         before = peak()
         seconds, larger = timed(partial(stage, files | {TABLE: tenfold(files[TABLE])}))
         times = f"{larger.sizes['pair']} pairs take {seconds / row.seconds:.1f} times as long"

@@ -27,7 +27,7 @@ from patchstudy.traces import devices
 from patchstudy.traces.backends import local
 from patchstudy.traces.engine import Engine
 
-from .timing import TREE, Row, saving_scorer, show, thrice, timed
+from .timing import TREE, Row, median, saving_scorer, show, timed
 
 PYTHIA, STEPS, BATCH = "EleutherAI/pythia-70m", 100, 4
 # Takes the recipients' and the donors' inputs and sites. Gives the patched logits.
@@ -117,7 +117,7 @@ def measure(options: argparse.Namespace, scratch: Path) -> None:
         scorer = saving_scorer(PAIRS, files, engine, options.batch_size, scratch)
         return stage.measure(design, scorer, fits={"subspace": stage.fits["subspace"].measure(design, scorer)})
 
-    row, found = thrice(tree, engine)
+    row, found = median(tree, engine)
     rows, peak = {TREE: row}, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     sites, folds = len(regions) * checkpoint.blocks, len({*found["fold"].values})
     if not options.tree_only:

@@ -26,7 +26,7 @@ from patchstudy.traces import devices
 from patchstudy.traces.backends import local
 from patchstudy.traces.engine import Engine
 
-from .timing import TREE, Row, saving_scorer, show, thrice, timed
+from .timing import TREE, Row, median, saving_scorer, show, timed
 
 GPT2, HEADS = "openai-community/gpt2", 12
 SAMPLE = [(layer, (layer + 9) % HEADS) for layer in range(12)]  # with 10.7, which has the largest effect
@@ -121,7 +121,7 @@ def measure(options: argparse.Namespace, scratch: Path) -> None:
         scorer = saving_scorer(PAIRS, files, engine, options.batch_size, scratch)
         return maps.patch_map(design.without_tests(), scorer, Sweep(["end"], "head"))["log_odds"]
 
-    row, log_odds = thrice(tree, engine)
+    row, log_odds = median(tree, engine)
     rows = {TREE: row}
     if not options.tree_only:
         rows["hand-batched nnsight"] = compare(with_nnsight(backend.model), items, log_odds, device)

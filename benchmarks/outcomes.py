@@ -23,7 +23,7 @@ from patchstudy.traces import devices
 from patchstudy.traces.backends import local
 from patchstudy.traces.engine import Engine
 
-from .timing import TREE, peak, saving_scorer, show, thrice
+from .timing import TREE, median, peak, saving_scorer, show
 from .tokens import GPT2, tenfold
 
 LARGE_VOCABULARY = 262_144
@@ -56,15 +56,20 @@ def _with_a_large_vocabulary(folder: Path) -> str:
     return str(folder)
 
 
-def measure(options: argparse.Namespace, scratch: Path) -> None:
+def _measure_memory(options: argparse.Namespace, scratch: Path) -> None:
     models = {"GPT-2": GPT2, f"a vocabulary of {LARGE_VOCABULARY:,}": _with_a_large_vocabulary(scratch / "large")}
     for name, model in models.items():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as own_process:  # a peak never falls
             before, after = own_process.submit(_peaks, model, options, scratch).result()
         print(f"With {name}, ten times the pairs take a KL map's peak memory from {before:.2f} to {after:.2f} GB.")
+
+
+def measure(options: argparse.Namespace, scratch: Path) -> None:
+    if options.memory:
+        _measure_memory(options, scratch)
     engine, files = _engine(GPT2, options), PAIRS.gather(BUILT_IN["ioi"])
     rows = {
-        name: thrice(partial(_head_map, engine, files, outcome, options, scratch), engine)[0]
+        name: median(partial(_head_map, engine, files, outcome, options, scratch), engine)[0]
         for name, outcome in ((TREE, "log_odds"), ("the same, by KL", "kl"))
     }
     print(f"The head map of {GPT2}, in both directions; {engine.backend.hardware()}\n")

@@ -31,7 +31,7 @@ from patchstudy.traces.job.sites import Site
 from patchstudy.traces.models.checkpoint import Checkpoint
 
 from . import floor, peers
-from .timing import TREE, Row, saving_scorer, show, thrice, timed
+from .timing import TREE, Row, median, saving_scorer, show, timed
 
 # Gemma 3's shapes, which cost what the real weights do: blocks, width, MLP, heads, key-value heads, head width.
 SHAPES = {"gemma-12b-shape": (48, 3840, 15360, 16, 8, 256), "gemma-27b-shape": (62, 5376, 21504, 32, 16, 128)}
@@ -90,7 +90,7 @@ def measure(model: str, options: argparse.Namespace, scratch: Path) -> None:
     def totals(job: Job, method: str) -> list[list[float]]:
         return [list(score.totals.values()) for score in engine.score([job], method)[0]]
 
-    rows[TREE], _ = thrice(partial(tree_stage, design, engine, options.batch_size, scratch), engine)
+    rows[TREE], _ = median(partial(tree_stage, design, engine, options.batch_size, scratch), engine)
     usage = backend.hardware()
 
     def compare(name: str, sample: Cells[prompts.Item], scoring: Callable[[Any], Any]) -> None:

@@ -27,7 +27,7 @@ from patchstudy.traces.backends import local
 from patchstudy.traces.engine import Engine
 
 from .heads import GPT2
-from .timing import TREE, Row, peak, saving_scorer, show, thrice, timed
+from .timing import TREE, Row, median, peak, saving_scorer, show, timed
 
 LARGER, SCREEN, LARGEST = "HuggingFaceTB/SmolLM2-360M", 16, 8
 
@@ -64,8 +64,8 @@ def _measure(name: str, asked: Sweep, options: argparse.Namespace, scratch: Path
         print(f"Screening {found['measured'].size:,} sites of {name} took at most {peak():.2f} GB.\n")
         rows = {TREE: Row(seconds, "all"), "exact map": _sample_of_the_exact_map(design, scorer(), asked)}
     else:
-        row, found = thrice(partial(mapped, SCREEN), engine)
-        exact_row, exact = thrice(partial(mapped, None), engine)
+        row, found = median(partial(mapped, SCREEN), engine)
+        exact_row, exact = median(partial(mapped, None), engine)
         difference = abs(found["log_odds"] - exact["log_odds"]).max().item()
         rows = {TREE: row, "exact map": exact_row._replace(difference=difference)}
         largest = abs(_overall(exact)).to_series().nlargest(LARGEST).index

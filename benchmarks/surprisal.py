@@ -22,7 +22,7 @@ from patchstudy.traces.backends import local
 from patchstudy.traces.engine import Engine
 
 from .heads import GPT2
-from .timing import TREE, Row, saving_scorer, show, thrice, timed
+from .timing import TREE, Row, median, saving_scorer, show, timed
 
 
 def _sentences(files: Sequence[Path]) -> list[str]:
@@ -78,7 +78,7 @@ def measure(options: argparse.Namespace, scratch: Path) -> None:
         scorer = saving_scorer(SURPRISAL, files, engine, options.batch_size, scratch, choices)
         return SURPRISAL.first.measure(SURPRISAL.parse(files, choices), scorer)
 
-    row, found = thrice(tree, engine)
+    row, found = median(tree, engine)
     rows = {TREE: row}
     if not options.tree_only and importlib.util.find_spec("minicons"):
         rows |= _with_minicons(sentences, found, device)

@@ -18,6 +18,7 @@ import torch
 from patchstudy.study.measure import numerics
 from patchstudy.study.measure.models import Model
 from patchstudy.study.measure.options import Options
+from patchstudy.study.measure.processes.team import Team
 from patchstudy.study.measure.scorer import Scorer
 from patchstudy.study.record.folder.opened import Request
 from patchstudy.study.record.folder.parts import Parts
@@ -27,6 +28,7 @@ from patchstudy.study.record.stages.register import register
 from patchstudy.traces.engine import Engine
 
 TREE = "tree, checks included"
+LONG = 15  # seconds
 
 
 class Row(NamedTuple):
@@ -52,9 +54,10 @@ def peak() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
 
 
-def thrice(work: Callable[[], Any], engine: Engine) -> tuple[Row, Any]:
-    runs = []
-    for _ in range(3):
+def median(work: Callable[[], Any], engine: Engine) -> tuple[Row, Any]:
+    """The median of three runs, or else just one if that is long."""
+    runs: list[float] = []
+    while len(runs) < 3 and not (runs and runs[0] > LONG):
         engine.backend.stems.clear()
         seconds, result = timed(work)
         runs.append(seconds)
@@ -69,6 +72,7 @@ def saving_scorer(
     batch_size: int | None,
     scratch: Path,
     choices: dict[str, Any] | None = None,
+    team: Team | None = None,
 ) -> Scorer:
     model, options = (
         Model("bench", engine.checkpoint.source),
@@ -79,7 +83,7 @@ def saving_scorer(
     folder = freeze(path, files, register(kind, files, choices or {}, design, [model], request))
     parts = Parts(folder, "exploration", engine, lambda: None, lambda _: None)
     tolerances = numerics.tolerances(engine, options, "float32", design.study.tolerances)
-    return Scorer(model, engine, options, tolerances, parts)
+    return Scorer(model, engine, options, tolerances, parts, team=team)
 
 
 def show(rows: dict[str, Row]) -> None:

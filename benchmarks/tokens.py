@@ -26,7 +26,7 @@ from patchstudy.traces import devices
 from patchstudy.traces.backends import local
 from patchstudy.traces.engine import Engine
 
-from .timing import TREE, Row, peak, saving_scorer, show, thrice, timed
+from .timing import TREE, Row, median, peak, saving_scorer, show, timed
 
 GPT2, BLOCKS, SAMPLED = "openai-community/gpt2", 12, 8
 CHOICES = {"direction": "source_to_base"}
@@ -84,15 +84,17 @@ def measure(options: argparse.Namespace, scratch: Path) -> None:
         scorer = saving_scorer(PAIRS, files, engine, options.batch_size, scratch, CHOICES)
         return maps.patch_map(PAIRS.parse(files, CHOICES).without_tests(), scorer, Sweep(tokens=True))["log_odds"]
 
-    row, log_odds = thrice(partial(tree, files), engine)
-    before = peak()
-    seconds, larger = timed(partial(tree, files | {TABLE: tenfold(files[TABLE])}))
-    memory = f", and the peak memory goes from {before:.2f} to {peak():.2f} GB" if options.tokens else ""
+    row, log_odds = median(partial(tree, files), engine)
+    if options.memory:
+        before = peak()
+        tree(files | {TABLE: tenfold(files[TABLE])})
+        print(f"Ten times the pairs take the peak memory from {before:.2f} to {peak():.2f} GB.")
     rows = {TREE: row}
     if not options.tree_only and importlib.util.find_spec("transformer_lens"):
         design = PAIRS.parse(files, CHOICES)
         items = prompts.build(design, design.side("development"), checkpoint)
         rows["TransformerLens"] = _transformer_lens(items, log_odds, device)
-    print(f"The block × token map of {GPT2} on {log_odds.sizes['pair']} pairs, in one direction; {backend.hardware()}")
-    print(f"{larger.sizes['pair']} pairs take {seconds / row.seconds:.1f} times as long{memory}.\n")
+    print(
+        f"The block × token map of {GPT2} on {log_odds.sizes['pair']} pairs, in one direction; {backend.hardware()}\n"
+    )
     show(rows)

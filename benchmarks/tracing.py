@@ -27,7 +27,7 @@ from patchstudy.traces import devices
 from patchstudy.traces.backends import local
 from patchstudy.traces.engine import Engine
 
-from .timing import TREE, Row, saving_scorer, show, thrice, timed
+from .timing import TREE, Row, median, saving_scorer, show, timed
 
 GPT2, BLOCKS, SAMPLED = "openai-community/gpt2", 12, 4
 FACTS = Path(__file__).parents[1] / "docs" / "facts.csv"
@@ -88,7 +88,7 @@ def measure(options: argparse.Namespace, scratch: Path) -> None:
         fits = {key: fit.measure(design, scorer) for key, fit in stage.fits.items()}
         return stage.measure(design, scorer, fits=fits)["probability"], fits["given_means"]
 
-    row, (effects, means) = thrice(tree, engine)
+    row, (effects, means) = median(tree, engine)
     rows = {TREE: row}
     if not options.tree_only and importlib.util.find_spec("transformer_lens"):
         from transformer_lens.model_bridge import TransformerBridge

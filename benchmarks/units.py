@@ -118,7 +118,7 @@ def _peak_of_a_search(run: Path, pairs: int, keys: dict[str, Any]) -> float:
     return peak()
 
 
-def measure_memory(scratch: Path) -> None:
+def _measure_memory(scratch: Path) -> None:
     """Each search, and the making of the dictionary, has a process to itself."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         size = pool.submit(_large_dictionary, scratch / "large").result()
@@ -132,6 +132,8 @@ def measure_memory(scratch: Path) -> None:
 
 
 def measure(options: argparse.Namespace, scratch: Path) -> None:
+    if options.memory:
+        _measure_memory(scratch)
     files, device = PAIRS.gather(BUILT_IN["agreement"]), devices.choose_device(options.device)
     checkpoint, design = Model.named(GPT2).checkpoint(), PAIRS.parse(files, {})
     items = prompts.build(design, design.pairs, checkpoint)

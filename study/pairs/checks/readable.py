@@ -1,4 +1,4 @@
-"""Refuse a read that a table, a pair or a model cannot give, or whose result is known beforehand."""
+"""Refuse a read that a table, a pair or a model cannot give."""
 
 from __future__ import annotations
 

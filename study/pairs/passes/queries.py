@@ -186,7 +186,7 @@ class Patches:
         return replace(edit, to=self.test.receivers, onward=onward) if self.test.to or onward else edit
 
     def _arbitrary_reads(self, item: Item, recipient: str) -> tuple[Read, ...]:
-        """Reads of a subspace's two arbitrary answers, if it has that control. See `_arbitrary_logp`."""
+        """Reads of a subspace's two arbitrary answers, if it has that control."""
         if not (self.subspaces and self.outcome.is_of_logp):
             return ()
         # In the order in which a fitted direction leads from one to the other.
