@@ -307,7 +307,7 @@ def estimates(dataset: xr.Dataset, measure: Callable[[Hypothesis], str]) -> list
 def caption(dataset: xr.Dataset, families: int, rows: Sequence[Estimate]) -> str:
     """The caption of a first screen's table: over what its rows are taken, and what their intervals are."""
     sample = f"{families} {'held-out ' if dataset.attrs['split'] == 'confirmation' else ''}item families"
-    if not all(row.hypothesis for row in rows):  # then none was tested
+    if not rows or not all(row.hypothesis for row in rows):  # then none was tested
         return f"Over {sample}, with 95% intervals"
     corrected = f" (corrected for {len(rows)} hypotheses)" if len(rows) > 1 else ""
     return f"Over {sample}, with {percent(len(rows))} intervals{corrected}"

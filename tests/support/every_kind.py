@@ -29,6 +29,7 @@ ANYWHERE = {
     "patterns": "explore --site end@1.0.pattern --site end@2.1.pattern",
     "knockout": "explore --site end@1-2.pattern --edit knockout --keys subject",
     "attention": "map --read attention --region end --keys subject",
+    "whole pattern": "explore --read attention --site prompt.all@2.1",
     "lens": "map --read lens --region end",
     "direct": "map --read direct",
     "neurons": "explore --site subject@0.neuron.1,2 --site subject@2.neuron.5 --edit zero",

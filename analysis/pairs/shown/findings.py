@@ -88,7 +88,7 @@ def without_patches(dataset: xr.Dataset) -> Finding:
     [first, *others], picture = several.split(dataset).values(), None
     if circuit_of(first) and circuit_sections.can_be_drawn(first) and not others:
         picture = circuit_sections.picture(first)
-    if "pattern" in first and not others:
+    if "pattern" in first and all("pattern" in each for each in others):  # which have no estimate to draw
         picture = read_sections.patterns(first)
     finding = Finding(_of_others(dataset), picture, Rule.of(dataset.attrs).too_narrow(count))
     return _with_estimates(dataset, finding, count)
@@ -98,7 +98,7 @@ def _with_estimates(dataset: xr.Dataset, finding: Finding, count: int) -> Findin
     """Close a finding, and add its table. Those rows are also drawn, if they have verdicts or it has no other plot."""
     rows, caveats = summary.estimates(dataset), _caveats(dataset)
     notes = [words.example(dataset), *finding.notes]
-    has_verdicts = all(row.hypothesis for row in rows)
+    has_verdicts = bool(rows) and all(row.hypothesis for row in rows)
     for name, circuit in several.circuits(dataset).items():
         notes.append(circuit_sections.accuracy_in_words(name, circuit))
     if has_verdicts:  # whose rows would hide a loss that both prompts have

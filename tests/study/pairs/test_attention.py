@@ -2,6 +2,7 @@
 
 import contextlib
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -24,6 +25,7 @@ from support import (
     graph,
     ok,
     outside,
+    pairs_study,
     reference,
     refused,
     rows,
@@ -376,3 +378,14 @@ def test_vig_et_als_effects_are_reproduced():
         assert np.exp(per_token[:, 1] - per_token[:, 0]) - 1 == pytest.approx(
             table[f"their_{head}"].to_numpy(), abs=1e-3
         )
+
+
+@pytest.mark.parametrize("heads", [["1.0"], ["1.0", "2.1"]])
+def test_whole_patterns_by_themselves_are_shown_though_they_have_no_estimate(shallow_model, heads):
+    tests = "".join(
+        f'tests.t{n} = {{ read = "attention", sites = ["prompt.all@{at}"] }}\n' for n, at in enumerate(heads)
+    )
+    write(Path(pairs_study(table=EQUAL_PAIRS), "study.toml"), f"gate.fraction = 0.1\n{tests}")
+    ok("dev-gate", "--run", "run", "--study", "study", "--model", shallow_model())
+    assert "is kept whole" in ok("explore", "--run", "run")
+    assert "is kept whole" in Page("run").first
