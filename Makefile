@@ -19,13 +19,13 @@ folder = $(call quote,$(or $(call given,RUN),runs/latest))
 
 .NOTPARALLEL:
 .PHONY: help install chain register dev-gate panel address surprisal check confirm explore map circuit report audit export notebook \
-	agreement garden-path ioi-circuit demo rehearse test test-slow lint test-remote test-gpu bench
+	agreement garden-path ioi-circuit demo rehearse test test-slow lint test-remote test-gpu test-pages bench docs
 
 help:
 	@echo 'Try:      make agreement, make garden-path, make ioi-circuit, make demo, make rehearse'
 	@echo 'Run:      make check, register, dev-gate, confirm, explore, map, circuit, panel, address, surprisal'
-	@echo 'Read:     make report, notebook, audit, export'
-	@echo 'Develop:  make test, test-slow, test-remote, test-gpu, bench'
+	@echo 'Read:     make report, notebook, audit, export, docs'
+	@echo 'Develop:  make test, test-slow, test-remote, test-gpu, test-pages, bench'
 	@sed -n '1s/^# //p' Makefile
 
 install: .venv/.installed
@@ -65,11 +65,12 @@ chain: install
 	@$(PATCHSTUDY) $(call commands,$(firstword $(asked))) \
 		$(foreach target,$(wordlist 2,99,$(asked)),--then $(call commands,$(target)))
 
-# A copy, so that your edits and outputs stay out of the repository.
+# Copies, so that your edits and outputs stay out of the repository. With RUN=, it opens the one that reads a run.
 notebook: .venv/.with-notebook
 	@mkdir -p runs
-	@test -e runs/results.ipynb || cp docs/results.ipynb runs/results.ipynb
-	PATCHSTUDY_RUN=$(folder) PATCHSTUDY_HOME="$$PWD" $(BIN)/jupyter lab runs/results.ipynb $(ARGS)
+	@for name in study results; do test -e runs/$$name.ipynb || cp docs/$$name.ipynb runs; done
+	PATCHSTUDY_RUN=$(folder) PATCHSTUDY_HOME="$$PWD" \
+		$(BIN)/jupyter lab runs/$(if $(call given,RUN),results,study).ipynb $(ARGS)
 
 test: lint
 	$(PYTEST) -m 'not slow' $(ARGS)
@@ -92,6 +93,13 @@ test-gpu: .venv/.with-test
 		for precision in float32 bfloat16; do $(BIN)/python -m benchmarks --model gemma-12b-shape --tree-only \
 			--precision $$precision $(call flag,--blocks,BLOCKS) || exit; done; \
 	else echo 'The Gemma-12B-shaped stage is not timed: there is no CUDA device here.'; fi
+
+test-pages: .venv/.with-test
+	$(BIN)/pytest tests/pages $(ARGS)
+
+docs: .venv/.with-docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+	@echo 'Open build/site/start.html'
 
 # PEERS=1 adds TransformerLens, minicons and pyvene, in an environment of their own since the first pins an older transformers.
 bench: $(if $(PEERS),build/peers/.installed,install)

@@ -1,8 +1,6 @@
-"""The tutorial, the notebook and the Makefile, run as written."""
+"""The tutorial, the notebooks and the Makefile, run as written. `tests/pages` follows the other pages."""
 
 import os
-import re
-import runpy
 import shlex
 import shutil
 import subprocess
@@ -13,8 +11,9 @@ import nbformat
 import pytest
 
 from patchstudy import analysis
-from patchstudy.traces.models import architectures
-from support import PAIRS, ROOT, ok, tiny, write
+from patchstudy.study import cli
+from patchstudy.study.cli import chain
+from support import PAIRS, ROOT, ok, pages, tiny, write
 
 
 @pytest.mark.slow
@@ -22,12 +21,7 @@ def test_the_tutorial():
     """As it is written, but for the model, whose name leads to a tiny one here."""
     shutil.copytree(ROOT / "docs", "docs")
     tiny.reflexive(Path("openai-community/gpt2"), Path("docs/reflexives.csv").read_text())
-    for language, block in re.findall(r"```(sh|toml)\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.S):
-        if language == "toml":
-            write("my-study/study.toml", block)
-            continue
-        for program, *arguments in map(shlex.split, block.splitlines()):
-            ok(*arguments) if program == "patchstudy" else subprocess.run([program, *arguments], check=True)
+    assert not list(pages.follow(pages.DOCS / "tutorial.md", compares=False))
     run = analysis.open_run("runs/reflexives")
     assert run.patching.attrs["evidence"] == "confirmatory" and run.preregistration
     assert f"“gender” is: {run.patching['verdict'].item()}." in Path("paper/results.md").read_text()
@@ -50,22 +44,55 @@ def test_the_notebook_runs_on_each_kind_of_run(request, monkeypatch, run, figure
     assert sum("image/png" in output.get("data", {}) for output in outputs) == figures
 
 
+@pytest.mark.slow
+def test_the_first_notebook_confirms_and_plots_its_study():
+    notebook = nbclient.execute(nbformat.read(ROOT / "docs" / "study.ipynb", as_version=4))
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    shown = "".join(output.get("data", {}).get("text/html", "") for output in outputs)
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
+    assert '<progress value="1" max="1"></progress> Pairs' in shown and "mean ablation at name@2" in shown
+    verdicts = analysis.open_run("pronouns").verdicts
+    assert set(verdicts["verdict"]) == {"supported"} and set(verdicts["evidence"]) == {"confirmatory"}
+
+
 def test_make_passes_users_text_as_text():
     awkward = "it's a $(shell touch x) `touch y` run"
-    settings = [f"RUN={awkward}", "MODEL=one two", "STUDY=my study.toml", "REMOTE=1", r"PATCHSTUDY=printf '%s\n'"]
+    settings = [
+        f"RUN={awkward}",
+        "MODEL=one two",
+        "STUDY=my study.toml",
+        "REMOTE=1",
+        "WORKERS=2",
+        r"PATCHSTUDY=printf '%s\n'",
+    ]
     command = ["make", "--silent", "--file", ROOT / "Makefile", "--assume-old=install", "dev-gate", *settings]
     words = subprocess.check_output(command, env={"PATH": os.environ["PATH"]}, text=True).splitlines()
     assert words[:7] == ["dev-gate", "--model", "one", "--model", "two", "--study", "my study.toml"]
-    assert words[7:] == ["--run", awkward, "--remote"]
+    assert words[7:] == ["--run", awkward, "--remote", "--workers", "2"]
     assert not os.listdir()  # noqa: PTH208
 
 
-def test_links_between_the_docs_lead_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    targets = [page.parent / link for page in pages for link in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text())]
-    assert targets and [target for target in targets if not target.exists()] == []
+def test_every_command_in_the_manual_has_the_flags_that_it_is_given():
+    every_page = [ROOT / "README.md", *pages.DOCS.rglob("*.md")]
+    for language, _, text in (block for page in every_page for block in pages.blocks(page)):
+        if language == "python":
+            compile(text, "a page", "exec")
+        for command, _ in pages.commands(language, text) if language in ("sh", "console") else ():
+            program, *words = shlex.split(command, comments=True) or [""]
+            if program == "patchstudy":
+                cli._check_chain(chain.steps(words))  # which exits at a mistake
 
 
-def test_the_manual_lists_the_table_of_architectures(capsys):
-    runpy.run_module(architectures.__name__, run_name="__main__")
-    assert capsys.readouterr().out in (ROOT / "docs" / "models.md").read_text()
+def test_a_page_that_shows_another_number_is_caught():
+    printed = "│ end@9.9  │ 6.1093 │\nthe effect was −0.34 nats"
+    assert not list(pages.missing("│ end@9.9 │ 6.11 …\n… was −0.34 nats", printed))
+    assert list(pages.missing("│ end@9.9 │ 6.21 …\n… was 0.34 nats", printed)) == ["│ end@9.9 │ 6.21", "was 0.34 nats"]
+
+
+def test_the_manual_stays_short():
+    def words(*files):
+        return sum(len(file.read_text().split()) for file in files)
+
+    assert words(ROOT / "README.md") <= 900
+    assert words(pages.DOCS / "tutorial.md", *pages.DOCS.glob("guides/*.md")) <= 9_000
+    assert words(*pages.DOCS.rglob("*.md")) <= 34_000

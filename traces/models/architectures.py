@@ -135,11 +135,3 @@ def logit_scale(row: Architecture | None, config: Any) -> float:
         case "logits_scaling":
             return 1 / float(config.logits_scaling)
     return 1.0
-
-
-if __name__ == "__main__":  # for docs/models.md
-    print("| architecture | `model_type` | attention | its heads' projection | MLP |\n|---|---|---|---|---|")
-    for name, row in ARCHITECTURES.items():
-        title = f"{row.title}, without `{row.literal_if}`" if row.literal_if else row.title
-        mlp = f"`{row.mlp}`, without `{row.no_mlp_if}`" if row.no_mlp_if else f"`{row.mlp}`"
-        print(f"| {title} | `{name}` | `{row.attention}` | `{row.projection}` | {mlp} |")

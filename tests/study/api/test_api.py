@@ -8,8 +8,6 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import nbclient
-import nbformat
 import numpy as np
 import pytest
 import torch
@@ -17,8 +15,9 @@ import transformers
 import xarray as xr
 
 from patchstudy import analysis, study
+from patchstudy.analysis import figures
 from patchstudy.traces.backends.local import Local
-from support import PAIRS, REHEARSAL, ROOT, edit, fail_on_call, load, outcomes, refused, small_study, write
+from support import PAIRS, REHEARSAL, edit, fail_on_call, load, outcomes, refused, small_study, write
 
 
 @pytest.fixture(autouse=True)
@@ -27,9 +26,9 @@ def no_model_stays_loaded():
     gc.collect()
 
 
-def test_the_manual_lists_every_public_name():
-    page = (ROOT / "docs" / "python.md").read_text()
-    assert [name for name in (*study.__all__, *analysis.__all__) if not re.search(rf"[`.]{name}\b", page)] == []
+def test_every_public_name_has_a_docstring_for_the_manual():
+    names = [getattr(module, name) for module in (study, analysis, figures) for name in module.__all__]
+    assert [each for each in names if not each.__doc__] == []
 
 
 @pytest.mark.slow
@@ -138,17 +137,6 @@ assert not {"torch", "transformers", "nnsight", "xarray", "pandas", "numpy"} & s
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
     assert done.returncode == 0 and "--batch-size" in done.stdout, done.stderr
-
-
-@pytest.mark.slow
-def test_the_manuals_example_runs_in_jupyter_with_a_progress_bar():
-    example, *_ = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S)
-    notebook = nbclient.execute(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(example + "mine")]))
-    *outputs, printed, shown = notebook.cells[0].outputs
-    assert all(output.output_type != "stream" for output in outputs), outputs
-    assert printed.text.split()[-6:] == ["order", "6.77", "6.46", "7.02", "supported", "confirmatory"]
-    assert any('<progress value="1" max="1"></progress> Pairs' in out.data.get("text/html", "") for out in outputs)
-    assert "mean ablation at subject@2" in shown.data["text/html"]
 
 
 def test_tidy_gives_each_cell_its_labels_and_the_recipients_text(confirmed, addressed):
