@@ -40,7 +40,7 @@ def require_component(component: str, checkpoint: Checkpoint) -> None:
     if component not in ("residual", "feature", "embedding") and not checkpoint.heads:
         raise Refusal(
             f"patchstudy does not know where a {checkpoint.architecture} model keeps its {component}. "
-            "Patch blocks' outputs, or use an architecture listed in docs/models.md."
+            "Patch blocks' outputs, or use an architecture of the tree engine (docs/models.md)."
         )
     if component == "pattern" and checkpoint.layout["window_is_built_in"] and checkpoint.heads == 2:
         raise Refusal(f"{model} has two heads, so a mask for each could not be told from its two kinds of mask.")
