@@ -28,7 +28,7 @@ def _head_map(processes: int, threads: int, device: str | None, scratch: Path) -
     design, options = PAIRS.parse(files, {}).without_tests(), Options(device=device, workers=processes)
     torch.set_num_threads(processes * threads)
     with loading.keeping():
-        team, loads = teams.loading(model, options, "float32")
+        team, loads = teams.begin_loading(model, options, "float32")
         with loading.connect(model, options, "float32", lambda _: None) as engine:
             workers.require_alike(team, loads, engine, engine.backend.products())
 

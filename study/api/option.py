@@ -278,7 +278,7 @@ Contrast = Annotated[str | None, Option("By default, each of the pilot's.")]
 Estimate = Annotated[str, Option("The pilot's estimate to use.")]
 Power = Annotated[float, Option("The chance of an interval that excludes zero.")]
 Hypotheses = Annotated[int | None, Option("How many the study will have. By default, the pilot's.", min=1, max=50)]
-Accuracy = Annotated[float | None, Option("Give the chance that such a model passes the gate.")]
+Accuracy = Annotated[float | None, Option("Give the gate's pass rate for a model this often right.")]
 GateFamilies = Annotated[int | None, Option("Development families in that gate.", min=1)]
 
 # The groups

@@ -163,11 +163,8 @@ def require_possible(model: Model, options: Options) -> None:
 
     from patchstudy.traces import devices
 
-    device, cards, processes = (
-        devices.choose_device(options.device),
-        torch.cuda.device_count(),
-        on_this_machine(options),
-    )
+    device = devices.choose_device(options.device)
+    cards, processes = torch.cuda.device_count(), on_this_machine(options)
     if device not in ("cpu", "cuda", "cuda:0"):
         raise Refusal(
             "Several processes take a card each, from the first. Give --device cuda, and choose the cards "
@@ -188,7 +185,7 @@ def start(options: Options) -> None:
         kept.started = _Started(processes)
 
 
-def loading(model: Model, options: Options, precision: str) -> tuple[Team, list[Work]]:
+def begin_loading(model: Model, options: Options, precision: str) -> tuple[Team, list[Work]]:
     """Have each worker begin to load the model. Gives the team, and the work that ends when they have it."""
     start(options)
     kept = _KEPT.get()

@@ -167,7 +167,7 @@ def _scoring(run: Opened[D], stage: Stage[D], model: Model, name: str) -> Iterat
     study = run.design.study
     precision = run.registration.precision
     scorer = None
-    team, loads = teams.loading(model, run.options, precision)
+    team, loads = teams.begin_loading(model, run.options, precision)
     with (
         attempt(run.folder, name, model.name, stage.request, run.options) as hardware,
         time_limit(study.time_limit_minutes) as clock,
@@ -256,7 +256,7 @@ def _analyse_and_publish(run: Opened[D], stage: Stage[D], model: Model, name: st
 def _connected(model: Model, options: Options, precision: str) -> Iterator[tuple[Engine, Team]]:
     """Load the model for a stage with no folder, here and in any workers."""
     with teams.keeping():
-        team, loads = teams.loading(model, options, precision)
+        team, loads = teams.begin_loading(model, options, precision)
         with team.watched(), loading.connect(model, options, precision, set_waiting=lambda _: None) as engine:
             products = engine.backend.products() if method_for(engine, options) == "tree" else None
             workers.require_alike(team, loads, engine, products)
