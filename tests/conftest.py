@@ -20,6 +20,7 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     import nnsight
 
+    gc.set_threshold(20_000, 10, 200)  # as the command does
     # In pyproject.toml this filter would import nnsight before the host is set.
     config.addinivalue_line("filterwarnings", "error::nnsight.NNsightDeprecationWarning")
     assert os.environ["NDIF_HOST"] == nnsight.CONFIG.API.HOST

@@ -13,6 +13,13 @@ from .values import IN_ANY_CASE, Value
 BASELINE = "baseline"  # the estimate that is about the unpatched prompts
 OF_CIRCUITS = ("faithfulness", "necessity")
 SHARES = ("share_recovered", *OF_CIRCUITS)  # the estimates that have no units
+_IN_WORDS = {
+    "cross": "The estimate",
+    "cross_minus_random": "The effect beyond its random control",
+    "cross_minus_lexical": "The effect beyond its lexical control",
+    "share_recovered": "The share",
+    BASELINE: "The unpatched margin",
+}
 
 
 class Hypothesis(Value):
@@ -62,15 +69,17 @@ class Hypothesis(Value):
         return f"{'above' if self.direction == 'positive' else 'below'} {self.above:g}"
 
     def __str__(self) -> str:
-        subject = f"The {self.estimate} estimate of the contrast {self.contrast}"
-        if self.condition != "both":
-            subject += f" after the {self.condition}"
+        subject = _IN_WORDS.get(self.estimate, f"The {self.estimate}")
         if self.test:
-            subject += f" in the test {self.test}"
+            subject += f" in the test “{self.test}”"
         if self.dose is not None:
             subject += f" at the dose {self.dose:g}"
+        if self.condition != "both":
+            subject += f" for the {self.condition} prompts"
+        if self.contrast != ALL:
+            subject += f" in the contrast “{self.contrast}”"
         if self.minus:
-            subject += f", less that in the test {self.minus},"
+            subject += f", less that in the test “{self.minus}”,"
         sentences = [self.statement, f"{subject} will be {self.predicted}."]
         if self.smallest_effect:
             units = "" if self.estimate in SHARES else ", in the estimate's units"

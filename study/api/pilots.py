@@ -10,6 +10,8 @@ import numpy as np
 import xarray as xr
 
 from patchstudy.analysis import ResultError, Run
+from patchstudy.analysis.results import result_type
+from patchstudy.analysis.spec.hypothesis import SHARES
 from patchstudy.analysis.spec.tests import Patch
 from patchstudy.analysis.stats import hypotheses, power
 from patchstudy.analysis.stats.intervals import Rule
@@ -42,6 +44,7 @@ def families_needed(
         raise Refusal("Give one pilot: a run with patching results, or --values. For the gate alone, give --accuracy.")
     if run:
         pilots = _family_effects(run, contrast, estimate)
+        pilots = (_of_hypotheses(run.patching) if (contrast, estimate) == (None, "cross") else {}) | pilots
     elif len(values) < 2:
         raise Refusal("--values needs at least two family values.")
     else:
@@ -53,7 +56,7 @@ def families_needed(
     percent = hypotheses.percent(count)
     interval = f"the {percent} interval of minimal pairs" if studentised else f"a {percent} t interval"
     yield f"Confirmation families for {chance:.0%} power with {interval} (your table needs twice as many):"
-    units = " nats" if not run or units_of(run.patching) == "nats" else ""
+    units = " nats" if not run or units_of(run.patching) == "nats" else " in the outcome's units"
     for name, pilot in pilots.items():
         if len(pilot) < 2:
             yield f"  {name}: fewer than two of the pilot's families have this contrast"
@@ -89,6 +92,16 @@ def _numbers(given: Any) -> list[float]:
         return [float(word) for word in words]
     except (TypeError, ValueError):
         raise Refusal('--values must be numbers with decimal points, as in "0.2, 0.4, 0.1".') from None
+
+
+def _of_hypotheses(pilot: xr.Dataset) -> dict[str, np.ndarray]:
+    """The family values on which a confirmation's own hypotheses were judged, each less any value that it must pass."""
+    sample = result_type(pilot).sample
+    return {
+        f"the hypothesis “{name}”": sample(pilot, hypothesis).values - hypothesis.above
+        for name, hypothesis in hypotheses.read(pilot).items()
+        if hypothesis.estimate not in SHARES
+    }
 
 
 def _family_effects(run: Run, contrast: str | None, estimate: str) -> dict[str, np.ndarray]:

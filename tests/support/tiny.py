@@ -3,6 +3,7 @@
 import itertools
 import re
 
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -121,6 +122,11 @@ CONFIGS = {
     "smollm3": PLAIN | WINDOWED | {"use_sliding_window": True},
     "stablelm": PLAIN | {"use_parallel_residual": True, "qk_layernorm": True},
 }
+# Each block costs every sweep of the architectures its time. Four have each quirk, and only these need more.
+DEEP = {"llama", "gpt2", "gpt_neox", "gpt_neo", "gptj", "gemma3_text", "gemma4_text", "gemma4_text:experts", "mixtral"}
+for name in CONFIGS.keys() - DEEP:
+    types = {"layer_types": WINDOWED["layer_types"][:4]} if "layer_types" in CONFIGS[name] else {}
+    CONFIGS[name] = CONFIGS[name] | types | {"num_hidden_layers": 4}
 LITERAL = {
     "bloom": {"hidden_size": 32, "n_layer": 8, "n_head": 4, "initializer_range": 0.25},  # ALiBi
     "falcon:alibi": FALCON | {"alibi": True},
@@ -136,6 +142,12 @@ LITERAL = {
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2},
     "openai-gpt": GPT,
 }
+
+
+def each_architecture(names):
+    """Parameters for a sweep. All but two are left to the slow tests."""
+    quick = ("gemma3_text", "gpt2")
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
 
 
 def rehearsal_tokenizer():

@@ -132,6 +132,7 @@ def test_each_field_of_a_score_says_how_it_is_compared():
     ],
     ids=["kl", "norms", "states"],
 )
+@pytest.mark.slow
 def test_the_cross_check_covers_every_quantity(geographer, monkeypatch, spoil):
     score = Engine.score
 
@@ -145,6 +146,7 @@ def test_the_cross_check_covers_every_quantity(geographer, monkeypatch, spoil):
 @pytest.mark.parametrize(
     "flags", [("--batch-size", 1), ("--device-map", "auto", "--max-memory", "cpu=250KB")], ids=["batch", "disk"]
 )
+@pytest.mark.slow
 def test_placement_and_batching_change_no_number(model, flags):
     small = one_construction()
     plain, other = explore(model(), *small), explore(model(), *small, *flags, run="other")

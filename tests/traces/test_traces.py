@@ -113,7 +113,7 @@ def test_any_job_scores_in_both_engines_as_under_plain_hooks(engine, model, monk
     assert reached == {"trim", "capture", *kinds, "several blocks", *STATES}
 
 
-@pytest.mark.parametrize("name", sorted({*ARCHITECTURES, *tiny.CONFIGS, "gemma3"}))
+@pytest.mark.parametrize("name", tiny.each_architecture(sorted({*ARCHITECTURES, *tiny.CONFIGS, "gemma3"})))
 def test_each_component_of_each_architecture_agrees_with_hooks(model, name):
     """Alone and together, from a donor of the same length and a longer one, and with the head's two rows alone."""
     engine, hooked = engine_for(model(name)), reference.Hooked(model(name))
@@ -179,6 +179,7 @@ def rounded_products(module):
         (lambda module: module.set_attn_implementation("sdpa"), "eager attention"),
     ],
 )
+@pytest.mark.slow
 def test_numerics_are_observed_and_refused_unless_allowed(model, monkeypatch, spoil, words):
     start = Local.__init__
     monkeypatch.setattr(Local, "__init__", lambda self, module, *rest: (spoil(module), start(self, module, *rest))[1])

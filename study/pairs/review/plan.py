@@ -169,6 +169,9 @@ def _analysis(design: Design) -> Iterator[Part]:
             yield f"{which}{effect} It is reported for each kind of patch, and for the cross patch less the random one."
             if not outcome.has_a_sign and len(design.directions) > 1:
                 yield "Each direction is also reported. With opposite signs, their mean is never equivalent to zero."
+    for name, hypothesis in design.study.hypotheses.items():
+        if hypothesis.condition != "both":
+            yield f"The hypothesis “{name}” is judged on the {hypothesis.condition} prompts alone, and not on both."
     if any(hypothesis.estimate == "baseline" for hypothesis in design.study.hypotheses.values()):
         yield f"The baseline is the {design.task.margin}."
     yield (

@@ -92,6 +92,7 @@ HYPOTHESES = st.builds(
 
 @settings(max_examples=6)
 @given(st.lists(HYPOTHESES, min_size=1, max_size=12))
+@pytest.mark.slow
 def test_every_hypothesis_is_in_the_table_the_main_figure_and_results_md(run, drawn):
     stated = {f"claim{chr(97 + number)}": hypothesis for number, hypothesis in enumerate(drawn)}
     judged = Judged(run, stated)

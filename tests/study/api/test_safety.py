@@ -136,6 +136,7 @@ def contents(folder):
     ],
     ids=lambda value: value if isinstance(value, str) else value[0],
 )
+@pytest.mark.slow
 def test_a_users_file_survives_every_command_that_writes(passed, failed, name, command):
     Path(name).parent.mkdir(parents=True, exist_ok=True)
     write(name, "mine")

@@ -73,6 +73,7 @@ def confirmed_parent(once):
 
 
 @pytest.mark.parametrize("folders", [("runs", "runs"), ("here", "far/there")], ids=["neighbours", "apart"])
+@pytest.mark.slow
 def test_of_two_amendments_with_other_sites_only_the_first_confirms(parent, folders):
     for name, site, folder in zip("ab", (1, 2), folders, strict=True):
         amend(parent, name, site)

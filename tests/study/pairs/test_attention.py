@@ -214,6 +214,7 @@ def test_a_swaps_control_is_the_donors_pattern_in_another_order(shallow_model, m
 
 
 @pytest.mark.parametrize("keys", [{"read": "attention", "keys": "subject.all"}, {"read": "lens"}, {"read": "direct"}])
+@pytest.mark.slow
 def test_a_map_of_a_read_has_its_sites_values_from_one_pass(gated, shallow_model, keys, monkeypatch):
     passes = fail_on_call(monkeypatch, kernel, "_tree", (), None)
     found = study.map_sites(gated, given="zero:subject@0.mlp", **keys).map

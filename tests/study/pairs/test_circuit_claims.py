@@ -44,6 +44,7 @@ def run(tmp_path_factory):
     return study.confirm(study.dev_gate(study.register(root / "run", study=root, model=root / "model")))
 
 
+@pytest.mark.slow
 def test_necessity_is_supported_only_where_its_control_is_not(run):
     result = run.patching
     verdicts = {"cut": "inconclusive", "heads": "supported", "output": "inconclusive", "idle": "contradicted"}

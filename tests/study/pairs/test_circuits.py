@@ -227,6 +227,7 @@ INFINITE = json.dumps({"cfg": CONFIG, "edges": {"input->logits": {"score": float
         (lambda: "absent.json", "absent.json"),
     ],
 )
+@pytest.mark.slow
 def test_a_circuit_that_cannot_run_is_refused_before_the_confirmation_starts(planted, given, words):
     run = shutil.move(planted / "gated", "runs/gated")  # away from its neighbour's confirmation
     assert words in refused("confirm", "--run", run, "--circuit", given())

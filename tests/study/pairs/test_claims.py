@@ -19,7 +19,21 @@ from patchstudy.analysis.stats import hypotheses, power
 from patchstudy.analysis.stats.intervals import STUDENTISED, Rule, studentised_interval
 from patchstudy.analysis.wording.phrases import amount
 from patchstudy.study.pairs.kind import PAIRS, table_of
-from support import Page, events, load, ok, reference, refused, set_site, small_study, stored_runs, tiny, write
+from support import (
+    EQUAL_PAIRS,
+    Page,
+    events,
+    load,
+    ok,
+    reference,
+    refused,
+    rows,
+    set_site,
+    small_study,
+    stored_runs,
+    tiny,
+    write,
+)
 
 NOUNS = ["guard", "pilot", "poet", "dean", "boxer", "baker", "farmer", "sailor", "singer", "dancer"]
 ATTRS = {"interval": STUDENTISED, "bootstrap_seed": 0, "bootstrap_replicates": 2_000}
@@ -237,3 +251,17 @@ def test_power_takes_its_correction_from_the_pilots_study(paired):
         == ok("power", paired, "--effect", 1, "--hypotheses", 2)
         != ok("power", paired, "--effect", 1, "--hypotheses", 1)
     )
+
+
+def test_power_leads_with_the_pilots_own_hypotheses(paired):
+    values = load(paired, "confirmation")["family_effect"].sel(contrast="overall", estimate="cross")
+    _, first, second, *_ = ok("power", paired, "--effect", 1).splitlines()
+    assert "“moves”" in first and first.endswith(f"SD of {values.std(ddof=1).item():.3g}") and "“alike”" in second
+
+
+def test_a_preregistration_says_on_which_prompts_a_hypothesis_is_judged(model):
+    hypothesis = study.Hypothesis(estimate="cross_minus_random", condition="base", direction="positive")
+    mine = study.Study(pairs=rows(EQUAL_PAIRS), sites=["subject@2"], hypotheses={"one": hypothesis})
+    document = (study.register("run", study=mine, model=str(model())).path / "preregistration.md").read_text()
+    assert "The effect beyond its random control for the base prompts will be positive." in document
+    assert "“one” is judged on the base prompts alone" in document

@@ -55,6 +55,7 @@ def test_sites_that_give_the_donors_answer_are_refused_with_nothing_spent(model,
     assert gives_the_donors_scores(explored) and "simply gives the donor's answer" in explored.attrs["deviations"]
 
 
+@pytest.mark.slow
 def test_just_those_sites_are_foregone_at_which_a_swap_gives_the_donors_scores(model):
     rng, loaded, found = random.Random(0), study.load_model(model("gpt2")), []
     heads = range(loaded.checkpoint.heads)

@@ -41,6 +41,7 @@ def test_a_given_edit_that_changes_nothing_leaves_every_number(shallow_model, ed
 
 
 @pytest.mark.parametrize("outcome", ["probability", "kl"])
+@pytest.mark.slow
 def test_a_causal_trace_agrees_with_hooks_and_marks_what_is_foregone(shallow_model, outcome):
     table = with_splits(FACTS)
     run = study.dev_gate(model=shallow_model(), pairs=table)
@@ -83,6 +84,7 @@ def test_a_screen_estimates_under_the_given_edits(shallow_model):
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma3", "gpt_neox"])
 @pytest.mark.parametrize("engine", ["tree", "literal"])
+@pytest.mark.slow
 def test_a_path_from_the_last_mlp_is_its_patch_under_any_given_edits(model, name, engine):
     """That MLP has no other receiver."""
     last = len(reference.Hooked(model(name)).blocks) - 1

@@ -197,6 +197,7 @@ def test_a_hypothesis_that_its_outcome_cannot_serve_is_refused(tests, hypothesis
 
 
 @pytest.mark.parametrize("outcome", ["probability", "kl"])
+@pytest.mark.slow
 def test_a_circuits_scores_and_margins_follow_its_outcome(outcome):
     tiny.save(tiny.build("llama", num_hidden_layers=2), "model")
     table = [row | {"base_answer": "a", "source_answer": "the", "split": "dev"} for row in ROWS[:2]]

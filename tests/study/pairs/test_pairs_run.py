@@ -126,6 +126,7 @@ def test_the_audit_recomputes_each_derived_number(paired, name, variable):
     assert any(variable in problem for problem in result_type(dataset).verify(dataset))
 
 
+@pytest.mark.slow
 def test_users_text_stays_text_in_the_report_and_the_export(model):
     awkward = "=<b>$x_1$&"
     table = MINIMAL_PAIRS.replace(",long,", f",{awkward},").replace(",note", ",model")

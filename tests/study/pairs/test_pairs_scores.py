@@ -23,6 +23,7 @@ def patch(model, table, sites, **options):
 
 
 @pytest.mark.parametrize(("name", "engine"), [("llama", "tree"), ("gpt_neox", "tree"), ("gpt2", "literal")])
+@pytest.mark.slow
 def test_each_component_alone_and_all_together_agree_with_hooks(model, name, engine):
     hooked, loaded = reference.Hooked(model(name)), study.load_model(model(name))
     for sites in [*([site] for site in ALONE), ALONE]:

@@ -111,6 +111,7 @@ def test_a_subspace_is_screened_within_itself_and_steering_by_its_dose(model):
 
 
 @pytest.mark.parametrize("options", [{"component": "head", "tokens": True}, {"controls": True}])
+@pytest.mark.slow
 def test_the_largest_estimates_get_the_exact_maps_values_and_no_other_site_gets_any(model, options):
     run, _ = gate(model("gpt2"))
     exact, found = study.map_sites(run, **options)["map"], study.map_sites(run, screen=4, **options)["map-2"]

@@ -97,6 +97,7 @@ def tested(_tested, tmp_path):
     return shutil.copytree(_tested, tmp_path / "tested") / "run"
 
 
+@pytest.mark.slow
 def test_each_test_has_the_numbers_that_it_has_alone(tested):
     together = analysis.open_run(tested).patching
     assert together["edit"].values.tolist() == ["swap", "zero", "mean", "steer"]

@@ -144,6 +144,7 @@ def test_sets_and_scores_of_heads_and_features_agree_with_plain_pytorch(shallow_
         ("llama", "blocks.2.hook_resid_pre", "1.feature", "feature"),
     ],
 )
+@pytest.mark.slow
 def test_a_feature_is_edited_beside_other_edits_of_its_module(model, name, hook_name, site, part):
     hooked = reference.Hooked(model(name))
     folder, coder = dictionary(hooked, hook_name)
@@ -171,6 +172,7 @@ def test_a_feature_is_edited_beside_other_edits_of_its_module(model, name, hook_
     [{"edit": "mean"}, {"edit": "steer", "dose": 2}, {"edit": "noise"}, {"outcome": "kl"}, {"subspace": "mean"}],
     ids=str,
 )
+@pytest.mark.slow
 def test_some_units_take_any_edit_as_both_engines_and_their_whole_site_do(shallow_model, keys):
     hooked = reference.Hooked(shallow_model())
     every = ",".join(map(str, range(hooked.model.config.intermediate_size)))

@@ -16,6 +16,7 @@ def warnings_of(run):
 
 
 @pytest.mark.parametrize("name", ["ablation", "named"])
+@pytest.mark.slow
 def test_a_gated_run_confirms_as_its_release_did(name):
     stored_runs("3-rules")
     ok("confirm", "--run", f"gated/{name}", "--disclose", "an upgrade")

@@ -128,6 +128,7 @@ def test_an_interruption_is_recorded_and_only_the_rest_is_run(
 
 
 @pytest.mark.parametrize("first", [1, 4, 9, 22, 24])
+@pytest.mark.slow
 def test_a_disk_that_fills_and_stays_full_loses_nothing(tiny_passed, tiny_confirmed, monkeypatch, first):
     with monkeypatch.context() as patch:
         fail_on_call(patch, os, "fsync", range(first, 999), throw(OSError(errno.ENOSPC, "No space left on device")))

@@ -56,6 +56,7 @@ def cloned_on_windows(project):
 
 
 @pytest.mark.parametrize("travel", [moved, zipped_with_links_followed, zipped_with_links_dropped, cloned_on_windows])
+@pytest.mark.slow
 def test_a_project_audits_and_carries_on_after_a_journey(project, monkeypatch, travel):
     name = (project / "runs" / "latest").resolve().name
     travel(project)

@@ -98,6 +98,7 @@ def test_a_subspace_of_full_rank_is_the_whole_state(model):
 
 
 @pytest.mark.parametrize("engine", ["tree", "literal"])
+@pytest.mark.slow
 def test_mean_directions_and_their_patches_agree_with_hooks(model, engine):
     """Each family is scored with the other half's direction. One pair stands the other way round."""
     hooked, table = reference.Hooked(model()), [*ROWS[:8], ROWS[1] | {"family": "turned", "base": ROWS[3]["base"]}]
@@ -158,7 +159,9 @@ def test_das_is_a_plain_training_loop_and_so_is_its_control(model):
         assert scored.sel(pair=2).values == pytest.approx([reference.log_odds(cell, d) for d in DIRECTIONS], abs=1e-3)
 
 
-@pytest.mark.parametrize("name", [*sorted({*ARCHITECTURES, "gemma3", "opt:350m"}), "bloom", "llama, literally"])
+@pytest.mark.parametrize(
+    "name", tiny.each_architecture([*sorted({*ARCHITECTURES, "gemma3", "opt:350m"}), "bloom", "llama, literally"])
+)
 def test_the_gradient_at_each_component_of_each_architecture_is_that_of_plain_hooks(model, name, monkeypatch):
     """Alone and together, with answers of one token and of two, in several training batches."""
     monkeypatch.setattr(das, "BATCH_COST", 700)

@@ -43,6 +43,7 @@ def test_every_word_agrees_with_hooks(model, flags):
     assert result["cost_items"].values.tolist() == [[3, 3, 2], [2, 2, 2]]
 
 
+@pytest.mark.slow
 def test_patches_agree_with_hooks_and_name_the_pair_that_cannot_be_aligned(model):
     shown = ok("surprisal", "--run", "run", "--model", model(), "--items", write("items.csv", PAIRS), "--map")
     assert "NPZ item c: the ambiguous sentence is not" in shown and "EXPLORATORY" in shown
