@@ -122,11 +122,6 @@ CONFIGS = {
     "smollm3": PLAIN | WINDOWED | {"use_sliding_window": True},
     "stablelm": PLAIN | {"use_parallel_residual": True, "qk_layernorm": True},
 }
-# Each block costs every sweep of the architectures its time. Four have each quirk, and only these need more.
-DEEP = {"llama", "gpt2", "gpt_neox", "gpt_neo", "gptj", "gemma3_text", "gemma4_text", "gemma4_text:experts", "mixtral"}
-for name in CONFIGS.keys() - DEEP:
-    types = {"layer_types": WINDOWED["layer_types"][:4]} if "layer_types" in CONFIGS[name] else {}
-    CONFIGS[name] = CONFIGS[name] | types | {"num_hidden_layers": 4}
 LITERAL = {
     "bloom": {"hidden_size": 32, "n_layer": 8, "n_head": 4, "initializer_range": 0.25},  # ALiBi
     "falcon:alibi": FALCON | {"alibi": True},
