@@ -67,7 +67,7 @@ def test_a_notebook_shows_what_a_value_says_and_keeps_text_as_text():
     assert repr(patch) == "Patch(sites=['subject@2'], edit='mean')"
     assert "mean ablation at subject@2" in patch._repr_html_()
     page = Hypothesis(statement="<b>x</b>", test="a", minus="b", direction="negative")._repr_html_()
-    assert "&lt;b&gt;x" in page and "in the test a, less that in the test b, will be negative" in page
+    assert "&lt;b&gt;x" in page and "in the test “a”, less that in the test “b”, will be negative" in page
 
 
 @pytest.mark.parametrize(

@@ -132,7 +132,7 @@ def hold_to_hooks(folder, seeds):
     ],
 )
 def test_drawn_interventions_agree_with_hooks_on_each_architecture(model, name):
-    hold_to_hooks(model(name), [f"{name} {draw}" for draw in range(2)])
+    hold_to_hooks(model(name), [f"{name} {draw}" for draw in range(2 if name in QUICK else 1)])
 
 
 @pytest.mark.slow

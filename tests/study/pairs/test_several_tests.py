@@ -141,7 +141,7 @@ def test_the_hypotheses_follow_the_planted_direction(tested):
 def test_the_preregistration_and_the_audit_cover_every_test(tested):
     text = (tested / "preregistration.md").read_text()
     assert all(f"The test “{name}” patches" in text for name in ("early", "late", "needed", "dosed"))
-    assert "less that in the test needed" in text and "will be above 0.8" in text
+    assert "less that in the test “needed”" in text and "will be above 0.8" in text
     assert "ok     each subspace, mean or circuit was hashed" in ok("audit", tested)
     found = analysis.open_run(tested).patching
     for name in found["test"].values:

@@ -172,7 +172,7 @@ def test_nor_is_it_frozen(model):
 
 def test_a_notebook_shows_a_study_as_what_it_says():
     page = number(question="<i>Where?</i>")._repr_html_()
-    for words in ("&lt;i&gt;Where?", "4 in 4 families", "mean ablation at subject@2", "less that in the test late"):
+    for words in ("&lt;i&gt;Where?", "4 in 4 families", "mean ablation at subject@2", "less that in the test “late”"):
         assert words in page
 
 
