@@ -15,13 +15,14 @@ import xarray as xr
 from patchstudy.analysis.spec.sites import Sweep
 from patchstudy.study.measure import sites
 from patchstudy.study.measure.cells import Cells
+from patchstudy.study.measure.fits.fitted import NO_FITS
 from patchstudy.study.measure.models import Model
 from patchstudy.study.measure.scorer import Scorer
 from patchstudy.study.pairs import prompts
 from patchstudy.study.pairs.design import BUILT_IN, Design
 from patchstudy.study.pairs.kind import PAIRS
 from patchstudy.study.pairs.mapping import maps, sweeps
-from patchstudy.study.pairs.passes.queries import Patches
+from patchstudy.study.pairs.measure import patches_of
 from patchstudy.traces import devices
 from patchstudy.traces.backends import local
 from patchstudy.traces.engine import Engine
@@ -43,7 +44,7 @@ def _sample_of_the_exact_map(design: Design, scorer: Scorer, asked: Sweep) -> Ro
     some_places = Cells((labels, place) for labels, place in places if labels["head"] % 3 == 0)
     some_items = items[:: len(items) // 2]
     wanted = sweeps.at_regions(maps.regions_in(design, asked, checkpoint), sites.windows(some_places, 1))
-    patches = Patches(design, design.only_patch, [{"kind": "cross"}])
+    patches = patches_of(design, "", design.only_patch, scorer, NO_FITS, ["cross"], [])
     seconds, _ = timed(lambda: list(sweeps.patch(patches, scorer, some_items, wanted)))
     times = len(items) / len(some_items) * len(places) / len(some_places)
     return Row(seconds * times, f"{len(some_items)} of {len(items)} pairs, {len(some_places)} of {len(places)} heads")
